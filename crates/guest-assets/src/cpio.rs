@@ -1,0 +1,57 @@
+//! Writes the "newc" cpio format, which the kernel unpacks as its first root filesystem.
+//!
+//! Everything belongs to root and is dated 1970, so the same entries always give the same bytes.
+
+use std::collections::HashSet;
+
+const DIRECTORY: usize = 0o040_755;
+const FILE: usize = 0o100_755;
+const CHARACTER_DEVICE: usize = 0o020_600;
+
+/// An archive in the making. Paths have no leading slash, and their parents are added as needed.
+#[derive(Default)]
+pub(crate) struct Archive {
+    bytes: Vec<u8>,
+    paths: HashSet<String>,
+}
+
+impl Archive {
+    pub(crate) fn directory(&mut self, path: &str) {
+        self.add(path, DIRECTORY, (0, 0), &[]);
+    }
+
+    pub(crate) fn file(&mut self, path: &str, content: &[u8]) {
+        self.add(path, FILE, (0, 0), content);
+    }
+
+    pub(crate) fn character_device(&mut self, path: &str, major: usize, minor: usize) {
+        self.add(path, CHARACTER_DEVICE, (major, minor), &[]);
+    }
+
+    pub(crate) fn finish(mut self) -> Vec<u8> {
+        self.add("TRAILER!!!", 0, (0, 0), &[]);
+        self.bytes
+    }
+
+    fn add(&mut self, path: &str, mode: usize, (major, minor): (usize, usize), content: &[u8]) {
+        if !self.paths.insert(path.into()) {
+            return;
+        }
+        let inode = self.paths.len();
+        if let Some((parent, _)) = path.rsplit_once('/') {
+            self.directory(parent);
+        }
+        // Inode, mode, owner, group, links, time, size, the device it is on, the device it is,
+        // the size of the name, and a checksum that this format does not use.
+        let header =
+            [inode, mode, 0, 0, 1, 0, content.len(), 0, 0, major, minor, path.len() + 1, 0];
+        let header = header.map(|field| format!("{field:08x}")).concat();
+        self.append(format!("070701{header}{path}\0").as_bytes());
+        self.append(content);
+    }
+
+    fn append(&mut self, bytes: &[u8]) {
+        self.bytes.extend_from_slice(bytes);
+        self.bytes.resize(self.bytes.len().next_multiple_of(4), 0);
+    }
+}

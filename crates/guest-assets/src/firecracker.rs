@@ -1,0 +1,127 @@
+//! Firecracker's official release. Nothing in the download is looked at before its digest is checked.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+
+use crate::error::{Error, IoContext};
+use crate::store::{Part, Store, Workshop};
+use crate::tool;
+
+const FIRECRACKER: &str = "firecracker";
+const JAILER: &str = "jailer";
+
+pub(crate) const OFFICIAL: Release<'static> = Release {
+    site: "https://github.com/firecracker-microvm/firecracker/releases/download",
+    version: "v1.16.1",
+    sha256: "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6",
+};
+
+/// One release archive. Versions are kept side by side, since a snapshot needs the one that took it.
+pub(crate) struct Release<'a> {
+    site: &'a str,
+    version: &'a str,
+    sha256: &'a str,
+}
+
+impl Release<'_> {
+    pub(crate) fn find(&self, root: &Path) -> Option<PathBuf> {
+        let dir = Part::find(root, FIRECRACKER, self.version, JAILER).ok()??.dir();
+        Some(dir.join(FIRECRACKER)).filter(|binary| binary.is_file())
+    }
+
+    pub(crate) fn install(
+        &self,
+        root: &Path,
+        progress: &mut dyn FnMut(&str),
+    ) -> Result<PathBuf, Error> {
+        let store = Store::lock(root, progress)?;
+        if let Some(binary) = self.find(root) {
+            return Ok(binary);
+        }
+        progress(&format!("Downloading Firecracker {}", self.version));
+        let part = store.add(FIRECRACKER, self.version, |workshop| {
+            let archive = workshop.scratch.join("release.tgz");
+            self.download(&archive)?;
+            self.unpack(&archive, workshop)
+        })?;
+        Ok(part.dir().join(FIRECRACKER))
+    }
+
+    fn download(&self, archive: &Path) -> Result<(), Error> {
+        let Self { site, version, sha256 } = *self;
+        let url = format!("{site}/{version}/firecracker-{version}-x86_64.tgz");
+        let mut curl = tool::CURL.command()?;
+        curl.args(["--fail", "--silent", "--show-error", "--location", "--retry", "2"]);
+        curl.args(["--connect-timeout", "15", "--speed-limit", "1024", "--speed-time", "30"]);
+        tool::CURL.run(curl.arg("--output").arg(archive).arg(&url))?;
+
+        let actual = hex::encode(Sha256::digest(fs::read(archive).cannot("read", archive)?));
+        if actual == sha256 {
+            Ok(())
+        } else {
+            Err(Error::Checksum { url, expected: sha256.into(), actual })
+        }
+    }
+
+    fn unpack(&self, archive: &Path, Workshop { out, scratch }: &Workshop) -> Result<(), Error> {
+        let mut tar = tool::TAR.command()?;
+        tar.args(["--extract", "--gzip", "--no-same-owner", "--file"]).arg(archive);
+        tool::TAR.run(tar.current_dir(scratch))?;
+        for name in [FIRECRACKER, JAILER] {
+            let member =
+                scratch.join(format!("release-{0}-x86_64/{name}-{0}-x86_64", self.version));
+            fs::rename(&member, out.join(name)).cannot("find", &member)?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    /// Lays out a release in `site` as the official ones are, and returns its digest.
+    fn publish(site: &Path) -> String {
+        let script = "mkdir v1 release-v1-x86_64
+            for name in firecracker jailer; do
+                printf '#!/bin/sh\\necho %s' $name >release-v1-x86_64/$name-v1-x86_64
+            done
+            chmod +x release-v1-x86_64/*
+            tar czf v1/firecracker-v1-x86_64.tgz release-v1-x86_64
+            sha256sum v1/*";
+        let output = Command::new("sh").args(["-ec", script]).current_dir(site).output().unwrap();
+        String::from_utf8(output.stdout).unwrap()[..64].into()
+    }
+
+    #[test]
+    fn a_release_is_installed_once_with_its_jailer_beside_it() {
+        let (site, assets) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let url = format!("file://{}", site.path().display());
+        let release = Release { site: &url, version: "v1", sha256: &publish(site.path()) };
+        assert_eq!(release.find(assets.path()), None);
+
+        let binary = release.install(assets.path(), &mut |_| ()).unwrap();
+        for name in [FIRECRACKER, JAILER] {
+            let output = Command::new(binary.with_file_name(name)).output().unwrap();
+            assert_eq!(output.stdout, format!("{name}\n").as_bytes());
+        }
+        drop(site);
+        assert_eq!(release.install(assets.path(), &mut |_| ()).unwrap(), binary);
+    }
+
+    #[test]
+    fn a_download_with_another_digest_is_refused() {
+        let (site, assets) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let digest = publish(site.path());
+        let url = format!("file://{}", site.path().display());
+        let release = Release { site: &url, version: "v1", sha256: OFFICIAL.sha256 };
+
+        let error = release.install(assets.path(), &mut |_| ()).unwrap_err();
+        assert!(matches!(&error, Error::Checksum { actual, .. } if *actual == digest), "{error}");
+        assert_eq!(release.find(assets.path()), None);
+    }
+}

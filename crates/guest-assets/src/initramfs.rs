@@ -1,0 +1,110 @@
+//! The initramfs: envd and all that it needs to reach the root disk, so that no image has to hold them.
+
+use std::fs;
+use std::path::Path;
+
+use crate::cpio::Archive;
+use crate::error::{Error, IoContext};
+use crate::kernel::{ELF_MAGIC, Kernel};
+use crate::store::{Part, Store};
+use crate::{recipe, tool};
+
+const KIND: &str = "initramfs";
+pub(crate) const ARCHIVE: &str = "initramfs.cpio";
+
+/// A program with its dynamic loader and libraries, as paths in the initramfs and their content.
+#[derive(Debug)]
+pub(crate) struct Init(Vec<(String, Vec<u8>)>);
+
+impl Init {
+    pub(crate) fn read(program: &Path) -> Result<Self, Error> {
+        let elf = fs::read(program).cannot("read", program)?;
+        if !elf.starts_with(ELF_MAGIC) {
+            return Err(Error::unusable(program, "it is not an ELF executable"));
+        }
+        let mut files = vec![("init".into(), elf)];
+        for library in libraries(program)? {
+            let content = fs::read(&library).cannot("read", library.as_ref())?;
+            files.push((library.trim_start_matches('/').into(), content));
+        }
+        Ok(Self(files))
+    }
+}
+
+/// Where the loader finds what `program` needs, with none of the hints that a guest would lack.
+fn libraries(program: &Path) -> Result<Vec<String>, Error> {
+    let mut ldd = tool::LDD.command()?;
+    ldd.arg("--").arg(program).env_remove("LD_LIBRARY_PATH").env_remove("LD_PRELOAD");
+    let listing = match tool::LDD.run(&mut ldd) {
+        Err(Error::ToolFailed { tail, .. }) if tail.contains("not a dynamic executable") => {
+            Vec::new()
+        }
+        listing => listing?,
+    };
+    let listing = String::from_utf8_lossy(&listing);
+    if let Some(library) =
+        listing.lines().find_map(|line| line.trim().strip_suffix(" => not found"))
+    {
+        return Err(Error::unusable(
+            program,
+            format!("it needs {library}, which is not installed"),
+        ));
+    }
+    let paths = listing
+        .lines()
+        .filter_map(|line| line.split_whitespace().find(|word| word.starts_with('/')));
+    Ok(paths.map(String::from).collect())
+}
+
+pub(crate) fn ensure(
+    store: &Store,
+    Init(files): &Init,
+    kernel: &Part,
+    progress: &mut dyn FnMut(&str),
+) -> Result<Part, Error> {
+    let inputs = files.iter().flat_map(|(path, content)| [path.as_bytes(), content]);
+    let key = recipe::key(inputs.chain([kernel.name(), recipe::MODULES].map(str::as_bytes)));
+    if let Some(part) = Part::find(store.root(), KIND, &key, ARCHIVE)? {
+        return Ok(part);
+    }
+    progress("Packing the initramfs");
+
+    let mut archive = Archive::default();
+    for dir in ["dev", "proc", "sys", "modules"] {
+        archive.directory(dir);
+    }
+    archive.character_device("dev/console", 5, 1);
+    for (path, content) in files {
+        archive.file(path, content);
+    }
+    let modules = Kernel::open(kernel)?.load_order(recipe::entries(recipe::MODULES))?;
+    for (position, module) in modules.iter().enumerate() {
+        archive.file(&format!("modules/{position:02}-{}.ko", module.name), &module.elf);
+    }
+    store.add(KIND, &key, |workshop| {
+        let path = workshop.out.join(ARCHIVE);
+        fs::write(&path, archive.finish()).cannot("write", &path)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dynamic_program_comes_with_its_loader_and_libc() {
+        let Init(files) = Init::read("/bin/sh".as_ref()).unwrap();
+        let paths: Vec<_> = files.iter().map(|(path, _)| path.as_str()).collect();
+        assert_eq!(paths[0], "init");
+        assert!(paths.contains(&"lib64/ld-linux-x86-64.so.2"), "{paths:?}");
+        assert!(paths.iter().any(|path| path.ends_with("/libc.so.6")), "{paths:?}");
+    }
+
+    #[test]
+    fn a_script_cannot_be_init() {
+        let script = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&script, "#!/bin/sh\n").unwrap();
+        let error = Init::read(script.path()).unwrap_err();
+        assert!(error.to_string().ends_with("it is not an ELF executable"), "{error}");
+    }
+}

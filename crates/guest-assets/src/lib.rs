@@ -1,0 +1,135 @@
+//! Build and find the guest kernel, initramfs and base root filesystem.
+//!
+//! The assets live in one folder that every user can read. Each part is made once for its inputs and
+//! never changes afterwards, so a running server is not disturbed by a later build.
+//!
+//! ```no_run
+//! use guest_assets::Assets;
+//!
+//! let dir = Assets::default_dir();
+//! Assets::build(&dir, "target/release/envd".as_ref(), &mut |step| eprintln!("{step}"))?;
+//!
+//! let assets = Assets::open(&dir)?;
+//! println!("Linux {} is at {}", assets.kernel_release(), assets.kernel().display());
+//! # Ok::<(), guest_assets::Error>(())
+//! ```
+
+mod base_root;
+mod cpio;
+mod error;
+mod firecracker;
+mod initramfs;
+mod kernel;
+mod recipe;
+mod store;
+mod tool;
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+pub use error::Error;
+pub use kernel::Kernel;
+use store::{Selection, Store};
+
+/// A kernel, an initramfs and a base root that were built to go together.
+#[derive(Debug, Clone)]
+pub struct Assets {
+    kernel: Kernel,
+    initramfs: PathBuf,
+    base_root: PathBuf,
+    fingerprint: String,
+}
+
+impl Assets {
+    /// `aenv/assets` under `$XDG_CACHE_HOME`, or else under `~/.cache`.
+    pub fn default_dir() -> PathBuf {
+        let xdg = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
+        let home = || env::home_dir().map(|home| home.join(".cache"));
+        xdg.or_else(home).unwrap_or_else(|| "/var/cache".into()).join("aenv/assets")
+    }
+
+    /// Makes the parts that `dir` lacks, with `envd` as the guest's init, and returns the set that
+    /// [`open`](Self::open) finds from now on.
+    ///
+    /// `progress` hears of each slow step as it starts. Making the kernel or the base root takes root
+    /// and Debian's archive. Concurrent builds take turns, and an interrupted one changes nothing.
+    pub fn build(dir: &Path, envd: &Path, progress: &mut dyn FnMut(&str)) -> Result<Self, Error> {
+        let init = initramfs::Init::read(envd)?;
+        let store = Store::lock(dir, progress)?;
+        let kernel = kernel::ensure(&store, progress)?;
+        let base_root = base_root::ensure(&store, progress)?;
+        let initramfs = initramfs::ensure(&store, &init, &kernel, progress)?;
+        store.select(&Selection { kernel, initramfs, base_root })?;
+        Self::open(dir)
+    }
+
+    /// Does the slow part of [`build`](Self::build), which needs no envd and so can run while that
+    /// compiles: makes the kernel and the base root, if `dir` lacks them.
+    pub fn prepare(dir: &Path, progress: &mut dyn FnMut(&str)) -> Result<(), Error> {
+        let store = Store::lock(dir, progress)?;
+        kernel::ensure(&store, progress)?;
+        base_root::ensure(&store, progress).map(drop)
+    }
+
+    /// Makes the base root anew from today's packages, and puts it in place of the present one.
+    pub fn remake_base_root(dir: &Path, progress: &mut dyn FnMut(&str)) -> Result<(), Error> {
+        let store = Store::lock(dir, progress)?;
+        let base_root = base_root::make(&store, progress)?;
+        match Selection::read(dir)? {
+            Some(selection) => store.select(&Selection { base_root, ..selection }),
+            None => Ok(()),
+        }
+    }
+
+    /// Finds what the last [`build`](Self::build) left in `dir`. All the paths returned are absolute.
+    pub fn open(dir: &Path) -> Result<Self, Error> {
+        let missing = || Error::Missing { part: "set of guest assets", path: dir.into() };
+        let selection = Selection::read(dir)?.ok_or_else(missing)?;
+        Ok(Self {
+            kernel: Kernel::open(&selection.kernel)?,
+            initramfs: selection.initramfs.file("initramfs", initramfs::ARCHIVE)?,
+            base_root: selection.base_root.file("base root", base_root::IMAGE)?,
+            fingerprint: selection.fingerprint(),
+        })
+    }
+
+    /// The kernel, as an uncompressed ELF file with a PVH entry point.
+    pub fn kernel(&self) -> &Path {
+        self.kernel.image()
+    }
+
+    /// What `uname -r` prints in a guest.
+    pub fn kernel_release(&self) -> &str {
+        self.kernel.release()
+    }
+
+    /// An uncompressed cpio archive: envd as `/init`, with its libraries, and the drivers to load as
+    /// `/modules/NN-name.ko`, numbered in load order.
+    pub fn initramfs(&self) -> &Path {
+        &self.initramfs
+    }
+
+    /// The root disk of the `base` template: a sparse raw ext4 image of Debian.
+    pub fn base_root(&self) -> &Path {
+        &self.base_root
+    }
+
+    /// A few hex digits that change whenever the kernel, the initramfs or the base root does.
+    pub fn fingerprint(&self) -> &str {
+        &self.fingerprint
+    }
+
+    /// Downloads and verifies the official Firecracker release, unless `dir` has it, and returns the
+    /// path of `firecracker`. Its `jailer` is beside it.
+    pub fn install_firecracker(
+        dir: &Path,
+        progress: &mut dyn FnMut(&str),
+    ) -> Result<PathBuf, Error> {
+        firecracker::OFFICIAL.install(dir, progress)
+    }
+
+    /// The binary that [`install_firecracker`](Self::install_firecracker) put in `dir`, if any.
+    pub fn firecracker_in(dir: &Path) -> Option<PathBuf> {
+        firecracker::OFFICIAL.find(dir)
+    }
+}
