@@ -1,0 +1,95 @@
+//! The writable layer: a dense file, and a map in memory of where everything is.
+//!
+//! The map is locked only to be consulted or changed, never during I/O. What spans the I/O is a
+//! lock on the pages concerned. It keeps a discard from freeing, and another write from taking, a
+//! place that is still being read or written.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::{OnceLock, RwLock};
+
+use super::POISONED;
+use super::map::BlockMap;
+use super::range_lock::RangeLock;
+use crate::extent::Extent;
+use crate::file::LayerFile;
+use crate::range::{in_buffer, widen};
+use crate::{PAGE, Result};
+
+/// Every range given to its methods is non-empty and within the image.
+#[derive(Default)]
+pub(super) struct Writable {
+    /// Made on first use, so that freezing makes no system call.
+    file: OnceLock<LayerFile>,
+    map: RwLock<BlockMap>,
+    pages: RangeLock,
+}
+
+impl Writable {
+    pub(super) fn is_empty(&self) -> bool {
+        self.map.read().expect(POISONED).is_empty()
+    }
+
+    pub(super) fn lookup(&self, range: &Range<u64>) -> Vec<Extent> {
+        self.map.read().expect(POISONED).lookup(range)
+    }
+
+    pub(super) fn file(&self, dir: &Path) -> Result<&LayerFile> {
+        if let Some(file) = self.file.get() {
+            return Ok(file);
+        }
+        // If two threads race, the loser's file is dropped, which removes it.
+        let file = LayerFile::create(dir)?;
+        Ok(self.file.get_or_init(|| file))
+    }
+
+    /// Fills `buf`, with `beneath` reading the gaps. That may be slow, so it runs under no lock.
+    pub(super) fn read_at(
+        &self,
+        buf: &mut [u8],
+        offset: u64,
+        beneath: impl Fn(&mut [u8], u64) -> Result<()>,
+    ) -> Result<()> {
+        let range = offset..offset + buf.len() as u64;
+        let pages = self.pages.shared(widen(&range, PAGE));
+        let extents = self.lookup(&range);
+        for extent in &extents {
+            let part = &mut buf[in_buffer(&extent.range(), offset)];
+            match extent.data {
+                Some(at) => self.file.get().expect("data is in a file").read_at(part, at.get())?,
+                None => part.fill(0),
+            }
+        }
+        drop(pages);
+
+        let gap_starts = [range.start].into_iter().chain(extents.iter().map(|extent| extent.end));
+        let gap_ends = extents.iter().map(|extent| extent.start).chain([range.end]);
+        gap_starts
+            .zip(gap_ends)
+            .filter(|(start, end)| start < end)
+            .try_for_each(|(start, end)| beneath(&mut buf[in_buffer(&(start..end), offset)], start))
+    }
+
+    /// A new place is shown only once it is written, so a failure never exposes what it held.
+    pub(super) fn write_at(&self, buf: &[u8], offset: u64, dir: &Path) -> Result<&LayerFile> {
+        let file = self.file(dir)?;
+        let range = offset..offset + buf.len() as u64;
+        let _pages = self.pages.exclusive(widen(&range, PAGE));
+        let extents = self.map.write().expect(POISONED).reserve(&range);
+        let written = extents.iter().try_for_each(|extent| {
+            let at = extent.data.expect("a reserved extent has a place");
+            file.write_at(&buf[in_buffer(&extent.range(), offset)], at.get())
+        });
+        let mut map = self.map.write().expect(POISONED);
+        match written {
+            Ok(()) => map.commit(range),
+            Err(_) => map.release(&range),
+        }
+        written.map(|()| file)
+    }
+
+    pub(super) fn discard(&self, range: Range<u64>) {
+        let _pages = self.pages.exclusive(widen(&range, PAGE));
+        self.map.write().expect(POISONED).discard(range);
+    }
+}

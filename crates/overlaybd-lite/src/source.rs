@@ -1,0 +1,82 @@
+//! The seam for a layer's bytes, and its implementation for local files.
+
+use std::fs::File;
+use std::io;
+use std::num::NonZeroU64;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use rustix::fs::{Advice, fadvise};
+
+use crate::{Error, Result, range};
+
+/// Bytes that never change and can be read at any offset, by many threads at once.
+pub trait Source: Send + Sync {
+    /// What errors call this source: a path or a URL.
+    fn name(&self) -> &str;
+
+    /// The number of bytes.
+    fn size(&self) -> u64;
+
+    /// Fills `buf` from `offset`. This crate asks only for bytes within [`size`](Self::size).
+    fn read_exact_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()>;
+}
+
+/// A local file.
+#[derive(Debug)]
+pub struct FileSource {
+    file: File,
+    name: String,
+    size: u64,
+    uncached: bool,
+}
+
+impl FileSource {
+    /// Opens a file to be read through the page cache.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::new(path.as_ref(), false)
+    }
+
+    /// Opens a file whose reads leave nothing in the page cache, for data that is cached elsewhere.
+    pub fn open_uncached(path: impl AsRef<Path>) -> Result<Self> {
+        Self::new(path.as_ref(), true)
+    }
+
+    fn new(path: &Path, uncached: bool) -> Result<Self> {
+        let name = path.display().to_string();
+        let open = || -> io::Result<_> {
+            let file = File::open(path)?;
+            if uncached {
+                fadvise(&file, 0, None, Advice::Random)?;
+            }
+            Ok((file.metadata()?.len(), file))
+        };
+        match open() {
+            Ok((size, file)) => Ok(Self { file, name, size, uncached }),
+            Err(source) => Err(Error::Read { name, source }),
+        }
+    }
+}
+
+impl Source for FileSource {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_exact_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
+        self.file.read_exact_at(buf, offset)?;
+        if self.uncached && !buf.is_empty() {
+            // The kernel keeps a page that the advice covers only in part.
+            let page = rustix::param::page_size() as u64;
+            let pages = range::widen(&(offset..offset + buf.len() as u64), page);
+            let len = NonZeroU64::new(pages.end - pages.start);
+            // The read has succeeded, whatever becomes of the advice.
+            let _ = fadvise(&self.file, pages.start, len, Advice::DontNeed);
+        }
+        Ok(())
+    }
+}
