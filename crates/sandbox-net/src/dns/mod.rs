@@ -1,0 +1,152 @@
+//! The guest's name server: a forwarder that listens in its namespace and asks from the host's.
+//!
+//! Each guest has its own, with its own limits, so one that floods it delays only itself. Past a
+//! limit, queries wait in the kernel's bounded buffers. Both transports are read as whole messages,
+//! and every one goes through [`upstream::answer`].
+
+mod upstream;
+
+use std::io;
+use std::net::{SocketAddr, SocketAddrV4};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use envd_proto::net::GATEWAY_ADDRESS;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use upstream::Transport;
+pub(crate) use upstream::host_name_servers;
+
+const PORT: u16 = 53;
+const MAX_UDP_QUERIES: usize = 32;
+const MAX_TCP_CONNECTIONS: usize = 8;
+const MAX_UDP_QUERY_LEN: usize = 1500;
+/// How long a TCP client has for each query, from its first byte to the answer's last.
+const TCP_TIMEOUT: Duration = Duration::from_secs(10);
+/// The pause after a socket fails, as it does when the process is out of descriptors.
+const BACKOFF: Duration = Duration::from_millis(100);
+
+/// The sockets on the gateway's address.
+pub(crate) struct Listeners {
+    udp: OwnedFd,
+    tcp: OwnedFd,
+}
+
+impl Listeners {
+    /// Binds them in the calling thread's namespace.
+    pub(crate) fn bind() -> io::Result<Self> {
+        let bind = |kind| {
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let socket = rustix::net::socket_with(AddressFamily::INET, kind, flags, None)?;
+            // A predecessor's sockets may not have closed yet.
+            sockopt::set_socket_reuseaddr(&socket, true)?;
+            sockopt::set_socket_reuseport(&socket, true)?;
+            rustix::net::bind(&socket, &SocketAddrV4::new(GATEWAY_ADDRESS, PORT))?;
+            io::Result::Ok(socket)
+        };
+        let (udp, tcp) = (bind(SocketType::DGRAM)?, bind(SocketType::STREAM)?);
+        rustix::net::listen(&tcp, 64)?;
+        Ok(Self { udp, tcp })
+    }
+}
+
+/// A running forwarder. Dropping it stops it soon after.
+#[derive(Debug)]
+pub(crate) struct Forwarder {
+    /// The task ends on any change, and keeps its receiver until its sockets are closed.
+    stop: watch::Sender<()>,
+}
+
+impl Forwarder {
+    pub(crate) fn start(listeners: Listeners, servers: Arc<[SocketAddr]>) -> io::Result<Self> {
+        let udp = Arc::new(UdpSocket::from_std(listeners.udp.into())?);
+        let tcp = TcpListener::from_std(listeners.tcp.into())?;
+        let (stop, mut stopped) = watch::channel(());
+        tokio::spawn(async move {
+            let (mut queries, mut connections) = (JoinSet::new(), JoinSet::new());
+            tokio::select! {
+                () = serve_udp(udp, &servers, &mut queries) => {}
+                () = serve_tcp(tcp, &servers, &mut connections) => {}
+                _ = stopped.changed() => {}
+            }
+            queries.shutdown().await;
+            connections.shutdown().await;
+        });
+        Ok(Self { stop })
+    }
+
+    /// Returns once every socket is closed.
+    pub(crate) async fn stop(&self) {
+        self.stop.send_replace(());
+        self.stop.closed().await;
+    }
+}
+
+async fn serve_udp(socket: Arc<UdpSocket>, servers: &Arc<[SocketAddr]>, queries: &mut JoinSet<()>) {
+    loop {
+        make_room(queries, MAX_UDP_QUERIES).await;
+        let mut query = Vec::with_capacity(MAX_UDP_QUERY_LEN);
+        let client = match socket.recv_buf_from(&mut query).await {
+            Ok((_, client)) => client,
+            Err(error) => {
+                back_off(error).await;
+                continue;
+            }
+        };
+        let (socket, servers) = (socket.clone(), servers.clone());
+        queries.spawn(async move {
+            if let Some(answer) = upstream::answer(query, Transport::Udp, &servers).await
+                && let Err(error) = socket.send_to(&answer, client).await
+            {
+                tracing::debug!(%error, "cannot send a DNS answer to a guest");
+            }
+        });
+    }
+}
+
+async fn serve_tcp(
+    listener: TcpListener,
+    servers: &Arc<[SocketAddr]>,
+    connections: &mut JoinSet<()>,
+) {
+    loop {
+        make_room(connections, MAX_TCP_CONNECTIONS).await;
+        match listener.accept().await {
+            Ok((mut client, _)) => {
+                let servers = servers.clone();
+                connections.spawn(async move {
+                    while let Ok(Ok(())) =
+                        timeout(TCP_TIMEOUT, serve_query(&mut client, &servers)).await
+                    {
+                    }
+                });
+            }
+            Err(error) => back_off(error).await,
+        }
+    }
+}
+
+async fn serve_query(client: &mut TcpStream, servers: &[SocketAddr]) -> io::Result<()> {
+    let query = upstream::read_framed(client).await?;
+    let answer =
+        upstream::answer(query, Transport::Tcp, servers).await.ok_or(io::ErrorKind::InvalidData)?;
+    upstream::write_framed(client, &answer).await
+}
+
+/// Waits until fewer than `limit` tasks are running.
+async fn make_room(tasks: &mut JoinSet<()>, limit: usize) {
+    while tasks.try_join_next().is_some() {}
+    if tasks.len() >= limit {
+        tasks.join_next().await;
+    }
+}
+
+async fn back_off(error: io::Error) {
+    tracing::warn!(%error, "cannot receive a guest's DNS query");
+    sleep(BACKOFF).await;
+}

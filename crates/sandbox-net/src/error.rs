@@ -1,0 +1,53 @@
+//! What can go wrong.
+
+use std::io;
+
+use ipnet::Ipv4Net;
+
+/// Why a network could not be set up or taken down.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The instance id is malformed.
+    #[error("the instance id {0:?} is not 8 lower-case hex digits")]
+    InvalidInstance(String),
+    /// The address pool holds addresses that mean something else on this host.
+    #[error("the address pool {pool} overlaps {taken}; choose another pool")]
+    PoolOverlap {
+        /// The configured pool.
+        pool: Ipv4Net,
+        /// A network of the host's, or a range that cannot be routed to a slot.
+        taken: Ipv4Net,
+    },
+    /// There is no room for another namespace.
+    #[error("every address in the pool {0} is in use")]
+    PoolExhausted(Ipv4Net),
+    /// `nft` ran and failed. Holds what it printed.
+    #[error("nft refused the firewall rules: {0}")]
+    Rules(String),
+    /// Another program deleted the table, so a new guest would not be isolated.
+    #[error("the nftables table {0} has been deleted; restart the server to restore it")]
+    TableMissing(String),
+    /// The namespace to adopt is not one that this instance made, or has been destroyed.
+    #[error("the namespace is not linked to this instance's network")]
+    ForeignNamespace,
+    /// A system call failed.
+    #[error("cannot {action}")]
+    System {
+        /// What was being done.
+        action: &'static str,
+        /// The system's answer.
+        source: io::Error,
+    },
+}
+
+/// Names the action that an [`io::Error`] interrupted.
+pub(crate) trait Context<T> {
+    fn context(self, action: &'static str) -> Result<T, Error>;
+}
+
+impl<T> Context<T> for io::Result<T> {
+    fn context(self, action: &'static str) -> Result<T, Error> {
+        self.map_err(|source| Error::System { action, source })
+    }
+}

@@ -1,0 +1,53 @@
+//! A network namespace per sandbox, with outbound NAT, DNS and isolation.
+//!
+//! ```text
+//!            the slot's namespace               the host's namespace
+//! guest ─── tap0 ── masquerade ── uplink ═══ aenv<instance>… ── filter, masquerade ──► internet
+//!            │ ▲
+//!            │ └── Namespace::connect
+//!            └───► DNS forwarder ───────────────────────────────► the host's resolvers
+//! ```
+//!
+//! Every guest has the addresses in [`envd_proto::net`]. Its namespace translates them to one
+//! address from a pool, and the host's nftables table decides where that may go: to the public
+//! internet and nowhere else.
+//!
+//! All state lives in the kernel. A namespace has no name, and lasts for as long as a descriptor or
+//! a process holds it, so a guest's traffic outlives the program that set it up, and the next one
+//! can [adopt](Network::adopt) it.
+//!
+//! ```no_run
+//! use std::os::fd::AsFd;
+//! use sandbox_net::{Config, Network, TAP_NAME};
+//!
+//! # fn start_vmm(_: std::os::fd::BorrowedFd<'_>, _: &str) {}
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let network = Network::start(Config::new("5eed0001")).await?;
+//! let namespace = network.create(0).await?;
+//! start_vmm(namespace.as_fd(), TAP_NAME);
+//!
+//! let stream = namespace.connect(8080).await?;
+//!
+//! namespace.destroy().await?;
+//! Network::remove("5eed0001").await?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod dns;
+mod error;
+mod firewall;
+mod instance;
+mod namespace;
+mod netlink;
+mod netns;
+mod network;
+mod pool;
+mod slot;
+mod tap;
+
+pub use error::Error;
+pub use ipnet::Ipv4Net;
+pub use namespace::Namespace;
+pub use network::{Config, Network, check};
+pub use tap::TAP_NAME;

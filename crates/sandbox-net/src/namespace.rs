@@ -1,0 +1,100 @@
+//! A guest's network namespace, as the server holds it.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use envd_proto::net::GUEST_ADDRESS;
+use tokio::net::{TcpSocket, TcpStream};
+use tokio::sync::OnceCell;
+use tokio::time::{sleep, timeout};
+
+use crate::error::{Context, Error};
+use crate::netlink::route::Routing;
+use crate::netns::{self, unblock};
+use crate::slot::{DIAL_RANGE, Slot};
+use crate::{TAP_NAME, dns};
+
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(10);
+const ATTACH_POLL: Duration = Duration::from_millis(2);
+
+/// The network of one guest. [`AsFd`] gives the descriptor with which a VMM joins it.
+///
+/// Dropping it stops the DNS forwarder and nothing else: a VMM that lives on in the namespace keeps
+/// its connections, and can open new ones.
+#[derive(Debug)]
+pub struct Namespace {
+    slot: Arc<Slot>,
+    dns: dns::Forwarder,
+    /// Set once the tap has been seen to carry packets.
+    attached: OnceCell<()>,
+}
+
+impl Namespace {
+    /// Starts the slot's DNS. Blocks, and needs a runtime.
+    pub(crate) fn serve(slot: Slot, name_servers: Arc<[SocketAddr]>) -> Result<Self, Error> {
+        let dns = netns::within(slot.namespace.as_fd(), dns::Listeners::bind)
+            .and_then(|listeners| dns::Forwarder::start(listeners, name_servers))
+            .context("listen for the guest's DNS queries")?;
+        Ok(Self { slot: Arc::new(slot), dns, attached: OnceCell::new() })
+    }
+
+    /// Connects to a TCP port of the guest, with `TCP_NODELAY` set.
+    ///
+    /// Neither of two things that would cost a second's retransmission can happen. The first SYN is
+    /// held back until a VMM has opened the tap. And each connection comes from a random link-local
+    /// address, so it is not mistaken for one that a restored guest remembers.
+    ///
+    /// # Errors
+    ///
+    /// `ConnectionRefused` if nothing listens there, and `HostUnreachable` if no VMM opens the tap
+    /// within ten seconds. A guest that does not answer is waited for as long as TCP would.
+    pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
+        self.attached.get_or_try_init(|| self.wait_for_vmm()).await?;
+        let socket = self.inside(TcpSocket::new_v4).await?;
+        socket.set_nodelay(true)?;
+        socket.bind(SocketAddrV4::new(dial_address()?, 0).into())?;
+        socket.connect((GUEST_ADDRESS, port).into()).await
+    }
+
+    /// Stops DNS, deletes the link to the host, and makes the host forget the guest's connections.
+    ///
+    /// The namespace itself goes when its last holder does. Calling this again does no harm.
+    pub async fn destroy(&self) -> Result<(), Error> {
+        self.dns.stop().await;
+        let slot = self.slot.clone();
+        unblock(move || slot.unlink()).await
+    }
+
+    async fn wait_for_vmm(&self) -> io::Result<()> {
+        let attached = async {
+            while !self.inside(|| Routing::open()?.link(TAP_NAME)).await?.operational {
+                sleep(ATTACH_POLL).await;
+            }
+            Ok(())
+        };
+        timeout(ATTACH_TIMEOUT, attached).await.map_err(|_| {
+            io::Error::new(io::ErrorKind::HostUnreachable, "no VMM has opened the tap")
+        })?
+    }
+
+    async fn inside<T: Send + 'static>(&self, work: fn() -> io::Result<T>) -> io::Result<T> {
+        let slot = self.slot.clone();
+        unblock(move || netns::within(slot.namespace.as_fd(), work)).await
+    }
+}
+
+impl AsFd for Namespace {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.slot.namespace.as_fd()
+    }
+}
+
+/// A random address in [`DIAL_RANGE`], other than its first and its last.
+fn dial_address() -> io::Result<Ipv4Addr> {
+    let offset =
+        getrandom::u32().map_err(io::Error::other)? % (DIAL_RANGE.hostmask().to_bits() - 1);
+    Ok(Ipv4Addr::from_bits(DIAL_RANGE.network().to_bits() + 1 + offset))
+}

@@ -1,0 +1,156 @@
+//! Just enough netlink: build a request, send it, and read the attributes of the answers.
+//!
+//! The kernel handles a request before `send` returns, so all of this is blocking and has no
+//! timeouts. Constants have the names that they have in the kernel's `uapi` headers.
+
+pub(crate) mod netfilter;
+pub(crate) mod route;
+
+use std::os::fd::OwnedFd;
+use std::{io, iter};
+
+use rustix::buffer::spare_capacity;
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+const HEADER_LEN: usize = 16;
+/// The kernel puts no more than this in one datagram of a dump.
+const DATAGRAM_LEN: usize = 32 << 10;
+
+const NLMSG_ERROR: u16 = 2;
+const NLMSG_DONE: u16 = 3;
+const NLM_F_REQUEST: u16 = 0x1;
+const NLM_F_ACK: u16 = 0x4;
+const NLM_F_EXCL: u16 = 0x200;
+const NLM_F_DUMP: u16 = 0x300;
+const NLM_F_CREATE: u16 = 0x400;
+const NLA_F_NESTED: u16 = 0x8000;
+const NLA_TYPE_MASK: u16 = 0x3fff;
+const AF_INET: u8 = 2;
+
+/// Flags for making something that must not exist yet.
+const CREATE: u16 = NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL;
+
+/// A request under construction.
+struct Message(Vec<u8>);
+
+impl Message {
+    /// Starts a request with its family's fixed `header`.
+    fn new(kind: u16, flags: u16, header: &[u8]) -> Self {
+        let flags = flags | NLM_F_REQUEST;
+        Self([&[0; 4][..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], header].concat())
+    }
+
+    fn raw(mut self, bytes: &[u8]) -> Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    fn attribute(self, kind: u16, value: impl AsRef<[u8]>) -> Self {
+        self.enclose(kind, |message| message.raw(value.as_ref()))
+    }
+
+    fn text(self, kind: u16, value: &str) -> Self {
+        self.enclose(kind, |message| message.raw(value.as_bytes()).raw(&[0]))
+    }
+
+    fn nested(self, kind: u16, fill: impl FnOnce(Self) -> Self) -> Self {
+        self.enclose(kind | NLA_F_NESTED, fill)
+    }
+
+    /// Makes an attribute of whatever `fill` appends.
+    fn enclose(self, kind: u16, fill: impl FnOnce(Self) -> Self) -> Self {
+        let start = self.0.len();
+        let Self(mut bytes) = fill(self.raw(&[0; 2]).raw(&kind.to_ne_bytes()));
+        let len = u16::try_from(bytes.len() - start).expect("attributes are short");
+        bytes[start..start + 2].copy_from_slice(&len.to_ne_bytes());
+        bytes.resize(bytes.len().next_multiple_of(4), 0);
+        Self(bytes)
+    }
+
+    fn finish(mut self) -> Vec<u8> {
+        let len = u32::try_from(self.0.len()).expect("requests are short");
+        self.0[..4].copy_from_slice(&len.to_ne_bytes());
+        self.0
+    }
+}
+
+/// A netlink socket in the namespace of the thread that opened it.
+struct Socket(OwnedFd);
+
+impl Socket {
+    fn open(protocol: Option<Protocol>) -> io::Result<Self> {
+        let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
+        Ok(Self(rustix::net::socket_with(family, SocketType::RAW, flags, protocol)?))
+    }
+
+    /// Sends a request for a dump or an acknowledgement, and returns the bodies of the answers.
+    fn request(&self, message: Message) -> io::Result<Vec<Vec<u8>>> {
+        self.exchange(&message.finish())
+    }
+
+    /// Sends `requests` and reads up to the first error, acknowledgement or end of a dump.
+    fn exchange(&self, requests: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        retry_on_intr(|| rustix::net::send(&self.0, requests, SendFlags::empty()))?;
+        let mut bodies = Vec::new();
+        let mut datagram = Vec::with_capacity(DATAGRAM_LEN);
+        loop {
+            datagram.clear();
+            retry_on_intr(|| {
+                rustix::net::recv(&self.0, spare_capacity(&mut datagram), RecvFlags::empty())
+            })?;
+            for (kind, body) in messages(&datagram) {
+                if !matches!(kind, NLMSG_ERROR | NLMSG_DONE) {
+                    bodies.push(body.to_vec());
+                    continue;
+                }
+                return match field(body, 0).map_or(0, i32::from_ne_bytes) {
+                    0 => Ok(bodies),
+                    status => Err(io::Error::from_raw_os_error(-status)),
+                };
+            }
+        }
+    }
+}
+
+/// The types and bodies of the messages in a datagram.
+fn messages(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    iter::from_fn(move || {
+        let len = u32::from_ne_bytes(field(bytes, 0)?) as usize;
+        let message = (u16::from_ne_bytes(field(bytes, 4)?), bytes.get(HEADER_LEN..len)?);
+        bytes = bytes.get(len.next_multiple_of(4)..).unwrap_or_default();
+        Some(message)
+    })
+}
+
+/// The value of the first attribute of type `kind` in a list of them.
+fn attribute(mut list: &[u8], kind: u16) -> Option<&[u8]> {
+    loop {
+        let len = usize::from(u16::from_ne_bytes(field(list, 0)?));
+        let value = list.get(4..len)?;
+        if u16::from_ne_bytes(field(list, 2)?) & NLA_TYPE_MASK == kind {
+            return Some(value);
+        }
+        list = list.get(len.next_multiple_of(4)..)?;
+    }
+}
+
+fn fixed<const N: usize>(list: &[u8], kind: u16) -> Option<[u8; N]> {
+    field(attribute(list, kind)?, 0)
+}
+
+fn text(list: &[u8], kind: u16) -> Option<String> {
+    Some(String::from_utf8_lossy(attribute(list, kind)?.strip_suffix(&[0])?).into_owned())
+}
+
+fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+    bytes.get(offset..)?.first_chunk().copied()
+}
+
+/// Turns the one error that a caller expects into `None`.
+fn unless<T>(expected: Errno, result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if Errno::from_io_error(&error) == Some(expected) => Ok(None),
+        result => result.map(Some),
+    }
+}

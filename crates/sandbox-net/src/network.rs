@@ -1,0 +1,94 @@
+//! One server's network on a host.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use ipnet::Ipv4Net;
+
+use crate::error::{Context, Error};
+use crate::instance::Instance;
+use crate::netns::{self, unblock};
+use crate::slot::Slots;
+use crate::{Namespace, dns};
+
+/// Half of the range reserved for benchmarks, which is never routed on the internet.
+const DEFAULT_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 19, 0, 0), 17);
+
+/// The settings of a [`Network`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Config {
+    instance: String,
+    /// Where guests' DNS queries go, in order of preference. If empty, to those in
+    /// `/etc/resolv.conf` when the network starts.
+    pub name_servers: Vec<SocketAddr>,
+    /// The addresses that namespaces have on the host, one each. Guests never see them, and
+    /// instances may share them. The default is `198.19.0.0/17`.
+    pub address_pool: Ipv4Net,
+}
+
+impl Config {
+    /// The defaults for `instance`: 8 lower-case hex digits that no other server on the host uses,
+    /// and that stay the same when this one restarts. [`Network::start`] checks the form.
+    pub fn new(instance: &str) -> Self {
+        Self { instance: instance.to_owned(), name_servers: Vec::new(), address_pool: DEFAULT_POOL }
+    }
+}
+
+/// Makes namespaces for guests. Dropping it changes nothing on the host.
+///
+/// "The host" is the network namespace that the runtime's threads are in.
+#[derive(Debug)]
+pub struct Network {
+    slots: Arc<Slots>,
+    name_servers: Arc<[SocketAddr]>,
+}
+
+impl Network {
+    /// Installs the instance's nftables table, and turns on forwarding for guests if it is off.
+    ///
+    /// A table from an earlier run is replaced atomically, and running guests keep their connections.
+    pub async fn start(config: Config) -> Result<Self, Error> {
+        let instance = Instance::new(&config.instance)?;
+        unblock(move || {
+            let mut name_servers = config.name_servers;
+            if name_servers.is_empty() {
+                name_servers = dns::host_name_servers().context("read /etc/resolv.conf")?;
+            }
+            let slots = Slots::start(instance, config.address_pool)?;
+            Ok(Self { slots: Arc::new(slots), name_servers: name_servers.into() })
+        })
+        .await
+    }
+
+    /// Makes a namespace with a tap that the user `tap_owner` may open.
+    pub async fn create(&self, tap_owner: u32) -> Result<Namespace, Error> {
+        let (slots, name_servers) = (self.slots.clone(), self.name_servers.clone());
+        unblock(move || Namespace::serve(slots.create(tap_owner)?, name_servers)).await
+    }
+
+    /// Takes over a namespace that an earlier run of this instance made, and serves its DNS again.
+    ///
+    /// `namespace` is usually `/proc/PID/ns/net` of the VMM that lives in it.
+    pub async fn adopt(&self, namespace: OwnedFd) -> Result<Namespace, Error> {
+        let (slots, name_servers) = (self.slots.clone(), self.name_servers.clone());
+        unblock(move || Namespace::serve(slots.find(namespace)?, name_servers)).await
+    }
+
+    /// Removes whatever `instance` has on the host: its links, its routes and its table.
+    pub async fn remove(instance: &str) -> Result<(), Error> {
+        let instance = Instance::new(instance)?;
+        unblock(move || Slots::remove(&instance)).await
+    }
+}
+
+/// Tells whether this host can run a [`Network`], or else the first thing that it lacks.
+///
+/// This rehearses the real steps in a namespace of its own, so the host's is left as it was. It
+/// blocks for as long as `nft` takes to run.
+pub fn check() -> Result<(), Error> {
+    netns::within_new(|| {
+        Slots::start(Instance::new("00000000")?, DEFAULT_POOL)?.create(0)?.unlink()
+    })
+}

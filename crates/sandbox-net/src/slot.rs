@@ -1,0 +1,180 @@
+//! The kernel objects of one slot: building them, finding them again, and deleting them.
+//!
+//! Nothing here starts a program. A slot that fails half-way needs no undoing: its namespace goes
+//! with the last descriptor, and takes the links along.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use envd_proto::net::{GATEWAY_ADDRESS, GATEWAY_MAC, GUEST_ADDRESS, GUEST_MAC, PREFIX_LEN};
+use ipnet::Ipv4Net;
+
+use crate::error::{Context, Error};
+use crate::instance::{Instance, LINK_NAMES};
+use crate::netlink::netfilter;
+use crate::netlink::route::{Link, Mac, Routing};
+use crate::pool::{self, Pool};
+use crate::tap::{self, TAP_NAME};
+use crate::{firewall, netns};
+
+/// The addresses from which the host dials a guest. All are local inside each namespace.
+pub(crate) const DIAL_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 192, 0), 18);
+
+const LOOPBACK: u32 = 1;
+/// The namespace's end of the veth.
+const UPLINK: &str = "uplink";
+const UPLINK_MAC: Mac = [0x02, 0xae, 0, 0, 1, 2];
+const HOST_MAC: Mac = [0x02, 0xae, 0, 0, 1, 1];
+/// Stands for the host in the namespace's default route. The host's end has no address.
+const NEXT_HOP: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 5);
+
+/// What an instance makes slots from.
+#[derive(Debug)]
+pub(crate) struct Slots {
+    instance: Instance,
+    pool: Pool,
+    next_link: AtomicU32,
+}
+
+/// A namespace that is linked to the host.
+#[derive(Debug)]
+pub(crate) struct Slot {
+    pub(crate) namespace: OwnedFd,
+    /// The index of the host's end of the veth. Unlike a name, it is not reused.
+    link: u32,
+    address: Ipv4Addr,
+}
+
+impl Slots {
+    /// Prepares the host.
+    pub(crate) fn start(instance: Instance, range: Ipv4Net) -> Result<Self, Error> {
+        let host = open_host()?;
+        let start = getrandom::u32().map_err(io::Error::other).context("draw a random number")?;
+        let pool = Pool::new(&host, range, start)?;
+        firewall::install(&instance, range.trunc())?;
+        pool::sweep(&host).context("clear the addresses of past sandboxes")?;
+        Ok(Self { instance, pool, next_link: AtomicU32::new(start) })
+    }
+
+    /// Deletes all that `instance` has on the host: the links first, so that none is left unfiltered.
+    pub(crate) fn remove(instance: &Instance) -> Result<(), Error> {
+        let host = open_host()?;
+        // A listing can miss links while others come and go, so go on until one finds none.
+        loop {
+            let mut links = host.links().context("list the host's links")?;
+            links.retain(|link| link.name.starts_with(instance.name()));
+            if links.is_empty() {
+                break;
+            }
+            links
+                .iter()
+                .try_for_each(|link| host.delete_link(link.index))
+                .context("delete a veth pair")?;
+        }
+        pool::sweep(&host).context("clear the addresses of past sandboxes")?;
+        firewall::remove(instance)
+    }
+
+    pub(crate) fn create(&self, tap_owner: u32) -> Result<Slot, Error> {
+        if !firewall::is_installed(&self.instance)? {
+            return Err(Error::TableMissing(self.instance.name().to_owned()));
+        }
+        let host = open_host()?;
+        let namespace = netns::within_new(|| {
+            set_sysctls().context("set the namespace's sysctls")?;
+            tap::create(tap_owner).context("create a tap with /dev/net/tun")?;
+            netns::current().map(OwnedFd::from).context("open the new namespace")
+        })?;
+        let link = self.add_veth(&host, &namespace).context("create a veth pair")?;
+        let address = self.pool.allocate(&host, link.index)?;
+        host.add_neighbour(link.index, address, UPLINK_MAC)
+            .context("add the namespace as a neighbour")?;
+        netns::within(namespace.as_fd(), || {
+            let inside = Routing::open()?;
+            configure_tap(&inside)?;
+            configure_uplink(&inside, address)
+        })
+        .context("set up the namespace's links, routes and NAT")?;
+        // The host's end has only now got its carrier. Looking at it makes it start transmitting.
+        host.link(&link.name).context("look up the veth pair")?;
+        Ok(Slot { namespace, link: link.index, address })
+    }
+
+    fn add_veth(&self, host: &Routing, namespace: &OwnedFd) -> io::Result<Link> {
+        for _ in 0..LINK_NAMES {
+            let name = self.instance.link_name(self.next_link.fetch_add(1, Ordering::Relaxed));
+            if host.add_veth((&name, HOST_MAC), (UPLINK, UPLINK_MAC), namespace.as_fd())? {
+                let link = host.link(&name)?;
+                netns::disable_ipv6(&name)?;
+                host.set_up(link.index)?;
+                return Ok(link);
+            }
+        }
+        Err(io::Error::other("every link name is in use"))
+    }
+
+    /// Finds a slot again from its namespace.
+    pub(crate) fn find(&self, namespace: OwnedFd) -> Result<Slot, Error> {
+        let (link, address) = netns::within(namespace.as_fd(), || {
+            let inside = Routing::open()?;
+            let uplink = inside.links()?.into_iter().find(|link| link.name == UPLINK);
+            let Some(Link { index, peer: Some(peer), .. }) = uplink else { return Ok(None) };
+            let address = inside.addresses()?.into_iter().find(|(link, _)| *link == index);
+            Ok(address.map(|(_, address)| (peer, address.addr())))
+        })
+        .context("inspect the namespace")?
+        .ok_or(Error::ForeignNamespace)?;
+
+        let host = open_host()?;
+        let host_end = host.link_at(link).context("look up the veth pair")?;
+        let is_ours = host_end.is_some_and(|link| link.name.starts_with(self.instance.name()))
+            && pool::holds(&host, link, address).context("list the host's routes")?;
+        if is_ours { Ok(Slot { namespace, link, address }) } else { Err(Error::ForeignNamespace) }
+    }
+}
+
+impl Slot {
+    /// Cuts the namespace off from the host, and frees its address.
+    pub(crate) fn unlink(&self) -> Result<(), Error> {
+        let host = open_host()?;
+        host.delete_link(self.link).context("delete the veth pair")?;
+        pool::clean(&host, self.address).context("forget the sandbox's connections")
+    }
+}
+
+fn open_host() -> Result<Routing, Error> {
+    Routing::open().context("open a netlink socket")
+}
+
+/// A new namespace copies the host's IPv4 settings, so set each one that matters.
+fn set_sysctls() -> io::Result<()> {
+    netns::set_sysctl("ipv4/ip_forward", true)?;
+    // Drops what a guest sends from an address that is not its own.
+    netns::set_sysctl("ipv4/conf/all/rp_filter", true)?;
+    netns::set_sysctl("ipv4/conf/default/rp_filter", true)?;
+    netns::set_sysctl("ipv4/conf/all/accept_source_route", false)?;
+    netns::disable_ipv6("default")
+}
+
+fn configure_tap(inside: &Routing) -> io::Result<()> {
+    inside.set_up(LOOPBACK)?;
+    inside.add_address(LOOPBACK, DIAL_RANGE)?;
+
+    let tap = inside.link(TAP_NAME)?.index;
+    inside.set_mac(tap, GATEWAY_MAC)?;
+    inside.set_noqueue(tap)?;
+    inside.set_up(tap)?;
+    inside.add_address(tap, Ipv4Net::new_assert(GATEWAY_ADDRESS, PREFIX_LEN))?;
+    inside.add_neighbour(tap, GUEST_ADDRESS, GUEST_MAC)
+}
+
+fn configure_uplink(inside: &Routing, address: Ipv4Addr) -> io::Result<()> {
+    let uplink = inside.link(UPLINK)?.index;
+    inside.set_up(uplink)?;
+    inside.add_address(uplink, address.into())?;
+    inside.add_neighbour(uplink, NEXT_HOP, HOST_MAC)?;
+    inside.add_default_route(uplink, NEXT_HOP)?;
+    netfilter::masquerade(uplink)
+}
