@@ -1,0 +1,62 @@
+//! The lab: an emulated machine with a working `/dev/kvm` and ublk, whatever the host has.
+//!
+//! It boots the guests' Debian kernel straight onto the host's root, shared over virtio-fs, so it has
+//! no image to build and runs the host's own programs. It is a test bench, not a sandbox: what runs in
+//! it is root on the host's files.
+
+mod job;
+mod machine;
+mod relay;
+
+use std::ffi::OsString;
+use std::io;
+use std::process::ExitCode;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use guest_assets::Kernel;
+
+use self::job::Job;
+use self::machine::Machine;
+pub(crate) use self::machine::Virtiofsd;
+use crate::process;
+use crate::workspace::Workspace;
+
+const BOOT_DEADLINE: Duration = Duration::from_secs(180);
+
+/// Runs `command` in the lab and returns its status.
+pub(crate) fn run(workspace: &Workspace, command: &[OsString]) -> Result<ExitCode> {
+    if !process::is_root() {
+        let mut xtask = workspace.xtask_as_root();
+        xtask.args(["lab", "--no-setup", "--"]).args(command);
+        return workspace.signals.status(&mut xtask).map(process::exit_code);
+    }
+    let kernel =
+        Kernel::debian(&workspace.assets).context("the lab needs `cargo xtask setup` once")?;
+    let job = Job::new(workspace, &machine::indexed_modules(workspace, &kernel)?, command)?;
+    let start = Instant::now();
+
+    thread::scope(|scope| {
+        // Dropping the machine closes its output, which ends the relays.
+        let (machine, stdout, stderr) = Machine::start(workspace, &kernel, &job)?;
+        let relays = [
+            scope.spawn(|| relay::copy(stdout, io::stdout(), job.end_mark())),
+            scope.spawn(|| relay::copy(stderr, io::stderr(), job.end_mark())),
+        ];
+        workspace.signals.poll(|| {
+            let late = start.elapsed() > BOOT_DEADLINE && !job.has_booted();
+            ensure!(!late, "the lab has not booted in {BOOT_DEADLINE:?}\n{}", machine.last_words());
+            let ended = relays.iter().filter(|relay| relay.is_finished()).count();
+            // A relay that ends before the job has lost its reader, or the machine.
+            Ok((ended == relays.len() || ended > 0 && job.status().is_none()).then_some(()))
+        })?;
+        let last_words = machine.last_words();
+        drop(machine);
+        relays
+            .into_iter()
+            .try_for_each(process::join)
+            .context("cannot pass on the lab's output")?;
+        job.status().with_context(|| format!("the lab ended before its command did\n{last_words}"))
+    })
+}

@@ -1,0 +1,48 @@
+//! Passes the lab's output on as it comes.
+//!
+//! A stream ends at a mark, not when it is closed: the command may leave processes that hold it open.
+
+use std::io::{self, Read, Write};
+
+/// Copies `from` to `to` up to `end_mark`, or to the end if the mark never comes.
+pub(super) fn copy(mut from: impl Read, mut to: impl Write, end_mark: Vec<u8>) -> io::Result<()> {
+    let mut pending = Vec::new();
+    let mut buffer = [0; 1 << 16];
+    loop {
+        let count = from.read(&mut buffer)?;
+        if count == 0 {
+            return to.write_all(&pending).and_then(|()| to.flush());
+        }
+        pending.extend_from_slice(&buffer[..count]);
+        // Hold back only from where the mark starts, or may turn out to.
+        let may_be_mark = |at: &usize| pending[*at..].iter().zip(&end_mark).all(|(a, b)| a == b);
+        let output = (0..pending.len()).find(may_be_mark).unwrap_or(pending.len());
+        to.write_all(pending.drain(..output).as_slice())?;
+        to.flush()?;
+        if pending.len() >= end_mark.len() {
+            return Ok(());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn output_ends_at_the_mark_wherever_reads_are_split() {
+        let stream = b"one\0en\0two\0\0endlate";
+        for split in 0..stream.len() {
+            let mut output = Vec::new();
+            copy(stream[..split].chain(&stream[split..]), &mut output, b"\0end".into()).unwrap();
+            assert_eq!(output, b"one\0en\0two\0");
+        }
+    }
+
+    #[test]
+    fn a_stream_that_breaks_off_loses_nothing() {
+        let mut output = Vec::new();
+        copy(&b"one\0en"[..], &mut output, b"\0end".into()).unwrap();
+        assert_eq!(output, b"one\0en");
+    }
+}

@@ -1,0 +1,70 @@
+//! Set-up, tests, demo and lab for the AgentENV workspace.
+
+mod demo;
+mod lab;
+mod packages;
+mod process;
+mod progress;
+mod setup;
+mod skips;
+mod suites;
+mod workspace;
+
+use std::env;
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+
+use crate::workspace::Workspace;
+
+const USAGE: &str = "\
+Usage: cargo xtask COMMAND
+
+  setup                         Install packages; build the binaries, guest assets and Python venv
+  demo                          Fork a sandbox into rollouts through the E2B SDK
+  test [SUITE...] [-- ARG...]   Run the suites unit, root, lifecycle and lab; ARGs go to pytest
+  lab -- CMD [ARG...]           Run CMD as root in an emulated machine that has KVM and ublk
+  rootfs                        Make the base root anew
+
+demo, test and lab run setup first, unless they are given --no-setup.";
+
+fn main() -> ExitCode {
+    let args: Vec<_> = env::args_os().skip(1).collect();
+    let outcome = Workspace::find().and_then(|workspace| {
+        let outcome = run(&workspace, &args);
+        workspace.signals.exit_code().map_or(outcome, Ok)
+    });
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(workspace: &Workspace, args: &[OsString]) -> Result<ExitCode> {
+    let mut halves = args.splitn(2, |arg| arg == "--");
+    let (ours, passed_on) = (halves.next().unwrap_or_default(), halves.next().unwrap_or_default());
+    let ours: Vec<_> = ours.iter().map(|arg| arg.to_string_lossy()).collect();
+    let words: Vec<&str> =
+        ours.iter().map(AsRef::as_ref).filter(|word| *word != "--no-setup").collect();
+    let set_up = || if words.len() == ours.len() { setup::run(workspace) } else { Ok(()) };
+
+    match (&words[..], passed_on) {
+        ([] | ["help"] | [.., "-h" | "--help"], _) => println!("{USAGE}"),
+        (["setup"], []) => setup::run(workspace)?,
+        (["rootfs"], []) => setup::remake_base_root(workspace)?,
+        ([setup::PREPARE_ASSETS], []) => setup::prepare_assets(workspace)?,
+        (["demo"], []) => set_up().and_then(|()| demo::run(workspace))?,
+        (["test", names @ ..], pytest_args) => {
+            let suites = suites::named(names)?;
+            set_up()?;
+            suites::run(workspace, &suites, pytest_args)?;
+        }
+        (["lab"], command @ [_, ..]) => {
+            return set_up().and_then(|()| lab::run(workspace, command));
+        }
+        (["lab", ..], _) => bail!("the lab needs a command after `--`\n\n{USAGE}"),
+        _ => bail!("cannot make sense of `{}`\n\n{USAGE}", args.join(" ".as_ref()).display()),
+    }
+    Ok(ExitCode::SUCCESS)
+}

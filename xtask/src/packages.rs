@@ -1,0 +1,79 @@
+//! The system packages that building, running and testing need, on Debian 12 or Ubuntu 24.04 and later.
+
+use std::io::ErrorKind;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::lab::Virtiofsd;
+use crate::process;
+use crate::progress::step;
+use crate::workspace::Workspace;
+
+const PACKAGES: &[&str] = &[
+    // To build: libublk generates its bindings.
+    "libclang-dev",
+    // To make the guest assets.
+    "ca-certificates",
+    "curl",
+    "debian-archive-keyring",
+    "e2fsprogs",
+    "mmdebstrap",
+    "xz-utils",
+    "zstd",
+    // To run sandboxes.
+    "iproute2",
+    "nftables",
+    "qemu-system-x86",
+    // To test.
+    "kmod",
+    "python3-venv",
+];
+
+/// Installs the packages that are missing. If none is, it needs neither root nor the network.
+pub(crate) fn install(workspace: &Workspace) -> Result<()> {
+    let Some(missing) = missing()? else {
+        eprintln!(
+            "This system has no dpkg. Install its equivalents of: {}, virtiofsd",
+            PACKAGES.join(", ")
+        );
+        return Ok(());
+    };
+    apt_install(workspace, &missing)?;
+    // It comes with QEMU up to 7.2, and has a package of its own since.
+    if Virtiofsd::find().is_none() {
+        apt_install(workspace, &["virtiofsd"])?;
+    }
+    Ok(())
+}
+
+fn missing() -> Result<Option<Vec<&'static str>>> {
+    let mut query = Command::new("dpkg-query");
+    query.args(["--show", "--showformat=${Package} ${db:Status-Status}\n"]).args(PACKAGES);
+    // Its status is a failure as soon as one name is unknown, so only the listing counts.
+    let listing = match query.output() {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        output => String::from_utf8(output.context("cannot run dpkg-query")?.stdout)?,
+    };
+    let installed: Vec<_> =
+        listing.lines().filter_map(|line| line.strip_suffix(" installed")).collect();
+    Ok(Some(PACKAGES.iter().copied().filter(|package| !installed.contains(package)).collect()))
+}
+
+fn apt_install(workspace: &Workspace, packages: &[&str]) -> Result<()> {
+    if packages.is_empty() {
+        return Ok(());
+    }
+    let apt_get = || {
+        let mut apt_get = process::as_root("apt-get".as_ref());
+        apt_get.env("DEBIAN_FRONTEND", "noninteractive").stdout(std::io::stderr());
+        apt_get.args(["--quiet", "--yes", "-oDPkg::Lock::Timeout=300", "-oDPkg::Use-Pty=0"]);
+        apt_get
+    };
+    step(&format!("Install {}", packages.join(", ")), || {
+        process::authorize()?;
+        // One broken third-party source fails the update, and need not fail the installation.
+        workspace.signals.status(apt_get().arg("update"))?;
+        workspace.signals.run(apt_get().args(["install", "--no-install-recommends"]).args(packages))
+    })
+}

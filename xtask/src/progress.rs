@@ -1,0 +1,26 @@
+//! Progress, on standard error. Steps may overlap, so each line names its step.
+
+use std::fs;
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+const TAIL_LINES: usize = 30;
+
+/// Announces `work`, and reports how long it took.
+pub(crate) fn step<T>(name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    eprintln!("==> {name}");
+    let start = Instant::now();
+    let outcome = work().with_context(|| format!("step `{name}`"))?;
+    eprintln!("==> {name}: done in {:.1} s", start.elapsed().as_secs_f64());
+    Ok(outcome)
+}
+
+/// The end of a log, for an error message.
+pub(crate) fn tail(log: &Path) -> String {
+    let bytes = fs::read(log).unwrap_or_default();
+    let text = String::from_utf8_lossy(&bytes);
+    let lines: Vec<_> = text.lines().collect();
+    lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n")
+}

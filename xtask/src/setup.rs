@@ -1,0 +1,87 @@
+//! From a machine with Rust, a C compiler and apt to one that can run sandboxes and their tests.
+//!
+//! Each step finds out by itself that it has nothing to do. Downloads overlap with compiling.
+
+use std::process::Command;
+use std::{fs, io, thread};
+
+use anyhow::{Context, Result};
+use guest_assets::Assets;
+
+use crate::progress::step;
+use crate::workspace::{FEATURES, Workspace};
+use crate::{packages, process};
+
+/// The unlisted command with which xtask runs [`prepare_assets`] as root.
+pub(crate) const PREPARE_ASSETS: &str = "prepare-assets";
+
+pub(crate) fn run(workspace: &Workspace) -> Result<()> {
+    step("Set up", || {
+        process::authorize()?;
+        packages::install(workspace)?;
+        thread::scope(|scope| {
+            let venv = scope.spawn(|| make_venv(workspace));
+            let assets = scope
+                .spawn(|| workspace.signals.run(workspace.xtask_as_root().arg(PREPARE_ASSETS)));
+            build(workspace).and(process::join(venv)).and(process::join(assets))
+        })?;
+        step("Finish the guest assets", || {
+            workspace.signals.run(workspace.server_as_root().arg("setup").stdout(io::stderr()))
+        })
+    })
+}
+
+/// Makes the assets that do not depend on envd.
+pub(crate) fn prepare_assets(workspace: &Workspace) -> Result<()> {
+    step("Prepare the guest kernel and base root", || {
+        Ok(Assets::prepare(&workspace.assets, &mut detail)?)
+    })
+}
+
+pub(crate) fn remake_base_root(workspace: &Workspace) -> Result<()> {
+    if !process::is_root() {
+        return workspace.signals.run(workspace.xtask_as_root().arg("rootfs"));
+    }
+    packages::install(workspace)?;
+    step("Remake the base root", || Ok(Assets::remake_base_root(&workspace.assets, &mut detail)?))
+}
+
+fn detail(line: &str) {
+    eprintln!("    {line}");
+}
+
+fn build(workspace: &Workspace) -> Result<()> {
+    let mut cargo = workspace.cargo("build");
+    cargo.args(["--release", "--package=aenv-server", "--package=aenv", "--package=envd"]);
+    step("Build the release binaries", || {
+        workspace.signals.run(cargo.args(["--features", FEATURES]))
+    })
+}
+
+/// A venv is finished once it holds a copy of the requirements that it was made from.
+fn make_venv(workspace: &Workspace) -> Result<()> {
+    let _lock = workspace.lock("venv")?;
+    let requirements = workspace.checkout.join("tests/requirements.txt");
+    let wanted = fs::read(&requirements)
+        .with_context(|| format!("cannot read {}", requirements.display()))?;
+    let stamp = workspace.venv.join("requirements.txt");
+    if workspace.python().exists() && fs::read(&stamp).is_ok_and(|installed| installed == wanted) {
+        return Ok(());
+    }
+    step("Make the Python venv", || {
+        workspace
+            .signals
+            .run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(&workspace.venv))?;
+        let mut pip = Command::new(workspace.python());
+        pip.args([
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--disable-pip-version-check",
+            "--requirement",
+        ]);
+        workspace.signals.run(pip.arg(&requirements))?;
+        Ok(fs::write(&stamp, wanted)?)
+    })
+}

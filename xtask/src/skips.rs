@@ -1,0 +1,98 @@
+//! Reads test runners' output for the tests that did not run, so that none goes unnoticed.
+
+/// The reason of the `#[ignore]` that puts a test in the `root` suite.
+pub(crate) const NEEDS_ROOT: &str = "needs root";
+
+/// A test that did not run.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Skip {
+    pub(crate) test: String,
+    pub(crate) reason: String,
+}
+
+impl Skip {
+    fn new(test: &str, reason: &str) -> Self {
+        Self { test: test.into(), reason: reason.into() }
+    }
+
+    /// From a line of the summary that `pytest -rs` prints.
+    pub(crate) fn from_pytest(line: &str) -> Option<Self> {
+        let (_count, rest) = line.strip_prefix("SKIPPED [")?.split_once("] ")?;
+        rest.split_once(": ").map(|(test, reason)| Self::new(test, reason))
+    }
+}
+
+/// Follows the output of `cargo test -- --show-output`.
+///
+/// Rust's harness has no way to skip a test once it runs. One that finds it cannot do its work prints
+/// a line that starts with `skipped` or `skipping`, and passes.
+#[derive(Default)]
+pub(crate) struct Libtest {
+    pub(crate) skips: Vec<Skip>,
+    in_successes: bool,
+    speaker: String,
+}
+
+impl Libtest {
+    /// Takes in a line, and tells whether it is worth showing: what passing tests printed is not.
+    pub(crate) fn read(&mut self, line: &str) -> bool {
+        if line == "successes:" {
+            self.in_successes = true;
+        } else if line == "failures:" || line.starts_with("test result: ") {
+            self.in_successes = false;
+        }
+
+        if !self.in_successes {
+            if let Some((test, rest)) =
+                line.strip_prefix("test ").and_then(|l| l.split_once(" ... ignored"))
+            {
+                self.skips.push(Skip::new(test, rest.strip_prefix(", ").unwrap_or("ignored")));
+            }
+        } else if let Some(test) =
+            line.strip_prefix("---- ").and_then(|l| l.strip_suffix(" stdout ----"))
+        {
+            self.speaker = test.into();
+        } else if let Some(reason) =
+            ["skipped", "skipping"].iter().find_map(|word| line.strip_prefix(word))
+        {
+            self.skips.push(Skip::new(&self.speaker, reason.trim_start_matches([':', ',', ' '])));
+        }
+        !self.in_successes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rust_tests_that_are_ignored_or_give_up_are_both_found() {
+        let output = "\
+test mounts ... ignored, needs root
+test samples::read ... ok
+successes:
+---- samples::read stdout ----
+skipped: OVERLAYBD_SAMPLES is not set
+successes:
+    samples::read
+test result: ok. 1 passed; 0 failed; 1 ignored";
+        let mut libtest = Libtest::default();
+        let shown: Vec<_> = output.lines().filter(|line| libtest.read(line)).collect();
+        let skips = [
+            Skip::new("mounts", NEEDS_ROOT),
+            Skip::new("samples::read", "OVERLAYBD_SAMPLES is not set"),
+        ];
+        assert_eq!(libtest.skips, skips);
+        assert_eq!(
+            shown,
+            output.lines().filter(|line| line.starts_with("test ")).collect::<Vec<_>>()
+        );
+    }
+
+    #[test]
+    fn a_pytest_skip_keeps_the_colons_of_its_reason() {
+        let skip = Skip::from_pytest("SKIPPED [2] tests/test_fork.py:12: needs: ublk");
+        assert_eq!(skip, Some(Skip::new("tests/test_fork.py:12", "needs: ublk")));
+        assert_eq!(Skip::from_pytest("tests/test_fork.py::test_a SKIPPED (needs: ublk)"), None);
+    }
+}

@@ -1,0 +1,182 @@
+//! The test suites. All that were asked for run, even after a failure, and a summary ends the output.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use guest_assets::Assets;
+
+use crate::process;
+use crate::skips::{Libtest, NEEDS_ROOT, Skip};
+use crate::workspace::{self, FEATURES, Workspace};
+
+const SUITES: [Suite; 4] = [
+    Suite { name: "unit", run: unit },
+    Suite { name: "root", run: root },
+    Suite { name: "lifecycle", run: lifecycle },
+    Suite { name: "lab", run: lab },
+];
+
+#[derive(Clone, Copy)]
+pub(crate) struct Suite {
+    name: &'static str,
+    run: fn(&Workspace, pytest_args: &[OsString]) -> Result<Outcome>,
+}
+
+enum Outcome {
+    Ran { passed: bool, skips: Vec<Skip> },
+    Skipped(&'static str),
+}
+
+/// The suites with these names, or all of them if there is no name.
+pub(crate) fn named(names: &[&str]) -> Result<Vec<Suite>> {
+    let find = |name: &&str| {
+        let known = SUITES.map(|suite| suite.name).join(", ");
+        let suite = SUITES.into_iter().find(|suite| suite.name == *name);
+        suite.with_context(|| format!("there is no suite `{name}`; the suites are {known}"))
+    };
+    if names.is_empty() { Ok(SUITES.into()) } else { names.iter().map(find).collect() }
+}
+
+pub(crate) fn run(workspace: &Workspace, suites: &[Suite], pytest_args: &[OsString]) -> Result<()> {
+    let (mut summary, mut failed) = (Vec::new(), Vec::new());
+    for Suite { name, run } in suites {
+        eprintln!("==> Test: {name}");
+        let start = Instant::now();
+        let outcome = run(workspace, pytest_args);
+        let seconds = start.elapsed().as_secs();
+        workspace.signals.check()?;
+        match outcome {
+            Ok(Outcome::Skipped(reason)) => summary.push(format!("{name:<10} SKIPPED: {reason}")),
+            Ok(Outcome::Ran { passed, skips }) => {
+                summary.push(format!(
+                    "{name:<10} {} in {seconds} s",
+                    if passed { "passed" } else { "FAILED" }
+                ));
+                summary.extend(
+                    skips
+                        .iter()
+                        .map(|skip| format!("{:<10} skipped {}: {}", "", skip.test, skip.reason)),
+                );
+                failed.extend((!passed).then_some(*name));
+            }
+            Err(error) => {
+                summary.push(format!("{name:<10} FAILED: {error:#}"));
+                failed.push(name);
+            }
+        }
+    }
+    println!("\n==> Summary\n{}", summary.join("\n"));
+    ensure!(failed.is_empty(), "these suites failed: {}", failed.join(", "));
+    Ok(())
+}
+
+fn unit(workspace: &Workspace, _: &[OsString]) -> Result<Outcome> {
+    let (passed, mut skips) = libtest(workspace, cargo_test(workspace).arg("--"))?;
+    skips.retain(|skip| skip.reason != NEEDS_ROOT);
+    Ok(Outcome::Ran { passed, skips })
+}
+
+fn root(workspace: &Workspace, _: &[OsString]) -> Result<Outcome> {
+    // Cargo stays the user's; only the test binaries that it starts go through sudo.
+    let mut cargo = cargo_test(workspace);
+    if !process::is_root() {
+        let runner: Vec<_> =
+            process::sudo().iter().map(|word| toml_string(&word.to_string_lossy())).collect();
+        cargo.arg(format!("--config=target.'cfg(unix)'.runner=[{}]", runner.join(",")));
+    }
+    cargo.env("AENV_ASSETS", &workspace.assets).env("AENV_BIN", &workspace.bin);
+    cargo.args(["--tests", "--", "--ignored", "--exact"]);
+    for other in ignored_tests(workspace)?.iter().filter(|skip| skip.reason != NEEDS_ROOT) {
+        cargo.args(["--skip", &other.test]);
+    }
+    let (passed, skips) = libtest(workspace, &mut cargo)?;
+    Ok(Outcome::Ran { passed, skips })
+}
+
+/// The harness gives the reason for an `#[ignore]` only when it is asked to run that test.
+fn ignored_tests(workspace: &Workspace) -> Result<Vec<Skip>> {
+    let mut names = Vec::new();
+    let mut list = cargo_test(workspace);
+    list.args(["--quiet", "--tests", "--", "--list", "--ignored"]);
+    let status = workspace
+        .signals
+        .lines(&mut list, |line| names.extend(line.strip_suffix(": test").map(String::from)))?;
+    ensure!(status.success(), "the tests do not build");
+
+    let mut output = Libtest::default();
+    if !names.is_empty() {
+        let mut ask = cargo_test(workspace);
+        ask.args(["--tests", "--", "--exact"]).args(names).stderr(std::process::Stdio::null());
+        workspace.signals.lines(&mut ask, |line| _ = output.read(line))?;
+    }
+    Ok(output.skips)
+}
+
+fn lifecycle(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    pytest(workspace, &mut workspace.as_root(&workspace.python()), ["qemu", "fuse"], pytest_args)
+}
+
+fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    let Some(firecracker) = firecracker(workspace)? else {
+        return Ok(Outcome::Skipped(
+            "there is no Firecracker in AENV_FIRECRACKER, on PATH or in the assets",
+        ));
+    };
+    for binary in [&firecracker, &firecracker.with_file_name("jailer")] {
+        ensure!(binary.is_file(), "{} does not exist", binary.display());
+    }
+    let mut lab = workspace.xtask_as_root();
+    lab.args(["lab", "--no-setup", "--"])
+        .arg(workspace.python())
+        .env("AENV_FIRECRACKER", firecracker);
+    pytest(workspace, &mut lab, ["firecracker", "ublk"], pytest_args)
+}
+
+fn firecracker(workspace: &Workspace) -> Result<Option<PathBuf>> {
+    let path = process::root_path();
+    let on_path =
+        || env::split_paths(&path).map(|dir| dir.join("firecracker")).find(|file| file.is_file());
+    Ok(workspace::path_in("AENV_FIRECRACKER")?
+        .or_else(on_path)
+        .or_else(|| Assets::firecracker_in(&workspace.assets)))
+}
+
+fn cargo_test(workspace: &Workspace) -> Command {
+    let mut cargo = workspace.cargo("test");
+    cargo.args(["--workspace", "--no-fail-fast", "--features", FEATURES]);
+    cargo
+}
+
+fn libtest(workspace: &Workspace, cargo: &mut Command) -> Result<(bool, Vec<Skip>)> {
+    let mut output = Libtest::default();
+    let status = workspace.signals.lines(cargo.arg("--show-output"), |line| {
+        if output.read(line) {
+            println!("{line}");
+        }
+    })?;
+    Ok((status.success(), output.skips))
+}
+
+fn pytest(
+    workspace: &Workspace,
+    python: &mut Command,
+    [engine, export]: [&str; 2],
+    args: &[OsString],
+) -> Result<Outcome> {
+    python.args(["-u", "-m", "pytest", "tests", "--engine", engine, "--disk-export", export]);
+    python.args(["--verbose", "-rsfE", "-p", "no:cacheprovider"]).args(args);
+    let mut skips = Vec::new();
+    let status = workspace.signals.lines(python, |line| {
+        println!("{line}");
+        skips.extend(Skip::from_pytest(line));
+    })?;
+    Ok(Outcome::Ran { passed: status.success(), skips })
+}
+
+fn toml_string(text: &str) -> String {
+    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+}

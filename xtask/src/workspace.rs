@@ -1,0 +1,118 @@
+//! Where things are. Nothing that xtask makes goes into the checkout, apart from cargo's own output.
+
+use std::env;
+use std::fs::{self, File};
+use std::path::{self, Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use guest_assets::Assets;
+
+use crate::process::{self, Signals};
+
+/// The cargo features of every build that xtask starts.
+pub(crate) const FEATURES: &str = "aenv-server/ublk";
+
+/// The checkout and the folders that go with it, all absolute.
+pub(crate) struct Workspace {
+    pub(crate) checkout: PathBuf,
+    pub(crate) cache: PathBuf,
+    pub(crate) assets: PathBuf,
+    pub(crate) venv: PathBuf,
+    /// Cargo's target folder.
+    pub(crate) target: PathBuf,
+    /// The folder of the release binaries.
+    pub(crate) bin: PathBuf,
+    pub(crate) signals: Signals,
+    xtask: PathBuf,
+}
+
+impl Workspace {
+    pub(crate) fn find() -> Result<Self> {
+        // Checkouts may share a target folder, so the one that compiled this is only the fallback.
+        let manifest_dir =
+            path_in("CARGO_MANIFEST_DIR")?.unwrap_or(env!("CARGO_MANIFEST_DIR").into());
+        let checkout = manifest_dir.parent().context("cannot find the checkout")?.into();
+
+        // However the target folder was configured, this program is in it.
+        let xtask = env::current_exe().context("cannot find xtask's own binary")?;
+        let target = xtask.ancestors().nth(2).context("cannot find the target folder")?.to_owned();
+
+        let default_assets = Assets::default_dir();
+        let cache = default_assets.parent().context("cannot find the cache")?.to_owned();
+        // Made now, as the user, lest a step that runs as root make it first.
+        fs::create_dir_all(&cache).with_context(|| format!("cannot create {}", cache.display()))?;
+
+        Ok(Self {
+            checkout,
+            assets: path_in("AENV_ASSETS")?.unwrap_or(default_assets),
+            venv: cache.join("venv"),
+            cache,
+            bin: target.join("release"),
+            target,
+            signals: Signals::catch()?,
+            xtask,
+        })
+    }
+
+    /// Cargo, in the checkout and never as root unless the user is.
+    pub(crate) fn cargo(&self, subcommand: &str) -> Command {
+        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+        cargo.arg(subcommand).arg("--locked").current_dir(&self.checkout);
+        if env::var_os("CARGO_TARGET_DIR").is_some_and(|dir| Path::new(&dir).is_relative()) {
+            cargo.env("CARGO_TARGET_DIR", &self.target);
+        }
+        // `cargo run` set these for xtask. Build scripts that watch them would run again.
+        for (name, _) in env::vars_os() {
+            if name
+                .to_str()
+                .is_some_and(|n| n.starts_with("CARGO_PKG_") || n.starts_with("CARGO_MANIFEST_"))
+            {
+                cargo.env_remove(name);
+            }
+        }
+        cargo
+    }
+
+    /// A command that runs as root in the checkout, and is told where the binaries and assets are.
+    pub(crate) fn as_root(&self, program: &Path) -> Command {
+        let mut command = process::as_root(program);
+        command
+            .current_dir(&self.checkout)
+            .env("AENV_BIN", &self.bin)
+            .env("AENV_ASSETS", &self.assets);
+        command.env("PYTHONDONTWRITEBYTECODE", "1");
+        command
+    }
+
+    pub(crate) fn server_as_root(&self) -> Command {
+        self.as_root(&self.bin.join("aenv-server"))
+    }
+
+    /// This program again, for the steps that need root in its own code.
+    pub(crate) fn xtask_as_root(&self) -> Command {
+        self.as_root(&self.xtask)
+    }
+
+    pub(crate) fn python(&self) -> PathBuf {
+        self.venv.join("bin/python")
+    }
+
+    /// Waits until no other xtask is using `what` in the cache, and keeps it until the file is dropped.
+    pub(crate) fn lock(&self, what: &str) -> Result<File> {
+        let path = self.cache.join(format!("{what}.lock"));
+        let file = File::open(&path).or_else(|_| File::create(&path));
+        let file = file.with_context(|| format!("cannot open {}", path.display()))?;
+        if file.try_lock().is_err() {
+            eprintln!("Waiting for another xtask to finish with the {what}");
+            self.signals.poll(|| Ok(file.try_lock().ok()))?;
+        }
+        Ok(file)
+    }
+}
+
+/// The path in an environment variable that is set and not empty.
+pub(crate) fn path_in(variable: &str) -> Result<Option<PathBuf>> {
+    let value = env::var_os(variable).filter(|value| !value.is_empty());
+    value.map(path::absolute).transpose().with_context(|| format!("cannot resolve {variable}"))
+}
