@@ -1,0 +1,215 @@
+//! One HTTP/1.1 connection to envd, carrying one call at a time.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
+use envd_proto::connect::{self, Code, Decoder, Empty, Frame};
+use envd_proto::control::{self, Clock, Init, InitReply, InitRequest};
+use envd_proto::process::{self, Config, Event, EventResponse, StartRequest};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
+use http::{Request, request};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::net::TcpStream;
+use tokio::task::AbortHandle;
+
+use crate::Error;
+
+const MAX_UNARY_ANSWER: usize = 16 << 10;
+const MAX_FRAME: usize = 1 << 20;
+const MAX_OUTPUT: usize = 16 << 20;
+
+/// What a command left behind.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Output {
+    /// Its exit code, or -1 if a signal ended it.
+    pub exit_code: i32,
+    /// All that it wrote to standard output.
+    pub stdout: Vec<u8>,
+    /// All that it wrote to standard error.
+    pub stderr: Vec<u8>,
+}
+
+/// A connection to envd. Dropping it closes the socket.
+#[derive(Debug)]
+pub struct Client {
+    sender: http1::SendRequest<Full<Bytes>>,
+    driver: AbortHandle,
+}
+
+impl Client {
+    /// Speaks to the envd at the other end of `stream`.
+    pub async fn over(stream: TcpStream) -> Result<Self, Error> {
+        stream.set_nodelay(true).map_err(Error::Socket)?;
+        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        Ok(Self { sender, driver: tokio::spawn(connection).abort_handle() })
+    }
+
+    /// Gives the guest its identity, entropy and the time. envd drops all its other connections.
+    ///
+    /// It is safe to repeat.
+    pub async fn init(&mut self, control_key: &str, init: &Init) -> Result<InitReply, Error> {
+        let request = InitRequest { init: init.clone(), clock: Clock::now() };
+        self.control(control::INIT, control_key, &request).await
+    }
+
+    /// Sets the guest's clock to this machine's.
+    pub async fn set_clock(&mut self, control_key: &str) -> Result<(), Error> {
+        let Empty {} = self.control(control::CLOCK, control_key, &Clock::now()).await?;
+        Ok(())
+    }
+
+    /// Runs `script` with `/bin/bash -l -c`, as `user` or the sandbox's default, and waits for it.
+    ///
+    /// More than 16 MiB of output is [`Error::TooLarge`]. Giving up on a command does not stop it.
+    pub async fn run(
+        &mut self,
+        access_token: &str,
+        user: Option<&str>,
+        script: &str,
+    ) -> Result<Output, Error> {
+        let mut head = post(process::START, connect::STREAM_CONTENT_TYPE)
+            .header(envd_proto::ACCESS_TOKEN_HEADER, access_token);
+        if let Some(user) = user {
+            let credentials = STANDARD.encode(format!("{user}:"));
+            head = head.header(AUTHORIZATION, format!("Basic {credentials}"));
+        }
+        let process = Config::shell(script);
+        let request = StartRequest { process, stdin: Some(false), ..StartRequest::default() };
+        collect_output(self.send(head, connect::encode(&request)?).await?).await
+    }
+
+    async fn control<T: DeserializeOwned>(
+        &mut self,
+        path: &str,
+        key: &str,
+        request: &impl Serialize,
+    ) -> Result<T, Error> {
+        let head = post(path, connect::UNARY_CONTENT_TYPE).header(control::KEY_HEADER, key);
+        let answer = self.send(head, serde_json::to_vec(request)?.into()).await?;
+        Ok(serde_json::from_slice(&collect_unary(answer).await?)?)
+    }
+
+    /// Sends a request, and returns the body of a successful answer.
+    async fn send(&mut self, head: request::Builder, body: Bytes) -> Result<Incoming, Error> {
+        let request = head.body(Full::new(body))?;
+        self.sender.ready().await?;
+        let response = self.sender.send_request(request).await?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response.into_body());
+        }
+        let refusal = serde_json::from_slice(&collect_unary(response.into_body()).await?)
+            .unwrap_or_else(|_| Code::Unknown.because(format!("status {status}")));
+        Err(refusal.into())
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.driver.abort();
+    }
+}
+
+fn post(path: &str, content_type: &str) -> request::Builder {
+    Request::post(path)
+        .header(HOST, "envd")
+        .header(CONTENT_TYPE, content_type)
+        .header("connect-protocol-version", "1")
+}
+
+async fn next_chunk(body: &mut Incoming) -> Result<Option<Bytes>, Error> {
+    Ok(body.frame().await.transpose()?.and_then(|frame| frame.into_data().ok()))
+}
+
+async fn collect_unary(mut body: Incoming) -> Result<Vec<u8>, Error> {
+    let mut answer = Vec::new();
+    while let Some(chunk) = next_chunk(&mut body).await? {
+        if answer.len() + chunk.len() > MAX_UNARY_ANSWER {
+            return Err(Error::TooLarge { limit: MAX_UNARY_ANSWER });
+        }
+        answer.extend_from_slice(&chunk);
+    }
+    Ok(answer)
+}
+
+/// Reads a process's stream to its very end, which leaves the connection fit for the next call.
+async fn collect_output(mut body: Incoming) -> Result<Output, Error> {
+    let mut decoder = Decoder::new(MAX_FRAME);
+    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    let mut outcome = Err(Error::NoExit);
+    while let Some(chunk) = next_chunk(&mut body).await? {
+        decoder.push(&chunk);
+        while let Some(frame) = decoder.next_frame()? {
+            match frame {
+                Frame::Message(EventResponse { event }) => match event {
+                    Event::Data(process::Output::Stdout(bytes)) => stdout.extend(bytes),
+                    Event::Data(process::Output::Stderr(bytes)) => stderr.extend(bytes),
+                    Event::End(exit) => outcome = Ok(exit.exit_code),
+                    _ => {}
+                },
+                Frame::End(Err(refusal)) => outcome = Err(refusal.into()),
+                Frame::End(Ok(())) => {}
+            }
+            if stdout.len() + stderr.len() > MAX_OUTPUT {
+                return Err(Error::TooLarge { limit: MAX_OUTPUT });
+            }
+        }
+    }
+    decoder.finish()?;
+    Ok(Output { exit_code: outcome?, stdout, stderr })
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// A client whose peer answers the first request with `status` and `body`.
+    async fn answered_with(status: u16, body: Vec<u8>) -> Client {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        tokio::spawn(async move {
+            let (mut peer, _) = listener.accept().await?;
+            peer.read_u8().await?;
+            let head = format!("HTTP/1.1 {status} X\r\ncontent-length: {}\r\n\r\n", body.len());
+            peer.write_all(&[head.into_bytes(), body].concat()).await?;
+            peer.read_to_end(&mut Vec::new()).await
+        });
+        Client::over(stream).await.unwrap()
+    }
+
+    #[tokio::test]
+    async fn oversized_answers_are_errors() {
+        let mut client = answered_with(200, vec![b' '; MAX_UNARY_ANSWER + 1]).await;
+        assert!(matches!(client.set_clock("key").await, Err(Error::TooLarge { .. })));
+
+        let mut client = answered_with(200, b"\0\xff\xff\xff\xff".into()).await;
+        assert!(matches!(client.run("token", None, "").await, Err(Error::Frame(_))));
+
+        let event = Event::Data(process::Output::Stderr(vec![0; MAX_OUTPUT / 32]));
+        let flood = connect::encode(&EventResponse { event }).unwrap().repeat(33);
+        let result = answered_with(200, flood).await.run("token", None, "").await;
+        assert!(matches!(result, Err(Error::TooLarge { limit: MAX_OUTPUT })));
+    }
+
+    #[tokio::test]
+    async fn a_stream_without_an_exit_is_not_a_success() {
+        let mut client = answered_with(200, connect::encode_end(Ok(())).unwrap().into()).await;
+        assert!(matches!(client.run("token", None, "").await, Err(Error::NoExit)));
+    }
+
+    #[tokio::test]
+    async fn a_guests_message_cannot_forge_log_lines() {
+        let refusal = serde_json::to_vec(&Code::Internal.because("a\n\x1bb")).unwrap();
+        let error = answered_with(500, refusal).await.set_clock("key").await.unwrap_err();
+        assert_eq!(error.to_string(), "envd refused the call: a  b");
+    }
+}

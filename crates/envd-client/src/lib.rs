@@ -1,0 +1,25 @@
+//! The host's client for envd's control and process calls.
+//!
+//! A guest may be hostile, so all that envd sends is bounded in size before it is used. Nothing
+//! here is bounded in time: callers set deadlines. A [`Client`] whose call was dropped half way, or
+//! failed with anything but [`Error::Refused`], has lost its connection.
+//!
+//! ```no_run
+//! # async fn example(entropy: Vec<u8>) -> Result<(), Box<dyn std::error::Error>> {
+//! use envd_proto::control::Init;
+//! use envd_proto::net::{ENVD_PORT, GUEST_ADDRESS};
+//!
+//! let stream = tokio::net::TcpStream::connect((GUEST_ADDRESS, ENVD_PORT)).await?;
+//! let mut envd = envd_client::Client::over(stream).await?;
+//! envd.init("key", &Init::new("box1".into(), "base".into(), "token".into(), entropy)).await?;
+//! let output = envd.run("token", None, "echo $E2B_SANDBOX_ID").await?;
+//! assert_eq!(output.stdout, b"box1\n");
+//! # Ok(())
+//! # }
+//! ```
+
+mod client;
+mod error;
+
+pub use client::{Client, Output};
+pub use error::Error;

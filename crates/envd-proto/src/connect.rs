@@ -1,0 +1,239 @@
+//! The Connect RPC protocol, with its JSON codec and no compression.
+//!
+//! A unary call is a POST of one JSON message, answered by another or by an [`Error`]. A stream is
+//! a run of frames: a flag byte, a big-endian 32-bit length, and that much JSON. A streamed answer
+//! has status 200 whatever happens, and tells its outcome in a last frame.
+
+use bytes::{Buf, Bytes, BytesMut};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// The content type of a unary call.
+pub const UNARY_CONTENT_TYPE: &str = "application/json";
+
+/// The content type of a streaming call.
+pub const STREAM_CONTENT_TYPE: &str = "application/connect+json";
+
+/// The header that limits a call, in milliseconds.
+pub const TIMEOUT_HEADER: &str = "connect-timeout-ms";
+
+/// The header that says after how many idle seconds a stream should carry a keepalive.
+pub const KEEPALIVE_HEADER: &str = "keepalive-ping-interval";
+
+const HEADER_LEN: usize = 5;
+const MESSAGE: u8 = 0x00;
+const END: u8 = 0x02;
+
+/// A message with no fields.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Empty {}
+
+/// The kind of a failure. The SDKs choose their exception by it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Code {
+    /// The request is wrong in itself.
+    InvalidArgument,
+    /// The call's time ran out.
+    DeadlineExceeded,
+    /// No such file, process or watcher.
+    NotFound,
+    /// What was to be made is already there.
+    AlreadyExists,
+    /// The guest's kernel refused.
+    PermissionDenied,
+    /// A disk is full or a limit was reached.
+    ResourceExhausted,
+    /// The target is in the wrong state for this call.
+    FailedPrecondition,
+    /// No such call, or an encoding that envd lacks.
+    Unimplemented,
+    /// A failure that is not the caller's doing.
+    Internal,
+    /// envd is not ready.
+    Unavailable,
+    /// A wrong token, key or signature, or an unknown user.
+    Unauthenticated,
+    /// Any other code.
+    #[serde(other)]
+    Unknown,
+}
+
+impl Code {
+    /// The status of a unary call that fails with this code.
+    pub fn http_status(self) -> u16 {
+        match self {
+            Self::InvalidArgument | Self::FailedPrecondition => 400,
+            Self::Unauthenticated => 401,
+            Self::PermissionDenied => 403,
+            Self::NotFound => 404,
+            Self::AlreadyExists => 409,
+            Self::ResourceExhausted => 429,
+            Self::Internal | Self::Unknown => 500,
+            Self::Unimplemented => 501,
+            Self::Unavailable => 503,
+            Self::DeadlineExceeded => 504,
+        }
+    }
+
+    /// An error of this kind.
+    pub fn because(self, message: impl Into<String>) -> Error {
+        Error { code: self, message: message.into() }
+    }
+}
+
+/// A failed call, as it travels.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    /// The kind of failure.
+    pub code: Code,
+    /// Its cause, for a person.
+    #[serde(default)]
+    pub message: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct EndOfStream {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<Error>,
+}
+
+/// One unit of a stream.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Frame<T> {
+    /// A message.
+    Message(T),
+    /// The outcome of the call. Nothing follows it.
+    End(Result<(), Error>),
+}
+
+/// Why a frame could not be written or read.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum FrameError {
+    /// The frame is longer than allowed.
+    #[error("a frame of {len} bytes passes the limit of {limit}")]
+    TooLarge {
+        /// The frame's length.
+        len: usize,
+        /// The greatest length allowed.
+        limit: usize,
+    },
+    /// The frame is compressed, or has a flag that the protocol lacks.
+    #[error("a frame has the unsupported flags {0:#04x}")]
+    Flags(u8),
+    /// The stream stopped inside a frame.
+    #[error("the stream ends in the middle of a frame")]
+    Truncated,
+    /// The frame does not hold the expected message.
+    #[error("a frame holds a malformed message")]
+    Json(#[from] serde_json::Error),
+}
+
+/// Frames a message.
+pub fn encode(message: &impl Serialize) -> Result<Bytes, FrameError> {
+    frame(MESSAGE, message)
+}
+
+/// Frames the outcome of a call, which ends its answer.
+pub fn encode_end(outcome: Result<(), Error>) -> Result<Bytes, FrameError> {
+    frame(END, &EndOfStream { error: outcome.err() })
+}
+
+fn frame(flags: u8, payload: &impl Serialize) -> Result<Bytes, FrameError> {
+    let mut frame = vec![flags, 0, 0, 0, 0];
+    serde_json::to_writer(&mut frame, payload)?;
+    let len = frame.len() - HEADER_LEN;
+    let too_large = |_| FrameError::TooLarge { len, limit: u32::MAX as usize };
+    frame[1..HEADER_LEN].copy_from_slice(&u32::try_from(len).map_err(too_large)?.to_be_bytes());
+    Ok(frame.into())
+}
+
+/// Cuts a stream of bytes into frames, however they arrive.
+///
+/// A frame's length is checked as soon as its header is in. So a caller that takes every frame
+/// before it pushes again holds at most the limit plus one push.
+#[derive(Debug)]
+pub struct Decoder {
+    buffer: BytesMut,
+    limit: usize,
+}
+
+impl Decoder {
+    /// A decoder that refuses messages of more than `limit` bytes.
+    pub fn new(limit: usize) -> Self {
+        Self { buffer: BytesMut::new(), limit }
+    }
+
+    /// Adds the stream's next bytes.
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    /// Takes the next frame, or `None` if it needs more bytes. An error is final.
+    pub fn next_frame<T: DeserializeOwned>(&mut self) -> Result<Option<Frame<T>>, FrameError> {
+        let Some((&[flags, len @ ..], rest)) = self.buffer.split_first_chunk::<HEADER_LEN>() else {
+            return Ok(None);
+        };
+        if !matches!(flags, MESSAGE | END) {
+            return Err(FrameError::Flags(flags));
+        }
+        let len = u32::from_be_bytes(len) as usize;
+        if len > self.limit {
+            return Err(FrameError::TooLarge { len, limit: self.limit });
+        }
+        let Some(payload) = rest.get(..len) else { return Ok(None) };
+        let frame = if flags == END {
+            Frame::End(serde_json::from_slice::<EndOfStream>(payload)?.error.map_or(Ok(()), Err))
+        } else {
+            Frame::Message(serde_json::from_slice(payload)?)
+        };
+        self.buffer.advance(HEADER_LEN + len);
+        Ok(Some(frame))
+    }
+
+    /// Checks, once the bytes have ended and every frame is taken, that nothing is left over.
+    pub fn finish(&self) -> Result<(), FrameError> {
+        if self.buffer.is_empty() { Ok(()) } else { Err(FrameError::Truncated) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frames_survive_being_cut_anywhere() {
+        let error = Code::NotFound.because("gone");
+        let stream = [encode(&"é").unwrap(), encode_end(Err(error.clone())).unwrap()].concat();
+        for size in 1..=stream.len() {
+            let (mut decoder, mut frames) = (Decoder::new(100), Vec::new());
+            for piece in stream.chunks(size) {
+                decoder.push(piece);
+                frames.extend(std::iter::from_fn(|| decoder.next_frame::<String>().unwrap()));
+            }
+            assert_eq!(frames, [Frame::Message("é".into()), Frame::End(Err(error.clone()))]);
+            decoder.finish().unwrap();
+        }
+    }
+
+    #[test]
+    fn success_ends_with_an_empty_object() {
+        assert_eq!(encode_end(Ok(())).unwrap(), b"\x02\0\0\0\x02{}"[..]);
+    }
+
+    #[test]
+    fn damaged_streams_are_errors() {
+        let decode = |bytes: &[u8]| {
+            let mut decoder = Decoder::new(8);
+            decoder.push(bytes);
+            decoder.next_frame::<Empty>().and_then(|_| decoder.finish()).unwrap_err()
+        };
+        assert!(matches!(decode(b"\0\0\0\0\x09"), FrameError::TooLarge { len: 9, limit: 8 }));
+        assert!(matches!(decode(b"\x01\0\0\0\x02{}"), FrameError::Flags(1)));
+        assert!(matches!(decode(b"\0\0\0\0\x02{"), FrameError::Truncated));
+        assert!(matches!(decode(b"\0\0\0\0\x02{]"), FrameError::Json(_)));
+    }
+}

@@ -1,0 +1,32 @@
+//! The wire contract of envd, the agent inside each AgentENV guest.
+//!
+//! [`process`] and [`filesystem`] hold the messages that the E2B SDKs exchange with envd, in the
+//! JSON form of the [`connect`] protocol. [`control`] is between envd and its host. This crate does
+//! no I/O and builds on any platform.
+//!
+//! ```
+//! use envd_proto::connect::{self, Decoder, Frame};
+//! use envd_proto::process::{Event, EventResponse};
+//!
+//! let sent = EventResponse { event: Event::Start { pid: 7 } };
+//! let mut decoder = Decoder::new(1024);
+//! decoder.push(&connect::encode(&sent)?);
+//! assert_eq!(decoder.next_frame()?, Some(Frame::Message(sent)));
+//! # Ok::<(), connect::FrameError>(())
+//! ```
+
+pub mod connect;
+pub mod control;
+pub mod filesystem;
+mod json;
+pub mod net;
+pub mod process;
+
+/// The version that envd reports. The SDKs decide by it which features they may use.
+pub const VERSION: &str = "0.6.4";
+
+/// The header that carries a sandbox's access token.
+pub const ACCESS_TOKEN_HEADER: &str = "x-access-token";
+
+/// The path that answers 204 to anyone while envd is up.
+pub const HEALTH: &str = "/health";

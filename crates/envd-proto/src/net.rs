@@ -1,0 +1,24 @@
+//! The link between a guest and its host.
+//!
+//! Every guest has the same addresses, each in a network namespace of its own, so a snapshot runs
+//! anywhere without being reconfigured. Stored snapshots hold these values: they never change.
+
+use std::net::Ipv4Addr;
+
+/// The TCP port that envd listens on.
+pub const ENVD_PORT: u16 = 49983;
+
+/// The guest's address.
+pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 2);
+
+/// The guest's default route, which is also its name server.
+pub const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 1);
+
+/// The prefix length of the network that holds the guest and its gateway.
+pub const PREFIX_LEN: u8 = 30;
+
+/// The hardware address of the guest's interface.
+pub const GUEST_MAC: [u8; 6] = [0x02, 0xae, 0x00, 0x00, 0x00, 0x02];
+
+/// The hardware address of the gateway.
+pub const GATEWAY_MAC: [u8; 6] = [0x02, 0xae, 0x00, 0x00, 0x00, 0x01];

@@ -1,0 +1,240 @@
+//! The `process.Process` service: its paths and messages.
+//!
+//! A call that names no answer here is answered by [`Empty`](crate::connect::Empty).
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::json;
+
+/// Starts a process: [`StartRequest`] to a stream of [`EventResponse`].
+pub const START: &str = "/process.Process/Start";
+/// Follows a process from now on: [`SelectRequest`] to a stream of [`EventResponse`].
+pub const CONNECT: &str = "/process.Process/Connect";
+/// Lists live processes: an empty message to [`ListResponse`].
+pub const LIST: &str = "/process.Process/List";
+/// Writes to a process: [`SendInputRequest`].
+pub const SEND_INPUT: &str = "/process.Process/SendInput";
+/// Writes to a process in order: a stream of [`StreamInputRequest`].
+pub const STREAM_INPUT: &str = "/process.Process/StreamInput";
+/// Ends a process's standard input: [`SelectRequest`].
+pub const CLOSE_STDIN: &str = "/process.Process/CloseStdin";
+/// Signals a process: [`SendSignalRequest`].
+pub const SEND_SIGNAL: &str = "/process.Process/SendSignal";
+/// Resizes a process's terminal: [`UpdateRequest`].
+pub const UPDATE: &str = "/process.Process/Update";
+
+/// What to run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    /// The program: a path, or a name to find on `PATH`.
+    pub cmd: String,
+    /// Its arguments, without its own name.
+    pub args: Vec<String>,
+    /// Variables that add to the sandbox's, or override them.
+    pub envs: BTreeMap<String, String>,
+    /// Where it starts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cwd: Option<String>,
+}
+
+impl Config {
+    /// Runs `script` as the SDKs do, in a login shell.
+    pub fn shell(script: &str) -> Self {
+        let args = ["-l", "-c", script].map(String::from).into();
+        Self { cmd: "/bin/bash".to_owned(), args, ..Self::default() }
+    }
+}
+
+/// A terminal.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pty {
+    /// Its size.
+    pub size: Size,
+}
+
+/// A terminal's size in characters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Size {
+    /// The width.
+    pub cols: u16,
+    /// The height.
+    pub rows: u16,
+}
+
+/// The request of [`START`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StartRequest {
+    /// What to run.
+    pub process: Config,
+    /// A terminal to run it on, instead of pipes.
+    pub pty: Option<Pty>,
+    /// A name to select it by.
+    pub tag: Option<String>,
+    /// Whether standard input stays open for writing. Absent means that it does.
+    pub stdin: Option<bool>,
+}
+
+/// Which process a call is about.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum Selector {
+    /// The one with this id.
+    Pid(u32),
+    /// The one started with this tag.
+    Tag(String),
+}
+
+/// The request of [`CONNECT`] and [`CLOSE_STDIN`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SelectRequest {
+    /// The process.
+    pub process: Selector,
+}
+
+/// One message of the answer to [`START`] or [`CONNECT`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EventResponse {
+    /// What happened.
+    pub event: Event,
+}
+
+/// Something that happened to a process.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum Event {
+    /// The first event of every stream.
+    Start {
+        /// The process's id.
+        pid: u32,
+    },
+    /// It wrote something.
+    Data(Output),
+    /// The last event.
+    End(Exit),
+    /// Nothing happened for a while.
+    Keepalive {},
+}
+
+/// Bytes from a process, cut anywhere, even inside a character.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum Output {
+    /// From standard output.
+    Stdout(#[serde(with = "json::bytes")] Vec<u8>),
+    /// From standard error.
+    Stderr(#[serde(with = "json::bytes")] Vec<u8>),
+    /// From its terminal.
+    Pty(#[serde(with = "json::bytes")] Vec<u8>),
+}
+
+/// How a process ended.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Exit {
+    /// Its exit code, or -1 if a signal ended it.
+    pub exit_code: i32,
+    /// False if a signal ended it.
+    pub exited: bool,
+    /// The same in words.
+    pub status: String,
+    /// The status again, unless it is success.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+/// The answer to [`LIST`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ListResponse {
+    /// The live processes that envd started, oldest first.
+    pub processes: Vec<Info>,
+}
+
+/// A live process.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Info {
+    /// What was asked for.
+    pub config: Config,
+    /// Its id.
+    pub pid: u32,
+    /// Its tag.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tag: Option<String>,
+}
+
+/// Bytes for a process.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum Input {
+    /// For the standard input of a process that has no terminal.
+    Stdin(#[serde(with = "json::bytes")] Vec<u8>),
+    /// For its terminal.
+    Pty(#[serde(with = "json::bytes")] Vec<u8>),
+}
+
+/// The request of [`SEND_INPUT`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SendInputRequest {
+    /// The process.
+    pub process: Selector,
+    /// What to write.
+    pub input: Input,
+}
+
+/// One message of the request of [`STREAM_INPUT`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum StreamInputRequest {
+    /// The first message.
+    Start {
+        /// The process to write to.
+        process: Selector,
+    },
+    /// More input.
+    Data {
+        /// What to write.
+        input: Input,
+    },
+    /// Nothing to write for now.
+    Keepalive {},
+}
+
+/// A signal that a client may send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Signal {
+    /// `SIGTERM`.
+    #[serde(rename = "SIGNAL_SIGTERM")]
+    Term,
+    /// `SIGKILL`.
+    #[serde(rename = "SIGNAL_SIGKILL")]
+    Kill,
+}
+
+/// The request of [`SEND_SIGNAL`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SendSignalRequest {
+    /// The process.
+    pub process: Selector,
+    /// The signal.
+    pub signal: Signal,
+}
+
+/// The request of [`UPDATE`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UpdateRequest {
+    /// The process.
+    pub process: Selector,
+    /// Its terminal's new size.
+    pub pty: Option<Pty>,
+}
