@@ -1,0 +1,115 @@
+//! The guest's users and groups, read straight from `/etc/passwd` and `/etc/group`.
+//!
+//! The C library's lookups would load the image's NSS modules into a process that runs on another
+//! libc. The files are read anew for each call, because the workload adds accounts when it likes.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Code, Context, Result};
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct User {
+    pub(crate) name: String,
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    pub(crate) home: PathBuf,
+}
+
+pub(crate) struct Accounts {
+    passwd: String,
+    group: String,
+}
+
+impl Accounts {
+    pub(crate) fn load() -> Result<Self> {
+        // An image with no account files still has root. The first match wins, so these come last.
+        let passwd = read("/etc/passwd")? + "\nroot:x:0:0::/root:";
+        let group = read("/etc/group")? + "\nroot:x:0:";
+        Ok(Self { passwd, group })
+    }
+
+    /// Finds an account by name, or else by number.
+    pub(crate) fn user(&self, name: &str) -> Result<User> {
+        let users = || records(&self.passwd).filter_map(Record::into_user);
+        users()
+            .find(|user| user.name == name)
+            .or_else(|| users().find(|user| name.parse() == Ok(user.uid)))
+            .ok_or_else(|| Code::Unauthenticated.because(format!("there is no user {name:?}")))
+    }
+
+    /// Every group that `user` is in, its own first.
+    pub(crate) fn groups_of(&self, user: &User) -> Vec<u32> {
+        let others = records(&self.group)
+            .filter(|group| group.id != user.gid && group.rest.split(',').any(|m| m == user.name));
+        std::iter::once(user.gid).chain(others.map(|group| group.id)).collect()
+    }
+
+    pub(crate) fn user_name(&self, uid: u32) -> String {
+        name_of(&self.passwd, uid)
+    }
+
+    pub(crate) fn group_name(&self, gid: u32) -> String {
+        name_of(&self.group, gid)
+    }
+}
+
+fn read(path: &str) -> Result<String> {
+    match std::fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
+        bytes => Ok(String::from_utf8_lossy(&bytes.at("read", Path::new(path))?).into_owned()),
+    }
+}
+
+/// A line of either file: both begin `name:password:id:`.
+struct Record<'a> {
+    name: &'a str,
+    id: u32,
+    rest: &'a str,
+}
+
+impl Record<'_> {
+    fn into_user(self) -> Option<User> {
+        let mut fields = self.rest.split(':');
+        let gid = parse_id(fields.next()?)?;
+        let home = Path::new("/").join(fields.nth(1)?);
+        Some(User { name: self.name.to_owned(), uid: self.id, gid, home })
+    }
+}
+
+/// The well-formed lines of a file.
+fn records(text: &str) -> impl Iterator<Item = Record<'_>> {
+    text.lines().filter(|line| !line.starts_with('#')).filter_map(|line| {
+        let mut fields = line.splitn(4, ':');
+        Some(Record { name: fields.next()?, id: parse_id(fields.nth(1)?)?, rest: fields.next()? })
+    })
+}
+
+/// The last id is no account's: to the kernel it means "leave unchanged".
+fn parse_id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&id| id != u32::MAX)
+}
+
+fn name_of(text: &str, id: u32) -> String {
+    let record = records(text).find(|record| record.id == id);
+    record.map_or_else(|| id.to_string(), |record| record.name.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn accounts_are_found_among_broken_lines() {
+        let accounts = Accounts {
+            passwd: "#ann:x:1:1::/:\n\nann:x:one\nann:x:1000:100:Ann:/home/ann:/bin/sh".into(),
+            group: "users:x:100:ann\nbroken\nsudo:x:27:bob,ann\nstaff:x:50:anna".into(),
+        };
+        let ann = accounts.user("ann").unwrap();
+        assert_eq!(ann, User { name: "ann".into(), uid: 1000, gid: 100, home: "/home/ann".into() });
+        assert_eq!(accounts.user("1000").unwrap(), ann);
+        assert_eq!(accounts.groups_of(&ann), [100, 27]);
+        assert_eq!([accounts.group_name(27), accounts.user_name(7)], ["sudo", "7"]);
+        assert_eq!(accounts.user("bob").unwrap_err().code, Code::Unauthenticated);
+    }
+}

@@ -1,0 +1,27 @@
+//! All that the agent remembers between calls.
+
+use std::io;
+
+use crate::control::Control;
+use crate::files::Watchers;
+use crate::kernel::Kernel;
+use crate::process::{Launcher, Table};
+
+pub(crate) struct Agent {
+    pub(crate) control: Control,
+    pub(crate) launcher: Launcher,
+    pub(crate) processes: Table,
+    pub(crate) watchers: Watchers,
+}
+
+impl Agent {
+    /// `kernel` is present when the machine is ours: that is, as PID 1.
+    pub(crate) fn new(kernel: Option<Kernel>) -> io::Result<Self> {
+        Ok(Self {
+            launcher: Launcher::new(kernel.is_some())?,
+            control: Control::new(kernel),
+            processes: Table::default(),
+            watchers: Watchers::default(),
+        })
+    }
+}

@@ -1,0 +1,102 @@
+//! Being PID 1: from the initramfs to a machine that serves.
+//!
+//! No other program is run and no library is loaded, so it does not matter what the image holds.
+
+mod names;
+mod network;
+mod root;
+
+use std::convert::Infallible;
+use std::error::Error;
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, TcpListener};
+use std::time::{Duration, Instant};
+
+use envd_proto::net::ENVD_PORT;
+use rustix::fs::Mode;
+use rustix::process::{self, Resource, Rlimit, WaitOptions};
+use rustix::system::{RebootCommand, reboot};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::error::{Context, StartError};
+use crate::kernel::Kernel;
+use crate::server;
+
+/// The kernel's 1024 and 4096 are too few for builds and servers. Children inherit these.
+const OPEN_FILES: Rlimit = Rlimit { current: Some(65_536), maximum: Some(1_048_576) };
+
+/// Room for a burst of SDK connections, each of which would otherwise retry after a second.
+const BACKLOG: i32 = 4096;
+
+const HIGHEST_PRIORITY: i32 = -20;
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(30);
+const DEVICE_POLL: Duration = Duration::from_millis(2);
+
+/// Boots the machine and serves for ever. Call it on the main thread of PID 1, in the initramfs.
+///
+/// If booting fails, it prints the cause on the console and resets the machine, which ends the VMM.
+///
+/// # Panics
+///
+/// If this process is not PID 1.
+pub fn run_as_init() -> ! {
+    assert!(process::getpid().is_init(), "only PID 1 may boot the machine");
+    let Err(error) = boot_and_serve();
+    let cause = error.source().map(ToString::to_string).unwrap_or_default();
+    let _ = writeln!(io::stderr(), "envd: boot failed: {error}: {cause}");
+    // A serial port is slower than a reset.
+    let _ = rustix::termios::tcdrain(io::stderr());
+    let _ = reboot(RebootCommand::Restart);
+    std::process::exit(1)
+}
+
+fn boot_and_serve() -> Result<Infallible, StartError> {
+    take_precedence()?;
+    root::load_modules()?;
+    root::switch()?;
+    root::mount_kernel_filesystems()?;
+    network::configure()?;
+    names::configure()?;
+    let kernel = Kernel::open().step("open /dev/urandom")?;
+    let listener =
+        TcpListener::bind((Ipv4Addr::UNSPECIFIED, ENVD_PORT)).step("bind envd's port")?;
+    rustix::net::listen(&listener, BACKLOG).step("listen on envd's port")?;
+    server::run(listener, Some(kernel))
+}
+
+/// Puts envd ahead of the workload, and sets what the workload inherits.
+///
+/// Memory needs nothing. The OOM killer never picks PID 1, so `oom_score_adj` can stay at the 0 that
+/// children should have; and envd's code lives in the initramfs, which is never paged out.
+fn take_precedence() -> Result<(), StartError> {
+    process::umask(Mode::from_raw_mode(0o022));
+    process::setrlimit(Resource::Nofile, OPEN_FILES).step("raise the limit on open files")?;
+    process::setpriority_process(None, HIGHEST_PRIORITY).step("raise envd's priority")
+}
+
+/// Retries `probe` while a driver finds its device.
+fn await_device<T>(name: &str, probe: impl Fn() -> rustix::io::Result<T>) -> Result<T, StartError> {
+    let deadline = Instant::now() + DEVICE_TIMEOUT;
+    loop {
+        match probe() {
+            Err(_) if Instant::now() < deadline => std::thread::sleep(DEVICE_POLL),
+            found => return found.step(format_args!("find {name} within {DEVICE_TIMEOUT:?}")),
+        }
+    }
+}
+
+/// Returns a task that reaps orphans. It must run on the main thread.
+///
+/// The kernel gives orphans to PID 1's main thread, while envd's own children belong to the
+/// launcher thread. Waiting only for this thread's children can therefore never take their status.
+pub(crate) fn reap_orphans() -> io::Result<impl Future<Output = ()>> {
+    let this_thread = WaitOptions::from_bits_retain(libc::__WNOTHREAD.cast_unsigned());
+    let mut deaths = signal(SignalKind::child())?;
+    Ok(async move {
+        while deaths.recv().await.is_some() {
+            while let Ok(Some(_)) = process::wait(WaitOptions::NOHANG | this_thread) {
+                tokio::task::coop::consume_budget().await;
+            }
+        }
+    })
+}

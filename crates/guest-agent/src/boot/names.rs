@@ -1,0 +1,59 @@
+//! The guest's own name, and where it looks up others.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+
+use envd_proto::net::GATEWAY_ADDRESS;
+
+use crate::error::{Context, StartError};
+
+/// The same in every guest, so that it is still true after a fork.
+const HOSTNAME: &str = "sandbox";
+
+pub(super) fn configure() -> Result<(), StartError> {
+    rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the hostname")?;
+    fs::create_dir_all("/etc").step("make /etc")?;
+    update("/etc/hosts", with_own_names).step("write /etc/hosts")?;
+    update("/etc/resolv.conf", |_| format!("nameserver {GATEWAY_ADDRESS}\n"))
+        .step("write /etc/resolv.conf")
+}
+
+/// Rewrites a file if `edit` changes it. A link is replaced: images point these into `/run`.
+fn update(path: &str, edit: impl FnOnce(&str) -> String) -> io::Result<()> {
+    let old = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+        bytes => String::from_utf8_lossy(&bytes?).into_owned(),
+    };
+    let new = edit(&old);
+    if new == old {
+        return Ok(());
+    }
+    let draft = format!("{path}.envd");
+    fs::write(&draft, new)?;
+    fs::rename(draft, path)
+}
+
+/// Adds what a hosts file lacks, and keeps the rest.
+fn with_own_names(hosts: &str) -> String {
+    let mut lines: Vec<_> = hosts.lines().map(str::to_owned).collect();
+    for (address, name) in [("127.0.0.1", "localhost"), ("127.0.1.1", HOSTNAME)] {
+        let mut entries = hosts.lines().filter_map(|line| line.split('#').next());
+        if !entries.any(|entry| entry.split_whitespace().any(|word| word == name)) {
+            lines.push(format!("{address}\t{name}"));
+        }
+    }
+    lines.join("\n") + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hosts_gains_only_the_names_it_lacks() {
+        assert_eq!(with_own_names(""), "127.0.0.1\tlocalhost\n127.0.1.1\tsandbox\n");
+        let hosts = with_own_names("127.0.0.1 localhost # sandbox");
+        assert_eq!(hosts, "127.0.0.1 localhost # sandbox\n127.0.1.1\tsandbox\n");
+        assert_eq!(with_own_names(&hosts), hosts);
+    }
+}

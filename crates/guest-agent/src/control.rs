@@ -1,0 +1,121 @@
+//! The host's calls, and the identity that they give the guest.
+//!
+//! The first init sets the control key. It comes before any workload exists, since nothing can be
+//! started without one; so the workload never gets to choose the key.
+
+use std::sync::{Arc, Mutex};
+
+use axum::extract::{Request, State};
+use axum::http::HeaderMap;
+use axum::routing::post;
+use axum::{Extension, Router};
+use envd_proto::connect::Empty;
+use envd_proto::control::{self, Clock, InitReply, InitRequest};
+use subtle::ConstantTimeEq;
+use tokio::sync::watch;
+
+use crate::agent::Agent;
+use crate::error::{Code, Context, Error, Result};
+use crate::kernel::Kernel;
+use crate::rpc;
+use crate::runtime::lock;
+use crate::sandbox::Sandbox;
+
+/// Tells one connection from the others.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct ConnectionId(u64);
+
+impl ConnectionId {
+    pub(crate) fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+struct Binding {
+    key: Vec<u8>,
+    sandbox: Arc<Sandbox>,
+}
+
+pub(crate) struct Control {
+    kernel: Option<Kernel>,
+    binding: Mutex<Option<Binding>>,
+    /// The connection that carried the latest init.
+    survivor: watch::Sender<ConnectionId>,
+}
+
+impl Control {
+    pub(crate) fn new(kernel: Option<Kernel>) -> Self {
+        Self { kernel, binding: Mutex::default(), survivor: watch::Sender::default() }
+    }
+
+    /// The sandbox that this guest is now.
+    pub(crate) fn sandbox(&self) -> Result<Arc<Sandbox>> {
+        lock(&self.binding).as_ref().map(|bound| bound.sandbox.clone()).ok_or_else(not_ready)
+    }
+
+    /// Completes when, from now on, an init arrives on a connection other than `id`.
+    pub(crate) fn eviction(&self, id: ConnectionId) -> impl Future<Output = ()> + use<> {
+        let mut survivor = self.survivor.subscribe();
+        async move { while survivor.changed().await.is_ok() && *survivor.borrow() == id {} }
+    }
+
+    fn init(&self, key: &[u8], request: InitRequest, from: ConnectionId) -> Result<InitReply> {
+        let mut binding = lock(&self.binding);
+        check_key(binding.as_ref(), key)?;
+        let sandbox = Arc::new(Sandbox::new(&request.init)?);
+        self.set_clock(request.clock)?;
+        if let Some(kernel) = &self.kernel {
+            kernel.reseed(&request.init.entropy).doing("reseed the kernel's generator")?;
+        }
+        *binding = Some(Binding { key: key.to_vec(), sandbox });
+        self.survivor.send_replace(from);
+        Ok(InitReply::current())
+    }
+
+    fn clock(&self, key: &[u8], clock: Clock) -> Result<Empty> {
+        check_key(Some(lock(&self.binding).as_ref().ok_or_else(not_ready)?), key)?;
+        self.set_clock(clock).map(|()| Empty {})
+    }
+
+    fn set_clock(&self, clock: Clock) -> Result<()> {
+        let Some(kernel) = &self.kernel else { return Ok(()) };
+        kernel.set_clock(clock.since_epoch).doing("set the clock")
+    }
+
+    /// Takes a request's key and message. A stranger's body is not worth reading.
+    async fn receive<T: serde::de::DeserializeOwned>(
+        &self,
+        request: Request,
+    ) -> Result<(Vec<u8>, T)> {
+        let key = presented_key(request.headers()).to_vec();
+        check_key(lock(&self.binding).as_ref(), &key)?;
+        Ok((key, rpc::read_message(request).await?))
+    }
+}
+
+fn presented_key(headers: &HeaderMap) -> &[u8] {
+    headers.get(control::KEY_HEADER).map_or(&[], |key| key.as_bytes())
+}
+
+fn check_key(binding: Option<&Binding>, key: &[u8]) -> Result<()> {
+    if key.is_empty() || binding.is_some_and(|bound| bound.key.ct_ne(key).into()) {
+        return Err(Code::Unauthenticated.because("the control key is missing or wrong"));
+    }
+    Ok(())
+}
+
+fn not_ready() -> Error {
+    Code::Unavailable.because("envd has not been initialized by its host")
+}
+
+pub(crate) fn routes() -> Router<Arc<Agent>> {
+    let init = async |State(agent): State<Arc<Agent>>, Extension(from), request: Request| {
+        let received = agent.control.receive(request).await;
+        rpc::answer(received.and_then(|(key, init)| agent.control.init(&key, init, from)))
+    };
+    let clock = async |State(agent): State<Arc<Agent>>, request: Request| {
+        let received = agent.control.receive(request).await;
+        rpc::answer(received.and_then(|(key, clock)| agent.control.clock(&key, clock)))
+    };
+    Router::new().route(control::INIT, post(init)).route(control::CLOCK, post(clock))
+}

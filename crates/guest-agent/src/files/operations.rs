@@ -1,0 +1,142 @@
+//! The calls that look at or change the tree of files.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, lchown};
+use std::path::{Path, PathBuf};
+
+use envd_proto::connect::Empty;
+use envd_proto::filesystem::{
+    EntryResponse, ListDirRequest, ListDirResponse, MoveRequest, PathRequest,
+};
+
+use super::entry::{absent_below_a_file, describe};
+use crate::accounts::User;
+use crate::error::{Code, Context, Result, invalid};
+use crate::rpc::Call;
+use crate::sandbox::Caller;
+
+/// A listing is built in memory, at some hundreds of bytes an entry.
+const MAX_ENTRIES: usize = 200_000;
+
+/// Does `work`, and describes the path that it returns.
+async fn with_entry(
+    call: Call,
+    work: impl FnOnce(&Caller) -> Result<PathBuf> + Send + 'static,
+) -> Result<EntryResponse> {
+    let legacy = call.legacy;
+    call.as_caller(move |caller| {
+        let path = work(&caller)?;
+        Ok(EntryResponse { entry: describe(&path, &caller.accounts, legacy).at("find", &path)? })
+    })
+    .await
+}
+
+pub(super) async fn stat(call: Call, request: PathRequest) -> Result<EntryResponse> {
+    with_entry(call, move |caller| Ok(caller.resolve(&request.path))).await
+}
+
+pub(super) async fn make_dir(call: Call, request: PathRequest) -> Result<EntryResponse> {
+    with_entry(call, move |caller| {
+        let path = caller.resolve(&request.path);
+        if path.is_dir() {
+            return Err(Code::AlreadyExists.because(format!("directory {path:?} already exists")));
+        }
+        make_directories(&path, &caller.user).map(|()| path)
+    })
+    .await
+}
+
+pub(super) async fn rename(call: Call, request: MoveRequest) -> Result<EntryResponse> {
+    with_entry(call, move |caller| {
+        let (from, to) = (named(caller, &request.source)?, named(caller, &request.destination)?);
+        fs::symlink_metadata(&from).map_err(absent_below_a_file).at("find", &from)?;
+        make_parents(&to, &caller.user)?;
+        fs::rename(&from, &to).doing(format_args!("move {from:?} to {to:?}"))?;
+        Ok(to)
+    })
+    .await
+}
+
+pub(super) async fn remove(call: Call, request: PathRequest) -> Result<Empty> {
+    call.as_caller(move |caller| {
+        let path = named(&caller, &request.path)?;
+        let removed = match fs::symlink_metadata(&path).map_err(absent_below_a_file) {
+            Ok(found) if found.is_dir() => fs::remove_dir_all(&path),
+            found => found.and_then(|_| fs::remove_file(&path)),
+        };
+        match removed {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error).at("remove", &path),
+            _ => Ok(Empty {}),
+        }
+    })
+    .await
+}
+
+pub(super) async fn list_dir(call: Call, request: ListDirRequest) -> Result<ListDirResponse> {
+    let legacy = call.legacy;
+    call.as_caller(move |caller| {
+        let root = caller.resolve(&request.path);
+        let mut entries = Vec::new();
+        // One level for each directory being listed, holding what is left of it.
+        let mut levels = vec![children(&root).at("list", &root)?];
+        while let Some(level) = levels.last_mut() {
+            let Some((path, is_dir)) = level.next() else {
+                levels.pop();
+                continue;
+            };
+            if entries.len() == MAX_ENTRIES {
+                let message = format!("a listing of {root:?} has over {MAX_ENTRIES} entries");
+                return Err(Code::ResourceExhausted.because(message));
+            }
+            // The workload goes on meanwhile: what vanishes under the walk is left out.
+            entries.extend(describe(&path, &caller.accounts, legacy));
+            if is_dir && levels.len() < request.depth as usize {
+                levels.extend(children(&path));
+            }
+        }
+        Ok(ListDirResponse { entries })
+    })
+    .await
+}
+
+/// A directory's children in name order, each with whether it is a directory and not a link to one.
+pub(super) fn children(directory: &Path) -> io::Result<std::vec::IntoIter<(PathBuf, bool)>> {
+    let mut children = fs::read_dir(directory)?
+        .map(|child| child.map(|c| (c.path(), c.file_type().is_ok_and(|kind| kind.is_dir()))))
+        .collect::<io::Result<Vec<_>>>()?;
+    children.sort_unstable_by(|a, b| a.0.as_os_str().cmp(b.0.as_os_str()));
+    Ok(children.into_iter())
+}
+
+/// Resolves a path that is about to be destroyed, where an unset variable must not mean "home".
+fn named(caller: &Caller, path: &str) -> Result<PathBuf> {
+    if path.is_empty() { Err(invalid("the path is empty")) } else { Ok(caller.resolve(path)) }
+}
+
+pub(super) fn make_parents(path: &Path, owner: &User) -> Result<()> {
+    path.parent().map_or(Ok(()), |parent| make_directories(parent, owner))
+}
+
+/// Makes `path` a directory. Only the directories that are new go to `owner`.
+fn make_directories(path: &Path, owner: &User) -> Result<()> {
+    let missing: Vec<_> = path.ancestors().take_while(|path| !path.is_dir()).collect();
+    for path in missing.into_iter().rev() {
+        match DirBuilder::new().mode(0o755).create(path) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+            Err(_) if path.is_dir() => Ok(()),
+            Err(_) => return Err(invalid(format!("{path:?} exists and is not a directory"))),
+            Ok(()) => where_owners_exist(lchown(path, Some(owner.uid), Some(owner.gid))),
+        }
+        .at("make the directory", path)?;
+    }
+    Ok(())
+}
+
+/// Forgives a change of owner on a filesystem that has none, such as `/proc` or many FUSE ones.
+pub(super) fn where_owners_exist(changed: io::Result<()>) -> io::Result<()> {
+    changed.or_else(|error| match error.kind() {
+        ErrorKind::PermissionDenied | ErrorKind::Unsupported => Ok(()),
+        _ => Err(error),
+    })
+}

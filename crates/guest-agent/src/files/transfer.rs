@@ -1,0 +1,67 @@
+//! What downloads and uploads share: admission, opening a file, and the form of an error.
+
+use std::fs::{File, Metadata, OpenOptions};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::Query;
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use axum::response::{IntoResponse, Response};
+use envd_proto::filesystem::FilesQuery;
+
+use super::entry::absent_below_a_file;
+use crate::agent::Agent;
+use crate::error::{Code, Context, Error, Result, invalid};
+use crate::rpc;
+use crate::sandbox::Sandbox;
+
+/// Lets in a request that has the access token, or else a signature for `operation`.
+pub(super) fn admit(
+    agent: &Agent,
+    request: &Parts,
+    operation: &str,
+) -> Result<(Arc<Sandbox>, FilesQuery)> {
+    let sandbox = agent.control.sandbox()?;
+    let Query(query) = Query::<FilesQuery>::try_from_uri(&request.uri).map_err(invalid)?;
+    match sandbox.check_token(&request.headers) {
+        Err(_) if query.signature.is_some() => sandbox.check_signature(&query, operation),
+        checked => checked,
+    }?;
+    Ok((sandbox, query))
+}
+
+/// Opens a regular file. Anything else is refused, as a FIFO or a device might never finish.
+pub(super) fn open(path: &Path, options: &mut OpenOptions) -> Result<(File, Metadata)> {
+    let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
+    let file = file.map_err(absent_below_a_file).at("open", path)?;
+    match file.metadata().at("inspect", path)? {
+        found if found.is_file() => Ok((file, found)),
+        found if found.is_dir() => Err(invalid(format!("{path:?} is a directory"))),
+        _ => Err(invalid(format!("{path:?} is not a regular file"))),
+    }
+}
+
+/// An error as `/files` reports it: the code is the HTTP status.
+pub(super) struct Refusal(Error);
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let Error { code, message } = self.0;
+        let status = match code {
+            // The SDKs would take 429 for a rate limit.
+            Code::ResourceExhausted => StatusCode::INSUFFICIENT_STORAGE,
+            code => rpc::status_of(code),
+        };
+        let body = serde_json::json!({ "code": status.as_u16(), "message": message });
+        (status, Json(body)).into_response()
+    }
+}

@@ -1,0 +1,187 @@
+//! A watched tree of directories: from inotify's records to the contract's events.
+//!
+//! inotify sees one directory for each watch, and a new directory can fill before its watch is set.
+//! So each is scanned after that, and what it holds is reported as created. A file made just then
+//! is reported twice, but none is missed. Everything here blocks.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use envd_proto::filesystem::{Event, EventType, WatchRequest};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::io::Errno;
+
+use super::entry::{describe, text};
+use super::operations::children;
+use crate::accounts::Accounts;
+use crate::error::{Code, Context, Error, Result, invalid};
+use crate::sandbox::Caller;
+
+/// Past this many events waiting here, the rest wait in the kernel's queue, which is bounded too.
+const MAX_PENDING: usize = 16_384;
+
+const CHANGES: [(ReadFlags, EventType); 5] = [
+    (ReadFlags::CREATE.union(ReadFlags::MOVED_TO), EventType::Create),
+    (ReadFlags::MODIFY, EventType::Write),
+    (ReadFlags::DELETE.union(ReadFlags::DELETE_SELF), EventType::Remove),
+    (ReadFlags::MOVED_FROM.union(ReadFlags::MOVE_SELF), EventType::Rename),
+    (ReadFlags::ATTRIB, EventType::Chmod),
+];
+
+/// The `statfs` types of NFS, SMB, CIFS, SMB2 and FUSE, where others' changes raise no event.
+const NETWORK_FILESYSTEMS: [u32; 5] = [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x6573_5546];
+
+pub(super) struct Tree {
+    pub(super) inotify: Arc<OwnedFd>,
+    root: PathBuf,
+    recursive: bool,
+    /// Present if events are to describe their file.
+    accounts: Option<Accounts>,
+    /// Each watch's directory, relative to the root.
+    directories: HashMap<i32, PathBuf>,
+    pending: Vec<Event>,
+    /// Set once events have been lost, for good.
+    failure: Option<Error>,
+}
+
+/// Why [`Tree::collect`] stopped.
+#[derive(PartialEq, Eq)]
+pub(super) enum Progress {
+    CaughtUp,
+    /// There is no use in collecting again before [`Tree::take`].
+    Stalled,
+}
+
+impl Tree {
+    pub(super) fn new(caller: Caller, request: &WatchRequest) -> Result<Self> {
+        let root = caller.resolve(&request.path);
+        if !root.metadata().at("watch", &root)?.is_dir() {
+            return Err(invalid(format!("{root:?} is not a directory")));
+        }
+        let kind = u32::try_from(rustix::fs::statfs(&root).at("inspect", &root)?.f_type);
+        if !request.allow_network_mounts && kind.is_ok_and(|k| NETWORK_FILESYSTEMS.contains(&k)) {
+            return Err(invalid(format!(
+                "{root:?} is on a network mount, and those are not allowed"
+            )));
+        }
+        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK);
+        let mut tree = Self {
+            inotify: Arc::new(inotify.doing("make another inotify instance")?),
+            root,
+            recursive: request.recursive,
+            accounts: request.include_entry.then_some(caller.accounts),
+            directories: HashMap::new(),
+            pending: Vec::new(),
+            failure: None,
+        };
+        tree.add(PathBuf::new(), false)?;
+        Ok(tree)
+    }
+
+    /// Turns what the kernel has queued into events.
+    pub(super) fn collect(&mut self) -> Progress {
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut reader = inotify::Reader::new(self.inotify.clone(), &mut buffer);
+        while self.failure.is_none() {
+            if self.pending.len() >= MAX_PENDING && reader.is_buffer_empty() {
+                break;
+            }
+            let record = match reader.next() {
+                Err(Errno::AGAIN) => return Progress::CaughtUp,
+                record => record.doing("read the watch's events"),
+            };
+            self.failure = record.and_then(|record| self.apply(&record)).err();
+        }
+        Progress::Stalled
+    }
+
+    /// The events so far. After the last that is known to be in order comes the failure, if any.
+    pub(super) fn take(&mut self) -> Result<Vec<Event>> {
+        match &self.failure {
+            Some(failure) if self.pending.is_empty() => Err(failure.clone()),
+            _ => Ok(std::mem::take(&mut self.pending)),
+        }
+    }
+
+    fn apply(&mut self, record: &inotify::Event<'_>) -> Result<()> {
+        let flags = record.events();
+        if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
+            return Err(
+                Code::ResourceExhausted.because("events were lost: they were not read in time")
+            );
+        }
+        if flags.contains(ReadFlags::IGNORED) {
+            self.directories.remove(&record.wd());
+        }
+        let directory = self.directories.get(&record.wd());
+        let change = CHANGES.iter().find(|(wanted, _)| flags.intersects(*wanted));
+        let (Some(directory), Some(&(_, kind))) = (directory, change) else { return Ok(()) };
+        let name = match record.file_name() {
+            Some(name) => directory.join(OsStr::from_bytes(name.to_bytes())),
+            None if directory.as_os_str().is_empty() => {
+                self.report(Path::new("."), kind);
+                return Ok(());
+            }
+            // What happens to a subdirectory itself, its parent reports too.
+            None => return Ok(()),
+        };
+        self.report(&name, kind);
+        match kind {
+            _ if !self.recursive || !flags.contains(ReadFlags::ISDIR) => {}
+            EventType::Create => self.add(name, flags.contains(ReadFlags::CREATE))?,
+            EventType::Rename => self.forget(&name),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn report(&mut self, name: &Path, kind: EventType) {
+        let present = !matches!(kind, EventType::Remove | EventType::Rename);
+        let accounts = self.accounts.as_ref().filter(|_| present);
+        let entry =
+            accounts.and_then(|accounts| describe(&self.root.join(name), accounts, false).ok());
+        self.pending.push(Event { name: text(name), kind, entry: entry.map(Box::new) });
+    }
+
+    /// Watches `top`, and all below it if recursive. If it is `new`, its contents are reported.
+    fn add(&mut self, top: PathBuf, new: bool) -> Result<()> {
+        let changes = CHANGES.iter().fold(0, |all, (flags, _)| all | flags.bits());
+        let flags = WatchFlags::from_bits_retain(changes) | WatchFlags::ONLYDIR;
+        let mut queue = vec![top];
+        while let Some(directory) = queue.pop() {
+            let path = self.root.join(&directory);
+            let watch = match inotify::add_watch(&self.inotify, &path, flags) {
+                // It is gone again already, and an event will say so.
+                Err(Errno::NOENT | Errno::NOTDIR) if !self.directories.is_empty() => continue,
+                Err(Errno::NOSPC) => {
+                    let message =
+                        format!("cannot watch {path:?}: fs.inotify.max_user_watches is reached");
+                    return Err(Code::ResourceExhausted.because(message));
+                }
+                watch => watch.at("watch", &path)?,
+            };
+            let contents = self.recursive.then(|| children(&path).ok()).flatten();
+            for (child, is_dir) in contents.unwrap_or_default() {
+                let name = directory.join(child.file_name().unwrap_or_default());
+                if new {
+                    self.report(&name, EventType::Create);
+                }
+                queue.extend(is_dir.then_some(name));
+            }
+            self.directories.insert(watch, directory);
+        }
+        Ok(())
+    }
+
+    /// Stops watching what was moved away from `top`. If it stays in the tree, it is added anew.
+    fn forget(&mut self, top: &Path) {
+        for (watch, _) in self.directories.extract_if(|_, directory| directory.starts_with(top)) {
+            let _ = inotify::remove_watch(&self.inotify, watch);
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! `POST /files`: one file as the body, plain or gzipped, or several as a multipart form.
+//!
+//! Content is written as it arrives, a few chunks behind the socket at most. A file is truncated in
+//! place, so links and open descriptors stay valid, and a failed upload leaves what had come so far.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::fchown;
+use std::pin::pin;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::HeaderMap;
+use axum::http::header::{CONTENT_DISPOSITION, CONTENT_ENCODING, CONTENT_TYPE};
+use axum::http::request::Parts;
+use bytes::Bytes;
+use envd_proto::filesystem::Written;
+use flate2::write::MultiGzDecoder;
+use futures_util::{Stream, StreamExt};
+use multer::{Field, Multipart};
+use tokio::sync::mpsc;
+
+use super::entry::{name_of, text};
+use super::metadata::{self, Metadata};
+use super::operations::{make_parents, where_owners_exist};
+use super::transfer::{self, Refusal};
+use crate::agent::Agent;
+use crate::error::{Context, Error, Result, invalid};
+use crate::runtime::blocking;
+use crate::sandbox::Sandbox;
+
+/// How many chunks may wait for the disk.
+const QUEUE: usize = 2;
+
+/// What applies to every file of a request.
+struct Upload {
+    sandbox: Arc<Sandbox>,
+    username: String,
+    metadata: Metadata,
+    gzipped: bool,
+}
+
+pub(super) async fn handle(
+    State(agent): State<Arc<Agent>>,
+    request: Parts,
+    body: Body,
+) -> Result<Json<Vec<Written>>, Refusal> {
+    let (sandbox, query) = transfer::admit(&agent, &request, "write")?;
+    let upload = Arc::new(Upload {
+        sandbox,
+        username: query.username,
+        metadata: metadata::from_headers(&request.headers)?,
+        gzipped: is_gzipped(&request.headers)?,
+    });
+    let content_type = request.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+    let body = body.into_data_stream();
+    Ok(Json(match content_type.filter(|kind| kind.starts_with("multipart/")) {
+        Some(kind) => {
+            let form = Multipart::new(body, multer::parse_boundary(kind).map_err(unreadable)?);
+            upload.receive_form(query.path, form).await?
+        }
+        None => vec![upload.receive(query.path, body).await?],
+    }))
+}
+
+impl Upload {
+    /// With a `path`, the form holds that one file. Without, each part names its own.
+    async fn receive_form(
+        self: &Arc<Self>,
+        path: String,
+        mut form: Multipart<'_>,
+    ) -> Result<Vec<Written>> {
+        if self.gzipped {
+            return Err(invalid("a gzipped upload must be application/octet-stream, not a form"));
+        }
+        let mut written = Vec::new();
+        while let Some(part) = form.next_field().await.map_err(unreadable)? {
+            if part.name() != Some("file") {
+                continue;
+            }
+            let path = match (path.is_empty(), written.is_empty()) {
+                (true, _) => filename(&part).unwrap_or_default(),
+                (false, true) => path.clone(),
+                (false, false) => return Err(invalid("an upload with a path holds only one file")),
+            };
+            written.push(self.receive(path, part).await?);
+        }
+        if written.is_empty() {
+            return Err(invalid("the form has no part named \"file\""));
+        }
+        Ok(written)
+    }
+
+    async fn receive<E: Display>(
+        self: &Arc<Self>,
+        path: String,
+        content: impl Stream<Item = Result<Bytes, E>>,
+    ) -> Result<Written> {
+        if path.is_empty() {
+            return Err(invalid("the upload names no path"));
+        }
+        let (chunks, mut queue) = mpsc::channel(QUEUE);
+        let upload = self.clone();
+        let store =
+            blocking(move || upload.store(&path, std::iter::from_fn(|| queue.blocking_recv())));
+        let feed = async move {
+            let mut content = pin!(content);
+            while let Some(chunk) = content.next().await {
+                if chunks.send(chunk.map_err(unreadable)?).await.is_err() {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        Ok(tokio::try_join!(feed, store)?.1)
+    }
+
+    /// Writes one file. This blocks.
+    fn store(&self, path: &str, chunks: impl Iterator<Item = Bytes>) -> Result<Written> {
+        let caller = self.sandbox.caller(&self.username)?;
+        let (path, owner) = (caller.resolve(path), &caller.user);
+        make_parents(&path, owner)?;
+        let (mut file, _) =
+            transfer::open(&path, File::options().write(true).create(true).truncate(true))?;
+        where_owners_exist(fchown(&file, Some(owner.uid), Some(owner.gid)))
+            .at("give away", &path)?;
+        if self.gzipped {
+            let mut decoder = MultiGzDecoder::new(file);
+            let unpacked = write_chunks(&mut decoder, chunks).and_then(|()| decoder.try_finish());
+            unpacked.at("unpack gzip into", &path)?;
+        } else {
+            write_chunks(&mut file, chunks).at("write", &path)?;
+        }
+        metadata::replace(&path, &self.metadata).at("store the metadata of", &path)?;
+        Ok(Written { name: name_of(&path), path: text(&path), metadata: self.metadata.clone() })
+    }
+}
+
+fn write_chunks(to: &mut impl Write, mut chunks: impl Iterator<Item = Bytes>) -> io::Result<()> {
+    chunks.try_for_each(|chunk| to.write_all(&chunk))
+}
+
+fn is_gzipped(headers: &HeaderMap) -> Result<bool> {
+    match headers.get(CONTENT_ENCODING).filter(|&encoding| encoding != "identity") {
+        None => Ok(false),
+        Some(encoding) if encoding.as_bytes().eq_ignore_ascii_case(b"gzip") => Ok(true),
+        Some(other) => Err(invalid(format!("an upload can be gzip or identity, not {other:?}"))),
+    }
+}
+
+fn unreadable(cause: impl Display) -> Error {
+    invalid(format!("cannot read the upload: {cause}"))
+}
+
+/// A part's whole `filename`, with the escapes of HTML forms undone.
+///
+/// Forms escape a quote and line breaks with `%`, but never `%` itself, so only those three can be
+/// decoded. Python also doubles backslashes. That is why multer's reading is only the fallback: it
+/// takes the closing quote after a final backslash for an escaped one.
+fn filename(part: &Field<'_>) -> Option<String> {
+    let header = str::from_utf8(part.headers().get(CONTENT_DISPOSITION)?.as_bytes()).ok()?;
+    let quoted = header.split_once("filename=\"").and_then(|(_, rest)| rest.strip_suffix('"'));
+    let name = quoted.filter(|name| !name.contains('"')).or(part.file_name())?;
+    Some(name.replace("\\\\", "\\").replace("%22", "\"").replace("%0A", "\n").replace("%0D", "\r"))
+}

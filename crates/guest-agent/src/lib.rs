@@ -1,0 +1,41 @@
+//! The logic of envd: PID 1, processes and files inside a guest.
+//!
+//! [`run_as_init`] takes a machine from its initramfs to serving the E2B SDKs. [`serve`] is the
+//! same server without the machine, for tests.
+//!
+//! One thread runs the event loop and another starts processes. File work goes to threads that end
+//! when idle, so that a slow disk delays no other call. An idle agent has no timer running.
+//!
+//! ```no_run
+//! let listener = std::net::TcpListener::bind("127.0.0.1:49983")?;
+//! let Err(error) = guest_agent::serve(listener);
+//! eprintln!("{error}");
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+mod accounts;
+mod agent;
+mod boot;
+mod control;
+mod error;
+mod files;
+mod kernel;
+mod process;
+mod rpc;
+mod runtime;
+mod sandbox;
+mod server;
+
+use std::convert::Infallible;
+use std::net::TcpListener;
+
+pub use boot::run_as_init;
+pub use error::StartError;
+
+/// Serves envd's API on `listener`, blocking this thread for ever.
+///
+/// It boots nothing, and control calls leave the clock and the kernel's randomness alone. Whoever
+/// makes the first init can run commands as this process's account.
+pub fn serve(listener: TcpListener) -> Result<Infallible, StartError> {
+    server::run(listener, None)
+}

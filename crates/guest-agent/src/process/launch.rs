@@ -1,0 +1,129 @@
+//! Starting a process.
+//!
+//! Every child is forked by one thread that does nothing else and never ends. That keeps the wait
+//! for `exec` off the event loop, lets PID 1 tell its children from orphans by their parent thread,
+//! and spares a child that asks for `PR_SET_PDEATHSIG` from being killed when a pool thread retires.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::mpsc;
+
+use envd_proto::process::StartRequest;
+use rustix::process::{Gid, Uid, geteuid, ioctl_tiocsctty, setpriority_process, setsid};
+use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
+use tokio::process::{Child, Command};
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+
+use super::stdio::{self, Ends};
+use crate::error::{Code, Context, Error, Result, invalid};
+use crate::sandbox::{Caller, Sandbox};
+
+/// A checked request, ready to fork.
+pub(super) struct Plan {
+    command: Command,
+    credentials: Option<Credentials>,
+    ends: Ends,
+}
+
+struct Credentials {
+    uid: Uid,
+    gid: Gid,
+    groups: Vec<Gid>,
+}
+
+impl Plan {
+    /// Does all that can be done ahead of the fork. This blocks.
+    pub(super) fn new(sandbox: &Sandbox, caller: &Caller, request: &StartRequest) -> Result<Self> {
+        let (config, user) = (&request.process, &caller.user);
+        if config.cmd.is_empty() {
+            return Err(invalid("the request names no program"));
+        }
+        let mut command = Command::new(&config.cmd);
+        command.args(&config.args).env_clear().envs(sandbox.environment(user, &config.envs)?);
+        command.current_dir(working_directory(caller, config.cwd.as_deref().unwrap_or_default())?);
+        let ends = match request.pty {
+            Some(pty) => stdio::terminal(&mut command, user, pty.size).doing("open a terminal"),
+            None => {
+                stdio::pipes(&mut command, user, request.stdin != Some(false)).doing("open pipes")
+            }
+        }?;
+        // Without root there is no changing groups, and no need when the account is our own.
+        let credentials =
+            (geteuid().is_root() || geteuid().as_raw() != user.uid).then(|| Credentials {
+                uid: Uid::from_raw(user.uid),
+                gid: Gid::from_raw(user.gid),
+                groups: caller.accounts.groups_of(user).into_iter().map(Gid::from_raw).collect(),
+            });
+        Ok(Self { command, credentials, ends })
+    }
+
+    #[expect(unsafe_code, reason = "a session and groups can only be set between fork and exec")]
+    fn spawn(self, reset_priority: bool) -> Result<(Child, Ends)> {
+        let Self { mut command, credentials, ends } = self;
+        let is_terminal = ends.is_terminal;
+        let prepare = move || {
+            setsid()?;
+            if is_terminal {
+                ioctl_tiocsctty(rustix::stdio::stdin())?;
+            }
+            if reset_priority {
+                setpriority_process(None, 0)?;
+            }
+            if let Some(Credentials { uid, gid, groups }) = &credentials {
+                set_thread_groups(groups)?;
+                set_thread_gid(*gid)?;
+                set_thread_uid(*uid)?;
+            }
+            Ok(())
+        };
+        // SAFETY: `prepare` makes only raw system calls, which neither lock nor allocate. The forked
+        // child has one thread, so that thread's credentials are the process's.
+        unsafe { command.pre_exec(prepare) };
+        let child = command.spawn().doing(format_args!("run {:?}", command.as_std().get_program()));
+        // To an SDK, `not_found` would mean that the process is gone.
+        let child = child.map_err(|error| match error.code {
+            Code::NotFound => Error { code: Code::InvalidArgument, ..error },
+            _ => error,
+        })?;
+        Ok((child, ends))
+    }
+}
+
+fn working_directory(caller: &Caller, requested: &str) -> Result<PathBuf> {
+    let path = caller.resolve(requested);
+    if path.is_dir() {
+        Ok(path)
+    } else if requested.is_empty() && caller.workdir.is_none() {
+        // System accounts often have no home. `login` starts them at the root too.
+        Ok("/".into())
+    } else {
+        Err(invalid(format!("cwd {path:?} does not exist or is not a directory")))
+    }
+}
+
+type Job = (Plan, oneshot::Sender<Result<(Child, Ends)>>);
+
+/// The thread that forks.
+pub(crate) struct Launcher(mpsc::Sender<Job>);
+
+impl Launcher {
+    /// `reset_priority` says that envd has raised its own, which children must not inherit.
+    pub(crate) fn new(reset_priority: bool) -> io::Result<Self> {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let runtime = Handle::current();
+        std::thread::Builder::new().name("launcher".into()).spawn(move || {
+            let _runtime = runtime.enter();
+            for (plan, reply) in queue {
+                let _ = reply.send(plan.spawn(reset_priority));
+            }
+        })?;
+        Ok(Self(jobs))
+    }
+
+    pub(super) async fn launch(&self, plan: Plan) -> Result<(Child, Ends)> {
+        let (reply, outcome) = oneshot::channel();
+        let _ = self.0.send((plan, reply));
+        outcome.await.map_err(|_| Code::Internal.because("the launcher thread has ended"))?
+    }
+}

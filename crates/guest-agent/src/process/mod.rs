@@ -1,0 +1,116 @@
+//! The process service.
+//!
+//! A process belongs to the agent and not to the call that started it. Calls come and go as its
+//! listeners; only its deadline or a signal ends it.
+
+mod launch;
+mod running;
+mod stdio;
+mod supervise;
+mod table;
+
+use std::sync::Arc;
+
+use axum::Router;
+use envd_proto::connect::Empty;
+use envd_proto::process::{
+    self as proto, Event, EventResponse, Info, ListResponse, SelectRequest, SendInputRequest,
+    SendSignalRequest, StartRequest, StreamInputRequest, UpdateRequest,
+};
+use rustix::process::Signal;
+
+pub(crate) use self::launch::Launcher;
+use self::launch::Plan;
+use self::running::Process;
+pub(crate) use self::table::Table;
+use crate::agent::Agent;
+use crate::error::{Context, Result, invalid};
+use crate::rpc::{Call, Inbox, Outbox, streaming, unary};
+
+pub(crate) fn routes() -> Router<Arc<Agent>> {
+    Router::new()
+        .route(proto::START, streaming(start))
+        .route(proto::CONNECT, streaming(connect))
+        .route(proto::STREAM_INPUT, streaming(stream_input))
+        .route(proto::LIST, unary(list))
+        .route(proto::SEND_INPUT, unary(send_input))
+        .route(proto::CLOSE_STDIN, unary(close_stdin))
+        .route(proto::SEND_SIGNAL, unary(send_signal))
+        .route(proto::UPDATE, unary(update))
+}
+
+async fn start(call: Call, inbox: Inbox) -> Result<Outbox> {
+    let request: StartRequest = inbox.only().await?;
+    let sandbox = call.sandbox.clone();
+    let (plan, request) = call
+        .as_caller(move |caller| Ok((Plan::new(&sandbox, &caller, &request)?, request)))
+        .await?;
+    // A task of its own, so that a client who leaves now cannot leave a child unaccounted for.
+    let launch = tokio::spawn(async move {
+        let (child, ends) = call.agent.launcher.launch(plan).await?;
+        let info = Info { pid: child.id().unwrap_or(0), config: request.process, tag: request.tag };
+        let (process, signals) = Process::new(info, ends.input, ends.is_terminal);
+        call.agent.processes.insert(process.clone());
+        // Listening before any output is read is what gives the starter all of it.
+        let events = follow(&call, &process);
+        tokio::spawn(supervise::run(process, child, ends.outputs, signals, call.deadline));
+        Ok(events)
+    });
+    launch.await.doing("start the process")?
+}
+
+async fn connect(call: Call, inbox: Inbox) -> Result<Outbox> {
+    let request: SelectRequest = inbox.only().await?;
+    Ok(follow(&call, &call.agent.processes.find(&request.process)?))
+}
+
+fn follow(call: &Call, process: &Arc<Process>) -> Outbox {
+    Outbox::new(call, &EventResponse { event: Event::Keepalive {} }, process.listen(call.deadline))
+}
+
+async fn list(call: Call, _: Empty) -> Result<ListResponse> {
+    Ok(ListResponse { processes: call.agent.processes.live() })
+}
+
+async fn send_input(call: Call, request: SendInputRequest) -> Result<Empty> {
+    call.agent.processes.find(&request.process)?.write(request.input).await?;
+    Ok(Empty {})
+}
+
+async fn stream_input(call: Call, mut inbox: Inbox) -> Result<Outbox> {
+    let mut target = None;
+    while let Some(message) = inbox.next().await? {
+        match (message, &target) {
+            (StreamInputRequest::Start { process }, _) => {
+                target = Some(call.agent.processes.find(&process)?);
+            }
+            (StreamInputRequest::Data { input }, Some(process)) => process.write(input).await?,
+            (StreamInputRequest::Data { .. }, None) => {
+                return Err(invalid("input came before the start message that names its process"));
+            }
+            _ => {}
+        }
+    }
+    Ok(Outbox::once(&Empty {}))
+}
+
+async fn close_stdin(call: Call, request: SelectRequest) -> Result<Empty> {
+    call.agent.processes.find(&request.process)?.close_stdin().await?;
+    Ok(Empty {})
+}
+
+async fn send_signal(call: Call, request: SendSignalRequest) -> Result<Empty> {
+    let signal = match request.signal {
+        proto::Signal::Term => Signal::TERM,
+        proto::Signal::Kill => Signal::KILL,
+        other => return Err(invalid(format!("cannot send the signal {other:?}"))),
+    };
+    call.agent.processes.find(&request.process)?.signal(signal).await?;
+    Ok(Empty {})
+}
+
+async fn update(call: Call, request: UpdateRequest) -> Result<Empty> {
+    let process = call.agent.processes.find(&request.process)?;
+    request.pty.map_or(Ok(()), |pty| process.resize(pty.size))?;
+    Ok(Empty {})
+}

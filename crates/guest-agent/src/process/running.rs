@@ -1,0 +1,178 @@
+//! A process as calls see it: something to listen to, write to and signal.
+//!
+//! Output goes at the pace of the slowest listener, so each gets every byte from when it joined,
+//! and only a few frames are ever held for it. With no listeners, output is dropped at once.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use bytes::Bytes;
+use envd_proto::process::{Event, EventResponse, Exit, Info, Input, Output, Size};
+use futures_util::stream::{self, Stream, StreamExt};
+use rustix::process::Signal;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::Instant;
+
+use super::stdio::End;
+use crate::error::{Code, Context, Error, Result, invalid};
+use crate::rpc::{self, Deadline};
+use crate::runtime::lock;
+
+/// How many frames may wait for one listener.
+const QUEUE: usize = 4;
+
+/// A signal to deliver, and where to confirm that it was.
+pub(super) type SignalRequest = (Signal, oneshot::Sender<()>);
+
+pub(super) enum Phase {
+    Running,
+    /// The process is gone, but its output may not be.
+    Exited,
+    /// All output has been queued for the listeners.
+    Ended(Exit, Instant),
+}
+
+#[derive(Clone)]
+struct Listener {
+    frames: mpsc::Sender<Result<Bytes>>,
+    deadline: Deadline,
+}
+
+pub(super) struct Process {
+    pub(super) info: Info,
+    pub(super) phase: watch::Sender<Phase>,
+    listeners: Mutex<Vec<Listener>>,
+    /// Locked for the whole of a write, so that writes do not interleave.
+    input: tokio::sync::Mutex<Option<Arc<End>>>,
+    /// The input again if it is a terminal, so that resizing need not wait for a write.
+    terminal: Option<Weak<End>>,
+    signals: mpsc::UnboundedSender<SignalRequest>,
+}
+
+impl Process {
+    pub(super) fn new(
+        info: Info,
+        input: Option<Arc<End>>,
+        is_terminal: bool,
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<SignalRequest>) {
+        let (signals, requests) = mpsc::unbounded_channel();
+        let process = Self {
+            info,
+            phase: watch::Sender::new(Phase::Running),
+            listeners: Mutex::default(),
+            terminal: input.as_ref().filter(|_| is_terminal).map(Arc::downgrade),
+            input: input.into(),
+            signals,
+        };
+        (Arc::new(process), requests)
+    }
+
+    /// The start event, all output from now on, and the end event.
+    pub(super) fn listen(
+        self: &Arc<Self>,
+        deadline: Deadline,
+    ) -> impl Stream<Item = Result<Bytes>> + use<> {
+        let (frames, mut queue) = mpsc::channel(QUEUE);
+        let mut listeners = lock(&self.listeners);
+        listeners.retain(|listener| !listener.frames.is_closed());
+        if self.exit().is_none() {
+            listeners.push(Listener { frames, deadline });
+        }
+        let process = self.clone();
+        let end = stream::once(async move { frame(Event::End(process.ended().await)) });
+        stream::iter([frame(Event::Start { pid: self.info.pid })])
+            .chain(stream::poll_fn(move |context| queue.poll_recv(context)))
+            .chain(end)
+    }
+
+    /// Queues `output` for every listener, waiting for each unless it leaves or its time is up.
+    pub(super) async fn publish(&self, output: Output) {
+        let listeners = {
+            let mut listeners = lock(&self.listeners);
+            listeners.retain(|listener| !listener.frames.is_closed());
+            listeners.clone()
+        };
+        if listeners.is_empty() {
+            return;
+        }
+        let frame = frame(Event::Data(output));
+        for Listener { frames, deadline } in listeners {
+            let _ = deadline.limit(frames.send(frame.clone())).await;
+        }
+    }
+
+    /// Lets the listeners move on to the end event, and closes the input.
+    pub(super) async fn finish(&self, exit: Exit) {
+        self.phase.send_replace(Phase::Ended(exit, Instant::now()));
+        lock(&self.listeners).clear();
+        self.input.lock().await.take();
+    }
+
+    pub(super) fn has_terminal(&self) -> bool {
+        self.terminal.is_some()
+    }
+
+    fn exit(&self) -> Option<Exit> {
+        match &*self.phase.borrow() {
+            Phase::Ended(exit, _) => Some(exit.clone()),
+            _ => None,
+        }
+    }
+
+    async fn ended(&self) -> Exit {
+        let _ = self.phase.subscribe().wait_for(|phase| matches!(phase, Phase::Ended(..))).await;
+        self.exit().unwrap_or_default()
+    }
+
+    /// Returns once the process's pipe or terminal has taken all of `input`.
+    pub(super) async fn write(&self, input: Input) -> Result<()> {
+        let pid = self.info.pid;
+        let bytes = match (input, self.has_terminal()) {
+            (Input::Stdin(bytes), false) | (Input::Pty(bytes), true) => bytes,
+            (_, true) => return Err(invalid(format!("process {pid} takes only PTY input"))),
+            (_, false) => return Err(self.no_terminal()),
+        };
+        let write = async {
+            let input = self.input.lock().await;
+            let end = input.as_ref().ok_or_else(|| {
+                Code::FailedPrecondition.because(format!("stdin of process {pid} is not open"))
+            })?;
+            end.write_all(&bytes).await.doing(format_args!("write to process {pid}"))
+        };
+        tokio::select! {
+            biased;
+            _ = self.ended() => Err(self.gone()),
+            written = write => written,
+        }
+    }
+
+    pub(super) async fn close_stdin(&self) -> Result<()> {
+        if self.has_terminal() {
+            return Err(invalid("a PTY has no stdin to close: send it Ctrl-D (0x04) instead"));
+        }
+        self.input.lock().await.take();
+        Ok(())
+    }
+
+    pub(super) fn resize(&self, size: Size) -> Result<()> {
+        let terminal = self.terminal.as_ref().ok_or_else(|| self.no_terminal())?;
+        terminal.upgrade().ok_or_else(|| self.gone())?.resize(size).doing("resize the terminal")
+    }
+
+    pub(super) async fn signal(&self, signal: Signal) -> Result<()> {
+        let (confirm, confirmed) = oneshot::channel();
+        let _ = self.signals.send((signal, confirm));
+        confirmed.await.map_err(|_| self.gone())
+    }
+
+    fn gone(&self) -> Error {
+        Code::NotFound.because(format!("process with pid {} has ended", self.info.pid))
+    }
+
+    fn no_terminal(&self) -> Error {
+        invalid(format!("process {} has no PTY", self.info.pid))
+    }
+}
+
+fn frame(event: Event) -> Result<Bytes> {
+    rpc::frame(&EventResponse { event })
+}

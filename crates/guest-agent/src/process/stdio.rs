@@ -1,0 +1,126 @@
+//! The pipes or the terminal between envd and a child.
+//!
+//! Only envd's ends are non-blocking. The child's ends are given to its user, who could not
+//! otherwise reopen them, as `echo > /dev/stderr` does.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::fchown;
+use std::process::Stdio;
+use std::sync::Arc;
+
+use envd_proto::process::{Output, Size};
+use rustix::buffer::spare_capacity;
+use rustix::io::{Errno, ioctl_fionbio};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::termios::{self, InputModes, OptionalActions, Winsize};
+use tokio::io::Interest;
+use tokio::process::Command;
+
+use crate::accounts::User;
+use crate::runtime::{Pollable, pollable};
+
+/// The most that one event carries: a full pipe.
+const CHUNK: usize = 64 << 10;
+
+/// envd's ends of a child's standard streams.
+pub(super) struct Ends {
+    pub(super) input: Option<Arc<End>>,
+    pub(super) outputs: Vec<Source>,
+    pub(super) is_terminal: bool,
+}
+
+/// One stream of output.
+pub(super) struct Source {
+    pub(super) end: Arc<End>,
+    pub(super) label: fn(Vec<u8>) -> Output,
+}
+
+pub(super) fn pipes(command: &mut Command, user: &User, with_stdin: bool) -> io::Result<Ends> {
+    let pipe = || -> io::Result<_> {
+        let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
+        fchown(&read, Some(user.uid), None)?;
+        Ok((read, write))
+    };
+    let (stdout, stderr) = (pipe()?, pipe()?);
+    command.stdin(Stdio::null()).stdout(stdout.1).stderr(stderr.1);
+    let mut input = None;
+    if with_stdin {
+        let (theirs, ours) = pipe()?;
+        command.stdin(theirs);
+        input = Some(End::new(ours)?);
+    }
+    let outputs = vec![
+        Source { end: End::new(stdout.0)?, label: Output::Stdout },
+        Source { end: End::new(stderr.0)?, label: Output::Stderr },
+    ];
+    Ok(Ends { input, outputs, is_terminal: false })
+}
+
+pub(super) fn terminal(command: &mut Command, user: &User, size: Size) -> io::Result<Ends> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = openpt(flags)?;
+    unlockpt(&ours)?;
+    let theirs = ioctl_tiocgptpeer(&ours, flags)?;
+    fchown(&theirs, Some(user.uid), None)?;
+    // Backspace should erase a character, not a byte.
+    let mut settings = termios::tcgetattr(&theirs)?;
+    settings.input_modes |= InputModes::IUTF8;
+    termios::tcsetattr(&theirs, OptionalActions::Now, &settings)?;
+    command.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
+
+    let end = End::new(ours)?;
+    end.resize(size)?;
+    let outputs = vec![Source { end: end.clone(), label: Output::Pty }];
+    Ok(Ends { input: Some(end), outputs, is_terminal: true })
+}
+
+/// envd's end of a pipe or a terminal.
+pub(super) struct End(Pollable);
+
+impl End {
+    fn new(fd: OwnedFd) -> io::Result<Arc<Self>> {
+        ioctl_fionbio(&fd, true)?;
+        Ok(Arc::new(Self(pollable(fd.into())?)))
+    }
+
+    /// Waits for output. `None` is its end.
+    pub(super) async fn read(&self) -> Option<Vec<u8>> {
+        let chunk = self.0.async_io(Interest::READABLE, |_| self.try_read()).await;
+        // A terminal's end comes as an error, `EIO`.
+        chunk.ok().filter(|chunk| !chunk.is_empty())
+    }
+
+    /// Takes output that is already there.
+    pub(super) fn read_now(&self) -> Option<Vec<u8>> {
+        self.try_read().ok().filter(|chunk| !chunk.is_empty())
+    }
+
+    fn try_read(&self) -> io::Result<Vec<u8>> {
+        let mut chunk = Vec::with_capacity(CHUNK);
+        rustix::io::read(&self.0, spare_capacity(&mut chunk))?;
+        Ok(chunk)
+    }
+
+    pub(super) async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let mut guard = self.0.writable().await?;
+            match rustix::io::write(&self.0, bytes) {
+                Ok(written) => bytes = &bytes[written..],
+                // A full terminal that nobody holds stays full, and stays ready.
+                Err(Errno::AGAIN) if guard.ready().is_write_closed() => {
+                    return Err(ErrorKind::BrokenPipe.into());
+                }
+                Err(Errno::AGAIN) => guard.clear_ready(),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn resize(&self, Size { cols, rows }: Size) -> io::Result<()> {
+        let size = Winsize { ws_col: cols, ws_row: rows, ws_xpixel: 0, ws_ypixel: 0 };
+        Ok(termios::tcsetwinsize(&self.0, size)?)
+    }
+}

@@ -1,0 +1,60 @@
+//! The processes that envd started, kept a little past their end.
+//!
+//! A client that lost its stream can reconnect and still learn the exit code. Old entries go
+//! whenever the table is used, so that forgetting takes no timer.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use envd_proto::process::{Info, Selector};
+
+use super::running::{Phase, Process};
+use crate::error::{Code, Result, invalid};
+use crate::runtime::lock;
+
+const RETENTION: Duration = Duration::from_secs(30);
+
+/// Oldest first.
+#[derive(Default)]
+pub(crate) struct Table(Mutex<Vec<Arc<Process>>>);
+
+impl Table {
+    pub(super) fn insert(&self, process: Arc<Process>) {
+        self.current().push(process);
+    }
+
+    /// Pids and tags both get reused. A running process is meant before any other, then the newest.
+    pub(super) fn find(&self, selector: &Selector) -> Result<Arc<Process>> {
+        let best = |wanted: &dyn Fn(&Info) -> bool| {
+            let processes = self.current();
+            processes.iter().filter(|p| wanted(&p.info)).max_by_key(|p| is_running(p)).cloned()
+        };
+        let missing = |name| Code::NotFound.because(format!("process with {name} not found"));
+        match selector {
+            Selector::Pid(pid) => {
+                best(&|info| info.pid == *pid).ok_or_else(|| missing(format!("pid {pid}")))
+            }
+            Selector::Tag(tag) => best(&|info| info.tag.as_ref() == Some(tag))
+                .ok_or_else(|| missing(format!("tag {tag:?}"))),
+            other => Err(invalid(format!("cannot select a process by {other:?}"))),
+        }
+    }
+
+    pub(super) fn live(&self) -> Vec<Info> {
+        self.current().iter().filter(|p| is_running(p)).map(|p| p.info.clone()).collect()
+    }
+
+    fn current(&self) -> MutexGuard<'_, Vec<Arc<Process>>> {
+        let mut processes = lock(&self.0);
+        let now = tokio::time::Instant::now();
+        processes.retain(|process| match *process.phase.borrow() {
+            Phase::Ended(_, at) => now < at + RETENTION,
+            _ => true,
+        });
+        processes
+    }
+}
+
+fn is_running(process: &Process) -> bool {
+    matches!(*process.phase.borrow(), Phase::Running)
+}

@@ -1,0 +1,32 @@
+//! Living beside the event loop: blocking work, locks and raw descriptors.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::io::unix::AsyncFd;
+
+use crate::error::{Context, Result};
+
+/// Starts `work` where it may block, and returns a future of its outcome.
+pub(crate) fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> impl Future<Output = Result<T>> {
+    let task = tokio::task::spawn_blocking(work);
+    async { task.await.doing("finish the call")? }
+}
+
+/// Locks in spite of poison: a panic may cost PID 1 one call, but not all later ones.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A non-blocking descriptor whose readiness can be awaited.
+pub(crate) type Pollable = AsyncFd<Arc<OwnedFd>>;
+
+#[expect(unsafe_code, reason = "tokio has no safe way to poll a terminal or inotify")]
+pub(crate) fn pollable(fd: Arc<OwnedFd>) -> io::Result<Pollable> {
+    // SAFETY: the `AsyncFd` holds a share of the descriptor, which therefore stays open and the
+    // same for as long as it lives.
+    Ok(unsafe { AsyncFd::register(fd) }?)
+}

@@ -1,0 +1,171 @@
+//! What the latest init said, and what follows from it: who may call, as whom, and where.
+//!
+//! A [`Sandbox`] never changes. An init makes a new one, so a call sees one identity throughout.
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
+
+use axum::http::HeaderMap;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use envd_proto::control::Init;
+use envd_proto::filesystem::FilesQuery;
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+use crate::accounts::{Accounts, User};
+use crate::error::{Code, Result, invalid};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub(crate) struct Sandbox {
+    token: String,
+    variables: BTreeMap<String, String>,
+    default_user: Option<String>,
+    default_workdir: Option<String>,
+}
+
+impl Sandbox {
+    pub(crate) fn new(init: &Init) -> Result<Self> {
+        if init.access_token.is_empty() {
+            return Err(invalid("the access token is empty"));
+        }
+        let mut variables = init.env_vars.clone();
+        variables.extend([
+            ("E2B_SANDBOX".to_owned(), "true".to_owned()),
+            ("E2B_SANDBOX_ID".to_owned(), init.sandbox_id.clone()),
+            ("E2B_TEMPLATE_ID".to_owned(), init.template_id.clone()),
+        ]);
+        check_variables(&variables)?;
+        let given = |setting: &Option<String>| setting.clone().filter(|text| !text.is_empty());
+        Ok(Self {
+            token: init.access_token.clone(),
+            variables,
+            default_user: given(&init.default_user),
+            default_workdir: given(&init.default_workdir),
+        })
+    }
+
+    pub(crate) fn check_token(&self, headers: &HeaderMap) -> Result<()> {
+        match headers.get(envd_proto::ACCESS_TOKEN_HEADER) {
+            Some(token) if token.as_bytes().ct_eq(self.token.as_bytes()).into() => Ok(()),
+            _ => Err(Code::Unauthenticated.because("the access token is missing or wrong")),
+        }
+    }
+
+    /// Checks a signed URL, for the `operation` "read" or "write".
+    pub(crate) fn check_signature(&self, query: &FilesQuery, operation: &str) -> Result<()> {
+        let FilesQuery { path, username, signature, signature_expiration } = query;
+        let expiry = signature_expiration.map(|expiry| format!(":{expiry}")).unwrap_or_default();
+        let digest =
+            Sha256::digest(format!("{path}:{operation}:{username}:{}{expiry}", self.token));
+        let expected = format!("v1_{}", STANDARD_NO_PAD.encode(digest));
+        // A `+` that was put in a URL unescaped arrives as a space.
+        let presented = signature.as_deref().unwrap_or_default().replace(' ', "+");
+        if presented.as_bytes().ct_ne(expected.as_bytes()).into() {
+            return Err(Code::Unauthenticated.because("invalid signature"));
+        }
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed();
+        if signature_expiration.is_some_and(|expiry| expiry < now) {
+            return Err(Code::Unauthenticated.because("signature is already expired"));
+        }
+        Ok(())
+    }
+
+    /// Looks up the account called `name`, or the default one if that is empty. This blocks.
+    pub(crate) fn caller(&self, name: &str) -> Result<Caller> {
+        let accounts = Accounts::load()?;
+        let name = if name.is_empty() { self.default_user.as_deref() } else { Some(name) };
+        let user = match name {
+            Some(name) => accounts.user(name),
+            None => accounts.user("user").or_else(|_| accounts.user("root")),
+        }?;
+        let workdir = self.default_workdir.as_deref().map(|path| resolve(&user.home, path));
+        Ok(Caller { accounts, user, workdir })
+    }
+
+    /// The environment of a new process. Later entries win.
+    pub(crate) fn environment(
+        &self,
+        user: &User,
+        requested: &BTreeMap<String, String>,
+    ) -> Result<Vec<(String, String)>> {
+        check_variables(requested)?;
+        let home = user.home.to_string_lossy();
+        let login = [
+            ("PATH", DEFAULT_PATH),
+            ("HOME", &home),
+            ("USER", &user.name),
+            ("LOGNAME", &user.name),
+        ];
+        let rest = self.variables.iter().chain(requested).map(|(name, value)| (&**name, &**value));
+        Ok(login.into_iter().chain(rest).map(|(name, value)| (name.into(), value.into())).collect())
+    }
+}
+
+fn check_variables(variables: &BTreeMap<String, String>) -> Result<()> {
+    for (name, value) in variables {
+        if name.is_empty() || name.contains(['=', '\0']) {
+            return Err(invalid(format!("{name:?} cannot be the name of a variable")));
+        }
+        if value.contains('\0') {
+            return Err(invalid(format!("the variable {name:?} holds a NUL byte")));
+        }
+    }
+    Ok(())
+}
+
+/// On whose behalf a call works.
+pub(crate) struct Caller {
+    pub(crate) accounts: Accounts,
+    pub(crate) user: User,
+    /// The sandbox's default directory, if it has one.
+    pub(crate) workdir: Option<PathBuf>,
+}
+
+impl Caller {
+    /// The absolute path that this caller means by `path`.
+    pub(crate) fn resolve(&self, path: &str) -> PathBuf {
+        match &self.workdir {
+            Some(workdir) if path.is_empty() => workdir.clone(),
+            _ => resolve(&self.user.home, path),
+        }
+    }
+}
+
+/// Joins `path` to `home`. A `..` is folded only when no link can make that wrong.
+fn resolve(home: &Path, path: &str) -> PathBuf {
+    let path = Path::new(path);
+    let mut resolved = home.to_owned();
+    for part in path.strip_prefix("~").unwrap_or(path).components() {
+        let foldable = || resolved.file_name().is_some() && !resolved.is_symlink();
+        match part {
+            Component::CurDir => {}
+            Component::ParentDir if foldable() => drop(resolved.pop()),
+            _ => resolved.push(part),
+        }
+    }
+    resolved
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn relative_paths_start_at_home() {
+        for (path, expected) in [
+            ("", "/nowhere/me"),
+            ("~", "/nowhere/me"),
+            ("~/a/", "/nowhere/me/a"),
+            ("./a//b", "/nowhere/me/a/b"),
+            ("~a", "/nowhere/me/~a"),
+            ("../you", "/nowhere/you"),
+            ("/a/./b", "/a/b"),
+            ("/proc/self/..", "/proc/self/.."),
+        ] {
+            assert_eq!(resolve(Path::new("/nowhere/me"), path).to_str(), Some(expected));
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The event loop: routes, and the life of a connection.
+//!
+//! A connection's task owns all that its requests hold, their places among a process's listeners
+//! included. So ending that task is all it takes to be rid of a peer that a restore left behind.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::http::header::{
+    ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
+    ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_MAX_AGE, ACCESS_CONTROL_REQUEST_HEADERS,
+};
+use axum::http::{HeaderValue, Method, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+
+use crate::agent::Agent;
+use crate::control::ConnectionId;
+use crate::error::{Code, Context, StartError};
+use crate::kernel::Kernel;
+use crate::{boot, control, files, process, rpc};
+
+/// How long a thread for file work outlives its last job.
+const IDLE_THREAD_LIFE: Duration = Duration::from_secs(2);
+
+/// How long a peer may go on sending after its last answer.
+const LINGER: Duration = Duration::from_secs(30);
+
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+
+/// Serves for ever on the calling thread, which for PID 1 must be the main one.
+pub(crate) fn run(
+    listener: std::net::TcpListener,
+    kernel: Option<Kernel>,
+) -> Result<Infallible, StartError> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .thread_keep_alive(IDLE_THREAD_LIFE)
+        .build()
+        .step("start the event loop")?;
+    runtime.block_on(async {
+        if kernel.is_some() {
+            tokio::spawn(boot::reap_orphans().step("watch for orphans")?);
+        }
+        let agent = Arc::new(Agent::new(kernel).step("start the launcher thread")?);
+        listener.set_nonblocking(true).step("configure the listener")?;
+        let listener = TcpListener::from_std(listener).step("register the listener")?;
+        Ok(accept(listener, agent).await)
+    })
+}
+
+fn routes(agent: Arc<Agent>) -> Router {
+    let unknown = async |uri: Uri| {
+        rpc::refusal(&Code::NotFound.because(format!("envd has no route {}", uri.path())))
+    };
+    Router::new()
+        .route(envd_proto::HEALTH, get(async || StatusCode::NO_CONTENT))
+        .merge(control::routes())
+        .merge(process::routes())
+        .merge(files::routes())
+        .fallback(unknown)
+        .with_state(agent)
+}
+
+async fn accept(listener: TcpListener, agent: Arc<Agent>) -> Infallible {
+    let routes = routes(agent.clone());
+    let mut id = ConnectionId::default();
+    loop {
+        // Failing means a peer that gave up, or a shortage of memory or descriptors. Both pass.
+        let Ok((mut stream, _)) = listener.accept().await else {
+            sleep(ACCEPT_RETRY).await;
+            continue;
+        };
+        id = id.next();
+        let (evicted, routes) = (agent.control.eviction(id), routes.clone());
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                // Closing now resets the connection, and frees what was queued for it.
+                () = evicted => drop(stream.set_zero_linger()),
+                () = converse(&mut stream, id, routes) => {}
+            }
+        });
+    }
+}
+
+async fn converse(stream: &mut TcpStream, id: ConnectionId, routes: Router) {
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(|mut request: Request<Incoming>| {
+        request.extensions_mut().insert(id);
+        let routes = routes.clone();
+        async move {
+            let mut response = match *request.method() {
+                Method::OPTIONS => preflight(&request),
+                _ => routes.call(request).await?,
+            };
+            // Any origin will do, since authority comes from a token and never from a cookie.
+            for name in [ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS] {
+                response.headers_mut().insert(name, HeaderValue::from_static("*"));
+            }
+            Ok::<_, Infallible>(response)
+        }
+    });
+    let _ = stream.set_nodelay(true);
+    if http1::Builder::new().serve_connection(TokioIo::new(&mut *stream), service).await.is_ok() {
+        // Closing on the unread rest of a refused upload would send a reset, and lose the refusal.
+        let _ = timeout(LINGER, tokio::io::copy(stream, &mut tokio::io::sink())).await;
+    }
+}
+
+fn preflight(request: &Request<Incoming>) -> Response {
+    let asked = request.headers().get(ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+    let headers = [
+        (ACCESS_CONTROL_ALLOW_HEADERS, asked.unwrap_or(HeaderValue::from_static("*"))),
+        (ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, HEAD, POST")),
+        (ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("7200")),
+    ];
+    (StatusCode::NO_CONTENT, headers).into_response()
+}
