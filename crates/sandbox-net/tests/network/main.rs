@@ -1,0 +1,10 @@
+//! The network's guarantees, tested against the real kernel.
+//!
+//! Each test builds a small world of namespaces with no way out of it. See [`world`].
+
+mod dns;
+mod guest;
+mod isolation;
+mod lifecycle;
+mod traffic;
+mod world;
