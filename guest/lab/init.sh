@@ -14,8 +14,7 @@ mapfile -d '' visible <"$1/visible"
 workdir=${settings[0]} modules=${settings[1]} end_mark=${settings[2]}
 job=/run/host$1
 
-# A stock Debian kernel mounts none of these by itself. One mount(8) for all, as each program
-# that starts costs a tenth of a second here.
+# Each program that starts costs a tenth of a second here, so one does as much as it can.
 mount -t tmpfs -o mode=0755 tmpfs /run
 cat >/run/fstab <<'FSTAB'
 proc     /proc          proc     defaults
@@ -39,6 +38,7 @@ printf '#!/bin/bash\nexec /sbin/modprobe --config /dev/null --dirname %q "$@"\n'
 chmod +x /run/bin/modprobe
 echo /run/bin/modprobe >/proc/sys/kernel/modprobe
 /run/bin/modprobe --all virtio_blk kvm_amd ublk_drv tun
+chmod 0666 /dev/fuse /dev/net/tun
 
 mount -o X-mount.mkdir,discard,noatime /dev/vda /run/scratch
 mkdir -m 1777 /run/scratch/{tmp,var-tmp}

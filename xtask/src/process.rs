@@ -5,7 +5,7 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
@@ -152,19 +152,22 @@ impl Signals {
         self.wait(Running::spawn(command)?)
     }
 
-    /// Runs `command`, and hands each line of its standard output to `line` as it comes.
+    /// Runs `command`, and hands each line of its output and errors to `line` as it comes.
     pub(crate) fn lines(
         &self,
         command: &mut Command,
         mut line: impl FnMut(&str),
     ) -> Result<ExitStatus> {
         self.check()?;
-        let mut child = Running::spawn(command.stdout(Stdio::piped()))?;
-        let stdout = BufReader::new(child.0.stdout.take().context("the child has no output")?);
+        let (reader, writer) = io::pipe()?;
+        let child = Running::spawn(command.stdout(writer.try_clone()?).stderr(writer))?;
+        // The command has kept this process's ends of the pipe.
+        command.stdout(Stdio::null()).stderr(Stdio::null());
+        let output = BufReader::new(reader);
         let (sender, lines) = mpsc::channel();
         // Never joined: a process that the child leaked may hold the pipe open for ever.
         thread::spawn(move || {
-            stdout.split(b'\n').map_while(Result::ok).try_for_each(|l| sender.send(l))
+            output.split(b'\n').map_while(Result::ok).try_for_each(|l| sender.send(l))
         });
 
         thread::scope(|scope| {

@@ -2,6 +2,7 @@
 //!
 //! Each step finds out by itself that it has nothing to do. Downloads overlap with compiling.
 
+use std::path::Path;
 use std::process::Command;
 use std::{fs, io, thread};
 
@@ -14,6 +15,8 @@ use crate::{packages, process};
 
 /// The unlisted command with which xtask runs [`prepare_assets`] as root.
 pub(crate) const PREPARE_ASSETS: &str = "prepare-assets";
+
+const SYSTEM_PYTHON: &str = "/usr/bin/python3";
 
 pub(crate) fn run(workspace: &Workspace) -> Result<()> {
     step("Set up", || {
@@ -68,10 +71,12 @@ fn make_venv(workspace: &Workspace) -> Result<()> {
     if workspace.python().exists() && fs::read(&stamp).is_ok_and(|installed| installed == wanted) {
         return Ok(());
     }
+    // The system's own, if it has one, is the one for which python3-venv was installed.
+    let python = if Path::new(SYSTEM_PYTHON).exists() { SYSTEM_PYTHON } else { "python3" };
     step("Make the Python venv", || {
         workspace
             .signals
-            .run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(&workspace.venv))?;
+            .run(Command::new(python).args(["-m", "venv", "--clear"]).arg(&workspace.venv))?;
         let mut pip = Command::new(workspace.python());
         pip.args([
             "-m",

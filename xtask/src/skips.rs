@@ -25,7 +25,7 @@ impl Skip {
 /// Follows the output of `cargo test -- --show-output`.
 ///
 /// Rust's harness has no way to skip a test once it runs. One that finds it cannot do its work prints
-/// a line that starts with `skipped` or `skipping`, and passes.
+/// `skipped: why`, or writes `SKIPPED what: why` past the harness's capture, and passes.
 #[derive(Default)]
 pub(crate) struct Libtest {
     pub(crate) skips: Vec<Skip>,
@@ -42,7 +42,11 @@ impl Libtest {
             self.in_successes = false;
         }
 
-        if !self.in_successes {
+        if let Some((_, notice)) = line.split_once("SKIPPED") {
+            let notice = notice.trim_start_matches([':', ' ']);
+            let (what, why) = notice.split_once(": ").unwrap_or(("a test", notice));
+            self.skips.push(Skip::new(what, why));
+        } else if !self.in_successes {
             if let Some((test, rest)) =
                 line.strip_prefix("test ").and_then(|l| l.split_once(" ... ignored"))
             {
@@ -52,10 +56,8 @@ impl Libtest {
             line.strip_prefix("---- ").and_then(|l| l.strip_suffix(" stdout ----"))
         {
             self.speaker = test.into();
-        } else if let Some(reason) =
-            ["skipped", "skipping"].iter().find_map(|word| line.strip_prefix(word))
-        {
-            self.skips.push(Skip::new(&self.speaker, reason.trim_start_matches([':', ',', ' '])));
+        } else if let Some(why) = line.strip_prefix("skipped: ") {
+            self.skips.push(Skip::new(&self.speaker, why));
         }
         !self.in_successes
     }
@@ -87,6 +89,13 @@ test result: ok. 1 passed; 0 failed; 1 ignored";
             shown,
             output.lines().filter(|line| line.starts_with("test ")).collect::<Vec<_>>()
         );
+    }
+
+    #[test]
+    fn a_notice_is_found_in_the_middle_of_the_harness_s_line() {
+        let mut libtest = Libtest::default();
+        libtest.read("test other ... SKIPPED the sample: it is not there");
+        assert_eq!(libtest.skips, [Skip::new("the sample", "it is not there")]);
     }
 
     #[test]

@@ -99,18 +99,17 @@ fn root(workspace: &Workspace, _: &[OsString]) -> Result<Outcome> {
 
 /// The harness gives the reason for an `#[ignore]` only when it is asked to run that test.
 fn ignored_tests(workspace: &Workspace) -> Result<Vec<Skip>> {
+    workspace.signals.run(cargo_test(workspace).args(["--tests", "--no-run"]))?;
     let mut names = Vec::new();
     let mut list = cargo_test(workspace);
-    list.args(["--quiet", "--tests", "--", "--list", "--ignored"]);
-    let status = workspace
-        .signals
-        .lines(&mut list, |line| names.extend(line.strip_suffix(": test").map(String::from)))?;
-    ensure!(status.success(), "the tests do not build");
+    list.args(["--tests", "--", "--list", "--ignored"]);
+    let collect = |line: &str| names.extend(line.strip_suffix(": test").map(String::from));
+    ensure!(workspace.signals.lines(&mut list, collect)?.success(), "cannot list the tests");
 
     let mut output = Libtest::default();
     if !names.is_empty() {
         let mut ask = cargo_test(workspace);
-        ask.args(["--tests", "--", "--exact"]).args(names).stderr(std::process::Stdio::null());
+        ask.args(["--tests", "--", "--exact"]).args(names);
         workspace.signals.lines(&mut ask, |line| _ = output.read(line))?;
     }
     Ok(output.skips)

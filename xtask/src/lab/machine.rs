@@ -1,7 +1,7 @@
 //! The lab's two processes, QEMU and virtiofsd. Neither outlives xtask, however that ends.
 
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
@@ -19,11 +19,13 @@ use crate::workspace::Workspace;
 
 const SCRATCH_SIZE: u64 = 256 << 30;
 
-/// Paths are relative to the job's folder. `-cpu max` emulates AMD's virtualization extensions, and
-/// there is one CPU because with two, nested guests now and then hang after a restore.
+/// Paths are relative to the job's folder. `-cpu max` emulates AMD's virtualization extensions; left
+/// out are five-level paging and the "fast" string copies, which the emulator does a byte at a time.
+/// There is one CPU because with two, nested guests now and then hang after a restore.
 const QEMU_OPTIONS: &str = "
     -nodefaults -no-user-config -no-reboot -display none
-    -machine q35,memory-backend=ram,sata=off,smbus=off,i8042=off -accel tcg -cpu max -smp 1
+    -machine q35,memory-backend=ram,sata=off,smbus=off,i8042=off -accel tcg
+    -cpu max,la57=off,erms=off,fsrm=off -smp 1
     -m 8G -object memory-backend-memfd,id=ram,size=8G,share=on
     -serial file:console.log
     -device virtio-serial-pci,max_ports=3
@@ -31,8 +33,9 @@ const QEMU_OPTIONS: &str = "
     -chardev file,id=err,path=/dev/stderr -device virtserialport,chardev=err,nr=2,name=stderr
     -chardev socket,id=fs,path=virtiofs.sock -device vhost-user-fs-pci,chardev=fs,tag=host";
 
+/// With `norandmaps`, the emulator translates a program once, not each time that it is started.
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 tsc=reliable no_timer_check mitigations=off \
-                              init_on_alloc=0 cryptomgr.notests rootfstype=virtiofs root=host rw";
+                              init_on_alloc=0 norandmaps cryptomgr.notests rootfstype=virtiofs root=host rw";
 
 /// A running lab; dropping it pulls the plug.
 pub(super) struct Machine {
@@ -140,21 +143,4 @@ fn scratch_disk(workspace: &Workspace) -> Result<File> {
 
 fn path_of(file: &File) -> String {
     format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())
-}
-
-/// A root for `modprobe --dirname`: a copy of the kernel's modules with depmod's indexes, made once.
-pub(super) fn indexed_modules(workspace: &Workspace, kernel: &Kernel) -> Result<PathBuf> {
-    let _lock = workspace.lock("lab")?;
-    let root = workspace.cache.join("lab");
-    let (modules, stamp) = (root.join("lib/modules"), root.join(kernel.release()));
-    if !stamp.exists() {
-        fs::create_dir_all(&modules)?;
-        workspace
-            .signals
-            .run(Command::new("cp").arg("--recursive").arg(kernel.modules()).arg(&modules))?;
-        let mut depmod = process::as_root("depmod".as_ref());
-        workspace.signals.run(depmod.arg("--basedir").arg(&root).arg(kernel.release()))?;
-        File::create(stamp)?;
-    }
-    Ok(root)
 }

@@ -6,6 +6,7 @@
 
 mod job;
 mod machine;
+mod modules;
 mod relay;
 
 use std::ffi::OsString;
@@ -34,7 +35,7 @@ pub(crate) fn run(workspace: &Workspace, command: &[OsString]) -> Result<ExitCod
     }
     let kernel =
         Kernel::debian(&workspace.assets).context("the lab needs `cargo xtask setup` once")?;
-    let job = Job::new(workspace, &machine::indexed_modules(workspace, &kernel)?, command)?;
+    let job = Job::new(workspace, &modules::root(workspace, &kernel)?, command)?;
     let start = Instant::now();
 
     thread::scope(|scope| {
