@@ -1,0 +1,161 @@
+//! QEMU's command line.
+//!
+//! The devices and their order are part of every stored snapshot: they must not change.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use vmm::{Context, EngineInfo, Error, GUEST_ARGUMENTS, Origin, Spec};
+
+use crate::qmp;
+
+/// A QEMU binary, and what depends on its version and accelerator.
+#[derive(Debug)]
+pub(crate) struct Program {
+    path: PathBuf,
+    kvm: bool,
+    /// From 8.2 on, state is loaded from a file by `file:` and no longer by `fd:`.
+    loads_by_name: bool,
+}
+
+impl Program {
+    pub(crate) fn new(path: PathBuf, info: &EngineInfo) -> Result<Self, Error> {
+        let release: Vec<u32> = info.version.split('.').map_while(|n| n.parse().ok()).collect();
+        if release < vec![7, 2] {
+            return Err(Error::Refused {
+                action: format!("use {}", path.display()),
+                message: format!("it is QEMU {}, and 7.2 or later is needed", info.version),
+            });
+        }
+        Ok(Self { path, kvm: info.kvm, loads_by_name: release >= vec![8, 2] })
+    }
+
+    /// The command for a VM that waits, stopped, for `cont`.
+    pub(crate) fn command(&self, spec: &Spec) -> Result<Command, Error> {
+        let mut command = Command::new(&self.path);
+        command.args(["-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
+        command.args(["-M", "microvm,acpi=on,suppress-vmdesc=on,memory-backend=ram"]);
+        // `xen-save-devices-state` writes neither section, so loading must not expect them.
+        command.args(["-global", "migration.send-configuration=off"]);
+        command.args(["-global", "migration.store-global-state=off"]);
+        command.args(match self.kvm {
+            true => ["-accel", "kvm", "-cpu", "host"],
+            // The cache of translated code is private to each VM, so it is kept small. Five
+            // levels of paging and "fast" string instructions are slower to emulate than the old ways.
+            false => ["-accel", "tcg,tb-size=64", "-cpu", "max,la57=off,erms=off,fsrm=off"],
+        });
+        command.args(["-smp", &spec.machine.cpus.to_string()]);
+        command.args(["-m", &spec.machine.memory_mib.to_string()]);
+        command.args(["-qmp", &format!("unix:{},server=on,wait=off", qmp::SOCKET)]);
+        command.args(["-chardev", "file,id=console,path=console.log,append=on"]);
+        command.args(["-serial", "chardev:console"]).stdin(Stdio::null());
+        add_devices(&mut command, spec)?;
+
+        let ram = format!("id=ram,size={}M,share=off", spec.machine.memory_mib);
+        match &spec.origin {
+            Origin::Boot { kernel, initramfs } => {
+                command.args(["-object", &format!("memory-backend-ram,{ram}")]);
+                command.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs);
+                command.args(["-append", &self.kernel_arguments()]);
+            }
+            Origin::Snapshot { memory, device_state } => {
+                command.arg("-object");
+                command.arg(with_path(&format!("memory-backend-file,{ram},mem-path="), memory));
+                command.stdin(File::open(device_state).cannot("open the device state")?);
+                let source = if self.loads_by_name { "file:/dev/stdin" } else { "fd:0" };
+                command.args(["-incoming", source]);
+            }
+        }
+        Ok(command)
+    }
+
+    fn kernel_arguments(&self) -> String {
+        let common = format!("{GUEST_ARGUMENTS} reboot=t");
+        match self.kvm {
+            true => common,
+            // An emulated guest cannot calibrate its clock, and has no speculation to mitigate.
+            false => format!("{common} tsc_early_khz={} mitigations=off", host_tsc_khz()),
+        }
+    }
+}
+
+fn add_devices(command: &mut Command, spec: &Spec) -> Result<(), Error> {
+    let kind = spec.disk.metadata().cannot(format!("find {}", spec.disk.display()))?.file_type();
+    let driver = if kind.is_block_device() { "host_device" } else { "file" };
+    // A guest's flush stops here: durability is what captures are for.
+    let options = "node-name=disk,discard=unmap,cache.no-flush=on,locking=off";
+    command.arg("-blockdev").arg(with_path(&format!("{driver},{options},filename="), &spec.disk));
+    command.args(["-netdev", &format!("tap,id=net,ifname={},script=no,downscript=no", spec.tap)]);
+    command.args(["-global", "virtio-mmio.force-legacy=off"]);
+    command.args(["-device", "virtio-blk-device,drive=disk,werror=report"]);
+    command.args(["-device", &format!("virtio-net-device,netdev=net,mac={}", spec.mac_text())]);
+    command.args(["-device", "virtio-balloon-device,free-page-reporting=on"]);
+    Ok(())
+}
+
+/// Appends `path` to a list of options, in which a comma is written twice.
+fn with_path(options: &str, path: &Path) -> OsString {
+    let parts: Vec<_> = path.as_os_str().as_bytes().split(|byte| *byte == b',').collect();
+    OsString::from_vec([options.as_bytes(), &parts.join(&b",,"[..])].concat())
+}
+
+/// The rate of the host's time-stamp counter, which the emulator passes on to its guests.
+#[expect(unsafe_code, reason = "no interface of Linux tells this rate")]
+fn host_tsc_khz() -> u128 {
+    // SAFETY: every x86-64 processor has RDTSC, and it touches no memory.
+    let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
+    // The thread may be preempted between the two clocks, so the tightest pair of readings counts.
+    let sample = || {
+        let readings = (0..16).map(|_| (ticks(), Instant::now(), ticks()));
+        readings.min_by_key(|(before, _, after)| after.wrapping_sub(*before)).expect("16 readings")
+    };
+    let (first, start, _) = sample();
+    std::thread::sleep(Duration::from_millis(10));
+    let (last, end, _) = sample();
+    u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()
+}
+
+/// Makes `madvise(MADV_HUGEPAGE)` do nothing, for this thread and the programs that it starts.
+///
+/// QEMU asks for huge pages without being told to. On a memory file each fault would then read
+/// megabytes, and in private memory each written page would make 511 others look changed.
+pub(crate) fn decline_huge_pages() -> Result<(), Error> {
+    use seccompiler::{SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition};
+    use seccompiler::{SeccompFilter, SeccompRule, TargetArch};
+
+    let install = || -> Result<(), seccompiler::Error> {
+        let advice = libc::MADV_HUGEPAGE.cast_unsigned().into();
+        let asks = SeccompCondition::new(2, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, advice)?;
+        let rules = [(libc::SYS_madvise, vec![SeccompRule::new(vec![asks])?])].into();
+        let pretend = SeccompAction::Errno(0);
+        let filter = SeccompFilter::new(rules, SeccompAction::Allow, pretend, TargetArch::x86_64)?;
+        seccompiler::apply_filter(&seccompiler::BpfProgram::try_from(filter)?)
+    };
+    install().map_err(io::Error::other).cannot("install a seccomp filter")?;
+    rustix::thread::disable_transparent_huge_pages(true).cannot("turn off huge pages")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_comma_in_a_path_does_not_start_an_option() {
+        assert_eq!(with_path("file,filename=", Path::new("/a,b/c")), "file,filename=/a,,b/c");
+    }
+
+    #[test]
+    fn versions_compare_as_numbers() {
+        let program =
+            |version| Program::new("qemu".into(), &EngineInfo::new("qemu", version, false));
+        assert!(program("6.2.0").unwrap_err().to_string().contains("7.2 or later"));
+        assert!(!program("7.2.22").unwrap().loads_by_name);
+        assert!(program("10.0.2").unwrap().loads_by_name);
+    }
+}

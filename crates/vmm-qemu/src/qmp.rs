@@ -1,0 +1,69 @@
+//! QEMU's control protocol: one JSON object a line, with events among the replies.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use vmm::{Context, Error, Process};
+
+/// The socket's name in the VM's folder.
+pub(crate) const SOCKET: &str = "qmp.sock";
+
+pub(crate) struct Qmp {
+    lines: Lines<BufReader<OwnedReadHalf>>,
+    writer: OwnedWriteHalf,
+    last_id: u64,
+    resumed: bool,
+}
+
+impl Qmp {
+    pub(crate) async fn connect(dir: &Path) -> Result<Self, Error> {
+        let dir = File::open(dir).cannot("open the VM's folder")?;
+        let (reader, writer) = Process::connect(dir, SOCKET).await?.into_split();
+        let mut qmp =
+            Self { lines: BufReader::new(reader).lines(), writer, last_id: 0, resumed: false };
+        qmp.call("qmp_capabilities", json!({})).await?;
+        Ok(qmp)
+    }
+
+    /// Runs a command. Each has an id, so the late reply to one that timed out is passed over.
+    pub(crate) async fn call(&mut self, command: &str, arguments: Value) -> Result<Value, Error> {
+        self.last_id += 1;
+        let request = json!({"execute": command, "arguments": arguments, "id": self.last_id});
+        self.writer.write_all(format!("{request}\n").as_bytes()).await.cannot("write to QEMU")?;
+        loop {
+            let mut message = self.next().await?;
+            if message["id"] != self.last_id {
+                continue;
+            }
+            return match message["error"]["desc"].as_str() {
+                None => Ok(message["return"].take()),
+                Some(text) => Err(Error::Refused {
+                    action: format!("run {command} in QEMU"),
+                    message: text.to_owned(),
+                }),
+            };
+        }
+    }
+
+    /// Waits until the vCPUs have started at least once since this connection was made.
+    pub(crate) async fn resumed(&mut self) -> Result<(), Error> {
+        while !self.resumed {
+            self.next().await?;
+        }
+        Ok(())
+    }
+
+    async fn next(&mut self) -> Result<Value, Error> {
+        let read = async {
+            let line = self.lines.next_line().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
+            io::Result::Ok(serde_json::from_str::<Value>(&line)?)
+        };
+        let message = read.await.cannot("read from QEMU")?;
+        self.resumed |= message["event"] == "RESUME";
+        Ok(message)
+    }
+}

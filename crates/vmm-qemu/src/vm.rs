@@ -1,0 +1,111 @@
+//! One running QEMU.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde_json::{Value, json};
+use vmm::{Capture, Context, Error, Process, Vm};
+
+use crate::memory::{Hashes, Mapping, sparse_file};
+use crate::qmp::Qmp;
+
+const LIMIT: Duration = Duration::from_secs(60);
+const STATE_FILE: &str = "device-state";
+
+pub(crate) struct QemuVm {
+    dir: PathBuf,
+    process: Process,
+    qmp: Qmp,
+    /// The pages in acknowledged captures. An adopted VM starts without them, which only makes its
+    /// next capture larger.
+    stored: Arc<Hashes>,
+    unacknowledged: Hashes,
+}
+
+impl QemuVm {
+    pub(crate) async fn connect(dir: &Path, process: Process) -> Result<Self, Error> {
+        let qmp = process.watch("connect to QEMU", LIMIT, Qmp::connect(dir)).await?;
+        let (stored, unacknowledged) = Default::default();
+        Ok(Self { dir: dir.to_owned(), process, qmp, stored, unacknowledged })
+    }
+
+    /// Starts a new VM's vCPUs. While a snapshot is loading, `cont` only says to start afterwards.
+    pub(crate) async fn run(&mut self) -> Result<(), Error> {
+        self.thaw().await?;
+        self.process.watch("load the VM", LIMIT, self.qmp.resumed()).await
+    }
+
+    async fn call(&mut self, command: &str, arguments: Value) -> Result<Value, Error> {
+        let action = format!("run {command} in QEMU");
+        self.process.watch(&action, LIMIT, self.qmp.call(command, arguments)).await
+    }
+
+    async fn device_state(&mut self) -> Result<Vec<u8>, Error> {
+        // Despite its name, this needs no Xen. It is the one command that saves all but memory.
+        self.call("xen-save-devices-state", json!({"filename": STATE_FILE, "live": false})).await?;
+        let path = self.dir.join(STATE_FILE);
+        let state = fs::read(&path).and_then(|state| fs::remove_file(&path).map(|()| state));
+        state.cannot("read the device state")
+    }
+
+    async fn mapping(&mut self) -> Result<Mapping, Error> {
+        /// The first address above the ROMs that overlay low memory.
+        const PROBE: u64 = 1 << 20;
+        let size =
+            self.call("qom-get", json!({"path": "/objects/ram", "property": "size"})).await?;
+        let question = json!({"command-line": format!("gpa2hva {PROBE:#x}")});
+        let answer = self.call("human-monitor-command", question).await?;
+        let address = answer.as_str().and_then(|text| text.trim().rsplit_once(" 0x"));
+        let start =
+            address.and_then(|(_, hex)| u64::from_str_radix(hex, 16).ok()?.checked_sub(PROBE));
+        let (start, size) = start.zip(size.as_u64()).ok_or_else(|| Error::Refused {
+            action: "find guest memory".into(),
+            message: format!("QEMU answered {answer} and {size}"),
+        })?;
+        let open = |name| File::open(self.process.proc_path(name)).cannot("open QEMU's memory");
+        Ok(Mapping { pagemap: open("pagemap")?, mem: open("mem")?, addresses: start..start + size })
+    }
+}
+
+#[async_trait]
+impl Vm for QemuVm {
+    fn process(&self) -> &Process {
+        &self.process
+    }
+
+    async fn freeze(&mut self) -> Result<(), Error> {
+        self.call("stop", json!({})).await.map(drop)
+    }
+
+    async fn thaw(&mut self) -> Result<(), Error> {
+        self.call("cont", json!({})).await.map(drop)
+    }
+
+    async fn capture(&mut self) -> Result<Capture, Error> {
+        // An unacknowledged capture may have been stored all the same, so what the stack holds for
+        // its pages is no longer known.
+        let stored = Arc::make_mut(&mut self.stored);
+        self.unacknowledged.drain().for_each(|(page, _)| _ = stored.remove(&page));
+
+        let device_state = self.device_state().await?;
+        let (mapping, stored) = (self.mapping().await?, Arc::clone(&self.stored));
+        let copy = move || {
+            let image = sparse_file()?;
+            mapping.copy_changes(&stored, &image).map(|changed| (image, changed))
+        };
+        let changes = tokio::task::spawn_blocking(copy).await;
+        let (memory, changed) =
+            changes.map_err(io::Error::other).flatten().cannot("copy the guest's changed pages")?;
+        self.unacknowledged = changed;
+        Ok(Capture { device_state, memory })
+    }
+
+    fn acknowledge(&mut self) -> Result<(), Error> {
+        Arc::make_mut(&mut self.stored).extend(std::mem::take(&mut self.unacknowledged));
+        Ok(())
+    }
+}

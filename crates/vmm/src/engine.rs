@@ -1,0 +1,175 @@
+//! What an engine is given, and what it promises.
+
+use std::fmt;
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Process};
+
+/// The kernel arguments that suit a guest under any engine.
+///
+/// Huge pages and zeroing on allocation both dirty memory that the workload never asked for, and
+/// each dirty page is paid for in the next snapshot. The TSC is declared reliable because its
+/// watchdog takes a frozen guest for a faulty clock.
+pub const GUEST_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 tsc=reliable \
+    transparent_hugepage=madvise init_on_alloc=0 i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd";
+
+/// Starts virtual machines.
+#[async_trait]
+pub trait Engine: Send + Sync {
+    /// Which engine this is.
+    fn info(&self) -> &EngineInfo;
+
+    /// Starts a VM and lets it run. If this fails, no process is left.
+    async fn start(&self, spec: Spec) -> Result<Box<dyn Vm>, Error>;
+
+    /// Takes control of a VM that an earlier process started in `dir`. It may be frozen.
+    async fn adopt(&self, dir: &Path, process: Process) -> Result<Box<dyn Vm>, Error>;
+}
+
+/// A started VM. Dropping it leaves the VM as it is; end it through its [`Process`].
+#[async_trait]
+pub trait Vm: Send + Sync {
+    /// The process that runs this VM.
+    fn process(&self) -> &Process;
+
+    /// Stops the vCPUs and devices.
+    async fn freeze(&mut self) -> Result<(), Error>;
+
+    /// Lets the VM run. Does nothing if it already does.
+    async fn thaw(&mut self) -> Result<(), Error>;
+
+    /// Takes the state of a frozen VM.
+    ///
+    /// The memory covers every change since the last capture that was
+    /// [acknowledged](Vm::acknowledge), or since the VM started. So a capture that fails, here or
+    /// while it is being stored, costs the next one nothing but size.
+    async fn capture(&mut self) -> Result<Capture, Error>;
+
+    /// Says that the last capture is stored, so the next may build on it.
+    fn acknowledge(&mut self) -> Result<(), Error>;
+}
+
+/// An engine's identity, as recorded in each snapshot that it makes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct EngineInfo {
+    /// `firecracker` or `qemu`.
+    pub name: String,
+    /// The program's exact version.
+    pub version: String,
+    /// Whether guests run on KVM rather than in an emulator.
+    pub kvm: bool,
+}
+
+impl EngineInfo {
+    /// Describes an engine.
+    pub fn new(name: &str, version: &str, kvm: bool) -> Self {
+        Self { name: name.to_owned(), version: version.to_owned(), kvm }
+    }
+
+    /// Whether this engine reads the device state that `other` wrote. Both engines may change
+    /// that format in any release but a patch release.
+    pub fn restores(&self, other: &Self) -> bool {
+        let same_series = self.version.split('.').take(2).eq(other.version.split('.').take(2));
+        self.name == other.name && self.kvm == other.kvm && same_series
+    }
+}
+
+impl fmt::Display for EngineInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mode = if self.kvm { "KVM" } else { "emulated" };
+        write!(f, "{} {} ({mode})", self.name, self.version)
+    }
+}
+
+/// The size of a VM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Machine {
+    /// The number of vCPUs.
+    pub cpus: u32,
+    /// Guest memory, in MiB.
+    pub memory_mib: u32,
+}
+
+impl Machine {
+    /// Guest memory, in bytes.
+    pub fn memory_bytes(self) -> u64 {
+        u64::from(self.memory_mib) << 20
+    }
+}
+
+/// All that an engine needs to start one VM. Paths are absolute.
+#[derive(Debug)]
+pub struct Spec {
+    /// A folder for this VM alone. Its console is written to `console.log` there.
+    pub dir: PathBuf,
+    /// The VM's size.
+    pub machine: Machine,
+    /// What the VM starts from.
+    pub origin: Origin,
+    /// The root disk: a block device or a file.
+    pub disk: PathBuf,
+    /// The network namespace to run in.
+    pub network: OwnedFd,
+    /// The name of the tap device in that namespace.
+    pub tap: String,
+    /// The guest's hardware address.
+    pub mac: [u8; 6],
+    /// The user and group id to run under, if the engine drops its privileges.
+    pub uid: u32,
+}
+
+impl Spec {
+    /// The guest's hardware address, as engines take it.
+    pub fn mac_text(&self) -> String {
+        self.mac.map(|byte| format!("{byte:02x}")).join(":")
+    }
+}
+
+/// What a VM starts from.
+#[derive(Clone, Debug)]
+pub enum Origin {
+    /// A cold boot.
+    Boot {
+        /// An uncompressed ELF kernel.
+        kernel: PathBuf,
+        /// Its initramfs.
+        initramfs: PathBuf,
+    },
+    /// A snapshot that a compatible engine captured.
+    Snapshot {
+        /// All of guest memory. It is mapped privately, so many VMs can share it.
+        memory: PathBuf,
+        /// A file that holds [`Capture::device_state`].
+        device_state: PathBuf,
+    },
+}
+
+/// The state of a frozen VM, apart from its disk.
+#[derive(Debug)]
+pub struct Capture {
+    /// The state of the vCPUs and devices, in the engine's own format.
+    pub device_state: Vec<u8>,
+    /// A sparse image of guest memory, in which a hole means unchanged. It is valid until the next
+    /// capture.
+    pub memory: File,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn snapshots_restore_across_patch_releases_only() {
+        let ours = EngineInfo::new("firecracker", "1.16.1", true);
+        assert!(ours.restores(&EngineInfo::new("firecracker", "1.16.0", true)));
+        assert!(!ours.restores(&EngineInfo::new("firecracker", "1.15.1", true)));
+        assert!(!ours.restores(&EngineInfo::new("firecracker", "1.16.1", false)));
+        assert!(!ours.restores(&EngineInfo::new("qemu", "1.16.1", true)));
+    }
+}

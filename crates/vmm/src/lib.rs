@@ -1,0 +1,25 @@
+//! The interface that AgentENV's virtual machine engines share, and a probe for working KVM.
+//!
+//! An [`Engine`] starts a [`Vm`] from a kernel or from a snapshot. The VM is a [`Process`] of its
+//! own that outlives its parent, and can be found again from its folder alone.
+//!
+//! ```no_run
+//! # async fn example(vm: &mut dyn vmm::Vm) -> Result<(), vmm::Error> {
+//! vm.freeze().await?;
+//! let capture = vm.capture().await;
+//! vm.thaw().await?;
+//! println!("{} bytes of device state", capture?.device_state.len());
+//! vm.acknowledge()?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod engine;
+mod error;
+mod probe;
+mod process;
+
+pub use engine::{Capture, Engine, EngineInfo, GUEST_ARGUMENTS, Machine, Origin, Spec, Vm};
+pub use error::{Context, Error};
+pub use probe::{KvmError, probe_kvm};
+pub use process::{Process, version_of};

@@ -1,0 +1,118 @@
+//! Whether this host's KVM can really run a guest.
+//!
+//! That `/dev/kvm` opens proves nothing. Some cloud hosts offer one that interprets a stock kernel
+//! instruction by instruction, and gives up on it after a minute. So the probe runs a loop in
+//! 64-bit ring 0, as a kernel would, and times it.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use kvm_bindings::{kvm_regs, kvm_segment, kvm_userspace_memory_region};
+use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};
+
+/// The loop has two instructions. Hardware runs them all in well under a millisecond, and KVM
+/// nested in an emulator in a few.
+const ITERATIONS: u64 = 200_000;
+const LIMIT: Duration = Duration::from_millis(25);
+/// A busy host may delay one run, but an interpreter is slow every time.
+const ATTEMPTS: usize = 3;
+
+/// `again: dec rcx; jnz again; hlt`
+const CODE: [u8; 6] = [0x48, 0xff, 0xc9, 0x75, 0xfb, 0xf4];
+
+/// Why KVM is of no use here.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum KvmError {
+    /// The device is absent or forbidden.
+    #[error("/dev/kvm cannot be opened")]
+    Open(#[source] io::Error),
+    /// A call to KVM failed.
+    #[error("/dev/kvm opens, but fails to run a guest")]
+    Run(#[source] io::Error),
+    /// KVM interprets the guest's instructions.
+    #[error(
+        "/dev/kvm emulates guest kernels: a loop that hardware runs in under {LIMIT:?} took {0:.0?}"
+    )]
+    Slow(Duration),
+}
+
+impl From<kvm_ioctls::Error> for KvmError {
+    fn from(error: kvm_ioctls::Error) -> Self {
+        Self::Run(error.into())
+    }
+}
+
+/// The guest's code, then three levels of page table that map it at address zero.
+#[repr(C, align(4096))]
+struct Memory([[u8; 4096]; 4]);
+
+impl Memory {
+    fn new() -> Box<Self> {
+        const PRESENT_WRITABLE: u64 = 0b11;
+        const HUGE: u64 = 1 << 7;
+        let mut memory = Box::new(Self([[0; 4096]; 4]));
+        memory.0[0][..CODE.len()].copy_from_slice(&CODE);
+        for (table, entry) in memory.0[1..].iter_mut().zip([0x2000, 0x3000, HUGE]) {
+            table[..8].copy_from_slice(&(entry | PRESENT_WRITABLE).to_le_bytes());
+        }
+        memory
+    }
+}
+
+/// Checks that KVM runs kernel code at the speed of hardware. It takes a few milliseconds, or
+/// about a second where it fails.
+#[expect(unsafe_code, reason = "KVM takes guest memory as a raw address")]
+pub fn probe_kvm() -> Result<(), KvmError> {
+    let mut memory = Memory::new();
+    let kvm = Kvm::new().map_err(|error| KvmError::Open(error.into()))?;
+    let vm = kvm.create_vm()?;
+    let region = kvm_userspace_memory_region {
+        memory_size: size_of::<Memory>() as u64,
+        userspace_addr: (&raw mut *memory) as u64,
+        ..Default::default()
+    };
+    // SAFETY: the region is exactly `memory`, which is not used again here and, being declared
+    // first, is dropped after the VM.
+    unsafe { vm.set_user_memory_region(region) }?;
+    let mut vcpu = vm.create_vcpu(0)?;
+    vcpu.set_cpuid2(&kvm.get_supported_cpuid(kvm_bindings::KVM_MAX_CPUID_ENTRIES)?)?;
+    enter_long_mode(&vcpu)?;
+
+    let mut best = Duration::MAX;
+    for _ in 0..ATTEMPTS {
+        best = best.min(time_loop(&mut vcpu)?);
+        if best < LIMIT {
+            return Ok(());
+        }
+    }
+    Err(KvmError::Slow(best))
+}
+
+fn enter_long_mode(vcpu: &VcpuFd) -> Result<(), KvmError> {
+    const CR0_PROTECTED_PAGING: u64 = 0x8000_0031;
+    const CR4_PAE: u64 = 1 << 5;
+    const EFER_LONG_MODE: u64 = 0x500;
+    let flat = kvm_segment { limit: u32::MAX, present: 1, s: 1, g: 1, ..Default::default() };
+    let mut sregs = vcpu.get_sregs()?;
+    sregs.cs = kvm_segment { selector: 8, type_: 0b1011, l: 1, ..flat };
+    sregs.ss = kvm_segment { selector: 16, type_: 0b0011, db: 1, ..flat };
+    (sregs.cr0, sregs.cr3, sregs.cr4) = (CR0_PROTECTED_PAGING, 0x1000, CR4_PAE);
+    sregs.efer = EFER_LONG_MODE;
+    Ok(vcpu.set_sregs(&sregs)?)
+}
+
+fn time_loop(vcpu: &mut VcpuFd) -> Result<Duration, KvmError> {
+    vcpu.set_regs(&kvm_regs { rcx: ITERATIONS, rflags: 2, ..Default::default() })?;
+    let start = Instant::now();
+    loop {
+        match vcpu.run() {
+            Ok(VcpuExit::Hlt) => return Ok(start.elapsed()),
+            Ok(exit) => {
+                return Err(KvmError::Run(io::Error::other(format!("it left with {exit:?}"))));
+            }
+            Err(error) if io::Error::from(error).kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+}

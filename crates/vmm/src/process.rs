@@ -1,0 +1,260 @@
+//! A VMM's process: started in a sandbox's namespace, and found again from its folder.
+//!
+//! It is held by a pidfd and recorded with its start time, so a reused pid is never taken for it.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use rustix::thread::LinkNameSpaceType;
+use serde::{Deserialize, Serialize};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::net::UnixStream;
+use tokio::time::{sleep, timeout};
+
+use crate::{Context, Error};
+
+const IDENTITY_FILE: &str = "process.json";
+const CONSOLE_FILE: &str = "console.log";
+
+/// A handle on a VMM's process. Dropping it does not end the process.
+#[derive(Clone, Debug)]
+pub struct Process {
+    pid: i32,
+    pidfd: Arc<AsyncFd<OwnedFd>>,
+    dir: PathBuf,
+}
+
+impl Process {
+    /// Starts the command that `prepare` returns, in the namespace `network` and the folder `dir`.
+    ///
+    /// `prepare` runs on a thread of its own that ends with the call. Whatever it does to that
+    /// thread (a mount namespace, a seccomp filter) the VMM inherits, and nothing else sees.
+    pub async fn spawn(
+        dir: &Path,
+        network: OwnedFd,
+        prepare: impl FnOnce() -> Result<Command, Error> + Send + 'static,
+    ) -> Result<Self, Error> {
+        let console = File::create(dir.join(CONSOLE_FILE)).cannot("create the console log")?;
+        let (sender, receiver) = tokio::sync::oneshot::channel();
+        let folder = dir.to_owned();
+        let launch = move || {
+            let kind = Some(LinkNameSpaceType::Network);
+            rustix::thread::move_into_link_name_space(network.as_fd(), kind)
+                .cannot("enter the sandbox's network namespace")?;
+            let mut command = prepare()?;
+            // Its own process group keeps the VMM from the Ctrl-C that ends the server.
+            command.current_dir(&folder).env_clear().process_group(0);
+            command.stdout(console.try_clone().cannot("share the console log")?).stderr(console);
+            let program = command.get_program().display().to_string();
+            let mut child = command.spawn().cannot(format!("start {program}"))?;
+            let pid = child.id().cast_signed();
+            Identity::record(pid, &folder).cannot("record the VMM's pid").inspect_err(|_| {
+                // Nobody could ever find it again.
+                let _ = child.kill().and_then(|()| child.wait());
+            })?;
+            Ok(pid)
+        };
+        std::thread::Builder::new()
+            .name("vmm-launch".into())
+            .spawn(move || sender.send(launch()))
+            .cannot("start a thread")?;
+        let pid = receiver.await.map_err(io::Error::other).cannot("launch the VMM")??;
+        Self::open(pid, dir).cannot("watch the VMM")
+    }
+
+    /// Finds the process that was started in `dir`, if it still runs.
+    pub fn find(dir: &Path) -> Result<Option<Self>, Error> {
+        let found = || {
+            // A record that cannot be parsed was cut short by a power loss, as was the process.
+            let Ok(recorded) =
+                serde_json::from_slice::<Identity>(&fs::read(dir.join(IDENTITY_FILE))?)
+            else {
+                return Ok(None);
+            };
+            let process = Self::open(recorded.pid, dir)?;
+            let same = Identity::of(recorded.pid)? == recorded;
+            io::Result::Ok((same && !process.has_exited()).then_some(process))
+        };
+        match found() {
+            Err(error) if is_gone(&error) => Ok(None),
+            other => other.cannot(format!("look for a VMM in {}", dir.display())),
+        }
+    }
+
+    #[expect(unsafe_code, reason = "tokio has no safe way to wait on a pidfd")]
+    fn open(pid: i32, dir: &Path) -> io::Result<Self> {
+        let raw = Pid::from_raw(pid).ok_or(io::ErrorKind::NotFound)?;
+        let pidfd = rustix::process::pidfd_open(raw, PidfdFlags::empty())?;
+        // SAFETY: an `OwnedFd` stays open and the same for as long as its holder has it.
+        let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?;
+        Ok(Self { pid, pidfd: pidfd.into(), dir: dir.to_owned() })
+    }
+
+    /// The path of `entry` in the process's folder under `/proc`.
+    pub fn proc_path(&self, entry: &str) -> PathBuf {
+        format!("/proc/{}/{entry}", self.pid).into()
+    }
+
+    fn has_exited(&self) -> bool {
+        use rustix::event::{PollFd, PollFlags, Timespec, poll};
+        poll(&mut [PollFd::new(&*self.pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+
+    /// Waits until the process has ended.
+    pub async fn exited(&self) {
+        // This fails only when the runtime is shutting down, which says nothing about the process.
+        if self.pidfd.readable().await.is_err() {
+            std::future::pending::<()>().await;
+        }
+        // Reaps it. That fails for an adopted process, which init reaps.
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+        let _ = rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options);
+    }
+
+    /// Kills the process and waits until it is gone.
+    pub async fn kill(&self) -> Result<(), Error> {
+        const LIMIT: Duration = Duration::from_secs(60);
+        match rustix::process::pidfd_send_signal(&*self.pidfd, Signal::KILL) {
+            Ok(()) | Err(rustix::io::Errno::SRCH) => {}
+            Err(error) => return Err(error).cannot("kill the VMM"),
+        }
+        timeout(LIMIT, self.exited())
+            .await
+            .map_err(|_| Error::Timeout { action: "kill the VMM".into(), limit: LIMIT })
+    }
+
+    /// Runs `work`, which depends on this process, until it ends, the process ends or `limit`
+    /// passes. If the process ended, the error says so and quotes its last output.
+    pub async fn watch<T, E: From<Error>>(
+        &self,
+        action: &str,
+        limit: Duration,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
+        /// A dying process breaks its sockets a moment before it is seen to have ended.
+        const DYING: Duration = Duration::from_millis(100);
+        let action = action.to_owned();
+        tokio::select! {
+            outcome = timeout(limit, work) => match outcome {
+                Ok(Ok(value)) => return Ok(value),
+                Ok(Err(error)) if timeout(DYING, self.exited()).await.is_err() => return Err(error),
+                Ok(Err(_)) => {}
+                Err(_) => return Err(Error::Timeout { action, limit }.into()),
+            },
+            () = self.exited() => {}
+        }
+        Err(Error::Exited { action, output: self.last_output() }.into())
+    }
+
+    /// Connects to the socket `name` in `dir`, waiting for the process to make it. Run this under
+    /// [`Process::watch`].
+    pub async fn connect(dir: impl AsFd, name: &str) -> Result<UnixStream, Error> {
+        // Going through the descriptor keeps the address within a socket path's 107 bytes.
+        let path = format!("/proc/self/fd/{}/{name}", dir.as_fd().as_raw_fd());
+        loop {
+            match UnixStream::connect(&path).await {
+                Err(error)
+                    if is_gone(&error) || error.kind() == io::ErrorKind::ConnectionRefused =>
+                {
+                    sleep(Duration::from_millis(1)).await;
+                }
+                other => return other.cannot("connect to the VMM"),
+            }
+        }
+    }
+
+    /// The end of what the guest's console and the VMM itself have printed.
+    pub fn last_output(&self) -> String {
+        const LENGTH: u64 = 2048;
+        let tail = || {
+            let mut file = File::open(self.dir.join(CONSOLE_FILE))?;
+            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(LENGTH)))?;
+            let mut bytes = Vec::new();
+            file.take(LENGTH).read_to_end(&mut bytes)?;
+            io::Result::Ok(bytes)
+        };
+        // The guest writes here, so nothing that could steer a terminal is kept.
+        let mut text = String::from_utf8_lossy(&tail().unwrap_or_default()).trim().to_owned();
+        text.retain(|c| c == '\n' || !c.is_control());
+        text
+    }
+}
+
+fn is_gone(error: &io::Error) -> bool {
+    use rustix::io::Errno;
+    // `pidfd_open` answers EINVAL when the pid now belongs to some process's thread.
+    error.kind() == io::ErrorKind::NotFound
+        || matches!(Errno::from_io_error(error), Some(Errno::SRCH | Errno::INVAL))
+}
+
+/// What tells a process from every other that has had its pid.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Identity {
+    pid: i32,
+    boot_id: String,
+    start_ticks: String,
+}
+
+impl Identity {
+    fn of(pid: i32) -> io::Result<Self> {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+        // The start time is the twentieth field after the name, which may hold anything.
+        let ticks = stat.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(19));
+        Ok(Self {
+            pid,
+            boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned(),
+            start_ticks: ticks.ok_or(io::ErrorKind::InvalidData)?.to_owned(),
+        })
+    }
+
+    fn record(pid: i32, dir: &Path) -> io::Result<()> {
+        fs::write(dir.join(IDENTITY_FILE), serde_json::to_vec(&Self::of(pid)?)?)
+    }
+}
+
+/// The version number that `program --version` prints, such as `1.16.1`.
+pub fn version_of(program: &Path) -> Result<String, Error> {
+    let action = format!("run {}", program.display());
+    let output = Command::new(program).arg("--version").output().cannot(&action)?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    text.split_whitespace()
+        .map(|word| word.trim_start_matches('v'))
+        .find(|word| word.starts_with(|c: char| c.is_ascii_digit()) && word.contains('.'))
+        .map(str::to_owned)
+        .ok_or(Error::Refused { action, message: "it printed no version".into() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_process_is_found_from_its_folder_only_while_it_lives() {
+        let dir = tempfile::tempdir().unwrap();
+        assert!(Process::find(dir.path()).unwrap().is_none());
+
+        let mut child = Command::new("sleep").arg("600").spawn().unwrap();
+        Identity::record(child.id().cast_signed(), dir.path()).unwrap();
+        Process::find(dir.path()).unwrap().expect("it runs").kill().await.unwrap();
+
+        assert!(Process::find(dir.path()).unwrap().is_none());
+        assert!(child.wait().is_err(), "kill has reaped it");
+    }
+
+    #[tokio::test]
+    async fn a_reused_pid_is_not_taken_for_the_vmm() {
+        let dir = tempfile::tempdir().unwrap();
+        let ours = Identity::of(std::process::id().cast_signed()).unwrap();
+        let earlier = Identity { start_ticks: "1".into(), ..ours };
+        fs::write(dir.path().join(IDENTITY_FILE), serde_json::to_vec(&earlier).unwrap()).unwrap();
+        assert!(Process::find(dir.path()).unwrap().is_none());
+    }
+}
