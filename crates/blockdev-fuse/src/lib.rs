@@ -1,0 +1,130 @@
+//! Export disks and guest memory as FUSE files.
+//!
+//! One [`Mount`] holds any number of files, of two kinds, so that each byte is cached only once:
+//!
+//! - A **disk** bypasses the page cache. Its data is cached in the layers beneath, which many disks
+//!   share.
+//! - A **memory** file is read-only and stays in the page cache, which all the VMs that map it
+//!   share.
+//!
+//! ```no_run
+//! # fn example(snapshot: std::sync::Arc<dyn blockdev::Device>) -> std::io::Result<()> {
+//! let mount = blockdev_fuse::Mount::new("/run/exports".as_ref())?;
+//! let memory = mount.export_memory("snapshot-1", snapshot)?;
+//! println!("map {} privately", memory.path().display());
+//! # Ok(())
+//! # }
+//! ```
+
+mod filesystem;
+mod table;
+
+use std::fs::{self, OpenOptions};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use blockdev::{Device, Export, Exporter, Kind};
+use fuser::{BackgroundSession, Config, INodeNo, MountOption, Notifier, SessionACL};
+use rustix::io::Errno;
+use rustix::mount::{UnmountFlags, unmount};
+
+use crate::filesystem::Files;
+use crate::table::{Role, Table};
+
+/// A mounted folder of exports, which only root can enter. Dropping it unmounts it.
+pub struct Mount {
+    dir: PathBuf,
+    table: Arc<Table>,
+    session: BackgroundSession,
+}
+
+impl Mount {
+    /// Mounts on `dir`, in place of any mount that a dead process left there.
+    pub fn new(dir: &Path) -> io::Result<Self> {
+        detach(dir)?;
+        fs::create_dir_all(dir)?;
+        let mut config = Config::default();
+        config.mount_options = vec![
+            MountOption::FSName("aenv".into()),
+            MountOption::DefaultPermissions,
+            MountOption::NoAtime,
+        ];
+        // A jailed VMM has a uid of its own, and is given its files by bind mounts.
+        config.acl = SessionACL::All;
+        // These threads wait for the host's disk, so there are more of them than CPUs.
+        config.n_threads = Some((2 * std::thread::available_parallelism()?.get()).clamp(4, 64));
+        let table = Arc::<Table>::default();
+        let session = fuser::spawn_mount(Files::new(Arc::clone(&table)), dir, &config)?;
+        Ok(Self { dir: dir.to_owned(), table, session })
+    }
+
+    /// Exports `device` as a memory file. It is only ever read.
+    pub fn export_memory(
+        &self,
+        name: &str,
+        device: Arc<dyn Device>,
+    ) -> io::Result<Box<dyn Export>> {
+        self.add(name, Role::Memory, device)
+    }
+
+    fn add(&self, name: &str, role: Role, device: Arc<dyn Device>) -> io::Result<Box<dyn Export>> {
+        self.table.insert(name, role, device)?;
+        Ok(Box::new(File {
+            name: name.to_owned(),
+            path: self.dir.join(name),
+            table: Arc::clone(&self.table),
+            notifier: self.session.notifier(),
+        }))
+    }
+}
+
+impl Exporter for Mount {
+    fn kind(&self) -> Kind {
+        Kind::Fuse
+    }
+
+    fn export(&self, name: &str, device: Arc<dyn Device>) -> io::Result<Box<dyn Export>> {
+        self.add(name, Role::Disk, device)
+    }
+}
+
+/// Checks that this process may use FUSE.
+pub fn check() -> io::Result<()> {
+    OpenOptions::new().read(true).write(true).open("/dev/fuse").map(drop)
+}
+
+/// Removes the mount on `dir`, if there is one, whether or not its process lives.
+pub fn detach(dir: &Path) -> io::Result<()> {
+    match unmount(dir, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
+        Ok(()) | Err(Errno::INVAL | Errno::NOENT) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+struct File {
+    name: String,
+    path: PathBuf,
+    table: Arc<Table>,
+    notifier: Notifier,
+}
+
+impl Export for File {
+    fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The host caches no writes: each has reached the device, or failed in its writer's face.
+    fn flush(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn close(&self) -> io::Result<()> {
+        self.table.remove(&self.name);
+        // With its name the kernel drops the inode, and with that the cached pages.
+        match self.notifier.inval_entry(INodeNo::ROOT, self.name.as_ref()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            other => other,
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! The life of one ublk device.
+//!
+//! libublk ties a device's handle to the thread that made it. So each device has a thread that adds
+//! it, waits while its queue serves it, and deletes it.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::{self, JoinHandle};
+
+use blockdev::{Device, Export, Exporter, Kind};
+use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
+use libublk::io::UblkDev;
+use libublk::{UblkError, UblkFlags, sys};
+
+use crate::queue;
+
+/// One thread serves the requests in turn, so a deeper queue would only hold more buffers.
+const DEPTH: u16 = 8;
+const BUFFER_BYTES: u32 = 256 << 10;
+/// A VMM writes through the host's cache, which a capture must flush while the guest is frozen.
+const MAX_DIRTY_BYTES: u64 = 16 << 20;
+
+pub(crate) struct Ublk;
+
+impl Ublk {
+    pub(crate) fn new() -> io::Result<Self> {
+        // On a thread of its own, because libublk leaves a ring open on each thread that calls it.
+        let features = thread::spawn(UblkCtrl::get_features).join().ok().flatten();
+        features.map(|_| Self).ok_or_else(|| {
+            io::Error::other("the ublk driver does not answer; it needs Linux 6.5 and io_uring")
+        })
+    }
+}
+
+impl Exporter for Ublk {
+    fn kind(&self) -> Kind {
+        Kind::Ublk
+    }
+
+    fn export(&self, _name: &str, device: Arc<dyn Device>) -> io::Result<Box<dyn Export>> {
+        let lost_write = Arc::new(AtomicBool::new(false));
+        let served = queue::Served { device, lost_write: Arc::clone(&lost_write) };
+        let (started, path) = mpsc::channel();
+        let (stop, stopped) = mpsc::channel();
+        let thread = thread::Builder::new()
+            .name("ublk".into())
+            .spawn(move || run(served, started, stopped).map_err(io::Error::other))?;
+        let Ok(path) = path.recv() else {
+            return Err(join(thread)
+                .err()
+                .unwrap_or_else(|| io::Error::other("ublk did not start")));
+        };
+        if let Err(error) = cap_dirty_cache(&path) {
+            tracing::warn!(%error, "cannot cap a ublk device's write cache; captures may be slow");
+        }
+        Ok(Box::new(UblkExport { path, lost_write, running: Mutex::new(Some((stop, thread))) }))
+    }
+}
+
+/// Adds a device, tells `started` its path, and deletes it when the sender of `stop` is dropped.
+fn run(
+    served: queue::Served,
+    started: mpsc::Sender<PathBuf>,
+    stop: mpsc::Receiver<()>,
+) -> Result<(), UblkError> {
+    let control = UblkCtrlBuilder::default()
+        .name("aenv")
+        .nr_queues(1_u16)
+        .depth(DEPTH)
+        .io_buf_bytes(BUFFER_BYTES)
+        .dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV)
+        .build()?;
+    let size = served.device.size();
+    let stop = Mutex::new(stop);
+    control.run_target(
+        |device| {
+            describe(device, size);
+            Ok(())
+        },
+        move |queue, device| served.serve(queue, device),
+        move |control| {
+            if started.send(control.get_bdev_path().into()).is_ok() {
+                let _ = stop.lock().expect("not poisoned").recv();
+            }
+            if let Err(error) = control.kill_dev() {
+                tracing::error!(%error, "cannot stop a ublk device");
+            }
+        },
+    )?;
+    control.del_dev().map(drop)
+}
+
+fn describe(device: &mut UblkDev, size: u64) {
+    device.set_default_params(size);
+    let parameters = &mut device.tgt.params;
+    // A write is as safe as it will get once it is answered, so there is no cache to flush.
+    parameters.basic.attrs = 0;
+    parameters.types |= sys::UBLK_PARAM_TYPE_DISCARD;
+    parameters.discard = sys::ublk_param_discard {
+        discard_granularity: 4096,
+        max_discard_sectors: 1 << 22,
+        max_write_zeroes_sectors: 1 << 22,
+        max_discard_segments: 1,
+        ..Default::default()
+    };
+}
+
+fn cap_dirty_cache(path: &Path) -> io::Result<()> {
+    let number = path.metadata()?.rdev();
+    let bdi = format!("/sys/class/bdi/{}:{}", rustix::fs::major(number), rustix::fs::minor(number));
+    fs::write(format!("{bdi}/max_bytes"), MAX_DIRTY_BYTES.to_string())?;
+    fs::write(format!("{bdi}/strict_limit"), "1")
+}
+
+type Running = JoinHandle<io::Result<()>>;
+
+fn join(thread: Running) -> io::Result<()> {
+    thread.join().map_err(|_| io::Error::other("a ublk thread panicked"))?
+}
+
+struct UblkExport {
+    path: PathBuf,
+    lost_write: Arc<AtomicBool>,
+    running: Mutex<Option<(mpsc::Sender<()>, Running)>>,
+}
+
+impl Export for UblkExport {
+    fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        File::open(&self.path)?.sync_all()?;
+        // The kernel reports a failed write-back only once, and the VMM may have been the one told.
+        match self.lost_write.load(Ordering::Acquire) {
+            true => Err(io::Error::other("a write that the guest believes done has failed")),
+            false => Ok(()),
+        }
+    }
+
+    fn close(&self) -> io::Result<()> {
+        let running = self.running.lock().expect("not poisoned").take();
+        running.map_or(Ok(()), |(stop, thread)| {
+            drop(stop);
+            join(thread)
+        })
+    }
+}

@@ -1,0 +1,46 @@
+//! Export disks as ublk block devices.
+//!
+//! The exporter itself is behind the cargo feature `ublk`, since building it needs libclang.
+//!
+//! ```
+//! match blockdev_ublk::exporter() {
+//!     Ok(exporter) => println!("disks are exported through {}", exporter.kind()),
+//!     Err(reason) => println!("no ublk here: {reason}"),
+//! }
+//! ```
+
+#[cfg(feature = "ublk")]
+mod export;
+#[cfg(feature = "ublk")]
+mod queue;
+
+use std::{fs, io};
+
+use blockdev::Exporter;
+
+/// The ublk exporter, or why this host or this build has none.
+pub fn exporter() -> io::Result<Box<dyn Exporter>> {
+    const CONTROL: &str = "/dev/ublk-control";
+    fs::OpenOptions::new().read(true).write(true).open(CONTROL).map_err(|error| {
+        io::Error::new(error.kind(), format!("{CONTROL} cannot be opened: {error}"))
+    })?;
+    cfg_select! {
+        feature = "ublk" => { Ok(Box::new(export::Ublk::new()?)) }
+        _ => { Err(io::Error::other("this build lacks the cargo feature `ublk`")) }
+    }
+}
+
+/// The driver's limit on the number of devices. Newer kernels do not apply it to root.
+pub fn device_limit() -> Option<u32> {
+    fs::read_to_string(LIMIT).ok()?.trim().parse().ok()
+}
+
+/// Raises the driver's limit on the number of devices to at least `limit`, until the next boot.
+pub fn raise_device_limit(limit: u32) -> io::Result<()> {
+    match device_limit() {
+        Some(current) if current >= limit => Ok(()),
+        _ => fs::write(LIMIT, limit.to_string()),
+    }
+}
+
+const LIMIT: &str = "/sys/module/ublk_drv/parameters/ublks_max";

@@ -1,0 +1,79 @@
+//! The interface between a disk and the ways of exporting it to a VM.
+//!
+//! An [`Exporter`] makes a [`Device`] appear at a path that a VMM can open.
+//!
+//! ```
+//! use std::{io, sync::Arc};
+//!
+//! fn attach(exporter: &dyn blockdev::Exporter, disk: Arc<dyn blockdev::Device>) -> io::Result<()> {
+//!     let export = exporter.export("root", disk)?;
+//!     println!("start the VM on {}", export.path().display());
+//!     export.flush()?;
+//!     export.close()
+//! }
+//! ```
+
+use std::path::Path;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use serde::{Deserialize, Serialize};
+
+/// A fixed number of bytes that many threads read and write at once.
+///
+/// An error's `raw_os_error` is what the VMM gets; without one it gets `EIO`.
+pub trait Device: Send + Sync {
+    /// The size in bytes, a multiple of 512.
+    fn size(&self) -> u64;
+
+    /// Fills `buffer` from `offset`.
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+
+    /// Writes whole sectors. Once this returns, every read sees them.
+    fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()>;
+
+    /// Makes whole sectors read as zeros.
+    fn discard(&self, offset: u64, length: u64) -> io::Result<()>;
+}
+
+/// A way of exporting disks.
+pub trait Exporter: Send + Sync {
+    /// Which way this is.
+    fn kind(&self) -> Kind;
+
+    /// Exports `device`. No other live export may have the same `name`, which is a file name.
+    fn export(&self, name: &str, device: Arc<dyn Device>) -> io::Result<Box<dyn Export>>;
+}
+
+/// One exported device.
+pub trait Export: Send + Sync {
+    /// The file or block device to open.
+    fn path(&self) -> &Path;
+
+    /// Hands the [`Device`] every write that the host has cached for it. This fails if any write
+    /// that the host accepted was lost, now or earlier.
+    fn flush(&self) -> io::Result<()>;
+
+    /// Removes the export, which nobody should have open.
+    fn close(&self) -> io::Result<()>;
+}
+
+/// The ways of exporting a disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Kind {
+    /// A block device served through io_uring.
+    Ublk,
+    /// A file in a FUSE mount.
+    Fuse,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ublk => "ublk",
+            Self::Fuse => "fuse",
+        })
+    }
+}

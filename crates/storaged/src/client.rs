@@ -1,0 +1,108 @@
+//! The server's side of the socket.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use crate::error::{Error, cannot};
+use crate::protocol::{Envelope, Image, LOCK, MOUNT, Request, Status, VERSION, socket_in};
+
+const LIMIT: Duration = Duration::from_secs(300);
+
+/// A handle on the storage process that serves a folder. It holds no connection, so it is as good
+/// after that process is replaced.
+#[derive(Clone, Debug)]
+pub struct Client {
+    dir: PathBuf,
+}
+
+impl Client {
+    /// Talks to the process that was [bound](crate::Server::bind) to `dir`.
+    pub fn new(dir: &Path) -> Self {
+        Self { dir: dir.to_owned() }
+    }
+
+    /// Lists what is exported.
+    pub async fn status(&self) -> Result<Status, Error> {
+        self.call(Request::Status).await
+    }
+
+    /// Exports a writable disk on top of `image`, and gives its path. The layers that it makes are
+    /// files in `scratch`.
+    pub async fn export_disk(
+        &self,
+        name: &str,
+        image: Image,
+        scratch: &Path,
+    ) -> Result<PathBuf, Error> {
+        self.call(Request::ExportDisk { name: name.into(), image, scratch: scratch.into() }).await
+    }
+
+    /// Flushes a disk and swaps its writable layer for a new one. This is the only part of sealing
+    /// for which the guest has to be stopped.
+    pub async fn freeze_disk(&self, name: &str) -> Result<(), Error> {
+        self.call(Request::FreezeDisk { name: name.into() }).await
+    }
+
+    /// Finishes the frozen layers, and gives the disk as it was when it was last frozen.
+    pub async fn seal_disk(&self, name: &str) -> Result<Image, Error> {
+        self.call(Request::SealDisk { name: name.into() }).await
+    }
+
+    /// Replaces a disk's sealed layers with `image`, which must have the same content.
+    pub async fn rebase_disk(&self, name: &str, image: Image) -> Result<(), Error> {
+        self.call(Request::RebaseDisk { name: name.into(), image }).await
+    }
+
+    /// Exports `image` as a memory file, unless one has that name already, and gives its path.
+    pub async fn export_memory(&self, name: &str, image: Image) -> Result<PathBuf, Error> {
+        self.call(Request::ExportMemory { name: name.into(), image }).await
+    }
+
+    /// Removes a disk or a memory file, if there is one of that name.
+    pub async fn remove(&self, name: &str) -> Result<(), Error> {
+        self.call(Request::Remove { name: name.into() }).await
+    }
+
+    /// Whether a process serves this folder.
+    pub fn is_running(&self) -> bool {
+        File::open(self.dir.join(LOCK))
+            .is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
+    /// Ends the process and all its exports, or clears up after one that died.
+    pub async fn shut_down(&self) -> Result<(), Error> {
+        if self.is_running() {
+            self.call::<()>(Request::Shutdown).await?;
+            let lock = self.dir.join(LOCK);
+            let released = tokio::task::spawn_blocking(|| File::open(lock)?.lock_shared()).await;
+            released
+                .map_err(io::Error::other)
+                .flatten()
+                .map_err(cannot("wait for the storage process"))?;
+        }
+        blockdev_fuse::detach(&self.dir.join(MOUNT)).map_err(cannot("unmount the exports"))
+    }
+
+    async fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
+        let exchange = async {
+            let mut line = serde_json::to_vec(&Envelope { version: VERSION, request })?;
+            line.push(b'\n');
+            let dir = File::open(&self.dir)?;
+            let mut stream = UnixStream::connect(socket_in(&dir)).await?;
+            stream.write_all(&line).await?;
+            let mut reply = Vec::new();
+            stream.read_to_end(&mut reply).await?;
+            io::Result::Ok(serde_json::from_slice::<Result<T, String>>(&reply)?)
+        };
+        match tokio::time::timeout(LIMIT, exchange).await.map_err(io::Error::from).flatten() {
+            Ok(reply) => reply.map_err(Error::Refused),
+            Err(source) => Err(Error::Unreachable { dir: self.dir.clone(), source }),
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! The live exports, by name.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use blockdev::{Device, Export, Exporter};
+use blockdev_fuse::Mount;
+use overlaybd_lite::{Disk, Stack};
+
+use crate::devices::{DiskDevice, MemoryDevice};
+use crate::error::{Error, cannot};
+use crate::protocol::{Image, Status};
+use crate::stacks::{Caching, Stacks};
+
+pub(crate) struct Exports {
+    disks: Mutex<HashMap<String, Arc<DiskExport>>>,
+    memories: Mutex<HashMap<String, Box<dyn Export>>>,
+    disk_stacks: Stacks,
+    memory_stacks: Stacks,
+    preferred: Option<Box<dyn Exporter>>,
+    fall_back: bool,
+    mount: Mount,
+}
+
+pub(crate) struct DiskExport {
+    export: Box<dyn Export>,
+    device: Arc<DiskDevice>,
+    /// Keeps the stack that the disk stands on in the cache, for its siblings to find.
+    lower: Mutex<Arc<Stack>>,
+}
+
+impl Exports {
+    pub(crate) fn new(mount: Mount, layers: &Path) -> Self {
+        Self {
+            disks: Mutex::default(),
+            memories: Mutex::default(),
+            disk_stacks: Stacks::new(layers, Caching::InLayers),
+            memory_stacks: Stacks::new(layers, Caching::InExport),
+            preferred: None,
+            fall_back: true,
+            mount,
+        }
+    }
+
+    pub(crate) fn prefer(&mut self, exporter: Box<dyn Exporter>, fall_back: bool) {
+        (self.preferred, self.fall_back) = (Some(exporter), fall_back);
+    }
+
+    fn exporter(&self) -> &dyn Exporter {
+        self.preferred.as_deref().unwrap_or(&self.mount)
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        Status {
+            disk_export: self.exporter().kind(),
+            disks: lock(&self.disks).keys().cloned().collect(),
+            memories: lock(&self.memories).keys().cloned().collect(),
+        }
+    }
+
+    pub(crate) fn add_disk(
+        &self,
+        name: String,
+        image: &Image,
+        scratch: &Path,
+    ) -> Result<PathBuf, Error> {
+        if lock(&self.disks).contains_key(&name) {
+            return Err(cannot("export the disk")(std::io::ErrorKind::AlreadyExists.into()));
+        }
+        let lower = self.disk_stacks.open(image)?;
+        let device = Arc::new(DiskDevice(Disk::new(Stack::clone(&lower), scratch)?));
+        let export = self.export(&name, device.clone()).map_err(cannot("export the disk"))?;
+        let path = export.path().to_owned();
+        lock(&self.disks)
+            .insert(name, Arc::new(DiskExport { export, device, lower: lower.into() }));
+        Ok(path)
+    }
+
+    fn export(&self, name: &str, device: Arc<dyn Device>) -> std::io::Result<Box<dyn Export>> {
+        match self.exporter().export(name, Arc::clone(&device)) {
+            Err(error) if self.preferred.is_some() && self.fall_back => {
+                tracing::warn!(%error, "cannot export a disk through {}; using FUSE", self.exporter().kind());
+                self.mount.export(name, device)
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub(crate) fn disk(&self, name: &str) -> Result<Arc<DiskExport>, Error> {
+        lock(&self.disks).get(name).cloned().ok_or_else(|| Error::NoSuchDisk(name.to_owned()))
+    }
+
+    pub(crate) fn rebase_disk(&self, name: &str, image: &Image) -> Result<(), Error> {
+        let (disk, lower) = (self.disk(name)?, self.disk_stacks.open(image)?);
+        disk.device.0.rebase(Stack::clone(&lower))?;
+        *lock(&disk.lower) = lower;
+        Ok(())
+    }
+
+    pub(crate) fn add_memory(&self, name: String, image: &Image) -> Result<PathBuf, Error> {
+        let device = Arc::new(MemoryDevice(self.memory_stacks.open(image)?));
+        let mut memories = lock(&self.memories);
+        if !memories.contains_key(&name) {
+            let export =
+                self.mount.export_memory(&name, device).map_err(cannot("export the memory"))?;
+            memories.insert(name.clone(), export);
+        }
+        Ok(memories[&name].path().to_owned())
+    }
+
+    pub(crate) fn remove(&self, name: &str) -> Result<(), Error> {
+        let (disk, memory) = (lock(&self.disks).remove(name), lock(&self.memories).remove(name));
+        let mut exports = disk.iter().map(|disk| &disk.export).chain(&memory);
+        exports.try_for_each(|export| export.close()).map_err(cannot("remove the export"))
+    }
+
+    pub(crate) fn remove_all(&self) -> Result<(), Error> {
+        let Status { disks, memories, .. } = self.status();
+        disks.iter().chain(&memories).map(|name| self.remove(name)).fold(Ok(()), Result::and)
+    }
+}
+
+impl DiskExport {
+    /// Swapping without the flush would lose the writes that still sit in the host's cache.
+    pub(crate) fn freeze(&self) -> Result<(), Error> {
+        self.export.flush().map_err(cannot("flush the disk"))?;
+        Ok(self.device.0.freeze()?)
+    }
+
+    pub(crate) fn seal(&self) -> Result<Image, Error> {
+        let layers = self.device.0.seal()?.iter().map(|layer| layer.id()).collect();
+        Ok(Image { size: self.device.size(), layers })
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("not poisoned")
+}

@@ -1,0 +1,32 @@
+//! AgentENV's storage process, which exports layer stacks to VMs, and its client.
+//!
+//! It is a process of its own so that running VMs keep their disks and memory while the server
+//! restarts. It knows nothing of sandboxes or snapshots: only named exports, and a folder of layers.
+//!
+//! ```no_run
+//! use storaged::{Client, Image, Server};
+//!
+//! # async fn example() -> Result<(), storaged::Error> {
+//! let server = Server::bind("/srv/run".as_ref(), "/srv/layers".as_ref())?;
+//! std::thread::spawn(|| server.serve());
+//!
+//! let client = Client::new("/srv/run".as_ref());
+//! let empty = Image { size: 1 << 30, layers: Vec::new() };
+//! let path = client.export_disk("scratch", empty, "/srv/scratch".as_ref()).await?;
+//! println!("start a VM on {}", path.display());
+//! # Ok(())
+//! # }
+//! ```
+
+mod client;
+mod devices;
+mod error;
+mod exports;
+mod protocol;
+mod server;
+mod stacks;
+
+pub use client::Client;
+pub use error::Error;
+pub use protocol::{Image, Status};
+pub use server::Server;

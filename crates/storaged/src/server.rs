@@ -1,0 +1,122 @@
+//! The storage process's side of the socket. Each request has a thread, since each may block.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use blockdev::Exporter;
+use blockdev_fuse::Mount;
+use serde_json::{Value, json};
+
+use crate::error::{Error, cannot, with_causes};
+use crate::exports::Exports;
+use crate::protocol::{Envelope, LOCK, MOUNT, Request, VERSION, socket_in};
+
+const MAX_REQUEST: u64 = 1 << 20;
+
+/// A storage process, ready to [serve](Server::serve).
+pub struct Server {
+    exports: Exports,
+    listener: UnixListener,
+    dir: File,
+    stopping: AtomicBool,
+    /// Dropped last: its release tells clients that all is gone.
+    _lock: File,
+}
+
+impl Server {
+    /// Puts a socket and a FUSE mount in `dir`, which only its owner should be able to enter. The
+    /// layers that requests name are files in `layers`.
+    pub fn bind(dir: &Path, layers: &Path) -> Result<Self, Error> {
+        let lock = File::create(dir.join(LOCK)).map_err(cannot("create the storage lock"))?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => Error::AlreadyRunning(dir.to_owned()),
+            TryLockError::Error(error) => cannot("take the storage lock")(error),
+        })?;
+        let mount = Mount::new(&dir.join(MOUNT)).map_err(cannot("mount FUSE"))?;
+        let dir = File::open(dir).map_err(cannot("open the storage folder"))?;
+        // A socket that is there already is a dead process's, or this one would not have the lock.
+        let _ = fs::remove_file(socket_in(&dir));
+        let listener =
+            UnixListener::bind(socket_in(&dir)).map_err(cannot("bind the storage socket"))?;
+        let exports = Exports::new(mount, layers);
+        Ok(Self { exports, listener, dir, stopping: AtomicBool::new(false), _lock: lock })
+    }
+
+    /// Exports disks with `exporter` instead of FUSE. With `fall_back`, FUSE takes those that it
+    /// fails to export, as when it has run out of devices.
+    #[must_use]
+    pub fn with_disk_exporter(mut self, exporter: Box<dyn Exporter>, fall_back: bool) -> Self {
+        self.exports.prefer(exporter, fall_back);
+        self
+    }
+
+    /// Answers requests until a client says to shut down, then removes every export.
+    pub fn serve(self) -> Result<(), Error> {
+        thread::scope(|scope| {
+            for stream in
+                self.listener.incoming().take_while(|_| !self.stopping.load(Ordering::SeqCst))
+            {
+                let started = stream.and_then(|stream| {
+                    thread::Builder::new().spawn_scoped(scope, || self.answer(stream))
+                });
+                // Guests depend on this process, so it outlasts a shortage of files or threads.
+                if let Err(error) = started {
+                    tracing::error!(%error, "cannot take a request");
+                    thread::sleep(Duration::from_millis(100));
+                }
+            }
+        });
+        fs::remove_file(socket_in(&self.dir)).map_err(cannot("remove the storage socket"))?;
+        self.exports.remove_all()
+    }
+
+    fn answer(&self, stream: UnixStream) {
+        let reply = read_request(&stream)
+            .map_err(cannot("read the request"))
+            .and_then(|request| self.handle(request))
+            .map_err(|error| with_causes(&error))
+            .inspect_err(|error| tracing::warn!(error, "a request failed"));
+        let sent = io::Write::write_all(&mut &stream, format!("{}\n", json!(reply)).as_bytes());
+        if let Err(error) = sent {
+            tracing::warn!(%error, "a client left before its answer");
+        }
+    }
+
+    fn handle(&self, request: Request) -> Result<Value, Error> {
+        let exports = &self.exports;
+        Ok(match request {
+            Request::Status => json!(exports.status()),
+            Request::ExportDisk { name, image, scratch } => {
+                json!(exports.add_disk(name, &image, &scratch)?)
+            }
+            Request::FreezeDisk { name } => json!(exports.disk(&name)?.freeze()?),
+            Request::SealDisk { name } => json!(exports.disk(&name)?.seal()?),
+            Request::RebaseDisk { name, image } => json!(exports.rebase_disk(&name, &image)?),
+            Request::ExportMemory { name, image } => json!(exports.add_memory(name, &image)?),
+            Request::Remove { name } => json!(exports.remove(&name)?),
+            Request::Shutdown => {
+                self.stopping.store(true, Ordering::SeqCst);
+                UnixStream::connect(socket_in(&self.dir)).map_err(cannot("wake the listener"))?;
+                Value::Null
+            }
+        })
+    }
+}
+
+fn read_request(stream: &UnixStream) -> io::Result<Request> {
+    stream.set_read_timeout(Some(Duration::from_secs(60)))?;
+    let mut line = String::new();
+    BufReader::new(stream.take(MAX_REQUEST)).read_line(&mut line)?;
+    let Envelope { version, request } = serde_json::from_str::<Envelope<Value>>(&line)?;
+    if version != VERSION {
+        return Err(io::Error::other(format!(
+            "it is of protocol version {version}, and this storage process speaks {VERSION}"
+        )));
+    }
+    Ok(serde_json::from_value(request)?)
+}
