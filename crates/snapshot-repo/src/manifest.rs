@@ -1,0 +1,136 @@
+//! What a snapshot is made of. These types are a stored format: fields are only ever added.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use overlaybd_lite::LayerId;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+use vmm::{EngineInfo, Machine};
+
+/// A snapshot's id. It is random, because a fork cannot wait for a hash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct SnapshotId(Uuid);
+
+impl SnapshotId {
+    /// A new id.
+    pub fn random() -> Self {
+        Self(Uuid::new_v4())
+    }
+
+    /// The name of the file that holds this snapshot's device state, beside its layers.
+    pub fn state_file_name(self) -> String {
+        format!("{self}.state")
+    }
+}
+
+impl fmt::Display for SnapshotId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl FromStr for SnapshotId {
+    type Err = uuid::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.parse().map(Self)
+    }
+}
+
+/// A machine's state at one instant.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Manifest {
+    /// This snapshot's id.
+    pub id: SnapshotId,
+    /// The snapshot that the machine was last restored from or captured as. It may be gone: each
+    /// manifest lists all its layers.
+    pub parent: Option<SnapshotId>,
+    /// When it was captured.
+    pub created_at: Timestamp,
+    /// The machine's size.
+    pub machine: Machine,
+    /// The disk's size in bytes.
+    pub disk_size: u64,
+    /// The disk's layers, bottom first.
+    pub disk: Vec<LayerId>,
+    /// The memory's layers, bottom first.
+    pub memory: Vec<LayerId>,
+    /// What runs in the machine.
+    pub guest: Guest,
+    /// Where it was captured.
+    pub provenance: Provenance,
+}
+
+impl Manifest {
+    /// A snapshot with a new id and, so far, no parent and no layers.
+    pub fn new(machine: Machine, disk_size: u64, guest: Guest, provenance: Provenance) -> Self {
+        let (id, created_at) = (SnapshotId::random(), Timestamp::now());
+        let (disk, memory) = Default::default();
+        Self { id, parent: None, created_at, machine, disk_size, disk, memory, guest, provenance }
+    }
+
+    /// The layers of both disk and memory.
+    pub fn layers(&self) -> impl Iterator<Item = LayerId> {
+        self.disk.iter().chain(&self.memory).copied()
+    }
+
+    /// The names of all its files: the layers, and the device state.
+    pub fn file_names(&self) -> impl Iterator<Item = String> {
+        self.layers().map(LayerId::file_name).chain([self.id.state_file_name()])
+    }
+}
+
+/// What runs in a snapshot.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Guest {
+    /// The kernel's release.
+    pub kernel: String,
+    /// The version that its envd reports.
+    pub envd_version: String,
+    /// The fingerprint of the kernel, initramfs and root that it was first booted from.
+    pub assets: String,
+    /// The secret that lets the host, and not the workload, give envd an identity.
+    pub control_key: String,
+    /// The variables of its commands, which sandboxes started from it inherit.
+    pub env_vars: BTreeMap<String, String>,
+}
+
+impl fmt::Debug for Guest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut guest = f.debug_struct("Guest");
+        guest.field("kernel", &self.kernel).field("envd_version", &self.envd_version);
+        guest.finish_non_exhaustive()
+    }
+}
+
+/// Where a snapshot was captured, which decides where it can be restored.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Provenance {
+    /// The engine that wrote the device state.
+    pub engine: EngineInfo,
+    /// The host's processor model.
+    pub cpu: String,
+    /// The host's kernel release.
+    pub host_kernel: String,
+}
+
+impl Provenance {
+    /// This host, running `engine`.
+    pub fn of_this_host(engine: EngineInfo) -> Self {
+        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+        let cpus = read("/proc/cpuinfo");
+        let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+        Self {
+            engine,
+            cpu: model.map_or("unknown", |(_, name)| name.trim()).to_owned(),
+            host_kernel: read("/proc/sys/kernel/osrelease").trim().to_owned(),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The names that snapshots are committed under. A valid one is safe to use in a path.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// Of each part. Together they fit in the 255 bytes of a file name.
+const MAX_LENGTH: usize = 120;
+
+/// A template's name and one of its tags, written `template:tag`, or `template` for the tag
+/// `default`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Name {
+    template: String,
+    tag: String,
+}
+
+/// Text that is not a [`Name`].
+#[derive(Clone, Debug, thiserror::Error)]
+#[error(
+    "{0:?} is not a valid name: use NAME or NAME:TAG, each of 1 to {MAX_LENGTH} lower-case letters, \
+     digits, `-` and `_`; a tag may also have dots"
+)]
+pub struct NameError(String);
+
+impl Name {
+    /// The part before the colon.
+    pub fn template(&self) -> &str {
+        &self.template
+    }
+
+    /// The part after it.
+    pub fn tag(&self) -> &str {
+        &self.tag
+    }
+}
+
+impl FromStr for Name {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        let (template, tag) = text.split_once(':').unwrap_or((text, "default"));
+        let valid = |part: &str, marks: &str| {
+            let allowed =
+                |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || marks.contains(c);
+            (1..=MAX_LENGTH).contains(&part.len()) && part.chars().all(allowed)
+        };
+        match valid(template, "-_") && valid(tag, "-_.") {
+            true => Ok(Self { template: template.to_owned(), tag: tag.to_owned() }),
+            false => Err(NameError(text.to_owned())),
+        }
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.template, self.tag)
+    }
+}
+
+impl TryFrom<String> for Name {
+    type Error = NameError;
+
+    fn try_from(text: String) -> Result<Self, NameError> {
+        text.parse()
+    }
+}
+
+impl From<Name> for String {
+    fn from(name: Name) -> Self {
+        name.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_without_a_tag_means_the_default_one() {
+        assert_eq!("base".parse::<Name>().unwrap().to_string(), "base:default");
+        assert_eq!("a_b-1:v1.2".parse::<Name>().unwrap().tag(), "v1.2");
+    }
+
+    #[test]
+    fn nothing_that_could_leave_its_folder_is_a_name() {
+        for text in
+            ["", ":", "a:", ":a", "..", "../a", "a/b", "a:../b", "a:b:c", "A", "a b", "é", "a\0"]
+        {
+            assert!(text.parse::<Name>().is_err(), "{text:?}");
+        }
+        assert!("a".repeat(MAX_LENGTH + 1).parse::<Name>().is_err());
+    }
+}
