@@ -1,0 +1,126 @@
+//! Turns a running VM into a snapshot, at a cost in proportion to what changed.
+//!
+//! 1. [`Instance::freeze`] stops the guest, takes the engine's state and swaps the disk's writable
+//!    layer. The guest may run again as soon as this returns.
+//! 2. [`Instance::store`] makes layers of both, and a snapshot of those.
+//! 3. The caller records that snapshot as the sandbox's head.
+//! 4. [`Instance::settle`] lets the next capture build on it.
+//!
+//! Until the last step nothing is given up. So after a failure or a crash at any point, the next
+//! capture is complete.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use overlaybd_lite::LayerId;
+use snapshot_repo::{Guest, Manifest};
+use storaged::Image;
+use vmm::Capture;
+
+use crate::compact;
+use crate::error::{Result, cannot, warn_if_failed};
+use crate::greet;
+use crate::instance::Instance;
+use crate::node::Node;
+use crate::store::{Snapshot, remove_if_present};
+
+/// A snapshot that its VM does not build on yet.
+pub(crate) struct Stored {
+    pub(crate) snapshot: Snapshot,
+    /// The layers that the exported disk stands on.
+    exported: Vec<LayerId>,
+}
+
+impl Instance {
+    /// Whether or not this succeeds, the guest may be frozen afterwards.
+    pub(crate) async fn freeze(&mut self, node: &Node) -> Result<Capture> {
+        self.vm.freeze().await?;
+        let capture = self.vm.capture().await?;
+        // Only now has the engine finished every write that the guest had begun.
+        node.storage.freeze_disk(&self.slot.id).await?;
+        Ok(capture)
+    }
+
+    /// Tells a guest that was frozen what time it is. A guest that does not listen runs on late.
+    pub(crate) async fn correct_clock(&self) {
+        let corrected = greet::correct_clock(&self.slot.link, &self.origin.guest.control_key).await;
+        warn_if_failed("correct a guest's clock", corrected);
+    }
+
+    /// Makes a snapshot of `capture`, which holds what changed since `head`.
+    pub(crate) async fn store(
+        &self,
+        node: &Arc<Node>,
+        capture: Capture,
+        head: &Snapshot,
+        guest: Guest,
+    ) -> Result<Stored> {
+        let exported = node.storage.seal_disk(&self.slot.id).await?.layers;
+        let mut manifest =
+            Manifest::new(head.machine, head.disk_size, guest, node.provenance.clone());
+        manifest.provenance.engine = self.engine.clone();
+        manifest.parent = Some(head.id);
+        manifest.memory.clone_from(&head.memory);
+        // The disk's new layers are those still in the slot. The others are in `head`, or were
+        // merged into something that is.
+        let is_new =
+            |id: &&LayerId| !head.disk.contains(id) && self.slot.dir.join(id.file_name()).exists();
+        manifest.disk = head.disk.iter().chain(exported.iter().filter(is_new)).copied().collect();
+
+        let staging = self.slot.dir.join("staging");
+        let scratch = self.slot.dir.clone();
+        let snapshot = node.blocking(move |node| {
+            let outcome = assemble(node, manifest, &capture, &scratch, &staging);
+            // What is needed has a link in the store by now.
+            let _ = fs::remove_dir_all(&staging);
+            outcome
+        });
+        Ok(Stored { snapshot: snapshot.await?, exported })
+    }
+
+    /// Gives up what [`Instance::store`] kept in case it had to be done again. Failing to only
+    /// makes the next capture larger.
+    pub(crate) async fn settle(&mut self, node: &Node, stored: Stored) {
+        let Stored { snapshot, exported } = stored;
+        let settled = async {
+            self.vm.acknowledge()?;
+            // Bottom first: whatever remains is then harmless to lay over the snapshot once more.
+            exported
+                .iter()
+                .try_for_each(|id| remove_if_present(&self.slot.dir.join(id.file_name())))?;
+            if exported != snapshot.disk {
+                let image = Image { size: snapshot.disk_size, layers: snapshot.disk.clone() };
+                node.storage.rebase_disk(&self.slot.id, image).await?;
+            }
+            Ok(())
+        };
+        warn_if_failed("tidy up after a capture", settled.await);
+    }
+}
+
+/// Gathers in `staging` the files that the store lacks, and adds the snapshot to it.
+fn assemble(
+    node: &Node,
+    mut manifest: Manifest,
+    capture: &Capture,
+    slot: &Path,
+    staging: &Path,
+) -> Result<Snapshot> {
+    fs::create_dir_all(staging).map_err(cannot("create", staging))?;
+    for file in manifest.disk.iter().map(|id| id.file_name()) {
+        let (source, target) = (slot.join(&file), staging.join(&file));
+        if source.exists() && !target.exists() {
+            fs::hard_link(&source, target).map_err(cannot("stage", &source))?;
+        }
+    }
+    let state = staging.join(manifest.id.state_file_name());
+    fs::write(&state, &capture.device_state).map_err(cannot("write", &state))?;
+    let changed =
+        overlaybd_lite::import_sparse(&capture.memory, staging, manifest.machine.memory_bytes())?;
+    manifest.memory.extend(changed.iter().map(|layer| layer.id));
+
+    compact::shorten(&mut manifest.disk, &node.store.dir, staging)?;
+    compact::shorten(&mut manifest.memory, &node.store.dir, staging)?;
+    node.store.add(manifest, staging)
+}

@@ -1,0 +1,36 @@
+//! A node's settings.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use guest_assets::Assets;
+use sandbox_net::Ipv4Net;
+use vmm::Machine;
+
+/// A node's settings. Each has a working default.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// What the template `base` is built from. Without them, it is whatever the repository holds.
+    pub assets: Option<Assets>,
+    /// The size of `base`.
+    pub base: Machine,
+    /// The repository's folder. By default it is inside the home.
+    pub repository: Option<PathBuf>,
+    /// The resolvers that answer guests. By default they are the host's.
+    pub name_servers: Vec<SocketAddr>,
+    /// The range from which each sandbox's link to the host takes an address.
+    pub address_pool: Option<Ipv4Net>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            assets: None,
+            base: Machine { cpus: 1, memory_mib: 512 },
+            repository: None,
+            name_servers: Vec::new(),
+            address_pool: None,
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The node's SQLite database: its sandboxes, and which files each snapshot in the store needs.
+//!
+//! Every write survives a crash of the process. Only [`Database::sync`] makes writes survive the
+//! host's, since a running sandbox would not survive that anyway.
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use rusqlite::{Connection, OptionalExtension, Params, params};
+use snapshot_repo::{Manifest, SnapshotId};
+
+use crate::error::{Error, Result, cannot};
+use crate::sandbox::Record;
+
+/// Each entry takes the schema one version further. They are never edited, only added.
+const MIGRATIONS: [&str; 1] = ["
+    CREATE TABLE snapshots (id TEXT PRIMARY KEY, manifest TEXT NOT NULL) STRICT;
+    CREATE TABLE files (
+        name TEXT NOT NULL,
+        snapshot TEXT NOT NULL REFERENCES snapshots ON DELETE CASCADE,
+        PRIMARY KEY (name, snapshot)
+    ) STRICT;
+    CREATE TABLE sandboxes (
+        id TEXT PRIMARY KEY,
+        record TEXT NOT NULL,
+        head TEXT NOT NULL REFERENCES snapshots,
+        origin TEXT REFERENCES snapshots
+    ) STRICT;
+    CREATE INDEX files_by_snapshot ON files (snapshot);
+    CREATE INDEX sandboxes_by_head ON sandboxes (head);
+    CREATE INDEX sandboxes_by_origin ON sandboxes (origin);
+"];
+
+pub(crate) struct Database {
+    connection: Connection,
+    log: PathBuf,
+}
+
+impl Database {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        // It holds tokens. SQLite gives its other files the mode of this one.
+        let created = File::options().append(true).create(true).mode(0o600).open(path);
+        drop(created.map_err(cannot("create", path))?);
+        let connection = Connection::open(path).map_err(failed)?;
+        let settings =
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON";
+        connection.execute_batch(settings).map_err(failed)?;
+
+        let version: u32 = connection
+            .pragma_query_value(None, "user_version", |row| row.get(0))
+            .map_err(failed)?;
+        let pending = MIGRATIONS.get(version as usize..);
+        let pending = pending.ok_or_else(|| Error::TooNew { path: path.to_owned(), version })?;
+        for (next, migration) in (version + 1..).zip(pending) {
+            let step = format!("BEGIN; {migration} PRAGMA user_version = {next}; COMMIT");
+            connection.execute_batch(&step).map_err(failed)?;
+        }
+        let mut log = path.as_os_str().to_owned();
+        log.push("-wal");
+        Ok(Self { connection, log: log.into() })
+    }
+
+    /// Gives the work that makes every write so far durable, to be done without the database.
+    ///
+    /// A write is either in the log, or was moved from there by a checkpoint, which syncs.
+    pub(crate) fn sync(&self) -> impl FnOnce() -> Result<()> + use<> {
+        let log = self.log.clone();
+        move || File::open(&log).and_then(|file| file.sync_all()).map_err(cannot("sync", &log))
+    }
+
+    pub(crate) fn put_sandbox(&self, record: &Record) -> Result<()> {
+        let json = serde_json::to_string(record).map_err(failed)?;
+        let origin = record.placement.as_ref().map(|placement| placement.origin.to_string());
+        let row = params![record.sandbox.id, json, record.head.to_string(), origin];
+        self.execute("INSERT OR REPLACE INTO sandboxes VALUES (?, ?, ?, ?)", row)
+    }
+
+    pub(crate) fn delete_sandbox(&self, id: &str) -> Result<()> {
+        self.execute("DELETE FROM sandboxes WHERE id = ?", [id])
+    }
+
+    pub(crate) fn sandboxes(&self) -> Result<Vec<Record>> {
+        let rows = self.column("SELECT record FROM sandboxes", [])?;
+        rows.iter().map(|json| serde_json::from_str(json).map_err(failed)).collect()
+    }
+
+    pub(crate) fn put_snapshot(&self, manifest: &Manifest) -> Result<()> {
+        let (id, json) =
+            (manifest.id.to_string(), serde_json::to_string(manifest).map_err(failed)?);
+        let transaction = self.connection.unchecked_transaction().map_err(failed)?;
+        self.execute("INSERT OR IGNORE INTO snapshots VALUES (?, ?)", [&id, &json])?;
+        for file in manifest.file_names() {
+            self.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", [&file, &id])?;
+        }
+        transaction.commit().map_err(failed)
+    }
+
+    pub(crate) fn snapshot(&self, id: SnapshotId) -> Result<Option<Manifest>> {
+        let query = "SELECT manifest FROM snapshots WHERE id = ?";
+        let json =
+            self.connection.query_row(query, [id.to_string()], |row| row.get::<_, String>(0));
+        json.optional()
+            .map_err(failed)?
+            .map(|json| serde_json::from_str(&json).map_err(failed))
+            .transpose()
+    }
+
+    /// The snapshots that no sandbox stands on.
+    pub(crate) fn unused_snapshots(&self) -> Result<Vec<SnapshotId>> {
+        let query = "SELECT id FROM snapshots
+            WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id)
+              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE origin = snapshots.id)";
+        self.column(query, [])?.iter().map(|id| id.parse().map_err(failed)).collect()
+    }
+
+    /// Forgets a snapshot, and gives the files that it needed.
+    pub(crate) fn delete_snapshot(&self, id: SnapshotId) -> Result<Vec<String>> {
+        let files = self.column("SELECT name FROM files WHERE snapshot = ?", [id.to_string()])?;
+        self.execute("DELETE FROM snapshots WHERE id = ?", [id.to_string()])?;
+        Ok(files)
+    }
+
+    pub(crate) fn needs_file(&self, name: &str) -> Result<bool> {
+        Ok(!self.column("SELECT name FROM files WHERE name = ? LIMIT 1", [name])?.is_empty())
+    }
+
+    fn execute(&self, statement: &str, parameters: impl Params) -> Result<()> {
+        self.connection.execute(statement, parameters).map(drop).map_err(failed)
+    }
+
+    fn column(&self, query: &str, parameters: impl Params) -> Result<Vec<String>> {
+        let mut statement = self.connection.prepare(query).map_err(failed)?;
+        let rows = statement.query_map(parameters, |row| row.get(0)).map_err(failed)?;
+        rows.collect::<Result<_, _>>().map_err(failed)
+    }
+}
+
+fn failed(error: impl std::error::Error + Send + Sync + 'static) -> Error {
+    Error::Database(error.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_database_from_a_later_release_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("node.db");
+        Database::open(&path).unwrap().connection.pragma_update(None, "user_version", 99).unwrap();
+        assert!(matches!(Database::open(&path), Err(Error::TooNew { version: 99, .. })));
+    }
+}

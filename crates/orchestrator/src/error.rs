@@ -1,0 +1,118 @@
+//! The ways in which a node refuses or fails.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use vmm::EngineInfo;
+
+/// The outcome of an operation on a node.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation was refused, or what failed beneath it.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no such sandbox, or it has ended.
+    #[error("sandbox {0:?} was not found")]
+    NoSuchSandbox(String),
+    /// There is no template or snapshot of this name.
+    #[error("template or snapshot {0:?} does not exist")]
+    NoSuchTemplate(String),
+    /// The operation is for running sandboxes.
+    #[error("sandbox {0} is paused")]
+    Paused(String),
+    /// The operation is for paused sandboxes.
+    #[error("sandbox {0} is already running")]
+    Running(String),
+    /// An argument is out of bounds or malformed.
+    #[error("{0}")]
+    Invalid(String),
+    /// A snapshot or a running VM belongs to another engine than this node's.
+    #[error("{what} needs {needed}, and this node runs {available}")]
+    WrongEngine {
+        /// The snapshot or sandbox.
+        what: String,
+        /// The engine that made it.
+        needed: Box<EngineInfo>,
+        /// This node's engine.
+        available: Box<EngineInfo>,
+    },
+    /// The node takes no more work.
+    #[error("the node is shutting down")]
+    ShuttingDown,
+    /// Another process holds the home.
+    #[error("{} is in use by another server{}", home.display(), pid.map(|pid| format!(" (pid {pid})")).unwrap_or_default())]
+    HomeInUse {
+        /// The home.
+        home: PathBuf,
+        /// That process, if it has said who it is.
+        pid: Option<i32>,
+    },
+    /// The home was written by a later release.
+    #[error("{} has schema version {version}, from a later release: upgrade", path.display())]
+    TooNew {
+        /// The database.
+        path: PathBuf,
+        /// Its version.
+        version: u32,
+    },
+    /// A command that the node ran in a guest failed.
+    #[error("{command:?} failed in the guest: {output}")]
+    Command {
+        /// The command.
+        command: String,
+        /// Its error output.
+        output: String,
+    },
+    /// The agent in the guest failed.
+    #[error("the guest's agent failed")]
+    Guest(#[from] envd_client::Error),
+    /// Nothing listens on a guest's port.
+    #[error("port {0} is not open")]
+    PortClosed(u16),
+    /// The engine failed.
+    #[error(transparent)]
+    Engine(#[from] vmm::Error),
+    /// The storage process failed.
+    #[error(transparent)]
+    Storage(#[from] storaged::Error),
+    /// A layer could not be read or written.
+    #[error(transparent)]
+    Layer(#[from] overlaybd_lite::Error),
+    /// The repository failed.
+    #[error(transparent)]
+    Repository(#[from] snapshot_repo::Error),
+    /// A sandbox's network could not be made or removed.
+    #[error(transparent)]
+    Network(#[from] sandbox_net::Error),
+    /// The node's database failed.
+    #[error("the node's database failed")]
+    Database(#[source] Box<dyn std::error::Error + Send + Sync>),
+    /// A call to the host failed.
+    #[error("cannot {action}")]
+    Io {
+        /// What was being done.
+        action: String,
+        /// The host's error.
+        source: io::Error,
+    },
+}
+
+impl Error {
+    /// This error and each of its causes, on one line.
+    pub fn with_causes(&self) -> String {
+        let chain = std::iter::successors(Some(self as &dyn std::error::Error), |e| e.source());
+        chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    }
+}
+
+pub(crate) fn cannot(verb: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |source| Error::Io { action: format!("{verb} {}", path.display()), source }
+}
+
+/// Logs a failure that nobody waits to hear of, and that the caller can go on without.
+pub(crate) fn warn_if_failed<T>(what: &str, outcome: Result<T>) {
+    if let Err(error) = outcome {
+        tracing::warn!(error = error.with_causes(), "cannot {what}");
+    }
+}

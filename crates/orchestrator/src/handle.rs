@@ -1,0 +1,62 @@
+//! The way to a sandbox's owner, and what can be seen of the sandbox without waiting for it.
+
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::error::{Error, Result};
+use crate::lifecycle::{Event, State};
+use crate::node::Node;
+use crate::sandbox::Sandbox;
+use crate::slot::Link;
+use crate::store::Snapshot;
+
+/// What everybody but the owner has of a sandbox.
+#[derive(Clone)]
+pub(crate) struct Handle {
+    pub(crate) requests: mpsc::Sender<Request>,
+    pub(crate) view: watch::Receiver<View>,
+}
+
+#[derive(Clone)]
+pub(crate) struct View {
+    pub(crate) sandbox: Sandbox,
+    pub(crate) link: Option<Link>,
+}
+
+pub(crate) enum Request {
+    Apply(Event, oneshot::Sender<Result<Applied>>),
+    Capture(oneshot::Sender<Result<(Sandbox, Snapshot)>>),
+}
+
+pub(crate) struct Applied {
+    pub(crate) was: State,
+    pub(crate) sandbox: Sandbox,
+}
+
+impl Handle {
+    pub(crate) fn view(&self) -> View {
+        self.view.borrow().clone()
+    }
+
+    pub(crate) async fn apply(&self, node: &Node, event: Event) -> Result<Applied> {
+        self.ask(node, |reply| Request::Apply(event, reply)).await
+    }
+
+    /// The sandbox's present state, as a snapshot. A running sandbox goes on running.
+    pub(crate) async fn capture(&self, node: &Node) -> Result<(Sandbox, Snapshot)> {
+        self.ask(node, Request::Capture).await
+    }
+
+    async fn ask<T>(
+        &self,
+        node: &Node,
+        request: impl FnOnce(oneshot::Sender<Result<T>>) -> Request,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        // If the owner has gone, the request is dropped, and `reply` with it.
+        let _ = self.requests.send(request(reply)).await;
+        answer.await.unwrap_or_else(|_| match node.closing.is_cancelled() {
+            true => Err(Error::ShuttingDown),
+            false => Err(Error::NoSuchSandbox(self.view().sandbox.id)),
+        })
+    }
+}

@@ -1,0 +1,114 @@
+//! The folder that holds all of a node's state.
+//!
+//! ```text
+//! lock          held by the one process that has the home open, and holding its pid
+//! node.db       the sandboxes, and the snapshots in store/
+//! store/        the layers and device states of the snapshots on this node
+//! repository/   committed snapshots, unless the repository is elsewhere
+//! run/          the storage process's socket and mount
+//! slots/<id>/   what belongs to one VM: its console, its socket and its writable layer
+//! ```
+
+use std::fs::{self, File, TryLockError};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+
+use crate::error::{Error, Result, cannot};
+
+/// A home that this process has to itself.
+#[derive(Debug)]
+pub struct Home {
+    path: PathBuf,
+    instance: String,
+    _lock: File,
+}
+
+impl Home {
+    /// Takes the home at `path`, creating it if need be. It holds guests' memory and tokens, so
+    /// what is created is for its owner alone.
+    pub fn lock(path: &Path) -> Result<Self> {
+        for folder in ["store", "run", "slots"].map(|name| path.join(name)) {
+            let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder);
+            created.map_err(cannot("create", &folder))?;
+        }
+        let path = path.canonicalize().map_err(cannot("find", path))?;
+        let lock = take_lock(&path)?;
+        // With the inode, two containers whose homes have one path can still share a network.
+        let inode = path.metadata().map_err(cannot("find", &path))?.ino();
+        let hash = Sha256::new()
+            .chain_update(path.as_os_str().as_bytes())
+            .chain_update(inode.to_le_bytes());
+        Ok(Self { instance: hex::encode(&hash.finalize()[..4]), path, _lock: lock })
+    }
+
+    /// The home's absolute path.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The folder that the storage process is bound to.
+    pub fn run_dir(&self) -> PathBuf {
+        self.path.join("run")
+    }
+
+    /// The folder in which the storage process finds layers.
+    pub fn store_dir(&self) -> PathBuf {
+        self.path.join("store")
+    }
+
+    /// A short id that tells this home from the others on its host.
+    pub fn instance(&self) -> &str {
+        &self.instance
+    }
+
+    pub(crate) fn slots_dir(&self) -> PathBuf {
+        self.path.join("slots")
+    }
+
+    pub(crate) fn database(&self) -> PathBuf {
+        self.path.join("node.db")
+    }
+
+    pub(crate) fn default_repository(&self) -> PathBuf {
+        self.path.join("repository")
+    }
+}
+
+fn take_lock(home: &Path) -> Result<File> {
+    let path = home.join("lock");
+    let mut file =
+        File::options().append(true).create(true).open(&path).map_err(cannot("open", &path))?;
+    file.try_lock().map_err(|error| match error {
+        TryLockError::Error(error) => cannot("lock", &path)(error),
+        TryLockError::WouldBlock => Error::HomeInUse {
+            home: home.to_owned(),
+            pid: fs::read_to_string(&path).ok().and_then(|text| text.trim().parse().ok()),
+        },
+    })?;
+    let pid = format!("{}\n", std::process::id());
+    file.set_len(0)
+        .and_then(|()| file.write_all(pid.as_bytes()))
+        .map_err(cannot("write", &path))?;
+    Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_home_has_one_holder_at_a_time_and_keeps_its_id() {
+        let dir = tempfile::tempdir().unwrap();
+        let first = Home::lock(dir.path()).unwrap();
+        let refusal = Home::lock(dir.path()).unwrap_err().to_string();
+        assert!(refusal.ends_with(&format!("(pid {})", std::process::id())), "{refusal}");
+
+        let instance = first.instance().to_owned();
+        drop(first);
+        assert_eq!(Home::lock(dir.path()).unwrap().instance(), instance);
+    }
+}

@@ -1,0 +1,123 @@
+//! A VM in its slot, from its start to its end. [`crate::capture`] has the way back to a snapshot.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use envd_proto::control::Init;
+use envd_proto::net::GUEST_MAC;
+use storaged::Image;
+use vmm::{Context, EngineInfo, Origin, Spec, Vm};
+
+use crate::error::{Error, Result, warn_if_failed};
+use crate::greet;
+use crate::node::Node;
+use crate::sandbox::Placement;
+use crate::slot::Slot;
+use crate::store::Snapshot;
+
+/// How long a guest may take to answer. It allows for a boot in an emulator on a busy host.
+const GREETING_LIMIT: Duration = Duration::from_secs(120);
+
+pub(crate) struct Instance {
+    pub(crate) slot: Slot,
+    pub(crate) vm: Box<dyn Vm>,
+    pub(crate) engine: EngineInfo,
+    /// What the VM started from. It has that snapshot's memory file mapped until it ends.
+    pub(crate) origin: Snapshot,
+}
+
+impl Instance {
+    /// Starts a VM from `snapshot`, and tells its guest who it now is.
+    pub(crate) async fn restore(
+        node: &Arc<Node>,
+        snapshot: &Snapshot,
+        identity: &Init,
+    ) -> Result<Self> {
+        let (needed, available) = (&snapshot.provenance.engine, node.engine.info());
+        if !available.restores(needed) {
+            return Err(Error::WrongEngine {
+                what: format!("snapshot {}", snapshot.id),
+                needed: needed.clone().into(),
+                available: available.clone().into(),
+            });
+        }
+        // The file is named for the snapshot, so all that are restored from it share its cache.
+        let image =
+            Image { size: snapshot.machine.memory_bytes(), layers: snapshot.memory.clone() };
+        let memory = node.storage.export_memory(&snapshot.id.to_string(), image).await?;
+        let device_state = node.store.dir.join(snapshot.id.state_file_name());
+        Self::start(node, snapshot, Origin::Snapshot { memory, device_state }, identity).await
+    }
+
+    /// Starts a VM with the size and the disk of `snapshot`. If this fails, nothing is left.
+    pub(crate) async fn start(
+        node: &Arc<Node>,
+        snapshot: &Snapshot,
+        origin: Origin,
+        identity: &Init,
+    ) -> Result<Self> {
+        let _turn = node.starts.acquire().await;
+        let slot = Slot::create(node).await?;
+        let vm = match start_vm(node, &slot, snapshot, origin).await {
+            Ok(vm) => vm,
+            Err(error) => {
+                slot.destroy(node).await;
+                return Err(error);
+            }
+        };
+        let instance =
+            Self { slot, vm, engine: node.engine.info().clone(), origin: snapshot.clone() };
+        let greeting = greet::introduce(&instance.slot.link, &snapshot.guest.control_key, identity);
+        match instance.vm.process().watch("reach the guest's agent", GREETING_LIMIT, greeting).await
+        {
+            Ok(()) => Ok(instance),
+            Err(error) => {
+                instance.end(node).await;
+                Err(error)
+            }
+        }
+    }
+
+    pub(crate) fn placement(&self) -> Placement {
+        Placement {
+            slot: self.slot.id.clone(),
+            origin: self.origin.id,
+            engine: self.engine.clone(),
+        }
+    }
+
+    /// Ends the VM. Its slot is taken apart in the background, since nobody needs to wait for that.
+    pub(crate) async fn end(self, node: &Arc<Node>) {
+        let Self { slot, vm, origin, .. } = self;
+        slot.link.ended.cancel();
+        warn_if_failed("end a VM", vm.process().kill().await.map_err(Into::into));
+        let shared = Arc::clone(node);
+        node.tasks.spawn(async move {
+            drop(vm);
+            slot.destroy(&shared).await;
+            drop(origin);
+        });
+    }
+}
+
+async fn start_vm(
+    node: &Node,
+    slot: &Slot,
+    snapshot: &Snapshot,
+    origin: Origin,
+) -> Result<Box<dyn Vm>> {
+    let image = Image { size: snapshot.disk_size, layers: snapshot.disk.clone() };
+    let network = slot.link.namespace.as_fd().try_clone_to_owned();
+    let spec = Spec {
+        dir: slot.dir.clone(),
+        machine: snapshot.machine,
+        origin,
+        disk: node.storage.export_disk(&slot.id, image, &slot.dir).await?,
+        network: network.cannot("share the network namespace")?,
+        tap: sandbox_net::TAP_NAME.to_owned(),
+        mac: GUEST_MAC,
+        uid: slot.uid(),
+    };
+    Ok(node.engine.start(spec).await?)
+}

@@ -1,0 +1,54 @@
+//! The lifecycle of the sandboxes on one AgentENV node: create, pause, snapshot and fork.
+//!
+//! All of it is made of two verbs. *Capture* turns a running VM into a snapshot, and *restore* turns
+//! a snapshot into a running VM. A fork is one capture and many restores.
+//!
+//! The VMs and the [storage process](storaged) outlive the program that holds the [`Orchestrator`],
+//! and the next one to open the same [`Home`] adopts them. It needs root.
+//!
+//! ```no_run
+//! use std::{sync::Arc, time::Duration};
+//! use orchestrator::{Config, Home, NewSandbox, Orchestrator};
+//!
+//! # async fn example(engine: Arc<dyn vmm::Engine>) -> Result<(), Box<dyn std::error::Error>> {
+//! let home = Home::lock("/var/lib/aenv".as_ref())?;
+//! let storage = storaged::Server::bind(&home.run_dir(), &home.store_dir())?;
+//! std::thread::spawn(|| storage.serve());
+//! let node = Orchestrator::open(home, engine, Config::default()).await?;
+//!
+//! let parent = node.create(NewSandbox::new("base")).await?;
+//! for child in node.fork(&parent.id, 16, Duration::from_secs(300)).await? {
+//!     println!("{}", child?.id);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+mod base;
+mod capture;
+mod compact;
+mod config;
+mod database;
+mod error;
+mod greet;
+mod handle;
+mod home;
+mod instance;
+mod lifecycle;
+mod names;
+mod node;
+mod orchestrator;
+mod owner;
+mod random;
+mod recover;
+mod sandbox;
+mod slot;
+mod store;
+
+pub use config::Config;
+pub use error::{Error, Result};
+pub use home::Home;
+pub use lifecycle::{Lifecycle, OnTimeout, State};
+pub use orchestrator::{Connection, MAX_FORK, Orchestrator};
+pub use sandbox::{NewSandbox, Sandbox};
+pub use snapshot_repo::{Name, Tag};

@@ -1,0 +1,223 @@
+//! What can be asked of a node.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use sandbox_net::Network;
+use snapshot_repo::{Name, Tag};
+use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
+use vmm::{Engine, EngineInfo};
+
+use crate::error::{Error, Result};
+use crate::handle::Applied;
+use crate::lifecycle::{Event, OnTimeout, State};
+use crate::node::Node;
+use crate::owner::Owner;
+use crate::sandbox::{NewSandbox, Record, Sandbox};
+use crate::{Config, Home, base, names, random, recover};
+
+/// The most children that one fork makes.
+pub const MAX_FORK: u32 = 100;
+
+/// One node's sandboxes. Clones are handles on the same node.
+///
+/// An operation that has begun runs to its end, even if its future is dropped.
+#[derive(Clone)]
+pub struct Orchestrator {
+    node: Arc<Node>,
+}
+
+/// A connection to a port of a guest.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Connection {
+    /// The connection.
+    pub stream: TcpStream,
+    /// Cancelled when the sandbox pauses or ends. The stream itself just falls silent.
+    pub ended: CancellationToken,
+}
+
+impl Orchestrator {
+    /// Opens a node, and takes over the sandboxes that its home has. A storage process must be
+    /// serving the home's [`run_dir`](Home::run_dir).
+    pub async fn open(home: Home, engine: Arc<dyn Engine>, config: Config) -> Result<Self> {
+        let node = Node::open(home, engine, config).await?;
+        recover::recover(&node).await?;
+        node.tasks.spawn(Arc::clone(&node).collect_garbage());
+        Ok(Self { node })
+    }
+
+    /// Builds the template `base`, if it is missing or out of date. Creating a sandbox from it does
+    /// the same, so this only saves the first one the wait.
+    pub async fn prepare(&self) -> Result<()> {
+        let node = Arc::clone(&self.node);
+        self.node.uninterrupted(async move { base::ensure(&node).await }).await
+    }
+
+    /// Whether `base` is [prepared](Orchestrator::prepare), and the node takes work.
+    pub fn is_ready(&self) -> bool {
+        self.node.base_ready.initialized() && !self.node.closing.is_cancelled()
+    }
+
+    /// The engine that starts this node's VMs.
+    pub fn engine(&self) -> &EngineInfo {
+        self.node.engine.info()
+    }
+
+    /// A short id that tells this node from the others on its host.
+    pub fn id(&self) -> &str {
+        self.node.home.instance()
+    }
+
+    /// Starts a sandbox from a template or a snapshot.
+    pub async fn create(&self, request: NewSandbox) -> Result<Sandbox> {
+        request.check()?;
+        let node = Arc::clone(&self.node);
+        let create = async move {
+            let (name, snapshot) = names::resolve(&node, &request.template).await?;
+            let record = Record::new(name, &snapshot, &request);
+            Owner::create(&node, record, snapshot, request.timeout).await
+        };
+        self.node.uninterrupted(create).await
+    }
+
+    /// Starts `count` copies of a sandbox as it is now, each running for `timeout`.
+    ///
+    /// Each has an id and a token of its own, and the parent's files, processes, variables, metadata
+    /// and action at timeout. Each succeeds or fails by itself. The parent stays as it was.
+    pub async fn fork(
+        &self,
+        id: &str,
+        count: u32,
+        timeout: Duration,
+    ) -> Result<Vec<Result<Sandbox>>> {
+        if !(1..=MAX_FORK).contains(&count) {
+            return Err(Error::Invalid(format!("count must be from 1 to {MAX_FORK}, not {count}")));
+        }
+        let (node, parent) = (Arc::clone(&self.node), self.node.handle(id)?);
+        let fork = async move {
+            let (parent, snapshot) = parent.capture(&node).await?;
+            let mut request = NewSandbox::new(parent.template.to_string());
+            (request.metadata, request.on_timeout) = (parent.metadata, parent.lifecycle.on_timeout);
+            let children = (0..count).map(|_| {
+                let record = Record::new(parent.template.clone(), &snapshot, &request);
+                Owner::create(&node, record, snapshot.clone(), timeout)
+            });
+            Ok(join_all(children).await)
+        };
+        self.node.uninterrupted(fork).await
+    }
+
+    /// Commits a sandbox's present state under `name`, or under a random one. A name that is in use
+    /// moves to the new snapshot. The sandbox stays as it was.
+    pub async fn snapshot(&self, id: &str, name: Option<Name>) -> Result<Tag> {
+        let name = name.unwrap_or_else(|| random::id().parse().expect("an id is a valid name"));
+        names::check_not_base(&name)?;
+        let (node, sandbox) = (Arc::clone(&self.node), self.node.handle(id)?);
+        let snapshot = async move {
+            let (sandbox, snapshot) = sandbox.capture(&node).await?;
+            names::commit(&node, snapshot, name, Some(sandbox.id)).await
+        };
+        self.node.uninterrupted(snapshot).await
+    }
+
+    /// Every template and named snapshot, in no particular order.
+    pub async fn tags(&self) -> Result<Vec<Tag>> {
+        self.node.blocking(|node| Ok(node.repository.tags()?)).await
+    }
+
+    /// Deletes the snapshot `name:tag`, or every tag of `name`. Sandboxes started from it go on.
+    pub async fn delete_snapshot(&self, name: &str) -> Result<()> {
+        names::delete(&self.node, name).await
+    }
+
+    /// Looks up a sandbox.
+    pub fn get(&self, id: &str) -> Result<Sandbox> {
+        Ok(self.node.handle(id)?.view().sandbox)
+    }
+
+    /// Every sandbox, in no particular order.
+    pub fn list(&self) -> Vec<Sandbox> {
+        self.node.sandboxes().values().map(|handle| handle.view().sandbox).collect()
+    }
+
+    /// Saves a running sandbox durably, and ends its VM. If this fails, it runs on.
+    pub async fn pause(&self, id: &str) -> Result<()> {
+        self.apply(id, Event::Pause).await.map(drop)
+    }
+
+    /// Runs a paused sandbox for `timeout`, and optionally changes what happens then.
+    pub async fn resume(
+        &self,
+        id: &str,
+        timeout: Duration,
+        on_timeout: Option<OnTimeout>,
+    ) -> Result<Sandbox> {
+        Ok(self.apply(id, Event::Resume(timeout, on_timeout)).await?.sandbox)
+    }
+
+    /// Makes sure that a sandbox runs for at least `timeout`. Also gives the state that it was in.
+    pub async fn connect(&self, id: &str, timeout: Duration) -> Result<(Sandbox, State)> {
+        let Applied { sandbox, was } = self.apply(id, Event::Connect(timeout)).await?;
+        Ok((sandbox, was))
+    }
+
+    /// Moves a running sandbox's deadline to `timeout` from now.
+    pub async fn set_timeout(&self, id: &str, timeout: Duration) -> Result<()> {
+        self.apply(id, Event::SetTimeout(timeout)).await.map(drop)
+    }
+
+    /// Ends a sandbox, running or paused.
+    pub async fn kill(&self, id: &str) -> Result<()> {
+        self.apply(id, Event::End).await.map(drop)
+    }
+
+    async fn apply(&self, id: &str, event: Event) -> Result<Applied> {
+        self.node.handle(id)?.apply(&self.node, event).await
+    }
+
+    /// Connects to a TCP port of a running sandbox.
+    pub async fn dial(&self, id: &str, port: u16) -> Result<Connection> {
+        loop {
+            let link =
+                self.node.handle(id)?.view().link.ok_or_else(|| Error::Paused(id.to_owned()))?;
+            let connected = link.ended.run_until_cancelled(link.namespace.connect(port)).await;
+            return match connected.filter(|_| !link.ended.is_cancelled()) {
+                // That VM has ended. The sandbox now is paused, gone, or in another.
+                None => continue,
+                Some(Ok(stream)) => Ok(Connection { stream, ended: link.ended.child_token() }),
+                Some(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                    Err(Error::PortClosed(port))
+                }
+                Some(Err(source)) => {
+                    Err(Error::Io { action: format!("connect to port {port}"), source })
+                }
+            };
+        }
+    }
+
+    /// Finishes the operations under way and takes no more. The sandboxes run on, for whoever opens
+    /// the home next.
+    pub async fn close(&self) {
+        self.node.closing.cancel();
+        self.node.tasks.close();
+        self.node.tasks.wait().await;
+    }
+
+    /// Pauses every sandbox, then ends the storage process and removes the node's network. If one
+    /// cannot be paused, it and those two are left running.
+    pub async fn stop(&self) -> Result<()> {
+        let ids: Vec<_> = self.node.sandboxes().keys().cloned().collect();
+        let paused = join_all(ids.iter().map(|id| self.pause(id))).await;
+        self.close().await;
+        paused.into_iter().try_for_each(|outcome| match outcome {
+            Err(Error::Paused(_) | Error::NoSuchSandbox(_)) => Ok(()),
+            other => other,
+        })?;
+        self.node.storage.shut_down().await?;
+        Ok(Network::remove(self.id()).await?)
+    }
+}

@@ -1,0 +1,170 @@
+//! The task that owns one sandbox.
+//!
+//! It takes events one at a time, asks [`Lifecycle`] what follows, and makes that so. Nothing else
+//! changes a sandbox, so requests that arrive at once need no locks to end in one consistent state.
+//! Each change is saved first, then shown to readers, and only then is a VM ended.
+
+mod steps;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep_until};
+use tracing::Instrument;
+
+use crate::error::{Error, Result, warn_if_failed};
+use crate::greet;
+use crate::handle::{Applied, Handle, Request, View};
+use crate::instance::Instance;
+use crate::lifecycle::{Event, Lifecycle, Refused, State};
+use crate::node::Node;
+use crate::sandbox::{Record, Sandbox};
+use crate::store::Snapshot;
+
+/// How long a sandbox runs on after it could not be paused at its deadline.
+const RETRY: Duration = Duration::from_secs(10);
+/// Deadlines are by the wall clock, which may be stepped while a timer runs.
+const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+
+pub(crate) struct Owner {
+    node: Arc<Node>,
+    record: Record,
+    /// The snapshot that `record.head` names.
+    head: Snapshot,
+    /// There is one exactly while the sandbox runs.
+    instance: Option<Instance>,
+    view: watch::Sender<View>,
+    next_tick_after: Instant,
+    ended: bool,
+}
+
+impl Owner {
+    /// Starts a new sandbox from `snapshot`. Its time counts from when it runs.
+    pub(crate) async fn create(
+        node: &Arc<Node>,
+        mut record: Record,
+        snapshot: Snapshot,
+        timeout: Duration,
+    ) -> Result<Sandbox> {
+        let instance = Instance::restore(node, &snapshot, &greet::identity(&record)).await?;
+        let on_timeout = record.sandbox.lifecycle.on_timeout;
+        record.sandbox.lifecycle = Lifecycle::start(Timestamp::now(), timeout, on_timeout);
+        record.placement = Some(instance.placement());
+        if let Err(error) = save(node, &record).await {
+            instance.end(node).await;
+            return Err(error);
+        }
+        let sandbox = record.sandbox.clone();
+        tracing::info!(sandbox = sandbox.id, template = %sandbox.template, "started");
+        Self::spawn(node, record, snapshot, Some(instance));
+        Ok(sandbox)
+    }
+
+    /// Gives a sandbox that is already saved an owner, and lists it.
+    pub(crate) fn spawn(
+        node: &Arc<Node>,
+        record: Record,
+        head: Snapshot,
+        instance: Option<Instance>,
+    ) {
+        let id = record.sandbox.id.clone();
+        let (requests, inbox) = mpsc::channel(16);
+        let (view, viewer) = watch::channel(view_of(&record, instance.as_ref()));
+        let span = tracing::info_span!(parent: None, "sandbox", id);
+        node.sandboxes().insert(id, Handle { requests, view: viewer });
+        let next_tick_after = Instant::now();
+        let owner = Self {
+            node: node.clone(),
+            record,
+            head,
+            instance,
+            view,
+            next_tick_after,
+            ended: false,
+        };
+        node.tasks.spawn(owner.run(inbox).instrument(span));
+    }
+
+    async fn run(mut self, mut inbox: mpsc::Receiver<Request>) {
+        while !self.ended {
+            let process = self.instance.as_ref().map(|instance| instance.vm.process().clone());
+            let exit = async { Some(process.as_ref()?.exited().await) };
+            tokio::select! {
+                biased;
+                // The VM stays as it is, for the next server to adopt.
+                () = self.node.closing.cancelled() => return,
+                Some(()) = exit => {
+                    let output = process.as_ref().map(vmm::Process::last_output);
+                    tracing::warn!(output, "the VM exited");
+                    warn_if_failed("end the sandbox", self.end().await);
+                    // Even if its record lingers until the next start, there is nothing to own.
+                    self.unlist().await;
+                }
+                () = sleep_until(self.next_tick()), if process.is_some() => {
+                    let ticked = self.apply(Event::Tick).await;
+                    if ticked.is_err() {
+                        self.next_tick_after = Instant::now() + RETRY;
+                    }
+                    warn_if_failed("stop the sandbox at its deadline; it runs on", ticked);
+                }
+                // A requester that has left does not need its answer.
+                Some(request) = inbox.recv() => match request {
+                    Request::Apply(event, reply) => _ = reply.send(self.apply(event).await),
+                    Request::Capture(reply) => _ = reply.send(self.snapshot().await),
+                },
+            }
+        }
+    }
+
+    fn next_tick(&self) -> Instant {
+        let left = self.record.sandbox.lifecycle.deadline.duration_since(Timestamp::now());
+        let left = Duration::try_from(left).unwrap_or_default();
+        (Instant::now() + left.min(LONGEST_SLEEP)).max(self.next_tick_after)
+    }
+
+    async fn apply(&mut self, event: Event) -> Result<Applied> {
+        let before = self.record.sandbox.lifecycle;
+        match self.after(event)? {
+            None => self.end().await?,
+            Some(next) if next == before => {}
+            Some(next) => match (before.state, next.state) {
+                (State::Running, State::Paused) => self.pause(next).await?,
+                (State::Paused, State::Running) => self.resume(event).await?,
+                _ => self.update(|record| record.sandbox.lifecycle = next).await?,
+            },
+        }
+        self.view.send_replace(view_of(&self.record, self.instance.as_ref()));
+        Ok(Applied { was: before.state, sandbox: self.record.sandbox.clone() })
+    }
+
+    fn after(&self, event: Event) -> Result<Option<Lifecycle>> {
+        let sandbox = &self.record.sandbox;
+        sandbox.lifecycle.after(event, Timestamp::now()).map_err(|Refused(state)| match state {
+            State::Paused => Error::Paused(sandbox.id.clone()),
+            State::Running => Error::Running(sandbox.id.clone()),
+        })
+    }
+
+    /// Changes the record, if the change can be saved.
+    async fn update(&mut self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let mut record = self.record.clone();
+        change(&mut record);
+        save(&self.node, &record).await?;
+        self.record = record;
+        Ok(())
+    }
+}
+
+async fn save(node: &Arc<Node>, record: &Record) -> Result<()> {
+    let record = record.clone();
+    node.blocking(move |node| node.store.save(&record)).await
+}
+
+fn view_of(record: &Record, instance: Option<&Instance>) -> View {
+    View {
+        sandbox: record.sandbox.clone(),
+        link: instance.map(|instance| instance.slot.link.clone()),
+    }
+}

@@ -1,0 +1,134 @@
+//! What is known of a sandbox. [`Record`] is a stored format: its fields are only ever added to.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use snapshot_repo::{Manifest, Name, SnapshotId};
+use vmm::{EngineInfo, Machine};
+
+use crate::error::{Error, Result};
+use crate::lifecycle::{Lifecycle, OnTimeout};
+use crate::random;
+
+/// A request for a sandbox.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct NewSandbox {
+    /// The template or snapshot to start from, as `name` or `name:tag`.
+    pub template: String,
+    /// How long it runs: five minutes by default.
+    pub timeout: Duration,
+    /// What happens then: a pause by default.
+    pub on_timeout: OnTimeout,
+    /// Labels, for finding it again.
+    pub metadata: BTreeMap<String, String>,
+    /// Variables for its commands, on top of the template's.
+    pub env_vars: BTreeMap<String, String>,
+}
+
+impl NewSandbox {
+    /// A request with every default.
+    pub fn new(template: impl Into<String>) -> Self {
+        Self {
+            template: template.into(),
+            timeout: Duration::from_secs(300),
+            on_timeout: OnTimeout::Pause,
+            metadata: BTreeMap::new(),
+            env_vars: BTreeMap::new(),
+        }
+    }
+
+    /// A variable that `execve` cannot carry would make every command in the sandbox fail.
+    pub(crate) fn check(&self) -> Result<()> {
+        const MAX_VARIABLE: usize = 128 << 10;
+        self.env_vars.iter().try_for_each(|(name, value)| {
+            let fault = if name.is_empty() || name.contains(['=', '\0']) {
+                "its name is empty, or has `=` or NUL in it"
+            } else if value.contains('\0') {
+                "its value has NUL in it"
+            } else if name.len() + value.len() + "=\0".len() > MAX_VARIABLE {
+                "it is longer than the 128 KiB that Linux allows"
+            } else {
+                return Ok(());
+            };
+            Err(Error::Invalid(format!("the variable {name:.100?} cannot be set: {fault}")))
+        })
+    }
+}
+
+/// A sandbox, at one moment.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Sandbox {
+    /// Its id, in lower-case letters and digits.
+    pub id: String,
+    /// What it, or the first of its ancestors, was created from.
+    pub template: Name,
+    /// What its envd demands of callers. It lasts for the sandbox's life.
+    pub access_token: String,
+    /// Its labels.
+    pub metadata: BTreeMap<String, String>,
+    /// When it was created.
+    pub created_at: Timestamp,
+    /// Whether it runs, and until when.
+    pub lifecycle: Lifecycle,
+    /// Its size.
+    pub machine: Machine,
+    /// Its disk's size in bytes.
+    pub disk_size: u64,
+    /// The version of its envd.
+    pub envd_version: String,
+}
+
+impl fmt::Debug for Sandbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut sandbox = f.debug_struct("Sandbox");
+        sandbox.field("id", &self.id).field("template", &self.template);
+        sandbox.field("lifecycle", &self.lifecycle).finish_non_exhaustive()
+    }
+}
+
+/// All that is needed to find a sandbox again.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Record {
+    #[serde(flatten)]
+    pub(crate) sandbox: Sandbox,
+    pub(crate) env_vars: BTreeMap<String, String>,
+    /// Its latest capture, or else what it started from. A paused sandbox is exactly this.
+    pub(crate) head: SnapshotId,
+    /// Where it runs, if it does.
+    pub(crate) placement: Option<Placement>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    pub(crate) slot: String,
+    /// The snapshot whose memory file the VM has mapped.
+    pub(crate) origin: SnapshotId,
+    /// What started the VM, which an upgrade of the node does not change.
+    pub(crate) engine: EngineInfo,
+}
+
+impl Record {
+    /// A sandbox with a fresh identity, yet to be started from `snapshot`.
+    pub(crate) fn new(template: Name, snapshot: &Manifest, request: &NewSandbox) -> Self {
+        let now = Timestamp::now();
+        let sandbox = Sandbox {
+            id: random::id(),
+            template,
+            access_token: random::secret(),
+            metadata: request.metadata.clone(),
+            created_at: now,
+            lifecycle: Lifecycle::start(now, request.timeout, request.on_timeout),
+            machine: snapshot.machine,
+            disk_size: snapshot.disk_size,
+            envd_version: snapshot.guest.envd_version.clone(),
+        };
+        let mut env_vars = snapshot.guest.env_vars.clone();
+        env_vars.extend(request.env_vars.clone());
+        Self { sandbox, env_vars, head: snapshot.id, placement: None }
+    }
+}

@@ -1,0 +1,91 @@
+//! The place where one VM runs: a folder, a uid, a network namespace and an exported disk.
+//!
+//! A slot has an id of its own, and knows nothing of the sandbox in it. So one sandbox can be leaving
+//! one slot while it starts in the next. The folder is made first and removed last: whatever a crash
+//! leaves of a slot can be found from it.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use sandbox_net::Namespace;
+use tokio_util::sync::CancellationToken;
+use vmm::Process;
+
+use crate::error::{Result, cannot, warn_if_failed};
+use crate::node::Node;
+use crate::random;
+
+/// The way to a guest's ports.
+#[derive(Clone)]
+pub(crate) struct Link {
+    pub(crate) namespace: Arc<Namespace>,
+    /// Cancelled when the VM ends. Its connections would otherwise wait for ever: nothing is left
+    /// to reset them.
+    pub(crate) ended: CancellationToken,
+}
+
+pub(crate) struct Slot {
+    pub(crate) id: String,
+    pub(crate) dir: PathBuf,
+    pub(crate) link: Link,
+}
+
+impl Slot {
+    pub(crate) async fn create(node: &Arc<Node>) -> Result<Self> {
+        let id = hex::encode(random::bytes::<8>());
+        let dir = node.home.slots_dir().join(&id);
+        fs::create_dir(&dir).map_err(cannot("create", &dir))?;
+        match node.network.create(uid_of(&id)).await {
+            Ok(namespace) => Ok(Self::new(id, dir, namespace)),
+            Err(error) => {
+                warn_if_failed("clear a slot", Self::clear(node, &id).await);
+                Err(error.into())
+            }
+        }
+    }
+
+    /// Takes over the slot in which `process` runs.
+    pub(crate) async fn adopt(node: &Node, id: &str, process: &Process) -> Result<Self> {
+        let path = process.proc_path("ns/net");
+        let namespace = File::open(&path).map_err(cannot("open", &path))?;
+        let namespace = node.network.adopt(namespace.into()).await?;
+        Ok(Self::new(id.to_owned(), node.home.slots_dir().join(id), namespace))
+    }
+
+    fn new(id: String, dir: PathBuf, namespace: Namespace) -> Self {
+        Self {
+            id,
+            dir,
+            link: Link { namespace: namespace.into(), ended: CancellationToken::new() },
+        }
+    }
+
+    pub(crate) fn uid(&self) -> u32 {
+        uid_of(&self.id)
+    }
+
+    /// Removes the slot and all that is in it. What cannot be removed is left for the next start.
+    pub(crate) async fn destroy(self, node: &Arc<Node>) {
+        self.link.ended.cancel();
+        let disconnected = self.link.namespace.destroy().await;
+        warn_if_failed("remove a slot's network", disconnected.map_err(Into::into));
+        warn_if_failed("clear a slot", Self::clear(node, &self.id).await);
+    }
+
+    /// Removes whatever exists of the slot `id`. Its namespace goes with its last holder.
+    pub(crate) async fn clear(node: &Arc<Node>, id: &str) -> Result<()> {
+        let dir = node.home.slots_dir().join(id);
+        if let Some(process) = Process::find(&dir)? {
+            process.kill().await?;
+        }
+        node.storage.remove(id).await?;
+        node.blocking(move |_| fs::remove_dir_all(&dir).map_err(cannot("remove", &dir))).await
+    }
+}
+
+/// One of 2²⁷ uids in a range that lies above those of accounts and containers.
+fn uid_of(slot: &str) -> u32 {
+    let bits = slot.get(..8).and_then(|digits| u32::from_str_radix(digits, 16).ok());
+    0x7800_0000 - 1 - bits.unwrap_or(0) % (1 << 27)
+}

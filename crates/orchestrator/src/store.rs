@@ -1,0 +1,191 @@
+//! The snapshots and sandboxes on this node: their rows in the database, and their files.
+//!
+//! A snapshot is kept while a sandbox's record names it, a [`Snapshot`] handle is alive, or the
+//! repository has it. A file is kept while a kept snapshot lists it. Rows are written before files
+//! arrive, and removed for good before files go, so a collection never takes a file that is needed.
+//!
+//! Everything here blocks.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::io;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use snapshot_repo::{Manifest, Repository, SnapshotId};
+use tokio::sync::Notify;
+
+use crate::database::Database;
+use crate::error::{Result, cannot};
+use crate::sandbox::Record;
+
+/// A snapshot whose files are in the store, and stay there for as long as this is held.
+pub(crate) type Snapshot = Arc<Lease>;
+
+pub(crate) struct Lease {
+    manifest: Manifest,
+    released: Arc<Notify>,
+}
+
+impl Deref for Lease {
+    type Target = Manifest;
+
+    fn deref(&self) -> &Manifest {
+        &self.manifest
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.released.notify_one();
+    }
+}
+
+pub(crate) struct Store {
+    pub(crate) dir: PathBuf,
+    /// Told whenever a collection may find something.
+    pub(crate) released: Arc<Notify>,
+    state: Mutex<State>,
+}
+
+struct State {
+    database: Database,
+    leases: HashMap<SnapshotId, Weak<Lease>>,
+    /// The files that this process has synced.
+    durable: HashSet<String>,
+}
+
+impl Store {
+    /// Opens the store, and removes the files that a crash left without a row.
+    pub(crate) fn open(dir: PathBuf, database: &Path) -> Result<Self> {
+        let database = Database::open(database)?;
+        let state = State { database, leases: HashMap::new(), durable: HashSet::new() };
+        let store = Self { dir, released: Arc::default(), state: state.into() };
+        store.remove_if_unneeded(list(&store.dir)?)?;
+        Ok(store)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("not poisoned")
+    }
+
+    pub(crate) fn records(&self) -> Result<Vec<Record>> {
+        self.state().database.sandboxes()
+    }
+
+    pub(crate) fn save(&self, record: &Record) -> Result<()> {
+        self.state().database.put_sandbox(record)
+    }
+
+    pub(crate) fn forget(&self, id: &str) -> Result<()> {
+        self.state().database.delete_sandbox(id)
+    }
+
+    /// Makes all that was saved so far survive a power cut.
+    pub(crate) fn sync_records(&self) -> Result<()> {
+        let sync = self.state().database.sync();
+        sync()
+    }
+
+    /// Makes a snapshot's files survive a power cut.
+    pub(crate) fn sync_files(&self, snapshot: &Snapshot) -> Result<()> {
+        let sync =
+            |path: &Path| File::open(path).and_then(|f| f.sync_all()).map_err(cannot("sync", path));
+        let files: Vec<_> =
+            snapshot.file_names().filter(|f| !self.state().durable.contains(f)).collect();
+        files.iter().try_for_each(|file| sync(&self.dir.join(file)))?;
+        sync(&self.dir)?;
+        self.state().durable.extend(files);
+        Ok(())
+    }
+
+    /// Adds a snapshot whose files are in the store already, or else in `scratch`, where they stay.
+    pub(crate) fn add(&self, manifest: Manifest, scratch: &Path) -> Result<Snapshot> {
+        let snapshot = self.insert(manifest)?;
+        for file in snapshot.file_names().filter(|file| !self.dir.join(file).exists()) {
+            let source = scratch.join(&file);
+            fs::hard_link(&source, self.dir.join(&file)).map_err(cannot("store", &source))?;
+        }
+        Ok(snapshot)
+    }
+
+    /// Gets a committed snapshot, fetching whatever this node lacks of it.
+    pub(crate) fn fetch(&self, id: SnapshotId, repository: &Repository) -> Result<Snapshot> {
+        let snapshot = match self.get(id)? {
+            Some(snapshot) => snapshot,
+            None => self.insert(repository.manifest(id)?)?,
+        };
+        if snapshot.file_names().any(|file| !self.dir.join(file).exists()) {
+            repository.fetch(&snapshot, &self.dir)?;
+        }
+        Ok(snapshot)
+    }
+
+    pub(crate) fn get(&self, id: SnapshotId) -> Result<Option<Snapshot>> {
+        let mut state = self.state();
+        if let Some(snapshot) = state.leases.get(&id).and_then(Weak::upgrade) {
+            return Ok(Some(snapshot));
+        }
+        Ok(state.database.snapshot(id)?.map(|manifest| self.lease(&mut state, manifest)))
+    }
+
+    fn insert(&self, manifest: Manifest) -> Result<Snapshot> {
+        let mut state = self.state();
+        state.database.put_snapshot(&manifest)?;
+        let held = state.leases.get(&manifest.id).and_then(Weak::upgrade);
+        Ok(held.unwrap_or_else(|| self.lease(&mut state, manifest)))
+    }
+
+    fn lease(&self, state: &mut State, manifest: Manifest) -> Snapshot {
+        let snapshot = Arc::new(Lease { manifest, released: Arc::clone(&self.released) });
+        state.leases.insert(snapshot.id, Arc::downgrade(&snapshot));
+        snapshot
+    }
+
+    /// Removes the snapshots that nothing keeps, and gives their ids.
+    pub(crate) fn collect(&self, repository: &Repository) -> Result<Vec<SnapshotId>> {
+        let mut state = self.state();
+        state.leases.retain(|_, lease| lease.strong_count() > 0);
+        let mut removed = state.database.unused_snapshots()?;
+        removed.retain(|id| !state.leases.contains_key(id) && !repository.contains(*id));
+        let mut files = Vec::new();
+        for id in &removed {
+            files.extend(state.database.delete_snapshot(*id)?);
+        }
+        drop(state);
+        if !removed.is_empty() {
+            self.sync_records()?;
+            self.remove_if_unneeded(files)?;
+        }
+        Ok(removed)
+    }
+
+    fn remove_if_unneeded(&self, files: Vec<String>) -> Result<()> {
+        for file in files {
+            let path = self.dir.join(&file);
+            // Freeing a large file is slow. While it is held open, that waits until after the lock.
+            let _held = File::open(&path);
+            let mut state = self.state();
+            if !state.database.needs_file(&file)? {
+                state.durable.remove(&file);
+                remove_if_present(&path)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The names in `dir`.
+pub(crate) fn list(dir: &Path) -> Result<Vec<String>> {
+    let name =
+        |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
+    fs::read_dir(dir).and_then(|entries| entries.map(name).collect()).map_err(cannot("list", dir))
+}
+
+pub(crate) fn remove_if_present(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other.map_err(cannot("remove", path)),
+    }
+}
