@@ -1,0 +1,45 @@
+//! The API key: the operator's, or else one that is generated into the home and kept.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+pub(crate) fn load(home: &Path) -> Result<String> {
+    let (key, source) = match std::env::var_os("AENV_API_KEY") {
+        Some(key) => (key.to_string_lossy().into_owned(), "AENV_API_KEY".to_owned()),
+        None => {
+            let path = home.join("api-key");
+            let source = path.display().to_string();
+            (read_or_generate(&path).with_context(|| format!("cannot use {source}"))?, source)
+        }
+    };
+    let key = key.trim();
+    let fits_a_header = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(
+        fits_a_header,
+        "the API key in {source} must be printable ASCII, without spaces, and not empty"
+    );
+    tracing::info!("the API key is in {source}");
+    Ok(key.to_owned())
+}
+
+fn read_or_generate(path: &Path) -> Result<String> {
+    match fs::read_to_string(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        read => return Ok(read?),
+    }
+    let mut bytes = [0; 20];
+    getrandom::fill(&mut bytes).map_err(anyhow::Error::msg)?;
+    // Some releases of E2B's SDK refuse a key of any other form.
+    let key = format!("e2b_{}\n", hex::encode(bytes));
+    let new = path.with_extension("new");
+    let mut file =
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(&new)?;
+    file.write_all(key.as_bytes())?;
+    file.sync_all()?;
+    fs::rename(new, path)?;
+    Ok(key)
+}

@@ -1,0 +1,86 @@
+//! The AgentENV server: its arguments, and the wiring of its parts.
+
+mod doctor;
+mod host;
+mod key;
+mod serve;
+mod settings;
+mod setup;
+mod stop;
+mod storage;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, Subcommand};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::settings::Flags;
+
+/// Runs agent environments in microVMs, behind E2B's API.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make the guest's kernel, initramfs and root, and prepare this host.
+    Setup(Flags),
+    /// Say which engine and disk export this host gets, why, and how to fix what it lacks.
+    Doctor(Flags),
+    /// Serve the API. When the server ends, sandboxes run on for the next one.
+    Serve(Flags),
+    /// Pause every sandbox, and end all of a home's processes, mounts and namespaces.
+    Stop(Flags),
+    /// The storage process, which `serve` starts.
+    #[command(hide = true)]
+    Storage(storage::Arguments),
+}
+
+fn main() -> ExitCode {
+    match run(Arguments::parse().command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    start_logging()?;
+    // Each sandbox, layer and stream holds files open.
+    let hard = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?;
+    let runtime = tokio::runtime::Runtime::new;
+    match command {
+        Command::Setup(flags) => setup::run(&flags.resolve()?),
+        Command::Doctor(flags) => doctor::run(&flags.resolve()?),
+        Command::Serve(flags) => runtime()?.block_on(serve::run(flags.resolve()?)),
+        Command::Stop(flags) => runtime()?.block_on(stop::run(&flags.resolve()?.home)),
+        Command::Storage(arguments) => storage::run(&arguments),
+    }
+}
+
+fn start_logging() -> Result<()> {
+    let filter = std::env::var("AENV_LOG").unwrap_or_else(|_| "info".into());
+    let filter: Targets = filter.parse().context("AENV_LOG is not a list of levels and targets")?;
+    let output = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
+    let output = output.with_ansi(std::io::stderr().is_terminal());
+    tracing_subscriber::registry().with(output).with(filter).init();
+    Ok(())
+}
+
+fn require_root(command: &str) -> Result<()> {
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        "`aenv-server {command}` works with namespaces, mounts and devices: run it as root"
+    );
+    Ok(())
+}

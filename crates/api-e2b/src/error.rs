@@ -1,0 +1,50 @@
+//! Failures, as E2B's SDKs expect them: always JSON, with a status that they act on.
+//!
+//! SDKs repeat a request that gets 429, 502, 503 or 504, even a POST. So those are only for
+//! requests that did nothing.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use orchestrator::Error;
+
+#[derive(Debug)]
+pub(crate) struct ApiError {
+    status: StatusCode,
+    pub(crate) body: api_types::Error,
+}
+
+impl ApiError {
+    pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        let mut body = api_types::Error::default();
+        (body.code, body.message) = (status.as_u16(), message.into());
+        Self { status, body }
+    }
+
+    pub(crate) fn bad_request(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+}
+
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        let message = error.with_causes();
+        let status = match error {
+            Error::Invalid(_) | Error::WrongEngine { .. } => StatusCode::BAD_REQUEST,
+            Error::NoSuchSandbox(_) | Error::NoSuchTemplate(_) => StatusCode::NOT_FOUND,
+            Error::Paused(_) | Error::Running(_) => StatusCode::CONFLICT,
+            Error::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
+            _ => {
+                tracing::error!(error = message, "a request failed");
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
+        };
+        Self::new(status, message)
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (self.status, Json(self.body)).into_response()
+    }
+}

@@ -1,0 +1,87 @@
+//! Reads the parts of a request. Unlike axum's own extractors, these refuse in JSON.
+
+use axum::body::Bytes;
+use axum::extract::{self, FromRequest, FromRequestParts, Request};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use crate::error::ApiError;
+
+pub(crate) const MAX_BODY: usize = 1 << 20;
+
+/// A JSON object, whatever the content type says. No body at all is `{}`.
+pub(crate) struct Body<T>(pub(crate) T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
+        let bytes =
+            Bytes::from_request(request, state).await.map_err(|error| match error.status() {
+                status @ StatusCode::PAYLOAD_TOO_LARGE => ApiError::new(
+                    status,
+                    format!("the body is larger than the limit of {MAX_BODY} bytes"),
+                ),
+                status => ApiError::new(status, error.body_text()),
+            })?;
+        let value = match bytes.trim_ascii() {
+            b"" => json!({}),
+            text => serde_json::from_slice(text).map_err(|error| {
+                ApiError::bad_request(format!("the body is not valid JSON: {error}"))
+            })?,
+        };
+        if !value.is_object() {
+            return Err(ApiError::bad_request("the body must be a JSON object"));
+        }
+        serde_path_to_error::deserialize(value)
+            .map(Self)
+            .map_err(|error| ApiError::bad_request(format!("the body is invalid: {error}")))
+    }
+}
+
+/// The one parameter in a route's path.
+pub(crate) struct Segment(pub(crate) String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Segment {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let path = extract::Path::from_request_parts(parts, state).await;
+        path.map(|path| Self(path.0)).map_err(|error| ApiError::bad_request(error.body_text()))
+    }
+}
+
+pub(crate) struct Query<T>(pub(crate) T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let query = extract::Query::try_from_uri(&parts.uri);
+        query.map(|query| Self(query.0)).map_err(|error| ApiError::bad_request(error.body_text()))
+    }
+}
+
+/// Refuses, by name, each field that asks for something this server does not do. SDKs also send
+/// fields that only spell out what it does anyway; those pass.
+pub(crate) fn refuse_unsupported(other: &Map<String, Value>) -> Result<(), ApiError> {
+    let asks_nothing = |name: &str, value: &Value| match name {
+        _ if value.is_null() => true,
+        // Every sandbox is secured. Old SDKs send `false`, and use the token if they get one.
+        "secure" => value.is_boolean(),
+        "allow_internet_access" | "autoPauseMemory" | "memory" => *value == true,
+        "requireHealthyGuest" => *value == false,
+        "autoResume" => *value == json!({"enabled": false}),
+        "network" | "iam" => *value == json!({}),
+        "volumeMounts" => *value == json!([]),
+        _ => false,
+    };
+    match other.iter().find(|(name, value)| !asks_nothing(name, value)) {
+        Some((name, _)) => Err(ApiError::bad_request(format!(
+            "this server does not support the field `{name}`, or not with this value"
+        ))),
+        None => Ok(()),
+    }
+}

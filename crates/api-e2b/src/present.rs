@@ -1,0 +1,69 @@
+//! The node's types as the API's.
+
+use api_types::{Choice, Node, SandboxDetail, Snapshot};
+use orchestrator::{OnTimeout, Sandbox, State, Tag};
+
+use crate::Api;
+
+impl Api {
+    pub(crate) fn summary(&self, sandbox: &Sandbox) -> api_types::Sandbox {
+        let mut body = api_types::Sandbox::default();
+        body.sandbox_id.clone_from(&sandbox.id);
+        body.template_id = sandbox.template.template().to_owned();
+        body.alias.clone_from(&body.template_id);
+        body.client_id = self.node.id().to_owned();
+        body.envd_version.clone_from(&sandbox.envd_version);
+        body.domain.clone_from(&self.options.domain);
+        body.envd_access_token = Some(sandbox.access_token.clone());
+        (body.cpu_count, body.memory_mb) = (sandbox.machine.cpus, sandbox.machine.memory_mib);
+        body
+    }
+
+    pub(crate) fn detail(&self, sandbox: Sandbox) -> SandboxDetail {
+        let mut body = SandboxDetail::default();
+        body.sandbox = self.summary(&sandbox);
+        body.state = state_of(&sandbox);
+        (body.started_at, body.end_at) = (sandbox.created_at, sandbox.lifecycle.deadline);
+        body.lifecycle.on_timeout = match sandbox.lifecycle.on_timeout {
+            OnTimeout::Kill => api_types::OnTimeout::Kill,
+            _ => api_types::OnTimeout::Pause,
+        };
+        body.disk_size_mb = sandbox.disk_size >> 20;
+        body.metadata = sandbox.metadata;
+        body
+    }
+
+    pub(crate) fn listed(&self, sandbox: Sandbox) -> SandboxDetail {
+        let mut body = self.detail(sandbox);
+        body.sandbox.envd_access_token = None;
+        body
+    }
+
+    pub(crate) fn describe_node(&self) -> Node {
+        let engine = self.node.engine();
+        let mut body = Node::default();
+        body.node_id = self.node.id().to_owned();
+        body.version = env!("CARGO_PKG_VERSION").to_owned();
+        body.engine =
+            Choice { name: engine.name.clone(), reason: self.options.engine_reason.clone() };
+        (body.engine_version, body.kvm) = (engine.version.clone(), engine.kvm);
+        body.disk_export = self.options.disk_export.clone();
+        body
+    }
+}
+
+pub(crate) fn state_of(sandbox: &Sandbox) -> api_types::State {
+    match sandbox.lifecycle.state {
+        State::Running => api_types::State::Running,
+        _ => api_types::State::Paused,
+    }
+}
+
+pub(crate) fn snapshot(tag: Tag) -> Snapshot {
+    let mut body = Snapshot::default();
+    body.snapshot_id = tag.name.to_string();
+    body.names = vec![tag.name.to_string()];
+    body.sandbox_id = tag.sandbox.unwrap_or_default();
+    body.created_at = tag.created_at;
+    body
+}

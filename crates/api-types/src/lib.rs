@@ -1,0 +1,27 @@
+//! The JSON bodies of AgentENV's HTTP API, which is E2B's.
+//!
+//! Each type has a default, so a client starts from that and sets what it needs.
+//!
+//! ```
+//! let mut request = api_types::Fork::default();
+//! request.count = Some(16);
+//! assert_eq!(serde_json::to_string(&request)?, r#"{"count":16}"#);
+//! # Ok::<(), serde_json::Error>(())
+//! ```
+
+mod requests;
+mod responses;
+
+pub use requests::{Connect, Fork, NewSandbox, NewSnapshot, Pause, Resume, SetTimeout};
+pub use responses::{
+    Choice, Error, ForkResult, Lifecycle, Node, OnTimeout, Sandbox, SandboxDetail, Snapshot, State,
+};
+
+/// The header that carries the API key.
+pub const API_KEY_HEADER: &str = "x-api-key";
+/// The header that holds the `nextToken` of a list's next page. The last page has none.
+pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
+/// The header that sends a request to a sandbox instead of the API.
+pub const SANDBOX_ID_HEADER: &str = "e2b-sandbox-id";
+/// The header that says to which of its ports.
+pub const SANDBOX_PORT_HEADER: &str = "e2b-sandbox-port";

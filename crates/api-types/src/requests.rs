@@ -1,0 +1,108 @@
+//! What clients send. Timeouts are in seconds, and 300 where they may be left out.
+//!
+//! Fields that a type does not know are kept in `other`, so that the server can refuse them by name.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// `POST /sandboxes` and `POST /v2/sandboxes`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct NewSandbox {
+    /// A template or snapshot, as `name` or `name:tag`.
+    #[serde(rename = "templateID")]
+    pub template_id: String,
+    /// How long it runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<u32>,
+    /// Whether it then pauses, which is the default, or ends.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub auto_pause: Option<bool>,
+    /// Labels, for finding it again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<BTreeMap<String, String>>,
+    /// Variables for its commands.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub env_vars: Option<BTreeMap<String, String>>,
+    /// Any other fields.
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
+}
+
+/// `POST /sandboxes/{id}/connect` and `POST /v2/sandboxes/{id}/connect`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Connect {
+    /// How long, at least, it runs from now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<u32>,
+    /// Any other fields.
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
+}
+
+/// `POST /sandboxes/{id}/resume`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Resume {
+    /// How long it runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<u32>,
+    /// Whether it then pauses or ends. By default that stays as it was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub auto_pause: Option<bool>,
+    /// Any other fields.
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
+}
+
+/// `POST /sandboxes/{id}/timeout`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SetTimeout {
+    /// How long it runs from now.
+    pub timeout: u32,
+    /// Any other fields.
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
+}
+
+/// `POST /sandboxes/{id}/pause`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Pause {
+    /// Any fields.
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
+}
+
+/// `POST /sandboxes/{id}/fork`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Fork {
+    /// How many children, from 1, which is the default, to 100.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub count: Option<u32>,
+    /// How long each runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<u32>,
+    /// Any other fields.
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
+}
+
+/// `POST /sandboxes/{id}/snapshots`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NewSnapshot {
+    /// `name` or `name:tag`. By default it gets a random name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// Any other fields.
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
+}

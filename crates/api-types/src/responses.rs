@@ -1,0 +1,170 @@
+//! What the server answers.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// The body of every failure.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Error {
+    /// The HTTP status.
+    pub code: u16,
+    /// The cause.
+    pub message: String,
+    /// The sandbox that the proxy could not reach.
+    #[serde(rename = "sandboxId", skip_serializing_if = "Option::is_none")]
+    pub sandbox_id: Option<String>,
+    /// The port on which nothing listened.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+}
+
+/// What a client needs to use a sandbox.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Sandbox {
+    /// Its id.
+    #[serde(rename = "sandboxID")]
+    pub sandbox_id: String,
+    /// The name of the template or snapshot that it came from.
+    #[serde(rename = "templateID")]
+    pub template_id: String,
+    /// The same name.
+    pub alias: String,
+    /// The node that has it.
+    #[serde(rename = "clientID")]
+    pub client_id: String,
+    /// The version of its envd.
+    pub envd_version: String,
+    /// The domain under which SDKs look for it, unless they are given a sandbox URL.
+    pub domain: String,
+    /// What its envd demands in `X-Access-Token`. Lists leave it out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub envd_access_token: Option<String>,
+    /// Its number of vCPUs.
+    pub cpu_count: u32,
+    /// Its memory, in MiB.
+    #[serde(rename = "memoryMB")]
+    pub memory_mb: u32,
+}
+
+/// All that the API tells of a sandbox.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct SandboxDetail {
+    /// Its identity and size.
+    #[serde(flatten)]
+    pub sandbox: Sandbox,
+    /// Whether it runs.
+    pub state: State,
+    /// When it was created.
+    pub started_at: Timestamp,
+    /// When it will stop running, or when it did.
+    pub end_at: Timestamp,
+    /// What happens then.
+    pub lifecycle: Lifecycle,
+    /// Its disk's size, in MiB.
+    #[serde(rename = "diskSizeMB")]
+    pub disk_size_mb: u64,
+    /// Its labels.
+    pub metadata: BTreeMap<String, String>,
+    /// How long it is kept once paused; null means for ever. SDKs need the field even then.
+    pub paused_retention_seconds: Option<u64>,
+    /// When it will be deleted; null means never. SDKs need the field even then.
+    pub expires_at: Option<Timestamp>,
+}
+
+/// Whether a sandbox runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum State {
+    /// It does.
+    #[default]
+    Running,
+    /// It is saved, and can be resumed.
+    Paused,
+}
+
+/// What happens to a sandbox by itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Lifecycle {
+    /// What happens when its time is up.
+    pub on_timeout: OnTimeout,
+    /// Whether traffic wakes it from a pause.
+    pub auto_resume: bool,
+}
+
+/// What happens when a sandbox's time is up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum OnTimeout {
+    /// It is paused.
+    #[default]
+    Pause,
+    /// It ends.
+    Kill,
+}
+
+/// One child of a fork.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ForkResult {
+    /// It started.
+    Sandbox(Sandbox),
+    /// It did not.
+    Error(Error),
+}
+
+/// A named snapshot.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// `name:tag`, which a create takes as its `templateID`.
+    #[serde(rename = "snapshotID")]
+    pub snapshot_id: String,
+    /// Its names, each with its tag.
+    pub names: Vec<String>,
+    /// The sandbox that it was taken of.
+    #[serde(rename = "sandboxID")]
+    pub sandbox_id: String,
+    /// When it was committed.
+    pub created_at: Timestamp,
+}
+
+/// `GET /node`: how this node runs sandboxes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Node {
+    /// Its id.
+    #[serde(rename = "nodeID")]
+    pub node_id: String,
+    /// The server's version.
+    pub version: String,
+    /// `firecracker` or `qemu`.
+    pub engine: Choice,
+    /// The engine's version.
+    pub engine_version: String,
+    /// Whether guests run on KVM. An emulator is not a security boundary.
+    pub kvm: bool,
+    /// `ublk` or `fuse`.
+    pub disk_export: Choice,
+}
+
+/// What a node chose, and why.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Choice {
+    /// What it chose.
+    pub name: String,
+    /// Why.
+    pub reason: String,
+}
