@@ -1,0 +1,76 @@
+"""One server, on the engine and export asked for, in namespaces with no route out.
+
+After each test everything is deleted, and the server must hold exactly what it held at the start.
+"""
+
+import os
+import time
+
+import pytest
+
+from harness import host
+from harness.server import Server
+
+FIGURES = pytest.StashKey()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engine", choices=["qemu", "firecracker"], default="qemu")
+    parser.addoption("--disk-export", choices=["fuse", "ublk"], default="fuse")
+
+
+def pytest_configure(config):
+    if os.geteuid() != 0 or "AENV_BIN" not in os.environ:
+        raise pytest.UsageError("these tests need root and AENV_BIN: run `cargo xtask test`")
+    host.isolate()
+    config.stash[FIGURES] = []
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for line in config.stash[FIGURES]:
+        terminalreporter.write_line(f"measured: {line}")
+
+
+@pytest.fixture
+def report(pytestconfig):
+    """Adds a measurement to the summary."""
+    return pytestconfig.stash[FIGURES].append
+
+
+@pytest.fixture(scope="session")
+def running_server(pytestconfig, tmp_path_factory):
+    options = pytestconfig.option
+    server = Server(tmp_path_factory.mktemp("server"), options.engine, options.disk_export)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.upper().endswith("_PROXY")]:
+            patch.delenv(name)
+        for name, value in server.sdk_variables.items():
+            patch.setenv(name, value)
+        try:
+            server.start()
+            settle(lambda: not server.files("slots"))
+            settle(lambda: len(server.files("store")) == len(server.files("repository/blobs")))
+            yield server, server.holdings()
+        finally:
+            server.stop()
+    host.run("rm", "-r", server.home)
+
+
+@pytest.fixture
+def server(running_server):
+    server, idle = running_server
+    logged = server.log.stat().st_size
+    yield server
+    print(server.log.read_bytes()[logged:].decode())
+    if server.process.poll() is not None:
+        server.start()
+    server.delete_all()
+    settle(lambda: server.holdings() == idle)
+    assert server.holdings() == idle
+
+
+def settle(condition):
+    """Gives the server's background clean-up time to make `condition` true."""
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)

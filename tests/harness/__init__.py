@@ -1,0 +1,17 @@
+"""What the end-to-end tests stand on: a server, its host and its guests."""
+
+import time
+
+MIB = 1 << 20
+
+# Seconds. No test depends on speed, so this only has to end one that hangs.
+PATIENCE = 600
+
+
+def wait_for(what, condition):
+    """Polls until `condition` gives something true, and returns that."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return value

@@ -1,0 +1,65 @@
+"""The guest's side, through the official SDK."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from e2b import Sandbox
+
+from harness import PATIENCE
+
+# Holds state in memory alone. Each connection sends one line of Python, and gets its value.
+KEEPER = """
+import os, socket, zlib
+server = socket.create_server(("127.0.0.1", 7000))
+print("listening", flush=True)
+while True:
+    with server.accept()[0] as peer:
+        line = peer.makefile().readline()
+        peer.sendall(str(eval(line, globals())).encode())
+"""
+
+
+def create(template=None, **options):
+    return Sandbox.create(template, **{"timeout": 3600, "request_timeout": PATIENCE, **options})
+
+
+def connect(sandbox):
+    return Sandbox.connect(sandbox.sandbox_id, timeout=3600, request_timeout=PATIENCE)
+
+
+def fork(sandbox, count):
+    children = sandbox.fork(count=count, timeout=3600, request_timeout=PATIENCE)
+    assert [type(child) for child in children] == [Sandbox] * count, children
+    return children
+
+
+def sh(sandbox, script, **options):
+    return sandbox.commands.run(script, timeout=PATIENCE, **options).stdout.strip()
+
+
+def start(sandbox, script):
+    return sandbox.commands.run(script, background=True, timeout=0)
+
+
+def start_keeper(sandbox):
+    """Returns its pid."""
+    sandbox.files.write("/tmp/keeper.py", KEEPER)
+    keeper = start(sandbox, "exec python3 -S /tmp/keeper.py")
+    assert next(iter(keeper))[0].startswith("listening")
+    keeper.disconnect()
+    return keeper.pid
+
+
+def ask(sandbox, expression):
+    """Evaluates Python in the keeper. `(name := value)` makes it remember."""
+    script = (
+        'exec 3<>/dev/tcp/127.0.0.1/7000; echo "$LINE" >&3; IFS= read -r answer <&3; echo "$answer"'
+    )
+    answer = sh(sandbox, script, envs={"LINE": expression})
+    assert answer, f"the keeper died of {expression}"
+    return answer
+
+
+def each(function, items):
+    """Calls `function` on all `items` at once."""
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(function, items))

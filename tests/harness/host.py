@@ -1,0 +1,85 @@
+"""The host's side: namespaces for the tests to run in, and measurements of what a server holds."""
+
+import ctypes
+import json
+import mmap
+import os
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+NEW_MOUNT, NEW_NET = 0x20000, 0x40000000
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def check(result):
+    if result != 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def run(*command):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def isolate():
+    """Moves this thread, and all that it starts, where there is no route out."""
+    check(libc.unshare(NEW_MOUNT | NEW_NET))
+    run("mount", "--make-rprivate", "/")
+    run("ip", "link", "set", "lo", "up")
+
+
+def processes():
+    """The arguments of each live process, and where its standard output goes, by pid."""
+    found = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        try:
+            arguments = (folder / "cmdline").read_bytes().decode(errors="replace").split("\0")
+            found[int(folder.name)] = (arguments, os.readlink(folder / "fd/1"))
+        except OSError:
+            continue
+    return found
+
+
+def links():
+    return {link["ifname"] for link in json.loads(run("ip", "-json", "link"))}
+
+
+def mounts_under(folder):
+    points = (line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines())
+    decoded = (point.replace("\\040", " ") for point in points)
+    return [point for point in decoded if point.startswith(str(folder))]
+
+
+def ublk_devices():
+    return sorted(path.name for path in Path("/dev").glob("ublk[bc][0-9]*"))
+
+
+def namespaces_held_by(pid):
+    held = []
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        try:
+            held.append(os.readlink(descriptor))
+        except FileNotFoundError:
+            continue
+    return {target for target in held if target.startswith("net:")}
+
+
+def memory_of(pids):
+    """Sums the fields of smaps_rollup, in bytes. Pss counts a shared page once in all."""
+    total = Counter()
+    for pid in pids:
+        for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]:
+            name, kib, _ = line.split()
+            total[name.rstrip(":")] += int(kib) << 10
+    return total
+
+
+def cached_bytes(path):
+    """How much of a file is in the page cache."""
+    size = path.stat().st_size
+    pages = (ctypes.c_ubyte * -(-size // mmap.PAGESIZE))()
+    with path.open("rb") as file, mmap.mmap(file.fileno(), size, mmap.MAP_PRIVATE) as mapping:
+        start = ctypes.c_char.from_buffer(mapping)
+        check(libc.mincore(ctypes.byref(start), ctypes.c_size_t(size), pages))
+        del start
+    return sum(page & 1 for page in pages) * mmap.PAGESIZE

@@ -1,0 +1,114 @@
+"""A real `aenv-server`, with a home of its own."""
+
+import os
+import secrets
+import signal
+import socket
+import subprocess
+from pathlib import Path
+from urllib.parse import quote
+
+import httpx
+
+from harness import PATIENCE, host, wait_for
+
+
+class Server:
+    def __init__(self, folder, engine, disk_export):
+        self.bin = Path(os.environ["AENV_BIN"])
+        # With characters that break whatever pastes a path into a list of options.
+        self.home = folder / "home, of a server"
+        self.log = folder / "server.log"
+        self.engine, self.disk_export = engine, disk_export
+        self.config = folder / "aenv.toml"
+        self.config.write_text('[network]\nname_servers = ["127.0.0.1"]\n')
+        self.key = "e2b_" + secrets.token_hex(20)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.api = httpx.Client(
+            base_url=self.url,
+            headers={"X-API-Key": self.key},
+            timeout=PATIENCE,
+            limits=httpx.Limits(max_keepalive_connections=0),
+            trust_env=False,
+        )
+        self.process = None
+
+    @property
+    def sdk_variables(self):
+        return {"E2B_API_KEY": self.key, "E2B_API_URL": self.url, "E2B_SANDBOX_URL": self.url}
+
+    def command(self, verb, *more):
+        return [self.bin / "aenv-server", verb, "--home", self.home, *more]
+
+    def start(self):
+        flags = ["--config", self.config, f"--listen=127.0.0.1:{self.port}"]
+        flags += [f"--engine={self.engine}", f"--disk-export={self.disk_export}"]
+        with self.log.open("a") as log:
+            variables = os.environ | {"AENV_API_KEY": self.key}
+            self.process = subprocess.Popen(
+                self.command("serve", *flags), env=variables, stdout=log, stderr=log
+            )
+        wait_for("the server to be ready", self.is_healthy)
+
+    def is_healthy(self):
+        assert self.process.poll() is None, f"the server ended:\n{self.log.read_text()}"
+        try:
+            return self.api.get("/health").status_code == 204
+        except httpx.TransportError:
+            return False
+
+    def end(self, how=signal.SIGTERM):
+        """Ends the server alone, and gives its status."""
+        self.process.send_signal(how)
+        return self.process.wait(PATIENCE)
+
+    def stop(self):
+        """Ends everything."""
+        subprocess.run(self.command("stop"), check=True, timeout=PATIENCE)
+        self.process.wait(PATIENCE)
+
+    def state_of(self, sandbox):
+        """`running`, `paused`, or None once it has ended."""
+        answer = self.api.get(f"/sandboxes/{sandbox.sandbox_id}")
+        return None if answer.status_code == 404 else answer.raise_for_status().json()["state"]
+
+    def delete_all(self):
+        while sandboxes := self.api.get("/v2/sandboxes").json():
+            for sandbox in sandboxes:
+                self.api.delete(f"/sandboxes/{sandbox['sandboxID']}")
+        while snapshots := self.api.get("/snapshots").json():
+            for snapshot in snapshots:
+                self.api.delete(f"/templates/{quote(snapshot['snapshotID'])}").raise_for_status()
+
+    def vmms(self):
+        """The slot's folder of each VMM, by pid. It is where the VMM's console goes."""
+        consoles = {pid: Path(output) for pid, (_, output) in host.processes().items()}
+        return {pid: path.parent for pid, path in consoles.items() if self.home in path.parents}
+
+    def files(self, folder):
+        walk = os.walk(self.home / folder)
+        return {Path(parent, name) for parent, folders, names in walk for name in folders + names}
+
+    def holdings(self):
+        """All that this server and its helpers have on the host."""
+        home = str(self.home)
+        ours = [words for words, _ in host.processes().values() if home in " ".join(words)]
+        alive = self.process.poll() is None
+        return {
+            "processes": sorted(words[1] for words in ours),
+            "vmms": self.vmms(),
+            "mounts": host.mounts_under(self.home),
+            "links": {name for name in host.links() if name.startswith("aenv")},
+            "namespaces": host.namespaces_held_by(self.process.pid) if alive else set(),
+            "devices": host.ublk_devices() if self.disk_export == "ublk" else [],
+            "tables": host.run("nft", "list", "tables").splitlines(),
+            **{folder: self.files(folder) for folder in ["slots", "store", "repository"]},
+            # The memory file of `base` stays once it has been used.
+            "exports": {
+                path
+                for path in self.files("run/exports")
+                if not (self.home / f"repository/snapshots/{path.name}.json").exists()
+            },
+        }

@@ -1,0 +1,78 @@
+"""Memory is stored by what changed, and held once however many share it."""
+
+import os
+
+from harness import MIB, host, wait_for
+from harness.guest import ask, create, each, fork, start_keeper
+
+
+def test_a_snapshot_after_a_small_change_stores_a_small_layer(server, report):
+    sandbox = create()
+    start_keeper(sandbox)
+    ask(sandbox, "len(ballast := os.urandom(1 << 20) * 100)")
+    sandbox.create_snapshot()
+    before = server.files("repository/blobs")
+
+    sandbox.files.write("change", "x" * 1000)
+    ask(sandbox, "(change := 1)")
+    snapshot = sandbox.create_snapshot()
+
+    stored = sum(blob.stat().st_size for blob in server.files("repository/blobs") - before)
+    report(f"a snapshot after a small change stored {stored / MIB:.1f} MiB")
+    assert sandbox.get_info().memory_mb == 512
+    assert 0 < stored < 512 * MIB / 10
+    assert ask(create(snapshot.snapshot_id), "change, len(ballast) >> 20") == "(1, 100)"
+
+
+def test_sixteen_children_hold_their_parents_memory_once(server, report):
+    parent = create()
+    start_keeper(parent)
+    checksum = ask(parent, "zlib.crc32(data := os.urandom(128 << 20))")
+    old_vmms, old_files = set(server.vmms()), server.files("store")
+    children = fork(parent, 16)
+    vmms = set(server.vmms()) - old_vmms
+    layers = server.files("store") - old_files
+    # Until it is written out, a new layer is in the cache too, whoever reads it.
+    for layer in layers:
+        with layer.open() as file:
+            os.fsync(file)
+    assert each(lambda child: ask(child, "len(data) >> 20"), children) == ["128"] * 16
+    before = host.memory_of(vmms)
+
+    assert each(lambda child: ask(child, "zlib.crc32(data)"), children) == [checksum] * 16
+
+    after = host.memory_of(vmms)
+    mapped, held = after["Rss"] - before["Rss"], after["Pss"] - before["Pss"]
+    in_layers = sum(host.cached_bytes(layer) for layer in layers)
+    report(
+        f"16 children read 128 MiB each: they mapped {mapped / MIB:.0f} MiB more, for which the "
+        f"host holds {held / MIB:.0f} MiB, and {in_layers / MIB:.0f} MiB in the layers' cache"
+    )
+    assert mapped > 16 * 120 * MIB
+    assert held + in_layers < 2 * 128 * MIB
+
+
+def test_a_child_that_fills_and_frees_its_memory_changes_nothing_for_its_siblings(server, report):
+    parent = create()
+    start_keeper(parent)
+    checksum = ask(parent, "zlib.crc32(data := os.urandom(1 << 20) * 64)")
+    early = fork(parent, 2)
+    snapshot = parent.create_snapshot().snapshot_id
+    sibling = create(snapshot)
+    others = set(server.vmms())
+    greedy = create(snapshot)
+    (vmm,) = set(server.vmms()) - others
+
+    # It frees the very pages in which its siblings have their data, then dirties and frees more.
+    ask(early[0], "(data := None)")
+    ask(greedy, "(data := None), len(filler := b'x' * (300 << 20))")
+    full = host.memory_of([vmm])["Anonymous"]
+    ask(greedy, "(filler := None)")
+    freed = lambda: full - host.memory_of([vmm])["Anonymous"]
+    wait_for("the balloon to give memory back", lambda: freed() > 200 * MIB)
+    report(f"of 300 MiB that a guest freed, the host had {freed() / MIB:.0f} MiB back")
+
+    for other in [parent, early[1], sibling, create(snapshot)]:
+        assert ask(other, "zlib.crc32(data)") == checksum
+    ask(greedy, "(checksum := zlib.crc32(data := os.urandom(1 << 20) * 64))")
+    assert ask(fork(greedy, 1)[0], "checksum == zlib.crc32(data)") == "True"
