@@ -1,0 +1,76 @@
+//! Tells the user what failed, and what to do next.
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use aenv_client::Error;
+use anyhow::{Result, anyhow};
+use api_types::{SandboxDetail, State};
+
+use crate::output::note;
+
+pub(crate) const WHERE_THE_KEY_IS: &str = "A key that the server generated is in the file `api-key` \
+    in its home, by default /var/lib/aenv/api-key.";
+
+pub(crate) fn report(error: &anyhow::Error) {
+    match error.downcast_ref().and_then(advice) {
+        Some(advice) => note(format_args!("{error:#}\n{advice}")),
+        None => note(format_args!("{error:#}")),
+    }
+}
+
+fn advice(error: &Error) -> Option<String> {
+    let advice = match error {
+        Error::NoKey { .. } | Error::Unauthorized(_) => {
+            return Some(format!("Run `aenv auth`, or set AENV_API_KEY. {WHERE_THE_KEY_IS}"));
+        }
+        Error::Unreachable { source, .. } if source.kind() == ErrorKind::ConnectionRefused => {
+            "Start it with `aenv-server serve`, or name another with --url or AENV_URL."
+        }
+        Error::Unreachable { .. } => {
+            "Check --url or AENV_URL. For https with a private authority, set SSL_CERT_FILE."
+        }
+        Error::InvalidUrl(_) | Error::Redirected(_) | Error::Malformed(_) => {
+            "Give the server's own URL with --url or AENV_URL."
+        }
+        Error::Load { .. } => "Run `aenv auth --url URL` to replace it.",
+        Error::Tls(_) => "Set SSL_CERT_FILE to a file of trusted certificates.",
+        Error::Broken(_) | Error::Api { status: 502, .. } => {
+            "A sandbox or the server may have stopped: `aenv list` shows what runs."
+        }
+        Error::NoSuchSandbox(_) => "`aenv list` shows the sandboxes.",
+        Error::Ambiguous { .. } => "Give more of the id: `aenv list` shows them.",
+        Error::Api { status: 404, .. } => {
+            "`aenv list` and `aenv list --snapshots` show what exists."
+        }
+        Error::Api { status: 500, .. } => "The server's log may tell more.",
+        _ => return None,
+    };
+    Some(advice.to_owned())
+}
+
+pub(crate) fn require_running(detail: &SandboxDetail) -> Result<()> {
+    let id = &detail.sandbox.sandbox_id;
+    match detail.state {
+        State::Paused => Err(anyhow!("sandbox {id} is paused\nRun `aenv resume {id}` first.")),
+        _ => Ok(()),
+    }
+}
+
+/// The exit status of a command that goes on past its failures.
+#[derive(Default)]
+pub(crate) struct Tally {
+    failed: bool,
+}
+
+impl Tally {
+    /// Passes on a success, and reports a failure.
+    pub(crate) fn check<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        self.failed |= outcome.is_err();
+        outcome.inspect_err(report).ok()
+    }
+
+    pub(crate) fn status(&self) -> ExitCode {
+        if self.failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+    }
+}

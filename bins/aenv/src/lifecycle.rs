@@ -1,0 +1,124 @@
+//! The commands that make, list, pause, resume and delete sandboxes and snapshots.
+
+use std::process::ExitCode;
+
+use aenv_client::{Client, Error, Filter};
+use anyhow::{Context, Result};
+use api_types::{Connect, Fork, NewSandbox, NewSnapshot};
+
+use crate::args::{List, OnTimeout, Start, Timeout};
+use crate::failure::{Tally, require_running};
+use crate::output::Format;
+use crate::tables;
+
+pub(crate) struct Lifecycle {
+    pub(crate) client: Client,
+    pub(crate) output: Format,
+}
+
+impl Lifecycle {
+    pub(crate) async fn start(&self, args: Start) -> Result<ExitCode> {
+        let mut request = NewSandbox::default();
+        request.template_id = args.template;
+        request.timeout = args.timeout.seconds;
+        request.auto_pause = args.on_timeout.map(|action| action == OnTimeout::Pause);
+        request.env_vars = Some(args.env.into_iter().collect());
+        request.metadata = Some(args.metadata.into_iter().collect());
+        self.output.print(&self.client.create(&request).await?, |it| [it.sandbox_id.clone()])
+    }
+
+    pub(crate) async fn list(&self, args: List) -> Result<ExitCode> {
+        let mut filter = Filter::default();
+        (filter.state, filter.metadata) = (args.state, args.metadata.into_iter().collect());
+        self.output.print(&self.client.list(&filter).await?, |list| tables::sandboxes(list))
+    }
+
+    pub(crate) async fn list_snapshots(&self) -> Result<ExitCode> {
+        self.output.print(&self.client.snapshots().await?, |list| tables::snapshots(list))
+    }
+
+    pub(crate) async fn fork(&self, id: &str, count: u32, timeout: Timeout) -> Result<ExitCode> {
+        let parent = self.client.find(id).await?;
+        require_running(&parent)?;
+        let mut request = Fork::default();
+        (request.count, request.timeout) = (Some(count), timeout.seconds);
+        let outcomes = self.client.fork(&parent.sandbox.sandbox_id, &request).await?;
+
+        let mut tally = Tally::default();
+        let children = outcomes.into_iter().zip(1..).filter_map(|(child, number)| {
+            tally.check(child.with_context(|| format!("child {number} of {count} did not start")))
+        });
+        let children: Vec<_> = children.collect();
+        self.output.print(&children, |all| all.iter().map(|child| child.sandbox_id.clone()))?;
+        Ok(tally.status())
+    }
+
+    pub(crate) async fn snapshot(&self, id: &str, name: Option<String>) -> Result<ExitCode> {
+        let source = self.client.find(id).await?;
+        let mut request = NewSnapshot::default();
+        request.name = name;
+        let snapshot = self.client.snapshot(&source.sandbox.sandbox_id, &request).await?;
+        self.output.print(&snapshot, |it| [it.snapshot_id.clone()])
+    }
+
+    pub(crate) async fn pause(&self, ids: &[String]) -> Result<ExitCode> {
+        let pause = async |id: &str| match self.client.pause(id).await {
+            // It is paused already.
+            Err(Error::Api { status: 409, .. }) => Ok(()),
+            outcome => outcome,
+        };
+        self.for_sandboxes("pause", ids, pause).await
+    }
+
+    pub(crate) async fn resume(&self, ids: &[String], timeout: Timeout) -> Result<ExitCode> {
+        let mut request = Connect::default();
+        request.timeout = timeout.seconds;
+        let resume = async |id: &str| self.client.connect(id, &request).await.map(drop);
+        self.for_sandboxes("resume", ids, resume).await
+    }
+
+    pub(crate) async fn delete(&self, ids: &[String]) -> Result<ExitCode> {
+        self.for_sandboxes("delete", ids, async |id| self.client.delete(id).await).await
+    }
+
+    pub(crate) async fn delete_snapshots(&self, names: &[String]) -> Result<ExitCode> {
+        let delete = async |name: &str| self.client.delete_snapshot(name).await;
+        self.for_each("delete", names, Tally::default(), delete).await
+    }
+
+    /// Finds them all first, or deleting one could change what a later prefix means.
+    async fn for_sandboxes(
+        &self,
+        verb: &str,
+        prefixes: &[String],
+        act: impl AsyncFn(&str) -> Result<(), Error>,
+    ) -> Result<ExitCode> {
+        let (mut tally, mut ids) = (Tally::default(), Vec::new());
+        for prefix in prefixes {
+            let found = match self.client.find(prefix).await {
+                // The rest would all fail in the same way.
+                Err(error @ (Error::Unreachable { .. } | Error::Unauthorized(_))) => Err(error)?,
+                found => found.map(|found| found.sandbox.sandbox_id),
+            };
+            ids.extend(tally.check(found.map_err(Into::into)).filter(|id| !ids.contains(id)));
+        }
+        self.for_each(verb, &ids, tally, act).await
+    }
+
+    /// Goes on past failures. In JSON it prints the targets that did not fail.
+    async fn for_each(
+        &self,
+        verb: &str,
+        targets: &[String],
+        mut tally: Tally,
+        act: impl AsyncFn(&str) -> Result<(), Error>,
+    ) -> Result<ExitCode> {
+        let mut done = Vec::new();
+        for target in targets {
+            let outcome = act(target).await.with_context(|| format!("cannot {verb} {target:?}"));
+            done.extend(tally.check(outcome).map(|()| target));
+        }
+        self.output.print(&done, |_| [])?;
+        Ok(tally.status())
+    }
+}

@@ -1,0 +1,57 @@
+//! `aenv`, the AgentENV command line.
+
+mod args;
+mod auth;
+mod exec;
+mod failure;
+mod lifecycle;
+mod output;
+mod tables;
+
+use std::process::ExitCode;
+
+use aenv_client::Client;
+use anyhow::Result;
+use clap::Parser;
+
+use crate::args::{Cli, Command};
+use crate::lifecycle::Lifecycle;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let failed = match cli.command {
+        Command::Exec(_) => ExitCode::from(exec::OWN_FAILURE),
+        _ => ExitCode::FAILURE,
+    };
+    block_on(run(cli)).unwrap_or_else(|error| {
+        failure::report(&error);
+        failed
+    })
+}
+
+fn block_on(task: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(task);
+    // A read of standard input cannot be cancelled, and may never return.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn run(Cli { command, server, output }: Cli) -> Result<ExitCode> {
+    let client = || anyhow::Ok(Client::new(&server.credentials()?)?);
+    let lifecycle = || anyhow::Ok(Lifecycle { client: client()?, output });
+    match command {
+        Command::Auth => auth::save(&server, output).await,
+        Command::Env => auth::print_sdk_variables(&server, output),
+        Command::Exec(args) => exec::run(&client()?, args).await,
+        Command::Start(args) => lifecycle()?.start(args).await,
+        Command::List(args) if args.snapshots => lifecycle()?.list_snapshots().await,
+        Command::List(args) => lifecycle()?.list(args).await,
+        Command::Pause { ids } => lifecycle()?.pause(&ids).await,
+        Command::Resume { ids, timeout } => lifecycle()?.resume(&ids, timeout).await,
+        Command::Fork { id, count, timeout } => lifecycle()?.fork(&id, count, timeout).await,
+        Command::Snapshot { id, name } => lifecycle()?.snapshot(&id, name).await,
+        Command::Delete { ids, snapshot: false } => lifecycle()?.delete(&ids).await,
+        Command::Delete { ids, snapshot: true } => lifecycle()?.delete_snapshots(&ids).await,
+    }
+}

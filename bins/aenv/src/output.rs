@@ -1,0 +1,40 @@
+//! Results go to standard output, and all else to standard error. A reader that has left, as
+//! `head` does, is no failure.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use serde::Serialize;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Format {
+    Table,
+    Json,
+}
+
+impl Format {
+    /// Prints a command's result, as one JSON document or as the `lines` made of it.
+    pub(crate) fn print<'a, T: Serialize, L: IntoIterator<Item = String>>(
+        self,
+        result: &'a T,
+        lines: impl FnOnce(&'a T) -> L,
+    ) -> Result<ExitCode> {
+        let text = match self {
+            Self::Table => lines(result).into_iter().map(|line| line + "\n").collect(),
+            Self::Json => serde_json::to_string_pretty(result)? + "\n",
+        };
+        match io::stdout().write_all(text.as_bytes()) {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+            outcome => outcome.context("cannot write to standard output")?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+pub(crate) fn note(message: impl Display) {
+    // There is nowhere else to tell of this failing.
+    let _ = writeln!(io::stderr(), "aenv: {message}");
+}

@@ -1,0 +1,81 @@
+//! Lists for people: a heading and one line an item, whatever its labels hold.
+
+use api_types::{OnTimeout, SandboxDetail, Snapshot, State};
+use jiff::Timestamp;
+
+pub(crate) fn sandboxes(list: &[SandboxDetail]) -> Vec<String> {
+    let now = Timestamp::now();
+    let rows = list.iter().map(|detail| {
+        let (state, timeout) = match (detail.state, detail.lifecycle.on_timeout) {
+            (State::Paused, _) => ("paused", "-".to_owned()),
+            (_, OnTimeout::Kill) => ("running", format!("kill in {}", span(now, detail.end_at))),
+            _ => ("running", format!("pause in {}", span(now, detail.end_at))),
+        };
+        let labels = detail.metadata.iter().map(|(key, value)| format!("{key}={value}"));
+        [
+            detail.sandbox.sandbox_id.clone(),
+            detail.sandbox.template_id.clone(),
+            state.to_owned(),
+            span(detail.started_at, now),
+            timeout,
+            labels.collect::<Vec<_>>().join(", "),
+        ]
+    });
+    align(["ID", "TEMPLATE", "STATE", "AGE", "TIMEOUT", "METADATA"], rows)
+}
+
+pub(crate) fn snapshots(list: &[Snapshot]) -> Vec<String> {
+    let now = Timestamp::now();
+    let rows = list
+        .iter()
+        .map(|it| [it.snapshot_id.clone(), it.sandbox_id.clone(), span(it.created_at, now)]);
+    align(["NAME", "SANDBOX", "AGE"], rows)
+}
+
+/// In the largest unit of which there are at least two.
+fn span(from: Timestamp, to: Timestamp) -> String {
+    let seconds = (to.as_second() - from.as_second()).max(0);
+    let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
+    let (unit, suffix) =
+        units.into_iter().find(|(unit, _)| seconds >= 2 * unit).unwrap_or((1, 's'));
+    format!("{}{suffix}", seconds / unit)
+}
+
+fn align<const N: usize>(
+    heading: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Vec<String> {
+    let rows = rows.map(|row| row.map(|cell| printable(&cell)));
+    let rows: Vec<_> = std::iter::once(heading.map(String::from)).chain(rows).collect();
+    let widths: [_; N] =
+        std::array::from_fn(|i| rows.iter().map(|row| row[i].len()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let padded =
+            |(cell, width): (&String, usize)| cell.clone() + &" ".repeat(width - cell.len());
+        row.iter().zip(widths).map(padded).collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect()
+}
+
+/// Spells out control characters, which would break the row or steer the terminal.
+fn printable(text: &str) -> String {
+    let spell = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(spell).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_line_up_and_control_characters_are_spelled_out() {
+        let rows = [["long", "a\n\x1b"], ["x", ""]].map(|row| row.map(String::from));
+        assert_eq!(align(["ID", "B"], rows.into_iter()), ["ID    B", r"long  a\n\u{1b}", "x"]);
+    }
+
+    #[test]
+    fn a_span_is_coarse_and_never_negative() {
+        let after = |seconds| span(Timestamp::UNIX_EPOCH, Timestamp::from_second(seconds).unwrap());
+        assert_eq!([-5, 119, 300, 7200, 200_000].map(after), ["0s", "119s", "5m", "2h", "2d"]);
+    }
+}

@@ -1,0 +1,180 @@
+//! The calls of the API. Ids, names and filters are encoded, so no text can reach another route.
+
+use std::collections::BTreeMap;
+
+use api_types::{
+    API_KEY_HEADER, Connect, Fork, ForkResult, NEXT_TOKEN_HEADER, NewSandbox, NewSnapshot, Node,
+    Pause, Sandbox, SandboxDetail, Snapshot, State,
+};
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue, Method};
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::envd::Envd;
+use crate::transport::{Response, Transport, read_json, secret, to_json};
+use crate::{Command, Credentials, Error, Events, Process, Result};
+
+/// A server's API. Clones share their connections.
+#[derive(Clone, Debug)]
+pub struct Client {
+    transport: Transport,
+    headers: HeaderMap,
+}
+
+/// Which sandboxes to list. By default, all.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Filter {
+    /// Only those in this state.
+    pub state: Option<State>,
+    /// Only those with all of these labels.
+    pub metadata: BTreeMap<String, String>,
+}
+
+impl Client {
+    /// Makes a client. It connects at its first call.
+    pub fn new(credentials: &Credentials) -> Result<Self> {
+        let mut headers = HeaderMap::new();
+        headers.insert(API_KEY_HEADER, secret("API key", &credentials.api_key)?);
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        Ok(Self { transport: Transport::new(credentials.url.clone())?, headers })
+    }
+
+    /// Tells how the server runs sandboxes.
+    pub async fn node(&self) -> Result<Node> {
+        read_json(self.call(Method::GET, "/node").await?).await
+    }
+
+    /// Starts a sandbox from a template or a snapshot.
+    pub async fn create(&self, request: &NewSandbox) -> Result<Sandbox> {
+        read_json(self.post("/v2/sandboxes", request).await?).await
+    }
+
+    /// Looks up a sandbox by its whole id.
+    pub async fn get(&self, id: &str) -> Result<SandboxDetail> {
+        read_json(self.call(Method::GET, &sandbox_path(id, "")).await?).await
+    }
+
+    /// Looks up a sandbox by its id, or by a start that no other id has. An empty text finds none.
+    pub async fn find(&self, prefix: &str) -> Result<SandboxDetail> {
+        if prefix.is_empty() {
+            return Err(Error::NoSuchSandbox(String::new()));
+        }
+        match self.get(prefix).await {
+            Err(Error::Api { status: 404, .. }) => {}
+            outcome => return outcome,
+        }
+        let mut matches = self.list(&Filter::default()).await?;
+        matches.retain(|listed| listed.sandbox.sandbox_id.starts_with(prefix));
+        match &matches[..] {
+            [] => Err(Error::NoSuchSandbox(prefix.to_owned())),
+            // A list has no access tokens.
+            [only] => self.get(&only.sandbox.sandbox_id).await,
+            many => Err(Error::Ambiguous { prefix: prefix.to_owned(), count: many.len() }),
+        }
+    }
+
+    /// Every sandbox that passes `filter`, newest first.
+    pub async fn list(&self, filter: &Filter) -> Result<Vec<SandboxDetail>> {
+        self.all_pages("/v2/sandboxes", filter.query()?).await
+    }
+
+    /// Saves a running sandbox and stops its VM. The status is 409 if it is already paused.
+    pub async fn pause(&self, id: &str) -> Result<()> {
+        self.post(&sandbox_path(id, "/pause"), &Pause::default()).await.map(drop)
+    }
+
+    /// Has a sandbox run for at least the request's timeout, resuming it if it is paused.
+    pub async fn connect(&self, id: &str, request: &Connect) -> Result<Sandbox> {
+        read_json(self.post(&sandbox_path(id, "/connect"), request).await?).await
+    }
+
+    /// Starts copies of a running sandbox. Each succeeds or fails by itself.
+    pub async fn fork(&self, id: &str, request: &Fork) -> Result<Vec<Result<Sandbox>>> {
+        let response = self.post(&sandbox_path(id, "/fork"), request).await?;
+        let children = read_json::<Vec<_>>(response).await?.into_iter().map(|child| match child {
+            ForkResult::Sandbox(sandbox) => Ok(sandbox),
+            ForkResult::Error(it) => Err(Error::Api { status: it.code, message: it.message }),
+        });
+        Ok(children.collect())
+    }
+
+    /// Ends a sandbox for good, whether it runs or is paused.
+    pub async fn delete(&self, id: &str) -> Result<()> {
+        self.call(Method::DELETE, &sandbox_path(id, "")).await.map(drop)
+    }
+
+    /// Saves a sandbox's state under a name, from which others can start.
+    pub async fn snapshot(&self, id: &str, request: &NewSnapshot) -> Result<Snapshot> {
+        read_json(self.post(&sandbox_path(id, "/snapshots"), request).await?).await
+    }
+
+    /// Every named snapshot, newest first.
+    pub async fn snapshots(&self) -> Result<Vec<Snapshot>> {
+        self.all_pages("/snapshots", Vec::new()).await
+    }
+
+    /// Deletes a snapshot, given as `name` or `name:tag`.
+    pub async fn delete_snapshot(&self, name: &str) -> Result<()> {
+        self.call(Method::DELETE, &format!("/templates/{}", encode(name))).await.map(drop)
+    }
+
+    /// Starts `command` in a running sandbox, which must have its access token: a listed one has not.
+    ///
+    /// The process has no time limit, and runs on if both halves are dropped.
+    pub async fn spawn(&self, sandbox: &Sandbox, command: Command) -> Result<(Process, Events)> {
+        let envd = Envd::new(self.transport.clone(), sandbox, command.user.as_deref())?;
+        Process::start(envd, command.into_request()).await
+    }
+
+    async fn all_pages<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        query: Vec<String>,
+    ) -> Result<Vec<T>> {
+        let (mut items, mut page) = (Vec::new(), query.clone());
+        loop {
+            let response = self.call(Method::GET, &format!("{path}?{}", page.join("&"))).await?;
+            let next = response.headers().get(NEXT_TOKEN_HEADER).map(encode);
+            items.extend(read_json::<Vec<T>>(response).await?);
+            let Some(next) = next else { return Ok(items) };
+            page = [&query[..], &[format!("nextToken={next}")]].concat();
+        }
+    }
+
+    async fn call(&self, method: Method, path: &str) -> Result<Response> {
+        self.transport.send(method, path, self.headers.clone(), Bytes::new()).await
+    }
+
+    async fn post(&self, path: &str, body: &impl Serialize) -> Result<Response> {
+        self.transport.send(Method::POST, path, self.headers.clone(), to_json(body)?).await
+    }
+}
+
+impl Filter {
+    fn query(&self) -> Result<Vec<String>> {
+        let mut query = Vec::new();
+        if let Some(state) = self.state {
+            let name = to_json(&state)?;
+            query.push(format!("state={}", String::from_utf8_lossy(&name).trim_matches('"')));
+        }
+        if !self.metadata.is_empty() {
+            // E2B's form: each text is encoded, then put in a form, and the form in the query.
+            let field = |text| encode(encode(text));
+            let form = self.metadata.iter().map(|(k, v)| format!("{}={}", field(k), field(v)));
+            query.push(format!("metadata={}", encode(form.collect::<Vec<_>>().join("&"))));
+        }
+        Ok(query)
+    }
+}
+
+fn sandbox_path(id: &str, action: &str) -> String {
+    format!("/sandboxes/{}{action}", encode(id))
+}
+
+fn encode(text: impl AsRef<[u8]>) -> String {
+    percent_encode(text.as_ref(), NON_ALPHANUMERIC).to_string()
+}

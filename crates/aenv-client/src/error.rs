@@ -1,0 +1,110 @@
+//! The ways in which a client fails. No error holds a key or a token.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::ServerUrl;
+
+/// The outcome of a client's operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+/// Why an operation was refused, or what failed beneath it.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A text cannot be a server's URL.
+    #[error("the server's URL {0}")]
+    InvalidUrl(&'static str),
+    /// No key was given, and none is saved for this server.
+    #[error("there is no API key for {url}{}", saved_for.as_ref().map(|other| format!(" (the saved one is for {other})")).unwrap_or_default())]
+    NoKey {
+        /// The server.
+        url: ServerUrl,
+        /// The other server for which a key is saved, if there is one.
+        saved_for: Option<ServerUrl>,
+    },
+    /// The environment names no folder for the user's configuration.
+    #[error("cannot find the user's configuration folder: set XDG_CONFIG_HOME")]
+    NoConfigFolder,
+    /// The saved credentials are unreadable or damaged.
+    #[error("cannot read {}", path.display())]
+    Load {
+        /// Their file.
+        path: PathBuf,
+        /// What is wrong with it.
+        source: io::Error,
+    },
+    /// The credentials could not be saved.
+    #[error("cannot write {}", path.display())]
+    Save {
+        /// Their file.
+        path: PathBuf,
+        /// The host's error.
+        source: io::Error,
+    },
+    /// The URL is https, and the host trusts no certificate authority.
+    #[error("cannot set up TLS")]
+    Tls(#[source] io::Error),
+    /// A key, token or id has characters that a header cannot carry, or a request is too long.
+    #[error("cannot send this {what}")]
+    Unsendable {
+        /// Which of them.
+        what: &'static str,
+        /// What is wrong with it.
+        source: Cause,
+    },
+    /// No connection was made, so the server did nothing.
+    #[error("cannot reach the server at {url}")]
+    Unreachable {
+        /// The server.
+        url: ServerUrl,
+        /// Why not.
+        source: io::Error,
+    },
+    /// The connection failed under a request, which may have taken effect.
+    #[error("the connection broke off")]
+    Broken(#[source] Cause),
+    /// The server pointed elsewhere, and the client did not follow.
+    #[error("the server redirects to {0:?}")]
+    Redirected(String),
+    /// The answer is not in the API's form.
+    #[error("the answer is not an AgentENV server's")]
+    Malformed(#[source] Cause),
+    /// The key is not this server's.
+    #[error("the server at {0} refused the API key")]
+    Unauthorized(ServerUrl),
+    /// The server refused or failed.
+    #[error("{message}")]
+    Api {
+        /// The HTTP status.
+        status: u16,
+        /// The server's reason.
+        message: String,
+    },
+    /// The agent in a sandbox refused or failed.
+    #[error(transparent)]
+    Envd(#[from] envd_proto::connect::Error),
+    /// No id is, or starts with, this text.
+    #[error("sandbox {0:?} was not found")]
+    NoSuchSandbox(String),
+    /// More than one id starts with this text.
+    #[error("the ids of {count} sandboxes start with {prefix:?}")]
+    Ambiguous {
+        /// The text.
+        prefix: String,
+        /// How many do.
+        count: usize,
+    },
+}
+
+impl Error {
+    pub(crate) fn malformed(cause: impl Into<Cause>) -> Self {
+        Self::Malformed(cause.into())
+    }
+
+    pub(crate) fn unsendable(what: &'static str, cause: impl Into<Cause>) -> Self {
+        Self::Unsendable { what, source: cause.into() }
+    }
+}

@@ -1,0 +1,129 @@
+//! HTTP/1.1 to one server, over TLS or not, with each failure as an [`Error`].
+//!
+//! Only connecting has a time limit: a large fork or a command takes as long as it takes.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::LOCATION;
+use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper_rustls::{ConfigBuilderExt, HttpsConnector};
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use rustls::{ClientConfig, RootCertStore};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, Result, ServerUrl};
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+/// How long a connection is silent before TCP checks that the server is still there.
+const KEEPALIVE: Duration = Duration::from_secs(30);
+/// The most that is held of one answer or one frame. A guest can send what it likes.
+pub(crate) const MAX_MESSAGE: usize = 64 << 20;
+
+pub(crate) type Response = http::Response<Incoming>;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Transport {
+    url: ServerUrl,
+    pool: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+}
+
+impl Transport {
+    pub(crate) fn new(url: ServerUrl) -> Result<Self> {
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(CONNECT_LIMIT));
+        tcp.set_keepalive(Some(KEEPALIVE));
+        let connector = HttpsConnector::from((tcp, tls_for(&url).map_err(Error::Tls)?));
+        Ok(Self { url, pool: Client::builder(TokioExecutor::new()).build(connector) })
+    }
+
+    /// Returns at the head of the answer, if that tells of success.
+    pub(crate) async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        headers: HeaderMap,
+        body: Bytes,
+    ) -> Result<Response> {
+        let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
+        let mut request =
+            request.body(Full::new(body)).map_err(|error| Error::unsendable("request", error))?;
+        *request.headers_mut() = headers;
+        match self.pool.request(request).await {
+            Ok(response) if response.status().is_success() => Ok(response),
+            Ok(response) => Err(self.refusal(response).await),
+            Err(error) if error.is_connect() => {
+                Err(Error::Unreachable { url: self.url.clone(), source: root_cause(&error) })
+            }
+            Err(error) => Err(Error::Broken(error.into())),
+        }
+    }
+
+    /// Reads a failure, which is envd's, the server's, or that of something in between.
+    async fn refusal(&self, response: Response) -> Error {
+        let status = response.status();
+        if let Some(target) = response.headers().get(LOCATION).filter(|_| status.is_redirection()) {
+            return Error::Redirected(String::from_utf8_lossy(target.as_bytes()).into_owned());
+        }
+        let body = read(response).await.unwrap_or_default();
+        if let Ok(error) = serde_json::from_slice(&body) {
+            return Error::Envd(error);
+        }
+        match serde_json::from_slice::<api_types::Error>(&body) {
+            _ if status == StatusCode::UNAUTHORIZED => Error::Unauthorized(self.url.clone()),
+            Ok(error) => Error::Api { status: status.as_u16(), message: error.message },
+            Err(_) => Error::malformed(format!("it has the status {status}")),
+        }
+    }
+}
+
+/// Drops the layers above the cause, which all say only "connect".
+fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> io::Error {
+    while let Some(cause) = error.source() {
+        error = cause;
+    }
+    let kind = error.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
+    io::Error::new(kind, error.to_string())
+}
+
+/// The host's authorities are slow to load, so plain HTTP goes without.
+fn tls_for(url: &ServerUrl) -> io::Result<ClientConfig> {
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds much faster")]
+    let provider = rustls::crypto::ring::default_provider().into();
+    let config = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(io::Error::other)?;
+    let config = match url.is_https() {
+        true => config.with_native_roots()?,
+        false => config.with_root_certificates(RootCertStore::empty()),
+    };
+    Ok(config.with_no_client_auth())
+}
+
+async fn read(response: Response) -> Result<Bytes> {
+    let body = Limited::new(response.into_body(), MAX_MESSAGE).collect().await;
+    Ok(body.map_err(Error::Broken)?.to_bytes())
+}
+
+pub(crate) async fn read_json<T: DeserializeOwned>(response: Response) -> Result<T> {
+    serde_json::from_slice(&read(response).await?).map_err(Error::malformed)
+}
+
+pub(crate) fn to_json(message: &impl Serialize) -> Result<Bytes> {
+    Ok(serde_json::to_vec(message).map_err(|error| Error::unsendable("request", error))?.into())
+}
+
+/// A header's value that `Debug` does not show.
+pub(crate) fn secret(what: &'static str, text: &str) -> Result<HeaderValue> {
+    let mut value = HeaderValue::from_str(text).map_err(|error| Error::unsendable(what, error))?;
+    value.set_sensitive(true);
+    Ok(value)
+}
