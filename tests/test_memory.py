@@ -1,7 +1,5 @@
 """Memory is stored by what changed, and held once however many share it."""
 
-import os
-
 from harness import MIB, host, wait_for
 from harness.guest import ask, create, each, fork, start_keeper
 
@@ -32,24 +30,21 @@ def test_sixteen_children_hold_their_parents_memory_once(server, report):
     children = fork(parent, 16)
     vmms = set(server.vmms()) - old_vmms
     layers = server.files("store") - old_files
-    # Until it is written out, a new layer is in the cache too, whoever reads it.
-    for layer in layers:
-        with layer.open() as file:
-            os.fsync(file)
     assert each(lambda child: ask(child, "len(data) >> 20"), children) == ["128"] * 16
-    before = host.memory_of(vmms)
+    before = host.guest_memory(vmms)
 
     assert each(lambda child: ask(child, "zlib.crc32(data)"), children) == [checksum] * 16
 
-    after = host.memory_of(vmms)
+    after = host.guest_memory(vmms)
     mapped, held = after["Rss"] - before["Rss"], after["Pss"] - before["Pss"]
-    in_layers = sum(host.cached_bytes(layer) for layer in layers)
+    wait_for(
+        "the layers to leave the cache", lambda: sum(map(host.cached_bytes, layers)) < 16 * MIB
+    )
     report(
-        f"16 children read 128 MiB each: they mapped {mapped / MIB:.0f} MiB more, for which the "
-        f"host holds {held / MIB:.0f} MiB, and {in_layers / MIB:.0f} MiB in the layers' cache"
+        f"16 children read {mapped / MIB:.0f} MiB, and the host holds {held / MIB:.0f} MiB for it"
     )
     assert mapped > 16 * 120 * MIB
-    assert held + in_layers < 2 * 128 * MIB
+    assert held < 1.5 * 128 * MIB
 
 
 def test_a_child_that_fills_and_frees_its_memory_changes_nothing_for_its_siblings(server, report):
@@ -66,9 +61,9 @@ def test_a_child_that_fills_and_frees_its_memory_changes_nothing_for_its_sibling
     # It frees the very pages in which its siblings have their data, then dirties and frees more.
     ask(early[0], "(data := None)")
     ask(greedy, "(data := None), len(filler := b'x' * (300 << 20))")
-    full = host.memory_of([vmm])["Anonymous"]
+    full = host.guest_memory([vmm])["Anonymous"]
     ask(greedy, "(filler := None)")
-    freed = lambda: full - host.memory_of([vmm])["Anonymous"]
+    freed = lambda: full - host.guest_memory([vmm])["Anonymous"]
     wait_for("the balloon to give memory back", lambda: freed() > 200 * MIB)
     report(f"of 300 MiB that a guest freed, the host had {freed() / MIB:.0f} MiB back")
 

@@ -64,13 +64,16 @@ def namespaces_held_by(pid):
     return {target for target in held if target.startswith("net:")}
 
 
-def memory_of(pids):
-    """Sums the fields of smaps_rollup, in bytes. Pss counts a shared page once in all."""
-    total = Counter()
+def guest_memory(pids):
+    """Sums what smaps says of these VMMs' memory files, in bytes. Pss counts a shared page once."""
+    total, counts = Counter(), False
     for pid in pids:
-        for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]:
-            name, kib, _ = line.split()
-            total[name.rstrip(":")] += int(kib) << 10
+        for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
+            name, *rest = line.split()
+            if not name.endswith(":"):
+                counts = "/run/exports/" in line or line.endswith(" /memory")
+            elif counts and rest[1:] == ["kB"]:
+                total[name.rstrip(":")] += int(rest[0]) << 10
     return total
 
 

@@ -17,7 +17,7 @@ use snapshot_repo::{Manifest, Repository, SnapshotId};
 use tokio::sync::Notify;
 
 use crate::database::Database;
-use crate::error::{Result, cannot};
+use crate::error::{Result, cannot, warn_if_failed};
 use crate::sandbox::Record;
 
 /// A snapshot whose files are in the store, and stay there for as long as this is held.
@@ -156,7 +156,10 @@ impl Store {
         drop(state);
         if !removed.is_empty() {
             self.sync_records()?;
-            self.remove_if_unneeded(files)?;
+            warn_if_failed(
+                "free a snapshot's files until the next start",
+                self.remove_if_unneeded(files),
+            );
         }
         Ok(removed)
     }

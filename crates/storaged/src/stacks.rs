@@ -1,11 +1,15 @@
 //! Opens each layer, and merges each stack's index, once for all the exports that use it.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::hash::Hash;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+use std::{io, thread};
 
 use overlaybd_lite::{FileSource, Layer, LayerId, Result, Stack};
+use rustix::fs::{Advice, fadvise};
 
 use crate::protocol::Image;
 
@@ -41,9 +45,24 @@ impl Stacks {
         let path = self.dir.join(id.file_name());
         Layer::open(match self.caching {
             Caching::InLayers => FileSource::open(&path)?,
-            Caching::InExport => FileSource::open_uncached(&path)?,
+            Caching::InExport => FileSource::open_uncached(&path).inspect(|_| evict_soon(path))?,
         })
     }
+}
+
+/// Writing a layer left all of it in the page cache, and the export is about to cache it again. The
+/// first copy makes the start of the first guests quick, and is then dropped.
+fn evict_soon(path: PathBuf) {
+    const HEAD_START: Duration = Duration::from_secs(2);
+    let evict = move || {
+        thread::sleep(HEAD_START);
+        let file = File::open(path)?;
+        // Only clean pages can be dropped.
+        file.sync_data()?;
+        io::Result::Ok(fadvise(&file, 0, None, Advice::DontNeed)?)
+    };
+    // If any of this fails, the kernel evicts the pages once it needs the room.
+    let _ = thread::Builder::new().name("evict".into()).spawn(evict);
 }
 
 /// Values that live for as long as somebody uses them.

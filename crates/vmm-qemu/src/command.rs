@@ -20,8 +20,7 @@ use crate::qmp;
 pub(crate) struct Program {
     path: PathBuf,
     kvm: bool,
-    /// From 8.2 on, state is loaded from a file by `file:` and no longer by `fd:`.
-    loads_by_name: bool,
+    release: Vec<u32>,
 }
 
 impl Program {
@@ -33,7 +32,11 @@ impl Program {
                 message: format!("it is QEMU {}, and 7.2 or later is needed", info.version),
             });
         }
-        Ok(Self { path, kvm: info.kvm, loads_by_name: release >= vec![8, 2] })
+        Ok(Self { path, kvm: info.kvm, release })
+    }
+
+    fn is_at_least(&self, major: u32, minor: u32) -> bool {
+        self.release >= vec![major, minor]
     }
 
     /// The command for a VM that waits, stopped, for `cont`.
@@ -68,7 +71,8 @@ impl Program {
                 command.arg("-object");
                 command.arg(with_path(&format!("memory-backend-file,{ram},mem-path="), memory));
                 command.stdin(File::open(device_state).cannot("open the device state")?);
-                let source = if self.loads_by_name { "file:/dev/stdin" } else { "fd:0" };
+                // `file:` came with 8.2, and `fd:` then stopped taking files.
+                let source = if self.is_at_least(8, 2) { "file:/dev/stdin" } else { "fd:0" };
                 command.args(["-incoming", source]);
             }
         }
@@ -76,12 +80,17 @@ impl Program {
     }
 
     fn kernel_arguments(&self) -> String {
-        let common = format!("{GUEST_ARGUMENTS} reboot=t");
-        match self.kvm {
-            true => common,
+        let mut arguments = format!("{GUEST_ARGUMENTS} reboot=t");
+        if !self.kvm {
             // An emulated guest cannot calibrate its clock, and has no speculation to mitigate.
-            false => format!("{common} tsc_early_khz={} mitigations=off", host_tsc_khz()),
+            arguments += &format!(" tsc_early_khz={} mitigations=off", host_tsc_khz());
         }
+        if !self.kvm && !self.is_at_least(8, 0) {
+            // This emulator leaves junk in EFLAGS after `cmpxchg16b`, and an interrupt that lands
+            // right there panics the guest. Each `kmalloc` would run that risk.
+            arguments += " clearcpuid=cx16";
+        }
+        arguments
     }
 }
 
@@ -94,7 +103,10 @@ fn add_devices(command: &mut Command, spec: &Spec) -> Result<(), Error> {
     command.args(["-netdev", &format!("tap,id=net,ifname={},script=no,downscript=no", spec.tap)]);
     command.args(["-global", "virtio-mmio.force-legacy=off"]);
     command.args(["-device", "virtio-blk-device,drive=disk,werror=report"]);
-    command.args(["-device", &format!("virtio-net-device,netdev=net,mac={}", spec.mac_text())]);
+    // The gateway knows the guest's address, so a restored guest need not announce it.
+    let network =
+        format!("virtio-net-device,netdev=net,guest_announce=off,mac={}", spec.mac_text());
+    command.args(["-device", &network]);
     command.args(["-device", "virtio-balloon-device,free-page-reporting=on"]);
     Ok(())
 }
@@ -155,7 +167,7 @@ mod tests {
         let program =
             |version| Program::new("qemu".into(), &EngineInfo::new("qemu", version, false));
         assert!(program("6.2.0").unwrap_err().to_string().contains("7.2 or later"));
-        assert!(!program("7.2.22").unwrap().loads_by_name);
-        assert!(program("10.0.2").unwrap().loads_by_name);
+        assert!(program("7.2.22").unwrap().kernel_arguments().contains("clearcpuid=cx16"));
+        assert!(!program("10.0.2").unwrap().kernel_arguments().contains("clearcpuid"));
     }
 }

@@ -173,7 +173,7 @@ impl Process {
 
     /// The end of what the guest's console and the VMM itself have printed.
     pub fn last_output(&self) -> String {
-        const LENGTH: u64 = 2048;
+        const LENGTH: u64 = 4096;
         let tail = || {
             let mut file = File::open(self.dir.join(CONSOLE_FILE))?;
             file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(LENGTH)))?;
