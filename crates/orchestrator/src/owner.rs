@@ -90,13 +90,16 @@ impl Owner {
     async fn run(mut self, mut inbox: mpsc::Receiver<Request>) {
         while !self.ended {
             let process = self.instance.as_ref().map(|instance| instance.vm.process().clone());
-            let exit = async { Some(process.as_ref()?.exited().await) };
+            let exit = async {
+                let process = process.as_ref()?;
+                process.exited().await;
+                Some(process.last_output())
+            };
             tokio::select! {
                 biased;
                 // The VM stays as it is, for the next server to adopt.
                 () = self.node.closing.cancelled() => return,
-                Some(()) = exit => {
-                    let output = process.as_ref().map(vmm::Process::last_output);
+                Some(output) = exit => {
                     tracing::warn!(output, "the VM exited");
                     warn_if_failed("end the sandbox", self.end().await);
                     // Even if its record lingers until the next start, there is nothing to own.
