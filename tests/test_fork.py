@@ -84,28 +84,34 @@ def test_children_differ_in_identity_and_randomness_and_know_the_time(server):
     assert [list_processes(detail) for detail in details[:3]] == [401, 200, 401]
 
 
-# Writes numbered blocks for ever: past the guest's cache, through it with a sync, and without one.
+# Writes a ring of numbered blocks without a break: past the guest's cache, through it with a sync,
+# and without one. Each block is read back from the disk before it is written again, and at the end.
 WRITER = """
 import itertools, mmap, os, sys
-SIZE, BLOCKS = 1 << 18, 64
+SIZE, BLOCKS = 1 << 17, 24
+modes = {"direct": os.O_DIRECT, "synced": os.O_DSYNC, "cached": 0}
+writers = [os.open(name, os.O_WRONLY | os.O_CREAT | mode) for name, mode in modes.items()]
+readers = [os.open(name, os.O_RDONLY | os.O_DIRECT) for name in modes]
+buffer = mmap.mmap(-1, SIZE)
 def block(number):
     return number.to_bytes(8, "little") * (SIZE // 8)
-files = [os.open(name, os.O_RDWR | os.O_CREAT | flags) for name, flags in
-         [("direct", os.O_DIRECT), ("synced", os.O_DSYNC), ("cached", 0)]]
-buffer = mmap.mmap(-1, SIZE)
+def check(number):
+    for name, file in zip(modes, readers):
+        os.preadv(file, [buffer], number % BLOCKS * SIZE)
+        if buffer[:] != block(number):
+            sys.exit(f"block {number} of {name} is wrong")
 for number in itertools.count():
+    if number >= BLOCKS:
+        check(number - BLOCKS)
     buffer[:] = block(number)
-    for file in files:
+    for file in writers:
         os.pwrite(file, buffer, number % BLOCKS * SIZE)
     if number == BLOCKS:
         open("going", "w").close()
-    if os.path.exists("check"):
+    if os.path.exists("enough"):
         break
-os.system("sync; sudo sh -c 'echo 3 > /proc/sys/vm/drop_caches'")
-for file, number in itertools.product(files, range(number - BLOCKS + 1, number + 1)):
-    os.preadv(file, [buffer], number % BLOCKS * SIZE)
-    if buffer[:] != block(number):
-        sys.exit(f"block {number} of file {file} is wrong")
+for number in range(number - BLOCKS + 1, number + 1):
+    check(number)
 print("intact")
 """
 
@@ -113,17 +119,18 @@ print("intact")
 def test_a_fork_in_the_middle_of_heavy_writing_loses_nothing():
     parent = create()
     parent.files.write("writer.py", WRITER)
-    start(parent, "python3 writer.py > result.new 2>&1; mv result.new result")
+    writer = start(parent, "python3 -S writer.py > result.new 2>&1; mv result.new result")
     wait_for("the writer to start", lambda: parent.files.exists("going"))
 
-    def verdict(sandbox):
-        sandbox.files.write("check", "")
-        wait_for("the verdict", lambda: sandbox.files.exists("result"))
-        return sandbox.files.read("result").strip()
+    children = []
+    for _ in range(3):
+        children += fork(parent, 1)
+        assert writer.pid in [process.pid for process in children[-1].commands.list()]
+        children[-1].files.write("enough", "")
+    parent.files.write("enough", "")
 
-    # Told to stop before it runs much, each child checks blocks that were written before its fork.
-    assert [verdict(fork(parent, 1)[0]) for _ in range(3)] == ["intact"] * 3
-    assert verdict(parent) == "intact"
+    verdict = "until [ -e result ]; do sleep 1; done; cat result"
+    assert [sh(sandbox, verdict) for sandbox in [parent, *children]] == ["intact"] * 4
 
 
 def test_a_paused_sandbox_forks_and_stays_paused(server):

@@ -1,6 +1,7 @@
 """Pausing, resuming and timeouts lose nothing, whatever else happens at the time."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -131,3 +132,19 @@ def test_a_failed_capture_leaves_the_sandbox_running_and_the_next_is_complete(se
     assert ask(child, "zlib.crc32(data), last") == f"({checksum}, 'snapshots')"
     from_disk = "echo 3 > /proc/sys/vm/drop_caches; md5sum < /home/user/file"
     assert sh(child, from_disk, user="root") == on_disk
+
+
+def test_a_guest_that_broke_its_network_holds_up_neither_others_nor_its_own_end(server):
+    broken = create()
+    ((_, slot),) = server.vmms().items()
+    script = "ip link set eth0 down; echo offline > /dev/console"
+    with ThreadPoolExecutor() as pool:
+        pool.submit(sh, broken, script, user="root")
+        wait_for("the cut", lambda: "offline" in (slot / "console.log").read_text())
+        broken.pause()
+        resume = pool.submit(server.api.post, f"/sandboxes/{broken.sandbox_id}/resume")
+        wait_for("the resume to start", server.vmms)
+
+        assert create().is_running()
+        assert broken.kill()
+        assert resume.result().status_code == 404, "the kill ended it, and not its deadline"

@@ -1,13 +1,14 @@
 """Named snapshots, and all that outlasts a server."""
 
 import json
+import os
 import signal
 import subprocess
 
 import pytest
 from e2b import Sandbox, SandboxException
 
-from harness import PATIENCE, wait_for
+from harness import PATIENCE, host, wait_for
 from harness.guest import ask, connect, create, fork, sh, start, start_keeper
 
 
@@ -107,3 +108,23 @@ def test_a_second_server_on_the_same_home_is_refused(server):
     second = subprocess.run(command, check=False, capture_output=True, text=True, timeout=PATIENCE)
     assert second.returncode == 1
     assert f"in use by another server (pid {server.process.pid})" in second.stderr
+
+
+def test_a_server_whose_storage_dies_says_so_and_the_next_has_what_was_paused(server):
+    paused, running = create(), create()
+    paused.files.write("note", "durable")
+    paused.pause()
+    wait_for("its slot to go", lambda: len(list((server.home / "slots").iterdir())) == 1)
+    run_dir = str(server.home / "run")
+    (storage,) = [pid for pid, (words, _) in host.processes().items() if run_dir in words]
+    if server.disk_export == "ublk":
+        running.kill()
+        wait_for("its device to go", lambda: not host.ublk_devices())
+
+    os.kill(storage, signal.SIGKILL)
+
+    assert server.process.wait(PATIENCE) == 1
+    assert "the storage process died" in server.log.read_text()
+    server.start()
+    assert server.state_of(running) is None
+    assert connect(paused).files.read("note") == "durable"

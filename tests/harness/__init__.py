@@ -11,7 +11,9 @@ PATIENCE = 600
 def wait_for(what, condition):
     """Polls until `condition` gives something true, and returns that."""
     deadline = time.monotonic() + PATIENCE
+    interval = 0.05
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        # Asking too often would take the CPU from what is being waited for.
+        time.sleep(interval := min(interval * 1.5, 2))
     return value

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use api_types::Choice;
 use axum::serve::ListenerExt;
 use guest_assets::Assets;
@@ -45,7 +45,7 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     }
     options.engine_reason = engine_reason;
 
-    let path = home.path().to_owned();
+    let (path, storage) = (home.path().to_owned(), storaged::Client::new(&home.run_dir()));
     let node = Orchestrator::open(home, engine, config).await.map_err(|error| match error {
         orchestrator::Error::WrongEngine { .. } => anyhow::Error::new(error)
             .context("serve with the engine used before, or run `aenv-server stop` first"),
@@ -65,6 +65,10 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     };
     let outcome = tokio::select! {
         Err(error) = prepare => Err(error).context("cannot build the template `base`"),
+        Ok(()) = storage.ended() => Err(anyhow!(
+            "the storage process died, and the running sandboxes with it: see {}, and serve again",
+            path.join(storage::LOG).display()
+        )),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
@@ -72,8 +76,9 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     drop(stop_accepting);
     node.close().await;
     let _ = tokio::time::timeout(GRACE, server).await;
-    tracing::info!("ended; sandboxes run on until `aenv-server stop --home {}`", path.display());
-    outcome
+    outcome.inspect(|()| {
+        tracing::info!("ended; sandboxes run on until `aenv-server stop --home {}`", path.display())
+    })
 }
 
 async fn start_storage(home: &Home, setting: ExportSetting) -> Result<Choice> {

@@ -13,6 +13,9 @@ use storaged::{Client, Server, Status};
 
 use crate::settings::ExportSetting;
 
+/// Its log's name in the home.
+pub(crate) const LOG: &str = "storage.log";
+
 #[derive(Args)]
 pub(crate) struct Arguments {
     #[arg(long)]
@@ -42,7 +45,7 @@ pub(crate) async fn ensure_running(home: &Home, export: ExportSetting) -> Result
     if client.is_running() {
         return Ok(client.status().await?);
     }
-    let log_path = home.path().join("storage.log");
+    let log_path = home.path().join(LOG);
     let log = File::options().append(true).create(true).open(&log_path)?;
     let mut command = Command::new(std::env::current_exe()?);
     command.arg("storage").arg("--dir").arg(home.run_dir()).arg("--layers").arg(home.store_dir());

@@ -54,7 +54,8 @@ async fn build(node: &Arc<Node>, assets: &Assets) -> Result<()> {
     );
     let boot =
         Origin::Boot { kernel: assets.kernel().into(), initramfs: assets.initramfs().into() };
-    let mut instance = Instance::start(node, &root, boot, &identity).await?;
+    let mut instance =
+        Instance::start(node, node.turns.next().await, &root, boot, &identity).await?;
     let captured = async {
         warm_up(&instance, &identity.access_token).await?;
         let capture = instance.freeze(node).await?;

@@ -35,6 +35,8 @@ pub(crate) struct Stored {
 impl Instance {
     /// Whether or not this succeeds, the guest may be frozen afterwards.
     pub(crate) async fn freeze(&mut self, node: &Node) -> Result<Capture> {
+        // Tidies up after failed captures. While that fails too, no more layers are added.
+        node.storage.seal_disk(&self.slot.id).await?;
         self.vm.freeze().await?;
         let capture = self.vm.capture().await?;
         // Only now has the engine finished every write that the guest had begun.

@@ -48,6 +48,19 @@ pub enum Error {
         /// That process, if it has said who it is.
         pid: Option<i32>,
     },
+    /// A folder that the node would clear holds files that it has no record of.
+    #[error("{} is not empty, and there is no node.db beside it: use another home, or put that back", .0.display())]
+    NotAHome(PathBuf),
+    /// A VM is alive, but cannot be taken over.
+    #[error("cannot adopt sandbox {sandbox}; to give it up, kill its VMM (pid {pid})")]
+    Adoption {
+        /// Its sandbox.
+        sandbox: String,
+        /// Its process.
+        pid: i32,
+        /// What went wrong.
+        source: Box<Error>,
+    },
     /// The home was written by a later release.
     #[error("{} has schema version {version}, from a later release: upgrade", path.display())]
     TooNew {

@@ -1,6 +1,7 @@
 //! The way to a sandbox's owner, and what can be seen of the sandbox without waiting for it.
 
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
 
 use crate::error::{Error, Result};
 use crate::lifecycle::{Event, State};
@@ -14,6 +15,8 @@ use crate::store::Snapshot;
 pub(crate) struct Handle {
     pub(crate) requests: mpsc::Sender<Request>,
     pub(crate) view: watch::Receiver<View>,
+    /// Cancelled by a kill, so that it need not wait for a resume whose guest does not answer.
+    pub(crate) doomed: CancellationToken,
 }
 
 #[derive(Clone)]
@@ -38,6 +41,9 @@ impl Handle {
     }
 
     pub(crate) async fn apply(&self, node: &Node, event: Event) -> Result<Applied> {
+        if matches!(event, Event::End) {
+            self.doomed.cancel();
+        }
         self.ask(node, |reply| Request::Apply(event, reply)).await
     }
 

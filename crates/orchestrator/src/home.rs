@@ -9,15 +9,17 @@
 //! slots/<id>/   what belongs to one VM: its console, its socket and its writable layer
 //! ```
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
 use crate::error::{Error, Result, cannot};
+
+const DATABASE: &str = "node.db";
 
 /// A home that this process has to itself.
 #[derive(Debug)]
@@ -31,9 +33,21 @@ impl Home {
     /// Takes the home at `path`, creating it if need be. It holds guests' memory and tokens, so
     /// what is created is for its owner alone.
     pub fn lock(path: &Path) -> Result<Self> {
+        // Whatever the database does not know of in these folders gets deleted.
+        let is_ours = path.join(DATABASE).exists();
+        let has_files =
+            |folder: &PathBuf| fs::read_dir(folder).is_ok_and(|mut files| files.next().is_some());
+        if let Some(folder) =
+            ["store", "slots"].map(|name| path.join(name)).into_iter().find(has_files)
+            && !is_ours
+        {
+            return Err(Error::NotAHome(folder));
+        }
         for folder in ["store", "run", "slots"].map(|name| path.join(name)) {
             let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder);
-            created.map_err(cannot("create", &folder))?;
+            let private =
+                created.and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(0o700)));
+            private.map_err(cannot("create", &folder))?;
         }
         let path = path.canonicalize().map_err(cannot("find", path))?;
         let lock = take_lock(&path)?;
@@ -70,7 +84,7 @@ impl Home {
     }
 
     pub(crate) fn database(&self) -> PathBuf {
-        self.path.join("node.db")
+        self.path.join(DATABASE)
     }
 
     pub(crate) fn default_repository(&self) -> PathBuf {
@@ -99,6 +113,18 @@ fn take_lock(home: &Path) -> Result<File> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_folder_with_files_but_no_database_is_refused_untouched() {
+        for folder in ["store", "slots"] {
+            let dir = tempfile::tempdir().unwrap();
+            fs::create_dir_all(dir.path().join(folder).join("precious")).unwrap();
+            assert!(
+                matches!(Home::lock(dir.path()), Err(Error::NotAHome(path)) if path.ends_with(folder))
+            );
+            assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+        }
+    }
 
     #[test]
     fn a_home_has_one_holder_at_a_time_and_keeps_its_id() {

@@ -15,9 +15,12 @@ use crate::node::Node;
 use crate::sandbox::Placement;
 use crate::slot::Slot;
 use crate::store::Snapshot;
+use crate::turn::Turn;
 
-/// How long a guest may take to answer. It allows for a boot in an emulator on a busy host.
-const GREETING_LIMIT: Duration = Duration::from_secs(120);
+/// How long a booting guest may take to answer. It allows for an emulator on a busy host.
+const BOOT_LIMIT: Duration = Duration::from_secs(300);
+/// How long a restored one may. SDKs give up on a request after a minute.
+const RESTORE_LIMIT: Duration = Duration::from_secs(50);
 
 pub(crate) struct Instance {
     pub(crate) slot: Slot,
@@ -31,6 +34,7 @@ impl Instance {
     /// Starts a VM from `snapshot`, and tells its guest who it now is.
     pub(crate) async fn restore(
         node: &Arc<Node>,
+        turn: Turn,
         snapshot: &Snapshot,
         identity: &Init,
     ) -> Result<Self> {
@@ -47,17 +51,18 @@ impl Instance {
             Image { size: snapshot.machine.memory_bytes(), layers: snapshot.memory.clone() };
         let memory = node.storage.export_memory(&snapshot.id.to_string(), image).await?;
         let device_state = node.store.dir.join(snapshot.id.state_file_name());
-        Self::start(node, snapshot, Origin::Snapshot { memory, device_state }, identity).await
+        Self::start(node, turn, snapshot, Origin::Snapshot { memory, device_state }, identity).await
     }
 
     /// Starts a VM with the size and the disk of `snapshot`. If this fails, nothing is left.
     pub(crate) async fn start(
         node: &Arc<Node>,
+        turn: Turn,
         snapshot: &Snapshot,
         origin: Origin,
         identity: &Init,
     ) -> Result<Self> {
-        let _turn = node.starts.acquire().await;
+        let limit = if matches!(origin, Origin::Boot { .. }) { BOOT_LIMIT } else { RESTORE_LIMIT };
         let slot = Slot::create(node).await?;
         let vm = match start_vm(node, &slot, snapshot, origin).await {
             Ok(vm) => vm,
@@ -69,8 +74,10 @@ impl Instance {
         let instance =
             Self { slot, vm, engine: node.engine.info().clone(), origin: snapshot.clone() };
         let greeting = greet::introduce(&instance.slot.link, &snapshot.guest.control_key, identity);
-        match instance.vm.process().watch("reach the guest's agent", GREETING_LIMIT, greeting).await
-        {
+        let greeted = turn
+            .spend(instance.vm.process().watch("reach the guest's agent", limit, greeting))
+            .await;
+        match greeted.unwrap_or_else(|| Err(Error::NoSuchSandbox(identity.sandbox_id.clone()))) {
             Ok(()) => Ok(instance),
             Err(error) => {
                 instance.end(node).await;

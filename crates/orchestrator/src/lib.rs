@@ -44,6 +44,7 @@ mod recover;
 mod sandbox;
 mod slot;
 mod store;
+mod turn;
 
 pub use config::Config;
 pub use error::{Error, Result};

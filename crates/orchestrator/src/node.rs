@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
+use futures_util::FutureExt;
 use sandbox_net::Network;
 use snapshot_repo::{Provenance, Repository};
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
@@ -13,7 +15,8 @@ use vmm::Engine;
 
 use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::Handle;
-use crate::store::Store;
+use crate::store::{self, Store};
+use crate::turn::Turns;
 use crate::{Config, Home};
 
 pub(crate) struct Node {
@@ -24,8 +27,7 @@ pub(crate) struct Node {
     pub(crate) network: Network,
     pub(crate) repository: Repository,
     pub(crate) store: Store,
-    /// Bounds the VMs that are starting at once, so that each start's deadline means something.
-    pub(crate) starts: Semaphore,
+    pub(crate) turns: Turns,
     pub(crate) base_ready: OnceCell<()>,
     /// Everything that changes state runs here, so that a shutdown can wait for it.
     pub(crate) tasks: TaskTracker,
@@ -44,14 +46,13 @@ impl Node {
         network.name_servers.clone_from(&config.name_servers);
         network.address_pool = config.address_pool.unwrap_or(network.address_pool);
         let repository = config.repository.clone().unwrap_or_else(|| home.default_repository());
-        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Arc::new(Self {
             provenance: Provenance::of_this_host(engine.info().clone()),
             storage: storaged::Client::new(&home.run_dir()),
             repository: Repository::open(&repository)?,
             store: Store::open(home.store_dir(), &home.database())?,
             network: Network::start(network).await?,
-            starts: Semaphore::new(4 * cpus),
+            turns: Turns::new(),
             base_ready: OnceCell::new(),
             tasks: TaskTracker::new(),
             closing: CancellationToken::new(),
@@ -78,7 +79,15 @@ impl Node {
         if self.closing.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
-        joined(self.tasks.spawn(work.in_current_span()).await)
+        self.spawn(work).await
+    }
+
+    /// Starts `work` now, and gives a way to wait for it.
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> impl Future<Output = Result<T>> {
+        self.tasks.spawn(work.in_current_span()).map(joined)
     }
 
     /// Runs `work` on a thread that may block.
@@ -97,6 +106,20 @@ impl Node {
             if self.closing.run_until_cancelled(self.store.released.notified()).await.is_none() {
                 return;
             }
+        }
+    }
+
+    /// Keeps guests from filling the host's disk through their consoles, until the node closes.
+    pub(crate) async fn trim_consoles(self: Arc<Self>) {
+        let pause = || tokio::time::sleep(Duration::from_secs(10));
+        while self.closing.run_until_cancelled(pause()).await.is_some() {
+            let trim = |node: &Self| {
+                let slots = node.home.slots_dir();
+                let trimmed =
+                    store::list(&slots)?.into_iter().map(|id| vmm::trim_console(&slots.join(id)));
+                Ok(trimmed.fold(Ok(()), Result::and)?)
+            };
+            warn_if_failed("trim the consoles", self.blocking(trim).await);
         }
     }
 

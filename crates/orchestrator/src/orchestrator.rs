@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use sandbox_net::Network;
 use snapshot_repo::{Name, Tag};
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use vmm::{Engine, EngineInfo};
 
@@ -21,6 +22,9 @@ use crate::{Config, Home, base, names, random, recover};
 
 /// The most children that one fork makes.
 pub const MAX_FORK: u32 = 100;
+
+/// How long a guest may take to accept a connection. It may be frozen for a capture meanwhile.
+const DIAL_LIMIT: Duration = Duration::from_secs(30);
 
 /// One node's sandboxes. Clones are handles on the same node.
 ///
@@ -47,6 +51,7 @@ impl Orchestrator {
         let node = Node::open(home, engine, config).await?;
         recover::recover(&node).await?;
         node.tasks.spawn(Arc::clone(&node).collect_garbage());
+        node.tasks.spawn(Arc::clone(&node).trim_consoles());
         Ok(Self { node })
     }
 
@@ -79,7 +84,7 @@ impl Orchestrator {
         let create = async move {
             let (name, snapshot) = names::resolve(&node, &request.template).await?;
             let record = Record::new(name, &snapshot, &request);
-            Owner::create(&node, record, snapshot, request.timeout).await
+            Owner::create(&node, node.turns.next().await, record, snapshot, request.timeout).await
         };
         self.node.uninterrupted(create).await
     }
@@ -102,10 +107,15 @@ impl Orchestrator {
             let (parent, snapshot) = parent.capture(&node).await?;
             let mut request = NewSandbox::new(parent.template.to_string());
             (request.metadata, request.on_timeout) = (parent.metadata, parent.lifecycle.on_timeout);
-            let children = (0..count).map(|_| {
+            let mut children = Vec::new();
+            for _ in 0..count {
                 let record = Record::new(parent.template.clone(), &snapshot, &request);
-                Owner::create(&node, record, snapshot.clone(), timeout)
-            });
+                let (turn, shared, snapshot) =
+                    (node.turns.next().await, Arc::clone(&node), snapshot.clone());
+                children.push(node.spawn(async move {
+                    Owner::create(&shared, turn, record, snapshot, timeout).await
+                }));
+            }
             Ok(join_all(children).await)
         };
         self.node.uninterrupted(fork).await
@@ -184,7 +194,8 @@ impl Orchestrator {
         loop {
             let link =
                 self.node.handle(id)?.view().link.ok_or_else(|| Error::Paused(id.to_owned()))?;
-            let connected = link.ended.run_until_cancelled(link.namespace.connect(port)).await;
+            let connect = async { timeout(DIAL_LIMIT, link.namespace.connect(port)).await? };
+            let connected = link.ended.run_until_cancelled(connect).await;
             return match connected.filter(|_| !link.ended.is_cancelled()) {
                 // That VM has ended. The sandbox now is paused, gone, or in another.
                 None => continue,

@@ -12,6 +12,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::error::{Error, Result, warn_if_failed};
@@ -22,6 +23,7 @@ use crate::lifecycle::{Event, Lifecycle, Refused, State};
 use crate::node::Node;
 use crate::sandbox::{Record, Sandbox};
 use crate::store::Snapshot;
+use crate::turn::Turn;
 
 /// How long a sandbox runs on after it could not be paused at its deadline.
 const RETRY: Duration = Duration::from_secs(10);
@@ -36,6 +38,7 @@ pub(crate) struct Owner {
     /// There is one exactly while the sandbox runs.
     instance: Option<Instance>,
     view: watch::Sender<View>,
+    doomed: CancellationToken,
     next_tick_after: Instant,
     ended: bool,
 }
@@ -44,11 +47,12 @@ impl Owner {
     /// Starts a new sandbox from `snapshot`. Its time counts from when it runs.
     pub(crate) async fn create(
         node: &Arc<Node>,
+        turn: Turn,
         mut record: Record,
         snapshot: Snapshot,
         timeout: Duration,
     ) -> Result<Sandbox> {
-        let instance = Instance::restore(node, &snapshot, &greet::identity(&record)).await?;
+        let instance = Instance::restore(node, turn, &snapshot, &greet::identity(&record)).await?;
         let on_timeout = record.sandbox.lifecycle.on_timeout;
         record.sandbox.lifecycle = Lifecycle::start(Timestamp::now(), timeout, on_timeout);
         record.placement = Some(instance.placement());
@@ -73,7 +77,8 @@ impl Owner {
         let (requests, inbox) = mpsc::channel(16);
         let (view, viewer) = watch::channel(view_of(&record, instance.as_ref()));
         let span = tracing::info_span!(parent: None, "sandbox", id);
-        node.sandboxes().insert(id, Handle { requests, view: viewer });
+        let doomed = CancellationToken::new();
+        node.sandboxes().insert(id, Handle { requests, view: viewer, doomed: doomed.clone() });
         let next_tick_after = Instant::now();
         let owner = Self {
             node: node.clone(),
@@ -81,6 +86,7 @@ impl Owner {
             head,
             instance,
             view,
+            doomed,
             next_tick_after,
             ended: false,
         };

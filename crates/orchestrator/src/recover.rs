@@ -76,7 +76,7 @@ async fn adopt(
         let mut vm = node.engine.adopt(&dir, process.clone()).await?;
         // The last server may have died in the middle of a capture.
         vm.thaw().await?;
-        Ok(Instance {
+        Result::<_>::Ok(Instance {
             slot,
             vm,
             engine: placement.engine.clone(),
@@ -86,7 +86,13 @@ async fn adopt(
     match adopted.await {
         Ok(instance) => Ok(Some(instance)),
         // A VM that is alive is never given up on, but this one may have exited just now.
-        Err(error) => Process::find(&dir)?.map_or(Ok(None), |_| Err(error)),
+        Err(error) => Process::find(&dir)?.map_or(Ok(None), |process| {
+            Err(Error::Adoption {
+                sandbox: record.sandbox.id.clone(),
+                pid: process.pid(),
+                source: error.into(),
+            })
+        }),
     }
 }
 

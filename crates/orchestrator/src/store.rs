@@ -6,7 +6,7 @@
 //!
 //! Everything here blocks.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::ops::Deref;
@@ -52,15 +52,16 @@ pub(crate) struct Store {
 struct State {
     database: Database,
     leases: HashMap<SnapshotId, Weak<Lease>>,
-    /// The files that this process has synced.
-    durable: HashSet<String>,
+    /// Whether each file that this process has tried to sync is durable. Linux reports a failed
+    /// write once, so a second try would seem to succeed.
+    synced: HashMap<String, bool>,
 }
 
 impl Store {
     /// Opens the store, and removes the files that a crash left without a row.
     pub(crate) fn open(dir: PathBuf, database: &Path) -> Result<Self> {
         let database = Database::open(database)?;
-        let state = State { database, leases: HashMap::new(), durable: HashSet::new() };
+        let state = State { database, leases: HashMap::new(), synced: HashMap::new() };
         let store = Self { dir, released: Arc::default(), state: state.into() };
         store.remove_if_unneeded(list(&store.dir)?)?;
         Ok(store)
@@ -90,14 +91,18 @@ impl Store {
 
     /// Makes a snapshot's files survive a power cut.
     pub(crate) fn sync_files(&self, snapshot: &Snapshot) -> Result<()> {
-        let sync =
-            |path: &Path| File::open(path).and_then(|f| f.sync_all()).map_err(cannot("sync", path));
-        let files: Vec<_> =
-            snapshot.file_names().filter(|f| !self.state().durable.contains(f)).collect();
-        files.iter().try_for_each(|file| sync(&self.dir.join(file)))?;
-        sync(&self.dir)?;
-        self.state().durable.extend(files);
-        Ok(())
+        for name in snapshot.file_names() {
+            let path = self.dir.join(&name);
+            let known = self.state().synced.get(&name).copied();
+            let outcome = match known {
+                Some(true) => continue,
+                Some(false) => Err(io::Error::other("the host's disk failed to write it")),
+                None => File::open(&path).map_err(cannot("open", &path))?.sync_all(),
+            };
+            *self.state().synced.entry(name).or_insert(true) &= outcome.is_ok();
+            outcome.map_err(cannot("sync", &path))?;
+        }
+        File::open(&self.dir).and_then(|dir| dir.sync_all()).map_err(cannot("sync", &self.dir))
     }
 
     /// Adds a snapshot whose files are in the store already, or else in `scratch`, where they stay.
@@ -171,7 +176,7 @@ impl Store {
             let _held = File::open(&path);
             let mut state = self.state();
             if !state.database.needs_file(&file)? {
-                state.durable.remove(&file);
+                state.synced.remove(&file);
                 remove_if_present(&path)?;
             }
         }

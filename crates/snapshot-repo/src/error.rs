@@ -38,6 +38,9 @@ pub enum Error {
         /// Its version.
         version: u32,
     },
+    /// A folder that a sweep would clear holds somebody else's files.
+    #[error("{} is not empty, and not part of a repository: give the repository a folder of its own", .0.display())]
+    NotARepository(PathBuf),
     /// A blob does not have the digest that it was stored under.
     #[error("{} is damaged: its content does not match its digest", .0.display())]
     Corrupt(PathBuf),

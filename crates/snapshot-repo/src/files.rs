@@ -20,14 +20,14 @@ struct Versioned<T> {
     content: T,
 }
 
-pub(crate) fn read_document<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
-    #[derive(Deserialize)]
-    struct Anything {}
+/// The content of a document of which only the version matters.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Nothing {}
 
+pub(crate) fn read_document<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
     let bytes = fs::read(path).map_err(cannot("read", path))?;
     let malformed = |source| Error::Malformed { path: path.to_owned(), source };
-    let Versioned::<Anything> { version, .. } =
-        serde_json::from_slice(&bytes).map_err(malformed)?;
+    let Versioned::<Nothing> { version, .. } = serde_json::from_slice(&bytes).map_err(malformed)?;
     if version > FORMAT_VERSION {
         return Err(Error::TooNew { path: path.to_owned(), version });
     }

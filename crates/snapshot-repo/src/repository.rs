@@ -1,17 +1,18 @@
 //! A repository on a POSIX filesystem.
 //!
 //! ```text
+//! repository.json               says that this is one, and of which version
 //! blobs/<sha256>                the content of a layer or a device state
 //! files/<file name>.json        which blob that file is
 //! snapshots/<id>.json           a manifest
 //! names/<template>@<tag>.json   which snapshot a name refers to
 //! ```
 //!
-//! A commit writes them in that order, each durably, so whatever can be found is complete. Commits
+//! A commit writes the last four in that order, each durably, so whatever can be found is complete. Commits
 //! and fetches share a lock that a sweep takes for itself.
 
-use std::fs::{self, File};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
@@ -19,9 +20,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::blobs::Blob;
 use crate::error::{Error, cannot, if_found};
-use crate::files::{self, read_document, write_document};
+use crate::files::{self, Nothing, read_document, write_document};
 use crate::{Manifest, Name, SnapshotId};
 
+const MARKER: &str = "repository.json";
 pub(crate) const BLOBS: &str = "blobs";
 pub(crate) const FILES: &str = "files";
 pub(crate) const SNAPSHOTS: &str = "snapshots";
@@ -51,13 +53,26 @@ impl Repository {
     /// Opens the repository in `root`, creating it if need be. Snapshots hold all of a guest's
     /// memory, so its folders are for their owner alone.
     pub fn open(root: &Path) -> Result<Self, Error> {
-        for folder in [BLOBS, FILES, SNAPSHOTS, NAMES].map(|name| root.join(name)) {
-            let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder);
-            created
-                .and_then(|()| files::sync_parent(&folder))
-                .map_err(cannot("create", &folder))?;
+        let (marker, folders) =
+            (root.join(MARKER), [BLOBS, FILES, SNAPSHOTS, NAMES].map(|name| root.join(name)));
+        let repository = Self { root: root.to_owned() };
+        // Looked at first: by the time that another node has stored anything, the marker is there.
+        let in_use =
+            folders.iter().find(|folder| files::list(folder).is_ok_and(|files| !files.is_empty()));
+        if if_found(read_document::<Nothing>(&marker))?.is_some() {
+            return Ok(repository);
         }
-        Ok(Self { root: root.to_owned() })
+        // A sweep deletes whatever it does not know in these folders.
+        if let Some(folder) = in_use {
+            return Err(Error::NotARepository(folder.clone()));
+        }
+        for folder in &folders {
+            let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(folder);
+            let private =
+                created.and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o700)));
+            private.map_err(cannot("create", folder))?;
+        }
+        write_document(&marker, &Nothing {}).map(|()| repository)
     }
 
     /// Stores a snapshot whose [files](Manifest::file_names) are in `dir`, and points `name` at it.

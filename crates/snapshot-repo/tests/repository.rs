@@ -124,3 +124,12 @@ fn a_version_1_manifest_opens() {
     assert_eq!(manifest.guest.env_vars["TASK"], "one");
     assert_eq!(manifest.provenance.engine, EngineInfo::new("firecracker", "1.16.1", true));
 }
+
+#[test]
+fn a_folder_with_somebody_elses_files_is_refused() {
+    let root = tempdir().unwrap();
+    let theirs = root.path().join("files");
+    fs::create_dir_all(theirs.join("reports")).unwrap();
+    let error = Repository::open(root.path()).unwrap_err();
+    assert!(matches!(error, Error::NotARepository(_)) && names(&error, &theirs), "{error}");
+}

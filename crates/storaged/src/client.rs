@@ -33,7 +33,7 @@ impl Client {
     }
 
     /// Exports a writable disk on top of `image`, and gives its path. The layers that it makes are
-    /// files in `scratch`.
+    /// files in `scratch`, a folder for this disk alone.
     pub async fn export_disk(
         &self,
         name: &str,
@@ -50,6 +50,9 @@ impl Client {
     }
 
     /// Finishes the frozen layers, and gives the disk as it was when it was last frozen.
+    ///
+    /// The caller takes new layers out of the scratch folder, bottom first. If they pile up there,
+    /// a later call merges them.
     pub async fn seal_disk(&self, name: &str) -> Result<Image, Error> {
         self.call(Request::SealDisk { name: name.into() }).await
     }
@@ -75,16 +78,23 @@ impl Client {
             .is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
     }
 
+    /// Waits until no process serves this folder.
+    pub async fn ended(&self) -> Result<(), Error> {
+        let (lock, (sender, receiver)) = (self.dir.join(LOCK), tokio::sync::oneshot::channel());
+        // Not one of the runtime's threads, which it would wait for when it shuts down.
+        std::thread::spawn(|| sender.send(File::open(lock).and_then(|lock| lock.lock_shared())));
+        receiver
+            .await
+            .map_err(io::Error::other)
+            .flatten()
+            .map_err(cannot("wait for the storage process"))
+    }
+
     /// Ends the process and all its exports, or clears up after one that died.
     pub async fn shut_down(&self) -> Result<(), Error> {
         if self.is_running() {
             self.call::<()>(Request::Shutdown).await?;
-            let lock = self.dir.join(LOCK);
-            let released = tokio::task::spawn_blocking(|| File::open(lock)?.lock_shared()).await;
-            released
-                .map_err(io::Error::other)
-                .flatten()
-                .map_err(cannot("wait for the storage process"))?;
+            self.ended().await?;
         }
         blockdev_fuse::detach(&self.dir.join(MOUNT)).map_err(cannot("unmount the exports"))
     }

@@ -1,17 +1,21 @@
 //! The live exports, by name.
 
 use std::collections::HashMap;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use blockdev::{Device, Export, Exporter};
 use blockdev_fuse::Mount;
-use overlaybd_lite::{Disk, Stack};
+use overlaybd_lite::{Disk, Layer, Stack, merge};
 
 use crate::devices::{DiskDevice, MemoryDevice};
 use crate::error::{Error, cannot};
 use crate::protocol::{Image, Status};
 use crate::stacks::{Caching, Stacks};
+
+/// How many sealed layers may wait in a disk's scratch folder before they are merged.
+const MAX_UNTAKEN: usize = 8;
 
 pub(crate) struct Exports {
     disks: Mutex<HashMap<String, Arc<DiskExport>>>,
@@ -26,6 +30,7 @@ pub(crate) struct Exports {
 pub(crate) struct DiskExport {
     export: Box<dyn Export>,
     device: Arc<DiskDevice>,
+    scratch: PathBuf,
     /// Keeps the stack that the disk stands on in the cache, for its siblings to find.
     lower: Mutex<Arc<Stack>>,
 }
@@ -72,8 +77,15 @@ impl Exports {
         let device = Arc::new(DiskDevice(Disk::new(Stack::clone(&lower), scratch)?));
         let export = self.export(&name, device.clone()).map_err(cannot("export the disk"))?;
         let path = export.path().to_owned();
-        lock(&self.disks)
-            .insert(name, Arc::new(DiskExport { export, device, lower: lower.into() }));
+        lock(&self.disks).insert(
+            name,
+            Arc::new(DiskExport {
+                export,
+                device,
+                scratch: scratch.to_owned(),
+                lower: lower.into(),
+            }),
+        );
         Ok(path)
     }
 
@@ -129,8 +141,24 @@ impl DiskExport {
     }
 
     pub(crate) fn seal(&self) -> Result<Image, Error> {
-        let layers = self.device.0.seal()?.iter().map(|layer| layer.id()).collect();
-        Ok(Image { size: self.device.size(), layers })
+        let mut layers = self.device.0.seal()?;
+        let file = |layer: &Layer| self.scratch.join(layer.id().file_name());
+        let untaken = layers.iter().rev().take_while(|layer| file(layer).exists()).count();
+        if untaken > MAX_UNTAKEN {
+            let merged = layers.split_off(layers.len() - untaken);
+            for sealed in merge(&merged, &self.scratch)? {
+                layers.push(Layer::open_file(sealed.path)?.into());
+            }
+            self.device.0.rebase(Stack::new(self.device.size(), layers.clone())?)?;
+            merged
+                .iter()
+                .try_for_each(|layer| fs::remove_file(file(layer)))
+                .map_err(cannot("remove a merged layer"))?;
+        }
+        Ok(Image {
+            size: self.device.size(),
+            layers: layers.iter().map(|layer| layer.id()).collect(),
+        })
     }
 }
 

@@ -53,13 +53,13 @@ impl Stacks {
 /// Writing a layer left all of it in the page cache, and the export is about to cache it again. The
 /// first copy makes the start of the first guests quick, and is then dropped.
 fn evict_soon(path: PathBuf) {
-    const HEAD_START: Duration = Duration::from_secs(2);
+    // The advice drops clean pages and starts to write the others, so it is repeated. Waiting for the
+    // writes instead would use up an error that whoever makes the layer durable has to see.
     let evict = move || {
-        thread::sleep(HEAD_START);
-        let file = File::open(path)?;
-        // Only clean pages can be dropped.
-        file.sync_data()?;
-        io::Result::Ok(fadvise(&file, 0, None, Advice::DontNeed)?)
+        [2, 4, 8, 16].into_iter().try_for_each(|seconds| {
+            thread::sleep(Duration::from_secs(seconds));
+            io::Result::Ok(fadvise(File::open(&path)?, 0, None, Advice::DontNeed)?)
+        })
     };
     // If any of this fails, the kernel evicts the pages once it needs the room.
     let _ = thread::Builder::new().name("evict".into()).spawn(evict);

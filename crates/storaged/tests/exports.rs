@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 const SIZE: u64 = 1 << 20;
 
-/// One folder serves for the socket, the layers and the scratch files.
+/// One folder serves for the socket and the layers, and each disk has a scratch folder in it.
 struct Storage {
     dir: TempDir,
     client: Client,
@@ -38,7 +38,21 @@ impl Storage {
     }
 
     async fn disk(&self, name: &str, image: Image) -> Result<File, Error> {
-        Ok(open(&self.client.export_disk(name, image, self.dir.path()).await?))
+        let scratch = self.dir.path().join(name);
+        fs::create_dir(&scratch).unwrap();
+        Ok(open(&self.client.export_disk(name, image, &scratch).await?))
+    }
+
+    /// Seals a disk, and moves its new layers to the others.
+    async fn take(&self, name: &str) -> Image {
+        let image = self.client.seal_disk(name).await.unwrap();
+        for file in image.layers.iter().map(|id| id.file_name()) {
+            let new = self.dir.path().join(name).join(&file);
+            if new.exists() {
+                fs::rename(new, self.dir.path().join(file)).unwrap();
+            }
+        }
+        image
     }
 
     async fn stop(self) {
@@ -72,8 +86,7 @@ async fn a_sealed_disk_is_the_instant_of_its_freeze() {
     storage.client.freeze_disk("parent").await.unwrap();
     parent.write_all_at(&[3; 8192], 0).unwrap();
 
-    let sealed = storage.client.seal_disk("parent").await.unwrap();
-    let child = storage.disk("child", sealed).await.unwrap();
+    let child = storage.disk("child", storage.take("parent").await).await.unwrap();
     assert_eq!((first_bytes(&parent), first_bytes(&child)), ([3, 3], [0, 2]));
     drop((parent, child));
     storage.stop().await;
@@ -114,6 +127,25 @@ async fn a_bad_request_is_refused_with_its_cause_and_the_process_goes_on() {
 
     let second = Server::bind(storage.dir.path(), storage.dir.path());
     assert!(matches!(second, Err(Error::AlreadyRunning(_))));
+    storage.stop().await;
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn layers_that_nobody_takes_never_outgrow_a_stack() {
+    let storage = Storage::start(|server| server);
+    let disk = storage.disk("disk", storage.image(1)).await.unwrap();
+    let content = |round: u16| round.to_le_bytes().repeat(256);
+    for round in 0..300 {
+        disk.write_all_at(&content(round), u64::from(round) * 512).unwrap();
+        storage.client.freeze_disk("disk").await.unwrap();
+        assert!(storage.client.seal_disk("disk").await.unwrap().layers.len() < 10);
+    }
+    let copy = storage.disk("copy", storage.take("disk").await).await.unwrap();
+    let mut read = vec![0; 300 * 512];
+    copy.read_exact_at(&mut read, 0).unwrap();
+    assert!(read == (0..300).flat_map(content).collect::<Vec<_>>());
+    drop((disk, copy));
     storage.stop().await;
 }
 

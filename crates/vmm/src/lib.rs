@@ -14,11 +14,13 @@
 //! # }
 //! ```
 
+mod console;
 mod engine;
 mod error;
 mod probe;
 mod process;
 
+pub use console::trim_console;
 pub use engine::{Capture, Engine, EngineInfo, GUEST_ARGUMENTS, Machine, Origin, Spec, Vm};
 pub use error::{Context, Error};
 pub use probe::{KvmError, probe_kvm};

@@ -2,8 +2,8 @@
 //!
 //! It is held by a pidfd and recorded with its start time, so a reused pid is never taken for it.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom};
+use std::fs::{self};
+use std::io::{self};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -11,6 +11,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use rustix::thread::LinkNameSpaceType;
 use serde::{Deserialize, Serialize};
@@ -19,10 +20,9 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
-use crate::{Context, Error};
+use crate::{Context, Error, console};
 
 const IDENTITY_FILE: &str = "process.json";
-const CONSOLE_FILE: &str = "console.log";
 
 /// A handle on a VMM's process. Dropping it does not end the process.
 #[derive(Clone, Debug)]
@@ -42,7 +42,7 @@ impl Process {
         network: OwnedFd,
         prepare: impl FnOnce() -> Result<Command, Error> + Send + 'static,
     ) -> Result<Self, Error> {
-        let console = File::create(dir.join(CONSOLE_FILE)).cannot("create the console log")?;
+        let console = console::create(dir).cannot("create the console log")?;
         let (sender, receiver) = tokio::sync::oneshot::channel();
         let folder = dir.to_owned();
         let launch = move || {
@@ -96,6 +96,11 @@ impl Process {
         // SAFETY: an `OwnedFd` stays open and the same for as long as its holder has it.
         let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?;
         Ok(Self { pid, pidfd: pidfd.into(), dir: dir.to_owned() })
+    }
+
+    /// The process's id.
+    pub fn pid(&self) -> i32 {
+        self.pid
     }
 
     /// The path of `entry` in the process's folder under `/proc`.
@@ -157,10 +162,15 @@ impl Process {
     /// Connects to the socket `name` in `dir`, waiting for the process to make it. Run this under
     /// [`Process::watch`].
     pub async fn connect(dir: impl AsFd, name: &str) -> Result<UnixStream, Error> {
-        // Going through the descriptor keeps the address within a socket path's 107 bytes.
-        let path = format!("/proc/self/fd/{}/{name}", dir.as_fd().as_raw_fd());
+        // The VMM owns the folder, so a link in the socket's place is not followed. Going through
+        // a descriptor also keeps the address within a socket path's 107 bytes.
+        let attempt = async || {
+            let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let socket = rustix::fs::openat(&dir, name, flags, Mode::empty())?;
+            UnixStream::connect(format!("/proc/self/fd/{}", socket.as_raw_fd())).await
+        };
         loop {
-            match UnixStream::connect(&path).await {
+            match attempt().await {
                 Err(error)
                     if is_gone(&error) || error.kind() == io::ErrorKind::ConnectionRefused =>
                 {
@@ -173,18 +183,7 @@ impl Process {
 
     /// The end of what the guest's console and the VMM itself have printed.
     pub fn last_output(&self) -> String {
-        const LENGTH: u64 = 4096;
-        let tail = || {
-            let mut file = File::open(self.dir.join(CONSOLE_FILE))?;
-            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(LENGTH)))?;
-            let mut bytes = Vec::new();
-            file.take(LENGTH).read_to_end(&mut bytes)?;
-            io::Result::Ok(bytes)
-        };
-        // The guest writes here, so nothing that could steer a terminal is kept.
-        let mut text = String::from_utf8_lossy(&tail().unwrap_or_default()).trim().to_owned();
-        text.retain(|c| c == '\n' || !c.is_control());
-        text
+        console::tail(&self.dir)
     }
 }
 

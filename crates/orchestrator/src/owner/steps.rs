@@ -71,8 +71,10 @@ impl Owner {
     }
 
     pub(super) async fn resume(&mut self, event: Event) -> Result<()> {
+        let mut turn = self.node.turns.next().await;
+        turn.abandoned = self.doomed.clone();
         let instance =
-            Instance::restore(&self.node, &self.head, &greet::identity(&self.record)).await?;
+            Instance::restore(&self.node, turn, &self.head, &greet::identity(&self.record)).await?;
         // Asked again, so that the sandbox's time counts from when it runs.
         let running =
             self.after(event).ok().flatten().expect("the event led to running a moment ago");

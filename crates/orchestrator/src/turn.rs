@@ -1,0 +1,45 @@
+//! Takes turns at starting VMs, so that a burst does not slow each start past its deadline.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+/// A guest that has not answered by then may never, and keeps nobody else waiting any longer.
+const LONGEST_TURN: Duration = Duration::from_secs(5);
+
+pub(crate) struct Turns(Arc<Semaphore>);
+
+/// Leave to start one VM.
+pub(crate) struct Turn {
+    _permit: OwnedSemaphorePermit,
+    /// Cancelled if the VM is no longer wanted.
+    pub(crate) abandoned: CancellationToken,
+}
+
+impl Turns {
+    pub(crate) fn new() -> Self {
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        Self(Semaphore::new(4 * cpus).into())
+    }
+
+    /// Turns are given in order. So whoever needs many should ask for one at a time.
+    pub(crate) async fn next(&self) -> Turn {
+        let permit = Arc::clone(&self.0).acquire_owned().await.expect("it is never closed");
+        Turn { _permit: permit, abandoned: CancellationToken::new() }
+    }
+}
+
+impl Turn {
+    /// Spends the turn on `wait`, which may go on without it. `None` means abandoned.
+    pub(crate) async fn spend<T>(self, wait: impl Future<Output = T>) -> Option<T> {
+        let mut wait = std::pin::pin!(self.abandoned.clone().run_until_cancelled_owned(wait));
+        if let Ok(outcome) = timeout(LONGEST_TURN, &mut wait).await {
+            return outcome;
+        }
+        drop(self);
+        wait.await
+    }
+}

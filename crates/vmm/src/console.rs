@@ -1,0 +1,69 @@
+//! The file that a guest's console and its VMM print to. The guest decides what is in it.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use rustix::fs::{FallocateFlags, fallocate};
+
+use crate::{Context, Error};
+
+const FILE: &str = "console.log";
+const KEPT: u64 = 1 << 20;
+const QUOTED: u64 = 4096;
+
+pub(crate) fn create(dir: &Path) -> io::Result<File> {
+    File::options().append(true).create(true).open(dir.join(FILE))
+}
+
+pub(crate) fn tail(dir: &Path) -> String {
+    let read = || {
+        let mut file = File::open(dir.join(FILE))?;
+        file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(QUOTED)))?;
+        let mut bytes = Vec::new();
+        file.take(QUOTED).read_to_end(&mut bytes)?;
+        io::Result::Ok(bytes)
+    };
+    let mut text = String::from_utf8_lossy(&read().unwrap_or_default()).trim().to_owned();
+    // Nothing that could steer a terminal is kept.
+    text.retain(|c| c == '\n' || !c.is_control());
+    text
+}
+
+/// Frees all but the last MiB of the console of the VM in `dir`, if it has grown to twice that.
+pub fn trim_console(dir: &Path) -> Result<(), Error> {
+    let trim = || {
+        let file = File::options().write(true).open(dir.join(FILE))?;
+        let metadata = file.metadata()?;
+        if metadata.blocks() * 512 > 2 * KEPT {
+            let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            fallocate(file, mode, 0, metadata.len().saturating_sub(KEPT))?;
+        }
+        io::Result::Ok(())
+    };
+    match trim() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other.cannot(format!("trim the console in {}", dir.display())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn a_flooded_console_shrinks_to_its_end_and_goes_on() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut console = create(dir.path()).unwrap();
+        console.write_all(&vec![b' '; 8 << 20]).unwrap();
+        console.write_all(b"before \x1b").unwrap();
+        trim_console(dir.path()).unwrap();
+        console.write_all(b"after").unwrap();
+
+        assert!(console.metadata().unwrap().blocks() * 512 < 2 * KEPT);
+        assert_eq!(tail(dir.path()), "before after");
+    }
+}
