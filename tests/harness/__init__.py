@@ -5,7 +5,7 @@ import time
 MIB = 1 << 20
 
 # Seconds. No test depends on speed, so this only has to end one that hangs.
-PATIENCE = 600
+PATIENCE = 1200
 
 
 def wait_for(what, condition):

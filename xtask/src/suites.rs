@@ -1,10 +1,10 @@
 //! The test suites. All that were asked for run, even after a failure, and a summary ends the output.
 
-use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Instant;
+use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use guest_assets::Assets;
@@ -13,9 +13,12 @@ use crate::process;
 use crate::skips::{Libtest, NEEDS_ROOT, Skip};
 use crate::workspace::{self, FEATURES, Workspace};
 
-const SUITES: [Suite; 4] = [
+const LIFECYCLE: &str = "tests/lifecycle";
+
+const SUITES: [Suite; 5] = [
     Suite { name: "unit", run: unit },
     Suite { name: "root", run: root },
+    Suite { name: "api", run: api },
     Suite { name: "lifecycle", run: lifecycle },
     Suite { name: "lab", run: lab },
 ];
@@ -115,8 +118,17 @@ fn ignored_tests(workspace: &Workspace) -> Result<Vec<Skip>> {
     Ok(output.skips)
 }
 
+fn api(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    on_qemu(workspace, "tests/api", pytest_args)
+}
+
 fn lifecycle(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    pytest(workspace, &mut workspace.as_root(&workspace.python()), ["qemu", "fuse"], pytest_args)
+    on_qemu(workspace, LIFECYCLE, pytest_args)
+}
+
+fn on_qemu(workspace: &Workspace, folder: &str, pytest_args: &[OsString]) -> Result<Outcome> {
+    let python = || workspace.as_root(&workspace.python());
+    pytest(workspace, python, &["--engine=qemu", "--disk-export=fuse"], &[&[folder]], pytest_args)
 }
 
 fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
@@ -128,11 +140,17 @@ fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     for binary in [&firecracker, &firecracker.with_file_name("jailer")] {
         ensure!(binary.is_file(), "{} does not exist", binary.display());
     }
-    let mut lab = workspace.xtask_as_root();
-    lab.args(["lab", "--no-setup", "--"])
-        .arg(workspace.python())
-        .env("AENV_FIRECRACKER", firecracker);
-    pytest(workspace, &mut lab, ["firecracker", "ublk"], pytest_args)
+    let python = || {
+        let mut lab = workspace.xtask_as_root();
+        lab.args(["lab", "--no-setup", "--"]).arg(workspace.python());
+        lab.env("AENV_FIRECRACKER", &firecracker);
+        lab
+    };
+    // A lab has one CPU, so two of them share the suite. Its memory tests are about half of it.
+    let (memory, rest) =
+        (format!("{LIFECYCLE}/test_memory.py"), format!("--ignore={LIFECYCLE}/test_memory.py"));
+    let options = ["--engine=firecracker", "--disk-export=ublk"];
+    pytest(workspace, python, &options, &[&[&memory], &[LIFECYCLE, &rest]], pytest_args)
 }
 
 fn firecracker(workspace: &Workspace) -> Result<Option<PathBuf>> {
@@ -160,20 +178,38 @@ fn libtest(workspace: &Workspace, cargo: &mut Command) -> Result<(bool, Vec<Skip
     Ok((status.success(), output.skips))
 }
 
+/// Runs one pytest for each of `parts`, all at once.
 fn pytest(
     workspace: &Workspace,
-    python: &mut Command,
-    [engine, export]: [&str; 2],
+    python: impl Fn() -> Command + Sync,
+    options: &[&str],
+    parts: &[&[&str]],
     args: &[OsString],
 ) -> Result<Outcome> {
-    python.args(["-u", "-m", "pytest", "tests", "--engine", engine, "--disk-export", export]);
-    python.args(["--verbose", "-rsfE", "-p", "no:cacheprovider"]).args(args);
-    let mut skips = Vec::new();
-    let status = workspace.signals.lines(python, |line| {
-        println!("{line}");
-        skips.extend(Skip::from_pytest(line));
+    /// Its status when the user's arguments select nothing in a part.
+    const NO_TESTS: Option<i32> = Some(5);
+    let run = |part: &[&str]| {
+        let mut pytest = python();
+        pytest.args(["-u", "-m", "pytest", "--verbose", "-rsfE", "-p", "no:cacheprovider"]);
+        let mut skips = Vec::new();
+        let status =
+            workspace.signals.lines(pytest.args(options).args(part).args(args), |line| {
+                println!("{line}");
+                skips.extend(Skip::from_pytest(line));
+            })?;
+        anyhow::Ok((status, skips))
+    };
+    let mut results = thread::scope(|scope| {
+        let threads: Vec<_> = parts.iter().map(|part| scope.spawn(|| run(part))).collect();
+        threads.into_iter().map(process::join).collect::<Result<Vec<_>>>()
     })?;
-    Ok(Outcome::Ran { passed: status.success(), skips })
+    results.retain(|(status, _)| status.code() != NO_TESTS);
+    if results.is_empty() {
+        ensure!(!args.is_empty(), "pytest found no tests");
+        return Ok(Outcome::Skipped("the arguments select none of its tests"));
+    }
+    let passed = results.iter().all(|(status, _)| status.success());
+    Ok(Outcome::Ran { passed, skips: results.into_iter().flat_map(|(_, skips)| skips).collect() })
 }
 
 fn toml_string(text: &str) -> String {

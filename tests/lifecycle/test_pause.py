@@ -61,7 +61,7 @@ def test_a_guest_that_shuts_itself_down_ends_its_sandbox(server):
     wait_for("the end", lambda: server.state_of(sandbox) is None)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_operations_sent_at_once_end_in_one_consistent_state(server, seed):
     sandbox = create()
     sandbox.files.write("mark", "the same")

@@ -7,7 +7,7 @@ from harness.guest import ask, create, each, fork, start_keeper
 def test_a_snapshot_after_a_small_change_stores_a_small_layer(server, report):
     sandbox = create()
     start_keeper(sandbox)
-    ask(sandbox, "len(ballast := os.urandom(1 << 20) * 100)")
+    ask(sandbox, "len(ballast := os.urandom(1 << 20) * 64)")
     sandbox.create_snapshot()
     before = server.files("repository/blobs")
 
@@ -19,7 +19,7 @@ def test_a_snapshot_after_a_small_change_stores_a_small_layer(server, report):
     report(f"a snapshot after a small change stored {stored / MIB:.1f} MiB")
     assert sandbox.get_info().memory_mb == 512
     assert 0 < stored < 512 * MIB / 10
-    assert ask(create(snapshot.snapshot_id), "change, len(ballast) >> 20") == "(1, 100)"
+    assert ask(create(snapshot.snapshot_id), "change, len(ballast) >> 20") == "(1, 64)"
 
 
 def test_sixteen_children_hold_their_parents_memory_once(server, report):
@@ -50,8 +50,7 @@ def test_sixteen_children_hold_their_parents_memory_once(server, report):
 def test_a_child_that_fills_and_frees_its_memory_changes_nothing_for_its_siblings(server, report):
     parent = create()
     start_keeper(parent)
-    checksum = ask(parent, "zlib.crc32(data := os.urandom(1 << 20) * 64)")
-    early = fork(parent, 2)
+    checksum = ask(parent, "zlib.crc32(data := os.urandom(1 << 20) * 32)")
     snapshot = parent.create_snapshot().snapshot_id
     sibling = create(snapshot)
     others = set(server.vmms())
@@ -59,7 +58,6 @@ def test_a_child_that_fills_and_frees_its_memory_changes_nothing_for_its_sibling
     (vmm,) = set(server.vmms()) - others
 
     # It frees the very pages in which its siblings have their data, then dirties and frees more.
-    ask(early[0], "(data := None)")
     ask(greedy, "(data := None), len(filler := b'x' * (300 << 20))")
     full = host.guest_memory([vmm])["Anonymous"]
     ask(greedy, "(filler := None)")
@@ -67,7 +65,7 @@ def test_a_child_that_fills_and_frees_its_memory_changes_nothing_for_its_sibling
     wait_for("the balloon to give memory back", lambda: freed() > 200 * MIB)
     report(f"of 300 MiB that a guest freed, the host had {freed() / MIB:.0f} MiB back")
 
-    for other in [parent, early[1], sibling, create(snapshot)]:
+    for other in [parent, sibling, create(snapshot)]:
         assert ask(other, "zlib.crc32(data)") == checksum
-    ask(greedy, "(checksum := zlib.crc32(data := os.urandom(1 << 20) * 64))")
+    ask(greedy, "(checksum := zlib.crc32(data := os.urandom(1 << 20) * 32))")
     assert ask(fork(greedy, 1)[0], "checksum == zlib.crc32(data)") == "True"

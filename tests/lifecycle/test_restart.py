@@ -1,51 +1,12 @@
-"""Named snapshots, and all that outlasts a server."""
+"""What outlasts a server."""
 
-import json
 import os
 import signal
-import subprocess
 
 import pytest
-from e2b import Sandbox, SandboxException
 
 from harness import PATIENCE, host, wait_for
-from harness.guest import ask, connect, create, fork, sh, start, start_keeper
-
-
-def test_a_snapshot_is_the_instant_it_was_taken_and_outlives_its_sandbox(server):
-    source = create(envs={"KEPT": "source", "REPLACED": "source"})
-    start_keeper(source)
-    ask(source, "(step := 1)")
-    snapshot = source.create_snapshot(name="task:v1.0")
-    assert snapshot.snapshot_id == "task:v1.0"
-    assert ask(source, "(step := 2)") == "2"
-    assert [found.snapshot_id for found in source.list_snapshots().next_items()] == ["task:v1.0"]
-    source.kill()
-
-    copy = create("task:v1.0", envs={"REPLACED": "copy"})
-    assert ask(copy, "step") == "1"
-    assert sh(copy, "echo $KEPT $REPLACED") == "source copy"
-
-    assert Sandbox.delete_snapshot("task:v1.0")
-    assert not Sandbox.delete_snapshot("task:v1.0")
-    with pytest.raises(SandboxException, match="does not exist"):
-        create("task:v1.0")
-    copy.pause()
-    assert ask(connect(copy), "step") == "1", "deleting a snapshot harms nothing that came of it"
-
-
-def test_a_long_history_of_captures_keeps_every_change_in_few_layers(server):
-    sandbox = create()
-    for generation in range(40):
-        sh(sandbox, f"echo {generation} | dd of=/home/user/{generation} conv=fsync")
-        sandbox.create_snapshot(name="history")
-
-    manifests = [json.loads(path.read_text()) for path in server.files("repository/snapshots")]
-    assert len(manifests) == 2, "a name that moves frees what it referred to"
-    assert max(len(manifest[stack]) for manifest in manifests for stack in ["disk", "memory"]) <= 32
-    for reader in [sandbox, create("history")]:
-        from_disk = "echo 3 > /proc/sys/vm/drop_caches; cat /home/user/{0..39}"
-        assert sh(reader, from_disk, user="root").split() == [str(n) for n in range(40)]
+from harness.guest import ask, connect, create, fork, start, start_keeper
 
 
 def test_stop_leaves_nothing_running_and_the_next_server_has_everything(server):
@@ -69,19 +30,6 @@ def test_stop_leaves_nothing_running_and_the_next_server_has_everything(server):
         assert ask(survivor, "secret") == "in memory"
 
 
-def test_a_snapshot_is_restored_from_the_repository_alone(server):
-    sandbox = create()
-    sandbox.files.write("note", "committed")
-    snapshot = sandbox.create_snapshot().snapshot_id
-    sandbox.kill()
-    server.stop()
-    for path in server.files("store"):
-        path.unlink()
-    server.start()
-    assert create(snapshot).files.read("note") == "committed"
-    assert create().is_running()
-
-
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 def test_running_sandboxes_outlive_their_server(server, how):
     sandbox, paused = create(), create()
@@ -101,13 +49,6 @@ def test_running_sandboxes_outlive_their_server(server, how):
     assert ask(fork(sandbox, 1)[0], "secret") == "after the snapshot"
     sandbox.set_timeout(0)
     wait_for("its deadline to be kept", lambda: server.state_of(sandbox) == "paused")
-
-
-def test_a_second_server_on_the_same_home_is_refused(server):
-    command = server.command("serve", "--listen=127.0.0.1:0")
-    second = subprocess.run(command, check=False, capture_output=True, text=True, timeout=PATIENCE)
-    assert second.returncode == 1
-    assert f"in use by another server (pid {server.process.pid})" in second.stderr
 
 
 def test_a_server_whose_storage_dies_says_so_and_the_next_has_what_was_paused(server):

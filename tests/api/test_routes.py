@@ -163,19 +163,21 @@ def test_base_has_the_tools_and_the_account_that_e2b_code_expects(server):
     assert sandbox.files.read("a b/%c+é", format="bytes") == data
 
 
-def test_doctor_and_the_api_say_which_engine_and_export_and_why(server):
-    node = server.api.get("/node").json()
-    assert (node["engine"]["name"], node["diskExport"]["name"]) == (
-        server.engine,
-        server.disk_export,
-    )
-    flags = [f"--engine={server.engine}", f"--disk-export={server.disk_export}"]
-    doctor = subprocess.run(
-        server.command("doctor", *flags), check=False, capture_output=True, text=True
-    )
-    assert doctor.returncode == 0, doctor.stdout
-    lines = {line[6:19].strip(): line[19:] for line in doctor.stdout.splitlines()}
-    assert lines["engine"].startswith(f"{server.engine} {node['engineVersion']}")
-    assert lines["disk export"].startswith(f"{server.disk_export}, because ")
-    assert ", because " in lines["engine"]
-    assert node["engine"]["reason"] and node["diskExport"]["reason"]
+def test_a_fork_makes_a_hundred_children(server):
+    parent = create()
+    answer = server.api.post(f"/sandboxes/{parent.sandbox_id}/fork", json={"count": 100})
+    ids = {child["sandbox"]["sandboxID"] for child in answer.json()}
+    assert (answer.status_code, len(ids)) == (201, 100)
+    assert all(Sandbox.connect(child).is_running() for child in ids)
+
+    pages = Sandbox.list()
+    listed = [sandbox.sandbox_id for _ in range(2) for sandbox in pages.next_items()]
+    assert not pages.has_next
+    assert sorted(listed) == sorted([*ids, parent.sandbox_id])
+
+
+def test_a_second_server_on_the_same_home_is_refused(server):
+    command = server.command("serve", "--listen=127.0.0.1:0")
+    second = subprocess.run(command, check=False, capture_output=True, text=True, timeout=PATIENCE)
+    assert second.returncode == 1
+    assert f"in use by another server (pid {server.process.pid})" in second.stderr

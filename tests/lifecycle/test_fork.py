@@ -3,7 +3,6 @@
 import time
 
 import pytest
-from e2b import Sandbox
 
 from harness import wait_for
 from harness.guest import ask, create, each, fork, sh, start, start_keeper
@@ -139,18 +138,3 @@ def test_a_paused_sandbox_forks_and_stays_paused(server):
     parent.pause()
     assert fork(parent, 1)[0].files.read("note") == "asleep"
     assert server.state_of(parent) == "paused"
-
-
-def test_a_fork_makes_a_hundred_children(server):
-    if server.engine == "firecracker":
-        pytest.skip("a hundred nested guests are too slow for the lab's one emulated CPU")
-    parent = create()
-    answer = server.api.post(f"/sandboxes/{parent.sandbox_id}/fork", json={"count": 100})
-    ids = {child["sandbox"]["sandboxID"] for child in answer.json()}
-    assert (answer.status_code, len(ids)) == (201, 100)
-    assert all(Sandbox.connect(child).is_running() for child in ids)
-
-    pages = Sandbox.list()
-    listed = [sandbox.sandbox_id for _ in range(2) for sandbox in pages.next_items()]
-    assert not pages.has_next
-    assert sorted(listed) == sorted([*ids, parent.sandbox_id])
