@@ -31,6 +31,9 @@ pub enum Error {
     /// The namespace to adopt is not one that this instance made, or has been destroyed.
     #[error("the namespace is not linked to this instance's network")]
     ForeignNamespace,
+    /// The policy fails [`Policy::check`](crate::Policy::check).
+    #[error(transparent)]
+    InvalidPolicy(#[from] crate::ParseError),
     /// A system call failed.
     #[error("cannot {action}")]
     System {

@@ -24,7 +24,7 @@ const FORWARDING: &str = "ipv4/ip_forward";
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Installs or replaces the table in one transaction. Connections under way are not disturbed.
-pub(crate) fn install(instance: &Instance, pool: Ipv4Net) -> Result<(), Error> {
+pub(crate) fn install(instance: &Instance, pool: Ipv4Net, open: &[Ipv4Net]) -> Result<(), Error> {
     let _lock = lock().context("wait for another server to finish with the firewall")?;
     let forwarding = netns::sysctl(FORWARDING).context("read net.ipv4.ip_forward")?;
     let guard = if forwarding && guarded_tables()?.is_empty() {
@@ -38,12 +38,16 @@ pub(crate) fn install(instance: &Instance, pool: Ipv4Net) -> Result<(), Error> {
         )
     };
     let name = instance.name();
+    let openings: String = Ipv4Net::aggregate(&open.to_vec())
+        .iter()
+        .map(|range| format!("add element inet {name} opened {{ {range} }}\n"))
+        .collect();
     nft(&format!(
         "define ours = \"{name}*\"
         define anyones = \"{PREFIX}*\"
         define pool = {pool}
         {}
-        table inet {name} {{\n{RULES}\n{guard}\n}}\n",
+        table inet {name} {{\n{RULES}\n{guard}\n}}\n{openings}",
         deletion(instance),
     ))?;
     if !forwarding {

@@ -10,7 +10,7 @@
 //!
 //! Every guest has the addresses in [`envd_proto::net`]. Its namespace translates them to one
 //! address from a pool, and the host's nftables table decides where that may go: to the public
-//! internet and nowhere else.
+//! internet and nowhere else, unless the operator opens more. A [`Policy`] narrows that for one guest.
 //!
 //! All state lives in the kernel. A namespace has no name, and lasts for as long as a descriptor or
 //! a process holds it, so a guest's traffic outlives the program that set it up, and the next one
@@ -35,6 +35,7 @@
 //! ```
 
 mod dns;
+mod egress;
 mod error;
 mod firewall;
 mod instance;
@@ -42,6 +43,7 @@ mod namespace;
 mod netlink;
 mod netns;
 mod network;
+mod policy;
 mod pool;
 mod slot;
 mod tap;
@@ -50,4 +52,5 @@ pub use error::Error;
 pub use ipnet::Ipv4Net;
 pub use namespace::Namespace;
 pub use network::{Config, Network, check};
+pub use policy::{Destination, ParseError, Policy, parse_name_server, parse_network};
 pub use tap::TAP_NAME;

@@ -11,11 +11,12 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::OnceCell;
 use tokio::time::{sleep, timeout};
 
+use crate::egress::Egress;
 use crate::error::{Context, Error};
 use crate::netlink::route::Routing;
 use crate::netns::{self, unblock};
-use crate::slot::{DIAL_RANGE, Slot};
-use crate::{TAP_NAME, dns};
+use crate::slot::DIAL_RANGE;
+use crate::{Policy, TAP_NAME, dns};
 
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(10);
 const ATTACH_POLL: Duration = Duration::from_millis(2);
@@ -26,7 +27,7 @@ const ATTACH_POLL: Duration = Duration::from_millis(2);
 /// its connections, and can open new ones.
 #[derive(Debug)]
 pub struct Namespace {
-    slot: Arc<Slot>,
+    egress: Arc<Egress>,
     dns: dns::Forwarder,
     /// Set once the tap has been seen to carry packets.
     attached: OnceCell<()>,
@@ -34,11 +35,23 @@ pub struct Namespace {
 
 impl Namespace {
     /// Starts the slot's DNS. Blocks, and needs a runtime.
-    pub(crate) fn serve(slot: Slot, name_servers: Arc<[SocketAddr]>) -> Result<Self, Error> {
-        let dns = netns::within(slot.namespace.as_fd(), dns::Listeners::bind)
-            .and_then(|listeners| dns::Forwarder::start(listeners, name_servers))
+    pub(crate) fn serve(egress: Egress, name_servers: Arc<[SocketAddr]>) -> Result<Self, Error> {
+        let egress = Arc::new(egress);
+        let resolver = dns::Resolver { egress: egress.clone(), name_servers };
+        let dns = netns::within(egress.slot.namespace.as_fd(), dns::Listeners::bind)
+            .and_then(|listeners| dns::Forwarder::start(listeners, resolver))
             .context("listen for the guest's DNS queries")?;
-        Ok(Self { slot: Arc::new(slot), dns, attached: OnceCell::new() })
+        Ok(Self { egress, dns, attached: OnceCell::new() })
+    }
+
+    /// Replaces the guest's policy in one step. On an error, the old one stays.
+    ///
+    /// Open connections that it does not allow carry nothing more, and the rest are undisturbed, as
+    /// are those from [`connect`](Self::connect). The kernel enforces it after this value is gone.
+    pub async fn set_policy(&self, policy: &Policy) -> Result<(), Error> {
+        policy.check()?;
+        let (egress, policy) = (self.egress.clone(), policy.clone());
+        unblock(move || egress.set(policy)).await.context("set the egress policy")
     }
 
     /// Connects to a TCP port of the guest, with `TCP_NODELAY` set.
@@ -53,7 +66,7 @@ impl Namespace {
     /// within ten seconds. A guest that does not answer is waited for as long as TCP would.
     pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
         self.attached.get_or_try_init(|| self.wait_for_vmm()).await?;
-        let socket = self.inside(TcpSocket::new_v4).await?;
+        let socket = self.egress.slot.inside(TcpSocket::new_v4).await?;
         socket.set_nodelay(true)?;
         socket.bind(SocketAddrV4::new(dial_address()?, 0).into())?;
         socket.connect((GUEST_ADDRESS, port).into()).await
@@ -64,13 +77,13 @@ impl Namespace {
     /// The namespace itself goes when its last holder does. Calling this again does no harm.
     pub async fn destroy(&self) -> Result<(), Error> {
         self.dns.stop().await;
-        let slot = self.slot.clone();
+        let slot = self.egress.slot.clone();
         unblock(move || slot.unlink()).await
     }
 
     async fn wait_for_vmm(&self) -> io::Result<()> {
         let attached = async {
-            while !self.inside(|| Routing::open()?.link(TAP_NAME)).await?.operational {
+            while !self.egress.slot.inside(|| Routing::open()?.link(TAP_NAME)).await?.operational {
                 sleep(ATTACH_POLL).await;
             }
             Ok(())
@@ -79,16 +92,11 @@ impl Namespace {
             io::Error::new(io::ErrorKind::HostUnreachable, "no VMM has opened the tap")
         })?
     }
-
-    async fn inside<T: Send + 'static>(&self, work: fn() -> io::Result<T>) -> io::Result<T> {
-        let slot = self.slot.clone();
-        unblock(move || netns::within(slot.namespace.as_fd(), work)).await
-    }
 }
 
 impl AsFd for Namespace {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.slot.namespace.as_fd()
+        self.egress.slot.namespace.as_fd()
     }
 }
 

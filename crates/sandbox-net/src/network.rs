@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use ipnet::Ipv4Net;
 
+use crate::egress::Egress;
 use crate::error::{Context, Error};
 use crate::instance::Instance;
 use crate::netns::{self, unblock};
 use crate::slot::Slots;
-use crate::{Namespace, dns};
+use crate::{Namespace, Policy, dns};
 
 /// Half of the range reserved for benchmarks, which is never routed on the internet.
 const DEFAULT_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 19, 0, 0), 17);
@@ -26,13 +27,21 @@ pub struct Config {
     /// The addresses that namespaces have on the host, one each. Guests never see them, and
     /// instances may share them. The default is `198.19.0.0/17`.
     pub address_pool: Ipv4Net,
+    /// Private or link-local ranges that guests may reach after all, such as a package mirror's.
+    /// Each guest's policy still applies, and the host and other guests stay closed.
+    pub open_ranges: Vec<Ipv4Net>,
 }
 
 impl Config {
     /// The defaults for `instance`: 8 lower-case hex digits that no other server on the host uses,
     /// and that stay the same when this one restarts. [`Network::start`] checks the form.
     pub fn new(instance: &str) -> Self {
-        Self { instance: instance.to_owned(), name_servers: Vec::new(), address_pool: DEFAULT_POOL }
+        Self {
+            instance: instance.to_owned(),
+            name_servers: Vec::new(),
+            address_pool: DEFAULT_POOL,
+            open_ranges: Vec::new(),
+        }
     }
 }
 
@@ -56,7 +65,7 @@ impl Network {
             if name_servers.is_empty() {
                 name_servers = dns::host_name_servers().context("read /etc/resolv.conf")?;
             }
-            let slots = Slots::start(instance, config.address_pool)?;
+            let slots = Slots::start(instance, config.address_pool, &config.open_ranges)?;
             Ok(Self { slots: Arc::new(slots), name_servers: name_servers.into() })
         })
         .await
@@ -65,15 +74,21 @@ impl Network {
     /// Makes a namespace with a tap that the user `tap_owner` may open.
     pub async fn create(&self, tap_owner: u32) -> Result<Namespace, Error> {
         let (slots, name_servers) = (self.slots.clone(), self.name_servers.clone());
-        unblock(move || Namespace::serve(slots.create(tap_owner)?, name_servers)).await
+        unblock(move || Namespace::serve(Egress::new(slots.create(tap_owner)?), name_servers)).await
     }
 
     /// Takes over a namespace that an earlier run of this instance made, and serves its DNS again.
     ///
-    /// `namespace` is usually `/proc/PID/ns/net` of the VMM that lives in it.
+    /// `namespace` is usually `/proc/PID/ns/net` of the VMM that lives in it. If it has a policy, that
+    /// stays in force, and DNS queries wait until [`Namespace::set_policy`] is called.
     pub async fn adopt(&self, namespace: OwnedFd) -> Result<Namespace, Error> {
         let (slots, name_servers) = (self.slots.clone(), self.name_servers.clone());
-        unblock(move || Namespace::serve(slots.find(namespace)?, name_servers)).await
+        unblock(move || {
+            let egress =
+                Egress::recover(slots.find(namespace)?).context("read the egress policy")?;
+            Namespace::serve(egress, name_servers)
+        })
+        .await
     }
 
     /// Removes whatever `instance` has on the host: its links, its routes and its table.
@@ -89,6 +104,11 @@ impl Network {
 /// blocks for as long as `nft` takes to run.
 pub fn check() -> Result<(), Error> {
     netns::within_new(|| {
-        Slots::start(Instance::new("00000000")?, DEFAULT_POOL)?.create(0)?.unlink()
+        let slots = Slots::start(Instance::new("00000000")?, DEFAULT_POOL, &[])?;
+        let egress = Egress::new(slots.create(0)?);
+        egress
+            .set(Policy { internet: false, ..Policy::default() })
+            .context("set an egress policy")?;
+        egress.slot.unlink()
     })
 }

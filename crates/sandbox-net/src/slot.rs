@@ -6,6 +6,7 @@
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use envd_proto::net::{GATEWAY_ADDRESS, GATEWAY_MAC, GUEST_ADDRESS, GUEST_MAC, PREFIX_LEN};
@@ -13,8 +14,9 @@ use ipnet::Ipv4Net;
 
 use crate::error::{Context, Error};
 use crate::instance::{Instance, LINK_NAMES};
-use crate::netlink::netfilter;
+use crate::netlink::nftables::Transaction;
 use crate::netlink::route::{Link, Mac, Routing};
+use crate::netlink::rule::Step;
 use crate::pool::{self, Pool};
 use crate::tap::{self, TAP_NAME};
 use crate::{firewall, netns};
@@ -49,11 +51,15 @@ pub(crate) struct Slot {
 
 impl Slots {
     /// Prepares the host.
-    pub(crate) fn start(instance: Instance, range: Ipv4Net) -> Result<Self, Error> {
+    pub(crate) fn start(
+        instance: Instance,
+        range: Ipv4Net,
+        open: &[Ipv4Net],
+    ) -> Result<Self, Error> {
         let host = open_host()?;
         let start = getrandom::u32().map_err(io::Error::other).context("draw a random number")?;
         let pool = Pool::new(&host, range, start)?;
-        firewall::install(&instance, range.trunc())?;
+        firewall::install(&instance, range.trunc(), open)?;
         pool::sweep(&host).context("clear the addresses of past sandboxes")?;
         Ok(Self { instance, pool, next_link: AtomicU32::new(start) })
     }
@@ -136,6 +142,15 @@ impl Slots {
 }
 
 impl Slot {
+    /// Runs `work` in the namespace, off the async threads.
+    pub(crate) async fn inside<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let slot = self.clone();
+        netns::unblock(move || netns::within(slot.namespace.as_fd(), work)).await
+    }
+
     /// Cuts the namespace off from the host, and frees its address.
     pub(crate) fn unlink(&self) -> Result<(), Error> {
         let host = open_host()?;
@@ -176,5 +191,9 @@ fn configure_uplink(inside: &Routing, address: Ipv4Addr) -> io::Result<()> {
     inside.add_address(uplink, address.into())?;
     inside.add_neighbour(uplink, NEXT_HOP, HOST_MAC)?;
     inside.add_default_route(uplink, NEXT_HOP)?;
-    netfilter::masquerade(uplink)
+
+    let mut table = Transaction::new("slot");
+    table.base_chain("nat", "nat", libc::NF_INET_POST_ROUTING, libc::NF_IP_PRI_NAT_SRC);
+    table.rules("nat", &[&[Step::LeavesBy(uplink), Step::Masquerade]]);
+    table.commit()
 }

@@ -2,12 +2,14 @@
 //!
 //! Each guest has its own, with its own limits, so one that floods it delays only itself. Past a
 //! limit, queries wait in the kernel's bounded buffers. Both transports are read as whole messages,
-//! and every one goes through [`upstream::answer`].
+//! and every one goes through [`Resolver::answer`].
 
+mod message;
+mod resolver;
 mod upstream;
 
 use std::io;
-use std::net::{SocketAddr, SocketAddrV4};
+use std::net::SocketAddrV4;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,10 +21,12 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+pub(crate) use message::{MAX_LABEL_LEN, MAX_NAME_LEN, is_hostname_byte};
+pub(crate) use resolver::Resolver;
 use upstream::Transport;
 pub(crate) use upstream::host_name_servers;
 
-const PORT: u16 = 53;
+pub(crate) const PORT: u16 = 53;
 const MAX_UDP_QUERIES: usize = 32;
 const MAX_TCP_CONNECTIONS: usize = 8;
 const MAX_UDP_QUERY_LEN: usize = 1500;
@@ -63,15 +67,17 @@ pub(crate) struct Forwarder {
 }
 
 impl Forwarder {
-    pub(crate) fn start(listeners: Listeners, servers: Arc<[SocketAddr]>) -> io::Result<Self> {
+    pub(crate) fn start(listeners: Listeners, resolver: Resolver) -> io::Result<Self> {
+        let resolver = Arc::new(resolver);
         let udp = Arc::new(UdpSocket::from_std(listeners.udp.into())?);
         let tcp = TcpListener::from_std(listeners.tcp.into())?;
         let (stop, mut stopped) = watch::channel(());
         tokio::spawn(async move {
             let (mut queries, mut connections) = (JoinSet::new(), JoinSet::new());
             tokio::select! {
-                () = serve_udp(udp, &servers, &mut queries) => {}
-                () = serve_tcp(tcp, &servers, &mut connections) => {}
+                () = serve_udp(udp, &resolver, &mut queries) => {}
+                () = serve_tcp(tcp, &resolver, &mut connections) => {}
+                () = resolver.prefetch() => {}
                 _ = stopped.changed() => {}
             }
             queries.shutdown().await;
@@ -87,7 +93,7 @@ impl Forwarder {
     }
 }
 
-async fn serve_udp(socket: Arc<UdpSocket>, servers: &Arc<[SocketAddr]>, queries: &mut JoinSet<()>) {
+async fn serve_udp(socket: Arc<UdpSocket>, resolver: &Arc<Resolver>, queries: &mut JoinSet<()>) {
     loop {
         make_room(queries, MAX_UDP_QUERIES).await;
         let mut query = Vec::with_capacity(MAX_UDP_QUERY_LEN);
@@ -98,9 +104,9 @@ async fn serve_udp(socket: Arc<UdpSocket>, servers: &Arc<[SocketAddr]>, queries:
                 continue;
             }
         };
-        let (socket, servers) = (socket.clone(), servers.clone());
+        let (socket, resolver) = (socket.clone(), resolver.clone());
         queries.spawn(async move {
-            if let Some(answer) = upstream::answer(query, Transport::Udp, &servers).await
+            if let Some(answer) = resolver.answer(query, Transport::Udp).await
                 && let Err(error) = socket.send_to(&answer, client).await
             {
                 tracing::debug!(%error, "cannot send a DNS answer to a guest");
@@ -109,19 +115,15 @@ async fn serve_udp(socket: Arc<UdpSocket>, servers: &Arc<[SocketAddr]>, queries:
     }
 }
 
-async fn serve_tcp(
-    listener: TcpListener,
-    servers: &Arc<[SocketAddr]>,
-    connections: &mut JoinSet<()>,
-) {
+async fn serve_tcp(listener: TcpListener, resolver: &Arc<Resolver>, connections: &mut JoinSet<()>) {
     loop {
         make_room(connections, MAX_TCP_CONNECTIONS).await;
         match listener.accept().await {
             Ok((mut client, _)) => {
-                let servers = servers.clone();
+                let resolver = resolver.clone();
                 connections.spawn(async move {
                     while let Ok(Ok(())) =
-                        timeout(TCP_TIMEOUT, serve_query(&mut client, &servers)).await
+                        timeout(TCP_TIMEOUT, serve_query(&mut client, &resolver)).await
                     {
                     }
                 });
@@ -131,10 +133,9 @@ async fn serve_tcp(
     }
 }
 
-async fn serve_query(client: &mut TcpStream, servers: &[SocketAddr]) -> io::Result<()> {
+async fn serve_query(client: &mut TcpStream, resolver: &Resolver) -> io::Result<()> {
     let query = upstream::read_framed(client).await?;
-    let answer =
-        upstream::answer(query, Transport::Tcp, servers).await.ok_or(io::ErrorKind::InvalidData)?;
+    let answer = resolver.answer(query, Transport::Tcp).await.ok_or(io::ErrorKind::InvalidData)?;
     upstream::write_framed(client, &answer).await
 }
 

@@ -1,29 +1,22 @@
-//! Getting one DNS query answered by the host's resolvers.
+//! Getting one DNS query answered by a name server.
 //!
-//! Only a message's header is read, and the rest passes unchanged. A resolver takes what it gets
-//! for the host's own words, so nothing but a plain query is passed on: no update, no notification.
+//! The operator's servers are asked from the host. A policy's are asked from the guest's namespace,
+//! so the host's table refuses the forwarder whatever it would refuse the guest.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpStream, UdpSocket};
+use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::time::timeout;
 
 use super::PORT;
+use crate::slot::Slot;
 
 /// The time for one query, which the resolvers share. Guests ask again after five seconds.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(4);
-
-const HEADER_LEN: usize = 12;
-// In the header's third byte.
-const RESPONSE: u8 = 0x80;
-const OPCODE: u8 = 0x78;
-// In its fourth.
-const RECURSION_AVAILABLE: u8 = 0x80;
-const SERVER_FAILURE: u8 = 2;
-const NOT_IMPLEMENTED: u8 = 4;
 
 #[derive(Clone, Copy)]
 pub(super) enum Transport {
@@ -31,59 +24,66 @@ pub(super) enum Transport {
     Tcp,
 }
 
-/// The first answer that `servers` give, tried in order, or else a failure to send in its place.
-/// `None` if the message deserves no reply.
-pub(super) async fn answer(
-    query: Vec<u8>,
-    transport: Transport,
-    servers: &[SocketAddr],
-) -> Option<Vec<u8>> {
-    if query.len() < HEADER_LEN || query[2] & RESPONSE != 0 {
-        return None;
+/// Name servers, and where to ask them from.
+pub(super) struct Upstream<'a> {
+    pub(super) servers: &'a [SocketAddr],
+    /// `None` is the host.
+    pub(super) from: Option<&'a Arc<Slot>>,
+}
+
+impl Upstream<'_> {
+    /// The first answer that the servers give, tried in order.
+    pub(super) async fn ask(&self, query: &[u8], transport: Transport) -> Option<Vec<u8>> {
+        for &server in self.servers {
+            let share = QUERY_TIMEOUT / u32::try_from(self.servers.len()).unwrap_or(u32::MAX);
+            let result = match transport {
+                Transport::Udp => timeout(share, self.ask_udp(server, query)).await,
+                Transport::Tcp => timeout(share, self.ask_tcp(server, query)).await,
+            };
+            match result.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+                Ok(answer) => return Some(answer),
+                Err(error) => tracing::debug!(%server, %error, "a name server did not answer"),
+            }
+        }
+        None
     }
-    if query[2] & OPCODE != 0 {
-        return Some(failure(query, NOT_IMPLEMENTED));
-    }
-    for &server in servers {
-        let share = QUERY_TIMEOUT / u32::try_from(servers.len()).unwrap_or(u32::MAX);
-        let result = match transport {
-            Transport::Udp => timeout(share, ask_udp(server, &query)).await,
-            Transport::Tcp => timeout(share, ask_tcp(server, &query)).await,
+
+    /// Each query has a socket of its own, so an answer cannot reach the wrong guest.
+    async fn ask_udp(&self, server: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
+        let any: IpAddr = if server.is_ipv4() {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
         };
-        match result.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-            Ok(answer) => return Some(answer),
-            Err(error) => tracing::debug!(%server, %error, "a name server did not answer"),
+        let socket = self.open(move || std::net::UdpSocket::bind((any, 0))).await?;
+        socket.set_nonblocking(true)?;
+        let socket = UdpSocket::from_std(socket)?;
+        socket.connect(server).await?;
+        socket.send(query).await?;
+        let mut answer = Vec::with_capacity(u16::MAX.into());
+        while !answer.starts_with(&query[..2]) {
+            answer.clear();
+            socket.recv_buf(&mut answer).await?;
+        }
+        Ok(answer)
+    }
+
+    async fn ask_tcp(&self, server: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
+        let new = if server.is_ipv4() { TcpSocket::new_v4 } else { TcpSocket::new_v6 };
+        let mut stream = self.open(new).await?.connect(server).await?;
+        write_framed(&mut stream, query).await?;
+        read_framed(&mut stream).await
+    }
+
+    async fn open<T: Send + 'static>(
+        &self,
+        socket: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        match self.from {
+            Some(slot) => slot.inside(socket).await,
+            None => socket(),
         }
     }
-    Some(failure(query, SERVER_FAILURE))
-}
-
-/// Turns a query into its own refusal.
-fn failure(mut query: Vec<u8>, code: u8) -> Vec<u8> {
-    query[2] |= RESPONSE;
-    query[3] = RECURSION_AVAILABLE | code;
-    query
-}
-
-/// Each query has a socket of its own, so an answer cannot reach the wrong guest.
-async fn ask_udp(server: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
-    let any: IpAddr =
-        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0)).await?;
-    socket.connect(server).await?;
-    socket.send(query).await?;
-    let mut answer = Vec::with_capacity(u16::MAX.into());
-    while !answer.starts_with(&query[..2]) {
-        answer.clear();
-        socket.recv_buf(&mut answer).await?;
-    }
-    Ok(answer)
-}
-
-async fn ask_tcp(server: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
-    let mut stream = TcpStream::connect(server).await?;
-    write_framed(&mut stream, query).await?;
-    read_framed(&mut stream).await
 }
 
 pub(super) async fn read_framed(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
@@ -136,11 +136,5 @@ mod tests {
     #[test]
     fn a_host_that_names_no_server_is_its_own() {
         assert_eq!(parsed("options edns0\n"), ["127.0.0.1:53"]);
-    }
-
-    #[tokio::test]
-    async fn what_is_not_a_query_gets_no_reply() {
-        assert_eq!(answer(vec![0; HEADER_LEN - 1], Transport::Udp, &[]).await, None);
-        assert_eq!(answer(vec![RESPONSE; HEADER_LEN], Transport::Udp, &[]).await, None);
     }
 }

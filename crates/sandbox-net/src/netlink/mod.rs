@@ -4,7 +4,9 @@
 //! timeouts. Constants have the names that they have in the kernel's `uapi` headers.
 
 pub(crate) mod netfilter;
+pub(crate) mod nftables;
 pub(crate) mod route;
+pub(crate) mod rule;
 
 use std::os::fd::OwnedFd;
 use std::{io, iter};
@@ -68,6 +70,13 @@ impl Message {
         Self(bytes)
     }
 
+    /// Asks for an acknowledgement.
+    fn acknowledged(mut self) -> Self {
+        let flags = u16::from_ne_bytes([self.0[6], self.0[7]]) | NLM_F_ACK;
+        self.0[6..8].copy_from_slice(&flags.to_ne_bytes());
+        self
+    }
+
     fn finish(mut self) -> Vec<u8> {
         let len = u32::try_from(self.0.len()).expect("requests are short");
         self.0[..4].copy_from_slice(&len.to_ne_bytes());
@@ -123,16 +132,19 @@ fn messages(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     })
 }
 
-/// The value of the first attribute of type `kind` in a list of them.
-fn attribute(mut list: &[u8], kind: u16) -> Option<&[u8]> {
-    loop {
+/// The types and values in a list of attributes.
+fn attributes(mut list: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    iter::from_fn(move || {
         let len = usize::from(u16::from_ne_bytes(field(list, 0)?));
-        let value = list.get(4..len)?;
-        if u16::from_ne_bytes(field(list, 2)?) & NLA_TYPE_MASK == kind {
-            return Some(value);
-        }
-        list = list.get(len.next_multiple_of(4)..)?;
-    }
+        let attribute = (u16::from_ne_bytes(field(list, 2)?) & NLA_TYPE_MASK, list.get(4..len)?);
+        list = list.get(len.next_multiple_of(4)..).unwrap_or_default();
+        Some(attribute)
+    })
+}
+
+/// The value of the first attribute of type `kind` in a list of them.
+fn attribute(list: &[u8], kind: u16) -> Option<&[u8]> {
+    attributes(list).find_map(|(found, value)| (found == kind).then_some(value))
 }
 
 fn fixed<const N: usize>(list: &[u8], kind: u16) -> Option<[u8; N]> {

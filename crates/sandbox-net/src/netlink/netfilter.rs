@@ -1,4 +1,4 @@
-//! The parts of nftables and connection tracking that cannot wait for a program to start.
+//! Looking up nftables tables, and forgetting tracked connections, without starting a program.
 //!
 //! Everything here acts on the calling thread's namespace. Numbers are big-endian, unlike routing's.
 
@@ -7,41 +7,17 @@ use std::net::Ipv4Addr;
 
 use rustix::io::Errno;
 
-use super::{
-    AF_INET, CREATE, Message, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, Socket, attribute, fixed, text,
-    unless,
-};
+use super::nftables::NFTA_CHAIN_NAME;
+use super::{AF_INET, Message, NLM_F_ACK, NLM_F_DUMP, Socket, attribute, fixed, text, unless};
 
-const NFNL_MSG_BATCH_BEGIN: u16 = 16;
-const NFNL_MSG_BATCH_END: u16 = 17;
 const NFNL_SUBSYS_CTNETLINK: u8 = 1;
-const NFNL_SUBSYS_NFTABLES: u8 = 10;
+pub(super) const NFNL_SUBSYS_NFTABLES: u8 = 10;
 const NFPROTO_INET: u8 = 1;
 
-const NFT_MSG_NEWTABLE: u8 = 0;
 const NFT_MSG_GETTABLE: u8 = 1;
-const NFT_MSG_NEWCHAIN: u8 = 3;
 const NFT_MSG_GETCHAIN: u8 = 4;
-const NFT_MSG_NEWRULE: u8 = 6;
 const NFTA_TABLE_NAME: u16 = 1;
 const NFTA_CHAIN_TABLE: u16 = 1;
-const NFTA_CHAIN_NAME: u16 = 3;
-const NFTA_CHAIN_HOOK: u16 = 4;
-const NFTA_CHAIN_TYPE: u16 = 7;
-const NFTA_HOOK_HOOKNUM: u16 = 1;
-const NFTA_HOOK_PRIORITY: u16 = 2;
-const NFTA_RULE_TABLE: u16 = 1;
-const NFTA_RULE_CHAIN: u16 = 2;
-const NFTA_RULE_EXPRESSIONS: u16 = 4;
-const NFTA_LIST_ELEM: u16 = 1;
-const NFTA_EXPR_NAME: u16 = 1;
-const NFTA_EXPR_DATA: u16 = 2;
-const NFTA_META_DREG: u16 = 1;
-const NFTA_META_KEY: u16 = 2;
-const NFTA_CMP_SREG: u16 = 1;
-const NFTA_CMP_OP: u16 = 2;
-const NFTA_CMP_DATA: u16 = 3;
-const NFTA_DATA_VALUE: u16 = 1;
 
 const IPCTNL_MSG_CT_GET: u8 = 1;
 const IPCTNL_MSG_CT_DELETE: u8 = 2;
@@ -53,58 +29,16 @@ const CTA_IP_V4_SRC: u16 = 1;
 const CTA_FILTER_ORIG_FLAGS: u16 = 1;
 const CTA_FILTER_F_CTA_IP_SRC: u32 = 1;
 
-fn open() -> io::Result<Socket> {
+pub(super) fn open() -> io::Result<Socket> {
     Socket::open(Some(rustix::net::netlink::NETFILTER))
 }
 
-fn nftables(kind: u8, flags: u16, family: u8) -> Message {
+pub(super) fn nftables(kind: u8, flags: u16, family: u8) -> Message {
     Message::new(u16::from_be_bytes([NFNL_SUBSYS_NFTABLES, kind]), flags, &[family, 0, 0, 0])
 }
 
 fn conntrack(kind: u8, flags: u16) -> Message {
     Message::new(u16::from_be_bytes([NFNL_SUBSYS_CTNETLINK, kind]), flags, &[AF_INET, 0, 0, 0])
-}
-
-/// Installs `table ip slot { chain nat { type nat hook postrouting priority srcnat; oif LINK masquerade } }`.
-pub(crate) fn masquerade(link: u32) -> io::Result<()> {
-    const TABLE: &str = "slot";
-    const CHAIN: &str = "nat";
-
-    let table = nftables(NFT_MSG_NEWTABLE, NLM_F_CREATE, AF_INET).text(NFTA_TABLE_NAME, TABLE);
-    let chain = nftables(NFT_MSG_NEWCHAIN, NLM_F_CREATE, AF_INET)
-        .text(NFTA_CHAIN_TABLE, TABLE)
-        .text(NFTA_CHAIN_NAME, CHAIN)
-        .text(NFTA_CHAIN_TYPE, "nat")
-        .nested(NFTA_CHAIN_HOOK, |hook| {
-            hook.attribute(NFTA_HOOK_HOOKNUM, libc::NF_INET_POST_ROUTING.to_be_bytes())
-                .attribute(NFTA_HOOK_PRIORITY, libc::NF_IP_PRI_NAT_SRC.to_be_bytes())
-        });
-    // Only the last request asks for an acknowledgement, so any error arrives before it.
-    let rule = nftables(NFT_MSG_NEWRULE, CREATE, AF_INET)
-        .text(NFTA_RULE_TABLE, TABLE)
-        .text(NFTA_RULE_CHAIN, CHAIN)
-        .nested(NFTA_RULE_EXPRESSIONS, |list| {
-            let list = expression(list, "meta", |meta| {
-                meta.attribute(NFTA_META_KEY, libc::NFT_META_OIF.to_be_bytes())
-                    .attribute(NFTA_META_DREG, libc::NFT_REG_1.to_be_bytes())
-            });
-            let list = expression(list, "cmp", |cmp| {
-                cmp.attribute(NFTA_CMP_SREG, libc::NFT_REG_1.to_be_bytes())
-                    .attribute(NFTA_CMP_OP, libc::NFT_CMP_EQ.to_be_bytes())
-                    .nested(NFTA_CMP_DATA, |data| {
-                        data.attribute(NFTA_DATA_VALUE, link.to_ne_bytes())
-                    })
-            });
-            expression(list, "masq", |masq| masq)
-        });
-
-    let bracket = |kind| Message::new(kind, 0, &[0, 0, 0, NFNL_SUBSYS_NFTABLES]);
-    let batch = [bracket(NFNL_MSG_BATCH_BEGIN), table, chain, rule, bracket(NFNL_MSG_BATCH_END)];
-    open()?.exchange(&batch.map(Message::finish).concat()).map(drop)
-}
-
-fn expression(list: Message, name: &str, fill: impl FnOnce(Message) -> Message) -> Message {
-    list.nested(NFTA_LIST_ELEM, |item| item.text(NFTA_EXPR_NAME, name).nested(NFTA_EXPR_DATA, fill))
 }
 
 /// Whether the `inet` family has a table of this name.

@@ -16,19 +16,19 @@ use crate::guest::Guest;
 use crate::world::{self, INSTANCE, Netns, at, config, start};
 
 /// Asks for the address of `a.test`.
-const QUERY: &[u8] = b"\x12\x34\x01\0\0\x01\0\0\0\0\0\0\x01a\x04test\0\0\x01\0\x01";
+pub(crate) const QUERY: &[u8] = b"\x12\x34\x01\0\0\x01\0\0\0\0\0\0\x01a\x04test\0\0\x01\0\x01";
 const RECORD: &[u8] = b"\xc0\x0c\0\x01\0\x01\0\0\0\x3c\0\x04\xc6\x33\x64\x07";
 
 fn answer_to(query: &[u8]) -> Vec<u8> {
     [&query[..2], b"\x81\x80\0\x01\0\x01", &query[8..], RECORD].concat()
 }
 
-fn response_code(answer: &[u8]) -> u8 {
+pub(crate) fn response_code(answer: &[u8]) -> u8 {
     answer[3] & 0xf
 }
 
 /// Answers every query, over UDP and TCP.
-fn serve_resolver(netns: &Netns, address: SocketAddr) {
+pub(crate) fn serve_resolver(netns: &Netns, address: SocketAddr) {
     let (udp, tcp) = (netns.udp(address), netns.tcp());
     tcp.bind(address).unwrap();
     let listener = tcp.listen(16).unwrap();
@@ -46,12 +46,12 @@ fn serve_resolver(netns: &Netns, address: SocketAddr) {
     });
 }
 
-async fn send(stream: &mut TcpStream, message: &[u8]) {
+pub(crate) async fn send(stream: &mut TcpStream, message: &[u8]) {
     stream.write_u16(message.len().try_into().unwrap()).await.unwrap();
     stream.write_all(message).await.unwrap();
 }
 
-async fn receive(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
+pub(crate) async fn receive(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
     let mut message = vec![0; stream.read_u16().await?.into()];
     stream.read_exact(&mut message).await?;
     Ok(message)
@@ -63,12 +63,12 @@ async fn udp_client(guest: &Guest) -> UdpSocket {
     socket
 }
 
-async fn tcp_client(guest: &Guest) -> io::Result<TcpStream> {
+pub(crate) async fn tcp_client(guest: &Guest) -> io::Result<TcpStream> {
     guest.tcp().connect((GATEWAY_ADDRESS, 53).into()).await
 }
 
-async fn ask(guest: &Guest, query: &[u8]) -> io::Result<Vec<u8>> {
-    let (socket, mut answer) = (udp_client(guest).await, [0; 512]);
+pub(crate) async fn ask(guest: &Guest, query: &[u8]) -> io::Result<Vec<u8>> {
+    let (socket, mut answer) = (udp_client(guest).await, [0; 1024]);
     socket.send(query).await?;
     let len = socket.recv(&mut answer).await?;
     Ok(answer[..len].to_vec())

@@ -6,5 +6,7 @@ mod dns;
 mod guest;
 mod isolation;
 mod lifecycle;
+mod names;
+mod policy;
 mod traffic;
 mod world;

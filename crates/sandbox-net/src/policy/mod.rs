@@ -1,0 +1,130 @@
+//! What one guest may reach, as its owner states it.
+//!
+//! A policy only narrows. It is enforced in the guest's namespace, and whatever passes there still
+//! has to pass the host's table, which no policy touches.
+
+mod parse;
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+pub use parse::{Destination, ParseError, parse_name_server, parse_network};
+
+const MAX_DESTINATIONS: usize = 1024;
+const MAX_NAME_SERVERS: usize = 10;
+const EVERYTHING: RangeInclusive<u32> = 0..=u32::MAX;
+
+/// A guest's egress policy. What is not denied is allowed, and `allow` beats any denial.
+///
+/// Its serialized form is stored, so later versions must go on reading it.
+///
+/// ```
+/// let mut policy = sandbox_net::Policy::default();
+/// policy.internet = false;
+/// policy.allow = vec!["*.example.com".parse()?, "192.0.2.0/24".parse()?];
+/// policy.check()?;
+/// # Ok::<(), sandbox_net::ParseError>(())
+/// ```
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Policy {
+    /// `false` is the same as denying `0.0.0.0/0`. The default is `true`.
+    pub internet: bool,
+    /// Exceptions to the denials. By themselves they restrict nothing.
+    pub allow: Vec<Destination>,
+    /// Networks to refuse. If they cover every address, only allowed names resolve.
+    pub deny: Vec<Ipv4Net>,
+    /// Where the guest's DNS queries go, in order of preference. If empty, to the network's.
+    pub name_servers: Vec<SocketAddr>,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self { internet: true, allow: Vec::new(), deny: Vec::new(), name_servers: Vec::new() }
+    }
+}
+
+impl Policy {
+    /// Checks the lengths of the lists, and that each name server could be one.
+    pub fn check(&self) -> Result<(), ParseError> {
+        for (what, len, limit) in [
+            ("allowed destinations", self.allow.len(), MAX_DESTINATIONS),
+            ("denied networks", self.deny.len(), MAX_DESTINATIONS),
+            ("name servers", self.name_servers.len(), MAX_NAME_SERVERS),
+        ] {
+            if len > limit {
+                return Err(ParseError::TooMany { what, len, limit });
+            }
+        }
+        self.name_servers.iter().try_for_each(|it| parse_name_server(&it.to_string()).map(drop))
+    }
+
+    pub(crate) fn allowed(&self) -> Vec<RangeInclusive<u32>> {
+        merge(self.allow.iter().filter_map(Destination::network))
+    }
+
+    pub(crate) fn denied(&self) -> Vec<RangeInclusive<u32>> {
+        if self.internet { merge(self.deny.iter().copied()) } else { vec![EVERYTHING] }
+    }
+
+    /// Whether `name`, in lower case and with no final dot, is on the allow list.
+    pub(crate) fn allows_name(&self, name: &str) -> bool {
+        self.allow.iter().any(|destination| destination.matches(name))
+    }
+
+    /// Whether names that are not on the allow list resolve too.
+    pub(crate) fn resolves_any_name(&self) -> bool {
+        self.denied() != [EVERYTHING] || self.allowed() == [EVERYTHING]
+    }
+}
+
+/// The addresses of `networks`, as ascending ranges that neither overlap nor touch.
+fn merge(networks: impl Iterator<Item = Ipv4Net>) -> Vec<RangeInclusive<u32>> {
+    let mut ranges: Vec<_> =
+        networks.map(|it| it.network().to_bits()..=it.broadcast().to_bits()).collect();
+    ranges.sort_unstable_by_key(|range| *range.start());
+    ranges.dedup_by(|next, kept| {
+        let joins = *next.start() <= kept.end().saturating_add(1);
+        if joins {
+            *kept = *kept.start()..=*kept.end().max(next.end());
+        }
+        joins
+    });
+    ranges
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stored(json: &str) -> Policy {
+        serde_json::from_str(json).unwrap()
+    }
+
+    #[test]
+    fn the_stored_form_is_stable() {
+        let json = r#"{"internet":false,"allow":["192.0.2.1","192.0.2.0/24","a.test","*.b.test"],"deny":["198.51.100.0/24"],"name_servers":["192.0.2.53:53"]}"#;
+        assert_eq!(serde_json::to_string(&stored(json)).unwrap(), json);
+        assert_eq!(stored("{}"), Policy::default());
+    }
+
+    #[test]
+    fn dns_is_off_once_the_denials_add_up_to_everything() {
+        assert!(stored(r#"{"deny":["0.0.0.0/1","128.0.0.0/2"]}"#).resolves_any_name());
+        assert!(!stored(r#"{"deny":["128.0.0.0/1","9.0.0.0/8","0.0.0.0/1"]}"#).resolves_any_name());
+        assert!(stored(r#"{"internet":false,"allow":["0.0.0.0/0"]}"#).resolves_any_name());
+    }
+
+    #[test]
+    fn a_list_that_is_too_long_is_refused_with_its_limit() {
+        let mut policy = Policy { deny: vec![Ipv4Net::default(); 1024], ..Policy::default() };
+        policy.check().unwrap();
+        policy.deny.push(Ipv4Net::default());
+        let error = policy.check().unwrap_err().to_string();
+        assert_eq!(error, "1025 denied networks are more than the limit of 1024");
+    }
+}
