@@ -3,10 +3,13 @@
 import json
 import os
 import random
+import select
 import signal
 import stat
 import subprocess
-from datetime import datetime, timedelta
+import termios
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from subprocess import PIPE
 
 import pytest
@@ -48,6 +51,38 @@ class Aenv:
 
     def spawn(self, *arguments):
         return subprocess.Popen([self.program, *arguments], env=self.variables, stdout=PIPE)
+
+    @contextmanager
+    def on_terminal(self, *arguments):
+        """Runs the command on a terminal of its own, which it must leave as it found it."""
+        ours, theirs = os.openpty()
+        termios.tcsetwinsize(ours, (31, 101))
+        before = termios.tcgetattr(theirs)
+        command = ["/usr/bin/setsid", "--ctty", self.program, *arguments]
+        streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+        client = subprocess.Popen(command, env=self.variables | {"TERM": "xterm"}, **streams)
+        try:
+            yield Terminal(ours, client)
+            assert termios.tcgetattr(ours) == before
+        finally:
+            client.kill()
+            client.wait()
+            os.close(ours)
+            os.close(theirs)
+
+
+class Terminal:
+    def __init__(self, fd, client):
+        self.fd, self.client, self.unread = fd, client, b""
+
+    def type(self, keys):
+        os.write(self.fd, keys.encode())
+
+    def expect(self, text):
+        while text.encode() not in self.unread:
+            assert select.select([self.fd], [], [], PATIENCE)[0], self.unread
+            self.unread += os.read(self.fd, 4096)
+        self.unread = self.unread.partition(text.encode())[2]
 
 
 @pytest.fixture
@@ -163,3 +198,89 @@ def test_a_command_ends_when_its_client_is_interrupted_or_unread(aenv):
         assert client.stdout.readline() == b"started\n"
         aenv.run("delete", box)
         assert client.wait(PATIENCE) == 125
+
+
+def test_completion_teaches_bash_the_commands(aenv):
+    ask = b'COMP_WORDS=(aenv dow); COMP_CWORD=1; _aenv aenv dow aenv; echo "${COMPREPLY[@]}"'
+    script = aenv.run("completion", "bash").stdout + ask
+    assert subprocess.check_output(["/bin/bash"], input=script) == b"download\n"
+
+
+def test_connect_is_a_terminal_that_is_restored_however_it_ends(aenv):
+    [box] = aenv.lines("start", "--timeout", "1h")
+    assert "aenv exec -i" in aenv.complaint("connect", box, status=125)
+
+    with aenv.on_terminal("connect", box, "--user", "root") as terminal:
+        terminal.expect("# ")
+        terminal.type('echo "$USER $(stty size)"\r')
+        terminal.expect("root 31 101")
+        termios.tcsetwinsize(terminal.fd, (40, 120))
+        terminal.type('until [ "$(stty size)" = "40 120" ]; do sleep 0.1; done\r')
+        terminal.type("sh -c 'echo $((6 * 7))nd; exec sleep 9999'\r")
+        terminal.expect("42nd")
+        terminal.type("\x03")
+        terminal.expect("# ")
+        terminal.type("exit 7\r")
+        assert terminal.client.wait(PATIENCE) == 7
+
+    with aenv.on_terminal("connect", box) as terminal:
+        terminal.expect("$ ")
+        terminal.client.send_signal(signal.SIGHUP)
+        assert terminal.client.wait(PATIENCE) == 129
+
+    aenv.run("timeout", box, "5h")
+    [listed] = aenv.json("list")
+    left = datetime.fromisoformat(listed["endAt"]) - datetime.now(UTC)
+    assert round(left / timedelta(hours=1)) == 5
+    with aenv.on_terminal("connect", box) as terminal:
+        terminal.expect("$ ")
+        assert aenv.json("timeout", box[:4], "1") == [box]
+        assert terminal.client.wait(PATIENCE) == 125
+
+
+def contents(root):
+    """The mode of everything under `root`, with each link's target or file's bytes and time."""
+
+    def content(path):
+        if path.is_symlink():
+            return os.readlink(path)
+        return path.is_file() and (path.read_bytes(), int(path.stat().st_mtime))
+
+    return {it.relative_to(root): (it.lstat().st_mode, content(it)) for it in root.rglob("*")}
+
+
+def test_files_and_folders_go_up_and_come_down_unchanged(aenv, tmp_path):
+    [box] = aenv.lines("start", "--timeout", "1h")
+    name = f"-{AWKWARD}\\n"
+    tree, back = tmp_path / name, tmp_path / "back"
+    (tree / "locked/empty").mkdir(parents=True)
+    back.mkdir()
+    for file, mode in [(name, 0o600), (os.fsdecode(b"\xff" * 200), 0o755), ("locked/a", 0o444)]:
+        (tree / file).write_bytes(os.fsencode(file))
+        (tree / file).chmod(mode)
+        os.utime(tree / file, (1e9, 1e9))
+    (tree / "locked").chmod(0o555)
+    (tree / "nothing").touch()
+    (tree / "large").write_bytes(random.Random(0).randbytes(MIB + 1))
+    for link, target in [("near", "./locked//"), ("far", "/absent" * 30)]:
+        (tree / link).symlink_to(target)
+
+    assert aenv.run("upload", box, tree, ".").stderr == b""
+    assert aenv.run("download", box, "--", name, back).stderr == b""
+    assert contents(back / name) == contents(tree)
+
+    aenv.run("upload", box, f"{tree}/locked/.", "/tmp")
+    aenv.run("upload", box, "--user", "root", tree / name, "/etc/renamed")
+    seen = aenv.lines("exec", box, "stat", "-c", "%U %a", "/tmp", "/tmp/a", "/etc/renamed")
+    assert seen == ["root 1777", "user 444", "root 600"]
+    with aenv.on_terminal("download", box, "-u", "root", "/etc/renamed", back / "a") as terminal:
+        terminal.expect("B/s")
+        assert terminal.client.wait(PATIENCE) == 0
+    assert (back / "a").read_text() == name
+    aenv.run("download", box, f"./{name}/near/.", back)
+    assert (back / "a").read_text() == "locked/a"
+
+    assert "Permission denied" in aenv.complaint("download", box, "/etc/renamed", back)
+    assert "No such file" in aenv.complaint("upload", box, tree, "/absent/folder")
+    assert "is not a folder" in aenv.complaint("upload", box, tree, "/tmp/a")
+    assert {it.name for it in back.iterdir()} == {name, "a", "empty"}

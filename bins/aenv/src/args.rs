@@ -1,8 +1,11 @@
 //! The command line's grammar. Scripts depend on these names.
 
+use std::path::PathBuf;
+
 use api_types::State;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap_complete::Shell;
 
 use crate::output::Format;
 
@@ -43,6 +46,25 @@ pub(crate) enum Command {
     List(List),
     /// Run a command in a sandbox, and exit with its status
     Exec(Exec),
+    /// Open a shell in a sandbox on this terminal, and exit with its status
+    Connect {
+        /// The sandbox
+        id: String,
+        #[command(flatten)]
+        user: User,
+    },
+    /// Copy a file or folder into a sandbox
+    Upload(Upload),
+    /// Copy a file or folder out of a sandbox
+    Download(Download),
+    /// Set how much longer a sandbox runs
+    Timeout {
+        /// The sandbox
+        id: String,
+        /// From now, as in 300, 90s, 5m or 2h
+        #[arg(value_parser = seconds)]
+        time: u32,
+    },
     /// Save sandboxes and stop their VMs
     Pause {
         /// The sandboxes
@@ -85,6 +107,18 @@ pub(crate) enum Command {
     },
     /// Print the variables that point an E2B SDK at the server: eval "$(aenv env)"
     Env,
+    /// Print a shell's completion script: source <(aenv completion bash)
+    Completion {
+        /// The shell
+        shell: Shell,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct User {
+    /// Act as this user of the sandbox
+    #[arg(short = 'u', long = "user", value_name = "USER")]
+    pub(crate) name: Option<String>,
 }
 
 #[derive(Args)]
@@ -141,15 +175,40 @@ pub(crate) struct Exec {
     /// Forward standard input
     #[arg(short, long)]
     pub(crate) interactive: bool,
-    /// Run as this user
-    #[arg(short, long)]
-    pub(crate) user: Option<String>,
+    #[command(flatten)]
+    pub(crate) user: User,
     /// Start in this folder
     #[arg(long, value_name = "DIR")]
     pub(crate) cwd: Option<String>,
     /// Set a variable
     #[arg(short, long, value_name = "K=V", value_parser = pair)]
     pub(crate) env: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+pub(crate) struct Upload {
+    /// The sandbox
+    pub(crate) id: String,
+    /// What to copy. FOLDER/. stands for what is in the folder
+    pub(crate) local: PathBuf,
+    /// A folder to copy it into, or else the copy's path
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    pub(crate) remote: String,
+    #[command(flatten)]
+    pub(crate) user: User,
+}
+
+#[derive(Args)]
+pub(crate) struct Download {
+    /// The sandbox
+    pub(crate) id: String,
+    /// What to copy. FOLDER/. stands for what is in the folder
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    pub(crate) remote: String,
+    /// A folder to copy it into, or else the copy's path
+    pub(crate) local: PathBuf,
+    #[command(flatten)]
+    pub(crate) user: User,
 }
 
 fn state() -> impl TypedValueParser<Value = State> {
@@ -197,7 +256,7 @@ mod tests {
             let cli = Cli::try_parse_from([&["aenv", "exec"], before, &command].concat()).unwrap();
             let Command::Exec(exec) = cli.command else { panic!("not exec") };
             assert_eq!(exec.argv, command);
-            assert_eq!(exec.user.as_deref(), Some("root"));
+            assert_eq!(exec.user.name.as_deref(), Some("root"));
         }
     }
 }

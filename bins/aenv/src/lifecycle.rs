@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use aenv_client::{Client, Error, Filter};
 use anyhow::{Context, Result};
-use api_types::{Connect, Fork, NewSandbox, NewSnapshot};
+use api_types::{Connect, Fork, NewSandbox, NewSnapshot, SetTimeout};
 
 use crate::args::{List, OnTimeout, Start, Timeout};
 use crate::failure::{Tally, require_running};
@@ -59,6 +59,15 @@ impl Lifecycle {
         request.name = name;
         let snapshot = self.client.snapshot(&source.sandbox.sandbox_id, &request).await?;
         self.output.print(&snapshot, |it| [it.snapshot_id.clone()])
+    }
+
+    pub(crate) async fn set_timeout(&self, id: &str, seconds: u32) -> Result<ExitCode> {
+        let target = self.client.find(id).await?;
+        require_running(&target)?;
+        let mut request = SetTimeout::default();
+        request.timeout = seconds;
+        self.client.set_timeout(&target.sandbox.sandbox_id, &request).await?;
+        self.output.print(&[target.sandbox.sandbox_id], |_| [])
     }
 
     pub(crate) async fn pause(&self, ids: &[String]) -> Result<ExitCode> {

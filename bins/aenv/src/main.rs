@@ -2,17 +2,21 @@
 
 mod args;
 mod auth;
+#[cfg(unix)]
+mod connect;
+mod copy;
 mod exec;
 mod failure;
 mod lifecycle;
 mod output;
+mod supervise;
 mod tables;
 
 use std::process::ExitCode;
 
 use aenv_client::Client;
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::args::{Cli, Command};
 use crate::lifecycle::Lifecycle;
@@ -20,7 +24,7 @@ use crate::lifecycle::Lifecycle;
 fn main() -> ExitCode {
     let cli = Cli::parse();
     let failed = match cli.command {
-        Command::Exec(_) => ExitCode::from(exec::OWN_FAILURE),
+        Command::Exec(_) | Command::Connect { .. } => ExitCode::from(exec::OWN_FAILURE),
         _ => ExitCode::FAILURE,
     };
     block_on(run(cli)).unwrap_or_else(|error| {
@@ -44,6 +48,18 @@ async fn run(Cli { command, server, output }: Cli) -> Result<ExitCode> {
         Command::Auth => auth::save(&server, output).await,
         Command::Env => auth::print_sdk_variables(&server, output),
         Command::Exec(args) => exec::run(&client()?, args).await,
+        #[cfg(unix)]
+        Command::Connect { id, user } => connect::run(&client()?, &id, user.name).await,
+        #[cfg(not(unix))]
+        Command::Connect { .. } => anyhow::bail!("`connect` needs a Unix terminal: use `exec -i`"),
+        Command::Upload(args) => copy::upload(&client()?, args).await,
+        Command::Download(args) => copy::download(&client()?, args).await,
+        Command::Timeout { id, time } => lifecycle()?.set_timeout(&id, time).await,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "aenv", &mut script);
+            output::print(&script)
+        }
         Command::Start(args) => lifecycle()?.start(args).await,
         Command::List(args) if args.snapshots => lifecycle()?.list_snapshots().await,
         Command::List(args) => lifecycle()?.list(args).await,

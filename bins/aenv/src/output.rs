@@ -26,12 +26,16 @@ impl Format {
             Self::Table => lines(result).into_iter().map(|line| line + "\n").collect(),
             Self::Json => serde_json::to_string_pretty(result)? + "\n",
         };
-        match io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
-            outcome => outcome.context("cannot write to standard output")?,
-        }
-        Ok(ExitCode::SUCCESS)
+        print(text.as_bytes())
     }
+}
+
+pub(crate) fn print(bytes: &[u8]) -> Result<ExitCode> {
+    match io::stdout().write_all(bytes) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+        outcome => outcome.context("cannot write to standard output")?,
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 pub(crate) fn note(message: impl Display) {

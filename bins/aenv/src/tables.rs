@@ -58,7 +58,7 @@ fn align<const N: usize>(
 }
 
 /// Spells out control characters, which would break the row or steer the terminal.
-fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     let spell = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
     text.chars().map(spell).collect()
 }

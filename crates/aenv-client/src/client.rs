@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use api_types::{
     API_KEY_HEADER, Connect, Fork, ForkResult, NEXT_TOKEN_HEADER, NewSandbox, NewSnapshot, Node,
-    Pause, Sandbox, SandboxDetail, Snapshot, State,
+    Pause, Sandbox, SandboxDetail, SetTimeout, Snapshot, State,
 };
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
@@ -90,6 +90,11 @@ impl Client {
     /// Has a sandbox run for at least the request's timeout, resuming it if it is paused.
     pub async fn connect(&self, id: &str, request: &Connect) -> Result<Sandbox> {
         read_json(self.post(&sandbox_path(id, "/connect"), request).await?).await
+    }
+
+    /// Has a running sandbox time out that long from now, be it sooner or later than before.
+    pub async fn set_timeout(&self, id: &str, request: &SetTimeout) -> Result<()> {
+        self.post(&sandbox_path(id, "/timeout"), request).await.map(drop)
     }
 
     /// Starts copies of a running sandbox. Each succeeds or fails by itself.

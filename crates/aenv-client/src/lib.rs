@@ -34,5 +34,5 @@ mod url;
 pub use client::{Client, Filter};
 pub use credentials::{Credentials, CredentialsFile};
 pub use error::{Error, Result};
-pub use process::{Command, Event, Events, Process};
+pub use process::{Command, Event, Events, Process, TerminalSize};
 pub use url::ServerUrl;

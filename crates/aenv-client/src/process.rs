@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use envd_proto::connect::Code;
+pub use envd_proto::process::Size as TerminalSize;
 use envd_proto::process::{
-    self as proto, Config, EventResponse, Exit, Input, Output, SelectRequest, Selector,
-    SendInputRequest, SendSignalRequest, Signal, StartRequest,
+    self as proto, Config, EventResponse, Exit, Input, Output, Pty, SelectRequest, Selector,
+    SendInputRequest, SendSignalRequest, Signal, StartRequest, UpdateRequest,
 };
 
 use crate::envd::{Envd, Messages};
@@ -14,7 +15,7 @@ use crate::{Error, Result};
 const SIGKILL: u8 = 9;
 const SIGTERM: u8 = 15;
 
-/// What to run. It gets a login shell's environment, as the commands of E2B's SDKs do.
+/// What to run. By default it gets a login shell's environment, as the commands of E2B's SDKs do.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Command {
@@ -28,6 +29,10 @@ pub struct Command {
     pub env: BTreeMap<String, String>,
     /// Whether its standard input is open to [`Process::write`]. Otherwise it is empty.
     pub stdin: bool,
+    /// A terminal to run it on. That always takes input, and all its output is [`Event::Stdout`].
+    pub terminal: Option<TerminalSize>,
+    /// Whether to leave out the login scripts, which take time and may print.
+    pub skip_login: bool,
 }
 
 impl Command {
@@ -38,10 +43,12 @@ impl Command {
 
     pub(crate) fn into_request(self) -> StartRequest {
         let mut process = Config::shell(r#"exec -- "$@""#);
+        process.args.retain(|flag| !(self.skip_login && flag == "-l"));
         // The first is the shell's `$0`, which starts its complaint if there is no such program.
         process.args.extend(["bash".to_owned()].into_iter().chain(self.argv));
         (process.envs, process.cwd) = (self.env, self.cwd);
-        StartRequest { process, stdin: Some(self.stdin), ..StartRequest::default() }
+        let pty = self.terminal.map(|size| Pty { size });
+        StartRequest { process, pty, stdin: Some(self.stdin), ..StartRequest::default() }
     }
 }
 
@@ -62,6 +69,7 @@ pub enum Event {
 pub struct Process {
     envd: Envd,
     pid: u32,
+    has_terminal: bool,
 }
 
 impl Process {
@@ -69,16 +77,24 @@ impl Process {
         let mut messages = envd.stream(proto::START, &request).await?;
         match messages.next().await? {
             Some(EventResponse { event: proto::Event::Start { pid } }) => {
-                Ok((Self { envd, pid }, Events { messages: Some(messages) }))
+                let process = Self { envd, pid, has_terminal: request.pty.is_some() };
+                Ok((process, Events { messages: Some(messages) }))
             }
             _ => Err(Error::malformed("a process's first event is not its start")),
         }
     }
 
-    /// Writes to its standard input, and returns once its pipe has taken all of `bytes`.
+    /// Writes to its standard input, and returns once its pipe or terminal has taken all of `bytes`.
     pub async fn write(&self, bytes: Vec<u8>) -> Result<()> {
-        let request = SendInputRequest { process: self.selector(), input: Input::Stdin(bytes) };
+        let input = if self.has_terminal { Input::Pty(bytes) } else { Input::Stdin(bytes) };
+        let request = SendInputRequest { process: self.selector(), input };
         self.envd.unary(proto::SEND_INPUT, &request).await
+    }
+
+    /// Changes the size of its terminal.
+    pub async fn resize(&self, size: TerminalSize) -> Result<()> {
+        let request = UpdateRequest { process: self.selector(), pty: Some(Pty { size }) };
+        self.envd.unary(proto::UPDATE, &request).await
     }
 
     /// Ends its standard input.
@@ -135,7 +151,9 @@ impl Events {
         let Some(messages) = &mut self.messages else { return Ok(None) };
         while let Some(EventResponse { event }) = messages.next().await? {
             return Ok(Some(match event {
-                proto::Event::Data(Output::Stdout(bytes)) => Event::Stdout(bytes),
+                proto::Event::Data(Output::Stdout(bytes) | Output::Pty(bytes)) => {
+                    Event::Stdout(bytes)
+                }
                 proto::Event::Data(Output::Stderr(bytes)) => Event::Stderr(bytes),
                 proto::Event::End(exit) => {
                     self.messages = None;

@@ -1,0 +1,92 @@
+//! `aenv connect`: a login shell in a sandbox, on this terminal.
+//!
+//! The terminal is raw while the shell runs, so Ctrl-C and the like are the guest's to act on. It is
+//! restored before anything else is done or said, however the shell or the connection ends.
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+
+use aenv_client::{Client, Command, Error, Process, TerminalSize};
+use anyhow::{Context, Result, ensure};
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::exec::{relay_input, relay_output};
+use crate::supervise::{Ending, supervise};
+
+/// Nearly every terminal can act as this one, and a guest may not know ours by its own name.
+const TERM: &str = "xterm-256color";
+/// Undoes what a program that was cut off may have left on: the other screen, mouse reports,
+/// bracketed paste, a hidden cursor and colours.
+const TIDY: &[u8] = b"\x1b[?1047l\x1b[?1000;1002;1003;1006l\x1b[?2004l\x1b[?25h\x1b[m\n";
+
+pub(crate) async fn run(client: &Client, id: &str, user: Option<String>) -> Result<ExitCode> {
+    ensure!(
+        io::stdin().is_terminal(),
+        "standard input is not a terminal\nTo feed a shell a script, run `aenv exec -i ID bash`."
+    );
+    // Before the size is read, so that no change is missed.
+    let resizes = signal(SignalKind::window_change()).context("cannot catch signals")?;
+    let mut shell = Command::new(["bash", "--login"]);
+    (shell.user, shell.terminal, shell.skip_login) = (user, Some(size()), true);
+    shell.env.insert("TERM".into(), TERM.into());
+
+    supervise(client, id, shell, async |process, events| {
+        let mut raw = RawMode::enter().context("cannot set up the terminal")?;
+        let ending = tokio::select! {
+            ending = relay_output(events) => ending,
+            Err(error) = relay_input(process) => Err(error),
+            Err(error) = relay_size(process, resizes) => Err(error),
+        };
+        raw.cut_off = !matches!(ending, Ok(Ending::Exited(0..128)));
+        ending
+    })
+    .await
+}
+
+async fn relay_size(process: &Process, mut resizes: Signal) -> Result<()> {
+    while resizes.recv().await.is_some() {
+        match process.resize(size()).await {
+            // The shell may just have ended, and its status is on the way.
+            Ok(()) | Err(Error::Envd(_)) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+/// A terminal need not know its size, as on a serial line.
+fn size() -> TerminalSize {
+    match tcgetwinsize(io::stdin()) {
+        Ok(it) if it.ws_col > 0 && it.ws_row > 0 => {
+            TerminalSize { cols: it.ws_col, rows: it.ws_row }
+        }
+        _ => TerminalSize { cols: 80, rows: 24 },
+    }
+}
+
+/// Keeps the terminal raw until it is dropped.
+struct RawMode {
+    before: Termios,
+    cut_off: bool,
+}
+
+impl RawMode {
+    fn enter() -> io::Result<Self> {
+        let before = tcgetattr(io::stdin())?;
+        let mut raw = before.clone();
+        raw.make_raw();
+        tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
+        Ok(Self { before, cut_off: true })
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        // These fail only if the terminal has gone.
+        let _ = tcsetattr(io::stdin(), OptionalActions::Now, &self.before);
+        if self.cut_off && io::stdout().is_terminal() {
+            let _ = io::stdout().write_all(TIDY);
+        }
+    }
+}

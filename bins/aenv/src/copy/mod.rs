@@ -1,0 +1,202 @@
+//! `aenv upload` and `aenv download`: one tar stream, with the guest's `tar` at its far end.
+//!
+//! Unlike envd's file calls, tar carries modes, links and names that are not UTF-8, and needs no
+//! round trip for each file. The near end runs on a thread, a few chunks from the network.
+
+mod pack;
+mod pipe;
+mod unpack;
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf, is_separator};
+use std::process::ExitCode;
+
+use aenv_client::{Client, Command, Error, Event, Events, Process};
+use anyhow::{Context, Result, bail, ensure};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tokio::sync::mpsc::{Receiver, channel};
+use tokio::task::spawn_blocking;
+
+use crate::args::{Download, Upload, User};
+use crate::exec::CHUNK;
+use crate::supervise::{Ending, supervise};
+use crate::tables::printable;
+
+/// How many chunks may wait between the disk and the network.
+const BACKLOG: usize = 4;
+/// How much is kept of what the guest says on standard error.
+const MAX_COMPLAINT: usize = 4096;
+
+/// Tells in one letter what `$1` is, then unpacks into it if it is a folder, or else into `$2`.
+const RECEIVE: &str = r#"
+if [ -d "$1" ]; then printf d; set -- "$1" "$1"
+elif [ -f "$1" ]; then printf f
+elif [ -e "$1" ]; then printf o
+else printf n; fi
+exec tar -xpf - --no-same-owner --keep-directory-symlink --no-unquote --directory="$2""#;
+
+/// Prints a line, with the size of `$1` if `$2` is true, and then an archive of it.
+const SEND: &str = r#"
+size=; if "$2"; then size=$(du -sbl -- "$1" 2>/dev/null); fi
+echo "${size%%[!0-9]*}"
+exec tar -cPf - --format=gnu --hard-dereference --no-unquote -- "$1""#;
+
+pub(crate) async fn upload(client: &Client, args: Upload) -> Result<ExitCode> {
+    let Upload { id, local, remote, user } = args;
+    let source = fs::symlink_metadata(&local).with_context(|| format!("cannot read {local:?}"))?;
+    ensure!(pack::is_copied(&source), "{local:?} is not a file, a folder or a link");
+    let (parent, new_name) = match remote.trim_end_matches('/').rsplit_once('/') {
+        Some((parent, name)) => (format!("{parent}/"), name),
+        None => (".".to_owned(), remote.trim_end_matches('/')),
+    };
+    let command = script(RECEIVE, [&remote, &parent], user, true);
+
+    supervise(client, &id, command, async |process, events| {
+        let mut tar = GuestTar { events, complaint: Vec::new() };
+        let name = PathBuf::from(match tar.output().await?.as_deref() {
+            Some(b"d") => own_name(&local).unwrap_or_default(),
+            Some(b"n") if source.is_dir() => new_name.as_ref(),
+            Some(b"f" | b"n") if !source.is_dir() && !remote.ends_with('/') => new_name.as_ref(),
+            Some(b"o") => bail!("{remote:?} is neither a file nor a folder in the sandbox"),
+            _ => bail!("{remote:?} is not a folder in the sandbox"),
+        });
+        let (progress, (chunks, backlog)) = (progress_bar(), channel(BACKLOG));
+        let bar = progress.clone();
+        let packing = spawn_blocking(move || {
+            if !bar.is_hidden() {
+                bar.set_length(pack::size(&local));
+            }
+            let mut stream = BufWriter::with_capacity(CHUNK, bar.wrap_write(pipe::Writer(chunks)));
+            pack::pack(&local, &name, &mut stream, &bar)?;
+            anyhow::Ok(stream.flush()?)
+        });
+        let send = async {
+            let whole = feed(process, backlog).await?;
+            if whole {
+                packing.await??;
+            }
+            // tar may have left already, having failed or seen the archive's end.
+            taken(process.close_stdin().await).map(|_| whole)
+        };
+        let (whole, ()) = tokio::try_join!(send, tar.finish())?;
+        // tar is content with an archive that is cut between two entries.
+        ensure!(whole, "the sandbox took only a part of the upload");
+        Ok(Ending::Exited(0))
+    })
+    .await
+}
+
+/// Tells whether tar took it all.
+async fn feed(process: &Process, mut chunks: Receiver<Vec<u8>>) -> Result<bool> {
+    while let Some(chunk) = chunks.recv().await {
+        if !taken(process.write(chunk).await)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn taken(input: Result<(), Error>) -> Result<bool> {
+    match input {
+        Err(Error::Envd(_)) => Ok(false),
+        outcome => Ok(outcome.map(|()| true)?),
+    }
+}
+
+pub(crate) async fn download(client: &Client, args: Download) -> Result<ExitCode> {
+    let Download { id, mut remote, local, user } = args;
+    let target = match (fs::metadata(&local), own_name(remote.as_ref())) {
+        (Ok(it), Some(name)) if it.is_dir() => local.join(name),
+        (Ok(it), None) if it.is_dir() => fs::canonicalize(&local)?,
+        (Ok(it), _) if !it.is_file() => bail!("{local:?} is neither a file nor a folder"),
+        _ => local,
+    };
+    if remote.ends_with('/') {
+        // tar would drop the slash, and with it the wish to follow a link.
+        remote.push('.');
+    }
+    let progress = progress_bar();
+    let command = script(SEND, [&remote, &(!progress.is_hidden()).to_string()], user, false);
+
+    supervise(client, &id, command, async move |_, events| {
+        let mut tar = GuestTar { events, complaint: Vec::new() };
+        let (chunks, backlog) = channel(BACKLOG);
+        let bar = progress.clone();
+        let unpacking = spawn_blocking(move || {
+            let mut stream = pipe::Reader::new(backlog);
+            if let Some(size) = stream.number()? {
+                bar.set_length(size);
+            }
+            unpack::unpack(bar.wrap_read(stream), &target, &bar)
+        });
+        let received = async move {
+            while let Some(chunk) = tar.output().await? {
+                if chunks.send(chunk).await.is_err() {
+                    break;
+                }
+            }
+            anyhow::Ok(())
+        };
+        // The guest's failure comes first, being the cause if the archive is short too.
+        let (received, unpacked) = tokio::join!(received, unpacking);
+        received.and(unpacked?).map(|()| Ending::Exited(0))
+    })
+    .await
+}
+
+/// The name that a copy takes in a folder. A path that ends in `.` or `..`, or the root, has none:
+/// it stands for what is in it.
+fn own_name(path: &Path) -> Option<&OsStr> {
+    let text = path.to_string_lossy();
+    let last = text.rsplit(is_separator).find(|part| !part.is_empty());
+    path.file_name().filter(|_| last != Some("."))
+}
+
+fn script(text: &str, [first, second]: [&str; 2], user: User, stdin: bool) -> Command {
+    let mut command = Command::new(["bash", "-c", text, "bash", first, second]);
+    (command.user, command.stdin, command.skip_login) = (user.name, stdin, true);
+    command.env.insert("TAR_OPTIONS".into(), String::new());
+    command
+}
+
+/// It shows only if standard error is a terminal.
+fn progress_bar() -> ProgressBar {
+    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
+    let style = style.expect("the template is valid");
+    ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear)
+}
+
+/// Follows the far end.
+struct GuestTar<'a> {
+    events: &'a mut Events,
+    complaint: Vec<u8>,
+}
+
+impl GuestTar<'_> {
+    /// More of its standard output, or `None` once it has succeeded.
+    async fn output(&mut self) -> Result<Option<Vec<u8>>> {
+        loop {
+            match self.events.next().await? {
+                Some(Event::Stdout(bytes)) => return Ok(Some(bytes)),
+                Some(Event::Stderr(bytes)) => {
+                    self.complaint.extend(bytes);
+                    self.complaint.truncate(MAX_COMPLAINT);
+                }
+                Some(Event::Exit(0)) | None => return Ok(None),
+                Some(Event::Exit(status)) => {
+                    let said = String::from_utf8_lossy(&self.complaint);
+                    let said: String = said.lines().map(|it| printable(it) + "\n").collect();
+                    bail!("tar failed in the sandbox with status {status}\n{}", said.trim_end());
+                }
+                Some(_) => {}
+            }
+        }
+    }
+
+    async fn finish(&mut self) -> Result<()> {
+        while self.output().await?.is_some() {}
+        Ok(())
+    }
+}
