@@ -10,6 +10,7 @@ import pytest
 
 from harness import host
 from harness.server import Server
+from harness.world import make_world
 
 FIGURES = pytest.StashKey()
 
@@ -67,6 +68,12 @@ def server(running_server):
     server.delete_all()
     settle(lambda: server.holdings() == idle)
     assert server.holdings() == idle
+
+
+@pytest.fixture(scope="module")
+def world():
+    with make_world():
+        yield
 
 
 def settle(condition):

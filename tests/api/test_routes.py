@@ -73,7 +73,11 @@ def test_a_malformed_request_is_refused_with_its_cause(server):
         (b'{"templateID": "base", "timeout": -1}', "timeout"),
         (b'{"templateID": "base", "metadata": {"run": 7}}', "metadata.run"),
         (b'{"templateID": "base", "envVars": {"A=B": ""}}', "A=B"),
-        (b'{"templateID": "base", "allow_internet_access": false}', "allow_internet_access"),
+        (b'{"templateID": "base", "mcp": {"x": {}}}', "mcp"),
+        (b'{"templateID": "base", "network": {"egressProxy": {}}}', "egressProxy"),
+        (b'{"templateID": "base", "network": {"denyOut": ["a.test"]}}', "denyOut"),
+        (b'{"templateID": "base", "network": {"maskRequestHost": "a b"}}', "maskRequestHost"),
+        (b'{"templateID": "base", "pausedRetentionSeconds": 0}', "pausedRetentionSeconds"),
         (b'{"templateID": "base", "autopause": false}', "autopause"),
     ]:
         for path in ["/sandboxes", "/v2/sandboxes"]:

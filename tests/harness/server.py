@@ -5,6 +5,7 @@ import secrets
 import signal
 import socket
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
@@ -21,7 +22,7 @@ class Server:
         self.log = folder / "server.log"
         self.engine, self.disk_export = engine, disk_export
         self.config = folder / "aenv.toml"
-        self.config.write_text('[network]\nname_servers = ["127.0.0.1"]\n')
+        self.configure()
         self.key = "e2b_" + secrets.token_hex(20)
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
@@ -38,6 +39,21 @@ class Server:
     @property
     def sdk_variables(self):
         return {"E2B_API_KEY": self.key, "E2B_API_URL": self.url, "E2B_SANDBOX_URL": self.url}
+
+    def configure(self, settings=""):
+        """Writes the file for the next start. `settings` may go on with its network table."""
+        self.config.write_text(f'[network]\nname_servers = ["127.0.0.1"]\n{settings}')
+
+    @contextmanager
+    def configured(self, settings):
+        """Serves with other settings for a while."""
+        self.end()
+        self.configure(settings)
+        self.start()
+        yield
+        self.end()
+        self.configure()
+        self.start()
 
     def command(self, verb, *more):
         return [self.bin / "aenv-server", verb, "--home", self.home, *more]

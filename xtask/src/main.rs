@@ -23,7 +23,7 @@ Usage: cargo xtask COMMAND
 
   setup                         Install packages; build the binaries, guest assets and Python venv
   demo                          Fork a sandbox into rollouts through the E2B SDK
-  test [SUITE...] [-- ARG...]   Run the suites unit, root, api, lifecycle and lab; ARGs go to pytest
+  test [SUITE...] [-- ARG...]   Run unit, root, api, lifecycle and lab; ARGs go to pytest
   lab -- CMD [ARG...]           Run CMD as root in an emulated machine that has KVM and ublk
   rootfs                        Make the base root anew
 

@@ -32,6 +32,9 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     let listener = listener.with_context(|| format!("cannot listen on {}", settings.listen))?;
     let address = listener.local_addr()?;
     options.domain = settings.domain.unwrap_or_else(|| format!("localhost:{}", address.port()));
+    options.on_timeout = settings.sandboxes.on_timeout.unwrap_or(options.on_timeout);
+    let retention = settings.sandboxes.paused_retention_seconds;
+    options.retention = retention.map(|seconds| Duration::from_secs(seconds.get().into()));
     options.disk_export = start_storage(&home, settings.disk_export).await?;
 
     tracing::info!("engine: {}, because {engine_reason}", engine.info());

@@ -1,11 +1,13 @@
 //! The operator's settings. Flags beat the environment, which beats the file, which beats defaults.
 
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use guest_assets::Assets;
+use orchestrator::OnTimeout;
 use serde::{Deserialize, Serialize};
 use vmm::Machine;
 
@@ -62,9 +64,18 @@ struct File {
     assets: Option<PathBuf>,
     firecracker: Option<PathBuf>,
     domain: Option<String>,
+    sandboxes: Defaults,
     base: Base,
     network: Network,
     repository: Repository,
+}
+
+/// What a sandbox gets when its creator does not say.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Defaults {
+    pub(crate) on_timeout: Option<OnTimeout>,
+    pub(crate) paused_retention_seconds: Option<NonZeroU32>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -79,6 +90,7 @@ struct Base {
 struct Network {
     name_servers: Vec<IpAddr>,
     address_pool: Option<String>,
+    open_ranges: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -104,6 +116,7 @@ pub(crate) struct Settings {
     pub(crate) assets: PathBuf,
     pub(crate) firecracker: Option<PathBuf>,
     pub(crate) domain: Option<String>,
+    pub(crate) sandboxes: Defaults,
     pub(crate) node: NodeSettings,
 }
 
@@ -131,6 +144,7 @@ impl Flags {
             )?,
             firecracker: self.firecracker.or(file.firecracker),
             domain: file.domain,
+            sandboxes: file.sandboxes,
             node,
         })
     }
@@ -163,6 +177,8 @@ impl NodeSettings {
             self.network.name_servers.iter().map(|address| (*address, 53).into()).collect();
         let pool = self.network.address_pool.as_deref().map(str::parse).transpose();
         config.address_pool = pool.context("network.address_pool must be like 198.19.0.0/17")?;
+        let ranges = self.network.open_ranges.iter().map(|range| sandbox_net::parse_network(range));
+        config.open_ranges = ranges.collect::<Result<_, _>>().context("network.open_ranges")?;
         Ok(config)
     }
 }

@@ -71,11 +71,10 @@ pub(crate) fn refuse_unsupported(other: &Map<String, Value>) -> Result<(), ApiEr
         _ if value.is_null() => true,
         // Every sandbox is secured. Old SDKs send `false`, and use the token if they get one.
         "secure" => value.is_boolean(),
-        "allow_internet_access" | "autoPauseMemory" | "memory" => *value == true,
+        "autoPauseMemory" | "memory" => *value == true,
         "requireHealthyGuest" => *value == false,
-        "autoResume" => *value == json!({"enabled": false}),
-        "network" | "iam" => *value == json!({}),
-        "volumeMounts" => *value == json!([]),
+        "iam" | "rules" => *value == json!({}),
+        "volumeMounts" | "httpsPorts" => *value == json!([]),
         _ => false,
     };
     match other.iter().find(|(name, value)| !asks_nothing(name, value)) {

@@ -1,7 +1,7 @@
 //! AgentENV's HTTP API: E2B's routes, and the proxy to each sandbox.
 //!
-//! One listener serves both. A request with an `E2b-Sandbox-Id` header goes to that sandbox, whose
-//! envd checks its own token. Any other is for the API, and needs the key unless it is `/health`.
+//! One listener serves both. A request that names a sandbox, by its host, a header or a signature,
+//! goes to that sandbox. Any other is for the API, and needs the key unless it is `/health`.
 //!
 //! ```no_run
 //! # async fn example(node: orchestrator::Orchestrator) -> std::io::Result<()> {
@@ -14,6 +14,7 @@ mod auth;
 mod error;
 mod extract;
 mod list;
+mod network;
 mod paging;
 mod present;
 mod proxy;
@@ -21,14 +22,15 @@ mod sandboxes;
 mod snapshots;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use api_types::Choice;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::from_fn_with_state;
-use axum::routing::{delete, get, post};
+use axum::routing::{delete, get, post, put};
 use axum::{Json, Router};
-use orchestrator::Orchestrator;
+use orchestrator::{OnTimeout, Orchestrator};
 
 use crate::error::ApiError;
 
@@ -37,8 +39,12 @@ use crate::error::ApiError;
 pub struct Options {
     /// What clients must send in `X-API-Key`.
     pub api_key: String,
-    /// The domain of each sandbox. An SDK that is given none would send its traffic to E2B's cloud.
+    /// Under which a sandbox's port is `<port>-<id>.<domain>`. It may end in the API's own port.
     pub domain: String,
+    /// What happens at the timeout of a sandbox whose creator did not say.
+    pub on_timeout: OnTimeout,
+    /// For how long such a sandbox is kept once paused, if not for ever.
+    pub retention: Option<Duration>,
     /// Why the node has its engine, for `GET /node`.
     pub engine_reason: String,
     /// How the node exports disks and why, for `GET /node`.
@@ -46,10 +52,16 @@ pub struct Options {
 }
 
 impl Options {
-    /// Options with the domain `localhost`.
+    /// Options with the domain `localhost`, under which sandboxes pause and are kept.
     pub fn new(api_key: impl Into<String>) -> Self {
-        let (engine_reason, disk_export) = Default::default();
-        Self { api_key: api_key.into(), domain: "localhost".into(), engine_reason, disk_export }
+        Self {
+            api_key: api_key.into(),
+            domain: "localhost".into(),
+            on_timeout: OnTimeout::Pause,
+            retention: None,
+            engine_reason: String::new(),
+            disk_export: Choice::default(),
+        }
     }
 }
 
@@ -72,6 +84,8 @@ pub fn router(node: Orchestrator, options: Options) -> Router {
         .route("/sandboxes/{id}/resume", post(sandboxes::resume))
         .route("/sandboxes/{id}/pause", post(sandboxes::pause))
         .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
+        .route("/sandboxes/{id}/paused-retention", put(sandboxes::set_retention))
+        .route("/sandboxes/{id}/network", put(network::replace))
         .route("/sandboxes/{id}/fork", post(sandboxes::fork))
         .route("/sandboxes/{id}/snapshots", post(snapshots::create))
         .route("/snapshots", get(snapshots::list))

@@ -3,7 +3,7 @@
 use api_types::{Choice, Node, SandboxDetail, Snapshot};
 use orchestrator::{OnTimeout, Sandbox, State, Tag};
 
-use crate::Api;
+use crate::{Api, network};
 
 impl Api {
     pub(crate) fn summary(&self, sandbox: &Sandbox) -> api_types::Sandbox {
@@ -15,6 +15,8 @@ impl Api {
         body.envd_version.clone_from(&sandbox.envd_version);
         body.domain.clone_from(&self.options.domain);
         body.envd_access_token = Some(sandbox.access_token.clone());
+        body.traffic_access_token =
+            (!sandbox.ingress.public).then(|| sandbox.traffic_token.clone());
         (body.cpu_count, body.memory_mb) = (sandbox.machine.cpus, sandbox.machine.memory_mib);
         body
     }
@@ -28,6 +30,11 @@ impl Api {
             OnTimeout::Kill => api_types::OnTimeout::Kill,
             _ => api_types::OnTimeout::Pause,
         };
+        body.lifecycle.auto_resume = sandbox.lifecycle.auto_resume.is_some();
+        body.paused_retention_seconds = sandbox.lifecycle.retention.map(|time| time.as_secs());
+        body.expires_at = sandbox.lifecycle.expires_at();
+        body.allow_internet_access = Some(sandbox.egress.internet);
+        body.network = network::describe(&sandbox);
         body.disk_size_mb = sandbox.disk_size >> 20;
         body.metadata = sandbox.metadata;
         body
@@ -35,7 +42,7 @@ impl Api {
 
     pub(crate) fn listed(&self, sandbox: Sandbox) -> SandboxDetail {
         let mut body = self.detail(sandbox);
-        body.sandbox.envd_access_token = None;
+        (body.sandbox.envd_access_token, body.sandbox.traffic_access_token) = (None, None);
         body
     }
 

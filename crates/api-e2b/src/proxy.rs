@@ -1,84 +1,90 @@
-//! Carries requests to a sandbox's envd, and their answers back, buffering neither.
+//! Carries requests to a port of a sandbox, and their answers back.
 //!
 //! SDKs read the proxy's failures closely. A sandbox that cannot be reached is a 502, never a 404,
 //! which they would take for envd's own answer. Its message has `was not found` if the sandbox is
 //! not running, and `port is not open` if it is.
 
-use api_types::{SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER};
-use axum::body::Body;
+mod access;
+mod relay;
+mod target;
+
+use api_types::{API_KEY_HEADER, TRAFFIC_TOKEN_HEADER};
 use axum::extract::{Request, State};
-use axum::http::header::{CONNECTION, PROXY_AUTHORIZATION, TE, UPGRADE};
-use axum::http::{HeaderMap, StatusCode, Version};
+use axum::http::header::HOST;
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use envd_proto::control;
 use envd_proto::net::ENVD_PORT;
-use hyper_util::rt::TokioIo;
-use orchestrator::{Connection, Error, Orchestrator};
+use orchestrator::{Error, Orchestrator};
+use subtle::ConstantTimeEq;
 
+use self::target::Target;
 use crate::Shared;
 use crate::error::ApiError;
 
 /// Takes the requests that name a sandbox, and passes on the others.
-pub(crate) async fn divert(State(api): Shared, request: Request, next: Next) -> Response {
-    let Some(id) = request.headers().get(SANDBOX_ID_HEADER) else {
-        return next.run(request).await;
+pub(crate) async fn divert(State(api): Shared, mut request: Request, next: Next) -> Response {
+    let target = match Target::of(&request, &api) {
+        Ok(Some(target)) => target,
+        Ok(None) => return next.run(request).await,
+        Err(error) => return error.into_response(),
     };
-    let id = String::from_utf8_lossy(id.as_bytes()).into_owned();
-    forward(&api.node, &id, request).await.unwrap_or_else(|mut error| {
-        error.body.sandbox_id = Some(id);
+    drop_credentials(request.headers_mut(), &api.options.api_key);
+    forward(&api.node, &target, request).await.unwrap_or_else(|mut error| {
+        error.body.sandbox_id = Some(target.id);
         error.into_response()
     })
 }
 
 async fn forward(
     node: &Orchestrator,
-    id: &str,
+    Target { id, port }: &Target,
     mut request: Request,
 ) -> Result<Response, ApiError> {
-    if request.headers().get(SANDBOX_PORT_HEADER).is_some_and(|port| *port != ENVD_PORT.to_string())
-    {
-        return Err(ApiError::bad_request(format!(
-            "only envd's port, {ENVD_PORT}, can be reached"
-        )));
-    }
-    if request.uri().path().starts_with(control::PREFIX) {
-        return Err(ApiError::new(
-            StatusCode::NOT_FOUND,
-            "envd's control routes are for the host alone",
-        ));
-    }
-    let Connection { stream, ended, .. } = node.dial(id, ENVD_PORT).await.map_err(unreachable)?;
-
-    drop_hop_headers(request.headers_mut());
-    // The guest has no use for the key to every other guest.
-    request.headers_mut().remove(api_types::API_KEY_HEADER);
-    *request.version_mut() = Version::HTTP_11;
-    let exchange = async {
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        // Dropping the connection fails the response's body, and that breaks the client's stream.
-        tokio::spawn(ended.clone().run_until_cancelled_owned(connection));
-        sender.send_request(request).await
+    let sandbox = node.get(id).map_err(unreachable)?;
+    access::admit(&request, &sandbox, *port)?;
+    let connection = match node.dial(id, *port).await {
+        Err(Error::Paused(_)) if sandbox.lifecycle.auto_resume.is_some() => {
+            access::admit_to_wake(&request, &sandbox, *port)?;
+            node.wake(id).await.map_err(unreachable)?;
+            node.dial(id, *port).await
+        }
+        outcome => outcome,
     };
-    match exchange.await {
-        Ok(mut response) => {
-            drop_hop_headers(response.headers_mut());
-            Ok(response.map(Body::new))
+    let connection = connection.map_err(unreachable)?;
+
+    request.headers_mut().remove(TRAFFIC_TOKEN_HEADER);
+    let mask = sandbox.ingress.host_mask.as_deref().filter(|_| *port != ENVD_PORT);
+    if let Some(masked) = mask.and_then(|mask| masked_host(mask, *port))
+        && let Some(original) = request.headers_mut().insert(HOST, masked)
+    {
+        request.headers_mut().insert("x-forwarded-host", original);
+    }
+    let ended = connection.ended.clone();
+    relay::relay(request, connection).await.map_err(|error| match ended.is_cancelled() {
+        true => bad_gateway("The sandbox was not found: it stopped running"),
+        false => {
+            bad_gateway(format!("The server on port {port} of the sandbox broke off: {error}"))
         }
-        Err(_) if ended.is_cancelled() => {
-            Err(bad_gateway("The sandbox was not found: it stopped running"))
-        }
-        Err(error) => Err(bad_gateway(format!("The sandbox's agent broke off: {error}"))),
+    })
+}
+
+/// No guest gets the key to all the others. Its own web app may use the header for other keys.
+fn drop_credentials(headers: &mut HeaderMap, api_key: &str) {
+    if headers
+        .get_all(API_KEY_HEADER)
+        .iter()
+        .any(|key| key.as_bytes().ct_eq(api_key.as_bytes()).into())
+    {
+        headers.remove(API_KEY_HEADER);
     }
 }
 
-/// Removes what describes one connection rather than the message.
-fn drop_hop_headers(headers: &mut HeaderMap) {
-    for name in [CONNECTION, PROXY_AUTHORIZATION, TE, UPGRADE] {
-        headers.remove(name);
-    }
-    headers.remove("keep-alive");
+/// The `Host` that `mask` gives for `port`, if that is a valid one.
+pub(crate) fn masked_host(mask: &str, port: u16) -> Option<HeaderValue> {
+    let host: Authority = mask.replace("${PORT}", &port.to_string()).parse().ok()?;
+    host.as_str().parse().ok()
 }
 
 fn unreachable(error: Error) -> ApiError {

@@ -3,16 +3,17 @@
 use std::time::Duration;
 
 use api_types::{
-    Connect, Fork, ForkResult, NewSandbox, Pause, Resume, Sandbox, SandboxDetail, SetTimeout,
+    Connect, Fork, ForkResult, NewSandbox, Pause, Resume, Sandbox, SandboxDetail, SetRetention,
+    SetTimeout,
 };
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use orchestrator::OnTimeout;
 
-use crate::Shared;
 use crate::error::ApiError;
 use crate::extract::{Body, Segment, refuse_unsupported};
+use crate::{Shared, network};
 
 type Answer<T> = Result<(StatusCode, Json<T>), ApiError>;
 
@@ -25,11 +26,28 @@ fn on_timeout(auto_pause: bool) -> OnTimeout {
     if auto_pause { OnTimeout::Pause } else { OnTimeout::Kill }
 }
 
+/// E2B wants at least an hour. A training run has use for less.
+fn retention(seconds: Option<u64>) -> Result<Option<Duration>, ApiError> {
+    const CENTURY: u64 = 100 * 366 * 24 * 3600;
+    match seconds {
+        Some(seconds) if !(1..=CENTURY).contains(&seconds) => Err(ApiError::bad_request(format!(
+            "pausedRetentionSeconds must be null, or from 1 second to 100 years, not {seconds}"
+        ))),
+        _ => Ok(seconds.map(Duration::from_secs)),
+    }
+}
+
 pub(crate) async fn create(State(api): Shared, Body(body): Body<NewSandbox>) -> Answer<Sandbox> {
     refuse_unsupported(&body.other)?;
     let mut request = orchestrator::NewSandbox::new(body.template_id);
     request.timeout = timeout(body.timeout);
-    request.on_timeout = body.auto_pause.map_or(request.on_timeout, on_timeout);
+    request.on_timeout = body.auto_pause.map_or(api.options.on_timeout, on_timeout);
+    request.auto_resume = body.auto_resume.is_some_and(|resume| resume.enabled);
+    request.retention =
+        body.paused_retention_seconds.map_or(Ok(api.options.retention), retention)?;
+    let settings = body.network.unwrap_or_default();
+    request.ingress = network::ingress(&settings)?;
+    request.egress = network::policy(body.allow_internet_access, &settings.egress)?;
     request.metadata = body.metadata.unwrap_or_default();
     request.env_vars = body.env_vars.unwrap_or_default();
     Ok((StatusCode::CREATED, Json(api.summary(&api.node.create(request).await?))))
@@ -84,6 +102,16 @@ pub(crate) async fn set_timeout(
 ) -> Result<StatusCode, ApiError> {
     refuse_unsupported(&body.other)?;
     api.node.set_timeout(&id, timeout(Some(body.timeout))).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub(crate) async fn set_retention(
+    State(api): Shared,
+    Segment(id): Segment,
+    Body(body): Body<SetRetention>,
+) -> Result<StatusCode, ApiError> {
+    refuse_unsupported(&body.other)?;
+    api.node.set_retention(&id, retention(body.paused_retention_seconds)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -9,10 +9,14 @@
 //! # Ok::<(), serde_json::Error>(())
 //! ```
 
+mod network;
 mod requests;
 mod responses;
 
-pub use requests::{Connect, Fork, NewSandbox, NewSnapshot, Pause, Resume, SetTimeout};
+pub use network::{Egress, Network, SetNetwork};
+pub use requests::{
+    AutoResume, Connect, Fork, NewSandbox, NewSnapshot, Pause, Resume, SetRetention, SetTimeout,
+};
 pub use responses::{
     Choice, Error, ForkResult, Lifecycle, Node, OnTimeout, Sandbox, SandboxDetail, Snapshot, State,
 };
@@ -25,3 +29,5 @@ pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
 pub const SANDBOX_ID_HEADER: &str = "e2b-sandbox-id";
 /// The header that says to which of its ports.
 pub const SANDBOX_PORT_HEADER: &str = "e2b-sandbox-port";
+/// The header that carries a sandbox's traffic token.
+pub const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";

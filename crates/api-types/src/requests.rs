@@ -4,8 +4,10 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
+
+use crate::Network;
 
 /// `POST /sandboxes` and `POST /v2/sandboxes`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -18,15 +20,49 @@ pub struct NewSandbox {
     /// How long it runs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<u32>,
-    /// Whether it then pauses, which is the default, or ends.
+    /// Whether it then pauses or ends. By default that is up to the server.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_pause: Option<bool>,
+    /// Whether traffic wakes it from a pause.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub auto_resume: Option<AutoResume>,
+    /// How long it is kept once paused. Null is for ever, and absent is up to the server.
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub paused_retention_seconds: Option<Option<u64>>,
+    /// False denies everything that `network` does not allow.
+    #[serde(rename = "allow_internet_access", skip_serializing_if = "Option::is_none")]
+    pub allow_internet_access: Option<bool>,
+    /// Who reaches it, and what it reaches.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
     /// Labels, for finding it again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metadata: Option<BTreeMap<String, String>>,
     /// Variables for its commands.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub env_vars: Option<BTreeMap<String, String>>,
+    /// Any other fields.
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
+}
+
+/// Whether traffic wakes a paused sandbox.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct AutoResume {
+    /// Whether it does.
+    pub enabled: bool,
+}
+
+/// `PUT /sandboxes/{id}/paused-retention`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct SetRetention {
+    /// How long it is kept once paused. Null is for ever, and must be spelled out.
+    #[serde(deserialize_with = "Option::deserialize")]
+    pub paused_retention_seconds: Option<u64>,
     /// Any other fields.
     #[serde(flatten)]
     pub other: Map<String, Value>,
@@ -105,4 +141,11 @@ pub struct NewSnapshot {
     /// Any other fields.
     #[serde(flatten)]
     pub other: Map<String, Value>,
+}
+
+/// Tells a field that is null from one that is absent.
+fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+    field: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(field).map(Some)
 }

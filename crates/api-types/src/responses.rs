@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::Network;
+
 /// The body of every failure.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -44,6 +46,9 @@ pub struct Sandbox {
     /// What its envd demands in `X-Access-Token`. Lists leave it out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub envd_access_token: Option<String>,
+    /// What its other ports demand, if they are not public. Lists leave it out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic_access_token: Option<String>,
     /// Its number of vCPUs.
     pub cpu_count: u32,
     /// Its memory, in MiB.
@@ -70,6 +75,12 @@ pub struct SandboxDetail {
     /// Its disk's size, in MiB.
     #[serde(rename = "diskSizeMB")]
     pub disk_size_mb: u64,
+    /// Whether it may reach what `network` does not speak of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow_internet_access: Option<bool>,
+    /// Who reaches it, and what it reaches.
+    #[serde(default)]
+    pub network: Network,
     /// Its labels.
     pub metadata: BTreeMap<String, String>,
     /// How long it is kept once paused; null means for ever. SDKs need the field even then.

@@ -7,7 +7,7 @@ use envd_proto::connect::{self, Code, Decoder, Empty, Frame};
 use envd_proto::control::{self, Clock, Init, InitReply, InitRequest};
 use envd_proto::process::{self, Config, Event, EventResponse, StartRequest};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
-use http::{Request, request};
+use http::{Request, Response, request};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
@@ -100,13 +100,10 @@ impl Client {
         let request = head.body(Full::new(body))?;
         self.sender.ready().await?;
         let response = self.sender.send_request(request).await?;
-        let status = response.status();
-        if status.is_success() {
-            return Ok(response.into_body());
+        match response.status().is_success() {
+            true => Ok(response.into_body()),
+            false => Err(refusal(response).await),
         }
-        let refusal = serde_json::from_slice(&collect_unary(response.into_body()).await?)
-            .unwrap_or_else(|_| Code::Unknown.because(format!("status {status}")));
-        Err(refusal.into())
     }
 }
 
@@ -116,7 +113,16 @@ impl Drop for Client {
     }
 }
 
-fn post(path: &str, content_type: &str) -> request::Builder {
+/// The error that a failed call's answer holds.
+pub(crate) async fn refusal(response: Response<Incoming>) -> Error {
+    let unknown = Code::Unknown.because(format!("status {}", response.status()));
+    match collect_unary(response.into_body()).await {
+        Ok(body) => serde_json::from_slice(&body).unwrap_or(unknown).into(),
+        Err(error) => error,
+    }
+}
+
+pub(crate) fn post(path: &str, content_type: &str) -> request::Builder {
     Request::post(path)
         .header(HOST, "envd")
         .header(CONTENT_TYPE, content_type)

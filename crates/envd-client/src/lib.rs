@@ -20,6 +20,8 @@
 
 mod client;
 mod error;
+mod tunnel;
 
 pub use client::{Client, Output};
 pub use error::Error;
+pub use tunnel::tunnel;

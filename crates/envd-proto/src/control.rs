@@ -20,6 +20,10 @@ pub const INIT: &str = "/control/v1/init";
 /// Sets the guest's clock: [`Clock`] to [`Empty`](crate::connect::Empty).
 pub const CLOCK: &str = "/control/v1/clock";
 
+/// Reaches a server on the guest's loopback: [`Tunnel`] to a 101, after which the connection is that
+/// server's. If nothing listens, the error is [`Unavailable`](crate::connect::Code::Unavailable).
+pub const TUNNEL: &str = "/control/v1/tunnel";
+
 /// The header that carries the control key. The first init after boot decides the key for good, so
 /// it belongs to a snapshot and all that descend from it.
 pub const KEY_HEADER: &str = "x-control-key";
@@ -94,6 +98,13 @@ impl fmt::Debug for Init {
             .field("default_workdir", &self.default_workdir)
             .finish_non_exhaustive()
     }
+}
+
+/// The body of [`TUNNEL`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tunnel {
+    /// The TCP port, on `127.0.0.1` or else `::1`.
+    pub port: u16,
 }
 
 /// The body of [`INIT`].

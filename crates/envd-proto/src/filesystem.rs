@@ -4,8 +4,12 @@
 
 use std::collections::BTreeMap;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
 
 use crate::json::{self, is_default};
 
@@ -222,6 +226,25 @@ pub struct FilesQuery {
     pub signature: Option<String>,
     /// When the signature stops working, in seconds since the Unix epoch.
     pub signature_expiration: Option<i64>,
+}
+
+impl FilesQuery {
+    /// Whether this bears the signature of a holder of `token`, for the `operation` `read` or
+    /// `write`. It may have expired.
+    pub fn is_signed(&self, operation: &str, token: &str) -> bool {
+        let Self { path, username, signature, signature_expiration } = self;
+        let expiry = signature_expiration.map(|expiry| format!(":{expiry}")).unwrap_or_default();
+        let digest = Sha256::digest(format!("{path}:{operation}:{username}:{token}{expiry}"));
+        let expected = format!("v1_{}", STANDARD_NO_PAD.encode(digest));
+        // A `+` that was put in a URL unescaped arrives as a space.
+        let presented = signature.as_deref().unwrap_or_default().replace(' ', "+");
+        presented.as_bytes().ct_eq(expected.as_bytes()).into()
+    }
+
+    /// Whether the signature's time is past.
+    pub fn has_expired(&self) -> bool {
+        self.signature_expiration.is_some_and(|expiry| expiry < jiff::Timestamp::now().as_second())
+    }
 }
 
 /// A file that an upload wrote.

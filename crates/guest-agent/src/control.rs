@@ -10,7 +10,7 @@ use axum::http::HeaderMap;
 use axum::routing::post;
 use axum::{Extension, Router};
 use envd_proto::connect::Empty;
-use envd_proto::control::{self, Clock, InitReply, InitRequest};
+use envd_proto::control::{self, Clock, InitReply, InitRequest, Tunnel};
 use subtle::ConstantTimeEq;
 use tokio::sync::watch;
 
@@ -20,6 +20,7 @@ use crate::kernel::Kernel;
 use crate::rpc;
 use crate::runtime::lock;
 use crate::sandbox::Sandbox;
+use crate::tunnel::FarEnd;
 
 /// Tells one connection from the others.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -117,5 +118,17 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         let received = agent.control.receive(request).await;
         rpc::answer(received.and_then(|(key, clock)| agent.control.clock(&key, clock)))
     };
-    Router::new().route(control::INIT, post(init)).route(control::CLOCK, post(clock))
+    let tunnel =
+        async |State(agent): State<Arc<Agent>>, Extension::<FarEnd>(far_end), request: Request| {
+            let opened = async {
+                agent.control.sandbox()?;
+                let (_, Tunnel { port }) = agent.control.receive(request).await?;
+                far_end.connect(port).await
+            };
+            opened.await.unwrap_or_else(|error| rpc::refusal(&error))
+        };
+    Router::new()
+        .route(control::INIT, post(init))
+        .route(control::CLOCK, post(clock))
+        .route(control::TUNNEL, post(tunnel))
 }

@@ -25,6 +25,7 @@ mod rpc;
 mod runtime;
 mod sandbox;
 mod server;
+mod tunnel;
 
 use std::convert::Infallible;
 use std::net::TcpListener;

@@ -4,14 +4,10 @@
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
-use std::time::SystemTime;
 
 use axum::http::HeaderMap;
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD_NO_PAD;
 use envd_proto::control::Init;
 use envd_proto::filesystem::FilesQuery;
-use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use crate::accounts::{Accounts, User};
@@ -56,18 +52,10 @@ impl Sandbox {
 
     /// Checks a signed URL, for the `operation` "read" or "write".
     pub(crate) fn check_signature(&self, query: &FilesQuery, operation: &str) -> Result<()> {
-        let FilesQuery { path, username, signature, signature_expiration } = query;
-        let expiry = signature_expiration.map(|expiry| format!(":{expiry}")).unwrap_or_default();
-        let digest =
-            Sha256::digest(format!("{path}:{operation}:{username}:{}{expiry}", self.token));
-        let expected = format!("v1_{}", STANDARD_NO_PAD.encode(digest));
-        // A `+` that was put in a URL unescaped arrives as a space.
-        let presented = signature.as_deref().unwrap_or_default().replace(' ', "+");
-        if presented.as_bytes().ct_ne(expected.as_bytes()).into() {
+        if !query.is_signed(operation, &self.token) {
             return Err(Code::Unauthenticated.because("invalid signature"));
         }
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed();
-        if signature_expiration.is_some_and(|expiry| expiry < now) {
+        if query.has_expired() {
             return Err(Code::Unauthenticated.because("signature is already expired"));
         }
         Ok(())

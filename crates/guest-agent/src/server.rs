@@ -28,6 +28,7 @@ use crate::agent::Agent;
 use crate::control::ConnectionId;
 use crate::error::{Code, Context, StartError};
 use crate::kernel::Kernel;
+use crate::tunnel::FarEnd;
 use crate::{boot, control, files, process, rpc};
 
 /// How long a thread for file work outlives its last job.
@@ -96,8 +97,10 @@ async fn accept(listener: TcpListener, agent: Arc<Agent>) -> Infallible {
 
 async fn converse(stream: &mut TcpStream, id: ConnectionId, routes: Router) {
     let routes = TowerToHyperService::new(routes);
+    let far_end = FarEnd::default();
     let service = service_fn(|mut request: Request<Incoming>| {
         request.extensions_mut().insert(id);
+        request.extensions_mut().insert(far_end.clone());
         let routes = routes.clone();
         async move {
             let mut response = match *request.method() {
@@ -112,7 +115,8 @@ async fn converse(stream: &mut TcpStream, id: ConnectionId, routes: Router) {
         }
     });
     let _ = stream.set_nodelay(true);
-    if http1::Builder::new().serve_connection(TokioIo::new(&mut *stream), service).await.is_ok() {
+    let served = http1::Builder::new().serve_connection(TokioIo::new(&mut *stream), service).await;
+    if served.is_ok() && !far_end.join(stream).await {
         // Closing on the unread rest of a refused upload would send a reset, and lose the refusal.
         let _ = timeout(LINGER, tokio::io::copy(stream, &mut tokio::io::sink())).await;
     }

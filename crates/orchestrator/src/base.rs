@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use envd_proto::control::Init;
 use guest_assets::Assets;
+use sandbox_net::Policy;
 use snapshot_repo::{Guest, Manifest, Name};
 use vmm::Origin;
 
@@ -54,8 +55,9 @@ async fn build(node: &Arc<Node>, assets: &Assets) -> Result<()> {
     );
     let boot =
         Origin::Boot { kernel: assets.kernel().into(), initramfs: assets.initramfs().into() };
+    let turn = node.turns.next().await;
     let mut instance =
-        Instance::start(node, node.turns.next().await, &root, boot, &identity).await?;
+        Instance::start(node, turn, &root, boot, &identity, &Policy::default()).await?;
     let captured = async {
         warm_up(&instance, &identity.access_token).await?;
         let capture = instance.freeze(node).await?;

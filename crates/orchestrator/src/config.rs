@@ -21,6 +21,8 @@ pub struct Config {
     pub name_servers: Vec<SocketAddr>,
     /// The range from which each sandbox's link to the host takes an address.
     pub address_pool: Option<Ipv4Net>,
+    /// Private ranges that guests may reach after all, such as a package mirror's.
+    pub open_ranges: Vec<Ipv4Net>,
 }
 
 impl Default for Config {
@@ -31,6 +33,7 @@ impl Default for Config {
             repository: None,
             name_servers: Vec::new(),
             address_pool: None,
+            open_ranges: Vec::new(),
         }
     }
 }

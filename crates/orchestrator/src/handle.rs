@@ -1,12 +1,13 @@
 //! The way to a sandbox's owner, and what can be seen of the sandbox without waiting for it.
 
+use sandbox_net::Policy;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{Error, Result};
 use crate::lifecycle::{Event, State};
 use crate::node::Node;
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Record, Sandbox};
 use crate::slot::Link;
 use crate::store::Snapshot;
 
@@ -23,11 +24,13 @@ pub(crate) struct Handle {
 pub(crate) struct View {
     pub(crate) sandbox: Sandbox,
     pub(crate) link: Option<Link>,
+    pub(crate) control_key: String,
 }
 
 pub(crate) enum Request {
     Apply(Event, oneshot::Sender<Result<Applied>>),
-    Capture(oneshot::Sender<Result<(Sandbox, Snapshot)>>),
+    Capture(oneshot::Sender<Result<(Record, Snapshot)>>),
+    SetEgress(Policy, oneshot::Sender<Result<()>>),
 }
 
 pub(crate) struct Applied {
@@ -48,8 +51,12 @@ impl Handle {
     }
 
     /// The sandbox's present state, as a snapshot. A running sandbox goes on running.
-    pub(crate) async fn capture(&self, node: &Node) -> Result<(Sandbox, Snapshot)> {
+    pub(crate) async fn capture(&self, node: &Node) -> Result<(Record, Snapshot)> {
         self.ask(node, Request::Capture).await
+    }
+
+    pub(crate) async fn set_egress(&self, node: &Node, policy: Policy) -> Result<()> {
+        self.ask(node, |reply| Request::SetEgress(policy, reply)).await
     }
 
     async fn ask<T>(

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use envd_proto::control::Init;
 use envd_proto::net::GUEST_MAC;
+use sandbox_net::Policy;
 use storaged::Image;
 use vmm::{Context, EngineInfo, Origin, Spec, Vm};
 
 use crate::error::{Error, Result, warn_if_failed};
 use crate::greet;
 use crate::node::Node;
-use crate::sandbox::Placement;
+use crate::sandbox::{Placement, Record};
 use crate::slot::Slot;
 use crate::store::Snapshot;
 use crate::turn::Turn;
@@ -31,12 +32,12 @@ pub(crate) struct Instance {
 }
 
 impl Instance {
-    /// Starts a VM from `snapshot`, and tells its guest who it now is.
+    /// Starts a VM from `snapshot`, as the sandbox of `record`.
     pub(crate) async fn restore(
         node: &Arc<Node>,
         turn: Turn,
         snapshot: &Snapshot,
-        identity: &Init,
+        record: &Record,
     ) -> Result<Self> {
         let (needed, available) = (&snapshot.provenance.engine, node.engine.info());
         if !available.restores(needed) {
@@ -51,7 +52,9 @@ impl Instance {
             Image { size: snapshot.machine.memory_bytes(), layers: snapshot.memory.clone() };
         let memory = node.storage.export_memory(&snapshot.id.to_string(), image).await?;
         let device_state = node.store.dir.join(snapshot.id.state_file_name());
-        Self::start(node, turn, snapshot, Origin::Snapshot { memory, device_state }, identity).await
+        let (origin, identity) =
+            (Origin::Snapshot { memory, device_state }, greet::identity(record));
+        Self::start(node, turn, snapshot, origin, &identity, &record.sandbox.egress).await
     }
 
     /// Starts a VM with the size and the disk of `snapshot`. If this fails, nothing is left.
@@ -61,10 +64,11 @@ impl Instance {
         snapshot: &Snapshot,
         origin: Origin,
         identity: &Init,
+        egress: &Policy,
     ) -> Result<Self> {
         let limit = if matches!(origin, Origin::Boot { .. }) { BOOT_LIMIT } else { RESTORE_LIMIT };
         let slot = Slot::create(node).await?;
-        let vm = match start_vm(node, &slot, snapshot, origin).await {
+        let vm = match start_vm(node, &slot, snapshot, origin, egress).await {
             Ok(vm) => vm,
             Err(error) => {
                 slot.destroy(node).await;
@@ -113,7 +117,10 @@ async fn start_vm(
     slot: &Slot,
     snapshot: &Snapshot,
     origin: Origin,
+    egress: &Policy,
 ) -> Result<Box<dyn Vm>> {
+    // A restored guest's processes run from the first instant.
+    slot.link.namespace.set_policy(egress).await?;
     let image = Image { size: snapshot.disk_size, layers: snapshot.disk.clone() };
     let network = slot.link.namespace.as_fd().try_clone_to_owned();
     let spec = Spec {

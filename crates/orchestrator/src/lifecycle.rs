@@ -4,10 +4,10 @@
 //!               pause; the deadline, with OnTimeout::Pause
 //!            ┌───────────────────────────────────────────┐
 //!            │                                           ▼
-//! create ─► Running ◄─────── resume; connect ───────── Paused
+//! create ─► Running ◄─── resume; connect; traffic ──── Paused
 //!            │                                           │
-//!            │ kill; the VM's exit;                      │ kill
-//!            │ the deadline, with OnTimeout::Kill        │
+//!            │ kill; the VM's exit;                      │ kill;
+//!            │ the deadline, with OnTimeout::Kill        │ the end of its retention
 //!            └───────────────► (ended) ◄─────────────────┘
 //! ```
 //!
@@ -51,6 +51,10 @@ pub struct Lifecycle {
     pub deadline: Timestamp,
     /// What happens then.
     pub on_timeout: OnTimeout,
+    /// For how long traffic wakes it from a pause, if it does.
+    pub auto_resume: Option<Duration>,
+    /// For how long it is kept once paused, if not for ever.
+    pub retention: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +66,10 @@ pub(crate) enum Event {
     Connect(Duration),
     /// Lets a running sandbox run for exactly this long.
     SetTimeout(Duration),
+    /// Changes how long it is kept, counting from its last pause.
+    SetRetention(Option<Duration>),
+    /// A request for the guest is waiting.
+    Traffic,
     /// Time has passed.
     Tick,
     /// It was killed, or its VM exited.
@@ -73,37 +81,50 @@ pub(crate) enum Event {
 pub(crate) struct Refused(pub(crate) State);
 
 impl Lifecycle {
-    pub(crate) fn start(now: Timestamp, timeout: Duration, on_timeout: OnTimeout) -> Self {
+    /// When a paused sandbox will be deleted, if ever.
+    pub fn expires_at(self) -> Option<Timestamp> {
+        let retention = self.retention.filter(|_| self.state == State::Paused)?;
+        self.deadline.checked_add(retention).ok()
+    }
+
+    /// When the passing of time will next change something.
+    pub(crate) fn next_change(self) -> Option<Timestamp> {
+        if self.state == State::Running { Some(self.deadline) } else { self.expires_at() }
+    }
+
+    pub(crate) fn run_for(self, timeout: Duration, now: Timestamp) -> Self {
         let deadline = now.checked_add(timeout).unwrap_or(Timestamp::MAX);
-        Self { state: State::Running, deadline, on_timeout }
+        Self { state: State::Running, deadline, ..self }
     }
 
     /// What follows `event`; `None` is the end.
     pub(crate) fn after(self, event: Event, now: Timestamp) -> Result<Option<Self>, Refused> {
         use State::{Paused, Running};
-        let run_for = |timeout| Self::start(now, timeout, self.on_timeout);
+        let is_due = self.next_change().is_some_and(|time| now >= time);
         let paused = Self { state: Paused, deadline: now, ..self };
-        Ok(match (self.state, event) {
-            (_, Event::End) => None,
-            (Running, Event::Pause) => Some(paused),
-            (Running, Event::Tick) if now >= self.deadline => match self.on_timeout {
-                OnTimeout::Pause => Some(paused),
-                OnTimeout::Kill => None,
-            },
-            (_, Event::Tick) => Some(self),
+        Ok(Some(match (self.state, event) {
+            (_, Event::End) => return Ok(None),
+            (Running, Event::Pause) => paused,
+            (_, Event::Tick) if !is_due => self,
+            (Running, Event::Tick) if self.on_timeout == OnTimeout::Pause => paused,
+            (_, Event::Tick) => return Ok(None),
+            (_, Event::SetRetention(retention)) => Self { retention, ..self },
+            (Running, Event::Traffic) => self,
+            (Paused, Event::Traffic) => self.run_for(self.auto_resume.ok_or(Refused(Paused))?, now),
             (Running, Event::Connect(timeout)) => {
-                Some(Self { deadline: run_for(timeout).deadline.max(self.deadline), ..self })
+                Self { deadline: self.run_for(timeout, now).deadline.max(self.deadline), ..self }
             }
             (Running, Event::SetTimeout(timeout)) | (Paused, Event::Connect(timeout)) => {
-                Some(run_for(timeout))
+                self.run_for(timeout, now)
             }
             (Paused, Event::Resume(timeout, on_timeout)) => {
-                Some(Self::start(now, timeout, on_timeout.unwrap_or(self.on_timeout)))
+                Self { on_timeout: on_timeout.unwrap_or(self.on_timeout), ..self }
+                    .run_for(timeout, now)
             }
             (Running, Event::Resume(..)) | (Paused, Event::Pause | Event::SetTimeout(_)) => {
                 return Err(Refused(self.state));
             }
-        })
+        }))
     }
 }
 
@@ -118,7 +139,14 @@ mod tests {
     const MINUTE: Duration = Duration::from_secs(60);
 
     fn running(on_timeout: OnTimeout) -> Lifecycle {
-        Lifecycle::start(START, MINUTE, on_timeout)
+        let deadline = START + MINUTE;
+        Lifecycle {
+            state: State::Running,
+            deadline,
+            on_timeout,
+            auto_resume: None,
+            retention: None,
+        }
     }
 
     fn step(lifecycle: Lifecycle, event: Event, now: Timestamp) -> Lifecycle {
@@ -150,10 +178,29 @@ mod tests {
 
     #[test]
     fn an_endless_timeout_does_not_overflow() {
-        assert_eq!(
-            Lifecycle::start(START, Duration::MAX, OnTimeout::Kill).deadline,
-            Timestamp::MAX
-        );
+        assert_eq!(running(OnTimeout::Kill).run_for(Duration::MAX, START).deadline, Timestamp::MAX);
+    }
+
+    #[test]
+    fn retention_counts_from_the_last_pause_and_never_ends_a_running_sandbox() {
+        let second = Duration::from_secs(1);
+        let sandbox = step(running(OnTimeout::Pause), Event::SetRetention(Some(second)), START);
+        let later = START + 2 * second;
+        assert_eq!((step(sandbox, Event::Tick, later), sandbox.expires_at()), (sandbox, None));
+
+        let paused = step(sandbox, Event::Pause, later);
+        assert_eq!(step(paused, Event::Tick, later).expires_at(), Some(later + second));
+        assert_eq!(paused.after(Event::Tick, later + second), Ok(None));
+        let kept = step(paused, Event::SetRetention(None), later);
+        assert_eq!(step(kept, Event::Tick, Timestamp::MAX), kept);
+    }
+
+    #[test]
+    fn traffic_wakes_only_a_sandbox_that_asked_for_it() {
+        let paused = step(running(OnTimeout::Pause), Event::Pause, START);
+        assert_eq!(paused.after(Event::Traffic, START), Err(Refused(State::Paused)));
+        let woken = step(Lifecycle { auto_resume: Some(MINUTE), ..paused }, Event::Traffic, START);
+        assert_eq!((woken.state, woken.deadline), (State::Running, START + MINUTE));
     }
 
     fn event() -> impl Strategy<Value = Event> {
@@ -161,6 +208,7 @@ mod tests {
         prop_oneof![
             Just(Event::Pause),
             Just(Event::Tick),
+            Just(Event::Traffic),
             timeout().prop_map(|timeout| Event::Resume(timeout, None)),
             timeout().prop_map(Event::Connect),
             timeout().prop_map(Event::SetTimeout),

@@ -44,6 +44,7 @@ impl Node {
     ) -> Result<Arc<Self>> {
         let mut network = sandbox_net::Config::new(home.instance());
         network.name_servers.clone_from(&config.name_servers);
+        network.open_ranges.clone_from(&config.open_ranges);
         network.address_pool = config.address_pool.unwrap_or(network.address_pool);
         let repository = config.repository.clone().unwrap_or_else(|| home.default_repository());
         Ok(Arc::new(Self {

@@ -1,17 +1,14 @@
 //! What can be asked of a node.
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use sandbox_net::Network;
+use sandbox_net::{Network, Policy};
 use snapshot_repo::{Name, Tag};
-use tokio::net::TcpStream;
-use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
 use vmm::{Engine, EngineInfo};
 
+use crate::dial::{self, Connection};
 use crate::error::{Error, Result};
 use crate::handle::Applied;
 use crate::lifecycle::{Event, OnTimeout, State};
@@ -23,25 +20,12 @@ use crate::{Config, Home, base, names, random, recover};
 /// The most children that one fork makes.
 pub const MAX_FORK: u32 = 100;
 
-/// How long a guest may take to accept a connection. It may be frozen for a capture meanwhile.
-const DIAL_LIMIT: Duration = Duration::from_secs(30);
-
 /// One node's sandboxes. Clones are handles on the same node.
 ///
 /// An operation that has begun runs to its end, even if its future is dropped.
 #[derive(Clone)]
 pub struct Orchestrator {
     node: Arc<Node>,
-}
-
-/// A connection to a port of a guest.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Connection {
-    /// The connection.
-    pub stream: TcpStream,
-    /// Cancelled when the sandbox pauses or ends. The stream itself just falls silent.
-    pub ended: CancellationToken,
 }
 
 impl Orchestrator {
@@ -83,16 +67,17 @@ impl Orchestrator {
         let node = Arc::clone(&self.node);
         let create = async move {
             let (name, snapshot) = names::resolve(&node, &request.template).await?;
-            let record = Record::new(name, &snapshot, &request);
-            Owner::create(&node, node.turns.next().await, record, snapshot, request.timeout).await
+            let (timeout, turn) = (request.timeout, node.turns.next().await);
+            Owner::create(&node, turn, Record::new(name, &snapshot, request), snapshot, timeout)
+                .await
         };
         self.node.uninterrupted(create).await
     }
 
     /// Starts `count` copies of a sandbox as it is now, each running for `timeout`.
     ///
-    /// Each has an id and a token of its own, and the parent's files, processes, variables, metadata
-    /// and action at timeout. Each succeeds or fails by itself. The parent stays as it was.
+    /// Each has an id and tokens of its own, and the parent's files, processes and settings. Each
+    /// succeeds or fails by itself. The parent stays as it was.
     pub async fn fork(
         &self,
         id: &str,
@@ -105,15 +90,12 @@ impl Orchestrator {
         let (node, parent) = (Arc::clone(&self.node), self.node.handle(id)?);
         let fork = async move {
             let (parent, snapshot) = parent.capture(&node).await?;
-            let mut request = NewSandbox::new(parent.template.to_string());
-            (request.metadata, request.on_timeout) = (parent.metadata, parent.lifecycle.on_timeout);
             let mut children = Vec::new();
             for _ in 0..count {
-                let record = Record::new(parent.template.clone(), &snapshot, &request);
-                let (turn, shared, snapshot) =
-                    (node.turns.next().await, Arc::clone(&node), snapshot.clone());
+                let turn = node.turns.next().await;
+                let (shared, child, snapshot) = (node.clone(), parent.child(), snapshot.clone());
                 children.push(node.spawn(async move {
-                    Owner::create(&shared, turn, record, snapshot, timeout).await
+                    Owner::create(&shared, turn, child, snapshot, timeout).await
                 }));
             }
             Ok(join_all(children).await)
@@ -128,8 +110,8 @@ impl Orchestrator {
         names::check_not_base(&name)?;
         let (node, sandbox) = (Arc::clone(&self.node), self.node.handle(id)?);
         let snapshot = async move {
-            let (sandbox, snapshot) = sandbox.capture(&node).await?;
-            names::commit(&node, snapshot, name, Some(sandbox.id)).await
+            let (record, snapshot) = sandbox.capture(&node).await?;
+            names::commit(&node, snapshot, name, Some(record.sandbox.id)).await
         };
         self.node.uninterrupted(snapshot).await
     }
@@ -180,6 +162,22 @@ impl Orchestrator {
         self.apply(id, Event::SetTimeout(timeout)).await.map(drop)
     }
 
+    /// Says for how long after its last pause a paused sandbox is kept. `None` is for ever.
+    pub async fn set_retention(&self, id: &str, retention: Option<Duration>) -> Result<()> {
+        self.apply(id, Event::SetRetention(retention)).await.map(drop)
+    }
+
+    /// Replaces what a sandbox may reach, at once.
+    pub async fn set_egress(&self, id: &str, policy: Policy) -> Result<()> {
+        policy.check().map_err(|error| Error::Invalid(error.to_string()))?;
+        self.node.handle(id)?.set_egress(&self.node, policy).await
+    }
+
+    /// Resumes a paused sandbox for the sake of a request, if it [allows](NewSandbox::auto_resume) that.
+    pub async fn wake(&self, id: &str) -> Result<()> {
+        self.apply(id, Event::Traffic).await.map(drop)
+    }
+
     /// Ends a sandbox, running or paused.
     pub async fn kill(&self, id: &str) -> Result<()> {
         self.apply(id, Event::End).await.map(drop)
@@ -189,25 +187,9 @@ impl Orchestrator {
         self.node.handle(id)?.apply(&self.node, event).await
     }
 
-    /// Connects to a TCP port of a running sandbox.
+    /// Connects to a TCP port of a running sandbox. It checks no token.
     pub async fn dial(&self, id: &str, port: u16) -> Result<Connection> {
-        loop {
-            let link =
-                self.node.handle(id)?.view().link.ok_or_else(|| Error::Paused(id.to_owned()))?;
-            let connect = async { timeout(DIAL_LIMIT, link.namespace.connect(port)).await? };
-            let connected = link.ended.run_until_cancelled(connect).await;
-            return match connected.filter(|_| !link.ended.is_cancelled()) {
-                // That VM has ended. The sandbox now is paused, gone, or in another.
-                None => continue,
-                Some(Ok(stream)) => Ok(Connection { stream, ended: link.ended.child_token() }),
-                Some(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                    Err(Error::PortClosed(port))
-                }
-                Some(Err(source)) => {
-                    Err(Error::Io { action: format!("connect to port {port}"), source })
-                }
-            };
-        }
+        dial::dial(&self.node, id, port).await
     }
 
     /// Finishes the operations under way and takes no more. The sandboxes run on, for whoever opens

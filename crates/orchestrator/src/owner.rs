@@ -9,6 +9,7 @@ mod steps;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
@@ -16,7 +17,6 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::error::{Error, Result, warn_if_failed};
-use crate::greet;
 use crate::handle::{Applied, Handle, Request, View};
 use crate::instance::Instance;
 use crate::lifecycle::{Event, Lifecycle, Refused, State};
@@ -25,7 +25,7 @@ use crate::sandbox::{Record, Sandbox};
 use crate::store::Snapshot;
 use crate::turn::Turn;
 
-/// How long a sandbox runs on after it could not be paused at its deadline.
+/// How soon a deadline is acted on again, after that has failed.
 const RETRY: Duration = Duration::from_secs(10);
 /// Deadlines are by the wall clock, which may be stepped while a timer runs.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
@@ -52,9 +52,8 @@ impl Owner {
         snapshot: Snapshot,
         timeout: Duration,
     ) -> Result<Sandbox> {
-        let instance = Instance::restore(node, turn, &snapshot, &greet::identity(&record)).await?;
-        let on_timeout = record.sandbox.lifecycle.on_timeout;
-        record.sandbox.lifecycle = Lifecycle::start(Timestamp::now(), timeout, on_timeout);
+        let instance = Instance::restore(node, turn, &snapshot, &record).await?;
+        record.sandbox.lifecycle = record.sandbox.lifecycle.run_for(timeout, Timestamp::now());
         record.placement = Some(instance.placement());
         if let Err(error) = save(node, &record).await {
             instance.end(node).await;
@@ -75,7 +74,7 @@ impl Owner {
     ) {
         let id = record.sandbox.id.clone();
         let (requests, inbox) = mpsc::channel(16);
-        let (view, viewer) = watch::channel(view_of(&record, instance.as_ref()));
+        let (view, viewer) = watch::channel(view_of(&record, &head, instance.as_ref()));
         let span = tracing::info_span!(parent: None, "sandbox", id);
         let doomed = CancellationToken::new();
         node.sandboxes().insert(id, Handle { requests, view: viewer, doomed: doomed.clone() });
@@ -111,26 +110,31 @@ impl Owner {
                     // Even if its record lingers until the next start, there is nothing to own.
                     self.unlist().await;
                 }
-                () = sleep_until(self.next_tick()), if process.is_some() => {
+                Some(()) = OptionFuture::from(self.next_tick().map(sleep_until)) => {
                     let ticked = self.apply(Event::Tick).await;
                     if ticked.is_err() {
                         self.next_tick_after = Instant::now() + RETRY;
                     }
-                    warn_if_failed("stop the sandbox at its deadline; it runs on", ticked);
+                    warn_if_failed("act on the sandbox's deadline; it stays as it is", ticked);
                 }
                 // A requester that has left does not need its answer.
                 Some(request) = inbox.recv() => match request {
                     Request::Apply(event, reply) => _ = reply.send(self.apply(event).await),
                     Request::Capture(reply) => _ = reply.send(self.snapshot().await),
+                    Request::SetEgress(policy, reply) => _ = reply.send(self.set_egress(policy).await),
                 },
             }
         }
     }
 
-    fn next_tick(&self) -> Instant {
-        let left = self.record.sandbox.lifecycle.deadline.duration_since(Timestamp::now());
+    fn next_tick(&self) -> Option<Instant> {
+        let left = self.record.sandbox.lifecycle.next_change()?.duration_since(Timestamp::now());
         let left = Duration::try_from(left).unwrap_or_default();
-        (Instant::now() + left.min(LONGEST_SLEEP)).max(self.next_tick_after)
+        Some((Instant::now() + left.min(LONGEST_SLEEP)).max(self.next_tick_after))
+    }
+
+    fn show(&self) {
+        self.view.send_replace(view_of(&self.record, &self.head, self.instance.as_ref()));
     }
 
     async fn apply(&mut self, event: Event) -> Result<Applied> {
@@ -144,7 +148,7 @@ impl Owner {
                 _ => self.update(|record| record.sandbox.lifecycle = next).await?,
             },
         }
-        self.view.send_replace(view_of(&self.record, self.instance.as_ref()));
+        self.show();
         Ok(Applied { was: before.state, sandbox: self.record.sandbox.clone() })
     }
 
@@ -166,14 +170,20 @@ impl Owner {
     }
 }
 
+/// A paused sandbox survives a power cut, so what is changed of it must too.
 async fn save(node: &Arc<Node>, record: &Record) -> Result<()> {
     let record = record.clone();
-    node.blocking(move |node| node.store.save(&record)).await
+    node.blocking(move |node| {
+        node.store.save(&record)?;
+        if record.placement.is_none() { node.store.sync_records() } else { Ok(()) }
+    })
+    .await
 }
 
-fn view_of(record: &Record, instance: Option<&Instance>) -> View {
+fn view_of(record: &Record, head: &Snapshot, instance: Option<&Instance>) -> View {
     View {
         sandbox: record.sandbox.clone(),
         link: instance.map(|instance| instance.slot.link.clone()),
+        control_key: head.guest.control_key.clone(),
     }
 }

@@ -73,6 +73,7 @@ async fn adopt(
     }
     let adopted = async {
         let slot = Slot::adopt(node, &placement.slot, &process).await?;
+        slot.link.namespace.set_policy(&record.sandbox.egress).await?;
         let mut vm = node.engine.adopt(&dir, process.clone()).await?;
         // The last server may have died in the middle of a capture.
         vm.thaw().await?;

@@ -5,12 +5,13 @@ use std::fmt;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use sandbox_net::Policy;
 use serde::{Deserialize, Serialize};
 use snapshot_repo::{Manifest, Name, SnapshotId};
 use vmm::{EngineInfo, Machine};
 
 use crate::error::{Error, Result};
-use crate::lifecycle::{Lifecycle, OnTimeout};
+use crate::lifecycle::{Lifecycle, OnTimeout, State};
 use crate::random;
 
 /// A request for a sandbox.
@@ -23,6 +24,14 @@ pub struct NewSandbox {
     pub timeout: Duration,
     /// What happens then: a pause by default.
     pub on_timeout: OnTimeout,
+    /// Whether traffic wakes it from a pause, for `timeout` but at least five minutes.
+    pub auto_resume: bool,
+    /// For how long it is kept once paused. By default it is kept for ever.
+    pub retention: Option<Duration>,
+    /// Who reaches its ports, and how.
+    pub ingress: Ingress,
+    /// What it may reach.
+    pub egress: Policy,
     /// Labels, for finding it again.
     pub metadata: BTreeMap<String, String>,
     /// Variables for its commands, on top of the template's.
@@ -36,13 +45,22 @@ impl NewSandbox {
             template: template.into(),
             timeout: Duration::from_secs(300),
             on_timeout: OnTimeout::Pause,
+            auto_resume: false,
+            retention: None,
+            ingress: Ingress::default(),
+            egress: Policy::default(),
             metadata: BTreeMap::new(),
             env_vars: BTreeMap::new(),
         }
     }
 
-    /// A variable that `execve` cannot carry would make every command in the sandbox fail.
     pub(crate) fn check(&self) -> Result<()> {
+        self.egress.check().map_err(|error| Error::Invalid(error.to_string()))?;
+        self.check_variables()
+    }
+
+    /// A variable that `execve` cannot carry would make every command in the sandbox fail.
+    fn check_variables(&self) -> Result<()> {
         const MAX_VARIABLE: usize = 128 << 10;
         self.env_vars.iter().try_for_each(|(name, value)| {
             let fault = if name.is_empty() || name.contains(['=', '\0']) {
@@ -59,6 +77,25 @@ impl NewSandbox {
     }
 }
 
+/// The rules for traffic to a sandbox's ports, other than envd's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Ingress {
+    /// Whether a proxy should let in requests without the [traffic token](Sandbox::traffic_token),
+    /// as it does by default.
+    pub public: bool,
+    /// Whether servers on the guest's loopback can be reached, as they can by default.
+    pub loopback: bool,
+    /// What a proxy should send as `Host`, with `${PORT}` standing for the port.
+    pub host_mask: Option<String>,
+}
+
+impl Default for Ingress {
+    fn default() -> Self {
+        Self { public: true, loopback: true, host_mask: None }
+    }
+}
+
 /// A sandbox, at one moment.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -69,6 +106,12 @@ pub struct Sandbox {
     pub template: Name,
     /// What its envd demands of callers. It lasts for the sandbox's life.
     pub access_token: String,
+    /// What a proxy demands for its other ports, unless they are public.
+    pub traffic_token: String,
+    /// Who reaches its ports, and how.
+    pub ingress: Ingress,
+    /// What it may reach.
+    pub egress: Policy,
     /// Its labels.
     pub metadata: BTreeMap<String, String>,
     /// When it was created.
@@ -113,22 +156,45 @@ pub(crate) struct Placement {
 }
 
 impl Record {
-    /// A sandbox with a fresh identity, yet to be started from `snapshot`.
-    pub(crate) fn new(template: Name, snapshot: &Manifest, request: &NewSandbox) -> Self {
+    /// A sandbox that is yet to be started from `snapshot`.
+    pub(crate) fn new(template: Name, snapshot: &Manifest, request: NewSandbox) -> Self {
+        const SHORTEST_WAKE: Duration = Duration::from_secs(300);
         let now = Timestamp::now();
+        let lifecycle = Lifecycle {
+            state: State::Paused,
+            deadline: now,
+            on_timeout: request.on_timeout,
+            auto_resume: request.auto_resume.then(|| request.timeout.max(SHORTEST_WAKE)),
+            retention: request.retention,
+        };
         let sandbox = Sandbox {
             id: random::id(),
             template,
             access_token: random::secret(),
-            metadata: request.metadata.clone(),
+            traffic_token: random::secret(),
+            ingress: request.ingress,
+            egress: request.egress,
+            metadata: request.metadata,
             created_at: now,
-            lifecycle: Lifecycle::start(now, request.timeout, request.on_timeout),
+            lifecycle,
             machine: snapshot.machine,
             disk_size: snapshot.disk_size,
             envd_version: snapshot.guest.envd_version.clone(),
         };
         let mut env_vars = snapshot.guest.env_vars.clone();
-        env_vars.extend(request.env_vars.clone());
+        env_vars.extend(request.env_vars);
         Self { sandbox, env_vars, head: snapshot.id, placement: None }
+    }
+
+    /// A sandbox that is yet to be started from this one's head: the same in all but identity.
+    pub(crate) fn child(&self) -> Self {
+        let sandbox = Sandbox {
+            id: random::id(),
+            access_token: random::secret(),
+            traffic_token: random::secret(),
+            created_at: Timestamp::now(),
+            ..self.sandbox.clone()
+        };
+        Self { sandbox, env_vars: self.env_vars.clone(), head: self.head, placement: None }
     }
 }

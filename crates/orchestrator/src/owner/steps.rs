@@ -1,18 +1,18 @@
 //! The steps that involve a VM. Each either happens whole, or leaves the sandbox as it was.
 
+use sandbox_net::Policy;
 use snapshot_repo::Guest;
 
-use super::{Owner, view_of};
+use super::Owner;
 use crate::capture::Stored;
 use crate::error::{Error, Result, warn_if_failed};
-use crate::greet;
 use crate::instance::Instance;
 use crate::lifecycle::{Event, Lifecycle};
-use crate::sandbox::{Record, Sandbox};
+use crate::sandbox::Record;
 use crate::store::Snapshot;
 
 impl Owner {
-    pub(super) async fn snapshot(&mut self) -> Result<(Sandbox, Snapshot)> {
+    pub(super) async fn snapshot(&mut self) -> Result<(Record, Snapshot)> {
         if let Some(instance) = &mut self.instance {
             let capture = instance.freeze(&self.node).await;
             instance.vm.thaw().await?;
@@ -21,7 +21,7 @@ impl Owner {
             let (stored, ()) = tokio::join!(storing, instance.correct_clock());
             self.advance(stored?).await?;
         }
-        Ok((self.record.sandbox.clone(), self.head.clone()))
+        Ok((self.record.clone(), self.head.clone()))
     }
 
     /// Makes a capture the sandbox's head.
@@ -38,7 +38,7 @@ impl Owner {
         let outcome = self.persist(paused).await;
         let Some(mut instance) = self.instance.take() else { return outcome };
         if outcome.is_ok() {
-            self.view.send_replace(view_of(&self.record, None));
+            self.show();
             instance.end(&self.node).await;
             tracing::info!("paused");
         } else {
@@ -73,8 +73,7 @@ impl Owner {
     pub(super) async fn resume(&mut self, event: Event) -> Result<()> {
         let mut turn = self.node.turns.next().await;
         turn.abandoned = self.doomed.clone();
-        let instance =
-            Instance::restore(&self.node, turn, &self.head, &greet::identity(&self.record)).await?;
+        let instance = Instance::restore(&self.node, turn, &self.head, &self.record).await?;
         // Asked again, so that the sandbox's time counts from when it runs.
         let running =
             self.after(event).ok().flatten().expect("the event led to running a moment ago");
@@ -93,6 +92,25 @@ impl Owner {
                 Err(error)
             }
         }
+    }
+
+    /// If the server dies half-way, the next one enforces whichever policy was saved.
+    pub(super) async fn set_egress(&mut self, policy: Policy) -> Result<()> {
+        self.enforce(&policy).await?;
+        let saved = self.update(|record| record.sandbox.egress = policy).await;
+        if saved.is_err() {
+            warn_if_failed(
+                "restore the network policy",
+                self.enforce(&self.record.sandbox.egress).await,
+            );
+        }
+        self.show();
+        saved
+    }
+
+    async fn enforce(&self, policy: &Policy) -> Result<()> {
+        let Some(instance) = &self.instance else { return Ok(()) };
+        Ok(instance.slot.link.namespace.set_policy(policy).await?)
     }
 
     pub(super) async fn end(&mut self) -> Result<()> {

@@ -1,0 +1,87 @@
+//! Which port of which sandbox a request is for.
+
+use api_types::{SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER};
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::http::header::HOST;
+use envd_proto::net::ENVD_PORT;
+
+use super::access::SignedUrl;
+use crate::Api;
+use crate::error::ApiError;
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Target {
+    pub(super) id: String,
+    pub(super) port: u16,
+}
+
+impl Target {
+    /// The host comes first, so that a guest's own web app is free to use E2B's headers.
+    pub(super) fn of(request: &Request, api: &Api) -> Result<Option<Self>, ApiError> {
+        let header = |name| {
+            request.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()))
+        };
+        let by_host =
+            header(HOST.as_str()).and_then(|host| Self::of_host(&host, &api.options.domain));
+        if by_host.is_some() {
+            return Ok(by_host);
+        }
+        if let Some(id) = header(SANDBOX_ID_HEADER) {
+            let port = header(SANDBOX_PORT_HEADER).map_or(Ok(ENVD_PORT), |text| {
+                parse_port(&text).ok_or_else(|| {
+                    ApiError::bad_request(format!(
+                        "E2b-Sandbox-Port must be from 1 to 65535, not {text:?}"
+                    ))
+                })
+            })?;
+            return Ok(Some(Self { id: id.into_owned(), port }));
+        }
+        // Under `E2B_SANDBOX_URL` a signed URL names no sandbox, but only one token fits it.
+        let Some(url) = SignedUrl::of(request) else { return Ok(None) };
+        match api.node.list().into_iter().find(|sandbox| url.is_for(sandbox)) {
+            Some(sandbox) => Ok(Some(Self { id: sandbox.id, port: ENVD_PORT })),
+            None => Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid signature")),
+        }
+    }
+
+    /// Reads `<port>-<id>.<domain>`. The port at the end of either name does not matter.
+    fn of_host(host: &str, domain: &str) -> Option<Self> {
+        let name =
+            |text: &str| Some(text.split(':').next()?.trim_end_matches('.').to_ascii_lowercase());
+        let host = name(host)?;
+        let (label, rest) = host.split_once('.')?;
+        let (port, id) = label.split_once('-').filter(|_| Some(rest) == name(domain).as_deref())?;
+        Some(Self { id: id.to_owned(), port: parse_port(port)? })
+    }
+}
+
+fn parse_port(text: &str) -> Option<u16> {
+    text.parse().ok().filter(|port| *port != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_names_a_sandbox_only_directly_under_the_domain() {
+        let target = |host| Target::of_host(host, "sandboxes.test:8000");
+        for host in ["80-abc.sandboxes.test", "80-abc.sandboxes.test:1", "80-ABC.Sandboxes.Test."] {
+            assert_eq!(target(host), Some(Target { id: "abc".into(), port: 80 }), "{host}");
+        }
+        for host in [
+            "",
+            "[::1]:8000",
+            "127.0.0.1",
+            "api.sandboxes.test",
+            "my-api.sandboxes.test",
+            "80-abc.other.test",
+            "80-abc.more.sandboxes.test",
+            "0-abc.sandboxes.test",
+            "65536-abc.sandboxes.test",
+        ] {
+            assert_eq!(target(host), None, "{host}");
+        }
+    }
+}

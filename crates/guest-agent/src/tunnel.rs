@@ -1,0 +1,34 @@
+//! Joins a connection from the host to a server that listens only on the guest's loopback.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, Mutex};
+
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use tokio::net::TcpStream;
+
+use crate::error::{Code, Result};
+use crate::runtime::lock;
+
+/// Where a connection's bytes go once it has stopped speaking HTTP. Each connection has one.
+#[derive(Clone, Default)]
+pub(crate) struct FarEnd(Arc<Mutex<Option<TcpStream>>>);
+
+impl FarEnd {
+    pub(crate) async fn connect(&self, port: u16) -> Result<Response> {
+        let addresses = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
+        let addresses = addresses.map(|address| SocketAddr::new(address, port));
+        let server = TcpStream::connect(addresses.as_slice()).await;
+        let closed = |_| Code::Unavailable.because(format!("nothing listens on port {port}"));
+        *lock(&self.0) = Some(server.map_err(closed)?);
+        Ok(StatusCode::SWITCHING_PROTOCOLS.into_response())
+    }
+
+    /// Carries bytes both ways until both sides have finished. Says whether there was a far end.
+    pub(crate) async fn join(&self, host: &mut TcpStream) -> bool {
+        let Some(mut server) = lock(&self.0).take() else { return false };
+        let _ = server.set_nodelay(true);
+        let _ = tokio::io::copy_bidirectional(host, &mut server).await;
+        true
+    }
+}
