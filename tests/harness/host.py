@@ -77,6 +77,12 @@ def guest_memory(pids):
     return total
 
 
+def private_bytes(pid):
+    """A process's resident memory that no file backs."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.split("RssAnon:")[1].split()[0]) << 10
+
+
 def cached_bytes(path):
     """How much of a file is in the page cache."""
     size = path.stat().st_size

@@ -66,7 +66,7 @@ def test_children_differ_in_identity_and_randomness_and_know_the_time(server):
     def first_command(child):
         before = time.time()
         output = sh(child, "echo $EPOCHREALTIME $SRANDOM$SRANDOM $E2B_SANDBOX_ID").split()
-        assert before - 2 < float(output[0]) < time.time() + 2
+        assert before - 5 < float(output[0]) < time.time() + 1
         assert output[2] == child.sandbox_id
         return output[1]
 

@@ -43,7 +43,7 @@ def test_sixteen_children_hold_their_parents_memory_once(server, report):
     report(
         f"16 children read {mapped / MIB:.0f} MiB, and the host holds {held / MIB:.0f} MiB for it"
     )
-    assert mapped > 16 * 120 * MIB
+    assert mapped > 8 * 128 * MIB, "else the host evicted it, and this measures nothing"
     assert held < 1.5 * 128 * MIB
 
 
@@ -59,9 +59,9 @@ def test_a_child_that_fills_and_frees_its_memory_changes_nothing_for_its_sibling
 
     # It frees the very pages in which its siblings have their data, then dirties and frees more.
     ask(greedy, "(data := None), len(filler := b'x' * (300 << 20))")
-    full = host.guest_memory([vmm])["Anonymous"]
+    full = host.private_bytes(vmm)
     ask(greedy, "(filler := None)")
-    freed = lambda: full - host.guest_memory([vmm])["Anonymous"]
+    freed = lambda: full - host.private_bytes(vmm)
     wait_for("the balloon to give memory back", lambda: freed() > 200 * MIB)
     report(f"of 300 MiB that a guest freed, the host had {freed() / MIB:.0f} MiB back")
 

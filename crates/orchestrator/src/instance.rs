@@ -18,10 +18,8 @@ use crate::slot::Slot;
 use crate::store::Snapshot;
 use crate::turn::Turn;
 
-/// How long a booting guest may take to answer. It allows for an emulator on a busy host.
-const BOOT_LIMIT: Duration = Duration::from_secs(300);
-/// How long a restored one may. SDKs give up on a request after a minute.
-const RESTORE_LIMIT: Duration = Duration::from_secs(50);
+/// How long a guest may take to answer. It allows for a boot in an emulator on a busy host.
+const GREETING_LIMIT: Duration = Duration::from_secs(120);
 
 pub(crate) struct Instance {
     pub(crate) slot: Slot,
@@ -66,7 +64,6 @@ impl Instance {
         identity: &Init,
         egress: &Policy,
     ) -> Result<Self> {
-        let limit = if matches!(origin, Origin::Boot { .. }) { BOOT_LIMIT } else { RESTORE_LIMIT };
         let slot = Slot::create(node).await?;
         let vm = match start_vm(node, &slot, snapshot, origin, egress).await {
             Ok(vm) => vm,
@@ -79,7 +76,7 @@ impl Instance {
             Self { slot, vm, engine: node.engine.info().clone(), origin: snapshot.clone() };
         let greeting = greet::introduce(&instance.slot.link, &snapshot.guest.control_key, identity);
         let greeted = turn
-            .spend(instance.vm.process().watch("reach the guest's agent", limit, greeting))
+            .spend(instance.vm.process().watch("reach the guest's agent", GREETING_LIMIT, greeting))
             .await;
         match greeted.unwrap_or_else(|| Err(Error::NoSuchSandbox(identity.sandbox_id.clone()))) {
             Ok(()) => Ok(instance),

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 /// A guest that has not answered by then may never, and keeps nobody else waiting any longer.
-const LONGEST_TURN: Duration = Duration::from_secs(5);
+const LONGEST_TURN: Duration = Duration::from_secs(10);
 
 pub(crate) struct Turns(Arc<Semaphore>);
 
