@@ -53,7 +53,6 @@ def make_outside():
 def make_world():
     with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
         services = [thread.submit(make_outside).result()]
-        stack.callback(host.run, "ip", "link", "delete", "world")
         host.run("ip", "address", "add", f"{HOST}/24", "dev", "world")
         host.run("ip", "link", "set", "world", "up")
         for address in FORBIDDEN:
@@ -63,6 +62,8 @@ def make_world():
         for service in services:
             threading.Thread(target=stack.enter_context(service).serve_forever).start()
             stack.callback(service.shutdown)
+        # Before the outside's listener closes, after which the link goes in its own time.
+        stack.callback(host.run, "ip", "link", "delete", "world")
         yield
 
 
