@@ -124,12 +124,15 @@ def test_a_signed_url_finds_its_sandbox(server):
 
 
 def test_traffic_with_the_right_token_wakes_a_sandbox_that_asked_for_it(server):
-    sandbox = create(lifecycle={"on_timeout": "pause", "auto_resume": True})
+    lifecycle = {"on_timeout": "pause", "auto_resume": True}
+    sandbox = create(lifecycle=lifecycle, network={"allow_public_traffic": False})
     sandbox.files.write("note", "kept")
     sandbox.set_timeout(0)
     wait_for("the pause", lambda: server.state_of(sandbox) == "paused")
 
     assert get(server, sandbox, 49983, "/files?path=note").status_code == 401
+    assert get(server, sandbox, 49983, "/health").status_code == 401
+    assert get(server, sandbox, 8000).status_code == 403
     assert server.state_of(sandbox) == "paused"
     assert sandbox.files.read("note") == "kept"
     assert server.state_of(sandbox) == "running"

@@ -77,6 +77,7 @@ def test_a_malformed_request_is_refused_with_its_cause(server):
         (b'{"templateID": "base", "network": {"egressProxy": {}}}', "egressProxy"),
         (b'{"templateID": "base", "network": {"denyOut": ["a.test"]}}', "denyOut"),
         (b'{"templateID": "base", "network": {"maskRequestHost": "a b"}}', "maskRequestHost"),
+        (b'{"templateID": "base", "autoPause": false, "autoResume": {"enabled": true}}', "resume"),
         (b'{"templateID": "base", "pausedRetentionSeconds": 0}', "pausedRetentionSeconds"),
         (b'{"templateID": "base", "autopause": false}', "autopause"),
     ]:

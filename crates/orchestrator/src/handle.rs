@@ -44,9 +44,6 @@ impl Handle {
     }
 
     pub(crate) async fn apply(&self, node: &Node, event: Event) -> Result<Applied> {
-        if matches!(event, Event::End) {
-            self.doomed.cancel();
-        }
         self.ask(node, |reply| Request::Apply(event, reply)).await
     }
 

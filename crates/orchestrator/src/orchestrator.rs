@@ -131,6 +131,13 @@ impl Orchestrator {
         Ok(self.node.handle(id)?.view().sandbox)
     }
 
+    /// Some sandbox that is `wanted`, without copying the others.
+    pub fn find(&self, wanted: impl Fn(&Sandbox) -> bool) -> Option<Sandbox> {
+        let handles: Vec<_> = self.node.sandboxes().values().cloned().collect();
+        let found = handles.into_iter().find(|handle| wanted(&handle.view.borrow().sandbox));
+        found.map(|handle| handle.view().sandbox)
+    }
+
     /// Every sandbox, in no particular order.
     pub fn list(&self) -> Vec<Sandbox> {
         self.node.sandboxes().values().map(|handle| handle.view().sandbox).collect()
@@ -180,7 +187,12 @@ impl Orchestrator {
 
     /// Ends a sandbox, running or paused.
     pub async fn kill(&self, id: &str) -> Result<()> {
-        self.apply(id, Event::End).await.map(drop)
+        let (node, sandbox) = (Arc::clone(&self.node), self.node.handle(id)?);
+        let kill = async move {
+            sandbox.doomed.cancel();
+            sandbox.apply(&node, Event::End).await.map(drop)
+        };
+        self.node.uninterrupted(kill).await
     }
 
     async fn apply(&self, id: &str, event: Event) -> Result<Applied> {

@@ -25,7 +25,7 @@ use crate::sandbox::{Record, Sandbox};
 use crate::store::Snapshot;
 use crate::turn::Turn;
 
-/// How soon a deadline is acted on again, after that has failed.
+/// How soon what nobody asked for, such as a pause at the deadline, is tried again after a failure.
 const RETRY: Duration = Duration::from_secs(10);
 /// Deadlines are by the wall clock, which may be stepped while a timer runs.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
@@ -39,7 +39,7 @@ pub(crate) struct Owner {
     instance: Option<Instance>,
     view: watch::Sender<View>,
     doomed: CancellationToken,
-    next_tick_after: Instant,
+    retry_after: Instant,
     ended: bool,
 }
 
@@ -78,7 +78,7 @@ impl Owner {
         let span = tracing::info_span!(parent: None, "sandbox", id);
         let doomed = CancellationToken::new();
         node.sandboxes().insert(id, Handle { requests, view: viewer, doomed: doomed.clone() });
-        let next_tick_after = Instant::now();
+        let retry_after = Instant::now();
         let owner = Self {
             node: node.clone(),
             record,
@@ -86,7 +86,7 @@ impl Owner {
             instance,
             view,
             doomed,
-            next_tick_after,
+            retry_after,
             ended: false,
         };
         node.tasks.spawn(owner.run(inbox).instrument(span));
@@ -113,7 +113,7 @@ impl Owner {
                 Some(()) = OptionFuture::from(self.next_tick().map(sleep_until)) => {
                     let ticked = self.apply(Event::Tick).await;
                     if ticked.is_err() {
-                        self.next_tick_after = Instant::now() + RETRY;
+                        self.retry_after = Instant::now() + RETRY;
                     }
                     warn_if_failed("act on the sandbox's deadline; it stays as it is", ticked);
                 }
@@ -130,7 +130,7 @@ impl Owner {
     fn next_tick(&self) -> Option<Instant> {
         let left = self.record.sandbox.lifecycle.next_change()?.duration_since(Timestamp::now());
         let left = Duration::try_from(left).unwrap_or_default();
-        Some((Instant::now() + left.min(LONGEST_SLEEP)).max(self.next_tick_after))
+        Some((Instant::now() + left.min(LONGEST_SLEEP)).max(self.retry_after))
     }
 
     fn show(&self) {

@@ -55,6 +55,11 @@ impl NewSandbox {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
+        if self.auto_resume && self.on_timeout == OnTimeout::Kill {
+            let reason =
+                "auto-resume needs a pause at timeout, or a stray request would end the sandbox";
+            return Err(Error::Invalid(reason.into()));
+        }
         self.egress.check().map_err(|error| Error::Invalid(error.to_string()))?;
         self.check_variables()
     }

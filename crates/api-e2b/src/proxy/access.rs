@@ -38,7 +38,7 @@ pub(super) fn admit_to_wake(
         SignedUrl::of(request).is_some_and(|url| url.is_for(sandbox) && !url.query.has_expired())
     };
     let welcome = port != ENVD_PORT
-        || request.uri().path() == HEALTH
+        || (sandbox.ingress.public && request.uri().path() == HEALTH)
         || carries(request, ACCESS_TOKEN_HEADER, &sandbox.access_token)
         || signed();
     let message = "the access token or the signature is missing, wrong or expired";
@@ -60,7 +60,10 @@ pub(super) struct SignedUrl {
 
 impl SignedUrl {
     pub(super) fn of(request: &Request) -> Option<Self> {
-        let uri = Some(request.uri()).filter(|uri| uri.path() == FILES)?;
+        /// A stranger's query is hashed once for each sandbox. This fits Linux's longest path, escaped.
+        const MAX_QUERY: usize = 16 << 10;
+        let uri = request.uri();
+        uri.query().filter(|query| uri.path() == FILES && query.len() <= MAX_QUERY)?;
         let Query::<FilesQuery>(query) = Query::try_from_uri(uri).ok()?;
         let operations: &[&str] = match *request.method() {
             Method::POST => &["write"],

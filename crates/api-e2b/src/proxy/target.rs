@@ -39,7 +39,7 @@ impl Target {
         }
         // Under `E2B_SANDBOX_URL` a signed URL names no sandbox, but only one token fits it.
         let Some(url) = SignedUrl::of(request) else { return Ok(None) };
-        match api.node.list().into_iter().find(|sandbox| url.is_for(sandbox)) {
+        match api.node.find(|sandbox| url.is_for(sandbox)) {
             Some(sandbox) => Ok(Some(Self { id: sandbox.id, port: ENVD_PORT })),
             None => Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid signature")),
         }

@@ -2,8 +2,10 @@
 
 use sandbox_net::Policy;
 use snapshot_repo::Guest;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
-use super::Owner;
+use super::{Owner, RETRY};
 use crate::capture::Stored;
 use crate::error::{Error, Result, warn_if_failed};
 use crate::instance::Instance;
@@ -71,9 +73,16 @@ impl Owner {
     }
 
     pub(super) async fn resume(&mut self, event: Event) -> Result<()> {
-        let mut turn = self.node.turns.next().await;
+        let id = self.record.sandbox.id.clone();
+        // Each request that waited for a wake that failed would otherwise repeat it.
+        if matches!(event, Event::Traffic) && Instant::now() < self.retry_after {
+            return Err(Error::Paused(id));
+        }
+        let turn = self.doomed.run_until_cancelled(self.node.turns.next()).await;
+        let mut turn = turn.ok_or(Error::NoSuchSandbox(id))?;
         turn.abandoned = self.doomed.clone();
-        let instance = Instance::restore(&self.node, turn, &self.head, &self.record).await?;
+        let restored = Instance::restore(&self.node, turn, &self.head, &self.record).await;
+        let instance = restored.inspect_err(|_| self.retry_after = Instant::now() + RETRY)?;
         // Asked again, so that the sandbox's time counts from when it runs.
         let running =
             self.after(event).ok().flatten().expect("the event led to running a moment ago");
@@ -115,7 +124,16 @@ impl Owner {
 
     pub(super) async fn end(&mut self) -> Result<()> {
         let id = self.record.sandbox.id.clone();
-        self.node.blocking(move |node| node.store.forget(&id)).await?;
+        if let Err(error) = self.node.blocking(move |node| node.store.forget(&id)).await {
+            // It lives on, so it must be able to resume.
+            self.doomed = CancellationToken::new();
+            let id = self.record.sandbox.id.clone();
+            self.node
+                .sandboxes()
+                .entry(id)
+                .and_modify(|handle| handle.doomed = self.doomed.clone());
+            return Err(error);
+        }
         self.unlist().await;
         tracing::info!("ended");
         Ok(())
