@@ -27,6 +27,7 @@ const PACKAGES: &[&str] = &[
     "qemu-system-x86",
     // To test.
     "kmod",
+    "mount",
     "python3-venv",
 ];
 
