@@ -6,6 +6,7 @@ use bytes::Bytes;
 use envd_proto::connect::{self, Code, Decoder, Empty, Frame};
 use envd_proto::control::{self, Clock, Init, InitReply, InitRequest};
 use envd_proto::process::{self, Config, Event, EventResponse, StartRequest};
+use envd_proto::report::{self, Report};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
 use http::{Request, Response, request};
 use http_body_util::{BodyExt, Full};
@@ -20,6 +21,8 @@ use tokio::task::AbortHandle;
 use crate::Error;
 
 const MAX_UNARY_ANSWER: usize = 16 << 10;
+/// JSON may spend six bytes on one.
+const MAX_REPORT: usize = report::MAX_EVENTS * (6 * report::MAX_EVENT_TEXT + 512);
 const MAX_FRAME: usize = 1 << 20;
 const MAX_OUTPUT: usize = 16 << 20;
 
@@ -55,12 +58,38 @@ impl Client {
     /// It is safe to repeat.
     pub async fn init(&mut self, control_key: &str, init: &Init) -> Result<InitReply, Error> {
         let request = InitRequest { init: init.clone(), clock: Clock::now() };
-        self.control(control::INIT, control_key, &request).await
+        self.control(control::INIT, control_key, &request, MAX_UNARY_ANSWER).await
     }
 
     /// Sets the guest's clock to this machine's.
     pub async fn set_clock(&mut self, control_key: &str) -> Result<(), Error> {
-        let Empty {} = self.control(control::CLOCK, control_key, &Clock::now()).await?;
+        let Empty {} =
+            self.control(control::CLOCK, control_key, &Clock::now(), MAX_UNARY_ANSWER).await?;
+        Ok(())
+    }
+
+    /// Asks what the guest uses, and for its events after the one with the number `after`.
+    ///
+    /// A report that is beyond the protocol's limits is [`Error::TooLarge`].
+    pub async fn report(&mut self, control_key: &str, after: u64) -> Result<Report, Error> {
+        let request = report::Request { after };
+        let report: Report =
+            self.control(control::REPORT, control_key, &request, MAX_REPORT).await?;
+        let fits = |event: &report::Event| {
+            let fields = event.fields.iter().map(|(name, value)| name.len() + value.len());
+            event.source.len() <= 16
+                && event.message.len() + fields.sum::<usize>() <= report::MAX_EVENT_TEXT
+        };
+        match report.events.len() <= report::MAX_EVENTS && report.events.iter().all(fits) {
+            true => Ok(report),
+            false => Err(Error::TooLarge { limit: report::MAX_EVENT_TEXT }),
+        }
+    }
+
+    /// Returns once all that the guest had written is on its disk.
+    pub async fn flush(&mut self, control_key: &str) -> Result<(), Error> {
+        let Empty {} =
+            self.control(control::FLUSH, control_key, &Empty {}, MAX_UNARY_ANSWER).await?;
         Ok(())
     }
 
@@ -89,10 +118,11 @@ impl Client {
         path: &str,
         key: &str,
         request: &impl Serialize,
+        limit: usize,
     ) -> Result<T, Error> {
         let head = post(path, connect::UNARY_CONTENT_TYPE).header(control::KEY_HEADER, key);
         let answer = self.send(head, serde_json::to_vec(request)?.into()).await?;
-        Ok(serde_json::from_slice(&collect_unary(answer).await?)?)
+        Ok(serde_json::from_slice(&collect(answer, limit).await?)?)
     }
 
     /// Sends a request, and returns the body of a successful answer.
@@ -116,7 +146,7 @@ impl Drop for Client {
 /// The error that a failed call's answer holds.
 pub(crate) async fn refusal(response: Response<Incoming>) -> Error {
     let unknown = Code::Unknown.because(format!("status {}", response.status()));
-    match collect_unary(response.into_body()).await {
+    match collect(response.into_body(), MAX_UNARY_ANSWER).await {
         Ok(body) => serde_json::from_slice(&body).unwrap_or(unknown).into(),
         Err(error) => error,
     }
@@ -133,11 +163,11 @@ async fn next_chunk(body: &mut Incoming) -> Result<Option<Bytes>, Error> {
     Ok(body.frame().await.transpose()?.and_then(|frame| frame.into_data().ok()))
 }
 
-async fn collect_unary(mut body: Incoming) -> Result<Vec<u8>, Error> {
+async fn collect(mut body: Incoming, limit: usize) -> Result<Vec<u8>, Error> {
     let mut answer = Vec::new();
     while let Some(chunk) = next_chunk(&mut body).await? {
-        if answer.len() + chunk.len() > MAX_UNARY_ANSWER {
-            return Err(Error::TooLarge { limit: MAX_UNARY_ANSWER });
+        if answer.len() + chunk.len() > limit {
+            return Err(Error::TooLarge { limit });
         }
         answer.extend_from_slice(&chunk);
     }

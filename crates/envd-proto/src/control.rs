@@ -24,6 +24,12 @@ pub const CLOCK: &str = "/control/v1/clock";
 /// server's. If nothing listens, the error is [`Unavailable`](crate::connect::Code::Unavailable).
 pub const TUNNEL: &str = "/control/v1/tunnel";
 
+/// Asks how the guest is: [`Request`](crate::report::Request) to [`Report`](crate::report::Report).
+pub const REPORT: &str = "/control/v1/report";
+
+/// Writes all that the guest has cached to its disk: [`Empty`](crate::connect::Empty) to the same.
+pub const FLUSH: &str = "/control/v1/flush";
+
 /// The header that carries the control key. The first init after boot decides the key for good, so
 /// it belongs to a snapshot and all that descend from it.
 pub const KEY_HEADER: &str = "x-control-key";

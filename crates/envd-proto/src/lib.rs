@@ -21,6 +21,7 @@ pub mod filesystem;
 mod json;
 pub mod net;
 pub mod process;
+pub mod report;
 
 /// The version that envd reports. The SDKs decide by it which features they may use.
 pub const VERSION: &str = "0.6.4";

@@ -6,11 +6,13 @@ use crate::control::Control;
 use crate::files::Watchers;
 use crate::kernel::Kernel;
 use crate::process::{Launcher, Table};
+use crate::report::Reporter;
 
 pub(crate) struct Agent {
     pub(crate) control: Control,
     pub(crate) launcher: Launcher,
     pub(crate) processes: Table,
+    pub(crate) reporter: Reporter,
     pub(crate) watchers: Watchers,
 }
 
@@ -19,6 +21,7 @@ impl Agent {
     pub(crate) fn new(kernel: Option<Kernel>) -> io::Result<Self> {
         Ok(Self {
             launcher: Launcher::new(kernel.is_some())?,
+            reporter: Reporter::new(kernel.is_some())?,
             control: Control::new(kernel),
             processes: Table::default(),
             watchers: Watchers::default(),

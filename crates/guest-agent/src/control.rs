@@ -11,6 +11,7 @@ use axum::routing::post;
 use axum::{Extension, Router};
 use envd_proto::connect::Empty;
 use envd_proto::control::{self, Clock, InitReply, InitRequest, Tunnel};
+use envd_proto::report;
 use subtle::ConstantTimeEq;
 use tokio::sync::watch;
 
@@ -18,7 +19,7 @@ use crate::agent::Agent;
 use crate::error::{Code, Context, Error, Result};
 use crate::kernel::Kernel;
 use crate::rpc;
-use crate::runtime::lock;
+use crate::runtime::{blocking, lock};
 use crate::sandbox::Sandbox;
 use crate::tunnel::FarEnd;
 
@@ -60,7 +61,7 @@ impl Control {
         async move { while survivor.changed().await.is_ok() && *survivor.borrow() == id {} }
     }
 
-    fn init(&self, key: &[u8], request: InitRequest, from: ConnectionId) -> Result<InitReply> {
+    fn init(&self, key: &[u8], request: &InitRequest, from: ConnectionId) -> Result<InitReply> {
         let mut binding = lock(&self.binding);
         check_key(binding.as_ref(), key)?;
         let sandbox = Arc::new(Sandbox::new(&request.init)?);
@@ -73,9 +74,15 @@ impl Control {
         Ok(InitReply::current())
     }
 
-    fn clock(&self, key: &[u8], clock: Clock) -> Result<Empty> {
-        check_key(Some(lock(&self.binding).as_ref().ok_or_else(not_ready)?), key)?;
-        self.set_clock(clock).map(|()| Empty {})
+    async fn flush(&self) -> Result<()> {
+        if self.kernel.is_none() {
+            return Ok(());
+        }
+        blocking(|| {
+            rustix::fs::sync();
+            Ok(())
+        })
+        .await
     }
 
     fn set_clock(&self, clock: Clock) -> Result<()> {
@@ -91,6 +98,12 @@ impl Control {
         let key = presented_key(request.headers()).to_vec();
         check_key(lock(&self.binding).as_ref(), &key)?;
         Ok((key, rpc::read_message(request).await?))
+    }
+
+    /// Takes the message of a call that only works after an init.
+    async fn admit<T: serde::de::DeserializeOwned>(&self, request: Request) -> Result<T> {
+        self.sandbox()?;
+        Ok(self.receive(request).await?.1)
     }
 }
 
@@ -112,17 +125,31 @@ fn not_ready() -> Error {
 pub(crate) fn routes() -> Router<Arc<Agent>> {
     let init = async |State(agent): State<Arc<Agent>>, Extension(from), request: Request| {
         let received = agent.control.receive(request).await;
-        rpc::answer(received.and_then(|(key, init)| agent.control.init(&key, init, from)))
+        rpc::answer(received.and_then(|(key, request)| {
+            let reply = agent.control.init(&key, &request, from)?;
+            agent.reporter.bind(&request.init.sandbox_id);
+            Ok(reply)
+        }))
     };
     let clock = async |State(agent): State<Arc<Agent>>, request: Request| {
-        let received = agent.control.receive(request).await;
-        rpc::answer(received.and_then(|(key, clock)| agent.control.clock(&key, clock)))
+        let clock = agent.control.admit(request).await;
+        rpc::answer(clock.and_then(|clock| agent.control.set_clock(clock)).map(|()| Empty {}))
+    };
+    let report = async |State(agent): State<Arc<Agent>>, request: Request| {
+        let asked = agent.control.admit(request).await;
+        rpc::answer(asked.and_then(|report::Request { after }| agent.reporter.report(after)))
+    };
+    let flush = async |State(agent): State<Arc<Agent>>, request: Request| {
+        let flushed = async {
+            let Empty {} = agent.control.admit(request).await?;
+            agent.control.flush().await.map(|()| Empty {})
+        };
+        rpc::answer(flushed.await)
     };
     let tunnel =
         async |State(agent): State<Arc<Agent>>, Extension::<FarEnd>(far_end), request: Request| {
             let opened = async {
-                agent.control.sandbox()?;
-                let (_, Tunnel { port }) = agent.control.receive(request).await?;
+                let Tunnel { port } = agent.control.admit(request).await?;
                 far_end.connect(port).await
             };
             opened.await.unwrap_or_else(|error| rpc::refusal(&error))
@@ -130,5 +157,7 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
     Router::new()
         .route(control::INIT, post(init))
         .route(control::CLOCK, post(clock))
+        .route(control::REPORT, post(report))
+        .route(control::FLUSH, post(flush))
         .route(control::TUNNEL, post(tunnel))
 }

@@ -21,6 +21,7 @@ mod error;
 mod files;
 mod kernel;
 mod process;
+mod report;
 mod rpc;
 mod runtime;
 mod sandbox;

@@ -53,7 +53,7 @@ pub(crate) fn run(
         if kernel.is_some() {
             tokio::spawn(boot::reap_orphans().step("watch for orphans")?);
         }
-        let agent = Arc::new(Agent::new(kernel).step("start the launcher thread")?);
+        let agent = Arc::new(Agent::new(kernel).step("set up the agent")?);
         listener.set_nonblocking(true).step("configure the listener")?;
         let listener = TcpListener::from_std(listener).step("register the listener")?;
         Ok(accept(listener, agent).await)

@@ -24,6 +24,8 @@ pub(super) struct Plan {
     command: Command,
     credentials: Option<Credentials>,
     ends: Ends,
+    pub(super) user: String,
+    pub(super) cwd: PathBuf,
 }
 
 struct Credentials {
@@ -41,7 +43,8 @@ impl Plan {
         }
         let mut command = Command::new(&config.cmd);
         command.args(&config.args).env_clear().envs(sandbox.environment(user, &config.envs)?);
-        command.current_dir(working_directory(caller, config.cwd.as_deref().unwrap_or_default())?);
+        let cwd = working_directory(caller, config.cwd.as_deref().unwrap_or_default())?;
+        command.current_dir(&cwd);
         let ends = match request.pty {
             Some(pty) => stdio::terminal(&mut command, user, pty.size).doing("open a terminal"),
             None => {
@@ -55,12 +58,12 @@ impl Plan {
                 gid: Gid::from_raw(user.gid),
                 groups: caller.accounts.groups_of(user).into_iter().map(Gid::from_raw).collect(),
             });
-        Ok(Self { command, credentials, ends })
+        Ok(Self { command, credentials, ends, user: user.name.clone(), cwd })
     }
 
     #[expect(unsafe_code, reason = "a session and groups can only be set between fork and exec")]
     fn spawn(self, reset_priority: bool) -> Result<(Child, Ends)> {
-        let Self { mut command, credentials, ends } = self;
+        let Self { mut command, credentials, ends, .. } = self;
         let is_terminal = ends.is_terminal;
         let prepare = move || {
             setsid()?;

@@ -6,6 +6,7 @@
 mod launch;
 mod running;
 mod stdio;
+mod story;
 mod supervise;
 mod table;
 
@@ -22,6 +23,7 @@ use rustix::process::Signal;
 pub(crate) use self::launch::Launcher;
 use self::launch::Plan;
 use self::running::Process;
+use self::story::Story;
 pub(crate) use self::table::Table;
 use crate::agent::Agent;
 use crate::error::{Context, Result, invalid};
@@ -41,19 +43,24 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
 
 async fn start(call: Call, inbox: Inbox) -> Result<Outbox> {
     let request: StartRequest = inbox.only().await?;
+    let mut story = Story::new(call.agent.clone(), &request.process);
     let sandbox = call.sandbox.clone();
     let (plan, request) = call
         .as_caller(move |caller| Ok((Plan::new(&sandbox, &caller, &request)?, request)))
-        .await?;
+        .await
+        .inspect_err(|error| story.failed(error))?;
     // A task of its own, so that a client who leaves now cannot leave a child unaccounted for.
     let launch = tokio::spawn(async move {
-        let (child, ends) = call.agent.launcher.launch(plan).await?;
+        let (user, cwd) = (plan.user.clone(), plan.cwd.clone());
+        let launched = call.agent.launcher.launch(plan).await;
+        let (child, ends) = launched.inspect_err(|error| story.failed(error))?;
         let info = Info { pid: child.id().unwrap_or(0), config: request.process, tag: request.tag };
+        story.started(info.pid, user, &cwd);
         let (process, signals) = Process::new(info, ends.input, ends.is_terminal);
         call.agent.processes.insert(process.clone());
         // Listening before any output is read is what gives the starter all of it.
         let events = follow(&call, &process);
-        tokio::spawn(supervise::run(process, child, ends.outputs, signals, call.deadline));
+        tokio::spawn(supervise::run(process, child, ends.outputs, signals, call.deadline, story));
         Ok(events)
     });
     launch.await.doing("start the process")?

@@ -17,6 +17,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::running::{Phase, Process, SignalRequest};
 use super::stdio::Source;
+use super::story::Story;
 use crate::rpc::Deadline;
 
 /// The most that a pipe can hold. What comes after it was not written by the dead process.
@@ -28,10 +29,12 @@ pub(super) async fn run(
     outputs: Vec<Source>,
     signals: mpsc::UnboundedReceiver<SignalRequest>,
     deadline: Deadline,
+    story: Story,
 ) {
     // Each relay holds a receiver, so the channel is closed once all output has ended.
     let wind_up = watch::Sender::new(false);
-    let relays = join_all(outputs.into_iter().map(|out| relay(&process, out, wind_up.subscribe())));
+    let relays =
+        join_all(outputs.into_iter().map(|out| relay(&process, &story, out, wind_up.subscribe())));
     let life = async {
         let mut interrupts = Interrupts { signals, deadline: Some(deadline) };
         let (status, interrupted) = wait(child, &mut interrupts).await;
@@ -45,15 +48,17 @@ pub(super) async fn run(
             }
         }
         wind_up.send_replace(true);
-        describe(status)
+        (status, interrupts.deadline.is_none())
     };
-    let (exit, _) = tokio::join!(life, relays);
-    process.finish(exit).await;
+    let ((status, timed_out), _) = tokio::join!(life, relays);
+    story.exited(process.info.pid, &status, timed_out);
+    process.finish(describe(status)).await;
 }
 
 /// The signals that clients send, and the one that the deadline stands for.
 struct Interrupts {
     signals: mpsc::UnboundedReceiver<SignalRequest>,
+    /// Gone once it has passed.
     deadline: Option<Deadline>,
 }
 
@@ -88,7 +93,12 @@ async fn wait(mut child: Child, interrupts: &mut Interrupts) -> (io::Result<Exit
 }
 
 /// Publishes one stream until it ends; or, once told to wind up, until it has nothing ready.
-async fn relay(process: &Process, source: Source, mut wind_up: watch::Receiver<bool>) {
+async fn relay(
+    process: &Process,
+    story: &Story,
+    source: Source,
+    mut wind_up: watch::Receiver<bool>,
+) {
     let Source { end, label } = source;
     loop {
         let chunk = tokio::select! {
@@ -97,6 +107,7 @@ async fn relay(process: &Process, source: Source, mut wind_up: watch::Receiver<b
             chunk = end.read() => chunk,
         };
         let Some(chunk) = chunk else { return };
+        story.wrote(&chunk);
         process.publish(label(chunk)).await;
     }
     let mut taken = 0;
@@ -104,6 +115,7 @@ async fn relay(process: &Process, source: Source, mut wind_up: watch::Receiver<b
         && let Some(chunk) = end.read_now()
     {
         taken += chunk.len();
+        story.wrote(&chunk);
         process.publish(label(chunk)).await;
     }
 }

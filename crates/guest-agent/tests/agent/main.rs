@@ -4,4 +4,5 @@ mod control;
 mod files;
 mod harness;
 mod process;
+mod report;
 mod watch;

@@ -1,0 +1,105 @@
+//! What the sandbox's log says of a process. It never holds a variable's value, or any input.
+
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::ExitStatus;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use envd_proto::process::Config;
+use envd_proto::report::MAX_EVENT_TEXT;
+
+use crate::agent::Agent;
+use crate::error::Error;
+use crate::report::Level;
+use crate::runtime::lock;
+
+/// How many bytes of the last output are kept.
+const TAIL: usize = 1024;
+
+/// One request to start a process, and what became of it.
+pub(super) struct Story {
+    agent: Arc<Agent>,
+    command: String,
+    began: Instant,
+    tail: Mutex<Vec<u8>>,
+}
+
+impl Story {
+    pub(super) fn new(agent: Arc<Agent>, config: &Config) -> Self {
+        let mut command = command_line(config);
+        // Long enough still for the journal to mark it as cut.
+        command.truncate(command.floor_char_boundary(MAX_EVENT_TEXT));
+        command.shrink_to_fit();
+        Self { agent, command, began: Instant::now(), tail: Mutex::default() }
+    }
+
+    pub(super) fn failed(&self, error: &Error) {
+        self.tell(Level::Warning, "failed to start", vec![("error", error.message.clone())]);
+    }
+
+    pub(super) fn started(&mut self, pid: u32, user: String, cwd: &Path) {
+        self.began = Instant::now();
+        let cwd = cwd.to_string_lossy().into_owned();
+        let fields = vec![("pid", pid.to_string()), ("user", user), ("cwd", cwd)];
+        self.tell(Level::Info, "started", fields);
+    }
+
+    pub(super) fn wrote(&self, output: &[u8]) {
+        let mut tail = lock(&self.tail);
+        let new = &output[output.len().saturating_sub(TAIL)..];
+        let excess = (tail.len() + new.len()).saturating_sub(TAIL);
+        tail.drain(..excess);
+        tail.extend_from_slice(new);
+    }
+
+    pub(super) fn exited(&self, pid: u32, status: &io::Result<ExitStatus>, timed_out: bool) {
+        let mut fields = vec![
+            ("pid", pid.to_string()),
+            ("duration_ms", self.began.elapsed().as_millis().to_string()),
+            ("output", readable(&lock(&self.tail))),
+        ];
+        let code = status.as_ref().ok().and_then(ExitStatus::code);
+        fields.push(match (code, status) {
+            (Some(code), _) => ("exit_code", code.to_string()),
+            (_, Ok(status)) => ("signal", status.signal().unwrap_or_default().to_string()),
+            (_, Err(error)) => ("error", error.to_string()),
+        });
+        fields.extend(timed_out.then(|| ("timed_out", "true".to_owned())));
+        let level = if code.is_none() || timed_out { Level::Warning } else { Level::Info };
+        self.tell(level, "exited", fields);
+    }
+
+    fn tell(&self, level: Level, message: &str, mut fields: Vec<(&str, String)>) {
+        fields.push(("command", self.command.clone()));
+        self.agent.reporter.record(level, message, fields);
+    }
+}
+
+/// The script that an SDK was given, or else the words as a shell would need them.
+fn command_line(config: &Config) -> String {
+    match config.args.as_slice() {
+        [login, flag, script] if config.cmd.ends_with("/bash") && login == "-l" && flag == "-c" => {
+            script.clone()
+        }
+        args => [&config.cmd].into_iter().chain(args).map(quoted).collect::<Vec<_>>().join(" "),
+    }
+}
+
+fn quoted(word: impl AsRef<str>) -> String {
+    let word = word.as_ref();
+    let plain = |c: char| c.is_alphanumeric() || "%+,-./:=@_".contains(c);
+    match !word.is_empty() && word.chars().all(plain) {
+        true => word.to_owned(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
+}
+
+/// The tail as text that is no longer than it, without the rest of a character that was cut off.
+fn readable(tail: &[u8]) -> String {
+    let is_continuation = |byte: &&u8| tail.len() == TAIL && **byte & 0xc0 == 0x80;
+    let text =
+        String::from_utf8_lossy(&tail[tail.iter().take(3).take_while(is_continuation).count()..]);
+    text[text.ceil_char_boundary(text.len().saturating_sub(TAIL))..].to_owned()
+}
