@@ -4,6 +4,8 @@
 //! a run of frames: a flag byte, a big-endian 32-bit length, and that much JSON. A streamed answer
 //! has status 200 whatever happens, and tells its outcome in a last frame.
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use bytes::{Buf, Bytes, BytesMut};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -145,6 +147,22 @@ pub fn encode_end(outcome: Result<(), Error>) -> Result<Bytes, FrameError> {
 fn frame(flags: u8, payload: &impl Serialize) -> Result<Bytes, FrameError> {
     let mut frame = vec![flags, 0, 0, 0, 0];
     serde_json::to_writer(&mut frame, payload)?;
+    seal(frame)
+}
+
+/// Frames a message whose JSON is `bytes` in base64, between `before` and `after`.
+pub(crate) fn encode_around(before: &str, bytes: &[u8], after: &str) -> Result<Bytes, FrameError> {
+    let (start, len) = (HEADER_LEN + before.len(), bytes.len().div_ceil(3) * 4);
+    let mut frame = vec![0; start + len + after.len()];
+    frame[0] = MESSAGE;
+    frame[HEADER_LEN..start].copy_from_slice(before.as_bytes());
+    STANDARD.encode_slice(bytes, &mut frame[start..]).expect("room was made for it");
+    frame[start + len..].copy_from_slice(after.as_bytes());
+    seal(frame)
+}
+
+/// Fills in a frame's length.
+fn seal(mut frame: Vec<u8>) -> Result<Bytes, FrameError> {
     let len = frame.len() - HEADER_LEN;
     let too_large = |_| FrameError::TooLarge { len, limit: u32::MAX as usize };
     frame[1..HEADER_LEN].copy_from_slice(&u32::try_from(len).map_err(too_large)?.to_be_bytes());

@@ -4,8 +4,10 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::connect::{self, FrameError};
 use crate::json;
 
 /// Starts a process: [`StartRequest`] to a stream of [`EventResponse`].
@@ -135,6 +137,21 @@ pub enum Output {
     Pty(#[serde(with = "json::bytes")] Vec<u8>),
 }
 
+impl Output {
+    /// Frames the [`EventResponse`] that carries this.
+    ///
+    /// It gives what [`connect::encode`] would, several times as fast: most of that one's time
+    /// goes on searching the base64 for characters to escape.
+    pub fn frame(&self) -> Result<Bytes, FrameError> {
+        let (before, bytes) = match self {
+            Self::Stdout(bytes) => (r#"{"event":{"data":{"stdout":""#, bytes),
+            Self::Stderr(bytes) => (r#"{"event":{"data":{"stderr":""#, bytes),
+            Self::Pty(bytes) => (r#"{"event":{"data":{"pty":""#, bytes),
+        };
+        connect::encode_around(before, bytes, r#""}}}"#)
+    }
+}
+
 /// How a process ended.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -237,4 +254,20 @@ pub struct UpdateRequest {
     pub process: Selector,
     /// Its terminal's new size.
     pub pty: Option<Pty>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn output_frames_itself_as_serde_would() {
+        for label in [Output::Stdout, Output::Stderr, Output::Pty] {
+            for len in 0..=255 {
+                let output = label((0..len).rev().collect());
+                let message = EventResponse { event: Event::Data(output.clone()) };
+                assert_eq!(output.frame().unwrap(), connect::encode(&message).unwrap());
+            }
+        }
+    }
 }

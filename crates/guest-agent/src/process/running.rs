@@ -94,7 +94,7 @@ impl Process {
         if listeners.is_empty() {
             return;
         }
-        let frame = frame(Event::Data(output));
+        let frame = output.frame().map_err(|error| Code::Internal.because(error.to_string()));
         for Listener { frames, deadline } in listeners {
             let _ = deadline.limit(frames.send(frame.clone())).await;
         }
