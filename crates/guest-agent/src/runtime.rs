@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::error::{Context, Result};
@@ -24,9 +25,13 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// A non-blocking descriptor whose readiness can be awaited.
 pub(crate) type Pollable = AsyncFd<Arc<OwnedFd>>;
 
-#[expect(unsafe_code, reason = "tokio has no safe way to poll a terminal or inotify")]
 pub(crate) fn pollable(fd: Arc<OwnedFd>) -> io::Result<Pollable> {
+    pollable_for(fd, Interest::READABLE | Interest::WRITABLE)
+}
+
+#[expect(unsafe_code, reason = "tokio has no safe way to poll a terminal or inotify")]
+pub(crate) fn pollable_for(fd: Arc<OwnedFd>, interest: Interest) -> io::Result<Pollable> {
     // SAFETY: the `AsyncFd` holds a share of the descriptor, which therefore stays open and the
     // same for as long as it lives.
-    Ok(unsafe { AsyncFd::register(fd) }?)
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }

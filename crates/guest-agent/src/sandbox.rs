@@ -12,6 +12,7 @@ use subtle::ConstantTimeEq;
 
 use crate::accounts::{Accounts, User};
 use crate::error::{Code, Result, invalid};
+use crate::login::GIVEN_PATH;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -88,7 +89,9 @@ impl Sandbox {
             ("LOGNAME", &user.name),
         ];
         let rest = self.variables.iter().chain(requested).map(|(name, value)| (&**name, &**value));
-        Ok(login.into_iter().chain(rest).map(|(name, value)| (name.into(), value.into())).collect())
+        let path = requested.get("PATH").or(self.variables.get("PATH"));
+        let all = login.into_iter().chain(rest).chain(path.map(|path| (GIVEN_PATH, &**path)));
+        Ok(all.map(|(name, value)| (name.into(), value.into())).collect())
     }
 }
 

@@ -29,7 +29,7 @@ use crate::control::ConnectionId;
 use crate::error::{Code, Context, StartError};
 use crate::kernel::Kernel;
 use crate::tunnel::FarEnd;
-use crate::{boot, control, files, process, rpc};
+use crate::{boot, control, files, limits, process, rpc};
 
 /// How long a thread for file work outlives its last job.
 const IDLE_THREAD_LIFE: Duration = Duration::from_secs(2);
@@ -52,6 +52,7 @@ pub(crate) fn run(
     runtime.block_on(async {
         if kernel.is_some() {
             tokio::spawn(boot::reap_orphans().step("watch for orphans")?);
+            tokio::spawn(limits::end_thrashing().step("watch for memory running out")?);
         }
         let agent = Arc::new(Agent::new(kernel).step("set up the agent")?);
         listener.set_nonblocking(true).step("configure the listener")?;

@@ -2,6 +2,7 @@
 //!
 //! No other program is run and no library is loaded, so it does not matter what the image holds.
 
+mod etc;
 mod names;
 mod network;
 mod root;
@@ -20,7 +21,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::error::{Context, StartError};
 use crate::kernel::Kernel;
-use crate::server;
+use crate::{login, server};
 
 /// The kernel's 1024 and 4096 are too few for builds and servers. Children inherit these.
 const OPEN_FILES: Rlimit = Rlimit { current: Some(65_536), maximum: Some(1_048_576) };
@@ -57,6 +58,8 @@ fn boot_and_serve() -> Result<Infallible, StartError> {
     root::mount_kernel_filesystems()?;
     network::configure()?;
     names::configure()?;
+    // An image in which this fails only has its login shells choose their own `PATH`.
+    let _ = etc::update(login::SCRIPT_PATH, |_| login::script());
     let kernel = Kernel::open().step("open /dev/urandom")?;
     let listener =
         TcpListener::bind((Ipv4Addr::UNSPECIFIED, ENVD_PORT)).step("bind envd's port")?;

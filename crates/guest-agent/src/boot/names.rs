@@ -1,10 +1,8 @@
 //! The guest's own name, and where it looks up others.
 
-use std::fs;
-use std::io::{self, ErrorKind};
-
 use envd_proto::net::GATEWAY_ADDRESS;
 
+use super::etc::update;
 use crate::error::{Context, StartError};
 
 /// The same in every guest, so that it is still true after a fork.
@@ -12,25 +10,9 @@ const HOSTNAME: &str = "sandbox";
 
 pub(super) fn configure() -> Result<(), StartError> {
     rustix::system::sethostname(HOSTNAME.as_bytes()).step("set the hostname")?;
-    fs::create_dir_all("/etc").step("make /etc")?;
     update("/etc/hosts", with_own_names).step("write /etc/hosts")?;
     update("/etc/resolv.conf", |_| format!("nameserver {GATEWAY_ADDRESS}\n"))
         .step("write /etc/resolv.conf")
-}
-
-/// Rewrites a file if `edit` changes it. A link is replaced: images point these into `/run`.
-fn update(path: &str, edit: impl FnOnce(&str) -> String) -> io::Result<()> {
-    let old = match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
-        bytes => String::from_utf8_lossy(&bytes?).into_owned(),
-    };
-    let new = edit(&old);
-    if new == old {
-        return Ok(());
-    }
-    let draft = format!("{path}.envd");
-    fs::write(&draft, new)?;
-    fs::rename(draft, path)
 }
 
 /// Adds what a hosts file lacks, and keeps the rest.

@@ -26,11 +26,13 @@ const DATA_ONLY: MountFlags = PLAIN_FILES.union(MountFlags::NOEXEC);
 const KERNEL_FILESYSTEMS: [(&str, &str, MountFlags, &CStr); 7] = [
     ("proc", "/proc", DATA_ONLY, c""),
     ("sysfs", "/sys", DATA_ONLY, c""),
-    ("cgroup2", "/sys/fs/cgroup", DATA_ONLY, c""),
+    // Without the option, each command would wait for a grace period to join its group.
+    ("cgroup2", "/sys/fs/cgroup", DATA_ONLY, c"favordynmods"),
     ("devtmpfs", "/dev", NO_SUID, c"mode=755"),
     ("devpts", "/dev/pts", NO_SUID.union(MountFlags::NOEXEC), c"gid=5,mode=620,ptmxmode=666"),
     ("tmpfs", "/dev/shm", PLAIN_FILES, c"mode=1777"),
-    ("tmpfs", "/run", PLAIN_FILES, c"mode=755"),
+    // No kill frees these two, so together they must not be able to fill memory.
+    ("tmpfs", "/run", PLAIN_FILES, c"mode=755,size=20%"),
 ];
 
 const DEVICE_LINKS: [(&str, &str); 4] = [

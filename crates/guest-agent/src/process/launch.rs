@@ -4,6 +4,7 @@
 //! for `exec` off the event loop, lets PID 1 tell its children from orphans by their parent thread,
 //! and spares a child that asks for `PR_SET_PDEATHSIG` from being killed when a pool thread retires.
 
+use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 use std::sync::mpsc;
@@ -17,12 +18,14 @@ use tokio::sync::oneshot;
 
 use super::stdio::{self, Ends};
 use crate::error::{Code, Context, Error, Result, invalid};
+use crate::limits::Group;
 use crate::sandbox::{Caller, Sandbox};
 
 /// A checked request, ready to fork.
 pub(super) struct Plan {
     command: Command,
     credentials: Option<Credentials>,
+    group_door: Option<File>,
     ends: Ends,
     pub(super) user: String,
     pub(super) cwd: PathBuf,
@@ -36,7 +39,12 @@ struct Credentials {
 
 impl Plan {
     /// Does all that can be done ahead of the fork. This blocks.
-    pub(super) fn new(sandbox: &Sandbox, caller: &Caller, request: &StartRequest) -> Result<Self> {
+    pub(super) fn new(
+        sandbox: &Sandbox,
+        caller: &Caller,
+        request: &StartRequest,
+        group: Option<&Group>,
+    ) -> Result<Self> {
         let (config, user) = (&request.process, &caller.user);
         if config.cmd.is_empty() {
             return Err(invalid("the request names no program"));
@@ -58,14 +66,18 @@ impl Plan {
                 gid: Gid::from_raw(user.gid),
                 groups: caller.accounts.groups_of(user).into_iter().map(Gid::from_raw).collect(),
             });
-        Ok(Self { command, credentials, ends, user: user.name.clone(), cwd })
+        let group_door = group.and_then(|group| group.door().ok());
+        Ok(Self { command, credentials, group_door, ends, user: user.name.clone(), cwd })
     }
 
     #[expect(unsafe_code, reason = "a session and groups can only be set between fork and exec")]
     fn spawn(self, reset_priority: bool) -> Result<(Child, Ends)> {
-        let Self { mut command, credentials, ends, .. } = self;
+        let Self { mut command, credentials, group_door, ends, .. } = self;
         let is_terminal = ends.is_terminal;
         let prepare = move || {
+            if let Some(door) = &group_door {
+                let _ = rustix::io::write(door, b"0");
+            }
             setsid()?;
             if is_terminal {
                 ioctl_tiocsctty(rustix::stdio::stdin())?;

@@ -44,9 +44,13 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
 async fn start(call: Call, inbox: Inbox) -> Result<Outbox> {
     let request: StartRequest = inbox.only().await?;
     let mut story = Story::new(call.agent.clone(), &request.process);
-    let sandbox = call.sandbox.clone();
-    let (plan, request) = call
-        .as_caller(move |caller| Ok((Plan::new(&sandbox, &caller, &request)?, request)))
+    let (sandbox, groups) = (call.sandbox.clone(), call.agent.groups.clone());
+    let (plan, group, request) = call
+        .as_caller(move |caller| {
+            // Root may have rearranged the cgroups. A command without a limit is better than none.
+            let group = groups.and_then(|groups| groups.add().ok());
+            Ok((Plan::new(&sandbox, &caller, &request, group.as_ref())?, group, request))
+        })
         .await
         .inspect_err(|error| story.failed(error))?;
     // A task of its own, so that a client who leaves now cannot leave a child unaccounted for.
@@ -60,7 +64,10 @@ async fn start(call: Call, inbox: Inbox) -> Result<Outbox> {
         call.agent.processes.insert(process.clone());
         // Listening before any output is read is what gives the starter all of it.
         let events = follow(&call, &process);
-        tokio::spawn(supervise::run(process, child, ends.outputs, signals, call.deadline, story));
+        tokio::spawn(async move {
+            supervise::run(process, child, ends.outputs, signals, call.deadline, story).await;
+            drop(group);
+        });
         Ok(events)
     });
     launch.await.doing("start the process")?

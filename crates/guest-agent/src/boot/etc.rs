@@ -1,0 +1,25 @@
+//! Editing the image's `/etc`, which the workload may have left in any state.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+
+/// Rewrites a file if `edit` changes it. A link is replaced: images point these into `/run`.
+///
+/// On a full disk the file stays as it is, since only a machine that boots can be given room again.
+pub(super) fn update(path: &str, edit: impl FnOnce(&str) -> String) -> io::Result<()> {
+    let old = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+        bytes => String::from_utf8_lossy(&bytes?).into_owned(),
+    };
+    let new = edit(&old);
+    if new == old {
+        return Ok(());
+    }
+    let draft = format!("{path}.envd");
+    let folder = path.rsplit_once('/').map_or("/", |(folder, _)| folder);
+    let written = fs::create_dir_all(folder).and_then(|()| fs::write(&draft, new));
+    match written.and_then(|()| fs::rename(draft, path)) {
+        Err(error) if error.kind() == ErrorKind::StorageFull => Ok(()),
+        outcome => outcome,
+    }
+}
