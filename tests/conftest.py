@@ -10,6 +10,7 @@ import pytest
 
 from harness import host
 from harness.server import Server
+from harness.tls import serve_tls
 from harness.world import make_world
 
 FIGURES = pytest.StashKey()
@@ -68,6 +69,13 @@ def server(running_server):
     server.delete_all()
     settle(lambda: server.holdings() == idle)
     assert server.holdings() == idle
+
+
+@pytest.fixture
+def tls(server, tmp_path):
+    """Has the server listen with TLS too, under a domain whose names all lead to it."""
+    with serve_tls(server, tmp_path) as served:
+        yield served
 
 
 @pytest.fixture(scope="module")

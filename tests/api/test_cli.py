@@ -284,3 +284,28 @@ def test_files_and_folders_go_up_and_come_down_unchanged(aenv, tmp_path):
     assert "No such file" in aenv.complaint("upload", box, tree, "/absent/folder")
     assert "is not a folder" in aenv.complaint("upload", box, tree, "/tmp/a")
     assert {it.name for it in back.iterdir()} == {name, "a", "empty"}
+
+
+def test_logs_show_commands_and_follow_until_the_pause(aenv):
+    (sandbox,) = aenv.lines("start")
+    aenv.run("exec", sandbox, "sh", "-c", "printf 'a\\n\\033b'; exit 3", status=3)
+    created, _, exited = aenv.lines("logs", sandbox[:6])
+    assert "lifecycle  created template=base:default" in created
+    assert "exit_code=3" in exited
+    assert r'output="a\n\u{1b}b"' in exited
+
+    with aenv.spawn("--output", "json", "logs", "--follow", sandbox) as follower:
+        assert json.loads(follower.stdout.readline())["message"] == "created"
+        aenv.run("exec", sandbox, "true")
+        aenv.run("pause", sandbox)
+        rest = [json.loads(line)["message"] for line in follower.stdout]
+    assert (follower.returncode, rest) == (0, ["started", "exited"] * 2 + ["paused"])
+
+
+def test_a_size_is_chosen_at_the_start_and_changed_by_a_boot(aenv):
+    (sandbox,) = aenv.lines("start", "--memory", "384M")
+    aenv.run("pause", "--filesystem-only", sandbox)
+    (paused,) = aenv.json("list")
+    assert (paused["memoryMB"], paused["pauseMode"]) == (384, "filesystem")
+    aenv.run("resume", "--reboot", "--memory", "1G", sandbox)
+    assert aenv.json("list")[0]["memoryMB"] == 1024

@@ -44,3 +44,13 @@ def test_only_the_operator_opens_a_private_range(server, world):
     assert reaches(sandbox, mirror) == [False]
     with server.configured(f'open_ranges = ["{mirror}/32"]'):
         assert reaches(sandbox, mirror, closed) == [True, False]
+
+
+def test_name_servers_are_open_beside_a_name_and_the_lists_read_back_as_given(server, world):
+    rules = {"deny_out": ["0.0.0.0/0", "::/0", PUBLIC], "dns_servers": [OTHER]}
+    sandbox = create(network=rules)
+    assert reaches(sandbox, OTHER) == [False]
+    sandbox.update_network({**rules, "allow_out": ["mirror.test"]})
+    assert reaches(sandbox, OTHER, PUBLIC) == [True, False]
+    network = sandbox.get_info().network
+    assert {name: network[name] for name in rules} == rules

@@ -8,10 +8,12 @@ import httpx
 
 from harness import PATIENCE, wait_for
 from harness.guest import create, fork, start
+from harness.server import assert_refused
+from harness.tls import make_certificates
 
 # Says what it was sent; or, for an upgrade or a POST, echoes each line as it comes.
 SERVICE = """
-import json, socket, socketserver, threading
+import json, os, socket, socketserver, threading
 class Handler(socketserver.StreamRequestHandler):
     def handle(self):
         first = self.rfile.readline().decode()
@@ -29,14 +31,20 @@ class Handler(socketserver.StreamRequestHandler):
 for address in [("0.0.0.0", 8000), ("127.0.0.1", 8001), ("::1", 8002)]:
     class Server(socketserver.ThreadingTCPServer):
         address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-    threading.Thread(target=Server(address, Handler).serve_forever).start()
+    server = Server(address, Handler)
+    if address[1] == 8001 and os.path.exists("tls.pem"):
+        import ssl
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain("tls.pem")
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+    threading.Thread(target=server.serve_forever).start()
 print("listening", flush=True)
 threading.Event().wait()
 """
 
 
-def serving(**options):
-    sandbox = create(**options)
+def serving(sandbox=None, **options):
+    sandbox = sandbox or create(**options)
     sandbox.files.write("service.py", SERVICE)
     service = start(sandbox, "python3 -S service.py")
     assert next(iter(service))[0].startswith("listening")
@@ -136,3 +144,26 @@ def test_traffic_with_the_right_token_wakes_a_sandbox_that_asked_for_it(server):
     assert server.state_of(sandbox) == "paused"
     assert sandbox.files.read("note") == "kept"
     assert server.state_of(sandbox) == "running"
+
+
+def test_tls_serves_the_api_and_the_proxy_with_h2_and_with_http1(server, tls):
+    sandbox = serving()
+    assert sandbox.get_host(8000) == f"8000-{sandbox.sandbox_id}.{tls.domain}"
+    for http2, version in [(True, "HTTP/2"), (False, "HTTP/1.1")]:
+        with httpx.Client(http2=http2, verify=tls.context(), timeout=PATIENCE) as client:
+            assert client.get(f"https://api.{tls.domain}/health").status_code == 204
+            cookies = [("Cookie", "a=1"), ("Cookie", "b=2")]
+            answer = client.get(f"https://{sandbox.get_host(8001)}/a%20b?c", headers=cookies)
+        seen = answer.json()
+        assert (answer.http_version, seen["path"]) == (version, "/a%20b?c")
+        assert (seen["host"], seen["cookie"]) == (sandbox.get_host(8001), "a=1; b=2")
+
+
+def test_the_proxy_speaks_tls_to_the_ports_that_want_it(server, tmp_path):
+    make_certificates(tmp_path)
+    sandbox = create(network={"https_ports": [8000, 8001]})
+    sandbox.files.write("tls.pem", "".join(path.read_text() for path in tmp_path.glob("server.*")))
+    serving(sandbox)
+    assert get(server, sandbox, 8001, "/secure").json()["path"] == "/secure"
+    assert_refused(get(server, sandbox, 8000), 502, "httpsPorts")
+    assert sandbox.get_info().network["https_ports"] == [8000, 8001]

@@ -1,6 +1,6 @@
 """For how long paused sandboxes are kept, and the operator's defaults."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from harness import wait_for
 from harness.guest import create
@@ -36,3 +36,18 @@ def test_the_operators_defaults_apply_only_where_the_creator_is_silent(server):
     with server.configured('[sandboxes]\non_timeout = "kill"\npaused_retention_seconds = 86400'):
         assert settings() == ("kill", 86400)
         assert settings(autoPause=True, pausedRetentionSeconds=None) == ("pause", None)
+
+
+def test_the_maximum_lifetime_bounds_those_created_under_it_running_or_paused(server):
+    older = create()
+    with server.configured("[sandboxes]\nmax_lifetime_seconds = 600"):
+        sandbox = create()
+        end = sandbox.get_info().end_at
+        sandbox.set_timeout(7200)
+        assert sandbox.get_info().end_at == end < datetime.now(UTC) + timedelta(seconds=600)
+        sandbox.pause()
+        assert sandbox.get_info().paused_expires_at == end
+    with server.configured("[sandboxes]\nmax_lifetime_seconds = 1"):
+        brief = create()
+        wait_for("its end", lambda: server.state_of(brief) is None)
+        assert (server.state_of(older), server.state_of(sandbox)) == ("running", "paused")

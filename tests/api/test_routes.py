@@ -14,6 +14,7 @@ from e2b import (
 
 from harness import PATIENCE
 from harness.guest import create, sh
+from harness.server import assert_refused
 
 ROUTES = [
     ("GET", "/sandboxes/{id}"),
@@ -22,16 +23,14 @@ ROUTES = [
     ("POST", "/v2/sandboxes/{id}/connect"),
     ("POST", "/sandboxes/{id}/snapshots"),
     ("POST", "/sandboxes/{id}/timeout"),
+    ("POST", "/sandboxes/{id}/refreshes"),
+    *[("GET", f"{v}/sandboxes/{{id}}/logs") for v in ["", "/v2"]],
+    ("GET", "/sandboxes/{id}/metrics"),
     ("DELETE", "/templates/{id}"),
 ]
 
 
-def assert_refused(answer, status, cause):
-    assert (answer.status_code, answer.json()["code"]) == (status, status), answer.text
-    assert cause in answer.json()["message"]
-
-
-def test_every_route_but_health_needs_the_key(server):
+def test_every_route_to_sandboxes_needs_the_key(server):
     others = [
         (method, path) for method in ["GET", "POST"] for path in ["/sandboxes", "/v2/sandboxes"]
     ]
@@ -80,6 +79,7 @@ def test_a_malformed_request_is_refused_with_its_cause(server):
         (b'{"templateID": "base", "autoPause": false, "autoResume": {"enabled": true}}', "resume"),
         (b'{"templateID": "base", "pausedRetentionSeconds": 0}', "pausedRetentionSeconds"),
         (b'{"templateID": "base", "autopause": false}', "autopause"),
+        (b'{"templateID": "base", "network": {"httpsPorts": [49983]}}', "httpsPorts"),
     ]:
         for path in ["/sandboxes", "/v2/sandboxes"]:
             assert_refused(server.api.post(path, content=body), 400, cause)
@@ -87,6 +87,7 @@ def test_a_malformed_request_is_refused_with_its_cause(server):
         ("limit=0", "limit"),
         ("state=gone", "gone"),
         ("nextToken=x", "nextToken"),
+        ("metdata=a", "metdata"),
     ]:
         assert_refused(server.api.get(f"/v2/sandboxes?{query}"), 400, cause)
     assert server.api.get("/v2/sandboxes").json() == []
@@ -129,6 +130,17 @@ def test_the_v1_routes_answer_with_the_statuses_that_old_sdks_expect(server):
         if status in (200, 201):
             assert answer.json() == created.json()
     assert server.api.delete(path).status_code == 204
+
+
+def test_a_refresh_only_extends_and_wakes_nothing(server):
+    sandbox = create()
+    path, before = f"/sandboxes/{sandbox.sandbox_id}/refreshes", sandbox.get_info().end_at
+    assert server.api.post(path, json={"duration": 1}).status_code == 204
+    assert sandbox.get_info().end_at == before
+    assert server.api.post(path, json={"duration": 7200}).status_code == 204
+    assert sandbox.get_info().end_at > before
+    sandbox.pause()
+    assert_refused(server.api.post(path), 409, "paused")
 
 
 def test_lists_filter_by_state_and_by_any_text_in_metadata(server):

@@ -4,6 +4,7 @@ import ctypes
 import json
 import mmap
 import os
+import socket
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -26,6 +27,11 @@ def isolate():
     check(libc.unshare(NEW_MOUNT | NEW_NET))
     run("mount", "--make-rprivate", "/")
     run("ip", "link", "set", "lo", "up")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def processes():

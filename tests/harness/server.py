@@ -3,7 +3,6 @@
 import os
 import secrets
 import signal
-import socket
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,11 @@ from urllib.parse import quote
 import httpx
 
 from harness import PATIENCE, host, wait_for
+
+
+def assert_refused(answer, status, cause):
+    assert (answer.status_code, answer.json()["code"]) == (status, status), answer.text
+    assert cause in answer.json()["message"]
 
 
 class Server:
@@ -24,8 +28,7 @@ class Server:
         self.config = folder / "aenv.toml"
         self.configure()
         self.key = "e2b_" + secrets.token_hex(20)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = host.free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.api = httpx.Client(
             base_url=self.url,
@@ -40,20 +43,22 @@ class Server:
     def sdk_variables(self):
         return {"E2B_API_KEY": self.key, "E2B_API_URL": self.url, "E2B_SANDBOX_URL": self.url}
 
-    def configure(self, settings=""):
+    def configure(self, settings="", top=""):
         """Writes the file for the next start. `settings` may go on with its network table."""
-        self.config.write_text(f'[network]\nname_servers = ["127.0.0.1"]\n{settings}')
+        self.config.write_text(f'{top}\n[network]\nname_servers = ["127.0.0.1"]\n{settings}')
 
     @contextmanager
-    def configured(self, settings):
-        """Serves with other settings for a while."""
+    def configured(self, settings="", top=""):
+        """Serves with other settings for a while. `top` has the keys that are in no table."""
         self.end()
-        self.configure(settings)
-        self.start()
-        yield
-        self.end()
-        self.configure()
-        self.start()
+        self.configure(settings, top)
+        try:
+            self.start()
+            yield
+        finally:
+            self.end()
+            self.configure()
+            self.start()
 
     def command(self, verb, *more):
         return [self.bin / "aenv-server", verb, "--home", self.home, *more]

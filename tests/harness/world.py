@@ -27,12 +27,15 @@ class Greeter(socketserver.BaseRequestHandler):
 class Resolver(socketserver.BaseRequestHandler):
     """Names with `other` in them are the other public host, and all else is the first."""
 
+    def address_for(self, question):
+        return OTHER if b"other" in question else PUBLIC
+
     def handle(self):
         query, channel = self.request
         question = query[12 : query.index(0, 12) + 5]
         wants_ipv4 = question[-4:-2] == b"\0\1"
         header = query[:2] + bytes([0x81, 0x80, 0, 1, 0, wants_ipv4, 0, 0, 0, 0])
-        address = OTHER if b"other" in question else PUBLIC
+        address = self.address_for(question)
         record = bytes([0xC0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4]) + socket.inet_aton(address)
         channel.sendto(header + question + record * wants_ipv4, self.client_address)
 

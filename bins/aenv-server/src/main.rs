@@ -3,6 +3,7 @@
 mod doctor;
 mod host;
 mod key;
+mod listen;
 mod serve;
 mod settings;
 mod setup;
@@ -18,7 +19,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::settings::Flags;
+use crate::settings::{Flags, LogFormat};
 
 /// Runs agent environments in microVMs, behind E2B's API.
 #[derive(Parser)]
@@ -54,25 +55,33 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<()> {
-    start_logging()?;
     // Each sandbox, layer and stream holds files open.
     let hard = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?;
     let runtime = tokio::runtime::Runtime::new;
+    let settle = |flags: Flags| {
+        let settings = flags.resolve()?;
+        start_logging(settings.log_format).map(|()| settings)
+    };
     match command {
-        Command::Setup(flags) => setup::run(&flags.resolve()?),
-        Command::Doctor(flags) => doctor::run(&flags.resolve()?),
-        Command::Serve(flags) => runtime()?.block_on(serve::run(flags.resolve()?)),
-        Command::Stop(flags) => runtime()?.block_on(stop::run(&flags.resolve()?.home)),
-        Command::Storage(arguments) => storage::run(&arguments),
+        Command::Setup(flags) => setup::run(&settle(flags)?),
+        Command::Doctor(flags) => doctor::run(&settle(flags)?),
+        Command::Serve(flags) => runtime()?.block_on(serve::run(settle(flags)?)),
+        Command::Stop(flags) => runtime()?.block_on(stop::run(&settle(flags)?.home)),
+        Command::Storage(arguments) => {
+            start_logging(LogFormat::Text).and_then(|()| storage::run(&arguments))
+        }
     }
 }
 
-fn start_logging() -> Result<()> {
+fn start_logging(format: LogFormat) -> Result<()> {
     let filter = std::env::var("AENV_LOG").unwrap_or_else(|_| "info".into());
     let filter: Targets = filter.parse().context("AENV_LOG is not a list of levels and targets")?;
     let output = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
-    let output = output.with_ansi(std::io::stderr().is_terminal());
+    let output = match format {
+        LogFormat::Text => output.with_ansi(std::io::stderr().is_terminal()).boxed(),
+        LogFormat::Json => output.json().flatten_event(true).with_current_span(false).boxed(),
+    };
     tracing_subscriber::registry().with(output).with(filter).init();
     Ok(())
 }

@@ -1,22 +1,15 @@
 //! `aenv-server serve`.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, anyhow};
 use api_types::Choice;
-use axum::serve::ListenerExt;
 use guest_assets::Assets;
 use orchestrator::{Home, Orchestrator};
-use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
 
+use crate::listen::{Listener, Server};
 use crate::settings::{ExportSetting, Settings};
 use crate::stop::Launch;
 use crate::{host, key, storage};
-
-/// How long finished operations have to send their answers. A stream could last for ever.
-const GRACE: Duration = Duration::from_secs(1);
 
 pub(crate) async fn run(settings: Settings) -> Result<()> {
     crate::require_root("serve")?;
@@ -27,14 +20,11 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     let (program, engine_reason) = host::choose_engine(&settings)?;
     let engine = program.engine()?;
     let home = Home::lock(&settings.home)?;
-    let mut options = api_e2b::Options::new(key::load(home.path())?);
-    let listener = TcpListener::bind(settings.listen).await;
-    let listener = listener.with_context(|| format!("cannot listen on {}", settings.listen))?;
-    let address = listener.local_addr()?;
-    options.domain = settings.domain.unwrap_or_else(|| format!("localhost:{}", address.port()));
-    options.on_timeout = settings.sandboxes.on_timeout.unwrap_or(options.on_timeout);
-    let retention = settings.sandboxes.paused_retention_seconds;
-    options.retention = retention.map(|seconds| Duration::from_secs(seconds.get().into()));
+    let plain = Listener::plain(settings.listen)?;
+    let secure = settings.tls.as_ref().map(Listener::secure).transpose()?;
+    // SDKs put `https://` before the domain.
+    let port = secure.as_ref().unwrap_or(&plain).address.port();
+    let mut options = settings.api_options(key::load(home.path())?, port);
     options.disk_export = start_storage(&home, settings.disk_export).await?;
 
     tracing::info!("engine: {}, because {engine_reason}", engine.info());
@@ -54,16 +44,16 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
             .context("serve with the engine used before, or run `aenv-server stop` first"),
         other => other.into(),
     })?;
+    let max_connections = settings.node.max_connections();
     Launch { program, node: settings.node }.save(&path)?;
 
-    let (stop_accepting, stopped) = oneshot::channel::<()>();
-    let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
-    let server = axum::serve(listener, api_e2b::router(node.clone(), options));
-    let server =
-        tokio::spawn(server.with_graceful_shutdown(async { _ = stopped.await }).into_future());
+    let server = Server::new(api_e2b::router(node.clone(), options), max_connections);
+    let listeners: Vec<_> = [plain].into_iter().chain(secure).collect();
+    let urls = listeners.iter().map(Listener::url).collect::<Vec<_>>().join(" and ");
+    listeners.into_iter().for_each(|listener| server.listen(listener));
     let prepare = async {
         node.prepare().await?;
-        tracing::info!("ready on http://{address}, with {} sandboxes", node.list().len());
+        tracing::info!("ready on {urls}, with {} sandboxes", node.list().len());
         Ok::<_, orchestrator::Error>(())
     };
     let outcome = tokio::select! {
@@ -76,9 +66,9 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
         _ = interrupt.recv() => Ok(()),
     };
 
-    drop(stop_accepting);
+    server.close();
     node.close().await;
-    let _ = tokio::time::timeout(GRACE, server).await;
+    server.drain().await;
     outcome.inspect(|()| {
         tracing::info!("ended; sandboxes run on until `aenv-server stop --home {}`", path.display())
     })

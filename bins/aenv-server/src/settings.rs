@@ -1,15 +1,17 @@
 //! The operator's settings. Flags beat the environment, which beats the file, which beats defaults.
 
-use std::net::{IpAddr, SocketAddr};
-use std::num::NonZeroU32;
+mod tables;
+
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use guest_assets::Assets;
-use orchestrator::OnTimeout;
-use serde::{Deserialize, Serialize};
-use vmm::Machine;
+use serde::Deserialize;
+
+pub(crate) use self::tables::NodeSettings;
+use self::tables::{Base, Limits, Network, Repository, Sandboxes};
 
 #[derive(Args, Default)]
 pub(crate) struct Flags {
@@ -34,6 +36,17 @@ pub(crate) struct Flags {
     /// Firecracker, with its jailer beside it [default: on PATH, else in the assets]
     #[arg(long, value_name = "FILE", env = "AENV_FIRECRACKER")]
     firecracker: Option<PathBuf>,
+    /// How the log on standard error is written [default: text]
+    #[arg(long, value_name = "FORMAT", env = "AENV_LOG_FORMAT")]
+    log_format: Option<LogFormat>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum LogFormat {
+    #[default]
+    Text,
+    Json,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
@@ -64,47 +77,22 @@ struct File {
     assets: Option<PathBuf>,
     firecracker: Option<PathBuf>,
     domain: Option<String>,
-    sandboxes: Defaults,
+    log_format: Option<LogFormat>,
+    tls: Option<Tls>,
+    sandboxes: Sandboxes,
+    limits: Limits,
     base: Base,
     network: Network,
     repository: Repository,
 }
 
-/// What a sandbox gets when its creator does not say.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Defaults {
-    pub(crate) on_timeout: Option<OnTimeout>,
-    pub(crate) paused_retention_seconds: Option<NonZeroU32>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Base {
-    cpus: Option<u32>,
-    memory_mib: Option<u32>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Network {
-    name_servers: Vec<IpAddr>,
-    address_pool: Option<String>,
-    open_ranges: Vec<String>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Repository {
-    backend: Backend,
-    path: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Backend {
-    #[default]
-    PosixFs,
+/// A second listener, which speaks TLS.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tls {
+    pub(crate) listen: SocketAddr,
+    pub(crate) certificate: PathBuf,
+    pub(crate) key: PathBuf,
 }
 
 #[derive(Debug)]
@@ -116,23 +104,21 @@ pub(crate) struct Settings {
     pub(crate) assets: PathBuf,
     pub(crate) firecracker: Option<PathBuf>,
     pub(crate) domain: Option<String>,
-    pub(crate) sandboxes: Defaults,
+    pub(crate) log_format: LogFormat,
+    pub(crate) tls: Option<Tls>,
     pub(crate) node: NodeSettings,
-}
-
-/// The settings that go to the orchestrator.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct NodeSettings {
-    base: Base,
-    network: Network,
-    repository: Repository,
 }
 
 impl Flags {
     pub(crate) fn resolve(self) -> Result<Settings> {
         let file = self.config.as_deref().map(File::read).transpose()?.unwrap_or_default();
-        let node =
-            NodeSettings { base: file.base, network: file.network, repository: file.repository };
+        let node = NodeSettings {
+            sandboxes: file.sandboxes,
+            limits: file.limits,
+            base: file.base,
+            network: file.network,
+            repository: file.repository,
+        };
         node.config()?;
         Ok(Settings {
             home: self.home.or(file.home).unwrap_or_else(|| "/var/lib/aenv".into()),
@@ -144,7 +130,8 @@ impl Flags {
             )?,
             firecracker: self.firecracker.or(file.firecracker),
             domain: file.domain,
-            sandboxes: file.sandboxes,
+            log_format: self.log_format.or(file.log_format).unwrap_or_default(),
+            tls: file.tls,
             node,
         })
     }
@@ -157,29 +144,21 @@ impl File {
         let mut file = read().with_context(|| format!("cannot read {}", path.display()))?;
         let paths =
             [&mut file.home, &mut file.assets, &mut file.firecracker, &mut file.repository.path];
-        for setting in paths.into_iter().flatten() {
+        let of_tls = file.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
+        for setting in paths.into_iter().flatten().chain(of_tls) {
             *setting = std::path::absolute(path.with_file_name("").join(&setting))?;
         }
         Ok(file)
     }
 }
 
-impl NodeSettings {
-    pub(crate) fn config(&self) -> Result<orchestrator::Config> {
-        let mut config = orchestrator::Config::default();
-        let cpus = self.base.cpus.unwrap_or(config.base.cpus);
-        let memory_mib = self.base.memory_mib.unwrap_or(config.base.memory_mib);
-        ensure!((1..=32).contains(&cpus), "base.cpus must be from 1 to 32, not {cpus}");
-        ensure!(memory_mib >= 256, "base.memory_mib must be at least 256, not {memory_mib}");
-        config.base = Machine { cpus, memory_mib };
-        config.repository.clone_from(&self.repository.path);
-        config.name_servers =
-            self.network.name_servers.iter().map(|address| (*address, 53).into()).collect();
-        let pool = self.network.address_pool.as_deref().map(str::parse).transpose();
-        config.address_pool = pool.context("network.address_pool must be like 198.19.0.0/17")?;
-        let ranges = self.network.open_ranges.iter().map(|range| sandbox_net::parse_network(range));
-        config.open_ranges = ranges.collect::<Result<_, _>>().context("network.open_ranges")?;
-        Ok(config)
+impl Settings {
+    /// `port` is where the default domain leads.
+    pub(crate) fn api_options(&self, key: String, port: u16) -> api_e2b::Options {
+        let mut options = api_e2b::Options::new(key);
+        options.domain = self.domain.clone().unwrap_or_else(|| format!("localhost:{port}"));
+        self.node.apply_to(&mut options);
+        options
     }
 }
 
@@ -217,6 +196,10 @@ mod tests {
         for (text, named) in [
             ("engin = 'qemu'", "engin"),
             ("[base]\ncpus = 0", "base.cpus"),
+            ("[limits]\nmax_cpus = 33", "limits.max_cpus"),
+            ("[limits]\nmax_connections = 0", "max_connections"),
+            ("[sandboxes]\nmax_lifetime_seconds = 0", "max_lifetime_seconds"),
+            ("[tls]\nlisten = '127.0.0.1:443'", "certificate"),
             ("[network]\naddress_pool = 'x'", "network.address_pool"),
             ("[repository]\nbackend = 'tape'", "posix_fs"),
         ] {

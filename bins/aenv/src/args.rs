@@ -57,6 +57,14 @@ pub(crate) enum Command {
     Upload(Upload),
     /// Copy a file or folder out of a sandbox
     Download(Download),
+    /// Show what was done to a sandbox, the commands that it ran, and its kernel's errors
+    Logs {
+        /// The sandbox
+        id: String,
+        /// Go on showing new entries, until it pauses or ends
+        #[arg(short, long)]
+        follow: bool,
+    },
     /// Set how much longer a sandbox runs
     Timeout {
         /// The sandbox
@@ -70,6 +78,9 @@ pub(crate) enum Command {
         /// The sandboxes
         #[arg(value_name = "ID", required = true)]
         ids: Vec<String>,
+        /// Save only their files, so that a resume boots them
+        #[arg(long)]
+        filesystem_only: bool,
     },
     /// Let paused sandboxes run on from where they were
     Resume {
@@ -78,6 +89,11 @@ pub(crate) enum Command {
         ids: Vec<String>,
         #[command(flatten)]
         timeout: Timeout,
+        /// Boot them from their disks, and give up their memory
+        #[arg(long)]
+        reboot: bool,
+        #[command(flatten)]
+        size: Size,
     },
     /// Start copies of a running sandbox, and print their ids
     Fork {
@@ -95,6 +111,9 @@ pub(crate) enum Command {
         id: String,
         /// NAME or NAME:TAG [default: a random name]
         name: Option<String>,
+        /// Save only its files, so that each sandbox started from it boots
+        #[arg(long)]
+        filesystem_only: bool,
     },
     /// Delete sandboxes or snapshots for good
     Delete {
@@ -129,12 +148,24 @@ pub(crate) struct Timeout {
 }
 
 #[derive(Args)]
+pub(crate) struct Size {
+    /// Boot with this many vCPUs
+    #[arg(long, value_name = "N")]
+    pub(crate) cpus: Option<u32>,
+    /// Boot with this much memory, as in 2048, 512M or 4G
+    #[arg(long = "memory", value_name = "SIZE", value_parser = mebibytes)]
+    pub(crate) memory_mib: Option<u32>,
+}
+
+#[derive(Args)]
 pub(crate) struct Start {
     /// A template or a snapshot, as NAME or NAME:TAG
     #[arg(default_value = "base")]
     pub(crate) template: String,
     #[command(flatten)]
     pub(crate) timeout: Timeout,
+    #[command(flatten)]
+    pub(crate) size: Size,
     /// What happens when the time is up [default: pause]
     #[arg(long, value_name = "ACTION")]
     pub(crate) on_timeout: Option<OnTimeout>,
@@ -231,6 +262,18 @@ fn seconds(text: &str) -> Result<u32, &'static str> {
     count.checked_mul(unit).ok_or("that is too long")
 }
 
+fn mebibytes(text: &str) -> Result<u32, &'static str> {
+    let (count, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let unit = match unit.to_ascii_lowercase().as_str() {
+        "" | "m" | "mb" | "mib" => Some(1),
+        "g" | "gb" | "gib" => Some(1024),
+        _ => None,
+    };
+    let size = count.parse().ok().zip(unit).and_then(|(count, unit)| u32::checked_mul(count, unit));
+    size.ok_or("expected a size such as 2048, 512M or 4G")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -240,6 +283,14 @@ mod tests {
         assert_eq!(["300", "90s", "5m", "2h"].map(seconds), [300, 90, 300, 7200].map(Ok));
         for text in ["", "m", "-1", "1.5h", "5ms", "1h30m", "9999999h"] {
             assert!(seconds(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_size_is_in_mebibytes_unless_it_says_otherwise() {
+        assert_eq!(["768", "512M", "4G", "2GiB"].map(mebibytes), [768, 512, 4096, 2048].map(Ok));
+        for text in ["", "G", "1.5G", "4T", "-1", "9999999G"] {
+            assert!(mebibytes(text).is_err(), "{text}");
         }
     }
 

@@ -4,9 +4,9 @@ use std::process::ExitCode;
 
 use aenv_client::{Client, Error, Filter};
 use anyhow::{Context, Result};
-use api_types::{Connect, Fork, NewSandbox, NewSnapshot, SetTimeout};
+use api_types::{Connect, Fork, NewSandbox, NewSnapshot, Pause, SetTimeout};
 
-use crate::args::{List, OnTimeout, Start, Timeout};
+use crate::args::{List, OnTimeout, Size, Start, Timeout};
 use crate::failure::{Tally, require_running};
 use crate::output::Format;
 use crate::tables;
@@ -21,6 +21,7 @@ impl Lifecycle {
         let mut request = NewSandbox::default();
         request.template_id = args.template;
         request.timeout = args.timeout.seconds;
+        (request.cpu_count, request.memory_mb) = (args.size.cpus, args.size.memory_mib);
         request.auto_pause = args.on_timeout.map(|action| action == OnTimeout::Pause);
         request.env_vars = Some(args.env.into_iter().collect());
         request.metadata = Some(args.metadata.into_iter().collect());
@@ -53,10 +54,15 @@ impl Lifecycle {
         Ok(tally.status())
     }
 
-    pub(crate) async fn snapshot(&self, id: &str, name: Option<String>) -> Result<ExitCode> {
+    pub(crate) async fn snapshot(
+        &self,
+        id: &str,
+        name: Option<String>,
+        filesystem_only: bool,
+    ) -> Result<ExitCode> {
         let source = self.client.find(id).await?;
         let mut request = NewSnapshot::default();
-        request.name = name;
+        (request.name, request.memory) = (name, filesystem_only.then_some(false));
         let snapshot = self.client.snapshot(&source.sandbox.sandbox_id, &request).await?;
         self.output.print(&snapshot, |it| [it.snapshot_id.clone()])
     }
@@ -70,8 +76,10 @@ impl Lifecycle {
         self.output.print(&[target.sandbox.sandbox_id], |_| [])
     }
 
-    pub(crate) async fn pause(&self, ids: &[String]) -> Result<ExitCode> {
-        let pause = async |id: &str| match self.client.pause(id).await {
+    pub(crate) async fn pause(&self, ids: &[String], filesystem_only: bool) -> Result<ExitCode> {
+        let mut request = Pause::default();
+        request.memory = filesystem_only.then_some(false);
+        let pause = async |id: &str| match self.client.pause(id, &request).await {
             // It is paused already.
             Err(Error::Api { status: 409, .. }) => Ok(()),
             outcome => outcome,
@@ -79,9 +87,16 @@ impl Lifecycle {
         self.for_sandboxes("pause", ids, pause).await
     }
 
-    pub(crate) async fn resume(&self, ids: &[String], timeout: Timeout) -> Result<ExitCode> {
+    pub(crate) async fn resume(
+        &self,
+        ids: &[String],
+        timeout: Timeout,
+        reboot: bool,
+        size: Size,
+    ) -> Result<ExitCode> {
         let mut request = Connect::default();
-        request.timeout = timeout.seconds;
+        (request.timeout, request.memory) = (timeout.seconds, reboot.then_some(false));
+        (request.cpu_count, request.memory_mb) = (size.cpus, size.memory_mib);
         let resume = async |id: &str| self.client.connect(id, &request).await.map(drop);
         self.for_sandboxes("resume", ids, resume).await
     }

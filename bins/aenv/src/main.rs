@@ -8,6 +8,7 @@ mod copy;
 mod exec;
 mod failure;
 mod lifecycle;
+mod logs;
 mod output;
 mod supervise;
 mod tables;
@@ -54,6 +55,7 @@ async fn run(Cli { command, server, output }: Cli) -> Result<ExitCode> {
         Command::Connect { .. } => anyhow::bail!("`connect` needs a Unix terminal: use `exec -i`"),
         Command::Upload(args) => copy::upload(&client()?, args).await,
         Command::Download(args) => copy::download(&client()?, args).await,
+        Command::Logs { id, follow } => logs::run(&client()?, &id, follow, output).await,
         Command::Timeout { id, time } => lifecycle()?.set_timeout(&id, time).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();
@@ -63,10 +65,14 @@ async fn run(Cli { command, server, output }: Cli) -> Result<ExitCode> {
         Command::Start(args) => lifecycle()?.start(args).await,
         Command::List(args) if args.snapshots => lifecycle()?.list_snapshots().await,
         Command::List(args) => lifecycle()?.list(args).await,
-        Command::Pause { ids } => lifecycle()?.pause(&ids).await,
-        Command::Resume { ids, timeout } => lifecycle()?.resume(&ids, timeout).await,
+        Command::Pause { ids, filesystem_only } => lifecycle()?.pause(&ids, filesystem_only).await,
+        Command::Resume { ids, timeout, reboot, size } => {
+            lifecycle()?.resume(&ids, timeout, reboot, size).await
+        }
         Command::Fork { id, count, timeout } => lifecycle()?.fork(&id, count, timeout).await,
-        Command::Snapshot { id, name } => lifecycle()?.snapshot(&id, name).await,
+        Command::Snapshot { id, name, filesystem_only } => {
+            lifecycle()?.snapshot(&id, name, filesystem_only).await
+        }
         Command::Delete { ids, snapshot: false } => lifecycle()?.delete(&ids).await,
         Command::Delete { ids, snapshot: true } => lifecycle()?.delete_snapshots(&ids).await,
     }

@@ -31,11 +31,15 @@ impl Format {
 }
 
 pub(crate) fn print(bytes: &[u8]) -> Result<ExitCode> {
+    offer(bytes).map(|_| ExitCode::SUCCESS)
+}
+
+/// Prints, and says whether the reader is still there.
+pub(crate) fn offer(bytes: &[u8]) -> Result<bool> {
     match io::stdout().write_all(bytes) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
-        outcome => outcome.context("cannot write to standard output")?,
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        outcome => outcome.map(|()| true).context("cannot write to standard output"),
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 pub(crate) fn note(message: impl Display) {

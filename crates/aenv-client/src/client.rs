@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use api_types::{
-    API_KEY_HEADER, Connect, Fork, ForkResult, NEXT_TOKEN_HEADER, NewSandbox, NewSnapshot, Node,
-    Pause, Sandbox, SandboxDetail, SetTimeout, Snapshot, State,
+    API_KEY_HEADER, Connect, Fork, ForkResult, LogEntries, LogEntry, NEXT_TOKEN_HEADER, NewSandbox,
+    NewSnapshot, Node, Pause, Sandbox, SandboxDetail, SetTimeout, Snapshot, State,
 };
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
@@ -83,8 +83,8 @@ impl Client {
     }
 
     /// Saves a running sandbox and stops its VM. The status is 409 if it is already paused.
-    pub async fn pause(&self, id: &str) -> Result<()> {
-        self.post(&sandbox_path(id, "/pause"), &Pause::default()).await.map(drop)
+    pub async fn pause(&self, id: &str, request: &Pause) -> Result<()> {
+        self.post(&sandbox_path(id, "/pause"), request).await.map(drop)
     }
 
     /// Has a sandbox run for at least the request's timeout, resuming it if it is paused.
@@ -105,6 +105,12 @@ impl Client {
             ForkResult::Error(it) => Err(Error::Api { status: it.code, message: it.message }),
         });
         Ok(children.collect())
+    }
+
+    /// A sandbox's log, oldest first, from `since` milliseconds after the Unix epoch.
+    pub async fn log(&self, id: &str, since: i64) -> Result<Vec<LogEntry>> {
+        let path = format!("/v2{}?cursor={since}", sandbox_path(id, "/logs"));
+        Ok(read_json::<LogEntries>(self.call(Method::GET, &path).await?).await?.logs)
     }
 
     /// Ends a sandbox for good, whether it runs or is paused.

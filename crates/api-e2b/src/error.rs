@@ -11,12 +11,12 @@ use orchestrator::Error;
 #[derive(Debug)]
 pub(crate) struct ApiError {
     status: StatusCode,
-    pub(crate) body: api_types::Error,
+    pub(crate) body: Box<api_types::Error>,
 }
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        let mut body = api_types::Error::default();
+        let mut body = Box::<api_types::Error>::default();
         (body.code, body.message) = (status.as_u16(), message.into());
         Self { status, body }
     }
@@ -29,17 +29,26 @@ impl ApiError {
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let message = error.with_causes();
+        let code = match error {
+            Error::SavedUnresponsive(_) => Some("sandbox_snapshot_guest_agent_unresponsive"),
+            Error::KeyReused(_) => Some("idempotency_request_mismatch"),
+            Error::OutcomeUnknown(_) => Some("idempotency_outcome_unknown"),
+            _ => None,
+        };
         let status = match error {
+            _ if code.is_some() => StatusCode::CONFLICT,
             Error::Invalid(_) | Error::WrongEngine { .. } => StatusCode::BAD_REQUEST,
             Error::NoSuchSandbox(_) | Error::NoSuchTemplate(_) => StatusCode::NOT_FOUND,
             Error::Paused(_) | Error::Running(_) => StatusCode::CONFLICT,
-            Error::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
+            Error::ShuttingDown | Error::Unresponsive(_) => StatusCode::SERVICE_UNAVAILABLE,
             _ => {
                 tracing::error!(error = message, "a request failed");
                 StatusCode::INTERNAL_SERVER_ERROR
             }
         };
-        Self::new(status, message)
+        let mut error = Self::new(status, message);
+        error.body.error_code = code.map(String::from);
+        error
     }
 }
 

@@ -6,12 +6,13 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
+use utoipa::IntoParams;
 
 use crate::error::ApiError;
 
 pub(crate) const MAX_BODY: usize = 1 << 20;
 
-/// A JSON object, whatever the content type says. No body at all is `{}`.
+/// A JSON object, whatever the content type says. No body at all, or null, is `{}`.
 pub(crate) struct Body<T>(pub(crate) T);
 
 impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
@@ -27,7 +28,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
                 status => ApiError::new(status, error.body_text()),
             })?;
         let value = match bytes.trim_ascii() {
-            b"" => json!({}),
+            b"" | b"null" => json!({}),
             text => serde_json::from_slice(text).map_err(|error| {
                 ApiError::bad_request(format!("the body is not valid JSON: {error}"))
             })?,
@@ -41,16 +42,40 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     }
 }
 
-/// The one parameter in a route's path.
-pub(crate) struct Segment(pub(crate) String);
+#[derive(IntoParams)]
+#[into_params(names("id"), parameter_in = Path)]
+pub(crate) struct SandboxId(
+    /// The sandbox.
+    pub(crate) String,
+);
 
-impl<S: Send + Sync> FromRequestParts<S> for Segment {
+impl<S: Send + Sync> FromRequestParts<S> for SandboxId {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
-        let path = extract::Path::from_request_parts(parts, state).await;
-        path.map(|path| Self(path.0)).map_err(|error| ApiError::bad_request(error.body_text()))
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        segment(parts).await.map(Self)
     }
+}
+
+#[derive(IntoParams)]
+#[into_params(names("name"), parameter_in = Path)]
+pub(crate) struct TemplateName(
+    /// A template or snapshot, as `name` or `name:tag`.
+    pub(crate) String,
+);
+
+impl<S: Send + Sync> FromRequestParts<S> for TemplateName {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        segment(parts).await.map(Self)
+    }
+}
+
+/// The one parameter in a route's path.
+async fn segment(parts: &mut Parts) -> Result<String, ApiError> {
+    let path = extract::Path::from_request_parts(parts, &()).await;
+    path.map(|path| path.0).map_err(|error| ApiError::bad_request(error.body_text()))
 }
 
 pub(crate) struct Query<T>(pub(crate) T);
@@ -71,10 +96,8 @@ pub(crate) fn refuse_unsupported(other: &Map<String, Value>) -> Result<(), ApiEr
         _ if value.is_null() => true,
         // Every sandbox is secured. Old SDKs send `false`, and use the token if they get one.
         "secure" => value.is_boolean(),
-        "autoPauseMemory" | "memory" => *value == true,
-        "requireHealthyGuest" => *value == false,
         "iam" | "rules" => *value == json!({}),
-        "volumeMounts" | "httpsPorts" => *value == json!([]),
+        "volumeMounts" => *value == json!([]),
         _ => false,
     };
     match other.iter().find(|(name, value)| !asks_nothing(name, value)) {

@@ -1,7 +1,8 @@
 //! AgentENV's HTTP API: E2B's routes, and the proxy to each sandbox.
 //!
 //! One listener serves both. A request that names a sandbox, by its host, a header or a signature,
-//! goes to that sandbox. Any other is for the API, and needs the key unless it is `/health`.
+//! goes to that sandbox. Any other is for the API, and needs the key unless it is for `/health`,
+//! `/metrics` or `/openapi.json`.
 //!
 //! ```no_run
 //! # async fn example(node: orchestrator::Orchestrator) -> std::io::Result<()> {
@@ -13,26 +14,32 @@
 mod auth;
 mod error;
 mod extract;
+mod idempotency;
+mod interpret;
 mod list;
+mod logs;
 mod network;
+mod node;
+mod observe;
+mod openapi;
 mod paging;
 mod present;
 mod proxy;
+mod routes;
 mod sandboxes;
 mod snapshots;
+mod usage;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use api_types::Choice;
+use axum::Router;
 use axum::extract::{DefaultBodyLimit, State};
-use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::from_fn_with_state;
-use axum::routing::{delete, get, post, put};
-use axum::{Json, Router};
 use orchestrator::{OnTimeout, Orchestrator};
 
-use crate::error::ApiError;
+pub use crate::openapi::openapi;
 
 /// How the API presents itself.
 #[non_exhaustive]
@@ -45,6 +52,8 @@ pub struct Options {
     pub on_timeout: OnTimeout,
     /// For how long such a sandbox is kept once paused, if not for ever.
     pub retention: Option<Duration>,
+    /// The most requests that the proxy has open to one sandbox at a time.
+    pub max_connections_per_sandbox: usize,
     /// Why the node has its engine, for `GET /node`.
     pub engine_reason: String,
     /// How the node exports disks and why, for `GET /node`.
@@ -59,6 +68,7 @@ impl Options {
             domain: "localhost".into(),
             on_timeout: OnTimeout::Pause,
             retention: None,
+            max_connections_per_sandbox: 2048,
             engine_reason: String::new(),
             disk_export: Choice::default(),
         }
@@ -68,54 +78,29 @@ impl Options {
 struct Api {
     node: Orchestrator,
     options: Options,
+    proxy: proxy::Proxy,
+    metrics: observe::Metrics,
 }
 
 type Shared = State<Arc<Api>>;
 
 /// All routes, and the proxy.
 pub fn router(node: Orchestrator, options: Options) -> Router {
-    let api = Arc::new(Api { node, options });
-    Router::new()
-        .route("/sandboxes", post(sandboxes::create).get(list::running))
-        .route("/v2/sandboxes", post(sandboxes::create).get(list::page))
-        .route("/sandboxes/{id}", get(sandboxes::get).delete(sandboxes::kill))
-        .route("/sandboxes/{id}/connect", post(sandboxes::connect))
-        .route("/v2/sandboxes/{id}/connect", post(sandboxes::connect))
-        .route("/sandboxes/{id}/resume", post(sandboxes::resume))
-        .route("/sandboxes/{id}/pause", post(sandboxes::pause))
-        .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
-        .route("/sandboxes/{id}/paused-retention", put(sandboxes::set_retention))
-        .route("/sandboxes/{id}/network", put(network::replace))
-        .route("/sandboxes/{id}/fork", post(sandboxes::fork))
-        .route("/sandboxes/{id}/snapshots", post(snapshots::create))
-        .route("/snapshots", get(snapshots::list))
-        .route("/templates/{name}", delete(snapshots::delete))
-        .route("/node", get(async |State(api): Shared| Json(api.describe_node())))
-        .method_not_allowed_fallback(wrong_method)
-        .fallback(no_route)
-        .layer(from_fn_with_state(Arc::clone(&api), auth::require_key))
-        .route("/health", get(health).fallback(wrong_method))
+    let api = Arc::new(Api {
+        node,
+        options,
+        proxy: proxy::Proxy::new(),
+        metrics: observe::Metrics::new(),
+    });
+    let keyed = Router::from(routes::keyed())
+        .method_not_allowed_fallback(routes::wrong_method)
+        .fallback(routes::unknown)
+        .layer(from_fn_with_state(Arc::clone(&api), auth::require_key));
+    Router::from(routes::open())
+        .method_not_allowed_fallback(routes::wrong_method)
+        .merge(keyed)
         .layer(DefaultBodyLimit::max(extract::MAX_BODY))
         .layer(from_fn_with_state(Arc::clone(&api), proxy::divert))
+        .layer(from_fn_with_state(Arc::clone(&api), observe::observe))
         .with_state(api)
-}
-
-async fn health(State(api): Shared) -> Result<StatusCode, ApiError> {
-    match api.node.is_ready() {
-        true => Ok(StatusCode::NO_CONTENT),
-        false => {
-            Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the node is starting or stopping"))
-        }
-    }
-}
-
-async fn no_route(method: Method, uri: Uri) -> ApiError {
-    ApiError::new(
-        StatusCode::NOT_FOUND,
-        format!("this server has no route {method} {}", uri.path()),
-    )
-}
-
-async fn wrong_method(method: Method, uri: Uri) -> ApiError {
-    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
 }

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use orchestrator::Sandbox;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
+use utoipa::IntoParams;
 
 use crate::error::ApiError;
 use crate::extract::Query;
@@ -14,38 +15,67 @@ use crate::paging::{Order, Page, Paging};
 use crate::snapshots::is_named;
 use crate::{Shared, present};
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub(crate) struct Filter {
+    /// Labels that must all match, as a form: `key=value&key=value`.
     metadata: Option<String>,
-    /// States, joined by commas.
+    /// `running`, `paused`, or both joined by a comma.
     state: Option<String>,
+    /// The earliest time of creation.
     started_after: Option<Timestamp>,
+    /// A template or snapshot, as `name` or `name:tag`.
     template: Option<String>,
-    #[serde(default)]
-    order: Order,
+    /// By time of creation; newest first by default.
+    #[param(inline)]
+    order: Option<Order>,
+    /// The most items in a page, from 1 to 100.
+    limit: Option<usize>,
+    /// The last page's `X-Next-Token`.
+    next_token: Option<String>,
 }
 
-/// `GET /sandboxes`, which has no pages and no paused sandboxes.
-pub(crate) async fn running(
-    State(api): Shared,
-    Query(mut filter): Query<Filter>,
-) -> Result<Json<Vec<SandboxDetail>>, ApiError> {
-    filter.state = Some("running".into());
-    let mut sandboxes = filter.apply(api.node.list())?;
-    sandboxes.sort_by_key(|sandbox| std::cmp::Reverse(sandbox.created_at));
-    Ok(Json(sandboxes.into_iter().map(|sandbox| api.listed(sandbox)).collect()))
-}
-
+/// Lists sandboxes.
+#[utoipa::path(
+    get, path = "/v2/sandboxes", operation_id = "listSandboxes", params(Filter),
+    responses((
+        status = 200, description = "One page", body = [SandboxDetail],
+        headers(("X-Next-Token" = Option<String>, description = "The next page's token, if there is one")),
+    )),
+)]
 pub(crate) async fn page(
     State(api): Shared,
     Query(filter): Query<Filter>,
-    Query(paging): Query<Paging>,
 ) -> Result<Page<SandboxDetail>, ApiError> {
     let sandboxes = filter.apply(api.node.list())?;
-    let page =
-        paging.cut(sandboxes, filter.order, |sandbox| (sandbox.created_at, sandbox.id.clone()))?;
+    let paging = Paging { limit: filter.limit, next_token: filter.next_token };
+    let place = |sandbox: &Sandbox| (sandbox.created_at, sandbox.id.clone());
+    let page = paging.cut(sandboxes, filter.order.unwrap_or_default(), place)?;
     Ok(page.map(|sandbox| api.listed(sandbox)))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct FilterV1 {
+    /// Labels that must all match, as a form: `key=value&key=value`.
+    metadata: Option<String>,
+}
+
+/// Lists the running sandboxes, for the oldest SDKs.
+#[utoipa::path(
+    get, path = "/sandboxes", operation_id = "listSandboxesV1", params(FilterV1),
+    responses((status = 200, description = "All of them, newest first", body = [SandboxDetail])),
+)]
+pub(crate) async fn running(
+    State(api): Shared,
+    Query(FilterV1 { metadata }): Query<FilterV1>,
+) -> Result<Json<Vec<SandboxDetail>>, ApiError> {
+    let filter = Filter { metadata, state: Some("running".into()), ..Filter::default() };
+    let mut sandboxes = filter.apply(api.node.list())?;
+    sandboxes.sort_by_key(|sandbox| std::cmp::Reverse(sandbox.created_at));
+    Ok(Json(sandboxes.into_iter().map(|sandbox| api.listed(sandbox)).collect()))
 }
 
 impl Filter {

@@ -5,16 +5,22 @@ use std::fmt::Display;
 use api_types::{Egress, Network, SetNetwork};
 use axum::extract::State;
 use axum::http::StatusCode;
+use envd_proto::net::ENVD_PORT;
 use orchestrator::{Ingress, Sandbox};
-use sandbox_net::{Policy, parse_name_server, parse_network};
+use sandbox_net::{Policy, parse_name_server};
 
 use crate::error::ApiError;
-use crate::extract::{Body, Segment, refuse_unsupported};
+use crate::extract::{Body, SandboxId, refuse_unsupported};
 use crate::{Shared, proxy};
 
+/// Replaces what a sandbox may reach.
+#[utoipa::path(
+    put, path = "/sandboxes/{id}/network", operation_id = "setNetwork", params(SandboxId),
+    request_body = SetNetwork, responses((status = 204, description = "It is in force")),
+)]
 pub(crate) async fn replace(
     State(api): Shared,
-    Segment(id): Segment,
+    SandboxId(id): SandboxId,
     Body(body): Body<SetNetwork>,
 ) -> Result<StatusCode, ApiError> {
     api.node.set_egress(&id, policy(body.allow_internet_access, &body.egress)?).await?;
@@ -26,7 +32,7 @@ pub(crate) fn policy(internet: Option<bool>, egress: &Egress) -> Result<Policy, 
     let mut policy = Policy::default();
     policy.internet = internet.unwrap_or(policy.internet);
     policy.allow = parse_each("allowOut", egress.allow_out.as_deref(), str::parse)?;
-    policy.deny = parse_each("denyOut", egress.deny_out.as_deref(), parse_network)?;
+    policy.deny = parse_each("denyOut", egress.deny_out.as_deref(), str::parse)?;
     policy.name_servers =
         parse_each("dnsServers", egress.dns_servers.as_deref(), parse_name_server)?;
     Ok(policy)
@@ -48,6 +54,10 @@ pub(crate) fn ingress(network: &Network) -> Result<Ingress, ApiError> {
     ingress.public = network.allow_public_traffic.unwrap_or(ingress.public);
     ingress.loopback = network.expose_localhost_ports.unwrap_or(ingress.loopback);
     ingress.host_mask.clone_from(&network.mask_request_host);
+    ingress.https_ports = network.https_ports.clone().unwrap_or_default();
+    if let Some(port) = ingress.https_ports.iter().find(|port| [0, ENVD_PORT].contains(port)) {
+        return Err(ApiError::bad_request(format!("httpsPorts cannot have the port {port}")));
+    }
     match &ingress.host_mask {
         Some(mask) if proxy::masked_host(mask, 80).is_none() => Err(ApiError::bad_request(
             format!("maskRequestHost must be a host with an optional port, not {mask:?}"),
@@ -65,6 +75,7 @@ pub(crate) fn describe(Sandbox { ingress, egress, .. }: &Sandbox) -> Network {
     network.allow_public_traffic = Some(ingress.public);
     network.expose_localhost_ports = Some(ingress.loopback);
     network.mask_request_host.clone_from(&ingress.host_mask);
+    network.https_ports = Some(ingress.https_ports.clone()).filter(|ports| !ports.is_empty());
     network.egress.allow_out = texts(&egress.allow);
     network.egress.deny_out = texts(&egress.deny);
     network.egress.dns_servers =

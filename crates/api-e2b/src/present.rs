@@ -1,7 +1,7 @@
 //! The node's types as the API's.
 
-use api_types::{Choice, Node, SandboxDetail, Snapshot};
-use orchestrator::{OnTimeout, Sandbox, State, Tag};
+use api_types::{Choice, Node, PauseMode, SandboxDetail, Snapshot};
+use orchestrator::{OnTimeout, Sandbox, Scope, State, Tag};
 
 use crate::{Api, network};
 
@@ -33,6 +33,16 @@ impl Api {
         body.lifecycle.auto_resume = sandbox.lifecycle.auto_resume.is_some();
         body.paused_retention_seconds = sandbox.lifecycle.retention.map(|time| time.as_secs());
         body.expires_at = sandbox.lifecycle.expires_at();
+        let saved = if sandbox.lifecycle.saved == Scope::Full {
+            PauseMode::Full
+        } else {
+            PauseMode::Filesystem
+        };
+        body.pause_mode = (sandbox.lifecycle.state == State::Paused).then_some(saved);
+        body.envd_unresponsive_at_pause = sandbox.unresponsive_at_pause.then_some(true);
+        let (largest, own) = (self.node.largest(), sandbox.machine);
+        body.max_cpu_count = Some(largest.cpus.max(own.cpus));
+        body.max_memory_mb = Some(largest.memory_mib.max(own.memory_mib));
         body.allow_internet_access = Some(sandbox.egress.internet);
         body.network = network::describe(&sandbox);
         body.disk_size_mb = sandbox.disk_size >> 20;

@@ -5,8 +5,10 @@
 //! not running, and `port is not open` if it is.
 
 mod access;
+mod connections;
 mod relay;
 mod target;
+mod tls;
 
 use api_types::{API_KEY_HEADER, TRAFFIC_TOKEN_HEADER};
 use axum::extract::{Request, State};
@@ -16,34 +18,61 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use envd_proto::net::ENVD_PORT;
-use orchestrator::{Error, Orchestrator};
+use orchestrator::{Connection, Error};
 use subtle::ConstantTimeEq;
 
-use self::target::Target;
-use crate::Shared;
+use self::connections::Connections;
+use self::relay::{Tether, relay};
+pub(crate) use self::target::Target;
+use self::tls::Tls;
 use crate::error::ApiError;
+use crate::{Api, Shared};
 
-/// Takes the requests that name a sandbox, and passes on the others.
-pub(crate) async fn divert(State(api): Shared, mut request: Request, next: Next) -> Response {
+pub(crate) struct Proxy {
+    connections: Connections,
+    tls: Tls,
+}
+
+impl Proxy {
+    pub(crate) fn new() -> Self {
+        Self { connections: Connections::default(), tls: Tls::new() }
+    }
+
+    pub(crate) fn open_connections(&self) -> usize {
+        self.connections.total()
+    }
+}
+
+/// Takes the requests that name a sandbox, and passes on the others. An answer to one of the former
+/// has its [`Target`] as an extension.
+pub(crate) async fn divert(State(api): Shared, request: Request, next: Next) -> Response {
     let target = match Target::of(&request, &api) {
         Ok(Some(target)) => target,
         Ok(None) => return next.run(request).await,
         Err(error) => return error.into_response(),
     };
-    drop_credentials(request.headers_mut(), &api.options.api_key);
-    forward(&api.node, &target, request).await.unwrap_or_else(|mut error| {
-        error.body.sandbox_id = Some(target.id);
+    let mut response = forward(&api, &target, request).await.unwrap_or_else(|mut error| {
+        error.body.sandbox_id = Some(target.id.clone());
         error.into_response()
-    })
+    });
+    response.extensions_mut().insert(target);
+    response
 }
 
 async fn forward(
-    node: &Orchestrator,
+    api: &Api,
     Target { id, port }: &Target,
     mut request: Request,
 ) -> Result<Response, ApiError> {
+    let (node, limit) = (&api.node, api.options.max_connections_per_sandbox);
     let sandbox = node.get(id).map_err(unreachable)?;
     access::admit(&request, &sandbox, *port)?;
+    let counted = api.proxy.connections.add(id, limit).ok_or_else(|| {
+        let message = format!(
+            "the sandbox is at the limit of {limit} connections (max_connections_per_sandbox)"
+        );
+        ApiError::new(StatusCode::TOO_MANY_REQUESTS, message)
+    })?;
     let connection = match node.dial(id, *port).await {
         Err(Error::Paused(_)) if sandbox.lifecycle.auto_resume.is_some() => {
             access::admit_to_wake(&request, &sandbox, *port)?;
@@ -52,26 +81,35 @@ async fn forward(
         }
         outcome => outcome,
     };
-    let connection = connection.map_err(unreachable)?;
+    let Connection { stream, ended, .. } = connection.map_err(unreachable)?;
 
-    request.headers_mut().remove(TRAFFIC_TOKEN_HEADER);
+    relay::to_http1(&mut request);
+    drop_credentials(request.headers_mut(), &api.options.api_key);
     let mask = sandbox.ingress.host_mask.as_deref().filter(|_| *port != ENVD_PORT);
     if let Some(masked) = mask.and_then(|mask| masked_host(mask, *port))
         && let Some(original) = request.headers_mut().insert(HOST, masked)
     {
         request.headers_mut().insert("x-forwarded-host", original);
     }
-    let ended = connection.ended.clone();
-    relay::relay(request, connection).await.map_err(|error| match ended.is_cancelled() {
+    let tether = Tether { ended: ended.clone(), _counted: counted };
+    let relayed = match sandbox.ingress.https_ports.contains(port) {
+        false => relay(request, stream, tether).await.map_err(|error| error.to_string()),
+        true => match api.proxy.tls.over(stream).await {
+            Ok(stream) => relay(request, stream, tether).await.map_err(|error| error.to_string()),
+            Err(error) => Err(format!("it is in httpsPorts, but TLS failed: {error}")),
+        },
+    };
+    relayed.map_err(|cause| match ended.is_cancelled() {
         true => bad_gateway("The sandbox was not found: it stopped running"),
         false => {
-            bad_gateway(format!("The server on port {port} of the sandbox broke off: {error}"))
+            bad_gateway(format!("The server on port {port} of the sandbox broke off: {cause}"))
         }
     })
 }
 
 /// No guest gets the key to all the others. Its own web app may use the header for other keys.
 fn drop_credentials(headers: &mut HeaderMap, api_key: &str) {
+    headers.remove(TRAFFIC_TOKEN_HEADER);
     if headers
         .get_all(API_KEY_HEADER)
         .iter()

@@ -1,39 +1,69 @@
 //! The routes for named snapshots.
 
 use api_types::{NewSnapshot, Snapshot};
-use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::response::Response;
 use orchestrator::Name;
 use serde::Deserialize;
+use utoipa::IntoParams;
 
 use crate::error::ApiError;
-use crate::extract::{Body, Query, Segment, refuse_unsupported};
+use crate::extract::{Body, Query, SandboxId, TemplateName, refuse_unsupported};
+use crate::idempotency::IdempotencyKey;
+use crate::interpret::scope;
 use crate::paging::{Order, Page, Paging};
 use crate::{Shared, present};
 
+/// Saves a sandbox's state under a name, from which others can start. The sandbox goes on.
+#[utoipa::path(
+    post, path = "/sandboxes/{id}/snapshots", operation_id = "createSnapshot",
+    params(SandboxId, IdempotencyKey), request_body = Option<NewSnapshot>,
+    responses(
+        (status = 201, description = "It is committed", body = Snapshot),
+        (status = 409, description = "The idempotency key cannot be used"),
+    ),
+)]
 pub(crate) async fn create(
     State(api): Shared,
-    Segment(id): Segment,
+    SandboxId(id): SandboxId,
+    key: IdempotencyKey,
     Body(body): Body<NewSnapshot>,
-) -> Result<(StatusCode, Json<Snapshot>), ApiError> {
+) -> Result<Response, ApiError> {
     refuse_unsupported(&body.other)?;
-    let name = body.name.map(|name| name.parse::<Name>()).transpose();
+    let name = body.name.as_deref().map(str::parse::<Name>).transpose();
     let name = name.map_err(|error| ApiError::bad_request(error.to_string()))?;
-    Ok((StatusCode::CREATED, Json(present::snapshot(api.node.snapshot(&id, name).await?))))
+    let (node, source, scope) = (api.node.clone(), id.clone(), scope(body.memory));
+    let work = async move { node.snapshot(&source, name, scope).await.map(present::snapshot) };
+    key.create(&api, ("snapshot", id, body), work).await
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub(crate) struct Filter {
+    /// The sandbox that they were taken of.
     #[serde(rename = "sandboxID")]
     sandbox: Option<String>,
+    /// `name` or `name:tag`.
     name: Option<String>,
+    /// The most items in a page, from 1 to 100.
+    limit: Option<usize>,
+    /// The last page's `X-Next-Token`.
+    next_token: Option<String>,
 }
 
+/// Lists snapshots, newest first.
+#[utoipa::path(
+    get, path = "/snapshots", operation_id = "listSnapshots", params(Filter),
+    responses((
+        status = 200, description = "One page", body = [Snapshot],
+        headers(("X-Next-Token" = Option<String>, description = "The next page's token, if there is one")),
+    )),
+)]
 pub(crate) async fn list(
     State(api): Shared,
     Query(filter): Query<Filter>,
-    Query(paging): Query<Paging>,
 ) -> Result<Page<Snapshot>, ApiError> {
     let mut tags = api.node.tags().await?;
     // A template that was not taken of a sandbox is not a snapshot, as E2B uses the word.
@@ -42,6 +72,7 @@ pub(crate) async fn list(
             && (filter.sandbox.is_none() || filter.sandbox == tag.sandbox)
             && filter.name.as_ref().is_none_or(|text| is_named(&tag.name, text))
     });
+    let paging = Paging { limit: filter.limit, next_token: filter.next_token };
     let page = paging.cut(tags, Order::Desc, |tag| (tag.created_at, tag.name.to_string()))?;
     Ok(page.map(present::snapshot))
 }
@@ -51,9 +82,14 @@ pub(crate) fn is_named(name: &Name, text: &str) -> bool {
     text == name.template() || text == name.to_string()
 }
 
+/// Deletes a snapshot, or without a tag, all of that name. Sandboxes started from it go on.
+#[utoipa::path(
+    delete, path = "/templates/{name}", operation_id = "deleteTemplate", params(TemplateName),
+    responses((status = 204, description = "It is gone")),
+)]
 pub(crate) async fn delete(
     State(api): Shared,
-    Segment(name): Segment,
+    TemplateName(name): TemplateName,
 ) -> Result<StatusCode, ApiError> {
     api.node.delete_snapshot(&name).await?;
     Ok(StatusCode::NO_CONTENT)

@@ -9,20 +9,28 @@
 //! # Ok::<(), serde_json::Error>(())
 //! ```
 
+mod insight;
 mod network;
 mod requests;
 mod responses;
 
+pub use insight::{LatestMetrics, LogEntries, LogEntry, LogLevel, LogLine, Logs, Metric};
 pub use network::{Egress, Network, SetNetwork};
 pub use requests::{
-    AutoResume, Connect, Fork, NewSandbox, NewSnapshot, Pause, Resume, SetRetention, SetTimeout,
+    AutoResume, Connect, Fork, NewSandbox, NewSnapshot, Pause, Refresh, Resume, SetRetention,
+    SetTimeout,
 };
 pub use responses::{
-    Choice, Error, ForkResult, Lifecycle, Node, OnTimeout, Sandbox, SandboxDetail, Snapshot, State,
+    Choice, Error, ForkResult, Lifecycle, Node, OnTimeout, PauseMode, Sandbox, SandboxDetail,
+    Snapshot, State,
 };
 
 /// The header that carries the API key.
 pub const API_KEY_HEADER: &str = "x-api-key";
+/// The header that makes a create, a fork or a snapshot safe to repeat.
+pub const IDEMPOTENCY_KEY_HEADER: &str = "idempotency-key";
+/// The header that ties a request and its answer to the server's log.
+pub const REQUEST_ID_HEADER: &str = "x-request-id";
 /// The header that holds the `nextToken` of a list's next page. The last page has none.
 pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
 /// The header that sends a request to a sandbox instead of the API.

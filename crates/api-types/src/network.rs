@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use utoipa::ToSchema;
 
 /// The `network` of a sandbox.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Network {
@@ -17,13 +18,16 @@ pub struct Network {
     /// The `Host` that its servers see, with `${PORT}` standing for the port.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mask_request_host: Option<String>,
+    /// The ports on which it speaks TLS. Their certificates are not checked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub https_ports: Option<Vec<u16>>,
     /// What it may reach.
     #[serde(flatten)]
     pub egress: Egress,
 }
 
 /// What a sandbox may reach.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Egress {
@@ -38,11 +42,12 @@ pub struct Egress {
     pub dns_servers: Option<Vec<String>>,
     /// Any other fields.
     #[serde(flatten)]
+    #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
 /// `PUT /sandboxes/{id}/network`. Whatever it leaves out is cleared.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct SetNetwork {
     /// False denies everything that is not allowed.

@@ -4,17 +4,21 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::Network;
 
 /// The body of every failure.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Error {
     /// The HTTP status.
     pub code: u16,
     /// The cause.
     pub message: String,
+    /// A name for the cause, where a client can act on it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error_code: Option<String>,
     /// The sandbox that the proxy could not reach.
     #[serde(rename = "sandboxId", skip_serializing_if = "Option::is_none")]
     pub sandbox_id: Option<String>,
@@ -24,7 +28,7 @@ pub struct Error {
 }
 
 /// What a client needs to use a sandbox.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Sandbox {
@@ -57,7 +61,7 @@ pub struct Sandbox {
 }
 
 /// All that the API tells of a sandbox.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct SandboxDetail {
@@ -72,6 +76,18 @@ pub struct SandboxDetail {
     pub end_at: Timestamp,
     /// What happens then.
     pub lifecycle: Lifecycle,
+    /// What its pause saved, while it is paused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause_mode: Option<PauseMode>,
+    /// True while it is paused, if its agent did not answer just before that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub envd_unresponsive_at_pause: Option<bool>,
+    /// The most vCPUs that it can boot with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_cpu_count: Option<u32>,
+    /// The most memory that it can boot with, in MiB.
+    #[serde(rename = "maxMemoryMB", skip_serializing_if = "Option::is_none")]
+    pub max_memory_mb: Option<u32>,
     /// Its disk's size, in MiB.
     #[serde(rename = "diskSizeMB")]
     pub disk_size_mb: u64,
@@ -84,13 +100,15 @@ pub struct SandboxDetail {
     /// Its labels.
     pub metadata: BTreeMap<String, String>,
     /// How long it is kept once paused; null means for ever. SDKs need the field even then.
+    #[schema(required)]
     pub paused_retention_seconds: Option<u64>,
     /// When it will be deleted; null means never. SDKs need the field even then.
+    #[schema(required)]
     pub expires_at: Option<Timestamp>,
 }
 
 /// Whether a sandbox runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum State {
@@ -101,8 +119,19 @@ pub enum State {
     Paused,
 }
 
+/// What a pause saved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum PauseMode {
+    /// The filesystem and the memory.
+    Full,
+    /// The filesystem alone.
+    Filesystem,
+}
+
 /// What happens to a sandbox by itself.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Lifecycle {
@@ -113,7 +142,7 @@ pub struct Lifecycle {
 }
 
 /// What happens when a sandbox's time is up.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum OnTimeout {
@@ -125,7 +154,7 @@ pub enum OnTimeout {
 }
 
 /// One child of a fork.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ForkResult {
     /// It started.
@@ -135,7 +164,7 @@ pub enum ForkResult {
 }
 
 /// A named snapshot.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Snapshot {
@@ -152,7 +181,7 @@ pub struct Snapshot {
 }
 
 /// `GET /node`: how this node runs sandboxes.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Node {
@@ -172,7 +201,7 @@ pub struct Node {
 }
 
 /// What a node chose, and why.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Choice {
     /// What it chose.
     pub name: String,

@@ -9,18 +9,17 @@ use envd_proto::control::Init;
 use guest_assets::Assets;
 use sandbox_net::Policy;
 use snapshot_repo::{Guest, Manifest, Name};
-use vmm::Origin;
 
 use crate::error::{Error, Result, cannot, warn_if_failed};
 use crate::instance::Instance;
+use crate::lifecycle::Scope;
 use crate::node::Node;
 use crate::slot::Slot;
 use crate::store::Snapshot;
-use crate::{greet, names, random};
+use crate::{boot, greet, names, random};
 
 /// Brings what nearly every sandbox uses into the memory that they all share.
-const WARM_UP: &str =
-    "python3 -c 'import json, os, subprocess' && git --version && sudo true && sync";
+const WARM_UP: &str = "python3 -c 'import json, os, subprocess' && git --version && sudo true";
 
 pub(crate) fn name() -> Name {
     "base".parse().expect("a valid name")
@@ -53,15 +52,14 @@ async fn build(node: &Arc<Node>, assets: &Assets) -> Result<()> {
         random::secret(),
         random::bytes::<64>().into(),
     );
-    let boot =
-        Origin::Boot { kernel: assets.kernel().into(), initramfs: assets.initramfs().into() };
-    let turn = node.turns.next().await;
-    let mut instance =
-        Instance::start(node, turn, &root, boot, &identity, &Policy::default()).await?;
+    let turn = node.next_turn().await;
+    let mut instance = Instance::start(node, turn, &root, &identity, &Policy::default()).await?;
     let captured = async {
         warm_up(&instance, &identity.access_token).await?;
-        let capture = instance.freeze(node).await?;
-        instance.store(node, capture, &root, root.guest.clone()).await
+        instance.flush(node).await?;
+        let mut frozen = instance.freeze(node, Scope::Full).await?;
+        frozen.flushed = true;
+        instance.store(node, frozen, &root, root.guest.clone()).await
     };
     let captured = captured.await;
     instance.end(node).await;
@@ -70,12 +68,7 @@ async fn build(node: &Arc<Node>, assets: &Assets) -> Result<()> {
 
 /// A snapshot that has a disk, and has never run.
 async fn import_root(node: &Arc<Node>, assets: &Assets) -> Result<Snapshot> {
-    let mut guest = Guest::default();
-    guest.kernel = assets.kernel_release().to_owned();
-    guest.envd_version = envd_proto::VERSION.to_owned();
-    guest.assets = assets.fingerprint().to_owned();
-    guest.control_key = random::secret();
-
+    let guest = boot::new_guest(assets);
     // As a slot, the folder is cleared away even after a crash.
     let (slot, image) = (random::id(), assets.base_root().to_owned());
     let scratch = node.home.slots_dir().join(&slot);
@@ -91,8 +84,6 @@ fn import(node: &Node, guest: Guest, image: &Path, scratch: &Path) -> Result<Sna
     let mut manifest = Manifest::new(node.config.base, size, guest, node.provenance.clone());
     manifest.disk =
         overlaybd_lite::import_sparse(&file, scratch, size)?.iter().map(|l| l.id).collect();
-    let state = scratch.join(manifest.id.state_file_name());
-    File::create(&state).map_err(cannot("create", &state))?;
     node.store.add(manifest, scratch)
 }
 

@@ -7,11 +7,12 @@
 //! 4. [`Instance::settle`] lets the next capture build on it.
 //!
 //! Until the last step nothing is given up. So after a failure or a crash at any point, the next
-//! capture is complete.
+//! capture is complete. A snapshot of the disk alone is never built on: its VM ends instead.
 
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use overlaybd_lite::LayerId;
 use snapshot_repo::{Guest, Manifest};
@@ -22,8 +23,12 @@ use crate::compact;
 use crate::error::{Result, cannot, warn_if_failed};
 use crate::greet;
 use crate::instance::Instance;
+use crate::lifecycle::Scope;
 use crate::node::Node;
 use crate::store::{Snapshot, remove_if_present};
+
+/// Long enough for a large guest to write out all of its memory.
+const FLUSH_LIMIT: Duration = Duration::from_secs(300);
 
 /// A snapshot that its VM does not build on yet.
 pub(crate) struct Stored {
@@ -32,16 +37,37 @@ pub(crate) struct Stored {
     exported: Vec<LayerId>,
 }
 
+/// What was taken of a frozen guest, beside its disk's writable layer.
+pub(crate) struct Frozen {
+    memory: Option<Capture>,
+    /// Whether the guest had just been [flushed](Instance::flush).
+    pub(crate) flushed: bool,
+}
+
 impl Instance {
+    /// Has the guest write out its cache, so that its disk is of use without its memory.
+    pub(crate) async fn flush(&self, node: &Node) -> Result<()> {
+        let key = &self.origin.guest.control_key;
+        let flush = async { Ok(greet::connect(&self.slot.link).await?.flush(key).await?) };
+        let flush = self.vm.process().watch("flush the guest's disk", FLUSH_LIMIT, flush);
+        node.metrics.step("flush", flush).await
+    }
+
     /// Whether or not this succeeds, the guest may be frozen afterwards.
-    pub(crate) async fn freeze(&mut self, node: &Node) -> Result<Capture> {
+    pub(crate) async fn freeze(&mut self, node: &Node, scope: Scope) -> Result<Frozen> {
         // Tidies up after failed captures. While that fails too, no more layers are added.
         node.storage.seal_disk(&self.slot.id).await?;
-        self.vm.freeze().await?;
-        let capture = self.vm.capture().await?;
-        // Only now has the engine finished every write that the guest had begun.
-        node.storage.freeze_disk(&self.slot.id).await?;
-        Ok(capture)
+        let freeze = async {
+            self.vm.freeze().await?;
+            let memory = match scope {
+                Scope::Full => Some(self.vm.capture().await?),
+                Scope::Filesystem => None,
+            };
+            // Only now has the engine finished every write that its memory knows of.
+            node.storage.freeze_disk(&self.slot.id).await?;
+            Ok(Frozen { memory, flushed: scope == Scope::Filesystem })
+        };
+        node.metrics.step("freeze", freeze).await
     }
 
     /// Tells a guest that was frozen what time it is. A guest that does not listen runs on late.
@@ -50,11 +76,11 @@ impl Instance {
         warn_if_failed("correct a guest's clock", corrected);
     }
 
-    /// Makes a snapshot of `capture`, which holds what changed since `head`.
+    /// Makes a snapshot of `frozen`, which holds what changed since `head`.
     pub(crate) async fn store(
         &self,
         node: &Arc<Node>,
-        capture: Capture,
+        frozen: Frozen,
         head: &Snapshot,
         guest: Guest,
     ) -> Result<Stored> {
@@ -63,7 +89,10 @@ impl Instance {
             Manifest::new(head.machine, head.disk_size, guest, node.provenance.clone());
         manifest.provenance.engine = self.engine.clone();
         manifest.parent = Some(head.id);
-        manifest.memory.clone_from(&head.memory);
+        manifest.flushed = frozen.flushed;
+        if frozen.memory.is_some() {
+            manifest.memory.clone_from(&head.memory);
+        }
         // The disk's new layers are those still in the slot. The others are in `head`, or were
         // merged into something that is.
         let is_new =
@@ -73,12 +102,12 @@ impl Instance {
         let staging = self.slot.dir.join("staging");
         let scratch = self.slot.dir.clone();
         let snapshot = node.blocking(move |node| {
-            let outcome = assemble(node, manifest, &capture, &scratch, &staging);
+            let outcome = assemble(node, manifest, frozen.memory, &scratch, &staging);
             // What is needed has a link in the store by now.
             let _ = fs::remove_dir_all(&staging);
             outcome
         });
-        Ok(Stored { snapshot: snapshot.await?, exported })
+        Ok(Stored { snapshot: node.metrics.step("store", snapshot).await?, exported })
     }
 
     /// Gives up what [`Instance::store`] kept in case it had to be done again. Failing to only
@@ -105,7 +134,7 @@ impl Instance {
 fn assemble(
     node: &Node,
     mut manifest: Manifest,
-    capture: &Capture,
+    capture: Option<Capture>,
     slot: &Path,
     staging: &Path,
 ) -> Result<Snapshot> {
@@ -116,11 +145,16 @@ fn assemble(
             fs::hard_link(&source, target).map_err(cannot("stage", &source))?;
         }
     }
-    let state = staging.join(manifest.id.state_file_name());
-    fs::write(&state, &capture.device_state).map_err(cannot("write", &state))?;
-    let changed =
-        overlaybd_lite::import_sparse(&capture.memory, staging, manifest.machine.memory_bytes())?;
-    manifest.memory.extend(changed.iter().map(|layer| layer.id));
+    if let Some(capture) = capture {
+        let state = staging.join(manifest.id.state_file_name());
+        fs::write(&state, &capture.device_state).map_err(cannot("write", &state))?;
+        let changed = overlaybd_lite::import_sparse(
+            &capture.memory,
+            staging,
+            manifest.machine.memory_bytes(),
+        )?;
+        manifest.memory.extend(changed.iter().map(|layer| layer.id));
+    }
 
     compact::shorten(&mut manifest.disk, &node.store.dir, staging)?;
     compact::shorten(&mut manifest.memory, &node.store.dir, staging)?;

@@ -2,10 +2,13 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use guest_assets::Assets;
 use sandbox_net::Ipv4Net;
 use vmm::Machine;
+
+use crate::limits;
 
 /// A node's settings. Each has a working default.
 #[derive(Debug)]
@@ -15,6 +18,13 @@ pub struct Config {
     pub assets: Option<Assets>,
     /// The size of `base`.
     pub base: Machine,
+    /// The largest size that a sandbox may ask for. By default it is the host's.
+    pub largest: Machine,
+    /// The age at which a sandbox is deleted, running or paused. It is fixed for each at its creation.
+    pub max_lifetime: Option<Duration>,
+    /// How often each running guest is asked for its usage and its events. With `None`, it is asked
+    /// only when somebody wants those.
+    pub sample_interval: Option<Duration>,
     /// The repository's folder. By default it is inside the home.
     pub repository: Option<PathBuf>,
     /// The resolvers that answer guests. By default they are the host's.
@@ -30,6 +40,9 @@ impl Default for Config {
         Self {
             assets: None,
             base: Machine { cpus: 1, memory_mib: 512 },
+            largest: limits::host_size(),
+            max_lifetime: None,
+            sample_interval: Some(Duration::from_secs(10)),
             repository: None,
             name_servers: Vec::new(),
             address_pool: None,

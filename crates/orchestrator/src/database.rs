@@ -1,7 +1,11 @@
-//! The node's SQLite database: its sandboxes, and which files each snapshot in the store needs.
+//! The node's SQLite database: its sandboxes and their logs, which files each snapshot in the store
+//! needs, and the receipts of repeatable requests.
 //!
 //! Every write survives a crash of the process. Only [`Database::sync`] makes writes survive the
 //! host's, since a running sandbox would not survive that anyway.
+
+mod logs;
+mod receipts;
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -10,11 +14,13 @@ use std::path::{Path, PathBuf};
 use rusqlite::{Connection, OptionalExtension, Params, params};
 use snapshot_repo::{Manifest, SnapshotId};
 
+pub(crate) use self::receipts::Receipt;
 use crate::error::{Error, Result, cannot};
 use crate::sandbox::Record;
 
 /// Each entry takes the schema one version further. They are never edited, only added.
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = [
+    "
     CREATE TABLE snapshots (id TEXT PRIMARY KEY, manifest TEXT NOT NULL) STRICT;
     CREATE TABLE files (
         name TEXT NOT NULL,
@@ -30,7 +36,24 @@ const MIGRATIONS: [&str; 1] = ["
     CREATE INDEX files_by_snapshot ON files (snapshot);
     CREATE INDEX sandboxes_by_head ON sandboxes (head);
     CREATE INDEX sandboxes_by_origin ON sandboxes (origin);
-"];
+",
+    "
+    CREATE TABLE logs (
+        number INTEGER PRIMARY KEY,
+        sandbox TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+        entry TEXT NOT NULL
+    ) STRICT;
+    CREATE INDEX logs_by_sandbox ON logs (sandbox);
+    ALTER TABLE sandboxes ADD COLUMN last_event INTEGER NOT NULL DEFAULT 0;
+    CREATE TABLE receipts (
+        key TEXT PRIMARY KEY,
+        digest TEXT NOT NULL,
+        outcome TEXT,
+        created_at INTEGER NOT NULL
+    ) STRICT;
+    CREATE INDEX receipts_by_age ON receipts (created_at);
+",
+];
 
 pub(crate) struct Database {
     connection: Connection,
@@ -73,7 +96,9 @@ impl Database {
         let json = serde_json::to_string(record).map_err(failed)?;
         let origin = record.placement.as_ref().map(|placement| placement.origin.to_string());
         let row = params![record.sandbox.id, json, record.head.to_string(), origin];
-        self.execute("INSERT OR REPLACE INTO sandboxes VALUES (?, ?, ?, ?)", row)
+        let statement = "INSERT INTO sandboxes (id, record, head, origin) VALUES (?1, ?2, ?3, ?4)
+            ON CONFLICT DO UPDATE SET record = ?2, head = ?3, origin = ?4";
+        self.execute(statement, row)
     }
 
     pub(crate) fn delete_sandbox(&self, id: &str) -> Result<()> {

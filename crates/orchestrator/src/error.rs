@@ -24,6 +24,22 @@ pub enum Error {
     /// The operation is for paused sandboxes.
     #[error("sandbox {0} is already running")]
     Running(String),
+    /// The operation needs the guest's agent. Nothing was done.
+    #[error("the agent in sandbox {0} does not answer; the sandbox runs on")]
+    Unresponsive(String),
+    /// A sandbox's memory holds an agent that does not answer. It is still paused.
+    #[error(
+        "the agent in sandbox {0} did not answer when that was paused, nor does it now: resume it without its memory, which boots it from its disk"
+    )]
+    SavedUnresponsive(String),
+    /// The key of a [repeatable request](crate::Orchestrator::once) belongs to another.
+    #[error("the idempotency key {0:?} was used for a different request")]
+    KeyReused(String),
+    /// The node died during the first request with this key.
+    #[error(
+        "the server ended during the first request with the idempotency key {0:?}: see whether that took effect, and use a new key"
+    )]
+    OutcomeUnknown(String),
     /// An argument is out of bounds or malformed.
     #[error("{0}")]
     Invalid(String),

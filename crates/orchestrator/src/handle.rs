@@ -1,11 +1,15 @@
 //! The way to a sandbox's owner, and what can be seen of the sandbox without waiting for it.
 
+use std::sync::Arc;
+
 use sandbox_net::Policy;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
+use tracing::Span;
 
 use crate::error::{Error, Result};
-use crate::lifecycle::{Event, State};
+use crate::lifecycle::{Event, Scope, State};
+use crate::monitor::Monitor;
 use crate::node::Node;
 use crate::sandbox::{Record, Sandbox};
 use crate::slot::Link;
@@ -14,7 +18,9 @@ use crate::store::Snapshot;
 /// What everybody but the owner has of a sandbox.
 #[derive(Clone)]
 pub(crate) struct Handle {
-    pub(crate) requests: mpsc::Sender<Request>,
+    /// Each comes with its requester's span, so that what it causes is logged under that.
+    pub(crate) requests: mpsc::Sender<(Request, Span)>,
+    pub(crate) monitor: Arc<Monitor>,
     pub(crate) view: watch::Receiver<View>,
     /// Cancelled by a kill, so that it need not wait for a resume whose guest does not answer.
     pub(crate) doomed: CancellationToken,
@@ -29,8 +35,15 @@ pub(crate) struct View {
 
 pub(crate) enum Request {
     Apply(Event, oneshot::Sender<Result<Applied>>),
-    Capture(oneshot::Sender<Result<(Record, Snapshot)>>),
+    Capture(Purpose, oneshot::Sender<Result<(Record, Snapshot)>>),
     SetEgress(Policy, oneshot::Sender<Result<()>>),
+}
+
+/// What a capture of a sandbox that goes on is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Fork,
+    Snapshot(Scope),
 }
 
 pub(crate) struct Applied {
@@ -48,8 +61,12 @@ impl Handle {
     }
 
     /// The sandbox's present state, as a snapshot. A running sandbox goes on running.
-    pub(crate) async fn capture(&self, node: &Node) -> Result<(Record, Snapshot)> {
-        self.ask(node, Request::Capture).await
+    pub(crate) async fn capture(
+        &self,
+        node: &Node,
+        purpose: Purpose,
+    ) -> Result<(Record, Snapshot)> {
+        self.ask(node, |reply| Request::Capture(purpose, reply)).await
     }
 
     pub(crate) async fn set_egress(&self, node: &Node, policy: Policy) -> Result<()> {
@@ -63,7 +80,7 @@ impl Handle {
     ) -> Result<T> {
         let (reply, answer) = oneshot::channel();
         // If the owner has gone, the request is dropped, and `reply` with it.
-        let _ = self.requests.send(request(reply)).await;
+        let _ = self.requests.send((request(reply), Span::current())).await;
         answer.await.unwrap_or_else(|_| match node.closing.is_cancelled() {
             true => Err(Error::ShuttingDown),
             false => Err(Error::NoSuchSandbox(self.view().sandbox.id)),

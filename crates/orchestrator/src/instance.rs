@@ -2,7 +2,6 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Duration;
 
 use envd_proto::control::Init;
 use envd_proto::net::GUEST_MAC;
@@ -11,15 +10,12 @@ use storaged::Image;
 use vmm::{Context, EngineInfo, Origin, Spec, Vm};
 
 use crate::error::{Error, Result, warn_if_failed};
-use crate::greet;
 use crate::node::Node;
 use crate::sandbox::{Placement, Record};
 use crate::slot::Slot;
 use crate::store::Snapshot;
 use crate::turn::Turn;
-
-/// How long a guest may take to answer. It allows for a boot in an emulator on a busy host.
-const GREETING_LIMIT: Duration = Duration::from_secs(120);
+use crate::{boot, greet};
 
 pub(crate) struct Instance {
     pub(crate) slot: Slot,
@@ -31,40 +27,25 @@ pub(crate) struct Instance {
 
 impl Instance {
     /// Starts a VM from `snapshot`, as the sandbox of `record`.
-    pub(crate) async fn restore(
+    pub(crate) async fn launch(
         node: &Arc<Node>,
         turn: Turn,
         snapshot: &Snapshot,
         record: &Record,
     ) -> Result<Self> {
-        let (needed, available) = (&snapshot.provenance.engine, node.engine.info());
-        if !available.restores(needed) {
-            return Err(Error::WrongEngine {
-                what: format!("snapshot {}", snapshot.id),
-                needed: needed.clone().into(),
-                available: available.clone().into(),
-            });
-        }
-        // The file is named for the snapshot, so all that are restored from it share its cache.
-        let image =
-            Image { size: snapshot.machine.memory_bytes(), layers: snapshot.memory.clone() };
-        let memory = node.storage.export_memory(&snapshot.id.to_string(), image).await?;
-        let device_state = node.store.dir.join(snapshot.id.state_file_name());
-        let (origin, identity) =
-            (Origin::Snapshot { memory, device_state }, greet::identity(record));
-        Self::start(node, turn, snapshot, origin, &identity, &record.sandbox.egress).await
+        Self::start(node, turn, snapshot, &greet::identity(record), &record.sandbox.egress).await
     }
 
-    /// Starts a VM with the size and the disk of `snapshot`. If this fails, nothing is left.
+    /// Restores `snapshot`, or boots it if it has no memory. If this fails, nothing is left.
     pub(crate) async fn start(
         node: &Arc<Node>,
         turn: Turn,
         snapshot: &Snapshot,
-        origin: Origin,
         identity: &Init,
         egress: &Policy,
     ) -> Result<Self> {
-        let slot = Slot::create(node).await?;
+        let origin = origin_of(node, snapshot).await?;
+        let slot = node.metrics.step("network", Slot::create(node)).await?;
         let vm = match start_vm(node, &slot, snapshot, origin, egress).await {
             Ok(vm) => vm,
             Err(error) => {
@@ -75,9 +56,10 @@ impl Instance {
         let instance =
             Self { slot, vm, engine: node.engine.info().clone(), origin: snapshot.clone() };
         let greeting = greet::introduce(&instance.slot.link, &snapshot.guest.control_key, identity);
-        let greeted = turn
-            .spend(instance.vm.process().watch("reach the guest's agent", GREETING_LIMIT, greeting))
-            .await;
+        let greeting =
+            instance.vm.process().watch("reach the guest's agent", turn.patience, greeting);
+        let step = if snapshot.has_memory() { "greet" } else { "boot" };
+        let greeted = node.metrics.step(step, turn.spend(greeting)).await;
         match greeted.unwrap_or_else(|| Err(Error::NoSuchSandbox(identity.sandbox_id.clone()))) {
             Ok(()) => Ok(instance),
             Err(error) => {
@@ -109,6 +91,33 @@ impl Instance {
     }
 }
 
+async fn origin_of(node: &Node, snapshot: &Snapshot) -> Result<Origin> {
+    if !snapshot.has_memory() {
+        let assets = boot::assets(node)?;
+        return Ok(Origin::Boot {
+            kernel: assets.kernel().into(),
+            initramfs: assets.initramfs().into(),
+        });
+    }
+    let (needed, available) = (&snapshot.provenance.engine, node.engine.info());
+    if !available.restores(needed) {
+        return Err(Error::WrongEngine {
+            what: format!("snapshot {}", snapshot.id),
+            needed: needed.clone().into(),
+            available: available.clone().into(),
+        });
+    }
+    // The file is named for the snapshot, so all that are restored from it share its cache.
+    let image = Image { size: snapshot.machine.memory_bytes(), layers: snapshot.memory.clone() };
+    let name = snapshot.id.to_string();
+    let memory =
+        node.metrics.step("export_memory", node.storage.export_memory(&name, image)).await?;
+    Ok(Origin::Snapshot {
+        memory,
+        device_state: node.store.dir.join(snapshot.id.state_file_name()),
+    })
+}
+
 async fn start_vm(
     node: &Node,
     slot: &Slot,
@@ -120,15 +129,16 @@ async fn start_vm(
     slot.link.namespace.set_policy(egress).await?;
     let image = Image { size: snapshot.disk_size, layers: snapshot.disk.clone() };
     let network = slot.link.namespace.as_fd().try_clone_to_owned();
+    let disk = node.storage.export_disk(&slot.id, image, &slot.dir);
     let spec = Spec {
         dir: slot.dir.clone(),
         machine: snapshot.machine,
         origin,
-        disk: node.storage.export_disk(&slot.id, image, &slot.dir).await?,
+        disk: node.metrics.step("export_disk", disk).await?,
         network: network.cannot("share the network namespace")?,
         tap: sandbox_net::TAP_NAME.to_owned(),
         mac: GUEST_MAC,
         uid: slot.uid(),
     };
-    Ok(node.engine.start(spec).await?)
+    Ok(node.metrics.step("vmm", node.engine.start(spec)).await?)
 }

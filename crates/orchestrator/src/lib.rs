@@ -25,6 +25,7 @@
 //! ```
 
 mod base;
+mod boot;
 mod capture;
 mod compact;
 mod config;
@@ -36,8 +37,14 @@ mod handle;
 mod home;
 mod instance;
 mod lifecycle;
+mod limits;
+mod log;
+mod metrics;
+mod monitor;
 mod names;
 mod node;
+mod once;
+mod options;
 mod orchestrator;
 mod owner;
 mod random;
@@ -51,7 +58,10 @@ pub use config::Config;
 pub use dial::Connection;
 pub use error::{Error, Result};
 pub use home::Home;
-pub use lifecycle::{Lifecycle, OnTimeout, State};
+pub use lifecycle::{Lifecycle, OnTimeout, Scope, State};
+pub use log::{Level, LogEntry};
+pub use monitor::Sample;
+pub use options::{NewSandbox, Pause, Resume, Size};
 pub use orchestrator::{MAX_FORK, Orchestrator};
-pub use sandbox::{Ingress, NewSandbox, Sandbox};
+pub use sandbox::{Ingress, Sandbox};
 pub use snapshot_repo::{Name, Tag};

@@ -39,7 +39,7 @@ pub(crate) async fn commit(
     name: Name,
     sandbox: Option<String>,
 ) -> Result<Tag> {
-    node.blocking(move |node| {
+    let commit = node.blocking(move |node| {
         let moves = !matches!(node.repository.resolve(&name), Ok(None));
         // The store's copy is used in the repository's stead, so it must be as durable.
         node.store.sync_files(&snapshot)?;
@@ -48,8 +48,8 @@ pub(crate) async fn commit(
             sweep(node);
         }
         Ok(tag?)
-    })
-    .await
+    });
+    node.metrics.step("commit", commit).await
 }
 
 /// Deletes `template:tag`, or every tag of `template`.

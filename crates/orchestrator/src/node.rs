@@ -15,8 +15,10 @@ use vmm::Engine;
 
 use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::Handle;
+use crate::metrics::Metrics;
+use crate::once::Keys;
 use crate::store::{self, Store};
-use crate::turn::Turns;
+use crate::turn::{Turn, Turns};
 use crate::{Config, Home};
 
 pub(crate) struct Node {
@@ -27,7 +29,9 @@ pub(crate) struct Node {
     pub(crate) network: Network,
     pub(crate) repository: Repository,
     pub(crate) store: Store,
-    pub(crate) turns: Turns,
+    pub(crate) metrics: Metrics,
+    pub(crate) keys: Keys,
+    turns: Turns,
     pub(crate) base_ready: OnceCell<()>,
     /// Everything that changes state runs here, so that a shutdown can wait for it.
     pub(crate) tasks: TaskTracker,
@@ -53,6 +57,8 @@ impl Node {
             repository: Repository::open(&repository)?,
             store: Store::open(home.store_dir(), &home.database())?,
             network: Network::start(network).await?,
+            metrics: Metrics::new(),
+            keys: Keys::default(),
             turns: Turns::new(),
             base_ready: OnceCell::new(),
             tasks: TaskTracker::new(),
@@ -70,6 +76,11 @@ impl Node {
 
     pub(crate) fn handle(&self, id: &str) -> Result<Handle> {
         self.sandboxes().get(id).cloned().ok_or_else(|| Error::NoSuchSandbox(id.to_owned()))
+    }
+
+    /// Waits for leave to start a VM.
+    pub(crate) async fn next_turn(&self) -> Turn {
+        self.metrics.step("queue", self.turns.next()).await
     }
 
     /// Runs `work` to its end even if the caller stops waiting, as a client that hangs up does.

@@ -6,16 +6,19 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use sandbox_net::{Network, Policy};
 use snapshot_repo::{Name, Tag};
-use vmm::{Engine, EngineInfo};
+use vmm::{Engine, EngineInfo, Machine};
 
 use crate::dial::{self, Connection};
 use crate::error::{Error, Result};
-use crate::handle::Applied;
-use crate::lifecycle::{Event, OnTimeout, State};
+use crate::handle::{Applied, Handle, Purpose};
+use crate::lifecycle::{Event, Scope, State};
+use crate::log::LogEntry;
+use crate::monitor::Sample;
 use crate::node::Node;
+use crate::options::{NewSandbox, Pause, Resume};
 use crate::owner::Owner;
-use crate::sandbox::{NewSandbox, Record, Sandbox};
-use crate::{Config, Home, base, names, random, recover};
+use crate::sandbox::{Record, Sandbox};
+use crate::{Config, Home, base, boot, limits, names, once, random, recover};
 
 /// The most children that one fork makes.
 pub const MAX_FORK: u32 = 100;
@@ -61,17 +64,25 @@ impl Orchestrator {
         self.node.home.instance()
     }
 
+    /// The largest size that a sandbox may ask for.
+    pub fn largest(&self) -> Machine {
+        self.node.config.largest
+    }
+
     /// Starts a sandbox from a template or a snapshot.
     pub async fn create(&self, request: NewSandbox) -> Result<Sandbox> {
         request.check()?;
-        let node = Arc::clone(&self.node);
-        let create = async move {
+        self.operate("create", |node| async move {
             let (name, snapshot) = names::resolve(&node, &request.template).await?;
-            let (timeout, turn) = (request.timeout, node.turns.next().await);
-            Owner::create(&node, turn, Record::new(name, &snapshot, request), snapshot, timeout)
-                .await
-        };
-        self.node.uninterrupted(create).await
+            let machine = request.size.applied_to(snapshot.machine, node.config.largest)?;
+            let (timeout, entry) =
+                (request.timeout, LogEntry::lifecycle("created").with("template", &name));
+            let record = Record::new(name, &snapshot, request);
+            limits::check_variables(&record.env_vars)?;
+            let snapshot = boot::fitted(&node, snapshot, machine, &record).await?;
+            Owner::create(&node, node.next_turn().await, record, snapshot, timeout, entry).await
+        })
+        .await
     }
 
     /// Starts `count` copies of a sandbox as it is now, each running for `timeout`.
@@ -87,33 +98,63 @@ impl Orchestrator {
         if !(1..=MAX_FORK).contains(&count) {
             return Err(Error::Invalid(format!("count must be from 1 to {MAX_FORK}, not {count}")));
         }
-        let (node, parent) = (Arc::clone(&self.node), self.node.handle(id)?);
-        let fork = async move {
-            let (parent, snapshot) = parent.capture(&node).await?;
+        let parent = self.node.handle(id)?;
+        self.operate("fork", |node| async move {
+            let (parent, snapshot) = parent.capture(&node, Purpose::Fork).await?;
+            let snapshot = boot::fitted(&node, snapshot, parent.sandbox.machine, &parent).await?;
             let mut children = Vec::new();
             for _ in 0..count {
-                let turn = node.turns.next().await;
+                let turn = node.next_turn().await;
                 let (shared, child, snapshot) = (node.clone(), parent.child(), snapshot.clone());
+                let entry = LogEntry::lifecycle("created").with("parent", &parent.sandbox.id);
                 children.push(node.spawn(async move {
-                    Owner::create(&shared, turn, child, snapshot, timeout).await
+                    Owner::create(&shared, turn, child, snapshot, timeout, entry).await
                 }));
             }
             Ok(join_all(children).await)
-        };
-        self.node.uninterrupted(fork).await
+        })
+        .await
     }
 
     /// Commits a sandbox's present state under `name`, or under a random one. A name that is in use
     /// moves to the new snapshot. The sandbox stays as it was.
-    pub async fn snapshot(&self, id: &str, name: Option<Name>) -> Result<Tag> {
+    pub async fn snapshot(&self, id: &str, name: Option<Name>, scope: Scope) -> Result<Tag> {
         let name = name.unwrap_or_else(|| random::id().parse().expect("an id is a valid name"));
         names::check_not_base(&name)?;
-        let (node, sandbox) = (Arc::clone(&self.node), self.node.handle(id)?);
-        let snapshot = async move {
-            let (record, snapshot) = sandbox.capture(&node).await?;
+        let sandbox = self.node.handle(id)?;
+        self.operate("snapshot", |node| async move {
+            let (record, mut snapshot) = sandbox.capture(&node, Purpose::Snapshot(scope)).await?;
+            if scope == Scope::Filesystem {
+                snapshot = boot::disk_of(&node, snapshot, record.sandbox.machine, &record).await?;
+            }
             names::commit(&node, snapshot, name, Some(record.sandbox.id)).await
-        };
-        self.node.uninterrupted(snapshot).await
+        })
+        .await
+    }
+
+    /// Does `work` unless it was done under `key` in the last 24 hours, and gives its outcome.
+    ///
+    /// `request` says what the work is, and must be the same each time. A call waits for an earlier
+    /// one with its key that is still under way. Work that failed is done again.
+    pub async fn once(
+        &self,
+        key: &str,
+        request: &[u8],
+        work: impl Future<Output = Result<String>> + Send + 'static,
+    ) -> Result<String> {
+        let once =
+            once::once(self.node.clone(), key.to_owned(), once::digest(request), Box::pin(work));
+        self.node.uninterrupted(once).await
+    }
+
+    /// Times an operation, which runs to its end even if the caller stops waiting.
+    fn operate<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        name: &'static str,
+        work: impl FnOnce(Arc<Node>) -> F,
+    ) -> impl Future<Output = Result<T>> {
+        let (node, work) = (Arc::clone(&self.node), Box::pin(work(Arc::clone(&self.node))));
+        self.node.uninterrupted(async move { node.metrics.operation(name, work).await })
     }
 
     /// Every template and named snapshot, in no particular order.
@@ -143,25 +184,55 @@ impl Orchestrator {
         self.node.sandboxes().values().map(|handle| handle.view().sandbox).collect()
     }
 
+    /// The latest entries of a sandbox's log, oldest first and up to this moment.
+    pub async fn log(&self, id: &str) -> Result<Vec<LogEntry>> {
+        let id = self.polled(id).await?.view().sandbox.id;
+        self.node.blocking(move |node| node.store.database(|db| db.log(&id))).await
+    }
+
+    /// What a sandbox has used since this node was opened, oldest first and up to this moment.
+    pub async fn usage(&self, id: &str) -> Result<Vec<Sample>> {
+        Ok(self.polled(id).await?.monitor.samples().clone())
+    }
+
+    async fn polled(&self, id: &str) -> Result<Handle> {
+        let (node, sandbox) = (Arc::clone(&self.node), self.node.handle(id)?);
+        let poll = async move {
+            sandbox.monitor.poll(&node, &sandbox.view()).await;
+            Ok(sandbox)
+        };
+        self.node.uninterrupted(poll).await
+    }
+
+    /// Appends the node's metrics in the OpenMetrics text format, without the closing `# EOF`.
+    pub fn write_metrics(&self, out: &mut String) {
+        let sandboxes = self.node.sandboxes();
+        let running = sandboxes.values().filter(|it| it.view.borrow().link.is_some()).count();
+        let paused = sandboxes.len() - running;
+        drop(sandboxes);
+        self.node.metrics.write(out, running, paused).expect("a string takes any text");
+    }
+
     /// Saves a running sandbox durably, and ends its VM. If this fails, it runs on.
-    pub async fn pause(&self, id: &str) -> Result<()> {
-        self.apply(id, Event::Pause).await.map(drop)
+    pub async fn pause(&self, id: &str, how: Pause) -> Result<()> {
+        self.apply(id, Event::Pause(how)).await.map(drop)
     }
 
-    /// Runs a paused sandbox for `timeout`, and optionally changes what happens then.
-    pub async fn resume(
-        &self,
-        id: &str,
-        timeout: Duration,
-        on_timeout: Option<OnTimeout>,
-    ) -> Result<Sandbox> {
-        Ok(self.apply(id, Event::Resume(timeout, on_timeout)).await?.sandbox)
+    /// Runs a paused sandbox. If this fails, it stays paused.
+    pub async fn resume(&self, id: &str, how: Resume) -> Result<Sandbox> {
+        Ok(self.apply(id, Event::Resume(how)).await?.sandbox)
     }
 
-    /// Makes sure that a sandbox runs for at least `timeout`. Also gives the state that it was in.
-    pub async fn connect(&self, id: &str, timeout: Duration) -> Result<(Sandbox, State)> {
-        let Applied { sandbox, was } = self.apply(id, Event::Connect(timeout)).await?;
+    /// Resumes a sandbox, or if it runs, only makes sure that it has at least the timeout left. Also
+    /// gives the state that it was in.
+    pub async fn connect(&self, id: &str, how: Resume) -> Result<(Sandbox, State)> {
+        let Applied { sandbox, was } = self.apply(id, Event::Connect(how)).await?;
         Ok((sandbox, was))
+    }
+
+    /// Makes sure that a running sandbox has at least `timeout` left.
+    pub async fn extend(&self, id: &str, timeout: Duration) -> Result<()> {
+        self.apply(id, Event::Extend(timeout)).await.map(drop)
     }
 
     /// Moves a running sandbox's deadline to `timeout` from now.
@@ -216,7 +287,7 @@ impl Orchestrator {
     /// cannot be paused, it and those two are left running.
     pub async fn stop(&self) -> Result<()> {
         let ids: Vec<_> = self.node.sandboxes().keys().cloned().collect();
-        let paused = join_all(ids.iter().map(|id| self.pause(id))).await;
+        let paused = join_all(ids.iter().map(|id| self.pause(id, Pause::default()))).await;
         self.close().await;
         paused.into_iter().try_for_each(|outcome| match outcome {
             Err(Error::Paused(_) | Error::NoSuchSandbox(_)) => Ok(()),

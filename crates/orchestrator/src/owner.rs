@@ -4,6 +4,8 @@
 //! changes a sandbox, so requests that arrive at once need no locks to end in one consistent state.
 //! Each change is saved first, then shown to readers, and only then is a VM ended.
 
+mod pause;
+mod resume;
 mod steps;
 
 use std::sync::Arc;
@@ -14,12 +16,14 @@ use jiff::Timestamp;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::{Applied, Handle, Request, View};
 use crate::instance::Instance;
 use crate::lifecycle::{Event, Lifecycle, Refused, State};
+use crate::log::{self, LogEntry};
+use crate::monitor::{self, Monitor};
 use crate::node::Node;
 use crate::sandbox::{Record, Sandbox};
 use crate::store::Snapshot;
@@ -38,6 +42,7 @@ pub(crate) struct Owner {
     /// There is one exactly while the sandbox runs.
     instance: Option<Instance>,
     view: watch::Sender<View>,
+    monitor: Arc<Monitor>,
     doomed: CancellationToken,
     retry_after: Instant,
     ended: bool,
@@ -51,16 +56,19 @@ impl Owner {
         mut record: Record,
         snapshot: Snapshot,
         timeout: Duration,
+        first_entry: LogEntry,
     ) -> Result<Sandbox> {
-        let instance = Instance::restore(node, turn, &snapshot, &record).await?;
-        record.sandbox.lifecycle = record.sandbox.lifecycle.run_for(timeout, Timestamp::now());
-        record.placement = Some(instance.placement());
+        let instance = Instance::launch(node, turn, &snapshot, &record).await?;
+        let (lifecycle, now) = (&mut record.sandbox.lifecycle, Timestamp::now());
+        lifecycle.end_of_life = node.config.max_lifetime.and_then(|age| now.checked_add(age).ok());
+        *lifecycle = lifecycle.run_for(timeout, now);
+        record.place(&instance);
         if let Err(error) = save(node, &record).await {
             instance.end(node).await;
             return Err(error);
         }
         let sandbox = record.sandbox.clone();
-        tracing::info!(sandbox = sandbox.id, template = %sandbox.template, "started");
+        log::note(node, &sandbox.id, first_entry).instrument(span_of(&sandbox.id)).await;
         Self::spawn(node, record, snapshot, Some(instance));
         Ok(sandbox)
     }
@@ -72,27 +80,31 @@ impl Owner {
         head: Snapshot,
         instance: Option<Instance>,
     ) {
-        let id = record.sandbox.id.clone();
         let (requests, inbox) = mpsc::channel(16);
         let (view, viewer) = watch::channel(view_of(&record, &head, instance.as_ref()));
-        let span = tracing::info_span!(parent: None, "sandbox", id);
-        let doomed = CancellationToken::new();
-        node.sandboxes().insert(id, Handle { requests, view: viewer, doomed: doomed.clone() });
-        let retry_after = Instant::now();
+        let (monitor, doomed) = (Arc::<Monitor>::default(), CancellationToken::new());
+        let handle =
+            Handle { requests, view: viewer, monitor: monitor.clone(), doomed: doomed.clone() };
+        if let Some(interval) = node.config.sample_interval {
+            node.tasks.spawn(monitor::watch(node.clone(), handle.clone(), interval));
+        }
+        node.sandboxes().insert(record.sandbox.id.clone(), handle);
         let owner = Self {
             node: node.clone(),
             record,
             head,
             instance,
             view,
+            monitor,
             doomed,
-            retry_after,
+            retry_after: Instant::now(),
             ended: false,
         };
-        node.tasks.spawn(owner.run(inbox).instrument(span));
+        node.tasks.spawn(owner.run(inbox));
     }
 
-    async fn run(mut self, mut inbox: mpsc::Receiver<Request>) {
+    async fn run(mut self, mut inbox: mpsc::Receiver<(Request, Span)>) {
+        let id = self.record.sandbox.id.clone();
         while !self.ended {
             let process = self.instance.as_ref().map(|instance| instance.vm.process().clone());
             let exit = async {
@@ -104,27 +116,43 @@ impl Owner {
                 biased;
                 // The VM stays as it is, for the next server to adopt.
                 () = self.node.closing.cancelled() => return,
-                Some(output) = exit => {
-                    tracing::warn!(output, "the VM exited");
-                    warn_if_failed("end the sandbox", self.end().await);
-                    // Even if its record lingers until the next start, there is nothing to own.
-                    self.unlist().await;
-                }
+                Some(output) = exit => self.bury(output).instrument(span_of(&id)).await,
                 Some(()) = OptionFuture::from(self.next_tick().map(sleep_until)) => {
-                    let ticked = self.apply(Event::Tick).await;
-                    if ticked.is_err() {
-                        self.retry_after = Instant::now() + RETRY;
-                    }
-                    warn_if_failed("act on the sandbox's deadline; it stays as it is", ticked);
+                    self.tick().instrument(span_of(&id)).await;
                 }
-                // A requester that has left does not need its answer.
-                Some(request) = inbox.recv() => match request {
-                    Request::Apply(event, reply) => _ = reply.send(self.apply(event).await),
-                    Request::Capture(reply) => _ = reply.send(self.snapshot().await),
-                    Request::SetEgress(policy, reply) => _ = reply.send(self.set_egress(policy).await),
-                },
+                Some((request, cause)) = inbox.recv() => {
+                    self.serve(request).instrument(cause.in_scope(|| span_of(&id))).await;
+                }
             }
         }
+    }
+
+    /// A requester that has left does not need its answer.
+    async fn serve(&mut self, request: Request) {
+        match request {
+            Request::Apply(event, reply) => _ = reply.send(self.apply(event).await),
+            Request::Capture(purpose, reply) => _ = reply.send(self.capture(purpose).await),
+            Request::SetEgress(policy, reply) => _ = reply.send(self.set_egress(policy).await),
+        }
+    }
+
+    async fn bury(&mut self, last_output: String) {
+        tracing::warn!(output = last_output, "the VM exited");
+        warn_if_failed("end the sandbox", self.end().await);
+        // Even if its record lingers until the next start, there is nothing to own.
+        self.unlist().await;
+    }
+
+    async fn tick(&mut self) {
+        if let Err(error) = self.apply(Event::Tick).await {
+            self.retry_after = Instant::now() + RETRY;
+            let entry = LogEntry::lifecycle("cannot act on the deadline; trying again shortly");
+            self.note(entry.with("error", error.with_causes()).warning()).await;
+        }
+    }
+
+    async fn note(&self, entry: LogEntry) {
+        log::note(&self.node, &self.record.sandbox.id, entry).await;
     }
 
     fn next_tick(&self) -> Option<Instant> {
@@ -138,13 +166,17 @@ impl Owner {
     }
 
     async fn apply(&mut self, event: Event) -> Result<Applied> {
-        let before = self.record.sandbox.lifecycle;
+        let (node, before) = (Arc::clone(&self.node), self.record.sandbox.lifecycle);
         match self.after(event)? {
-            None => self.end().await?,
+            None => node.metrics.operation("kill", self.end()).await?,
             Some(next) if next == before => {}
             Some(next) => match (before.state, next.state) {
-                (State::Running, State::Paused) => self.pause(next).await?,
-                (State::Paused, State::Running) => self.resume(event).await?,
+                (State::Running, State::Paused) => {
+                    node.metrics.operation("pause", self.pause(event, next)).await?
+                }
+                (State::Paused, State::Running) => {
+                    node.metrics.operation("resume", self.resume(event)).await?
+                }
                 _ => self.update(|record| record.sandbox.lifecycle = next).await?,
             },
         }
@@ -178,6 +210,10 @@ async fn save(node: &Arc<Node>, record: &Record) -> Result<()> {
         if record.placement.is_none() { node.store.sync_records() } else { Ok(()) }
     })
     .await
+}
+
+fn span_of(id: &str) -> Span {
+    tracing::error_span!("sandbox", sandbox_id = id)
 }
 
 fn view_of(record: &Record, head: &Snapshot, instance: Option<&Instance>) -> View {

@@ -10,77 +10,10 @@ use serde::{Deserialize, Serialize};
 use snapshot_repo::{Manifest, Name, SnapshotId};
 use vmm::{EngineInfo, Machine};
 
-use crate::error::{Error, Result};
-use crate::lifecycle::{Lifecycle, OnTimeout, State};
+use crate::instance::Instance;
+use crate::lifecycle::{Lifecycle, Scope, State};
+use crate::options::NewSandbox;
 use crate::random;
-
-/// A request for a sandbox.
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct NewSandbox {
-    /// The template or snapshot to start from, as `name` or `name:tag`.
-    pub template: String,
-    /// How long it runs: five minutes by default.
-    pub timeout: Duration,
-    /// What happens then: a pause by default.
-    pub on_timeout: OnTimeout,
-    /// Whether traffic wakes it from a pause, for `timeout` but at least five minutes.
-    pub auto_resume: bool,
-    /// For how long it is kept once paused. By default it is kept for ever.
-    pub retention: Option<Duration>,
-    /// Who reaches its ports, and how.
-    pub ingress: Ingress,
-    /// What it may reach.
-    pub egress: Policy,
-    /// Labels, for finding it again.
-    pub metadata: BTreeMap<String, String>,
-    /// Variables for its commands, on top of the template's.
-    pub env_vars: BTreeMap<String, String>,
-}
-
-impl NewSandbox {
-    /// A request with every default.
-    pub fn new(template: impl Into<String>) -> Self {
-        Self {
-            template: template.into(),
-            timeout: Duration::from_secs(300),
-            on_timeout: OnTimeout::Pause,
-            auto_resume: false,
-            retention: None,
-            ingress: Ingress::default(),
-            egress: Policy::default(),
-            metadata: BTreeMap::new(),
-            env_vars: BTreeMap::new(),
-        }
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        if self.auto_resume && self.on_timeout == OnTimeout::Kill {
-            let reason =
-                "auto-resume needs a pause at timeout, or a stray request would end the sandbox";
-            return Err(Error::Invalid(reason.into()));
-        }
-        self.egress.check().map_err(|error| Error::Invalid(error.to_string()))?;
-        self.check_variables()
-    }
-
-    /// A variable that `execve` cannot carry would make every command in the sandbox fail.
-    fn check_variables(&self) -> Result<()> {
-        const MAX_VARIABLE: usize = 128 << 10;
-        self.env_vars.iter().try_for_each(|(name, value)| {
-            let fault = if name.is_empty() || name.contains(['=', '\0']) {
-                "its name is empty, or has `=` or NUL in it"
-            } else if value.contains('\0') {
-                "its value has NUL in it"
-            } else if name.len() + value.len() + "=\0".len() > MAX_VARIABLE {
-                "it is longer than the 128 KiB that Linux allows"
-            } else {
-                return Ok(());
-            };
-            Err(Error::Invalid(format!("the variable {name:.100?} cannot be set: {fault}")))
-        })
-    }
-}
 
 /// The rules for traffic to a sandbox's ports, other than envd's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -93,11 +26,14 @@ pub struct Ingress {
     pub loopback: bool,
     /// What a proxy should send as `Host`, with `${PORT}` standing for the port.
     pub host_mask: Option<String>,
+    /// The ports to which a proxy should speak TLS.
+    #[serde(default)]
+    pub https_ports: Vec<u16>,
 }
 
 impl Default for Ingress {
     fn default() -> Self {
-        Self { public: true, loopback: true, host_mask: None }
+        Self { public: true, loopback: true, host_mask: None, https_ports: Vec::new() }
     }
 }
 
@@ -123,6 +59,9 @@ pub struct Sandbox {
     pub created_at: Timestamp,
     /// Whether it runs, and until when.
     pub lifecycle: Lifecycle,
+    /// Whether it is paused, and its agent did not answer just before that.
+    #[serde(default)]
+    pub unresponsive_at_pause: bool,
     /// Its size.
     pub machine: Machine,
     /// Its disk's size in bytes.
@@ -171,6 +110,9 @@ impl Record {
             on_timeout: request.on_timeout,
             auto_resume: request.auto_resume.then(|| request.timeout.max(SHORTEST_WAKE)),
             retention: request.retention,
+            timeout_scope: request.timeout_scope,
+            saved: Scope::Full,
+            end_of_life: None,
         };
         let sandbox = Sandbox {
             id: random::id(),
@@ -182,6 +124,7 @@ impl Record {
             metadata: request.metadata,
             created_at: now,
             lifecycle,
+            unresponsive_at_pause: false,
             machine: snapshot.machine,
             disk_size: snapshot.disk_size,
             envd_version: snapshot.guest.envd_version.clone(),
@@ -189,6 +132,15 @@ impl Record {
         let mut env_vars = snapshot.guest.env_vars.clone();
         env_vars.extend(request.env_vars);
         Self { sandbox, env_vars, head: snapshot.id, placement: None }
+    }
+
+    /// Notes that the sandbox runs in `instance`, which has just started.
+    pub(crate) fn place(&mut self, instance: &Instance) {
+        let origin = &instance.origin;
+        (self.head, self.placement) = (origin.id, Some(instance.placement()));
+        self.sandbox.machine = origin.machine;
+        self.sandbox.envd_version.clone_from(&origin.guest.envd_version);
+        self.sandbox.unresponsive_at_pause = false;
     }
 
     /// A sandbox that is yet to be started from this one's head: the same in all but identity.

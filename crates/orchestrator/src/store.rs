@@ -71,6 +71,11 @@ impl Store {
         self.state.lock().expect("not poisoned")
     }
 
+    /// Uses the tables that have nothing to do with files.
+    pub(crate) fn database<T>(&self, work: impl FnOnce(&Database) -> T) -> T {
+        work(&self.state().database)
+    }
+
     pub(crate) fn records(&self) -> Result<Vec<Record>> {
         self.state().database.sandboxes()
     }

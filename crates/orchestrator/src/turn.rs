@@ -10,6 +10,9 @@ use tokio_util::sync::CancellationToken;
 /// A guest that has not answered by then may never, and keeps nobody else waiting any longer.
 const LONGEST_TURN: Duration = Duration::from_secs(10);
 
+/// How long a guest may take to answer. It allows for a boot in an emulator on a busy host.
+const PATIENCE: Duration = Duration::from_secs(120);
+
 pub(crate) struct Turns(Arc<Semaphore>);
 
 /// Leave to start one VM.
@@ -17,6 +20,8 @@ pub(crate) struct Turn {
     _permit: OwnedSemaphorePermit,
     /// Cancelled if the VM is no longer wanted.
     pub(crate) abandoned: CancellationToken,
+    /// How long its guest may take to answer.
+    pub(crate) patience: Duration,
 }
 
 impl Turns {
@@ -28,7 +33,7 @@ impl Turns {
     /// Turns are given in order. So whoever needs many should ask for one at a time.
     pub(crate) async fn next(&self) -> Turn {
         let permit = Arc::clone(&self.0).acquire_owned().await.expect("it is never closed");
-        Turn { _permit: permit, abandoned: CancellationToken::new() }
+        Turn { _permit: permit, abandoned: CancellationToken::new(), patience: PATIENCE }
     }
 }
 

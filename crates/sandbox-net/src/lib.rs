@@ -52,5 +52,5 @@ pub use error::Error;
 pub use ipnet::Ipv4Net;
 pub use namespace::Namespace;
 pub use network::{Config, Network, check};
-pub use policy::{Destination, ParseError, Policy, parse_name_server, parse_network};
+pub use policy::{Denial, Destination, ParseError, Policy, parse_name_server, parse_network};
 pub use tap::TAP_NAME;

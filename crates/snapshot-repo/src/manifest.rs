@@ -58,8 +58,12 @@ pub struct Manifest {
     pub disk_size: u64,
     /// The disk's layers, bottom first.
     pub disk: Vec<LayerId>,
-    /// The memory's layers, bottom first.
+    /// The memory's layers, bottom first. A snapshot without any has no device state either, and
+    /// is started by a boot.
     pub memory: Vec<LayerId>,
+    /// Whether the guest had just written out its cache, so that the disk is of use without the memory.
+    #[serde(default)]
+    pub flushed: bool,
     /// What runs in the machine.
     pub guest: Guest,
     /// Where it was captured.
@@ -70,8 +74,24 @@ impl Manifest {
     /// A snapshot with a new id and, so far, no parent and no layers.
     pub fn new(machine: Machine, disk_size: u64, guest: Guest, provenance: Provenance) -> Self {
         let (id, created_at) = (SnapshotId::random(), Timestamp::now());
-        let (disk, memory) = Default::default();
-        Self { id, parent: None, created_at, machine, disk_size, disk, memory, guest, provenance }
+        let (parent, disk, memory, flushed) = Default::default();
+        Self {
+            id,
+            parent,
+            created_at,
+            machine,
+            disk_size,
+            disk,
+            memory,
+            flushed,
+            guest,
+            provenance,
+        }
+    }
+
+    /// Whether it holds a running machine, rather than a disk alone.
+    pub fn has_memory(&self) -> bool {
+        !self.memory.is_empty()
     }
 
     /// The layers of both disk and memory.
@@ -81,7 +101,8 @@ impl Manifest {
 
     /// The names of all its files: the layers, and the device state.
     pub fn file_names(&self) -> impl Iterator<Item = String> {
-        self.layers().map(LayerId::file_name).chain([self.id.state_file_name()])
+        let state = self.has_memory().then(|| self.id.state_file_name());
+        self.layers().map(LayerId::file_name).chain(state)
     }
 }
 

@@ -62,7 +62,7 @@ fn deleting_a_snapshot_leaves_its_descendant_whole_and_deleting_both_leaves_noth
     let fixture = Fixture::new();
     let parent = fixture.commit("parent", &[]);
     let child = fixture.commit("child", &parent.disk);
-    assert_eq!(fixture.list("blobs").len(), 4, "the shared layer is stored once");
+    assert_eq!(fixture.list("blobs").len(), 2, "the shared layer is stored once");
 
     assert!(fixture.repository.untag(&name("parent")).unwrap());
     fixture.repository.sweep().unwrap();
@@ -108,7 +108,7 @@ fn a_manifest_from_a_later_release_is_refused_and_never_swept() {
     let error = fixture.repository.manifest(manifest.id).unwrap_err();
     assert!(matches!(error, Error::TooNew { version: 2, .. }) && names(&error, &path), "{error}");
     assert!(fixture.repository.sweep().is_err());
-    assert_eq!(fixture.list("blobs").len(), 2);
+    assert_eq!(fixture.list("blobs").len(), 1);
 }
 
 #[test]

@@ -84,6 +84,9 @@ impl Program {
         if !self.kvm {
             // An emulated guest cannot calibrate its clock, and has no speculation to mitigate.
             arguments += &format!(" tsc_early_khz={} mitigations=off", host_tsc_khz());
+            // The emulator translates code anew for each address that it runs at. With fixed
+            // addresses, a short command takes less than a third of the time.
+            arguments += " norandmaps";
         }
         if !self.kvm && !self.is_at_least(8, 0) {
             // This emulator leaves junk in EFLAGS after `cmpxchg16b`, and an interrupt that lands

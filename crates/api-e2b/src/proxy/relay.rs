@@ -1,29 +1,64 @@
 //! One exchange with a server in a guest, buffered in neither direction.
 
+use std::sync::Arc;
+
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::header::{CONNECTION, PROXY_AUTHORIZATION, TE, UPGRADE};
-use axum::http::{HeaderMap, HeaderValue, StatusCode, Version};
+use axum::http::header::{CONNECTION, COOKIE, HOST, PROXY_AUTHORIZATION, TE, UPGRADE};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, Version};
 use axum::response::Response;
 use hyper::client::conn::http1;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use orchestrator::Connection;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::sync::CancellationToken;
 
-pub(super) async fn relay(mut request: Request, connection: Connection) -> hyper::Result<Response> {
-    let Connection { stream, ended, .. } = connection;
-    let client = hyper::upgrade::on(&mut request);
-    drop_hop_headers(request.headers_mut());
+use super::connections::Counted;
+
+/// What bounds an exchange, and lasts as long as it does.
+pub(super) struct Tether {
+    /// Cancelled when the sandbox stops running.
+    pub(super) ended: CancellationToken,
+    pub(super) _counted: Counted,
+}
+
+impl Tether {
+    fn spawn(self: Arc<Self>, work: impl Future<Output: Send> + Send + 'static) {
+        tokio::spawn(async move { drop(self.ended.run_until_cancelled(work).await) });
+    }
+}
+
+/// Guests get HTTP/1.1. h2 has the host in the URI, and may have cookies in several headers.
+pub(super) fn to_http1(request: &mut Request) {
+    if let Some(host) = request.uri().authority().and_then(|host| host.as_str().parse().ok()) {
+        request.headers_mut().insert(HOST, host);
+    }
+    *request.uri_mut() =
+        request.uri().path_and_query().cloned().map_or_else(Uri::default, Uri::from);
+    let cookies: Vec<_> =
+        request.headers().get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if cookies.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&cookies.join(&b"; "[..]))
+    {
+        request.headers_mut().insert(COOKIE, joined);
+    }
     *request.version_mut() = Version::HTTP_11;
+}
+
+pub(super) async fn relay(
+    mut request: Request,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    tether: Tether,
+) -> hyper::Result<Response> {
+    let (client, tether) = (hyper::upgrade::on(&mut request), Arc::new(tether));
+    drop_hop_headers(request.headers_mut());
 
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     // Dropping the connection fails the response's body, and that breaks the client's stream.
-    tokio::spawn(ended.clone().run_until_cancelled_owned(connection.with_upgrades()));
+    tether.clone().spawn(connection.with_upgrades());
     let mut response = sender.send_request(request).await?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        tokio::spawn(
-            ended.run_until_cancelled_owned(join(client, hyper::upgrade::on(&mut response))),
-        );
+        tether.spawn(join(client, hyper::upgrade::on(&mut response)));
     }
     drop_hop_headers(response.headers_mut());
     // Else one answer from an old server would close the client's connection.

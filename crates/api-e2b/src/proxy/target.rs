@@ -10,10 +10,10 @@ use super::access::SignedUrl;
 use crate::Api;
 use crate::error::ApiError;
 
-#[derive(Debug, PartialEq)]
-pub(super) struct Target {
-    pub(super) id: String,
-    pub(super) port: u16,
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Target {
+    pub(crate) id: String,
+    pub(crate) port: u16,
 }
 
 impl Target {
@@ -22,12 +22,16 @@ impl Target {
         let header = |name| {
             request.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()))
         };
-        let by_host =
-            header(HOST.as_str()).and_then(|host| Self::of_host(&host, &api.options.domain));
+        let host = request.uri().host().map(Into::into).or_else(|| header(HOST.as_str()));
+        let by_host = host.and_then(|host| Self::of_host(&host, &api.options.domain));
         if by_host.is_some() {
             return Ok(by_host);
         }
         if let Some(id) = header(SANDBOX_ID_HEADER) {
+            // Python's SDK 2.14 puts envd's headers on this one call to the API too.
+            if request.uri().path() == format!("/sandboxes/{id}/connect") {
+                return Ok(None);
+            }
             let port = header(SANDBOX_PORT_HEADER).map_or(Ok(ENVD_PORT), |text| {
                 parse_port(&text).ok_or_else(|| {
                     ApiError::bad_request(format!(

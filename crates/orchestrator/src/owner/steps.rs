@@ -1,106 +1,74 @@
-//! The steps that involve a VM. Each either happens whole, or leaves the sandbox as it was.
+//! The other steps that involve a VM. Each either happens whole, or leaves the sandbox as it was.
 
 use sandbox_net::Policy;
 use snapshot_repo::Guest;
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{Owner, RETRY};
+use super::Owner;
 use crate::capture::Stored;
 use crate::error::{Error, Result, warn_if_failed};
-use crate::instance::Instance;
-use crate::lifecycle::{Event, Lifecycle};
+use crate::handle::Purpose;
+use crate::lifecycle::Scope;
+use crate::log::LogEntry;
 use crate::sandbox::Record;
 use crate::store::Snapshot;
 
 impl Owner {
-    pub(super) async fn snapshot(&mut self) -> Result<(Record, Snapshot)> {
+    /// Takes what the guest has to tell, and says whether it answered.
+    pub(super) async fn check_in(&self) -> bool {
+        let view = self.view.borrow().clone();
+        self.node.metrics.step("check", self.monitor.poll(&self.node, &view)).await
+    }
+
+    pub(super) async fn flush(&self) -> Result<()> {
+        let Some(instance) = &self.instance else { return Ok(()) };
+        let flushed = self.doomed.run_until_cancelled(instance.flush(&self.node)).await;
+        flushed.unwrap_or_else(|| Err(Error::NoSuchSandbox(self.record.sandbox.id.clone())))
+    }
+
+    pub(super) fn guest(&self) -> Guest {
+        let mut guest = self.head.guest.clone();
+        guest.env_vars.clone_from(&self.record.env_vars);
+        guest
+    }
+
+    /// Captures memory whatever the purpose, since the next capture builds on this one.
+    pub(super) async fn capture(&mut self, purpose: Purpose) -> Result<(Record, Snapshot)> {
+        // A named snapshot may one day be booted, at another size or on another engine.
+        let flushed = match purpose {
+            _ if self.instance.is_none() => false,
+            Purpose::Fork => false,
+            Purpose::Snapshot(Scope::Full) => self.check_in().await && self.flush().await.is_ok(),
+            Purpose::Snapshot(Scope::Filesystem) => match self.check_in().await {
+                true => self.flush().await.map(|()| true)?,
+                false => return Err(Error::Unresponsive(self.record.sandbox.id.clone())),
+            },
+        };
+        let guest = self.guest();
         if let Some(instance) = &mut self.instance {
-            let capture = instance.freeze(&self.node).await;
+            let frozen = instance.freeze(&self.node, Scope::Full).await;
             instance.vm.thaw().await?;
-            let (instance, guest) = (&*instance, guest_of(&self.record, &self.head));
-            let storing = async { instance.store(&self.node, capture?, &self.head, guest).await };
+            let storing = async {
+                let mut frozen = frozen?;
+                frozen.flushed = flushed;
+                instance.store(&self.node, frozen, &self.head, guest).await
+            };
             let (stored, ()) = tokio::join!(storing, instance.correct_clock());
             self.advance(stored?).await?;
         }
+        let purpose = if purpose == Purpose::Fork { "a fork" } else { "a snapshot" };
+        self.note(LogEntry::lifecycle(&format!("captured for {purpose}"))).await;
         Ok((self.record.clone(), self.head.clone()))
     }
 
     /// Makes a capture the sandbox's head.
-    async fn advance(&mut self, stored: Stored) -> Result<()> {
+    pub(super) async fn advance(&mut self, stored: Stored) -> Result<()> {
         self.update(|record| record.head = stored.snapshot.id).await?;
         self.head = stored.snapshot.clone();
         if let Some(instance) = &mut self.instance {
             instance.settle(&self.node, stored).await;
         }
         Ok(())
-    }
-
-    pub(super) async fn pause(&mut self, paused: Lifecycle) -> Result<()> {
-        let outcome = self.persist(paused).await;
-        let Some(mut instance) = self.instance.take() else { return outcome };
-        if outcome.is_ok() {
-            self.show();
-            instance.end(&self.node).await;
-            tracing::info!("paused");
-        } else {
-            warn_if_failed("thaw the guest", instance.vm.thaw().await.map_err(Into::into));
-            instance.correct_clock().await;
-            self.instance = Some(instance);
-        }
-        outcome
-    }
-
-    /// Captures the guest, leaving it frozen, and durably records the sandbox as paused.
-    async fn persist(&mut self, paused: Lifecycle) -> Result<()> {
-        if let Some(instance) = &mut self.instance {
-            let capture = instance.freeze(&self.node).await?;
-            let guest = guest_of(&self.record, &self.head);
-            let stored = instance.store(&self.node, capture, &self.head, guest).await?;
-            self.advance(stored).await?;
-        }
-        let (running, head) = (self.record.clone(), self.head.clone());
-        let mut record = Record { placement: None, ..running.clone() };
-        record.sandbox.lifecycle = paused;
-        let saved = self.node.blocking(move |node| {
-            node.store.sync_files(&head)?;
-            node.store.save(&record)?;
-            let undo = |_: &Error| warn_if_failed("undo a pause", node.store.save(&running));
-            node.store.sync_records().inspect_err(undo).map(|()| record)
-        });
-        self.record = saved.await?;
-        Ok(())
-    }
-
-    pub(super) async fn resume(&mut self, event: Event) -> Result<()> {
-        let id = self.record.sandbox.id.clone();
-        // Each request that waited for a wake that failed would otherwise repeat it.
-        if matches!(event, Event::Traffic) && Instant::now() < self.retry_after {
-            return Err(Error::Paused(id));
-        }
-        let turn = self.doomed.run_until_cancelled(self.node.turns.next()).await;
-        let mut turn = turn.ok_or(Error::NoSuchSandbox(id))?;
-        turn.abandoned = self.doomed.clone();
-        let restored = Instance::restore(&self.node, turn, &self.head, &self.record).await;
-        let instance = restored.inspect_err(|_| self.retry_after = Instant::now() + RETRY)?;
-        // Asked again, so that the sandbox's time counts from when it runs.
-        let running =
-            self.after(event).ok().flatten().expect("the event led to running a moment ago");
-        let placement = Some(instance.placement());
-        match self
-            .update(|record| (record.sandbox.lifecycle, record.placement) = (running, placement))
-            .await
-        {
-            Ok(()) => {
-                self.instance = Some(instance);
-                tracing::info!("resumed");
-                Ok(())
-            }
-            Err(error) => {
-                instance.end(&self.node).await;
-                Err(error)
-            }
-        }
     }
 
     /// If the server dies half-way, the next one enforces whichever policy was saved.
@@ -114,7 +82,9 @@ impl Owner {
             );
         }
         self.show();
-        saved
+        saved?;
+        self.note(LogEntry::lifecycle("network policy changed")).await;
+        Ok(())
     }
 
     async fn enforce(&self, policy: &Policy) -> Result<()> {
@@ -146,10 +116,4 @@ impl Owner {
             instance.end(&self.node).await;
         }
     }
-}
-
-fn guest_of(record: &Record, head: &Snapshot) -> Guest {
-    let mut guest = head.guest.clone();
-    guest.env_vars.clone_from(&record.env_vars);
-    guest
 }

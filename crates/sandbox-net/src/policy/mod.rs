@@ -5,13 +5,13 @@
 
 mod parse;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-pub use parse::{Destination, ParseError, parse_name_server, parse_network};
+pub use parse::{Denial, Destination, ParseError, parse_name_server, parse_network};
 
 const MAX_DESTINATIONS: usize = 1024;
 const MAX_NAME_SERVERS: usize = 10;
@@ -37,8 +37,9 @@ pub struct Policy {
     /// Exceptions to the denials. By themselves they restrict nothing.
     pub allow: Vec<Destination>,
     /// Networks to refuse. If they cover every address, only allowed names resolve.
-    pub deny: Vec<Ipv4Net>,
+    pub deny: Vec<Denial>,
     /// Where the guest's DNS queries go, in order of preference. If empty, to the network's.
+    /// While a name is allowed, so are these, for a guest that asks them itself.
     pub name_servers: Vec<SocketAddr>,
 }
 
@@ -64,11 +65,20 @@ impl Policy {
     }
 
     pub(crate) fn allowed(&self) -> Vec<RangeInclusive<u32>> {
-        merge(self.allow.iter().filter_map(Destination::network))
+        let has_names = self.allow.iter().any(|destination| destination.network().is_none());
+        let servers = self.name_servers.iter().filter_map(|server| match server.ip() {
+            IpAddr::V4(address) if has_names => Some(address.into()),
+            _ => None,
+        });
+        merge(self.allow.iter().filter_map(Destination::network).chain(servers))
     }
 
     pub(crate) fn denied(&self) -> Vec<RangeInclusive<u32>> {
-        if self.internet { merge(self.deny.iter().copied()) } else { vec![EVERYTHING] }
+        if self.internet {
+            merge(self.deny.iter().filter_map(Denial::network))
+        } else {
+            vec![EVERYTHING]
+        }
     }
 
     /// Whether `name`, in lower case and with no final dot, is on the allow list.
@@ -120,10 +130,20 @@ mod tests {
     }
 
     #[test]
+    fn name_servers_are_open_only_while_a_name_is_allowed() {
+        let allowed = |entry| {
+            stored(&format!(r#"{{"allow":["{entry}"],"name_servers":["9.0.0.9:53"]}}"#)).allowed()
+        };
+        assert_eq!(allowed("a.test"), [0x0900_0009..=0x0900_0009]);
+        assert_eq!(allowed("1.0.0.1"), [0x0100_0001..=0x0100_0001]);
+    }
+
+    #[test]
     fn a_list_that_is_too_long_is_refused_with_its_limit() {
-        let mut policy = Policy { deny: vec![Ipv4Net::default(); 1024], ..Policy::default() };
+        let mut policy =
+            Policy { deny: vec![Ipv4Net::default().into(); 1024], ..Policy::default() };
         policy.check().unwrap();
-        policy.deny.push(Ipv4Net::default());
+        policy.deny.push(Ipv4Net::default().into());
         let error = policy.check().unwrap_err().to_string();
         assert_eq!(error, "1025 denied networks are more than the limit of 1024");
     }

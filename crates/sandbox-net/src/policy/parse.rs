@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::dns;
 
 const NO_IPV6: &str = "sandboxes have no IPv6";
+const NOT_A_NETWORK: &str = "it is not an address or a CIDR block";
 
 /// Why text is not part of a policy, or a policy cannot be used.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -120,17 +121,63 @@ impl From<Destination> for String {
     }
 }
 
-/// Reads something to deny: a CIDR block, or an address as a block of one.
-///
-/// An IPv6 entry, such as `::/0`, gives `0.0.0.0/32`, which denies nothing that could be reached.
+/// Something to deny: an address or a CIDR block, of either family.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Denial(IpNet);
+
+impl Denial {
+    pub(crate) fn network(&self) -> Option<Ipv4Net> {
+        if let IpNet::V4(network) = self.0 { Some(network) } else { None }
+    }
+}
+
+impl From<Ipv4Net> for Denial {
+    fn from(network: Ipv4Net) -> Self {
+        Self(network.into())
+    }
+}
+
+impl FromStr for Denial {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        ip_network(text).map(Self).ok_or_else(|| match text.parse::<Destination>() {
+            Ok(_) => invalid(text, "names can only be allowed; deny an address or a CIDR block"),
+            Err(_) => invalid(text, NOT_A_NETWORK),
+        })
+    }
+}
+
+impl fmt::Display for Denial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.prefix_len() == self.0.max_prefix_len() {
+            true => self.0.addr().fmt(f),
+            false => self.0.fmt(f),
+        }
+    }
+}
+
+impl TryFrom<String> for Denial {
+    type Error = ParseError;
+
+    fn try_from(text: String) -> Result<Self, ParseError> {
+        text.parse()
+    }
+}
+
+impl From<Denial> for String {
+    fn from(denial: Denial) -> Self {
+        denial.to_string()
+    }
+}
+
+/// Reads an IPv4 CIDR block, or an address as a block of one.
 pub fn parse_network(text: &str) -> Result<Ipv4Net, ParseError> {
     match ip_network(text) {
         Some(IpNet::V4(network)) => Ok(network),
-        Some(IpNet::V6(_)) => Ok(Ipv4Addr::UNSPECIFIED.into()),
-        None if text.parse::<Destination>().is_ok() => {
-            Err(invalid(text, "names can only be allowed; deny an address or a CIDR block"))
-        }
-        None => Err(invalid(text, "it is not an address or a CIDR block")),
+        Some(IpNet::V6(_)) => Err(invalid(text, NO_IPV6)),
+        None => Err(invalid(text, NOT_A_NETWORK)),
     }
 }
 
@@ -200,7 +247,7 @@ mod tests {
             (allow(""), "1 to 63"),
             (allow(&"a.".repeat(128)), "253"),
             (allow("::/0"), "no IPv6"),
-            (parse_network("a.test").unwrap_err(), "only be allowed"),
+            ("a.test".parse::<Denial>().unwrap_err(), "only be allowed"),
             (parse_name_server("a.test").unwrap_err(), "IPv4 address"),
             (parse_name_server("169.254.77.1").unwrap_err(), "link-local"),
         ] {
@@ -209,9 +256,15 @@ mod tests {
     }
 
     #[test]
+    fn a_denial_is_shown_as_it_was_given() {
+        for text in ["192.0.2.1", "192.0.2.0/24", "::/0"] {
+            assert_eq!(text.parse::<Denial>().unwrap().to_string(), text);
+        }
+    }
+
+    #[test]
     fn short_forms_are_completed() {
         assert_eq!(parse_network("192.0.2.1").unwrap().to_string(), "192.0.2.1/32");
-        assert_eq!(parse_network("::/0").unwrap().to_string(), "0.0.0.0/32");
         assert_eq!(parse_name_server("192.0.2.1").unwrap().to_string(), "192.0.2.1:53");
     }
 }

@@ -23,7 +23,7 @@ pub(crate) fn only(allow: &[&str]) -> Policy {
 
 pub(crate) fn denying(deny: &[&str]) -> Policy {
     let mut policy = Policy::default();
-    policy.deny = deny.iter().map(|text| parse_network(text).unwrap()).collect();
+    policy.deny = deny.iter().map(|text| text.parse().unwrap()).collect();
     policy
 }
 
@@ -86,11 +86,14 @@ fn the_longest_lists_are_installed_and_a_longer_one_changes_nothing() {
         let (namespace, guest) = Guest::create(&start(INSTANCE).await).await;
         let scattered = |base: u32| (0..1023).map(move |n| Ipv4Addr::from_bits(base + 2 * n));
         let mut policy = denying(&[INTERNET]);
-        policy.deny.extend(scattered(0xc612_0000).map(sandbox_net::Ipv4Net::from));
+        policy.deny.extend(
+            scattered(0xc612_0000)
+                .map(|it| sandbox_net::Denial::from(sandbox_net::Ipv4Net::from(it))),
+        );
         policy.allow = scattered(0xc613_0000).map(|it| it.to_string().parse().unwrap()).collect();
         namespace.set_policy(&policy).await.unwrap();
 
-        policy.deny.push(parse_network(ELSEWHERE).unwrap());
+        policy.deny.push(ELSEWHERE.parse().unwrap());
         assert!(matches!(namespace.set_policy(&policy).await, Err(Error::InvalidPolicy(_))));
         guest.assert_refused(INTERNET).await;
         guest.dial(ELSEWHERE).await.unwrap();
@@ -102,7 +105,8 @@ fn the_longest_lists_are_installed_and_a_longer_one_changes_nothing() {
 fn only_the_operator_opens_a_private_range() {
     world::run(async |world| {
         let mut config = config(INSTANCE);
-        config.open_ranges = denying(&["192.168.5.0/24", LAN, "198.18.0.0/15"]).deny;
+        config.open_ranges =
+            ["192.168.5.0/24", LAN, "198.18.0.0/15"].map(|it| parse_network(it).unwrap()).into();
         let network = Network::start(config).await.unwrap();
         let (sibling, _guest) = Guest::create(&network).await;
         Netns::of(&sibling).serve_tcp_echo();

@@ -1,0 +1,188 @@
+//! Accepts connections: HTTP/1.1 in the clear, and HTTP/1.1 or h2 over TLS.
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::http::StatusCode;
+use axum::http::header::CONNECTION;
+use axum::{Json, Router};
+use hyper::server::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::io::InspectReader;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::settings::Tls;
+
+/// Longer than any SDK keeps an idle connection, so that it is always the client who closes one.
+const IDLE_LIMIT: Duration = Duration::from_secs(620);
+/// For a TLS handshake, and for all of a connection that is only there to be refused.
+const SHORT_LIMIT: Duration = Duration::from_secs(10);
+/// How long finished operations have to send their answers. A stream could last for ever.
+const GRACE: Duration = Duration::from_secs(1);
+
+const H2_STREAMS: u32 = 1024;
+const H2_STREAM_WINDOW: u32 = 256 << 10;
+/// Far more than a stream's, so that uploads to stalled guests do not stall the other streams.
+const H2_CONNECTION_WINDOW: u32 = 64 * H2_STREAM_WINDOW;
+
+pub(crate) struct Listener {
+    socket: TcpListener,
+    tls: Option<TlsAcceptor>,
+    pub(crate) address: SocketAddr,
+}
+
+impl Listener {
+    pub(crate) fn plain(address: SocketAddr) -> Result<Self> {
+        let bind = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            // Connections inherit both. A client that vanishes would otherwise hold its streams open.
+            socket.set_keepalive(true)?;
+            socket.set_nodelay(true)?;
+            rustix::net::sockopt::set_tcp_keepidle(&socket, Duration::from_secs(60))?;
+            socket.bind(address)?;
+            socket.listen(4096)
+        };
+        let socket = bind().with_context(|| format!("cannot listen on {address}"))?;
+        Ok(Self { address: socket.local_addr()?, socket, tls: None })
+    }
+
+    pub(crate) fn secure(Tls { listen, certificate, key }: &Tls) -> Result<Self> {
+        let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
+        let chain = chain
+            .with_context(|| format!("cannot read tls.certificate, {}", certificate.display()))?;
+        let secret = PrivateKeyDer::from_pem_file(key)
+            .with_context(|| format!("cannot read tls.key, {}", key.display()))?;
+        #[expect(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, but builds much faster"
+        )]
+        let provider = rustls::crypto::ring::default_provider();
+        let mut config = ServerConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, secret)
+            .context("tls.certificate and tls.key are not a certificate and its key")?;
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        Ok(Self { tls: Some(Arc::new(config).into()), ..Self::plain(*listen)? })
+    }
+
+    pub(crate) fn url(&self) -> String {
+        format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.address)
+    }
+}
+
+/// Serves a router on listeners that share one limit on connections.
+#[derive(Clone)]
+pub(crate) struct Server {
+    router: Router,
+    refusal: Router,
+    room: Arc<Semaphore>,
+    closing: CancellationToken,
+    connections: TaskTracker,
+}
+
+impl Server {
+    pub(crate) fn new(router: Router, limit: usize) -> Self {
+        let status = StatusCode::TOO_MANY_REQUESTS;
+        let mut error = api_types::Error::default();
+        error.code = status.as_u16();
+        error.message =
+            format!("the server is at the limit of {limit} connections (max_connections)");
+        Self {
+            router,
+            refusal: Router::new().fallback((status, [(CONNECTION, "close")], Json(error))),
+            room: Semaphore::new(limit).into(),
+            closing: CancellationToken::new(),
+            connections: TaskTracker::new(),
+        }
+    }
+
+    pub(crate) fn listen(&self, Listener { socket, tls, .. }: Listener) {
+        let server = self.clone();
+        tokio::spawn(async move {
+            while let Some(accepted) = server.closing.run_until_cancelled(socket.accept()).await {
+                match accepted {
+                    Ok((stream, _)) => {
+                        _ = server.connections.spawn(server.clone().admit(stream, tls.clone()))
+                    }
+                    // A peer gave up, or descriptors are short. Both pass.
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot accept a connection");
+                        sleep(Duration::from_millis(100)).await;
+                    }
+                }
+            }
+        });
+    }
+
+    /// Takes no more requests. Those under way go on.
+    pub(crate) fn close(&self) {
+        self.closing.cancel();
+        self.connections.close();
+    }
+
+    pub(crate) async fn drain(&self) {
+        let _ = timeout(GRACE, self.connections.wait()).await;
+    }
+
+    async fn admit(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
+        match Arc::clone(&self.room).try_acquire_owned() {
+            Ok(permit) => {
+                // The permit goes where the stream does, which after an upgrade is another task.
+                let stream = InspectReader::new(stream, move |_| _ = permit.num_permits());
+                self.open(stream, tls, &self.router).await;
+            }
+            Err(_) => _ = timeout(SHORT_LIMIT, self.open(stream, tls, &self.refusal)).await,
+        }
+    }
+
+    async fn open(&self, stream: impl Stream, tls: Option<TlsAcceptor>, router: &Router) {
+        let Some(tls) = tls else { return self.converse(stream, false, router).await };
+        if let Ok(Ok(stream)) = timeout(SHORT_LIMIT, tls.accept(stream)).await {
+            let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+            self.converse(stream, is_h2, router).await;
+        }
+    }
+
+    /// How a connection ends is its client's affair.
+    async fn converse(&self, stream: impl Stream, is_h2: bool, router: &Router) {
+        let (stream, service) = (TokioIo::new(stream), TowerToHyperService::new(router.clone()));
+        if is_h2 {
+            let mut http = http2::Builder::new(TokioExecutor::new());
+            http.max_concurrent_streams(H2_STREAMS)
+                .initial_stream_window_size(H2_STREAM_WINDOW)
+                .initial_connection_window_size(H2_CONNECTION_WINDOW);
+            let mut connection = pin!(http.serve_connection(stream, service));
+            if self.closing.run_until_cancelled(&mut connection).await.is_none() {
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+            }
+        } else {
+            let mut http = http1::Builder::new();
+            http.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT);
+            let mut connection = pin!(http.serve_connection(stream, service).with_upgrades());
+            if self.closing.run_until_cancelled(&mut connection).await.is_none() {
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+            }
+        }
+    }
+}
+
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}

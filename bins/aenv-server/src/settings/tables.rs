@@ -1,0 +1,119 @@
+//! The tables of the settings file that say how sandboxes are run.
+
+use std::net::IpAddr;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use orchestrator::OnTimeout;
+use serde::{Deserialize, Serialize};
+use vmm::Machine;
+
+/// These are saved in the home, for `stop`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct NodeSettings {
+    pub(super) sandboxes: Sandboxes,
+    pub(super) limits: Limits,
+    pub(super) base: Base,
+    pub(super) network: Network,
+    pub(super) repository: Repository,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Sandboxes {
+    on_timeout: Option<OnTimeout>,
+    paused_retention_seconds: Option<NonZeroU32>,
+    max_lifetime_seconds: Option<NonZeroU32>,
+    metrics_interval_seconds: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Limits {
+    max_cpus: Option<u32>,
+    max_memory_mib: Option<u32>,
+    max_connections: Option<NonZeroU32>,
+    max_connections_per_sandbox: Option<NonZeroU32>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Base {
+    cpus: Option<u32>,
+    memory_mib: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Network {
+    name_servers: Vec<IpAddr>,
+    address_pool: Option<String>,
+    open_ranges: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Repository {
+    backend: Backend,
+    pub(super) path: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Backend {
+    #[default]
+    PosixFs,
+}
+
+impl NodeSettings {
+    pub(crate) fn config(&self) -> Result<orchestrator::Config> {
+        let mut config = orchestrator::Config::default();
+        config.base = machine("base.", self.base.cpus, self.base.memory_mib, config.base)?;
+        let Limits { max_cpus, max_memory_mib, .. } = self.limits;
+        config.largest = machine("limits.max_", max_cpus, max_memory_mib, config.largest)?;
+        config.max_lifetime = self.sandboxes.max_lifetime_seconds.map(seconds);
+        if let Some(interval) = self.sandboxes.metrics_interval_seconds {
+            config.sample_interval = NonZeroU32::new(interval).map(seconds);
+        }
+        config.repository.clone_from(&self.repository.path);
+        config.name_servers =
+            self.network.name_servers.iter().map(|address| (*address, 53).into()).collect();
+        let pool = self.network.address_pool.as_deref().map(str::parse).transpose();
+        config.address_pool = pool.context("network.address_pool must be like 198.19.0.0/17")?;
+        let ranges = self.network.open_ranges.iter().map(|range| sandbox_net::parse_network(range));
+        config.open_ranges = ranges.collect::<Result<_, _>>().context("network.open_ranges")?;
+        Ok(config)
+    }
+
+    pub(super) fn apply_to(&self, options: &mut api_e2b::Options) {
+        options.on_timeout = self.sandboxes.on_timeout.unwrap_or(options.on_timeout);
+        options.retention = self.sandboxes.paused_retention_seconds.map(seconds);
+        if let Some(limit) = self.limits.max_connections_per_sandbox {
+            options.max_connections_per_sandbox = limit.get() as usize;
+        }
+    }
+
+    pub(crate) fn max_connections(&self) -> usize {
+        self.limits.max_connections.map_or(8192, |limit| limit.get() as usize)
+    }
+}
+
+fn seconds(count: NonZeroU32) -> Duration {
+    Duration::from_secs(count.get().into())
+}
+
+fn machine(
+    prefix: &str,
+    cpus: Option<u32>,
+    memory_mib: Option<u32>,
+    default: Machine,
+) -> Result<Machine> {
+    let (cpus, memory_mib) =
+        (cpus.unwrap_or(default.cpus), memory_mib.unwrap_or(default.memory_mib));
+    ensure!((1..=32).contains(&cpus), "{prefix}cpus must be from 1 to 32, not {cpus}");
+    ensure!(memory_mib >= 256, "{prefix}memory_mib must be at least 256, not {memory_mib}");
+    Ok(Machine { cpus, memory_mib })
+}

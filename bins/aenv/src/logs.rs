@@ -1,0 +1,81 @@
+//! `aenv logs`. In JSON it prints one entry a line, since a followed log has no end.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use aenv_client::{Client, Error};
+use anyhow::Result;
+use api_types::{LogEntry, LogLevel, State};
+
+use crate::output::{self, Format};
+use crate::tables::printable;
+
+const POLL: Duration = Duration::from_secs(1);
+/// How far back each poll looks, in milliseconds: the guest dates its entries by a clock of its own.
+const OVERLAP: i64 = 10_000;
+
+pub(crate) async fn run(
+    client: &Client,
+    id: &str,
+    follow: bool,
+    format: Format,
+) -> Result<ExitCode> {
+    let id = client.find(id).await?.sandbox.sandbox_id;
+    let (mut since, mut shown) = (0, Vec::new());
+    loop {
+        // The state comes first, so that the last round has the entry of the pause.
+        let round = async { Ok((client.get(&id).await?.state, client.log(&id, since).await?)) };
+        let (state, entries) = match round.await {
+            Err(Error::Api { status: 404, .. }) if follow => {
+                output::note("the sandbox has ended");
+                return Ok(ExitCode::SUCCESS);
+            }
+            outcome => outcome?,
+        };
+        let mut text = String::new();
+        for entry in entries.iter().filter(|entry| !shown.contains(*entry)) {
+            text += &match format {
+                Format::Table => line(entry),
+                Format::Json => serde_json::to_string(entry)?,
+            };
+            text.push('\n');
+        }
+        if !output::offer(text.as_bytes())? || !follow || state != State::Running {
+            return Ok(ExitCode::SUCCESS);
+        }
+        since = entries
+            .last()
+            .map_or(since, |last| since.max(last.timestamp.as_millisecond() - OVERLAP));
+        shown = entries;
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+fn line(LogEntry { timestamp, level, message, fields, .. }: &LogEntry) -> String {
+    let level = if *level >= LogLevel::Warn { "WARN" } else { "INFO" };
+    let source = fields.get("logger").map_or("", String::as_str);
+    let details = fields.iter().filter(|(name, _)| *name != "logger").map(|(name, value)| {
+        match value.is_empty() || value.contains(|c: char| c.is_whitespace() || c == '"') {
+            true => format!(" {name}={value:?}"),
+            false => format!(" {name}={value}"),
+        }
+    });
+    let details: String = details.collect();
+    printable(&format!("{timestamp:.3}  {level}  {source:<9}  {message}{details}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_is_one_line_whatever_the_guest_put_in_it() {
+        let mut entry = LogEntry::default();
+        entry.message = "exited\x1b".into();
+        let fields = [("logger", "process"), ("pid", "7"), ("output", "a\nb")];
+        entry.fields = fields.map(|(name, value)| (name.into(), value.into())).into();
+        let expected =
+            r#"1970-01-01T00:00:00.000Z  INFO  process    exited\u{1b} output="a\nb" pid=7"#;
+        assert_eq!(line(&entry), expected);
+    }
+}

@@ -1,0 +1,92 @@
+//! Gives each request an id, a span, a line in the log and a place in the metrics.
+
+use std::time::Instant;
+
+use api_types::REQUEST_ID_HEADER;
+use axum::extract::{MatchedPath, Request, State};
+use axum::http::{HeaderValue, Method};
+use axum::middleware::Next;
+use axum::response::Response;
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Registry, Unit};
+use tracing::Instrument;
+use uuid::Uuid;
+
+use crate::Shared;
+use crate::proxy::Target;
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    requests: Family<[(&'static str, String); 3], Histogram>,
+    proxy_connections: Gauge,
+}
+
+impl Metrics {
+    pub(crate) fn new() -> Self {
+        let latency: fn() -> Histogram = || Histogram::new(exponential_buckets(0.001, 2.0, 18));
+        let (requests, proxy_connections) =
+            (Family::new_with_constructor(latency), Gauge::default());
+        let mut registry = Registry::with_prefix("aenv");
+        let help = "Time from a request to the head of its answer";
+        registry.register_with_unit("http_request", help, Unit::Seconds, requests.clone());
+        let help = "Connections that the proxy has open to sandboxes";
+        registry.register("proxy_connections", help, proxy_connections.clone());
+        Self { registry, requests, proxy_connections }
+    }
+
+    /// Appends these metrics, and ends the text.
+    pub(crate) fn finish(&self, out: &mut String, proxy_connections: usize) {
+        self.proxy_connections.set(proxy_connections.try_into().unwrap_or(i64::MAX));
+        encode(out, &self.registry).expect("a string takes any text");
+    }
+}
+
+pub(crate) async fn observe(State(api): Shared, request: Request, next: Next) -> Response {
+    let (start, id) = (Instant::now(), id_of(&request));
+    let route = request.extensions().get::<MatchedPath>().cloned();
+    // The query stays out of the log, since it may hold a signature.
+    let (method, uri) = (request.method().clone(), request.uri().clone());
+    let span = tracing::error_span!("request", request_id = id);
+    let mut response = next.run(request).instrument(span.clone()).await;
+
+    let (elapsed, status, path) = (start.elapsed(), response.status().as_u16(), uri.path());
+    let ms = u64::try_from(elapsed.as_millis()).unwrap_or(u64::MAX);
+    let proxied = response.extensions().get::<Target>();
+    span.in_scope(|| match proxied {
+        Some(Target { id, port }) => {
+            tracing::debug!(sandbox_id = id, port, %method, path, status, ms, "proxied");
+        }
+        None if method == Method::GET && (status < 400 || path == "/health") => {
+            tracing::debug!(%method, path, status, ms, "answered");
+        }
+        None => tracing::info!(%method, path, status, ms, "answered"),
+    });
+
+    // Strangers and guests choose methods and statuses, and must not be able to multiply the series.
+    let labels = match (proxied, route) {
+        (None, Some(route)) if status != 401 && status != 405 => {
+            [method.to_string(), route.as_str().to_owned(), status.to_string()]
+        }
+        (None, _) => ["any".into(), "refused".into(), status.to_string()],
+        (Some(_), _) => ["any".into(), "proxy".into(), format!("{}xx", status / 100)],
+    };
+    let [method, route, status] = labels;
+    let labels = [("method", method), ("route", route), ("status", status)];
+    api.metrics.requests.get_or_create(&labels).observe(elapsed.as_secs_f64());
+
+    if let Ok(id) = HeaderValue::try_from(id) {
+        response.headers_mut().entry(REQUEST_ID_HEADER).or_insert(id);
+    }
+    response
+}
+
+/// The client's own, if that is fit for a log.
+fn id_of(request: &Request) -> String {
+    let given = request.headers().get(REQUEST_ID_HEADER).and_then(|id| id.to_str().ok());
+    let is_fit =
+        |id: &&str| (1..=128).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic());
+    given.filter(is_fit).map_or_else(|| Uuid::new_v4().simple().to_string(), str::to_owned)
+}

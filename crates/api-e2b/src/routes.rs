@@ -1,0 +1,65 @@
+//! The table of routes, from which come both the router and the OpenAPI document.
+
+use std::sync::Arc;
+
+use axum::http::{Method, StatusCode, Uri};
+use axum::routing::any;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::error::ApiError;
+use crate::{Api, list, logs, network, node, openapi, sandboxes, snapshots, usage};
+
+/// Those that need the API key.
+pub(crate) fn keyed() -> OpenApiRouter<Arc<Api>> {
+    OpenApiRouter::new()
+        .routes(routes!(sandboxes::create, list::page))
+        .routes(routes!(sandboxes::create_v1, list::running))
+        .routes(routes!(sandboxes::get, sandboxes::kill))
+        .routes(routes!(sandboxes::connect))
+        .routes(routes!(sandboxes::connect_v1))
+        .routes(routes!(sandboxes::resume))
+        .routes(routes!(sandboxes::pause))
+        .routes(routes!(sandboxes::set_timeout))
+        .routes(routes!(sandboxes::refresh))
+        .routes(routes!(sandboxes::set_retention))
+        .routes(routes!(sandboxes::fork))
+        .routes(routes!(network::replace))
+        .routes(routes!(usage::series))
+        .routes(routes!(usage::latest))
+        .routes(routes!(logs::entries))
+        .routes(routes!(logs::lines))
+        .routes(routes!(snapshots::create))
+        .routes(routes!(snapshots::list))
+        .routes(routes!(snapshots::delete))
+        .routes(routes!(node::describe))
+        .route("/templates/tags", any(unknown))
+}
+
+/// Those for probes and scrapers, which should not have to hold the key to every sandbox.
+pub(crate) fn open() -> OpenApiRouter<Arc<Api>> {
+    OpenApiRouter::new()
+        .routes(routes!(node::health))
+        .routes(routes!(node::metrics))
+        .routes(routes!(openapi::serve))
+}
+
+/// SDKs take a 404 to mean that one volume or template is missing, so a whole feature is a 501.
+pub(crate) async fn unknown(method: Method, uri: Uri) -> ApiError {
+    let path = uri.path();
+    let feature = match path.split('/').find(|part| !matches!(*part, "" | "v2" | "v3")) {
+        Some("volumes" | "volumecontent") => "volumes",
+        Some("secrets") => "secrets",
+        Some("templates" | "default-templates") => "template builds, nor their tags and lists",
+        Some("teams") => "teams",
+        _ => {
+            let message = format!("this server has no route {method} {path}");
+            return ApiError::new(StatusCode::NOT_FOUND, message);
+        }
+    };
+    ApiError::new(StatusCode::NOT_IMPLEMENTED, format!("this server does not support {feature}"))
+}
+
+pub(crate) async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+}

@@ -1,0 +1,87 @@
+//! The routes for what sandboxes use of their machines.
+
+use api_types::{LatestMetrics, Metric};
+use axum::Json;
+use axum::extract::State;
+use futures_util::future::join_all;
+use orchestrator::{Error, Sample};
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use crate::Shared;
+use crate::error::ApiError;
+use crate::extract::{Query, SandboxId};
+
+const MAX_SANDBOXES: usize = 100;
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct Period {
+    /// The earliest time, in seconds since the Unix epoch.
+    start: Option<i64>,
+    /// The latest.
+    end: Option<i64>,
+}
+
+/// Tells what a sandbox has used, oldest first and up to this moment.
+#[utoipa::path(
+    get, path = "/sandboxes/{id}/metrics", operation_id = "getSandboxMetrics", params(SandboxId, Period),
+    responses((status = 200, description = "The series", body = [Metric])),
+)]
+pub(crate) async fn series(
+    State(api): Shared,
+    SandboxId(id): SandboxId,
+    Query(Period { start, end }): Query<Period>,
+) -> Result<Json<Vec<Metric>>, ApiError> {
+    let period = start.unwrap_or(i64::MIN)..=end.unwrap_or(i64::MAX);
+    if period.is_empty() {
+        return Err(ApiError::bad_request("start is after end"));
+    }
+    let series = api.node.usage(&id).await?.into_iter().map(metric);
+    Ok(Json(series.filter(|metric| period.contains(&metric.timestamp_unix)).collect()))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct Selection {
+    /// Up to 100 ids, joined by commas.
+    sandbox_ids: String,
+}
+
+/// Tells what several sandboxes use now. Those that do not exist are left out.
+#[utoipa::path(
+    get, path = "/sandboxes/metrics", operation_id = "getLatestMetrics", params(Selection),
+    responses((status = 200, description = "The latest metric of each", body = LatestMetrics)),
+)]
+pub(crate) async fn latest(
+    State(api): Shared,
+    Query(selection): Query<Selection>,
+) -> Result<Json<LatestMetrics>, ApiError> {
+    let ids: Vec<_> = selection.sandbox_ids.split_terminator(',').collect();
+    if ids.len() > MAX_SANDBOXES {
+        let count = ids.len();
+        return Err(ApiError::bad_request(format!(
+            "{count} sandbox_ids are more than the limit of {MAX_SANDBOXES}"
+        )));
+    }
+    let mut body = LatestMetrics::default();
+    for (id, series) in ids.iter().zip(join_all(ids.iter().map(|id| api.node.usage(id))).await) {
+        match series {
+            Err(Error::NoSuchSandbox(_)) => {}
+            series => body.sandboxes.extend(series?.pop().map(|it| (id.to_string(), metric(it)))),
+        }
+    }
+    Ok(Json(body))
+}
+
+fn metric(sample: Sample) -> Metric {
+    let mut metric = Metric::default();
+    (metric.timestamp, metric.timestamp_unix) = (sample.at, sample.at.as_second());
+    (metric.cpu_count, metric.cpu_used_pct) = (sample.cpus, sample.cpu_percent);
+    (metric.mem_used, metric.mem_total) = (sample.memory_used, sample.memory_total);
+    (metric.disk_used, metric.disk_total) = (sample.disk_used, sample.disk_total);
+    metric.mem_cache = sample.memory_cached;
+    metric
+}

@@ -1,0 +1,49 @@
+//! Each sandbox's [log](crate::log), which goes when the sandbox does.
+
+use rusqlite::{OptionalExtension, params};
+
+use super::{Database, failed};
+use crate::error::Result;
+use crate::log::{LogEntry, MAX_ENTRIES};
+
+impl Database {
+    /// Adds entries, and drops the oldest beyond the limit. It does nothing once the sandbox has ended.
+    ///
+    /// `last_event` is the number that the guest gave to the last of them, if they are its.
+    pub(crate) fn add_to_log(
+        &self,
+        id: &str,
+        entries: &[LogEntry],
+        last_event: Option<u64>,
+    ) -> Result<()> {
+        let transaction = self.connection.unchecked_transaction().map_err(failed)?;
+        for entry in entries {
+            let insert =
+                "INSERT INTO logs (sandbox, entry) SELECT id, ? FROM sandboxes WHERE id = ?";
+            self.execute(insert, [&serde_json::to_string(entry).map_err(failed)?, id])?;
+        }
+        let trim = "DELETE FROM logs WHERE sandbox = ?1 AND number <= (
+            SELECT number FROM logs WHERE sandbox = ?1 ORDER BY number DESC LIMIT 1 OFFSET ?2)";
+        self.execute(trim, params![id, MAX_ENTRIES])?;
+        if let Some(number) = last_event {
+            let update = "UPDATE sandboxes SET last_event = ? WHERE id = ?";
+            self.execute(update, params![number.cast_signed(), id])?;
+        }
+        transaction.commit().map_err(failed)
+    }
+
+    pub(crate) fn last_event(&self, id: &str) -> Result<u64> {
+        let query = "SELECT last_event FROM sandboxes WHERE id = ?";
+        let number = self.connection.query_row(query, [id], |row| row.get(0)).optional();
+        Ok(number.map_err(failed)?.map_or(0, i64::cast_unsigned))
+    }
+
+    /// Oldest first. The guest's entries arrive late, so that is not the order of the rows.
+    pub(crate) fn log(&self, id: &str) -> Result<Vec<LogEntry>> {
+        let rows = self.column("SELECT entry FROM logs WHERE sandbox = ? ORDER BY number", [id])?;
+        let entries = rows.iter().map(|json| serde_json::from_str(json).map_err(failed));
+        let mut entries: Vec<LogEntry> = entries.collect::<Result<_>>()?;
+        entries.sort_by_key(|entry| entry.at);
+        Ok(entries)
+    }
+}

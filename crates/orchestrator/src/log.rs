@@ -1,0 +1,85 @@
+//! A sandbox's log: what the node did to it, and what its guest told of itself.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use envd_proto::report::Event;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::error::warn_if_failed;
+use crate::node::Node;
+
+/// How many of a sandbox's latest entries are kept.
+pub(crate) const MAX_ENTRIES: u32 = 1000;
+
+/// How much an entry matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Level {
+    /// All is well.
+    Info,
+    /// Something went wrong.
+    Warn,
+}
+
+/// One entry of a sandbox's log. It is a stored format: its fields are only ever added to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LogEntry {
+    /// When it happened.
+    pub at: Timestamp,
+    /// How much it matters.
+    pub level: Level,
+    /// `lifecycle` for the node's own entries. `process` and `kernel` are the guest's word, which
+    /// its workload can forge.
+    pub source: String,
+    /// What happened.
+    pub message: String,
+    /// Details.
+    pub fields: BTreeMap<String, String>,
+}
+
+impl LogEntry {
+    pub(crate) fn lifecycle(message: &str) -> Self {
+        let (source, message) = ("lifecycle".into(), message.into());
+        Self { at: Timestamp::now(), level: Level::Info, source, message, fields: BTreeMap::new() }
+    }
+
+    pub(crate) fn with(mut self, field: &str, value: impl ToString) -> Self {
+        self.fields.insert(field.to_owned(), value.to_string());
+        self
+    }
+
+    pub(crate) fn warning(self) -> Self {
+        Self { level: Level::Warn, ..self }
+    }
+
+    /// A guest can neither speak for the node, nor date an event outside of its sandbox's life.
+    pub(crate) fn of_guest(event: Event, created_at: Timestamp) -> Self {
+        let now = Timestamp::now();
+        let at = Timestamp::UNIX_EPOCH.checked_add(event.since_epoch).unwrap_or(now);
+        Self {
+            at: at.max(created_at).min(now),
+            level: if event.warning { Level::Warn } else { Level::Info },
+            source: if event.source == "kernel" { "kernel" } else { "process" }.into(),
+            message: event.message,
+            fields: event.fields,
+        }
+    }
+}
+
+/// Adds the node's own entry to a sandbox's log, and to the server's.
+pub(crate) async fn note(node: &Arc<Node>, id: &str, entry: LogEntry) {
+    let fields = entry.fields.iter().map(|(name, value)| format!(" {name}={value}"));
+    let line = format!("{}{}", entry.message, fields.collect::<String>());
+    match entry.level {
+        Level::Info => tracing::info!("{line}"),
+        Level::Warn => tracing::warn!("{line}"),
+    }
+    let id = id.to_owned();
+    let added =
+        node.blocking(move |node| node.store.database(|db| db.add_to_log(&id, &[entry], None)));
+    warn_if_failed("add to a sandbox's log", added.await);
+}

@@ -1,0 +1,81 @@
+//! What a node counts and times.
+
+use std::fmt;
+use std::time::Instant;
+
+use futures_util::FutureExt;
+use prometheus_client::encoding::text::encode_registry;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Registry, Unit};
+
+type Labels<const N: usize> = [(&'static str, &'static str); N];
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    operations: Family<Labels<2>, Histogram>,
+    steps: Family<Labels<1>, Histogram>,
+    sandboxes: Family<Labels<1>, Gauge>,
+}
+
+impl Metrics {
+    pub(crate) fn new() -> Self {
+        // From a millisecond to two minutes.
+        let latency: fn() -> Histogram = || Histogram::new(exponential_buckets(0.001, 2.0, 18));
+        let operations = Family::new_with_constructor(latency);
+        let steps = Family::new_with_constructor(latency);
+        let sandboxes = Family::default();
+
+        let mut registry = Registry::with_prefix("aenv");
+        let help = "Time that an operation on a sandbox took";
+        registry.register_with_unit("operation", help, Unit::Seconds, operations.clone());
+        let help = "Time that one step of an operation took";
+        registry.register_with_unit("step", help, Unit::Seconds, steps.clone());
+        registry.register("sandboxes", "Sandboxes on this node", sandboxes.clone());
+        Self { registry, operations, steps, sandboxes }
+    }
+
+    pub(crate) fn operation<T, E>(
+        &self,
+        name: &'static str,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> impl Future<Output = Result<T, E>> {
+        timed(work).map(move |(result, seconds)| {
+            let outcome = if result.is_ok() { "ok" } else { "error" };
+            self.operations
+                .get_or_create(&[("operation", name), ("outcome", outcome)])
+                .observe(seconds);
+            result
+        })
+    }
+
+    pub(crate) fn step<T>(
+        &self,
+        name: &'static str,
+        work: impl Future<Output = T>,
+    ) -> impl Future<Output = T> {
+        timed(work).map(move |(result, seconds)| {
+            self.steps.get_or_create(&[("step", name)]).observe(seconds);
+            result
+        })
+    }
+
+    pub(crate) fn write(&self, out: &mut String, running: usize, paused: usize) -> fmt::Result {
+        for (state, count) in [("running", running), ("paused", paused)] {
+            let count = count.try_into().unwrap_or(i64::MAX);
+            self.sandboxes.get_or_create(&[("state", state)]).set(count);
+        }
+        encode_registry(out, &self.registry)
+    }
+}
+
+/// Each `async fn` that takes a future doubles its size, and a few such layers overflow the stack.
+/// All of an operation's large futures pass through here, so this is where they go to the heap.
+fn timed<T>(work: impl Future<Output = T>) -> impl Future<Output = (T, f64)> {
+    let work = Box::pin(work);
+    async {
+        let start = Instant::now();
+        (work.await, start.elapsed().as_secs_f64())
+    }
+}

@@ -1,0 +1,151 @@
+//! Asks a running guest how it is. The answer feeds the sandbox's log and its history of usage,
+//! and that there is one shows that the guest is alive.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use envd_proto::report::Report;
+use jiff::Timestamp;
+use tokio::time::{sleep, timeout};
+
+use crate::error::{Error, Result, warn_if_failed};
+use crate::greet;
+use crate::handle::{Handle, View};
+use crate::log::LogEntry;
+use crate::node::Node;
+
+/// An agent that takes longer than this to answer counts as unresponsive.
+const LIMIT: Duration = Duration::from_secs(5);
+
+const MAX_SAMPLES: usize = 360;
+
+/// What a guest said that it used, at one moment. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sample {
+    /// That moment.
+    pub at: Timestamp,
+    /// The number of its vCPUs.
+    pub cpus: u32,
+    /// The share of them all that was busy since the sample before, from 0 to 100.
+    pub cpu_percent: f32,
+    /// Memory that its kernel manages.
+    pub memory_total: u64,
+    /// The part of that which cannot be reclaimed.
+    pub memory_used: u64,
+    /// The part that caches files.
+    pub memory_cached: u64,
+    /// Its root filesystem's size.
+    pub disk_total: u64,
+    /// The part of that which is in use.
+    pub disk_used: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Monitor {
+    /// Held from a question until its answer is stored, so that no event is taken twice.
+    asking: tokio::sync::Mutex<()>,
+    samples: Mutex<Vec<Sample>>,
+}
+
+impl Monitor {
+    pub(crate) fn samples(&self) -> MutexGuard<'_, Vec<Sample>> {
+        self.samples.lock().expect("not poisoned")
+    }
+
+    /// Brings the log and the samples up to date, and says whether the guest answered.
+    pub(crate) async fn poll(&self, node: &Arc<Node>, view: &View) -> bool {
+        let Some(link) = &view.link else { return false };
+        let polled = link.ended.run_until_cancelled(timeout(LIMIT, self.ask(node, view))).await;
+        match polled {
+            // An envd from before there were reports does not know the route.
+            Some(Ok(Ok(()) | Err(Error::Guest(envd_client::Error::Refused { .. })))) => true,
+            Some(Ok(failed @ Err(Error::Database(_)))) => {
+                warn_if_failed("add to a sandbox's log", failed);
+                true
+            }
+            _ => false,
+        }
+    }
+
+    async fn ask(&self, node: &Arc<Node>, view: &View) -> Result<()> {
+        let (View { sandbox, link: Some(link), control_key }, _asking) =
+            (view, self.asking.lock().await)
+        else {
+            return Ok(());
+        };
+        let id = sandbox.id.clone();
+        let after = node.blocking(move |node| node.store.database(|db| db.last_event(&id))).await?;
+        let report = greet::connect(link).await?.report(control_key, after).await?;
+        add_sample(&mut self.samples(), sample_of(&report, sandbox.machine.cpus));
+
+        let Some(last) = report.events.last().map(|event| event.number) else { return Ok(()) };
+        let (id, created_at) = (sandbox.id.clone(), sandbox.created_at);
+        let entries: Vec<_> =
+            report.events.into_iter().map(|event| LogEntry::of_guest(event, created_at)).collect();
+        node.blocking(move |node| {
+            node.store.database(|db| db.add_to_log(&id, &entries, Some(last)))
+        })
+        .await
+    }
+}
+
+/// Polls a sandbox whenever it runs, until it ends or the node closes.
+pub(crate) async fn watch(node: Arc<Node>, mut sandbox: Handle, interval: Duration) {
+    let watching = async {
+        while sandbox.view.wait_for(|view| view.link.is_some()).await.is_ok() {
+            let Some(link) = sandbox.view().link else { continue };
+            while link.ended.run_until_cancelled(sleep(interval)).await.is_some() {
+                sandbox.monitor.poll(&node, &sandbox.view()).await;
+            }
+            if sandbox.view.changed().await.is_err() {
+                return;
+            }
+        }
+    };
+    node.closing.run_until_cancelled(watching).await;
+}
+
+fn sample_of(Report { usage, .. }: &Report, cpus: u32) -> Sample {
+    // Clients read these as signed numbers.
+    let bytes = |count: u64| count.min(i64::MAX.cast_unsigned());
+    Sample {
+        at: Timestamp::now(),
+        cpus,
+        cpu_percent: usage.cpu_percent.clamp(0.0, 100.0),
+        memory_total: bytes(usage.memory_total),
+        memory_used: bytes(usage.memory_used),
+        memory_cached: bytes(usage.memory_cached),
+        disk_total: bytes(usage.disk_total),
+        disk_used: bytes(usage.disk_used),
+    }
+}
+
+/// Makes room by dropping the sample that leaves the smallest gap, so that the series always spans
+/// the sandbox's life, however long that is and however often somebody asks.
+fn add_sample(samples: &mut Vec<Sample>, sample: Sample) {
+    samples.push(sample);
+    let gap = |index: &usize| samples[index + 1].at.duration_since(samples[index - 1].at);
+    if samples.len() > MAX_SAMPLES
+        && let Some(crowded) = (1..samples.len() - 1).min_by_key(gap)
+    {
+        samples.remove(crowded);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_series_is_thinned_evenly_and_keeps_both_ends() {
+        let mut samples = Vec::new();
+        for second in 0..=36_000 {
+            let at = Timestamp::from_second(second).unwrap();
+            add_sample(&mut samples, Sample { at, ..sample_of(&Report::default(), 1) });
+        }
+        let times: Vec<_> = samples.iter().map(|sample| sample.at.as_second()).collect();
+        assert_eq!((times.len(), times[0], times[MAX_SAMPLES - 1]), (MAX_SAMPLES, 0, 36_000));
+        assert!(times.windows(2).all(|pair| pair[1] - pair[0] <= 200), "{times:?}");
+    }
+}

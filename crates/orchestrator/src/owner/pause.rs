@@ -1,0 +1,72 @@
+//! From running to paused. If any of it fails, the sandbox runs on.
+
+use super::Owner;
+use crate::error::{Error, Result, warn_if_failed};
+use crate::lifecycle::{Event, Lifecycle, Scope};
+use crate::log::LogEntry;
+use crate::sandbox::Record;
+use crate::store::Snapshot;
+
+impl Owner {
+    pub(super) async fn pause(&mut self, event: Event, mut paused: Lifecycle) -> Result<()> {
+        let healthy = self.check_in().await;
+        let disk_only = paused.saved == Scope::Filesystem;
+        match event {
+            Event::Pause(asked) if !healthy && (asked.require_healthy || disk_only) => {
+                return Err(Error::Unresponsive(self.record.sandbox.id.clone()));
+            }
+            Event::Pause(_) if disk_only => self.flush().await?,
+            // A deadline cannot be refused, and what is not on the disk is in the memory.
+            _ if disk_only && !(healthy && self.flush().await.is_ok()) => {
+                paused.saved = Scope::Full
+            }
+            _ => {}
+        }
+
+        let outcome = self.persist(paused, healthy).await;
+        let Some(mut instance) = self.instance.take() else { return outcome };
+        if outcome.is_err() {
+            warn_if_failed("thaw the guest", instance.vm.thaw().await.map_err(Into::into));
+            instance.correct_clock().await;
+            self.instance = Some(instance);
+            return outcome;
+        }
+        self.show();
+        instance.end(&self.node).await;
+        let saved = if paused.saved == Scope::Full { "full" } else { "filesystem" };
+        let cause = if matches!(event, Event::Tick) { "timeout" } else { "request" };
+        let entry = LogEntry::lifecycle("paused").with("mode", saved).with("cause", cause);
+        self.note(if healthy { entry } else { entry.with("agent", "unresponsive").warning() })
+            .await;
+        Ok(())
+    }
+
+    /// Captures the guest, leaving it frozen, and durably records the sandbox as paused.
+    async fn persist(&mut self, paused: Lifecycle, healthy: bool) -> Result<()> {
+        let head = self.capture_for_good(paused.saved).await?;
+        let (running, files) = (self.record.clone(), head.clone());
+        let mut record = Record { head: head.id, placement: None, ..running.clone() };
+        (record.sandbox.lifecycle, record.sandbox.unresponsive_at_pause) = (paused, !healthy);
+        let saved = self.node.blocking(move |node| {
+            node.store.sync_files(&files)?;
+            node.store.save(&record)?;
+            let undo = |_: &Error| warn_if_failed("undo a pause", node.store.save(&running));
+            node.store.sync_records().inspect_err(undo).map(|()| record)
+        });
+        self.record = self.node.metrics.step("sync", saved).await?;
+        self.head = head;
+        Ok(())
+    }
+
+    async fn capture_for_good(&mut self, scope: Scope) -> Result<Snapshot> {
+        let guest = self.guest();
+        let Some(instance) = &mut self.instance else { return Ok(self.head.clone()) };
+        let frozen = instance.freeze(&self.node, scope).await?;
+        let stored = instance.store(&self.node, frozen, &self.head, guest).await?;
+        let snapshot = stored.snapshot.clone();
+        if scope == Scope::Full {
+            self.advance(stored).await?;
+        }
+        Ok(snapshot)
+    }
+}

@@ -1,0 +1,81 @@
+//! From paused to running. If any of it fails, the sandbox stays paused, with all that it had.
+
+use tokio::time::Instant;
+
+use super::{Owner, RETRY};
+use crate::boot::{self, DOUBTFUL_LIMIT};
+use crate::error::{Error, Result};
+use crate::instance::Instance;
+use crate::lifecycle::Event;
+use crate::log::LogEntry;
+use crate::options::Resume;
+use crate::store::Snapshot;
+
+impl Owner {
+    pub(super) async fn resume(&mut self, event: Event) -> Result<()> {
+        let (asked, cause) = match event {
+            Event::Resume(asked) | Event::Connect(asked) => (asked, "request"),
+            // Each request that waited for a wake that failed would otherwise repeat it.
+            _ if Instant::now() < self.retry_after => {
+                return Err(Error::Paused(self.record.sandbox.id.clone()));
+            }
+            _ => (Resume::default(), "traffic"),
+        };
+        let origin = self.origin_for(asked).await?;
+        let started = self.start(&origin).await;
+        let instance = started.inspect_err(|_| self.retry_after = Instant::now() + RETRY)?;
+        if let Err(error) = self.record_as_running(event, &instance).await {
+            instance.end(&self.node).await;
+            return Err(error);
+        }
+        let message = if origin.has_memory() { "resumed" } else { "booted from its disk" };
+        (self.head, self.instance) = (origin, Some(instance));
+        self.note(LogEntry::lifecycle(message).with("cause", cause)).await;
+        Ok(())
+    }
+
+    async fn origin_for(&self, asked: Resume) -> Result<Snapshot> {
+        let head = self.head.clone();
+        let machine = asked.size.applied_to(head.machine, self.node.config.largest)?;
+        if asked.reboot || !head.has_memory() {
+            return boot::disk_of(&self.node, head, machine, &self.record).await;
+        }
+        let reason = "a sandbox changes its size only by a boot: resume it without its memory";
+        (machine == head.machine).then_some(head).ok_or_else(|| Error::Invalid(reason.into()))
+    }
+
+    async fn start(&self, origin: &Snapshot) -> Result<Instance> {
+        let id = || self.record.sandbox.id.clone();
+        let turn = self.doomed.run_until_cancelled(self.node.next_turn()).await;
+        let mut turn = turn.ok_or_else(|| Error::NoSuchSandbox(id()))?;
+        turn.abandoned = self.doomed.clone();
+        // It may only have been slow, so it gets its chance before its memory is called useless.
+        let doubtful = self.record.sandbox.unresponsive_at_pause && origin.has_memory();
+        if doubtful {
+            turn.patience = DOUBTFUL_LIMIT;
+        }
+        match Instance::launch(&self.node, turn, origin, &self.record).await {
+            Err(Error::Engine(vmm::Error::Timeout { .. }) | Error::Guest(_)) if doubtful => {
+                Err(Error::SavedUnresponsive(id()))
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn record_as_running(&mut self, event: Event, instance: &Instance) -> Result<()> {
+        if !instance.origin.has_memory() {
+            // The new envd counts its events from the start.
+            let id = self.record.sandbox.id.clone();
+            self.node
+                .blocking(move |node| node.store.database(|db| db.add_to_log(&id, &[], Some(0))))
+                .await?;
+        }
+        // Asked again, so that the sandbox's time counts from when it runs.
+        let running = self.after(event)?.expect("the event led to running a moment ago");
+        self.update(|record| {
+            record.sandbox.lifecycle = running;
+            record.place(instance);
+        })
+        .await
+    }
+}

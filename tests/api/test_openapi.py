@@ -1,0 +1,41 @@
+"""The server against its own OpenAPI document, on requests that Schemathesis makes up."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import PATIENCE
+from harness.guest import create
+
+CHECKS = [
+    "not_a_server_error",
+    "status_code_conformance",
+    "content_type_conformance",
+    "response_headers_conformance",
+    "response_schema_conformance",
+    "ignored_auth",
+]
+# A boot takes seconds, and one valid request could start a hundred children.
+SMALL = "[limits]\nmax_cpus = 1\nmax_memory_mib = 256"
+
+
+def test_the_server_gives_the_committed_document(server):
+    committed = Path(__file__).parents[2] / "docs/openapi.json"
+    assert server.api.get("/openapi.json").text == committed.read_text()
+
+
+@pytest.mark.parametrize("real", [False, True], ids=["made-up ids", "a real sandbox"])
+def test_no_request_gets_a_5xx_or_an_answer_outside_the_document(server, tmp_path, real):
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
+    command += ["--seed=1", "--max-examples=30", "--generation-database=none", "--no-color"]
+    command += [f"--checks={','.join(CHECKS)}", f"--header=X-API-Key: {server.key}"]
+    command += ["--phases=examples,coverage,fuzzing", f"--request-timeout={PATIENCE}"]
+    with server.configured(SMALL):
+        if real:
+            settings = f'[parameters]\n"path.id" = "{create().sandbox_id}"'
+            (tmp_path / "schemathesis.toml").write_text(settings)
+            command += ["--include-path-regex={id}", "--exclude-operation-id=killSandbox"]
+        done = subprocess.run(command, cwd=tmp_path, check=False, timeout=PATIENCE)
+    assert done.returncode == 0
