@@ -1,5 +1,6 @@
 //! Set-up, tests, demo and lab for the AgentENV workspace.
 
+mod clients;
 mod demo;
 mod lab;
 mod packages;
@@ -16,14 +17,16 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
+use crate::clients::Clients;
 use crate::workspace::Workspace;
 
 const USAGE: &str = "\
 Usage: cargo xtask COMMAND
 
   setup                         Install packages; build the binaries, guest assets and Python venv
+  setup --sdk                   The same, and install the clients that the sdk suite drives
   demo                          Fork a sandbox into rollouts through the E2B SDK
-  test [SUITE...] [-- ARG...]   Run unit, root, api, lifecycle and lab; ARGs go to pytest
+  test [SUITE...] [-- ARG...]   Run unit, root, lifecycle, api, sdk and lab; ARGs go to pytest
   lab -- CMD [ARG...]           Run CMD as root in an emulated machine that has KVM and ublk
   rootfs                        Make the base root anew
 
@@ -47,21 +50,23 @@ fn run(workspace: &Workspace, args: &[OsString]) -> Result<ExitCode> {
     let ours: Vec<_> = ours.iter().map(|arg| arg.to_string_lossy()).collect();
     let words: Vec<&str> =
         ours.iter().map(AsRef::as_ref).filter(|word| *word != "--no-setup").collect();
-    let set_up = || if words.len() == ours.len() { setup::run(workspace) } else { Ok(()) };
+    let set_up =
+        |clients| if words.len() == ours.len() { setup::run(workspace, clients) } else { Ok(()) };
 
     match (&words[..], passed_on) {
         ([] | ["help"] | [.., "-h" | "--help"], _) => println!("{USAGE}"),
-        (["setup"], []) => setup::run(workspace)?,
+        (["setup"], []) => setup::run(workspace, Clients::Unwanted)?,
+        (["setup", "--sdk"], []) => setup::run(workspace, Clients::Required)?,
         (["rootfs"], []) => setup::remake_base_root(workspace)?,
         ([setup::PREPARE_ASSETS], []) => setup::prepare_assets(workspace)?,
-        (["demo"], []) => set_up().and_then(|()| demo::run(workspace))?,
+        (["demo"], []) => set_up(Clients::Unwanted).and_then(|()| demo::run(workspace))?,
         (["test", names @ ..], pytest_args) => {
             let suites = suites::named(names)?;
-            set_up()?;
+            set_up(suites::clients(&suites))?;
             suites::run(workspace, &suites, pytest_args)?;
         }
         (["lab"], command @ [_, ..]) => {
-            return set_up().and_then(|()| lab::run(workspace, command));
+            return set_up(Clients::Unwanted).and_then(|()| lab::run(workspace, command));
         }
         (["lab", ..], _) => bail!("the lab needs a command after `--`\n\n{USAGE}"),
         _ => bail!("cannot make sense of `{}`\n\n{USAGE}", args.join(" ".as_ref()).display()),

@@ -9,6 +9,7 @@ use std::{fs, io, thread};
 use anyhow::{Context, Result};
 use guest_assets::Assets;
 
+use crate::clients::Clients;
 use crate::progress::step;
 use crate::workspace::{FEATURES, Workspace};
 use crate::{packages, process};
@@ -18,15 +19,20 @@ pub(crate) const PREPARE_ASSETS: &str = "prepare-assets";
 
 const SYSTEM_PYTHON: &str = "/usr/bin/python3";
 
-pub(crate) fn run(workspace: &Workspace) -> Result<()> {
+pub(crate) fn run(workspace: &Workspace, clients: Clients) -> Result<()> {
     step("Set up", || {
         process::authorize()?;
         packages::install(workspace)?;
         thread::scope(|scope| {
-            let venv = scope.spawn(|| make_venv(workspace));
+            let venv = scope.spawn(|| {
+                let _lock = workspace.lock("venv")?;
+                make_venv(workspace, "tests/requirements.txt", &workspace.venv)
+            });
+            let clients = scope.spawn(|| clients.install(workspace));
             let assets = scope
                 .spawn(|| workspace.signals.run(workspace.xtask_as_root().arg(PREPARE_ASSETS)));
-            build(workspace).and(process::join(venv)).and(process::join(assets))
+            let built = build(workspace);
+            [venv, assets, clients].map(process::join).into_iter().fold(built, Result::and)
         })?;
         step("Finish the guest assets", || {
             workspace.signals.run(workspace.server_as_root().arg("setup").stdout(io::stderr()))
@@ -62,22 +68,20 @@ fn build(workspace: &Workspace) -> Result<()> {
 }
 
 /// A venv is finished once it holds a copy of the requirements that it was made from.
-fn make_venv(workspace: &Workspace) -> Result<()> {
-    let _lock = workspace.lock("venv")?;
-    let requirements = workspace.checkout.join("tests/requirements.txt");
+pub(crate) fn make_venv(workspace: &Workspace, requirements: &str, venv: &Path) -> Result<()> {
+    let name = format!("Make a Python venv from {requirements}");
+    let requirements = workspace.checkout.join(requirements);
     let wanted = fs::read(&requirements)
         .with_context(|| format!("cannot read {}", requirements.display()))?;
-    let stamp = workspace.venv.join("requirements.txt");
-    if workspace.python().exists() && fs::read(&stamp).is_ok_and(|installed| installed == wanted) {
+    let (stamp, its_python) = (venv.join("requirements.txt"), venv.join("bin/python"));
+    if its_python.exists() && fs::read(&stamp).is_ok_and(|installed| installed == wanted) {
         return Ok(());
     }
     // The system's own, if it has one, is the one for which python3-venv was installed.
     let python = if Path::new(SYSTEM_PYTHON).exists() { SYSTEM_PYTHON } else { "python3" };
-    step("Make the Python venv", || {
-        workspace
-            .signals
-            .run(Command::new(python).args(["-m", "venv", "--clear"]).arg(&workspace.venv))?;
-        let mut pip = Command::new(workspace.python());
+    step(&name, || {
+        workspace.signals.run(Command::new(python).args(["-m", "venv", "--clear"]).arg(venv))?;
+        let mut pip = Command::new(its_python);
         pip.args([
             "-m",
             "pip",

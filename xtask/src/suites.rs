@@ -3,30 +3,38 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
-use std::{env, thread};
+use std::{env, iter, thread};
 
 use anyhow::{Context, Result, ensure};
 use guest_assets::Assets;
 
+use crate::clients::Clients;
 use crate::process;
 use crate::skips::{Libtest, NEEDS_ROOT, Skip};
 use crate::workspace::{self, FEATURES, Workspace};
 
 const LIFECYCLE: &str = "tests/lifecycle";
 
-const SUITES: [Suite; 5] = [
-    Suite { name: "unit", run: unit },
-    Suite { name: "root", run: root },
-    Suite { name: "api", run: api },
-    Suite { name: "lifecycle", run: lifecycle },
-    Suite { name: "lab", run: lab },
+const SUITES: [Suite; 6] = [
+    Suite { name: "unit", run: unit, shares: false },
+    Suite { name: "root", run: root, shares: false },
+    Suite { name: "lifecycle", run: lifecycle, shares: true },
+    Suite { name: "api", run: api, shares: true },
+    Suite { name: "sdk", run: sdk, shares: true },
+    Suite { name: "lab", run: lab, shares: false },
 ];
+
+/// How many suites that share the machine run at a time.
+const LANES: usize = 2;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Suite {
     name: &'static str,
     run: fn(&Workspace, pytest_args: &[OsString]) -> Result<Outcome>,
+    /// It keeps about one core busy, in namespaces of its own, so another can run beside it.
+    shares: bool,
 }
 
 enum Outcome {
@@ -44,14 +52,26 @@ pub(crate) fn named(names: &[&str]) -> Result<Vec<Suite>> {
     if names.is_empty() { Ok(SUITES.into()) } else { names.iter().map(find).collect() }
 }
 
+pub(crate) fn clients(suites: &[Suite]) -> Clients {
+    if suites.iter().any(|suite| suite.name == "sdk") { Clients::Wanted } else { Clients::Unwanted }
+}
+
 pub(crate) fn run(workspace: &Workspace, suites: &[Suite], pytest_args: &[OsString]) -> Result<()> {
-    let (mut summary, mut failed) = (Vec::new(), Vec::new());
-    for Suite { name, run } in suites {
-        eprintln!("==> Test: {name}");
-        let start = Instant::now();
-        let outcome = run(workspace, pytest_args);
-        let seconds = start.elapsed().as_secs();
+    let mut results = Vec::new();
+    for group in suites.chunk_by(|one, next| one.shares && next.shares) {
+        results.extend(in_lanes(group, |suite| {
+            let start = Instant::now();
+            let outcome = workspace.signals.check().and_then(|()| {
+                eprintln!("==> Test: {}", suite.name);
+                (suite.run)(workspace, pytest_args)
+            });
+            (suite.name, outcome, start.elapsed().as_secs())
+        }));
         workspace.signals.check()?;
+    }
+
+    let (mut summary, mut failed) = (Vec::new(), Vec::new());
+    for (name, outcome, seconds) in results {
         match outcome {
             Ok(Outcome::Skipped(reason)) => summary.push(format!("{name:<10} SKIPPED: {reason}")),
             Ok(Outcome::Ran { passed, skips }) => {
@@ -64,7 +84,7 @@ pub(crate) fn run(workspace: &Workspace, suites: &[Suite], pytest_args: &[OsStri
                         .iter()
                         .map(|skip| format!("{:<10} skipped {}: {}", "", skip.test, skip.reason)),
                 );
-                failed.extend((!passed).then_some(*name));
+                failed.extend((!passed).then_some(name));
             }
             Err(error) => {
                 summary.push(format!("{name:<10} FAILED: {error:#}"));
@@ -75,6 +95,21 @@ pub(crate) fn run(workspace: &Workspace, suites: &[Suite], pytest_args: &[OsStri
     println!("\n==> Summary\n{}", summary.join("\n"));
     ensure!(failed.is_empty(), "these suites failed: {}", failed.join(", "));
     Ok(())
+}
+
+/// Does `work` on each item, [`LANES`] at a time, and gives the results in the items' order.
+fn in_lanes<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let taken = AtomicUsize::new(0);
+    let next = || {
+        let index = taken.fetch_add(1, Ordering::Relaxed);
+        items.get(index).map(|item| (index, work(item)))
+    };
+    let mut results: Vec<_> = thread::scope(|scope| {
+        let lanes = [(); LANES].map(|()| scope.spawn(|| iter::from_fn(next).collect::<Vec<_>>()));
+        lanes.into_iter().flat_map(process::join).collect()
+    });
+    results.sort_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
 }
 
 fn unit(workspace: &Workspace, _: &[OsString]) -> Result<Outcome> {
@@ -119,16 +154,25 @@ fn ignored_tests(workspace: &Workspace) -> Result<Vec<Skip>> {
 }
 
 fn api(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    on_qemu(workspace, "tests/api", pytest_args)
+    on_qemu(workspace, "api", pytest_args)
+}
+
+fn sdk(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    on_qemu(workspace, "sdk", pytest_args)
 }
 
 fn lifecycle(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    on_qemu(workspace, LIFECYCLE, pytest_args)
+    on_qemu(workspace, "lifecycle", pytest_args)
 }
 
-fn on_qemu(workspace: &Workspace, folder: &str, pytest_args: &[OsString]) -> Result<Outcome> {
-    let python = || workspace.as_root(&workspace.python());
-    pytest(workspace, python, &["--engine=qemu", "--disk-export=fuse"], &[&[folder]], pytest_args)
+fn on_qemu(workspace: &Workspace, name: &str, pytest_args: &[OsString]) -> Result<Outcome> {
+    let python = || {
+        let mut python = workspace.as_root(&workspace.python());
+        python.env("AENV_CLIENTS", &workspace.clients);
+        python
+    };
+    let options = ["--engine=qemu", "--disk-export=fuse"];
+    pytest(workspace, python, &options, &[(name, &[&format!("tests/{name}")])], pytest_args)
 }
 
 fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
@@ -150,7 +194,8 @@ fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     let (memory, rest) =
         (format!("{LIFECYCLE}/test_memory.py"), format!("--ignore={LIFECYCLE}/test_memory.py"));
     let options = ["--engine=firecracker", "--disk-export=ublk"];
-    pytest(workspace, python, &options, &[&[&memory], &[LIFECYCLE, &rest]], pytest_args)
+    let parts: [Part; 2] = [("lab 1", &[&memory]), ("lab 2", &[LIFECYCLE, &rest])];
+    pytest(workspace, python, &options, &parts, pytest_args)
 }
 
 fn firecracker(workspace: &Workspace) -> Result<Option<PathBuf>> {
@@ -178,23 +223,26 @@ fn libtest(workspace: &Workspace, cargo: &mut Command) -> Result<(bool, Vec<Skip
     Ok((status.success(), output.skips))
 }
 
+/// The label that marks the lines of one pytest, and the arguments that select its tests.
+type Part<'a> = (&'a str, &'a [&'a str]);
+
 /// Runs one pytest for each of `parts`, all at once.
 fn pytest(
     workspace: &Workspace,
     python: impl Fn() -> Command + Sync,
     options: &[&str],
-    parts: &[&[&str]],
+    parts: &[Part],
     args: &[OsString],
 ) -> Result<Outcome> {
     /// Its status when the user's arguments select nothing in a part.
     const NO_TESTS: Option<i32> = Some(5);
-    let run = |part: &[&str]| {
+    let run = |&(label, part): &Part| {
         let mut pytest = python();
         pytest.args(["-u", "-m", "pytest", "--verbose", "-rsfE", "-p", "no:cacheprovider"]);
         let mut skips = Vec::new();
         let status =
             workspace.signals.lines(pytest.args(options).args(part).args(args), |line| {
-                println!("{line}");
+                println!("{label:<9} | {line}");
                 skips.extend(Skip::from_pytest(line));
             })?;
         anyhow::Ok((status, skips))
@@ -214,4 +262,24 @@ fn pytest(
 
 fn toml_string(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    #[test]
+    fn a_lane_that_is_free_takes_the_next_item_and_results_keep_their_order() {
+        // The first item can end only once the other lane has got through to the last.
+        let meeting = Barrier::new(2);
+        let results = in_lanes(&[0, 1, 2], |&item| {
+            if item != 1 {
+                meeting.wait();
+            }
+            item * 10
+        });
+        assert_eq!(results, [0, 10, 20]);
+    }
 }

@@ -19,6 +19,8 @@ pub(crate) struct Workspace {
     pub(crate) cache: PathBuf,
     pub(crate) assets: PathBuf,
     pub(crate) venv: PathBuf,
+    /// The other clients that the `sdk` suite drives.
+    pub(crate) clients: PathBuf,
     /// Cargo's target folder.
     pub(crate) target: PathBuf,
     /// The folder of the release binaries.
@@ -47,6 +49,7 @@ impl Workspace {
             checkout,
             assets: path_in("AENV_ASSETS")?.unwrap_or(default_assets),
             venv: cache.join("venv"),
+            clients: cache.join("clients"),
             cache,
             bin: target.join("release"),
             target,

@@ -1,0 +1,137 @@
+//! What the `sdk` suite drives besides the venv's SDK: an old Python SDK, and Node with E2B's packages.
+//!
+//! All of it is in one folder of the cache, which the tests get as `AENV_CLIENTS`. The link `node`
+//! is there only while `node_modules` is complete, so its absence is what makes them skip.
+
+use std::ffi::OsStr;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs, io};
+
+use anyhow::{Context, Result};
+
+use crate::progress::step;
+use crate::workspace::Workspace;
+use crate::{process, setup};
+
+const OLD_REQUIREMENTS: &str = "tests/sdk/python/old-requirements.txt";
+const PACKAGE: &str = "tests/sdk/typescript";
+const PACKAGE_FILES: [&str; 3] = ["package.json", "package-lock.json", ".npmrc"];
+
+/// The first minor version of Node 22 that the TypeScript SDK supports.
+const NODE_MINOR: u32 = 19;
+
+const NO_NODE: &str = "there is no Node 22 (22.19 or later, with npm) on PATH, \
+                       and no micromamba to install it with";
+
+/// How much a set-up needs the clients.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Clients {
+    Unwanted,
+    /// Without Node, the tests that need it are skipped.
+    Wanted,
+    Required,
+}
+
+impl Clients {
+    pub(crate) fn install(self, workspace: &Workspace) -> Result<()> {
+        if self == Self::Unwanted {
+            return Ok(());
+        }
+        let _lock = workspace.lock("clients")?;
+        fs::create_dir_all(&workspace.clients)?;
+        setup::make_venv(workspace, OLD_REQUIREMENTS, &workspace.clients.join("old-python"))?;
+
+        let link = workspace.clients.join("node");
+        match find_node(workspace)? {
+            Some(node) => install_packages(workspace, &node, &link),
+            None if self == Self::Required => anyhow::bail!(NO_NODE),
+            None => {
+                eprintln!("The TypeScript SDK and E2B's CLI will not be tested: {NO_NODE}");
+                remove_link(&link)
+            }
+        }
+    }
+}
+
+/// The user's own Node if it fits, else conda-forge's.
+fn find_node(workspace: &Workspace) -> Result<Option<PathBuf>> {
+    let prefix = workspace.clients.join("conda");
+    let from_conda = prefix.join("bin/node");
+    let mut candidates = on_path("node").into_iter().chain([from_conda.clone()]);
+    if let Some(node) = candidates.find(|node| fits(node)) {
+        return Ok(Some(node));
+    }
+    let Some(micromamba) = on_path("micromamba").into_iter().next() else { return Ok(None) };
+    step("Install Node 22", || {
+        if prefix.exists() {
+            fs::remove_dir_all(&prefix)?;
+        }
+        let mut create = Command::new(micromamba);
+        create.args(["create", "--yes", "--quiet", "--prefix"]).arg(&prefix);
+        create.args(["--override-channels", "--channel", "conda-forge"]);
+        workspace.signals.run(create.arg(format!("nodejs>=22.{NODE_MINOR},<23")))?;
+        Ok(Some(from_conda))
+    })
+}
+
+fn on_path(program: &str) -> Vec<PathBuf> {
+    let path = process::root_path();
+    let files = env::split_paths(&path).map(|folder| folder.join(program));
+    files.filter(|file| file.is_absolute() && file.is_file()).collect()
+}
+
+fn fits(node: &Path) -> bool {
+    let version = || Command::new(node).arg("--version").output();
+    node.with_file_name("npm").is_file()
+        && version().is_ok_and(|output| is_supported(&String::from_utf8_lossy(&output.stdout)))
+}
+
+fn is_supported(version: &str) -> bool {
+    let minor = version.strip_prefix("v22.").and_then(|rest| rest.split('.').next());
+    minor.and_then(|minor| minor.parse().ok()).is_some_and(|minor: u32| minor >= NODE_MINOR)
+}
+
+fn install_packages(workspace: &Workspace, node: &Path, link: &Path) -> Result<()> {
+    let (source, folder) = (workspace.checkout.join(PACKAGE), &workspace.clients);
+    let unchanged = |name| fs::read(source.join(name)).ok() == fs::read(folder.join(name)).ok();
+    if fs::read_link(link).is_ok_and(|target| target == node)
+        && folder.join("node_modules").is_dir()
+        && PACKAGE_FILES.into_iter().all(unchanged)
+    {
+        return Ok(());
+    }
+    step("Install the npm packages", || {
+        remove_link(link)?;
+        for name in PACKAGE_FILES {
+            fs::copy(source.join(name), folder.join(name))
+                .with_context(|| format!("cannot copy {PACKAGE}/{name}"))?;
+        }
+        // npm runs on the first `node` that it finds.
+        let bin = node.parent().context("Node has no folder")?;
+        let path = [bin.as_os_str(), &process::root_path()].join(OsStr::new(":"));
+        let mut npm = Command::new(bin.join("npm"));
+        npm.arg("ci").current_dir(folder).env("PATH", path).stdout(io::stderr());
+        workspace.signals.run(&mut npm)?;
+        Ok(symlink(node, link)?)
+    })
+}
+
+fn remove_link(link: &Path) -> Result<()> {
+    if link.is_symlink() {
+        fs::remove_file(link).with_context(|| format!("cannot remove {}", link.display()))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_late_enough_node_22_is_supported() {
+        let versions = ["v22.19.0\n", "v22.100.1", "v22.9.0", "v20.22.0", "v24.19.0", "v22.", ""];
+        assert_eq!(versions.map(is_supported), [true, true, false, false, false, false, false]);
+    }
+}
