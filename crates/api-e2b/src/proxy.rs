@@ -28,6 +28,8 @@ use self::tls::Tls;
 use crate::error::ApiError;
 use crate::{Api, Shared};
 
+const NOT_FOUND: &str = "The sandbox was not found";
+
 pub(crate) struct Proxy {
     connections: Connections,
     tls: Tls,
@@ -127,7 +129,7 @@ pub(crate) fn masked_host(mask: &str, port: u16) -> Option<HeaderValue> {
 
 fn unreachable(error: Error) -> ApiError {
     match error {
-        Error::NoSuchSandbox(_) => bad_gateway("The sandbox was not found"),
+        Error::NoSuchSandbox(_) => bad_gateway(NOT_FOUND),
         Error::Paused(_) => {
             bad_gateway("The sandbox was not found running: it is paused, so connect to it first")
         }

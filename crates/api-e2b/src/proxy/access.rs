@@ -45,7 +45,7 @@ pub(super) fn admit_to_wake(
     welcome.then_some(()).ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, message))
 }
 
-fn carries(request: &Request, header: &str, token: &str) -> bool {
+pub(super) fn carries(request: &Request, header: &str, token: &str) -> bool {
     request
         .headers()
         .get(header)

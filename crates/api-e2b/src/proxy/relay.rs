@@ -53,7 +53,9 @@ pub(super) async fn relay(
     let (client, tether) = (hyper::upgrade::on(&mut request), Arc::new(tether));
     drop_hop_headers(request.headers_mut());
 
-    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    // Some servers know `Host`, and not `host`.
+    let (mut sender, connection) =
+        http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(stream)).await?;
     // Dropping the connection fails the response's body, and that breaks the client's stream.
     tether.clone().spawn(connection.with_upgrades());
     let mut response = sender.send_request(request).await?;

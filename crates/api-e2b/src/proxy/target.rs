@@ -1,12 +1,14 @@
 //! Which port of which sandbox a request is for.
 
-use api_types::{SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER};
+use api_types::{API_KEY_HEADER, SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER};
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::HOST;
+use envd_proto::ACCESS_TOKEN_HEADER;
 use envd_proto::net::ENVD_PORT;
 
-use super::access::SignedUrl;
+use super::access::{SignedUrl, carries};
+use super::{NOT_FOUND, bad_gateway};
 use crate::Api;
 use crate::error::ApiError;
 
@@ -40,6 +42,12 @@ impl Target {
                 })
             })?;
             return Ok(Some(Self { id: id.into_owned(), port }));
+        }
+        // After a connect, that SDK sends envd its token and no id.
+        if header(ACCESS_TOKEN_HEADER).is_some() && header(API_KEY_HEADER).is_none() {
+            let owner = api.node.find(|it| carries(request, ACCESS_TOKEN_HEADER, &it.access_token));
+            let owner = owner.ok_or_else(|| bad_gateway(NOT_FOUND))?;
+            return Ok(Some(Self { id: owner.id, port: ENVD_PORT }));
         }
         // Under `E2B_SANDBOX_URL` a signed URL names no sandbox, but only one token fits it.
         let Some(url) = SignedUrl::of(request) else { return Ok(None) };
