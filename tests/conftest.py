@@ -51,7 +51,7 @@ def running_server(pytestconfig, tmp_path_factory):
         try:
             server.start()
             settle(lambda: not server.files("slots"))
-            settle(lambda: len(server.files("store")) == len(server.files("repository/blobs")))
+            settle(lambda: not server.staged())
             yield server, server.holdings()
         finally:
             server.stop()
@@ -67,7 +67,7 @@ def server(running_server):
     if server.process.poll() is not None:
         server.start()
     server.delete_all()
-    settle(lambda: server.holdings() == idle)
+    settle(lambda: server.collect() and server.holdings() == idle)
     assert server.holdings() == idle
 
 

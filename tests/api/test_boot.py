@@ -1,5 +1,7 @@
 """Sandboxes that start from a disk: at another size, or without their memory."""
 
+import json
+
 import pytest
 from e2b import GuestUnresponsiveException, Sandbox
 
@@ -16,10 +18,6 @@ def size_of(sandbox):
     """Its CPUs, and its memory to the next 256 MiB, as its kernel sees them."""
     cpus, _, kib, _ = sh(sandbox, "nproc; grep MemTotal /proc/meminfo").split()
     return int(cpus), -(-int(kib) // (256 << 10)) * 256
-
-
-def detail(server, sandbox):
-    return server.api.get(f"/sandboxes/{sandbox.sandbox_id}").json()
 
 
 def reboot(sandbox, **size):
@@ -60,8 +58,8 @@ def test_a_filesystem_pause_stores_no_memory_and_keeps_every_write(server):
     first_boot, stored = boot_id(sandbox), server.files("store")
     sandbox.files.write("note", "not yet on disk")
     sandbox.pause(mode="filesystem")
-    assert detail(server, sandbox)["pauseMode"] == "filesystem"
-    assert not [path for path in server.files("store") - stored if path.suffix == ".state"]
+    assert server.detail(sandbox)["pauseMode"] == "filesystem"
+    assert not [path for path in server.files("store") - stored if ".state" in path.name]
     assert not sandbox.is_running()
 
     for booted in [fork(sandbox, 1)[0], connect(sandbox)]:
@@ -69,16 +67,17 @@ def test_a_filesystem_pause_stores_no_memory_and_keeps_every_write(server):
         assert boot_id(booted) != first_boot
     # The object from before has the same token.
     assert sh(sandbox, "echo $E2B_SANDBOX_ID") == sandbox.sandbox_id
-    assert "pauseMode" not in detail(server, sandbox)
+    assert "pauseMode" not in server.detail(sandbox)
 
 
 def test_the_deadline_can_pause_the_filesystem_alone(server):
     body = {"templateID": "base", "autoPauseMemory": False}
     waking = {**body, "autoResume": {"enabled": True}}
     assert_refused(server.api.post("/v2/sandboxes", json=waking), 400, "reboot")
+    assert_refused(server.api.post("/v2/sandboxes", json={**body, "autoPause": False}), 400, "kill")
     sandbox = Sandbox.connect(server.api.post("/v2/sandboxes", json=body).json()["sandboxID"])
     sandbox.set_timeout(0)
-    assert wait_for("the pause", lambda: detail(server, sandbox).get("pauseMode")) == "filesystem"
+    assert wait_for("the pause", lambda: server.detail(sandbox).get("pauseMode")) == "filesystem"
 
 
 def test_a_filesystem_snapshot_boots_and_its_source_goes_on(server):
@@ -102,7 +101,7 @@ def test_a_reboot_loses_no_write_and_is_the_only_way_to_another_size(server):
     sandbox.pause()
     path = f"/v2/sandboxes/{sandbox.sandbox_id}/connect"
     assert_refused(server.api.post(path, json={"memoryMB": 768}), 400, "only by a boot")
-    assert detail(server, sandbox)["pauseMode"] == "full"
+    assert server.detail(sandbox)["pauseMode"] == "full"
 
     reboot(sandbox, memory_mb=768)
     assert (sandbox.files.read("note"), size_of(sandbox)) == ("not yet on disk", (1, 768))
@@ -131,3 +130,18 @@ def test_a_guest_that_does_not_answer_is_saved_as_it_is_and_rescued_by_a_reboot(
         connect(sandbox)
     assert reboot(sandbox).files.read("note") == "kept\n"
     assert not sandbox.get_info().envd_unresponsive_at_pause
+    assert "without the writes" in server.api.get(f"/v2{path}/logs?level=warn").text
+
+
+def test_a_guest_that_stalls_its_flush_holds_up_no_snapshot(server):
+    sandbox = create()
+    throttle = """
+        cd /sys/fs/cgroup; echo +io > cgroup.subtree_control; mkdir slow
+        echo "$(cat /sys/block/vda/dev) wbps=4096" > slow/io.max; echo $$ > slow/cgroup.procs
+        head -c 8M /dev/urandom > /root/unwritten
+    """
+    sh(sandbox, throttle, user="root")
+    sandbox.create_snapshot(name="stalled")
+    stored = json.loads((server.home / "repository/names/stalled@default.json").read_text())
+    assert not stored["manifest"]["flushed"]
+    assert sh(create("stalled"), "wc -c < /root/unwritten", user="root") == str(8 << 20)

@@ -3,86 +3,19 @@
 import json
 import os
 import random
-import select
 import signal
 import stat
 import subprocess
 import termios
-from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from subprocess import PIPE
 
 import pytest
 
 from harness import MIB, PATIENCE
+from harness.cli import Aenv
 
 AWKWARD = "a b'\"$HOME *\n%41+&=é"
-
-
-class Aenv:
-    def __init__(self, server, config):
-        self.program = server.bin / "aenv"
-        self.variables = {
-            "XDG_CONFIG_HOME": str(config),
-            "AENV_URL": server.url,
-            "AENV_API_KEY": server.key,
-            # Nothing listens there, so any request that obeyed this would fail.
-            **dict.fromkeys(["http_proxy", "HTTP_PROXY", "ALL_PROXY"], "http://127.0.0.1:1"),
-        }
-
-    def run(self, *arguments, status=0, **options):
-        options = {"input": b"", "stdout": PIPE, "stderr": PIPE, "timeout": PATIENCE} | options
-        done = subprocess.run(
-            [self.program, *arguments], env=self.variables, check=False, **options
-        )
-        assert done.returncode == status, done.stderr
-        return done
-
-    def lines(self, *arguments, **options):
-        return self.run(*arguments, **options).stdout.decode().splitlines()
-
-    def json(self, *arguments, **options):
-        return json.loads(self.run("--output", "json", *arguments, **options).stdout)
-
-    def complaint(self, *arguments, status=1, **options):
-        done = self.run(*arguments, status=status, **options)
-        assert done.stdout == b""
-        return done.stderr.decode()
-
-    def spawn(self, *arguments):
-        return subprocess.Popen([self.program, *arguments], env=self.variables, stdout=PIPE)
-
-    @contextmanager
-    def on_terminal(self, *arguments):
-        """Runs the command on a terminal of its own, which it must leave as it found it."""
-        ours, theirs = os.openpty()
-        termios.tcsetwinsize(ours, (31, 101))
-        before = termios.tcgetattr(theirs)
-        command = ["/usr/bin/setsid", "--ctty", self.program, *arguments]
-        streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
-        client = subprocess.Popen(command, env=self.variables | {"TERM": "xterm"}, **streams)
-        try:
-            yield Terminal(ours, client)
-            assert termios.tcgetattr(ours) == before
-        finally:
-            client.kill()
-            client.wait()
-            os.close(ours)
-            os.close(theirs)
-
-
-class Terminal:
-    def __init__(self, fd, client):
-        self.fd, self.client, self.unread = fd, client, b""
-
-    def type(self, keys):
-        os.write(self.fd, keys.encode())
-
-    def expect(self, text):
-        while text.encode() not in self.unread:
-            assert select.select([self.fd], [], [], PATIENCE)[0], self.unread
-            self.unread += os.read(self.fd, 4096)
-        self.unread = self.unread.partition(text.encode())[2]
 
 
 @pytest.fixture
@@ -291,7 +224,7 @@ def test_logs_show_commands_and_follow_until_the_pause(aenv):
     aenv.run("exec", sandbox, "sh", "-c", "printf 'a\\n\\033b'; exit 3", status=3)
     created, _, exited = aenv.lines("logs", sandbox[:6])
     assert "lifecycle  created template=base:default" in created
-    assert "exit_code=3" in exited
+    assert ('command="sh -c ' in exited, "exit_code=3" in exited) == (True, True)
     assert r'output="a\n\u{1b}b"' in exited
 
     with aenv.spawn("--output", "json", "logs", "--follow", sandbox) as follower:
@@ -304,6 +237,7 @@ def test_logs_show_commands_and_follow_until_the_pause(aenv):
 
 def test_a_size_is_chosen_at_the_start_and_changed_by_a_boot(aenv):
     (sandbox,) = aenv.lines("start", "--memory", "384M")
+    assert "pause it first" in aenv.complaint("resume", "--reboot", sandbox)
     aenv.run("pause", "--filesystem-only", sandbox)
     (paused,) = aenv.json("list")
     assert (paused["memoryMB"], paused["pauseMode"]) == (384, "filesystem")

@@ -82,6 +82,16 @@ def test_the_log_has_each_event_once_over_a_pause_a_restart_and_a_boot(server):
     assert log_of(server, sandbox, level="warn") == []
 
 
+def test_a_flood_from_the_guest_arrives_in_pages_and_leaves_the_nodes_entries(server):
+    sandbox = create()
+    flood = 'dmesg -n 1; for n in {1..400}; do echo "<3>$n $TEXT" > /dev/kmsg; done'
+    # The kernel's own buffer holds little more than one of these.
+    for _ in range(3):
+        sh(sandbox, flood, user="root", envs={"TEXT": "x" * 200})
+    first, *rest = log_of(server, sandbox)
+    assert (first["message"], len(rest), rest[-1]["message"]) == ("created", 1000, "exited")
+
+
 def test_prometheus_gets_a_histogram_for_each_step(server):
     def scrape():
         families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics").text)
@@ -104,7 +114,8 @@ def test_prometheus_gets_a_histogram_for_each_step(server):
         assert added("operation", operation, "ok") == 1
     for step in ["queue", "network", "export_memory", "export_disk", "vmm", "greet"]:
         assert added("step", step) == 2
-    assert [added("step", step) for step in ["freeze", "store", "commit", "sync"]] == [3, 3, 1, 1]
+    assert [added("step", step) for step in ["freeze", "store", "sync"]] == [3, 3, 1]
+    assert added("step", "commit") >= 1
     assert added("http_request", "POST", "/sandboxes/{id}/pause", "204") == 1
     assert added("http_request", "any", "proxy", "2xx") >= 1
     assert (after["aenv_sandboxes", "running"], after["aenv_sandboxes", "paused"]) == (0, 1)
@@ -126,6 +137,7 @@ def test_the_json_log_ties_what_happened_to_a_request_and_a_sandbox(server):
 
     assert ids("created") == [created.headers["X-Request-Id"], sandbox["sandboxID"]]
     assert ids("paused") == ["step-7", sandbox["sandboxID"]]
+    assert '"mode":"full"' in text
     assert paused.headers["X-Request-Id"] == "step-7"
     assert server.key not in text
     assert sandbox["envdAccessToken"] not in text

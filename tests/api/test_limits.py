@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import socket
 from contextlib import ExitStack, closing
 
 from harness import MIB, PATIENCE, wait_for
@@ -65,3 +66,7 @@ def test_connections_to_the_server(server):
         assert status == 429
         assert "limit of 4 connections (max_connections)" in json.loads(body)["message"]
         wait_for("room again", server.is_healthy)
+
+        # A connection that never asks for anything does not keep its place.
+        with socket.create_connection(("127.0.0.1", server.port), timeout=PATIENCE) as silent:
+            assert silent.recv(1) == b""

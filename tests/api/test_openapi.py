@@ -18,7 +18,7 @@ CHECKS = [
     "ignored_auth",
 ]
 # A boot takes seconds, and one valid request could start a hundred children.
-SMALL = "[limits]\nmax_cpus = 1\nmax_memory_mib = 256"
+SMALL = "[limits]\nmax_cpus = 1\nmax_memory_mib = 512"
 
 
 def test_the_server_gives_the_committed_document(server):

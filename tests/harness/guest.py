@@ -22,8 +22,8 @@ def create(template=None, **options):
     return Sandbox.create(template, **{"timeout": 3600, "request_timeout": PATIENCE, **options})
 
 
-def connect(sandbox):
-    return Sandbox.connect(sandbox.sandbox_id, timeout=3600, request_timeout=PATIENCE)
+def connect(sandbox, **options):
+    return Sandbox.connect(sandbox.sandbox_id, timeout=3600, request_timeout=PATIENCE, **options)
 
 
 def fork(sandbox, count):
@@ -38,6 +38,21 @@ def sh(sandbox, script, **options):
 
 def start(sandbox, script):
     return sandbox.commands.run(script, background=True, timeout=0)
+
+
+def snapshot(sandbox, name):
+    sandbox.create_snapshot(name=name, request_timeout=PATIENCE)
+
+
+def write_random(sandbox, path, mib):
+    """Writes a file that is on the disk and not in memory, and gives its checksum."""
+    sh(sandbox, f"head -c {mib}M /dev/urandom | dd of={path} bs=1M iflag=fullblock oflag=direct")
+    return checksum(sandbox, path)
+
+
+def checksum(sandbox, path):
+    """Of what is on the disk."""
+    return sh(sandbox, f"set -o pipefail; dd if={path} bs=1M iflag=direct status=none | cksum")
 
 
 def start_keeper(sandbox):

@@ -60,14 +60,22 @@ def ublk_devices():
     return sorted(path.name for path in Path("/dev").glob("ublk[bc][0-9]*"))
 
 
-def namespaces_held_by(pid):
+def open_files_of(pid):
     held = []
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         try:
             held.append(os.readlink(descriptor))
         except FileNotFoundError:
             continue
-    return {target for target in held if target.startswith("net:")}
+    return held
+
+
+def namespaces_held_by(pid):
+    return {target for target in open_files_of(pid) if target.startswith("net:")}
+
+
+def deleted_files_of(pid):
+    return [target for target in open_files_of(pid) if target.endswith(" (deleted)")]
 
 
 def guest_memory(pids):

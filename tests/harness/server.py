@@ -19,7 +19,9 @@ def assert_refused(answer, status, cause):
 
 
 class Server:
-    def __init__(self, folder, engine, disk_export):
+    def __init__(self, folder, engine, disk_export, always=""):
+        """`always` has tables of settings that hold for every start."""
+        self.always = always
         self.bin = Path(os.environ["AENV_BIN"])
         # With characters that break whatever pastes a path into a list of options.
         self.home = folder / "home, of a server"
@@ -43,9 +45,16 @@ class Server:
     def sdk_variables(self):
         return {"E2B_API_KEY": self.key, "E2B_API_URL": self.url, "E2B_SANDBOX_URL": self.url}
 
+    @property
+    def sdk_options(self):
+        """What points one call of the SDK at this server."""
+        return {"api_key": self.key, "api_url": self.url, "sandbox_url": self.url}
+
     def configure(self, settings="", top=""):
         """Writes the file for the next start. `settings` may go on with its network table."""
-        self.config.write_text(f'{top}\n[network]\nname_servers = ["127.0.0.1"]\n{settings}')
+        self.config.write_text(
+            f'{top}\n[network]\nname_servers = ["127.0.0.1"]\n{settings}\n{self.always}'
+        )
 
     @contextmanager
     def configured(self, settings="", top=""):
@@ -103,6 +112,16 @@ class Server:
             for snapshot in snapshots:
                 self.api.delete(f"/templates/{quote(snapshot['snapshotID'])}").raise_for_status()
 
+    def collect(self, **options):
+        return self.api.post("/repository/gc", json=options).raise_for_status().json()
+
+    def detail(self, sandbox):
+        return self.api.get(f"/sandboxes/{sandbox.sandbox_id}").raise_for_status().json()
+
+    def staged(self):
+        """The files in its store that are not just pointers to committed ones."""
+        return {path for path in self.files("store") if path.suffix != ".blob"}
+
     def vmms(self):
         """The slot's folder of each VMM, by pid. It is where the VMM's console goes."""
         consoles = {pid: Path(output) for pid, (_, output) in host.processes().items()}
@@ -125,11 +144,16 @@ class Server:
             "namespaces": host.namespaces_held_by(self.process.pid) if alive else set(),
             "devices": host.ublk_devices() if self.disk_export == "ublk" else [],
             "tables": host.run("nft", "list", "tables").splitlines(),
-            **{folder: self.files(folder) for folder in ["slots", "store", "repository"]},
+            **{folder: self.files(folder) for folder in ["slots", "store"]},
+            "repository": {
+                path.with_suffix("")
+                for folder in ["blobs", "names", "sandboxes", "holds", "condemned"]
+                for path in self.files(f"repository/{folder}")
+            },
             # The memory file of `base` stays once it has been used.
             "exports": {
                 path
                 for path in self.files("run/exports")
-                if not (self.home / f"repository/snapshots/{path.name}.json").exists()
+                if not (self.home / f"store/{path.name}.state.blob").exists()
             },
         }

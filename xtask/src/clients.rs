@@ -1,4 +1,5 @@
-//! What the `sdk` suite drives besides the venv's SDK: an old Python SDK, and Node with E2B's packages.
+//! The programs of others that the tests use, besides the venv's: an old Python SDK, Node with E2B's
+//! packages, and SeaweedFS as an S3 server.
 //!
 //! All of it is in one folder of the cache, which the tests get as `AENV_CLIENTS`. The link `node`
 //! is there only while `node_modules` is complete, so its absence is what makes them skip.
@@ -25,11 +26,15 @@ const NODE_MINOR: u32 = 19;
 const NO_NODE: &str = "there is no Node 22 (22.19 or later, with npm) on PATH, \
                        and no micromamba to install it with";
 
+const SEAWEEDFS: &str = "seaweedfs=4.18";
+const NO_WEED: &str =
+    "there is no SeaweedFS (`weed`) on PATH, and no micromamba to install it with";
+
 /// How much a set-up needs the clients.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Clients {
     Unwanted,
-    /// Without Node, the tests that need it are skipped.
+    /// Without Node or SeaweedFS, the tests that need them are skipped.
     Wanted,
     Required,
 }
@@ -42,6 +47,11 @@ impl Clients {
         let _lock = workspace.lock("clients")?;
         fs::create_dir_all(&workspace.clients)?;
         setup::make_venv(workspace, OLD_REQUIREMENTS, &workspace.clients.join("old-python"))?;
+
+        if weed(workspace).is_none() && !conda_install(workspace, "seaweedfs", SEAWEEDFS)? {
+            anyhow::ensure!(self != Self::Required, NO_WEED);
+            eprintln!("S3 will not be tested: {NO_WEED}");
+        }
 
         let link = workspace.clients.join("node");
         match find_node(workspace)? {
@@ -57,22 +67,33 @@ impl Clients {
 
 /// The user's own Node if it fits, else conda-forge's.
 fn find_node(workspace: &Workspace) -> Result<Option<PathBuf>> {
-    let prefix = workspace.clients.join("conda");
-    let from_conda = prefix.join("bin/node");
+    let from_conda = workspace.clients.join("conda/bin/node");
     let mut candidates = on_path("node").into_iter().chain([from_conda.clone()]);
     if let Some(node) = candidates.find(|node| fits(node)) {
         return Ok(Some(node));
     }
-    let Some(micromamba) = on_path("micromamba").into_iter().next() else { return Ok(None) };
-    step("Install Node 22", || {
+    let installed = conda_install(workspace, "conda", &format!("nodejs>=22.{NODE_MINOR},<23"))?;
+    Ok(installed.then_some(from_conda))
+}
+
+/// The user's own SeaweedFS, else conda-forge's.
+pub(crate) fn weed(workspace: &Workspace) -> Option<PathBuf> {
+    let from_conda = workspace.clients.join("seaweedfs/bin/weed");
+    on_path("weed").into_iter().chain([from_conda]).find(|file| file.is_file())
+}
+
+/// Installs a package of conda-forge in a folder of its own, if there is a micromamba to do it.
+fn conda_install(workspace: &Workspace, folder: &str, package: &str) -> Result<bool> {
+    let Some(micromamba) = on_path("micromamba").into_iter().next() else { return Ok(false) };
+    let prefix = workspace.clients.join(folder);
+    step(&format!("Install {package}"), || {
         if prefix.exists() {
             fs::remove_dir_all(&prefix)?;
         }
         let mut create = Command::new(micromamba);
         create.args(["create", "--yes", "--quiet", "--prefix"]).arg(&prefix);
-        create.args(["--override-channels", "--channel", "conda-forge"]);
-        workspace.signals.run(create.arg(format!("nodejs>=22.{NODE_MINOR},<23")))?;
-        Ok(Some(from_conda))
+        create.args(["--override-channels", "--channel", "conda-forge", package]);
+        workspace.signals.run(&mut create).map(|()| true)
     })
 }
 

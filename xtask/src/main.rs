@@ -24,9 +24,9 @@ const USAGE: &str = "\
 Usage: cargo xtask COMMAND
 
   setup                         Install packages; build the binaries, guest assets and Python venv
-  setup --sdk                   The same, and install the clients that the sdk suite drives
+  setup --all                   The same, and install E2B's other clients and an S3 server, for tests
   demo                          Fork a sandbox into rollouts through the E2B SDK
-  test [SUITE...] [-- ARG...]   Run unit, root, lifecycle, api, sdk and lab; ARGs go to pytest
+  test [SUITE...] [-- ARG...]   Run unit, root, api, repository, lifecycle, sdk and lab; ARGs go to pytest
   lab -- CMD [ARG...]           Run CMD as root in an emulated machine that has KVM and ublk
   rootfs                        Make the base root anew
 
@@ -56,7 +56,7 @@ fn run(workspace: &Workspace, args: &[OsString]) -> Result<ExitCode> {
     match (&words[..], passed_on) {
         ([] | ["help"] | [.., "-h" | "--help"], _) => println!("{USAGE}"),
         (["setup"], []) => setup::run(workspace, Clients::Unwanted)?,
-        (["setup", "--sdk"], []) => setup::run(workspace, Clients::Required)?,
+        (["setup", "--all"], []) => setup::run(workspace, Clients::Required)?,
         (["rootfs"], []) => setup::remake_base_root(workspace)?,
         ([setup::PREPARE_ASSETS], []) => setup::prepare_assets(workspace)?,
         (["demo"], []) => set_up(Clients::Unwanted).and_then(|()| demo::run(workspace))?,

@@ -10,18 +10,19 @@ use std::{env, iter, thread};
 use anyhow::{Context, Result, ensure};
 use guest_assets::Assets;
 
-use crate::clients::Clients;
+use crate::clients::{self, Clients};
 use crate::process;
 use crate::skips::{Libtest, NEEDS_ROOT, Skip};
 use crate::workspace::{self, FEATURES, Workspace};
 
 const LIFECYCLE: &str = "tests/lifecycle";
 
-const SUITES: [Suite; 6] = [
+const SUITES: [Suite; 7] = [
     Suite { name: "unit", run: unit, shares: false },
     Suite { name: "root", run: root, shares: false },
-    Suite { name: "lifecycle", run: lifecycle, shares: true },
     Suite { name: "api", run: api, shares: true },
+    Suite { name: "repository", run: repository, shares: true },
+    Suite { name: "lifecycle", run: lifecycle, shares: true },
     Suite { name: "sdk", run: sdk, shares: true },
     Suite { name: "lab", run: lab, shares: false },
 ];
@@ -53,7 +54,8 @@ pub(crate) fn named(names: &[&str]) -> Result<Vec<Suite>> {
 }
 
 pub(crate) fn clients(suites: &[Suite]) -> Clients {
-    if suites.iter().any(|suite| suite.name == "sdk") { Clients::Wanted } else { Clients::Unwanted }
+    let wanted = suites.iter().any(|suite| ["sdk", "repository"].contains(&suite.name));
+    if wanted { Clients::Wanted } else { Clients::Unwanted }
 }
 
 pub(crate) fn run(workspace: &Workspace, suites: &[Suite], pytest_args: &[OsString]) -> Result<()> {
@@ -161,6 +163,10 @@ fn sdk(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     on_qemu(workspace, "sdk", pytest_args)
 }
 
+fn repository(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    on_qemu(workspace, "repository", pytest_args)
+}
+
 fn lifecycle(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     on_qemu(workspace, "lifecycle", pytest_args)
 }
@@ -169,6 +175,7 @@ fn on_qemu(workspace: &Workspace, name: &str, pytest_args: &[OsString]) -> Resul
     let python = || {
         let mut python = workspace.as_root(&workspace.python());
         python.env("AENV_CLIENTS", &workspace.clients);
+        python.envs(clients::weed(workspace).map(|weed| ("AENV_WEED", weed)));
         python
     };
     let options = ["--engine=qemu", "--disk-export=fuse"];

@@ -1,7 +1,7 @@
 //! Accepts connections: HTTP/1.1 in the clear, and HTTP/1.1 or h2 over TLS.
 
 use std::net::SocketAddr;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use axum::http::StatusCode;
 use axum::http::header::CONNECTION;
 use axum::{Json, Router};
 use hyper::server::conn::{http1, http2};
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use rustls::ServerConfig;
@@ -17,7 +18,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::io::InspectReader;
@@ -28,11 +29,13 @@ use crate::settings::Tls;
 
 /// Longer than any SDK keeps an idle connection, so that it is always the client who closes one.
 const IDLE_LIMIT: Duration = Duration::from_secs(620);
-/// For a TLS handshake, and for all of a connection that is only there to be refused.
+/// For a TLS handshake, for a first request, and for all of a connection that is only there to be refused.
 const SHORT_LIMIT: Duration = Duration::from_secs(10);
 /// How long finished operations have to send their answers. A stream could last for ever.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// How long an h2 client may be silent before it is pinged, and then before it is given up on.
+const H2_PING: Duration = Duration::from_secs(300);
 const H2_STREAMS: u32 = 1024;
 const H2_STREAM_WINDOW: u32 = 256 << 10;
 /// Far more than a stream's, so that uploads to stalled guests do not stall the other streams.
@@ -160,26 +163,54 @@ impl Server {
 
     /// How a connection ends is its client's affair.
     async fn converse(&self, stream: impl Stream, is_h2: bool, router: &Router) {
-        let (stream, service) = (TokioIo::new(stream), TowerToHyperService::new(router.clone()));
+        let (asked, mut requests) = watch::channel(());
+        let router = TowerToHyperService::new(router.clone());
+        let service = service_fn(move |request| {
+            asked.send_replace(());
+            router.call(request)
+        });
+        // h2 has no timer of its own for this. The streams that are open go on.
+        let unused = async {
+            let mut limit = SHORT_LIMIT;
+            while let Ok(Ok(())) = timeout(limit, requests.changed()).await {
+                limit = if is_h2 { IDLE_LIMIT } else { Duration::MAX };
+            }
+            limit == SHORT_LIMIT
+        };
+        let unused = self.closing.run_until_cancelled(unused);
         if is_h2 {
             let mut http = http2::Builder::new(TokioExecutor::new());
+            http.timer(TokioTimer::new()).keep_alive_interval(H2_PING).keep_alive_timeout(H2_PING);
             http.max_concurrent_streams(H2_STREAMS)
                 .initial_stream_window_size(H2_STREAM_WINDOW)
                 .initial_connection_window_size(H2_CONNECTION_WINDOW);
-            let mut connection = pin!(http.serve_connection(stream, service));
-            if self.closing.run_until_cancelled(&mut connection).await.is_none() {
-                connection.as_mut().graceful_shutdown();
-                let _ = connection.await;
-            }
+            let connection = http.serve_connection(TokioIo::new(stream), service);
+            run(connection, unused, |it| it.graceful_shutdown()).await;
         } else {
             let mut http = http1::Builder::new();
             http.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT);
-            let mut connection = pin!(http.serve_connection(stream, service).with_upgrades());
-            if self.closing.run_until_cancelled(&mut connection).await.is_none() {
-                connection.as_mut().graceful_shutdown();
-                let _ = connection.await;
-            }
+            let connection = http.serve_connection(TokioIo::new(stream), service).with_upgrades();
+            run(connection, unused, |it| it.graceful_shutdown()).await;
         }
+    }
+}
+
+/// Serves a connection until `unused`, which says whether it never carried a request. One that did
+/// gets to finish those that are under way.
+async fn run<C: Future>(
+    connection: C,
+    unused: impl Future<Output = Option<bool>>,
+    wind_down: impl FnOnce(Pin<&mut C>),
+) {
+    let mut connection = pin!(connection);
+    let was_silent = tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        was_silent = unused => was_silent,
+    };
+    if was_silent != Some(true) {
+        wind_down(connection.as_mut());
+        connection.await;
     }
 }
 

@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 use crate::settings::{Flags, LogFormat};
@@ -42,6 +42,9 @@ enum Command {
     /// The storage process, which `serve` starts.
     #[command(hide = true)]
     Storage(storage::Arguments),
+    /// One comparison of two filesystems, which `serve` asks for.
+    #[command(hide = true)]
+    Diff,
 }
 
 fn main() -> ExitCode {
@@ -68,6 +71,7 @@ fn run(command: Command) -> Result<()> {
         Command::Doctor(flags) => doctor::run(&settle(flags)?),
         Command::Serve(flags) => runtime()?.block_on(serve::run(settle(flags)?)),
         Command::Stop(flags) => runtime()?.block_on(stop::run(&settle(flags)?.home)),
+        Command::Diff => Ok(orchestrator::serve_diff()?),
         Command::Storage(arguments) => {
             start_logging(LogFormat::Text).and_then(|()| storage::run(&arguments))
         }
@@ -76,7 +80,10 @@ fn run(command: Command) -> Result<()> {
 
 fn start_logging(format: LogFormat) -> Result<()> {
     let filter = std::env::var("AENV_LOG").unwrap_or_else(|_| "info".into());
-    let filter: Targets = filter.parse().context("AENV_LOG is not a list of levels and targets")?;
+    // A misspelt level would be taken for a target, and silence all else.
+    let is_clear = |part: &str| part.contains('=') || part.parse::<LevelFilter>().is_ok();
+    let filter = filter.parse::<Targets>().ok().filter(|_| filter.split(',').all(is_clear));
+    let filter = filter.context("AENV_LOG must be like `debug` or `warn,orchestrator=info`")?;
     let output = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
     let output = match format {
         LogFormat::Text => output.with_ansi(std::io::stderr().is_terminal()).boxed(),

@@ -1,9 +1,11 @@
 //! `aenv-server serve`.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, anyhow};
 use api_types::Choice;
 use guest_assets::Assets;
-use orchestrator::{Home, Orchestrator};
+use orchestrator::{Error, Home, Orchestrator};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::listen::{Listener, Server};
@@ -17,6 +19,9 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut config = settings.node.config()?;
     config.assets = Some(Assets::open(&settings.assets)?);
+    // This very program, even after an upgrade has replaced its file.
+    config.diff_command = vec!["/proc/self/exe".into(), "diff".into()];
+    let repository = config.repository.clone();
     let (program, engine_reason) = host::choose_engine(&settings)?;
     let engine = program.engine()?;
     let home = Home::lock(&settings.home)?;
@@ -40,24 +45,33 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
 
     let (path, storage) = (home.path().to_owned(), storaged::Client::new(&home.run_dir()));
     let node = Orchestrator::open(home, engine, config).await.map_err(|error| match error {
-        orchestrator::Error::WrongEngine { .. } => anyhow::Error::new(error)
+        Error::WrongEngine { .. } => anyhow::Error::new(error)
             .context("serve with the engine used before, or run `aenv-server stop` first"),
         other => other.into(),
     })?;
     let max_connections = settings.node.max_connections();
-    Launch { program, node: settings.node }.save(&path)?;
+    Launch { program, node: settings.node, repository }.save(&path)?;
 
     let server = Server::new(api_e2b::router(node.clone(), options), max_connections);
     let listeners: Vec<_> = [plain].into_iter().chain(secure).collect();
     let urls = listeners.iter().map(Listener::url).collect::<Vec<_>>().join(" and ");
     listeners.into_iter().for_each(|listener| server.listen(listener));
     let prepare = async {
-        node.prepare().await?;
+        // The sandboxes that there are can be served meanwhile.
+        while let Err(error) = node.prepare().await {
+            match &error {
+                Error::Repository(cause) if cause.is_outage() && !node.list().is_empty() => {
+                    tracing::warn!(error = error.with_causes(), "waiting for the repository");
+                    tokio::time::sleep(Duration::from_secs(5)).await;
+                }
+                _ => return Err(error),
+            }
+        }
         tracing::info!("ready on {urls}, with {} sandboxes", node.list().len());
-        Ok::<_, orchestrator::Error>(())
+        Ok(())
     };
     let outcome = tokio::select! {
-        Err(error) = prepare => Err(error).context("cannot build the template `base`"),
+        Err(error) = prepare => Err(error).context("cannot prepare the template `base`"),
         Ok(()) = storage.ended() => Err(anyhow!(
             "the storage process died, and the running sandboxes with it: see {}, and serve again",
             path.join(storage::LOG).display()

@@ -3,15 +3,16 @@
 mod tables;
 
 use std::net::SocketAddr;
+use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use guest_assets::Assets;
 use serde::Deserialize;
 
 pub(crate) use self::tables::NodeSettings;
-use self::tables::{Base, Limits, Network, Repository, Sandboxes};
+use self::tables::{Base, Cache, Limits, Network, Repository, Sandboxes};
 
 #[derive(Args, Default)]
 pub(crate) struct Flags {
@@ -84,6 +85,7 @@ struct File {
     base: Base,
     network: Network,
     repository: Repository,
+    cache: Cache,
 }
 
 /// A second listener, which speaks TLS.
@@ -118,8 +120,10 @@ impl Flags {
             base: file.base,
             network: file.network,
             repository: file.repository,
+            cache: file.cache,
         };
         node.config()?;
+        file.domain.iter().try_for_each(|domain| check_domain(domain))?;
         Ok(Settings {
             home: self.home.or(file.home).unwrap_or_else(|| "/var/lib/aenv".into()),
             listen: self.listen.or(file.listen).unwrap_or_else(|| ([127, 0, 0, 1], 8000).into()),
@@ -142,14 +146,36 @@ impl File {
     fn read(path: &Path) -> Result<Self> {
         let read = || anyhow::Ok(toml::from_str::<Self>(&std::fs::read_to_string(path)?)?);
         let mut file = read().with_context(|| format!("cannot read {}", path.display()))?;
-        let paths =
-            [&mut file.home, &mut file.assets, &mut file.firecracker, &mut file.repository.path];
+        let paths = [
+            &mut file.home,
+            &mut file.assets,
+            &mut file.firecracker,
+            &mut file.repository.path,
+            &mut file.cache.path,
+        ];
         let of_tls = file.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
         for setting in paths.into_iter().flatten().chain(of_tls) {
+            ensure!(
+                !setting.starts_with("~"),
+                "{}: write the path out, without `~`",
+                setting.display()
+            );
             *setting = std::path::absolute(path.with_file_name("").join(&setting))?;
         }
         Ok(file)
     }
+}
+
+fn check_domain(domain: &str) -> Result<()> {
+    let (name, port) = domain.split_once(':').unwrap_or((domain, "443"));
+    let is_label = |label: &str| {
+        !label.is_empty() && label.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+    };
+    ensure!(
+        name.split('.').all(is_label) && port.parse::<NonZeroU16>().is_ok(),
+        "domain must be like sandboxes.example.com, with an optional port, not {domain:?}"
+    );
+    Ok(())
 }
 
 impl Settings {
@@ -196,6 +222,17 @@ mod tests {
         for (text, named) in [
             ("engin = 'qemu'", "engin"),
             ("[base]\ncpus = 0", "base.cpus"),
+            ("[limits]\nmax_memory_mib = 256", "base.memory_mib"),
+            ("domain = 'https://a.test'", "domain"),
+            ("domain = '*.a.test'", "domain"),
+            ("home = '~/aenv'", "~/aenv"),
+            ("[repository]\nbackend = 'oss'\nbucket = 'b'", "repository.region is required"),
+            ("[repository]\nbackend = 'oss'\nregion = 'r'", "repository.bucket is required"),
+            ("[repository]\nbucket = 'b'", "repository.bucket is for backend"),
+            (
+                "[repository]\nbackend='oss'\nbucket='b'\nregion='r'\nendpoint='s3:9'",
+                "must be a URL",
+            ),
             ("[limits]\nmax_cpus = 33", "limits.max_cpus"),
             ("[limits]\nmax_connections = 0", "max_connections"),
             ("[sandboxes]\nmax_lifetime_seconds = 0", "max_lifetime_seconds"),

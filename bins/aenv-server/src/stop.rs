@@ -3,13 +3,14 @@
 //! It ends the server, if there is one, and then opens the home as the next server would. So it
 //! works the same whether the last one is alive or crashed.
 
-use std::fs;
-use std::io::ErrorKind;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use orchestrator::{Error, Home, Orchestrator, State};
+use orchestrator::{Error, Home, Location, Orchestrator, Stage, State};
 use rustix::process::{Pid, Signal, kill_process};
 use sandbox_net::Network;
 use serde::{Deserialize, Serialize};
@@ -23,6 +24,8 @@ use crate::storage;
 pub(crate) struct Launch {
     pub(crate) program: Program,
     pub(crate) node: NodeSettings,
+    /// With its credentials, which `stop` may not have in its own environment.
+    pub(crate) repository: Option<Location>,
 }
 
 impl Launch {
@@ -32,8 +35,10 @@ impl Launch {
 
     pub(crate) fn save(&self, home: &Path) -> Result<()> {
         let (path, new) = (Self::path(home), home.join("launch.new"));
+        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&new);
+        let json = serde_json::to_vec(self)?;
         let saved =
-            fs::write(&new, serde_json::to_vec(self)?).and_then(|()| fs::rename(&new, &path));
+            file.and_then(|mut file| file.write_all(&json)).and_then(|()| fs::rename(&new, &path));
         saved.with_context(|| format!("cannot write {}", path.display()))
     }
 
@@ -60,12 +65,18 @@ pub(crate) async fn run(path: &Path) -> Result<()> {
         return Ok(());
     };
     storage::ensure_running(&home, ExportSetting::Fuse).await?;
-    let node = Orchestrator::open(home, launch.program.engine()?, launch.node.config()?).await?;
+    let mut config = launch.node.config()?;
+    config.repository = launch.repository;
+    let node = Orchestrator::open(home, launch.program.engine()?, config).await?;
     let running =
         node.list().iter().filter(|sandbox| sandbox.lifecycle.state == State::Running).count();
     node.stop().await.context("cannot stop everything; what was not paused still runs")?;
     fs::remove_file(Launch::path(path))?;
     println!("Stopped; sandboxes paused: {running}.");
+    let left = node.list().iter().filter(|sandbox| sandbox.stage < Stage::Committed).count();
+    if left > 0 {
+        println!("Not committed, and so only in this home until the next server has run: {left}.");
+    }
     Ok(())
 }
 

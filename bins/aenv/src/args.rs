@@ -95,7 +95,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         size: Size,
     },
-    /// Start copies of a running sandbox, and print their ids
+    /// Start copies of a sandbox, and print their ids
     Fork {
         /// The sandbox
         id: String,
@@ -114,6 +114,26 @@ pub(crate) enum Command {
         /// Save only its files, so that each sandbox started from it boots
         #[arg(long)]
         filesystem_only: bool,
+    },
+    /// Give a sandbox the state of a snapshot, under the same id
+    Rollback {
+        /// The sandbox
+        id: String,
+        /// The snapshot, as NAME or NAME:TAG
+        snapshot: String,
+    },
+    /// Draw which snapshots and sandboxes come of which, with each one's own size
+    Tree,
+    /// List the files that differ between two snapshots or sandboxes
+    Diff(Diff),
+    /// Free what nothing in the repository refers to
+    Gc {
+        /// Only say what would be freed
+        #[arg(long)]
+        dry_run: bool,
+        /// Delete what is kept for this node, its paused sandboxes included. It must be gone for good
+        #[arg(long, value_name = "NODE", conflicts_with = "dry_run")]
+        forget_node: Option<String>,
     },
     /// Delete sandboxes or snapshots for good
     Delete {
@@ -166,6 +186,9 @@ pub(crate) struct Start {
     pub(crate) timeout: Timeout,
     #[command(flatten)]
     pub(crate) size: Size,
+    /// Boot the snapshot's disk, and leave its memory aside
+    #[arg(long)]
+    pub(crate) reboot: bool,
     /// What happens when the time is up [default: pause]
     #[arg(long, value_name = "ACTION")]
     pub(crate) on_timeout: Option<OnTimeout>,
@@ -194,6 +217,20 @@ pub(crate) struct List {
     /// List snapshots instead
     #[arg(long, conflicts_with_all = ["state", "metadata"])]
     pub(crate) snapshots: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Diff {
+    /// A snapshot's name, or else a sandbox
+    pub(crate) from: String,
+    /// Another
+    pub(crate) to: String,
+    /// Look only in this folder
+    #[arg(default_value = "/")]
+    pub(crate) path: String,
+    /// Also read the files whose size and times are the same
+    #[arg(long)]
+    pub(crate) read_all: bool,
 }
 
 #[derive(Args)]

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use aenv_client::{Client, Error, Filter};
 use anyhow::{Context, Result};
-use api_types::{Connect, Fork, NewSandbox, NewSnapshot, Pause, SetTimeout};
+use api_types::{Connect, Fork, NewSandbox, NewSnapshot, Pause, SetTimeout, State};
 
 use crate::args::{List, OnTimeout, Size, Start, Timeout};
 use crate::failure::{Tally, require_running};
@@ -22,6 +22,7 @@ impl Lifecycle {
         request.template_id = args.template;
         request.timeout = args.timeout.seconds;
         (request.cpu_count, request.memory_mb) = (args.size.cpus, args.size.memory_mib);
+        request.memory = args.reboot.then_some(false);
         request.auto_pause = args.on_timeout.map(|action| action == OnTimeout::Pause);
         request.env_vars = Some(args.env.into_iter().collect());
         request.metadata = Some(args.metadata.into_iter().collect());
@@ -40,7 +41,6 @@ impl Lifecycle {
 
     pub(crate) async fn fork(&self, id: &str, count: u32, timeout: Timeout) -> Result<ExitCode> {
         let parent = self.client.find(id).await?;
-        require_running(&parent)?;
         let mut request = Fork::default();
         (request.count, request.timeout) = (Some(count), timeout.seconds);
         let outcomes = self.client.fork(&parent.sandbox.sandbox_id, &request).await?;
@@ -97,7 +97,15 @@ impl Lifecycle {
         let mut request = Connect::default();
         (request.timeout, request.memory) = (timeout.seconds, reboot.then_some(false));
         (request.cpu_count, request.memory_mb) = (size.cpus, size.memory_mib);
-        let resume = async |id: &str| self.client.connect(id, &request).await.map(drop);
+        let resume = async |id: &str| {
+            let boots = reboot || size.cpus.is_some() || size.memory_mib.is_some();
+            if boots && self.client.get(id).await?.state == State::Running {
+                let message =
+                    "it is running: pause it first, since only a resume can boot it".into();
+                return Err(Error::Api { status: 409, message });
+            }
+            self.client.connect(id, &request).await.map(drop)
+        };
         self.for_sandboxes("resume", ids, resume).await
     }
 

@@ -10,8 +10,10 @@ mod failure;
 mod lifecycle;
 mod logs;
 mod output;
+mod state;
 mod supervise;
 mod tables;
+mod tree;
 
 use std::process::ExitCode;
 
@@ -72,6 +74,14 @@ async fn run(Cli { command, server, output }: Cli) -> Result<ExitCode> {
         Command::Fork { id, count, timeout } => lifecycle()?.fork(&id, count, timeout).await,
         Command::Snapshot { id, name, filesystem_only } => {
             lifecycle()?.snapshot(&id, name, filesystem_only).await
+        }
+        Command::Rollback { id, snapshot } => {
+            state::roll_back(&client()?, &id, snapshot, output).await
+        }
+        Command::Tree => output.print(&client()?.lineage().await?, |family| tree::draw(family)),
+        Command::Diff(args) => state::diff(&client()?, args, output).await,
+        Command::Gc { dry_run, forget_node } => {
+            state::collect(&client()?, dry_run, forget_node, output).await
         }
         Command::Delete { ids, snapshot: false } => lifecycle()?.delete(&ids).await,
         Command::Delete { ids, snapshot: true } => lifecycle()?.delete_snapshots(&ids).await,

@@ -32,8 +32,12 @@ pub(crate) fn snapshots(list: &[Snapshot]) -> Vec<String> {
     align(["NAME", "SANDBOX", "AGE"], rows)
 }
 
+pub(crate) fn size(bytes: u64) -> String {
+    indicatif::BinaryBytes(bytes).to_string()
+}
+
 /// In the largest unit of which there are at least two.
-fn span(from: Timestamp, to: Timestamp) -> String {
+pub(crate) fn span(from: Timestamp, to: Timestamp) -> String {
     let seconds = (to.as_second() - from.as_second()).max(0);
     let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
     let (unit, suffix) =
@@ -41,17 +45,18 @@ fn span(from: Timestamp, to: Timestamp) -> String {
     format!("{}{suffix}", seconds / unit)
 }
 
-fn align<const N: usize>(
+pub(crate) fn align<const N: usize>(
     heading: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> Vec<String> {
     let rows = rows.map(|row| row.map(|cell| printable(&cell)));
     let rows: Vec<_> = std::iter::once(heading.map(String::from)).chain(rows).collect();
     let widths: [_; N] =
-        std::array::from_fn(|i| rows.iter().map(|row| row[i].len()).max().unwrap_or(0));
+        std::array::from_fn(|i| rows.iter().map(|row| row[i].chars().count()).max().unwrap_or(0));
     let line = |row: &[String; N]| {
-        let padded =
-            |(cell, width): (&String, usize)| cell.clone() + &" ".repeat(width - cell.len());
+        let padded = |(cell, width): (&String, usize)| {
+            cell.clone() + &" ".repeat(width - cell.chars().count())
+        };
         row.iter().zip(widths).map(padded).collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };
     rows.iter().map(line).collect()

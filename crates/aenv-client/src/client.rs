@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use api_types::{
-    API_KEY_HEADER, Connect, Fork, ForkResult, LogEntries, LogEntry, NEXT_TOKEN_HEADER, NewSandbox,
-    NewSnapshot, Node, Pause, Sandbox, SandboxDetail, SetTimeout, Snapshot, State,
+    API_KEY_HEADER, Collect, Connect, Diff, Fork, ForkResult, Garbage, LogEntries, LogEntry,
+    NEXT_TOKEN_HEADER, NewSandbox, NewSnapshot, Node, Pause, Relative, Rollback, Sandbox,
+    SandboxDetail, SetTimeout, Snapshot, State,
 };
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
@@ -97,7 +98,7 @@ impl Client {
         self.post(&sandbox_path(id, "/timeout"), request).await.map(drop)
     }
 
-    /// Starts copies of a running sandbox. Each succeeds or fails by itself.
+    /// Starts copies of a sandbox. Each succeeds or fails by itself.
     pub async fn fork(&self, id: &str, request: &Fork) -> Result<Vec<Result<Sandbox>>> {
         let response = self.post(&sandbox_path(id, "/fork"), request).await?;
         let children = read_json::<Vec<_>>(response).await?.into_iter().map(|child| match child {
@@ -131,6 +132,29 @@ impl Client {
     /// Deletes a snapshot, given as `name` or `name:tag`.
     pub async fn delete_snapshot(&self, name: &str) -> Result<()> {
         self.call(Method::DELETE, &format!("/templates/{}", encode(name))).await.map(drop)
+    }
+
+    /// Gives a sandbox the state of a snapshot.
+    pub async fn roll_back(&self, id: &str, request: &Rollback) -> Result<()> {
+        self.post(&sandbox_path(id, "/rollback"), request).await.map(drop)
+    }
+
+    /// Every snapshot, fork and sandbox, with who comes of whom. Oldest first.
+    pub async fn lineage(&self) -> Result<Vec<Relative>> {
+        read_json(self.call(Method::GET, "/lineage").await?).await
+    }
+
+    /// The files under `path` that differ between two sandboxes or snapshots. Without `read_all`,
+    /// files with the same size and times are taken to be the same.
+    pub async fn diff(&self, from: &str, to: &str, path: &str, read_all: bool) -> Result<Diff> {
+        let [from, to, path] = [from, to, path].map(encode);
+        let query = format!("/diff?from={from}&to={to}&path={path}&readAll={read_all}");
+        read_json(self.call(Method::GET, &query).await?).await
+    }
+
+    /// Frees what nothing in the repository refers to.
+    pub async fn collect_garbage(&self, request: &Collect) -> Result<Garbage> {
+        read_json(self.post("/repository/gc", request).await?).await
     }
 
     /// Starts `command` in a running sandbox, which must have its access token: a listed one has not.

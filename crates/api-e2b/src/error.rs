@@ -37,10 +37,19 @@ impl From<Error> for ApiError {
         };
         let status = match error {
             _ if code.is_some() => StatusCode::CONFLICT,
-            Error::Invalid(_) | Error::WrongEngine { .. } => StatusCode::BAD_REQUEST,
-            Error::NoSuchSandbox(_) | Error::NoSuchTemplate(_) => StatusCode::NOT_FOUND,
+            Error::Invalid(_)
+            | Error::Incompatible(_)
+            | Error::Unflushed(_)
+            | Error::Filesystem(_) => StatusCode::BAD_REQUEST,
+            Error::NoSuchSandbox(_) | Error::NoSuchTemplate(_) | Error::NoSuchState(_) => {
+                StatusCode::NOT_FOUND
+            }
             Error::Paused(_) | Error::Running(_) => StatusCode::CONFLICT,
-            Error::ShuttingDown | Error::Unresponsive(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::ShuttingDown | Error::Unresponsive(_) | Error::Stalled => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
+            // Whatever it had begun in the repository is garbage, and nothing else has changed.
+            Error::Repository(ref cause) if cause.is_outage() => StatusCode::SERVICE_UNAVAILABLE,
             _ => {
                 tracing::error!(error = message, "a request failed");
                 StatusCode::INTERNAL_SERVER_ERROR

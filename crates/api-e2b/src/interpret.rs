@@ -47,6 +47,7 @@ pub(crate) fn new_sandbox(
     refuse_unsupported(&body.other)?;
     let mut request = orchestrator::NewSandbox::new(body.template_id);
     (request.size.cpus, request.size.memory_mib) = (body.cpu_count, body.memory_mb);
+    request.reboot = body.memory == Some(false);
     request.timeout = timeout(body.timeout);
     request.on_timeout = body.auto_pause.map_or(defaults.on_timeout, on_timeout);
     request.timeout_scope = scope(body.auto_pause_memory);

@@ -28,6 +28,7 @@ mod proxy;
 mod routes;
 mod sandboxes;
 mod snapshots;
+mod state;
 mod usage;
 
 use std::sync::Arc;

@@ -55,9 +55,17 @@ pub(crate) async fn observe(State(api): Shared, request: Request, next: Next) ->
     let (elapsed, status, path) = (start.elapsed(), response.status().as_u16(), uri.path());
     let ms = u64::try_from(elapsed.as_millis()).unwrap_or(u64::MAX);
     let proxied = response.extensions().get::<Target>();
+    let in_path = || {
+        let names = route.as_ref()?.as_str().split('/');
+        names.zip(path.split('/')).find_map(|(name, part)| (name == "{id}").then_some(part))
+    };
+    let span = match proxied.map(|target| target.id.as_str()).or_else(in_path) {
+        Some(sandbox_id) => tracing::error_span!(parent: &span, "sandbox", sandbox_id),
+        None => span,
+    };
     span.in_scope(|| match proxied {
-        Some(Target { id, port }) => {
-            tracing::debug!(sandbox_id = id, port, %method, path, status, ms, "proxied");
+        Some(Target { port, .. }) => {
+            tracing::debug!(port, %method, path, status, ms, "proxied");
         }
         None if method == Method::GET && (status < 400 || path == "/health") => {
             tracing::debug!(%method, path, status, ms, "answered");

@@ -1,7 +1,7 @@
 //! The node's types as the API's.
 
 use api_types::{Choice, Node, PauseMode, SandboxDetail, Snapshot};
-use orchestrator::{OnTimeout, Sandbox, Scope, State, Tag};
+use orchestrator::{OnTimeout, Sandbox, Scope, Stage, State, Tag};
 
 use crate::{Api, network};
 
@@ -24,7 +24,7 @@ impl Api {
     pub(crate) fn detail(&self, sandbox: Sandbox) -> SandboxDetail {
         let mut body = SandboxDetail::default();
         body.sandbox = self.summary(&sandbox);
-        body.state = state_of(&sandbox);
+        body.state = state(sandbox.lifecycle.state);
         (body.started_at, body.end_at) = (sandbox.created_at, sandbox.lifecycle.deadline);
         body.lifecycle.on_timeout = match sandbox.lifecycle.on_timeout {
             OnTimeout::Kill => api_types::OnTimeout::Kill,
@@ -37,6 +37,11 @@ impl Api {
             PauseMode::Full
         } else {
             PauseMode::Filesystem
+        };
+        body.snapshot_stage = match sandbox.stage {
+            Stage::Committed => api_types::Stage::Committed,
+            Stage::Durable => api_types::Stage::Durable,
+            _ => api_types::Stage::Captured,
         };
         body.pause_mode = (sandbox.lifecycle.state == State::Paused).then_some(saved);
         body.envd_unresponsive_at_pause = sandbox.unresponsive_at_pause.then_some(true);
@@ -69,8 +74,8 @@ impl Api {
     }
 }
 
-pub(crate) fn state_of(sandbox: &Sandbox) -> api_types::State {
-    match sandbox.lifecycle.state {
+pub(crate) fn state(state: State) -> api_types::State {
+    match state {
         State::Running => api_types::State::Running,
         _ => api_types::State::Paused,
     }
@@ -81,6 +86,6 @@ pub(crate) fn snapshot(tag: Tag) -> Snapshot {
     body.snapshot_id = tag.name.to_string();
     body.names = vec![tag.name.to_string()];
     body.sandbox_id = tag.sandbox.unwrap_or_default();
-    body.created_at = tag.created_at;
+    (body.created_at, body.stage) = (tag.created_at, api_types::Stage::Committed);
     body
 }

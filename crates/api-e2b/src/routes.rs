@@ -8,7 +8,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::error::ApiError;
-use crate::{Api, list, logs, network, node, openapi, sandboxes, snapshots, usage};
+use crate::{Api, list, logs, network, node, openapi, sandboxes, snapshots, state, usage};
 
 /// Those that need the API key.
 pub(crate) fn keyed() -> OpenApiRouter<Arc<Api>> {
@@ -32,6 +32,10 @@ pub(crate) fn keyed() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(snapshots::create))
         .routes(routes!(snapshots::list))
         .routes(routes!(snapshots::delete))
+        .routes(routes!(state::roll_back))
+        .routes(routes!(state::lineage))
+        .routes(routes!(state::diff))
+        .routes(routes!(state::collect))
         .routes(routes!(node::describe))
         .route("/templates/tags", any(unknown))
 }

@@ -13,6 +13,7 @@ mod insight;
 mod network;
 mod requests;
 mod responses;
+mod state;
 
 pub use insight::{LatestMetrics, LogEntries, LogEntry, LogLevel, LogLine, Logs, Metric};
 pub use network::{Egress, Network, SetNetwork};
@@ -23,6 +24,9 @@ pub use requests::{
 pub use responses::{
     Choice, Error, ForkResult, Lifecycle, Node, OnTimeout, PauseMode, Sandbox, SandboxDetail,
     Snapshot, State,
+};
+pub use state::{
+    Change, ChangeKind, Collect, Diff, Garbage, Relative, RelativeKind, Rollback, Stage,
 };
 
 /// The header that carries the API key.

@@ -28,6 +28,9 @@ pub struct NewSandbox {
     /// Its memory, in MiB. Any but the template's costs a boot.
     #[serde(rename = "memoryMB", skip_serializing_if = "Option::is_none")]
     pub memory_mb: Option<u32>,
+    /// False boots the template's disk, and leaves its memory aside.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<bool>,
     /// Whether it then pauses or ends. By default that is up to the server.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_pause: Option<bool>,

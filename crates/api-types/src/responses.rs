@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Network;
+use crate::{Network, Stage};
 
 /// The body of every failure.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -76,6 +76,9 @@ pub struct SandboxDetail {
     pub end_at: Timestamp,
     /// What happens then.
     pub lifecycle: Lifecycle,
+    /// How far its last pause or capture has come, or else what it started from.
+    #[serde(default)]
+    pub snapshot_stage: Stage,
     /// What its pause saved, while it is paused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_mode: Option<PauseMode>,
@@ -176,6 +179,9 @@ pub struct Snapshot {
     /// The sandbox that it was taken of.
     #[serde(rename = "sandboxID")]
     pub sandbox_id: String,
+    /// How far it has come. A snapshot gets its name only once it is committed.
+    #[serde(default)]
+    pub stage: Stage,
     /// When it was committed.
     pub created_at: Timestamp,
 }

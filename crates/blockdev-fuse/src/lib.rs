@@ -52,8 +52,8 @@ impl Mount {
         ];
         // A jailed VMM has a uid of its own, and is given its files by bind mounts.
         config.acl = SessionACL::All;
-        // These threads wait for the host's disk, so there are more of them than CPUs.
-        config.n_threads = Some((2 * std::thread::available_parallelism()?.get()).clamp(4, 64));
+        // These threads wait for a remote store, and a read that need not wait should find one free.
+        config.n_threads = Some((2 * std::thread::available_parallelism()?.get()).clamp(32, 128));
         let table = Arc::<Table>::default();
         let session = fuser::spawn_mount(Files::new(Arc::clone(&table)), dir, &config)?;
         Ok(Self { dir: dir.to_owned(), table, session })

@@ -21,8 +21,6 @@ use tokio::task::AbortHandle;
 use crate::Error;
 
 const MAX_UNARY_ANSWER: usize = 16 << 10;
-/// JSON may spend six bytes on one.
-const MAX_REPORT: usize = report::MAX_EVENTS * (6 * report::MAX_EVENT_TEXT + 512);
 const MAX_FRAME: usize = 1 << 20;
 const MAX_OUTPUT: usize = 16 << 20;
 
@@ -74,7 +72,7 @@ impl Client {
     pub async fn report(&mut self, control_key: &str, after: u64) -> Result<Report, Error> {
         let request = report::Request { after };
         let report: Report =
-            self.control(control::REPORT, control_key, &request, MAX_REPORT).await?;
+            self.control(control::REPORT, control_key, &request, report::MAX_REPORT).await?;
         let fits = |event: &report::Event| {
             let fields = event.fields.iter().map(|(name, value)| name.len() + value.len());
             event.source.len() <= 16

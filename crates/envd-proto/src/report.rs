@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 /// The most events in one report, which is also the most that envd keeps.
 pub const MAX_EVENTS: usize = 1000;
 
+/// The most bytes in one report, as JSON. The events that do not fit are left for the next.
+pub const MAX_REPORT: usize = 256 << 10;
+
 /// The most bytes in an event's message and fields together.
 pub const MAX_EVENT_TEXT: usize = 4096;
 
@@ -30,6 +33,8 @@ pub struct Report {
     pub usage: Usage,
     /// What has happened, oldest first.
     pub events: Vec<Event>,
+    /// The number of the latest event, which may not have fitted.
+    pub latest: u64,
 }
 
 /// How much of its machine a guest uses. Sizes are in bytes.

@@ -8,7 +8,8 @@ use std::time::Duration;
 use envd_proto::control::Init;
 use guest_assets::Assets;
 use sandbox_net::Policy;
-use snapshot_repo::{Guest, Manifest, Name};
+use sha2::{Digest, Sha256};
+use snapshot_repo::{Guest, Manifest, Name, Provenance};
 
 use crate::error::{Error, Result, cannot, warn_if_failed};
 use crate::instance::Instance;
@@ -16,34 +17,50 @@ use crate::lifecycle::Scope;
 use crate::node::Node;
 use crate::slot::Slot;
 use crate::store::Snapshot;
-use crate::{boot, greet, names, random};
+use crate::{greet, names, random};
 
 /// Brings what nearly every sandbox uses into the memory that they all share.
-const WARM_UP: &str = "python3 -c 'import json, os, subprocess' && git --version && sudo true";
+const WARM_UP: &str =
+    "python3 -c 'import json, os, subprocess' && git --version && sudo true && bash -lic true";
+const WARM_UP_LIMIT: Duration = Duration::from_secs(300);
 
 pub(crate) fn name() -> Name {
     "base".parse().expect("a valid name")
 }
 
-/// Builds `base`, unless the one in the repository is what would be built.
-pub(crate) async fn ensure(node: &Arc<Node>) -> Result<()> {
-    let ensure = async || match &node.config.assets {
-        Some(assets) if !is_current(node, assets)? => build(node, assets).await,
-        _ => Ok(()),
+/// Finds `base` in the repository, or else builds it.
+pub(crate) async fn ensure(node: &Arc<Node>) -> Result<Option<Snapshot>> {
+    let ensure = async || {
+        let Some(assets) = &node.config.assets else { return Ok(None) };
+        let name = own_name(node, assets);
+        let base = match names::check_out(node, &name).await? {
+            Some(base) => base,
+            None => build(node, assets, name.clone()).await?,
+        };
+        warn_if_failed("delete the last `base`", retire_all_but(node, &name).await);
+        Ok(Some(base))
     };
-    node.base_ready.get_or_try_init(ensure).await.copied()
+    node.base.get_or_try_init(ensure).await.cloned()
 }
 
-fn is_current(node: &Node, assets: &Assets) -> Result<bool> {
-    let Some(tag) = node.repository.resolve(&name())? else { return Ok(false) };
-    let built = node.repository.manifest(tag.snapshot)?;
-    Ok(built.guest.assets == assets.fingerprint()
-        && built.machine == node.config.base
-        && built.provenance.cpu == node.provenance.cpu
-        && node.engine.info().restores(&built.provenance.engine))
+/// Nodes that differ share a repository, so each kind of `base` has a tag of its own there.
+fn own_name(node: &Node, assets: &Assets) -> Name {
+    let Provenance { engine, cpu_features, .. } = &node.provenance;
+    let kind = serde_json::json!([assets.fingerprint(), node.config.base, engine, cpu_features]);
+    let tag = hex::encode(&Sha256::digest(kind.to_string())[..6]);
+    format!("{}:{tag}", name().template()).parse().expect("a valid name")
 }
 
-async fn build(node: &Arc<Node>, assets: &Assets) -> Result<()> {
+/// A node that still runs on the old one holds its files, and builds it again at its next start.
+async fn retire_all_but(node: &Arc<Node>, current: &Name) -> Result<()> {
+    let last = node.store.database(|db| db.fact("base"))?.and_then(|it| it.parse().ok());
+    if let Some(last) = last.filter(|last| last != current) {
+        node.repository().await?.untag(&last).await?;
+    }
+    node.store.database(|db| db.put_fact("base", &current.to_string()))
+}
+
+async fn build(node: &Arc<Node>, assets: &Assets, own_name: Name) -> Result<Snapshot> {
     tracing::info!("building the template `base`");
     let root = import_root(node, assets).await?;
     let identity = Init::new(
@@ -56,29 +73,41 @@ async fn build(node: &Arc<Node>, assets: &Assets) -> Result<()> {
     let mut instance = Instance::start(node, turn, &root, &identity, &Policy::default()).await?;
     let captured = async {
         warm_up(&instance, &identity.access_token).await?;
-        instance.flush(node).await?;
+        instance.flush(node, WARM_UP_LIMIT).await?;
         let mut frozen = instance.freeze(node, Scope::Full).await?;
         frozen.flushed = true;
-        instance.store(node, frozen, &root, root.guest.clone()).await
+        instance.store(node, frozen, &root, root.guest.clone(), Vec::new()).await
     };
     let captured = captured.await;
     instance.end(node).await;
-    names::commit(node, captured?.snapshot, name(), None).await.map(drop)
+    let base = captured?.snapshot;
+    names::commit(node, base.clone(), own_name, None).await.map(|_| base)
 }
 
 /// A snapshot that has a disk, and has never run.
 async fn import_root(node: &Arc<Node>, assets: &Assets) -> Result<Snapshot> {
-    let guest = boot::new_guest(assets);
     // As a slot, the folder is cleared away even after a crash.
-    let (slot, image) = (random::id(), assets.base_root().to_owned());
+    let (slot, assets) = (random::id(), assets.clone());
     let scratch = node.home.slots_dir().join(&slot);
-    let imported = node.blocking(move |node| import(node, guest, &image, &scratch)).await;
+    let imported = node.blocking(move |node| import(node, &assets, &scratch)).await;
     warn_if_failed("clear a slot", Slot::clear(node, &slot).await);
     imported
 }
 
-fn import(node: &Node, guest: Guest, image: &Path, scratch: &Path) -> Result<Snapshot> {
+fn import(node: &Node, assets: &Assets, scratch: &Path) -> Result<Snapshot> {
+    let mut guest = Guest::default();
+    guest.kernel = assets.kernel_release().to_owned();
+    guest.envd_version = envd_proto::VERSION.to_owned();
+    guest.assets = assets.fingerprint().to_owned();
+    guest.control_key = random::secret();
+
     fs::create_dir(scratch).map_err(cannot("create", scratch))?;
+    for (source, name) in
+        [assets.kernel(), assets.initramfs()].into_iter().zip(guest.boot_file_names())
+    {
+        fs::copy(source, scratch.join(name)).map_err(cannot("copy", source))?;
+    }
+    let image = assets.base_root();
     let file = File::open(image).map_err(cannot("open", image))?;
     let size = file.metadata().map_err(cannot("open", image))?.len();
     let mut manifest = Manifest::new(node.config.base, size, guest, node.provenance.clone());
@@ -91,8 +120,7 @@ async fn warm_up(instance: &Instance, token: &str) -> Result<()> {
     let run = async {
         Ok::<_, Error>(greet::connect(&instance.slot.link).await?.run(token, None, WARM_UP).await?)
     };
-    let output =
-        instance.vm.process().watch("warm up the guest", Duration::from_secs(300), run).await?;
+    let output = instance.vm.process().watch("warm up the guest", WARM_UP_LIMIT, run).await?;
     match output.exit_code {
         0 => Ok(()),
         _ => Err(Error::Command {

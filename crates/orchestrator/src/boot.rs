@@ -4,35 +4,28 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use guest_assets::Assets;
-use snapshot_repo::{Guest, Manifest};
+use sandbox_net::Policy;
+use snapshot_repo::Manifest;
 use vmm::Machine;
 
 use crate::error::{Error, Result};
+use crate::greet;
 use crate::instance::Instance;
 use crate::lifecycle::Scope;
+use crate::log::{self, LogEntry};
 use crate::node::Node;
-use crate::random;
 use crate::sandbox::Record;
 use crate::store::Snapshot;
 
 /// How long a guest that may well be hung gets to answer. SDKs give a whole request a minute.
 pub(crate) const DOUBTFUL_LIMIT: Duration = Duration::from_secs(20);
 
-pub(crate) fn assets(node: &Node) -> Result<&Assets> {
-    let missing =
-        || Error::Invalid("this node has no guest kernel, so it cannot boot a disk".into());
-    node.config.assets.as_ref().ok_or_else(missing)
-}
-
-/// What runs in a machine that this node boots.
-pub(crate) fn new_guest(assets: &Assets) -> Guest {
-    let mut guest = Guest::default();
-    guest.kernel = assets.kernel_release().to_owned();
-    guest.envd_version = envd_proto::VERSION.to_owned();
-    guest.assets = assets.fingerprint().to_owned();
-    guest.control_key = random::secret();
-    guest
+/// What to do if a guest's last writes cannot be got out of its memory.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Loss {
+    Refused,
+    /// Its owner has asked to do without that memory, perhaps as a rescue from it.
+    Accepted,
 }
 
 /// What to start so as to get `source` as a `machine`: `source` itself, wherever its memory fits.
@@ -44,47 +37,71 @@ pub(crate) async fn fitted(
 ) -> Result<Snapshot> {
     match source.has_memory() && source.machine == machine {
         true => Ok(source),
-        false => disk_of(node, source, machine, record).await,
+        false => disk_of(node, source, machine, record, Loss::Refused).await,
     }
 }
 
-/// A snapshot that boots the disk of `source` as a `machine`, with this node's kernel and envd.
+/// A snapshot that boots the disk of `source` as a `machine`.
 pub(crate) async fn disk_of(
     node: &Arc<Node>,
-    mut source: Snapshot,
+    source: Snapshot,
     machine: Machine,
     record: &Record,
+    loss: Loss,
 ) -> Result<Snapshot> {
-    let mut guest = new_guest(assets(node)?);
-    guest.env_vars.clone_from(&source.guest.env_vars);
-    let parent = source.id;
-    if source.has_memory() && !source.flushed && !record.sandbox.unresponsive_at_pause {
-        match flush(node, &source, record).await {
-            Ok(flushed) => source = flushed,
-            // The boot may be the rescue from just this memory.
-            Err(error) => tracing::warn!(
-                error = error.with_causes(),
-                "booting without the writes that the guest still held in memory"
-            ),
-        }
-    }
+    let (parent, source) = (source.id, flushed(node, source, record, loss).await?);
+    let guest = source.guest.clone();
     let mut manifest = Manifest::new(machine, source.disk_size, guest, node.provenance.clone());
     (manifest.parent, manifest.disk, manifest.flushed) = (Some(parent), source.disk.clone(), true);
+    manifest.lineage.clone_from(&record.lineage);
     let booted = node.blocking(move |node| node.store.add(manifest, &node.store.dir)).await;
     // Until now it kept the layers that the two share.
     drop(source);
     booted
 }
 
+/// A snapshot whose disk has all that the guest of `source` had written.
+pub(crate) async fn flushed(
+    node: &Arc<Node>,
+    source: Snapshot,
+    record: &Record,
+    loss: Loss,
+) -> Result<Snapshot> {
+    if !source.has_memory() || source.flushed {
+        return Ok(source);
+    }
+    let error = match flush(node, &source, record).await {
+        Err(
+            error @ (Error::Engine(_)
+            | Error::Guest(_)
+            | Error::Incompatible(_)
+            | Error::Unreadable { .. }),
+        ) => error,
+        // A failure of the node's own passes, and must cost nothing.
+        outcome => return outcome,
+    };
+    if loss == Loss::Refused {
+        return Err(Error::Unflushed(error.into()));
+    }
+    let entry =
+        LogEntry::lifecycle("going on without the writes that the guest still held in memory");
+    log::note(node, &record.sandbox.id, entry.with("error", error.with_causes()).warning()).await;
+    Ok(source)
+}
+
 /// A guest's last writes are in its memory alone. It runs for as long as it takes to get them out.
 async fn flush(node: &Arc<Node>, source: &Snapshot, record: &Record) -> Result<Snapshot> {
     let mut turn = node.next_turn().await;
     turn.patience = DOUBTFUL_LIMIT;
-    let mut instance = Instance::launch(node, turn, source, record).await?;
+    // What it does in that moment must have no effect outside.
+    let mut offline = Policy::default();
+    offline.internet = false;
+    let mut instance =
+        Instance::start(node, turn, source, &greet::identity(record), &offline).await?;
     let stored = async {
-        instance.flush(node).await?;
+        instance.flush(node, DOUBTFUL_LIMIT).await?;
         let frozen = instance.freeze(node, Scope::Filesystem).await?;
-        instance.store(node, frozen, source, source.guest.clone()).await
+        instance.store(node, frozen, source, source.guest.clone(), Vec::new()).await
     };
     let stored = stored.await;
     instance.end(node).await;

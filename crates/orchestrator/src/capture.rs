@@ -15,20 +15,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use overlaybd_lite::LayerId;
-use snapshot_repo::{Guest, Manifest};
-use storaged::Image;
+use snapshot_repo::{Guest, Manifest, SnapshotId};
 use vmm::Capture;
 
-use crate::compact;
-use crate::error::{Result, cannot, warn_if_failed};
+use crate::error::{Error, Result, cannot, warn_if_failed};
 use crate::greet;
 use crate::instance::Instance;
 use crate::lifecycle::Scope;
 use crate::node::Node;
+use crate::prefetch;
 use crate::store::{Snapshot, remove_if_present};
-
-/// Long enough for a large guest to write out all of its memory.
-const FLUSH_LIMIT: Duration = Duration::from_secs(300);
 
 /// A snapshot that its VM does not build on yet.
 pub(crate) struct Stored {
@@ -46,15 +42,19 @@ pub(crate) struct Frozen {
 
 impl Instance {
     /// Has the guest write out its cache, so that its disk is of use without its memory.
-    pub(crate) async fn flush(&self, node: &Node) -> Result<()> {
+    pub(crate) async fn flush(&self, node: &Node, limit: Duration) -> Result<()> {
         let key = &self.origin.guest.control_key;
         let flush = async { Ok(greet::connect(&self.slot.link).await?.flush(key).await?) };
-        let flush = self.vm.process().watch("flush the guest's disk", FLUSH_LIMIT, flush);
+        let flush = self.vm.process().watch("flush the guest's disk", limit, flush);
         node.metrics.step("flush", flush).await
     }
 
     /// Whether or not this succeeds, the guest may be frozen afterwards.
     pub(crate) async fn freeze(&mut self, node: &Node, scope: Scope) -> Result<Frozen> {
+        // An engine finishes the disk's reads before it stops.
+        if node.storage.is_stalled(&self.slot.id).await? {
+            return Err(Error::Stalled);
+        }
         // Tidies up after failed captures. While that fails too, no more layers are added.
         node.storage.seal_disk(&self.slot.id).await?;
         let freeze = async {
@@ -83,12 +83,13 @@ impl Instance {
         frozen: Frozen,
         head: &Snapshot,
         guest: Guest,
+        lineage: Vec<SnapshotId>,
     ) -> Result<Stored> {
         let exported = node.storage.seal_disk(&self.slot.id).await?.layers;
         let mut manifest =
             Manifest::new(head.machine, head.disk_size, guest, node.provenance.clone());
         manifest.provenance.engine = self.engine.clone();
-        manifest.parent = Some(head.id);
+        (manifest.parent, manifest.lineage) = (Some(head.id), lineage);
         manifest.flushed = frozen.flushed;
         if frozen.memory.is_some() {
             manifest.memory.clone_from(&head.memory);
@@ -98,6 +99,8 @@ impl Instance {
         let is_new =
             |id: &&LayerId| !head.disk.contains(id) && self.slot.dir.join(id.file_name()).exists();
         manifest.disk = head.disk.iter().chain(exported.iter().filter(is_new)).copied().collect();
+        let shortcuts =
+            [&mut manifest.disk, &mut manifest.memory].map(|it| node.compactor.shorten(it));
 
         let staging = self.slot.dir.join("staging");
         let scratch = self.slot.dir.clone();
@@ -105,6 +108,7 @@ impl Instance {
             let outcome = assemble(node, manifest, frozen.memory, &scratch, &staging);
             // What is needed has a link in the store by now.
             let _ = fs::remove_dir_all(&staging);
+            drop(shortcuts);
             outcome
         });
         Ok(Stored { snapshot: node.metrics.step("store", snapshot).await?, exported })
@@ -120,10 +124,8 @@ impl Instance {
             exported
                 .iter()
                 .try_for_each(|id| remove_if_present(&self.slot.dir.join(id.file_name())))?;
-            if exported != snapshot.disk {
-                let image = Image { size: snapshot.disk_size, layers: snapshot.disk.clone() };
-                node.storage.rebase_disk(&self.slot.id, image).await?;
-            }
+            // Even onto the same layers: those in the store give up their space once they are committed.
+            node.storage.rebase_disk(&self.slot.id, prefetch::disk_of(&snapshot)).await?;
             Ok(())
         };
         warn_if_failed("tidy up after a capture", settled.await);
@@ -156,7 +158,5 @@ fn assemble(
         manifest.memory.extend(changed.iter().map(|layer| layer.id));
     }
 
-    compact::shorten(&mut manifest.disk, &node.store.dir, staging)?;
-    compact::shorten(&mut manifest.memory, &node.store.dir, staging)?;
     node.store.add(manifest, staging)
 }

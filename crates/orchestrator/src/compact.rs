@@ -1,69 +1,164 @@
-//! Keeps a stack short, however many captures have added to it.
+//! Keeps stacks short, however many captures have added to them.
+//!
+//! Once a stack is deep, its top layers are merged in the background. That gives a *shortcut*: a few
+//! layers that do what a run of many does. The next capture of any stack with that run takes it. No
+//! snapshot ever changes, and a capture waits only if the merges have fallen far behind.
 //!
 //! Only layers of like size are merged, so a byte is copied a logarithmic number of times, and never
 //! the bottom one, which the most sandboxes share.
 
-use std::path::Path;
-use std::sync::Arc;
+use std::fs;
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use overlaybd_lite::{Layer, LayerId};
+use overlaybd_lite::LayerId;
+use snapshot_repo::Manifest;
+use tokio::sync::SetOnce;
 
-use crate::error::Result;
+use crate::error::{Result, cannot, warn_if_failed};
+use crate::node::Node;
+use crate::random;
+use crate::slot::Slot;
+use crate::store::Snapshot;
 
-/// Well inside the format's limit, which leaves room for layers that have to be split.
-const MAX_DEPTH: usize = 32;
+/// A deeper stack gets a shortcut.
+const DEEP: usize = 16;
+/// A capture on a stack this deep waits for one.
+const TOO_DEEP: usize = 32;
 
-/// If `stack` is too deep, merges its top layers into `staging`. Each is there or in `store`.
-pub(crate) fn shorten(stack: &mut Vec<LayerId>, store: &Path, staging: &Path) -> Result<()> {
-    if stack.len() <= MAX_DEPTH {
-        return Ok(());
+#[derive(Default)]
+pub(crate) struct Compactor(Mutex<Vec<Arc<Shortcut>>>);
+
+struct Shortcut {
+    run: Vec<LayerId>,
+    /// A snapshot whose disk is the merged layers, and which keeps them. `None` after a failure.
+    merged: SetOnce<Option<Snapshot>>,
+}
+
+impl Shortcut {
+    fn place_in(&self, stack: &[LayerId]) -> Option<std::ops::Range<usize>> {
+        let start = stack.windows(self.run.len()).position(|window| window == self.run)?;
+        Some(start..start + self.run.len())
     }
-    let open = |id: &LayerId| {
-        let dir = if staging.join(id.file_name()).exists() { staging } else { store };
-        Layer::open_file(dir.join(id.file_name())).map(Arc::new)
-    };
-    // Popped from the top, so that the large layers below need not even be opened.
-    let (mut merging, mut total) = (Vec::new(), 0);
-    while let [_, .., top] = stack.as_slice() {
-        let layer = open(top)?;
-        if stack.len() < MAX_DEPTH && layer.data_bytes() > 2 * total {
-            break;
+}
+
+impl Compactor {
+    fn all(&self) -> MutexGuard<'_, Vec<Arc<Shortcut>>> {
+        self.0.lock().expect("not poisoned")
+    }
+
+    /// Takes every shortcut that is ready. What it gives keeps their layers.
+    pub(crate) fn shorten(&self, stack: &mut Vec<LayerId>) -> Vec<Snapshot> {
+        let take = |shortcut: &Arc<Shortcut>| {
+            let merged = shortcut.merged.get()?.clone()?;
+            stack.splice(shortcut.place_in(stack)?, merged.disk.clone());
+            Some(merged)
+        };
+        self.all().iter().filter_map(take).collect()
+    }
+
+    /// Forgets the shortcuts that no stack can take any more.
+    pub(crate) fn drop_unless(&self, is_in_use: impl Fn(&str) -> bool) {
+        self.all().retain(|it| it.run.last().is_some_and(|top| is_in_use(&top.file_name())));
+    }
+}
+
+/// Starts on a shortcut for each of a snapshot's stacks that needs one.
+pub(crate) fn look_ahead(node: &Arc<Node>, snapshot: &Snapshot) {
+    for stack in [&snapshot.disk, &snapshot.memory] {
+        shortcut_for(node, snapshot, stack);
+    }
+}
+
+/// Returns once there is room on a snapshot's stacks for another capture.
+pub(crate) async fn make_room(node: &Arc<Node>, snapshot: &Snapshot) {
+    for stack in [&snapshot.disk, &snapshot.memory].into_iter().filter(|it| it.len() >= TOO_DEEP) {
+        if let Some(shortcut) = shortcut_for(node, snapshot, stack) {
+            node.metrics
+                .step("await_merge", node.closing.run_until_cancelled(shortcut.merged.wait()))
+                .await;
         }
-        total += layer.data_bytes();
-        merging.push(layer);
-        stack.pop();
     }
-    merging.reverse();
-    stack.extend(overlaybd_lite::merge(&merging, staging)?.iter().map(|layer| layer.id));
-    Ok(())
+}
+
+fn shortcut_for(node: &Arc<Node>, snapshot: &Snapshot, stack: &[LayerId]) -> Option<Arc<Shortcut>> {
+    if stack.len() <= DEEP {
+        return None;
+    }
+    let mut all = node.compactor.all();
+    all.retain(|shortcut| !matches!(shortcut.merged.get(), Some(None)));
+    if let Some(known) = all.iter().find(|shortcut| shortcut.place_in(stack).is_some()) {
+        return Some(Arc::clone(known));
+    }
+    let run = top_run(stack, |id| node.store.staging.size(&id.file_name()).unwrap_or(0)).to_vec();
+    let shortcut = Arc::new(Shortcut { run, merged: SetOnce::new() });
+    all.push(Arc::clone(&shortcut));
+
+    let (shared, snapshot, pending) = (Arc::clone(node), snapshot.clone(), Arc::clone(&shortcut));
+    node.in_background(async move {
+        let merged =
+            shared.metrics.step("merge", merge(&shared, &snapshot, pending.run.clone())).await;
+        let _ = pending.merged.set(merged.as_ref().ok().cloned());
+        warn_if_failed("merge layers", merged);
+    });
+    Some(shortcut)
+}
+
+/// Enough of the top of a deep stack to leave it shallow, and on down while the layers are no larger.
+fn top_run(stack: &[LayerId], size: impl Fn(LayerId) -> u64) -> &[LayerId] {
+    let mut start = DEEP - 2;
+    let mut total: u64 = stack[start..].iter().copied().map(&size).sum();
+    while start > 1 && size(stack[start - 1]) <= 2 * total {
+        start -= 1;
+        total += size(stack[start]);
+    }
+    &stack[start..]
+}
+
+async fn merge(node: &Arc<Node>, source: &Snapshot, run: Vec<LayerId>) -> Result<Snapshot> {
+    // As a slot, the folder is cleared away even after a crash.
+    let slot = random::id();
+    let scratch = node.home.slots_dir().join(&slot);
+    let merged = async {
+        fs::create_dir(&scratch).map_err(cannot("create", &scratch))?;
+        let mut manifest = Manifest::new(
+            source.machine,
+            source.disk_size,
+            source.guest.clone(),
+            source.provenance.clone(),
+        );
+        manifest.disk = node.storage.merge(run, &scratch).await?;
+        node.blocking(move |node| node.store.add(manifest, &scratch)).await
+    };
+    let merged = merged.await;
+    warn_if_failed("clear a slot", Slot::clear(node, &slot).await);
+    merged
 }
 
 #[cfg(test)]
 mod tests {
-    use overlaybd_lite::{LayerWriter, Stack};
+    use std::collections::HashMap;
 
     use super::*;
 
     #[test]
-    fn a_long_history_stays_shallow_and_reads_the_same() {
-        const PAGES: u16 = 400;
-        let dir = tempfile::tempdir().unwrap();
-        let size = u64::from(PAGES) * 4096;
-        let content = |page: u16| page.to_le_bytes().repeat(2048);
-        let (mut stack, mut bottom) = (Vec::new(), None);
-        for page in 0..PAGES {
-            let mut writer = LayerWriter::new(dir.path(), size);
-            writer.write(u64::from(page) * 4096, &content(page)).unwrap();
-            stack.extend(writer.finish().unwrap().iter().map(|layer| layer.id));
-            shorten(&mut stack, dir.path(), dir.path()).unwrap();
-            assert!(stack.len() <= MAX_DEPTH);
-            assert_eq!(*bottom.get_or_insert(stack[0]), stack[0]);
+    fn a_long_history_stays_shallow_spares_its_base_and_copies_each_byte_few_times() {
+        const CAPTURES: u64 = 10_000;
+        let base = LayerId::random();
+        let (mut stack, mut sizes, mut copied) = (vec![base], HashMap::from([(base, 1)]), 0);
+        for _ in 0..CAPTURES {
+            let (mut id, mut size) = (LayerId::random(), 1);
+            stack.push(id);
+            sizes.insert(id, size);
+            if stack.len() > DEEP {
+                let run = top_run(&stack, |id| sizes[&id]).to_vec();
+                (id, size) = (LayerId::random(), run.iter().map(|id| sizes[id]).sum());
+                stack.splice(stack.len() - run.len().., [id]);
+                sizes.insert(id, size);
+                copied += size;
+            }
+            assert!(stack.len() <= DEEP && stack[0] == base);
         }
-
-        let open =
-            |id: &LayerId| Arc::new(Layer::open_file(dir.path().join(id.file_name())).unwrap());
-        let mut image = vec![0; usize::from(PAGES) * 4096];
-        Stack::new(size, stack.iter().map(open).collect()).unwrap().read_at(&mut image, 0).unwrap();
-        assert!(image == (0..PAGES).flat_map(content).collect::<Vec<_>>());
+        println!("copied {copied}");
+        assert!(copied <= 100 * CAPTURES, "{copied}");
     }
 }

@@ -1,11 +1,13 @@
 //! A node's settings.
 
+use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use guest_assets::Assets;
 use sandbox_net::Ipv4Net;
+use snapshot_repo::Location;
 use vmm::Machine;
 
 use crate::limits;
@@ -14,7 +16,7 @@ use crate::limits;
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// What the template `base` is built from. Without them, it is whatever the repository holds.
+    /// What the template `base` is built from. Without them, the node has no `base`.
     pub assets: Option<Assets>,
     /// The size of `base`.
     pub base: Machine,
@@ -25,8 +27,22 @@ pub struct Config {
     /// How often each running guest is asked for its usage and its events. With `None`, it is asked
     /// only when somebody wants those.
     pub sample_interval: Option<Duration>,
-    /// The repository's folder. By default it is inside the home.
-    pub repository: Option<PathBuf>,
+    /// Where snapshots are committed. By default that is a folder in the home.
+    pub repository: Option<Location>,
+    /// How long a guest's read or a commit waits for a bucket that fails or does not answer.
+    pub patience: Duration,
+    /// How long a sandbox is paused before it is committed. One that resumes sooner costs no upload.
+    pub commit_delay: Duration,
+    /// The least time between two collections of the repository's garbage, which follow deletions
+    /// on this node. With `None` there are only those that are asked for.
+    pub collect_interval: Option<Duration>,
+    /// The folder for what was read of the repository. By default it is in the home.
+    pub cache: Option<PathBuf>,
+    /// The most bytes that it holds.
+    pub cache_limit: u64,
+    /// A program that calls [`serve_diff`](crate::serve_diff), and its arguments. Without one, the node
+    /// compares no filesystems.
+    pub diff_command: Vec<OsString>,
     /// The resolvers that answer guests. By default they are the host's.
     pub name_servers: Vec<SocketAddr>,
     /// The range from which each sandbox's link to the host takes an address.
@@ -44,6 +60,12 @@ impl Default for Config {
             max_lifetime: None,
             sample_interval: Some(Duration::from_secs(10)),
             repository: None,
+            patience: Duration::from_secs(600),
+            commit_delay: Duration::from_secs(5),
+            collect_interval: Some(Duration::from_secs(300)),
+            cache: None,
+            cache_limit: 20 << 30,
+            diff_command: Vec::new(),
             name_servers: Vec::new(),
             address_pool: None,
             open_ranges: Vec::new(),

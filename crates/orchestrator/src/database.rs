@@ -5,6 +5,7 @@
 //! host's, since a running sandbox would not survive that anyway.
 
 mod logs;
+mod published;
 mod receipts;
 
 use std::fs::File;
@@ -14,12 +15,13 @@ use std::path::{Path, PathBuf};
 use rusqlite::{Connection, OptionalExtension, Params, params};
 use snapshot_repo::{Manifest, SnapshotId};
 
+pub(crate) use self::published::Epochs;
 pub(crate) use self::receipts::Receipt;
 use crate::error::{Error, Result, cannot};
 use crate::sandbox::Record;
 
 /// Each entry takes the schema one version further. They are never edited, only added.
-const MIGRATIONS: [&str; 2] = [
+const MIGRATIONS: [&str; 3] = [
     "
     CREATE TABLE snapshots (id TEXT PRIMARY KEY, manifest TEXT NOT NULL) STRICT;
     CREATE TABLE files (
@@ -52,6 +54,15 @@ const MIGRATIONS: [&str; 2] = [
         created_at INTEGER NOT NULL
     ) STRICT;
     CREATE INDEX receipts_by_age ON receipts (created_at);
+",
+    "
+    ALTER TABLE logs ADD COLUMN of_guest INTEGER NOT NULL DEFAULT 0;
+    CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL) STRICT;
+    CREATE TABLE published (
+        sandbox TEXT PRIMARY KEY,
+        begun INTEGER NOT NULL,
+        finished INTEGER NOT NULL
+    ) STRICT;
 ",
 ];
 
@@ -108,6 +119,21 @@ impl Database {
     pub(crate) fn sandboxes(&self) -> Result<Vec<Record>> {
         let rows = self.column("SELECT record FROM sandboxes", [])?;
         rows.iter().map(|json| serde_json::from_str(json).map_err(failed)).collect()
+    }
+
+    pub(crate) fn sandbox(&self, id: &str) -> Result<Option<Record>> {
+        let rows = self.column("SELECT record FROM sandboxes WHERE id = ?", [id])?;
+        rows.first().map(|json| serde_json::from_str(json).map_err(failed)).transpose()
+    }
+
+    /// Something that the node knows of itself, such as its id.
+    pub(crate) fn fact(&self, name: &str) -> Result<Option<String>> {
+        Ok(self.column("SELECT value FROM facts WHERE name = ?", [name])?.pop())
+    }
+
+    pub(crate) fn put_fact(&self, name: &str, value: &str) -> Result<()> {
+        self.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", [name, value])?;
+        self.sync()()
     }
 
     pub(crate) fn put_snapshot(&self, manifest: &Manifest) -> Result<()> {
@@ -168,6 +194,27 @@ fn failed(error: impl std::error::Error + Send + Sync + 'static) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// A server made it, with one paused sandbox. It is never rewritten.
+    #[test]
+    fn a_database_of_version_three_opens_whole() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("node.db");
+        std::fs::write(&path, include_bytes!("../tests/fixtures/node-v3.db")).unwrap();
+        let database = Database::open(&path).unwrap();
+
+        let [record] = &database.sandboxes().unwrap()[..] else { panic!("not one sandbox") };
+        let (sandbox, head) = (&record.sandbox, database.snapshot(record.head).unwrap().unwrap());
+        assert_eq!(
+            (sandbox.lifecycle.state, sandbox.metadata["run"].as_str()),
+            (crate::State::Paused, "7")
+        );
+        assert_eq!((record.env_vars["TASK"].as_str(), sandbox.egress.internet), ("one", false));
+        assert!(head.has_memory() && head.file_names().all(|it| database.needs_file(&it).unwrap()));
+        assert_eq!(database.log(&sandbox.id).unwrap().last().unwrap().message, "paused");
+        assert_eq!(database.epochs(&sandbox.id).unwrap().unwrap().finished, record.epoch);
+        assert!(database.fact("node").unwrap().is_some());
+    }
 
     #[test]
     fn a_database_from_a_later_release_is_refused() {

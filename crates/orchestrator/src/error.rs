@@ -18,6 +18,9 @@ pub enum Error {
     /// There is no template or snapshot of this name.
     #[error("template or snapshot {0:?} does not exist")]
     NoSuchTemplate(String),
+    /// There is neither a sandbox with this id, nor a snapshot of this name.
+    #[error("there is no sandbox or snapshot {0:?}")]
+    NoSuchState(String),
     /// The operation is for running sandboxes.
     #[error("sandbox {0} is paused")]
     Paused(String),
@@ -25,13 +28,18 @@ pub enum Error {
     #[error("sandbox {0} is already running")]
     Running(String),
     /// The operation needs the guest's agent. Nothing was done.
-    #[error("the agent in sandbox {0} does not answer; the sandbox runs on")]
+    #[error("the agent in sandbox {0} does not answer in time; the sandbox runs on")]
     Unresponsive(String),
     /// A sandbox's memory holds an agent that does not answer. It is still paused.
     #[error(
         "the agent in sandbox {0} did not answer when that was paused, nor does it now: resume it without its memory, which boots it from its disk"
     )]
     SavedUnresponsive(String),
+    /// A snapshot's disk was needed without its memory, and its guest could not write that out.
+    #[error(
+        "the guest's last writes are only in its memory; to do without them, ask for a start without memory"
+    )]
+    Unflushed(#[source] Box<Error>),
     /// The key of a [repeatable request](crate::Orchestrator::once) belongs to another.
     #[error("the idempotency key {0:?} was used for a different request")]
     KeyReused(String),
@@ -43,10 +51,39 @@ pub enum Error {
     /// An argument is out of bounds or malformed.
     #[error("{0}")]
     Invalid(String),
-    /// A snapshot or a running VM belongs to another engine than this node's.
+    /// A snapshot's memory cannot be restored here.
+    #[error(
+        "this node cannot restore the snapshot's memory: {0}; start it without its memory, which boots it from its disk"
+    )]
+    Incompatible(String),
+    /// The node's sandboxes stand on another repository than the one that it was given.
+    #[error(
+        "{given} does not hold the repository that this home's sandboxes stand on, which was last at {used}: mount that, or correct the settings"
+    )]
+    WrongRepository {
+        /// Where the settings point.
+        given: String,
+        /// Where they did before.
+        used: String,
+    },
+    /// A VM failed after the storage process could not give it its data.
+    #[error("{fault}")]
+    Unreadable {
+        /// What the storage process said, with its causes.
+        fault: String,
+        /// What came of it.
+        source: Box<Error>,
+    },
+    /// A guest waits for the repository, and cannot be stopped until it has its data. Nothing was done.
+    #[error("the guest is waiting for the repository, and cannot be captured until that answers")]
+    Stalled,
+    /// A guest's filesystem cannot be read.
+    #[error("cannot compare the filesystems: {0}")]
+    Filesystem(String),
+    /// A running VM belongs to another engine than this node's.
     #[error("{what} needs {needed}, and this node runs {available}")]
     WrongEngine {
-        /// The snapshot or sandbox.
+        /// The sandbox.
         what: String,
         /// The engine that made it.
         needed: Box<EngineInfo>,

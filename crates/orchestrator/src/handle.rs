@@ -1,8 +1,10 @@
 //! The way to a sandbox's owner, and what can be seen of the sandbox without waiting for it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use sandbox_net::Policy;
+use snapshot_repo::{Name, SnapshotId};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
@@ -13,7 +15,7 @@ use crate::monitor::Monitor;
 use crate::node::Node;
 use crate::sandbox::{Record, Sandbox};
 use crate::slot::Link;
-use crate::store::Snapshot;
+use crate::store::{Progress, Snapshot, Stage};
 
 /// What everybody but the owner has of a sandbox.
 #[derive(Clone)]
@@ -21,6 +23,8 @@ pub(crate) struct Handle {
     /// Each comes with its requester's span, so that what it causes is logged under that.
     pub(crate) requests: mpsc::Sender<(Request, Span)>,
     pub(crate) monitor: Arc<Monitor>,
+    /// The last of its epochs that is in the repository.
+    pub(crate) published: Arc<AtomicU64>,
     pub(crate) view: watch::Receiver<View>,
     /// Cancelled by a kill, so that it need not wait for a resume whose guest does not answer.
     pub(crate) doomed: CancellationToken,
@@ -31,11 +35,16 @@ pub(crate) struct View {
     pub(crate) sandbox: Sandbox,
     pub(crate) link: Option<Link>,
     pub(crate) control_key: String,
+    pub(crate) epoch: u64,
+    pub(crate) head: Progress,
+    /// What its VM started from.
+    pub(crate) origin: Option<SnapshotId>,
 }
 
 pub(crate) enum Request {
     Apply(Event, oneshot::Sender<Result<Applied>>),
     Capture(Purpose, oneshot::Sender<Result<(Record, Snapshot)>>),
+    RollBack(Name, Snapshot, oneshot::Sender<Result<()>>),
     SetEgress(Policy, oneshot::Sender<Result<()>>),
 }
 
@@ -44,6 +53,7 @@ pub(crate) enum Request {
 pub(crate) enum Purpose {
     Fork,
     Snapshot(Scope),
+    Comparison,
 }
 
 pub(crate) struct Applied {
@@ -53,7 +63,13 @@ pub(crate) struct Applied {
 
 impl Handle {
     pub(crate) fn view(&self) -> View {
-        self.view.borrow().clone()
+        let mut view = self.view.borrow().clone();
+        view.sandbox.stage = match view.link {
+            Some(_) => view.head.stage(),
+            None if self.published.load(Ordering::Relaxed) == view.epoch => Stage::Committed,
+            None => Stage::Durable,
+        };
+        view
     }
 
     pub(crate) async fn apply(&self, node: &Node, event: Event) -> Result<Applied> {
@@ -67,6 +83,15 @@ impl Handle {
         purpose: Purpose,
     ) -> Result<(Record, Snapshot)> {
         self.ask(node, |reply| Request::Capture(purpose, reply)).await
+    }
+
+    pub(crate) async fn roll_back(
+        &self,
+        node: &Node,
+        name: Name,
+        snapshot: Snapshot,
+    ) -> Result<()> {
+        self.ask(node, |reply| Request::RollBack(name, snapshot, reply)).await
     }
 
     pub(crate) async fn set_egress(&self, node: &Node, policy: Policy) -> Result<()> {

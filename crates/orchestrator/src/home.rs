@@ -3,7 +3,8 @@
 //! ```text
 //! lock          held by the one process that has the home open, and holding its pid
 //! node.db       the sandboxes, and the snapshots in store/
-//! store/        the layers and device states of the snapshots on this node
+//! store/        the files of snapshots that are not committed, and pointers to committed ones
+//! cache/        what was read of the repository lately, unless the cache is elsewhere
 //! repository/   committed snapshots, unless the repository is elsewhere
 //! run/          the storage process's socket and mount
 //! slots/<id>/   what belongs to one VM: its console, its socket and its writable layer
@@ -85,6 +86,10 @@ impl Home {
 
     pub(crate) fn database(&self) -> PathBuf {
         self.path.join(DATABASE)
+    }
+
+    pub(crate) fn default_cache(&self) -> PathBuf {
+        self.path.join("cache")
     }
 
     pub(crate) fn default_repository(&self) -> PathBuf {

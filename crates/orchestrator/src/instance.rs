@@ -5,17 +5,19 @@ use std::sync::Arc;
 
 use envd_proto::control::Init;
 use envd_proto::net::GUEST_MAC;
+use futures_util::future::OptionFuture;
 use sandbox_net::Policy;
-use storaged::Image;
+use snapshot_repo::SnapshotId;
 use vmm::{Context, EngineInfo, Origin, Spec, Vm};
 
 use crate::error::{Error, Result, warn_if_failed};
 use crate::node::Node;
+use crate::prefetch::{self, Recording};
 use crate::sandbox::{Placement, Record};
 use crate::slot::Slot;
 use crate::store::Snapshot;
 use crate::turn::Turn;
-use crate::{boot, greet};
+use crate::{compact, greet};
 
 pub(crate) struct Instance {
     pub(crate) slot: Slot,
@@ -23,6 +25,7 @@ pub(crate) struct Instance {
     pub(crate) engine: EngineInfo,
     /// What the VM started from. It has that snapshot's memory file mapped until it ends.
     pub(crate) origin: Snapshot,
+    pub(crate) recording: Option<Recording>,
 }
 
 impl Instance {
@@ -44,25 +47,35 @@ impl Instance {
         identity: &Init,
         egress: &Policy,
     ) -> Result<Self> {
-        let origin = origin_of(node, snapshot).await?;
+        if let Some(reason) =
+            node.provenance.objection_to(&snapshot.provenance).filter(|_| snapshot.has_memory())
+        {
+            return Err(Error::Incompatible(reason));
+        }
         let slot = node.metrics.step("network", Slot::create(node)).await?;
-        let vm = match start_vm(node, &slot, snapshot, origin, egress).await {
+        let vm = match start_vm(node, &slot, snapshot, egress).await {
             Ok(vm) => vm,
             Err(error) => {
+                let error = explained(node, &slot, snapshot, error).await;
                 slot.destroy(node).await;
                 return Err(error);
             }
         };
-        let instance =
-            Self { slot, vm, engine: node.engine.info().clone(), origin: snapshot.clone() };
+        let (engine, origin) = (node.engine.info().clone(), snapshot.clone());
+        let mut instance = Self { slot, vm, engine, origin, recording: None };
         let greeting = greet::introduce(&instance.slot.link, &snapshot.guest.control_key, identity);
         let greeting =
             instance.vm.process().watch("reach the guest's agent", turn.patience, greeting);
         let step = if snapshot.has_memory() { "greet" } else { "boot" };
         let greeted = node.metrics.step(step, turn.spend(greeting)).await;
         match greeted.unwrap_or_else(|| Err(Error::NoSuchSandbox(identity.sandbox_id.clone()))) {
-            Ok(()) => Ok(instance),
+            Ok(()) => {
+                instance.recording = prefetch::record(node, &instance.slot, snapshot);
+                compact::look_ahead(node, snapshot);
+                Ok(instance)
+            }
             Err(error) => {
+                let error = explained(node, &instance.slot, snapshot, error).await;
                 instance.end(node).await;
                 Err(error)
             }
@@ -79,57 +92,68 @@ impl Instance {
 
     /// Ends the VM. Its slot is taken apart in the background, since nobody needs to wait for that.
     pub(crate) async fn end(self, node: &Arc<Node>) {
-        let Self { slot, vm, origin, .. } = self;
+        let Self { slot, vm, origin, recording, .. } = self;
         slot.link.ended.cancel();
         warn_if_failed("end a VM", vm.process().kill().await.map_err(Into::into));
         let shared = Arc::clone(node);
         node.tasks.spawn(async move {
             drop(vm);
+            OptionFuture::from(recording).await;
             slot.destroy(&shared).await;
             drop(origin);
         });
     }
 }
 
-async fn origin_of(node: &Node, snapshot: &Snapshot) -> Result<Origin> {
+async fn origin_of(node: &Node, slot: &Slot, snapshot: &Snapshot) -> Result<Origin> {
+    let in_slot = async |file: String| {
+        let path = slot.dir.join(&file);
+        node.storage.copy(&file, &path).await.map(|()| path)
+    };
     if !snapshot.has_memory() {
-        let assets = boot::assets(node)?;
-        return Ok(Origin::Boot {
-            kernel: assets.kernel().into(),
-            initramfs: assets.initramfs().into(),
-        });
-    }
-    let (needed, available) = (&snapshot.provenance.engine, node.engine.info());
-    if !available.restores(needed) {
-        return Err(Error::WrongEngine {
-            what: format!("snapshot {}", snapshot.id),
-            needed: needed.clone().into(),
-            available: available.clone().into(),
-        });
+        let [kernel, initramfs] = snapshot.guest.boot_file_names();
+        let (kernel, initramfs) = match node.config.assets.as_ref() {
+            Some(own) if own.fingerprint() == snapshot.guest.assets => {
+                (own.kernel().into(), own.initramfs().into())
+            }
+            _ => tokio::try_join!(in_slot(kernel), in_slot(initramfs))?,
+        };
+        return Ok(Origin::Boot { kernel, initramfs });
     }
     // The file is named for the snapshot, so all that are restored from it share its cache.
-    let image = Image { size: snapshot.machine.memory_bytes(), layers: snapshot.memory.clone() };
     let name = snapshot.id.to_string();
-    let memory =
-        node.metrics.step("export_memory", node.storage.export_memory(&name, image)).await?;
-    Ok(Origin::Snapshot {
-        memory,
-        device_state: node.store.dir.join(snapshot.id.state_file_name()),
-    })
+    let memory = node.storage.export_memory(&name, prefetch::memory_of(snapshot));
+    let memory = node.metrics.step("export_memory", memory);
+    let (memory, device_state) = tokio::try_join!(memory, in_slot(snapshot.id.state_file_name()))?;
+    Ok(Origin::Snapshot { memory, device_state })
+}
+
+/// Why the storage process last failed the VM in `slot`, if it has.
+pub(crate) async fn storage_fault(node: &Node, slot: &str, origin: SnapshotId) -> Option<String> {
+    let of_disk = node.storage.fault(slot).await.ok()?;
+    if of_disk.is_some() { of_disk } else { node.storage.fault(&origin.to_string()).await.ok()? }
+}
+
+async fn explained(node: &Node, slot: &Slot, origin: &Snapshot, error: Error) -> Error {
+    match storage_fault(node, &slot.id, origin.id).await {
+        Some(fault) if matches!(error, Error::Engine(_) | Error::Guest(_)) => {
+            Error::Unreadable { fault, source: error.into() }
+        }
+        _ => error,
+    }
 }
 
 async fn start_vm(
     node: &Node,
     slot: &Slot,
     snapshot: &Snapshot,
-    origin: Origin,
     egress: &Policy,
 ) -> Result<Box<dyn Vm>> {
     // A restored guest's processes run from the first instant.
     slot.link.namespace.set_policy(egress).await?;
-    let image = Image { size: snapshot.disk_size, layers: snapshot.disk.clone() };
+    let origin = origin_of(node, slot, snapshot).await?;
     let network = slot.link.namespace.as_fd().try_clone_to_owned();
-    let disk = node.storage.export_disk(&slot.id, image, &slot.dir);
+    let disk = node.storage.export_disk(&slot.id, prefetch::disk_of(snapshot), &slot.dir);
     let spec = Spec {
         dir: slot.dir.clone(),
         machine: snapshot.machine,

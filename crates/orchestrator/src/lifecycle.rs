@@ -141,9 +141,11 @@ impl Lifecycle {
             (_, Event::Tick) => return Ok(None),
             (_, Event::SetRetention(retention)) => Self { retention, ..self },
             (Running, Event::Traffic) => self,
-            // A reboot is nothing that a stray request should cause.
+            // A stray request should cause neither a reboot, nor a kill some time later.
             (Paused, Event::Traffic) => {
-                let timeout = self.auto_resume.filter(|_| self.saved == Scope::Full);
+                let timeout = self
+                    .auto_resume
+                    .filter(|_| self.saved == Scope::Full && self.on_timeout == OnTimeout::Pause);
                 self.run_for(timeout.ok_or(Refused(Paused))?, now)
             }
             (Running, Event::Connect(Resume { timeout, .. }) | Event::Extend(timeout)) => {

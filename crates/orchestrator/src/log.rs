@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::warn_if_failed;
 use crate::node::Node;
 
-/// How many of a sandbox's latest entries are kept.
+/// How many of the node's latest entries are kept for a sandbox, and how many of its guest's.
 pub(crate) const MAX_ENTRIES: u32 = 1000;
 
 /// How much an entry matters.
@@ -72,11 +72,13 @@ impl LogEntry {
 
 /// Adds the node's own entry to a sandbox's log, and to the server's.
 pub(crate) async fn note(node: &Arc<Node>, id: &str, entry: LogEntry) {
-    let fields = entry.fields.iter().map(|(name, value)| format!(" {name}={value}"));
-    let line = format!("{}{}", entry.message, fields.collect::<String>());
+    // The server's log takes only fields whose names are known when it is compiled.
+    let field = |name| entry.fields.get(name).map(String::as_str);
+    let [template, parent, snapshot, mode, cause, agent, error] =
+        ["template", "parent", "snapshot", "mode", "cause", "agent", "error"].map(field);
     match entry.level {
-        Level::Info => tracing::info!("{line}"),
-        Level::Warn => tracing::warn!("{line}"),
+        Level::Info => tracing::info!(template, parent, snapshot, mode, cause, "{}", entry.message),
+        Level::Warn => tracing::warn!(mode, cause, agent, error, "{}", entry.message),
     }
     let id = id.to_owned();
     let added =

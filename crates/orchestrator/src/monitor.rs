@@ -11,12 +11,16 @@ use tokio::time::{sleep, timeout};
 use crate::error::{Error, Result, warn_if_failed};
 use crate::greet;
 use crate::handle::{Handle, View};
-use crate::log::LogEntry;
+use crate::instance::storage_fault;
+use crate::log::{self, LogEntry};
 use crate::node::Node;
+use crate::slot::Link;
 
 /// An agent that takes longer than this to answer counts as unresponsive.
 const LIMIT: Duration = Duration::from_secs(5);
 
+/// How many reports one poll takes, which bounds what a guest can make the node write.
+const MAX_PAGES: usize = 4;
 const MAX_SAMPLES: usize = 360;
 
 /// What a guest said that it used, at one moment. Sizes are in bytes.
@@ -46,6 +50,8 @@ pub(crate) struct Monitor {
     /// Held from a question until its answer is stored, so that no event is taken twice.
     asking: tokio::sync::Mutex<()>,
     samples: Mutex<Vec<Sample>>,
+    /// The last failure of its storage that is in the log.
+    fault: Mutex<Option<String>>,
 }
 
 impl Monitor {
@@ -68,42 +74,77 @@ impl Monitor {
         }
     }
 
+    /// Puts in the log why the guest got an I/O error, if it did.
+    pub(crate) async fn note_fault(&self, node: &Arc<Node>, view: &View) {
+        let (Some(link), Some(origin)) = (&view.link, view.origin) else { return };
+        let Some(fault) = storage_fault(node, &link.slot, origin).await else { return };
+        if self.fault.lock().expect("not poisoned").replace(fault.clone()).as_ref() != Some(&fault)
+        {
+            let entry = LogEntry::lifecycle("its storage failed").with("error", fault);
+            log::note(node, &view.sandbox.id, entry.warning()).await;
+        }
+    }
+
+    /// Has the log go on after the events that a newly started guest has already. It may have told
+    /// them before, and numbers its next ones as it did then.
+    pub(crate) async fn skip_past(
+        &self,
+        node: &Arc<Node>,
+        id: &str,
+        link: &Link,
+        key: &str,
+    ) -> Result<()> {
+        let ask = async { Ok::<_, Error>(greet::connect(link).await?.report(key, 0).await?) };
+        let report = timeout(LIMIT, ask).await.ok().and_then(Result::ok);
+        let (id, last) = (id.to_owned(), report.map_or(0, |report| report.latest));
+        let _asking = self.asking.lock().await;
+        node.blocking(move |node| node.store.database(|db| db.add_to_log(&id, &[], Some(last))))
+            .await
+    }
+
     async fn ask(&self, node: &Arc<Node>, view: &View) -> Result<()> {
-        let (View { sandbox, link: Some(link), control_key }, _asking) =
+        let (View { sandbox, link: Some(link), control_key, .. }, _asking) =
             (view, self.asking.lock().await)
         else {
             return Ok(());
         };
         let id = sandbox.id.clone();
-        let after = node.blocking(move |node| node.store.database(|db| db.last_event(&id))).await?;
-        let report = greet::connect(link).await?.report(control_key, after).await?;
-        add_sample(&mut self.samples(), sample_of(&report, sandbox.machine.cpus));
-
-        let Some(last) = report.events.last().map(|event| event.number) else { return Ok(()) };
-        let (id, created_at) = (sandbox.id.clone(), sandbox.created_at);
-        let entries: Vec<_> =
-            report.events.into_iter().map(|event| LogEntry::of_guest(event, created_at)).collect();
-        node.blocking(move |node| {
-            node.store.database(|db| db.add_to_log(&id, &entries, Some(last)))
-        })
-        .await
+        let mut after =
+            node.blocking(move |node| node.store.database(|db| db.last_event(&id))).await?;
+        let mut envd = greet::connect(link).await?;
+        for page in 0..MAX_PAGES {
+            let report = envd.report(control_key, after).await?;
+            if page == 0 {
+                add_sample(&mut self.samples(), sample_of(&report, sandbox.machine.cpus));
+            }
+            let Some(last) = report.events.last() else { break };
+            after = last.number;
+            let (id, entry) =
+                (sandbox.id.clone(), |event| LogEntry::of_guest(event, sandbox.created_at));
+            let entries: Vec<_> = report.events.into_iter().map(entry).collect();
+            node.blocking(move |node| {
+                node.store.database(|db| db.add_to_log(&id, &entries, Some(after)))
+            })
+            .await?;
+            if after >= report.latest {
+                break;
+            }
+        }
+        Ok(())
     }
 }
 
-/// Polls a sandbox whenever it runs, until it ends or the node closes.
+/// Polls a sandbox whenever it runs, until it ends.
 pub(crate) async fn watch(node: Arc<Node>, mut sandbox: Handle, interval: Duration) {
-    let watching = async {
-        while sandbox.view.wait_for(|view| view.link.is_some()).await.is_ok() {
-            let Some(link) = sandbox.view().link else { continue };
-            while link.ended.run_until_cancelled(sleep(interval)).await.is_some() {
-                sandbox.monitor.poll(&node, &sandbox.view()).await;
-            }
-            if sandbox.view.changed().await.is_err() {
-                return;
-            }
+    while sandbox.view.wait_for(|view| view.link.is_some()).await.is_ok() {
+        let Some(link) = sandbox.view().link else { continue };
+        while link.ended.run_until_cancelled(sleep(interval)).await.is_some() {
+            sandbox.monitor.poll(&node, &sandbox.view()).await;
         }
-    };
-    node.closing.run_until_cancelled(watching).await;
+        if sandbox.view.changed().await.is_err() {
+            return;
+        }
+    }
 }
 
 fn sample_of(Report { usage, .. }: &Report, cpus: u32) -> Sample {

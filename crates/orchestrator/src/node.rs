@@ -2,24 +2,29 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
 
 use futures_util::FutureExt;
 use sandbox_net::Network;
-use snapshot_repo::{Provenance, Repository};
-use tokio::sync::OnceCell;
+use snapshot_repo::Provenance;
+use tokio::sync::{Notify, OnceCell, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 use vmm::Engine;
 
-use crate::error::{Error, Result, warn_if_failed};
+use crate::compact::Compactor;
+use crate::error::{Error, Result};
 use crate::handle::Handle;
 use crate::metrics::Metrics;
+use crate::names::Recent;
 use crate::once::Keys;
-use crate::store::{self, Store};
+use crate::remote::Remote;
+use crate::store::{Snapshot, Store};
 use crate::turn::{Turn, Turns};
 use crate::{Config, Home};
+
+/// How many paused sandboxes are committed at a time.
+const UPLOADS: usize = 4;
 
 pub(crate) struct Node {
     pub(crate) config: Config,
@@ -27,15 +32,24 @@ pub(crate) struct Node {
     pub(crate) provenance: Provenance,
     pub(crate) storage: storaged::Client,
     pub(crate) network: Network,
-    pub(crate) repository: Repository,
+    pub(crate) remote: Remote,
+    pub(crate) recent: Recent,
+    /// Held while snapshots are freed, so that none is brought back before its export has gone.
+    pub(crate) freeing: tokio::sync::Mutex<()>,
+    pub(crate) compactor: Compactor,
+    pub(crate) uploads: Semaphore,
+    /// Told whenever this node may have left garbage in the repository.
+    pub(crate) untidy: Notify,
     pub(crate) store: Store,
     pub(crate) metrics: Metrics,
     pub(crate) keys: Keys,
     turns: Turns,
-    pub(crate) base_ready: OnceCell<()>,
+    pub(crate) base: OnceCell<Option<Snapshot>>,
     /// Everything that changes state runs here, so that a shutdown can wait for it.
     pub(crate) tasks: TaskTracker,
     pub(crate) closing: CancellationToken,
+    /// Cancelled before that, if the sandboxes are to be committed first.
+    pub(crate) stopping: CancellationToken,
     sandboxes: Mutex<HashMap<String, Handle>>,
     pub(crate) home: Home,
 }
@@ -50,19 +64,24 @@ impl Node {
         network.name_servers.clone_from(&config.name_servers);
         network.open_ranges.clone_from(&config.open_ranges);
         network.address_pool = config.address_pool.unwrap_or(network.address_pool);
-        let repository = config.repository.clone().unwrap_or_else(|| home.default_repository());
         Ok(Arc::new(Self {
             provenance: Provenance::of_this_host(engine.info().clone()),
             storage: storaged::Client::new(&home.run_dir()),
-            repository: Repository::open(&repository)?,
-            store: Store::open(home.store_dir(), &home.database())?,
+            remote: Remote::new(&home, &config),
+            recent: Recent::default(),
+            freeing: tokio::sync::Mutex::default(),
+            compactor: Compactor::default(),
+            uploads: Semaphore::new(UPLOADS),
+            untidy: Notify::new(),
+            store: Store::open(home.store_dir(), &home.database(), home.instance())?,
             network: Network::start(network).await?,
             metrics: Metrics::new(),
             keys: Keys::default(),
             turns: Turns::new(),
-            base_ready: OnceCell::new(),
+            base: OnceCell::new(),
             tasks: TaskTracker::new(),
             closing: CancellationToken::new(),
+            stopping: CancellationToken::new(),
             sandboxes: Mutex::default(),
             config,
             engine,
@@ -111,35 +130,9 @@ impl Node {
         joined(self.tasks.spawn_blocking(move || work(&node)).await)
     }
 
-    /// Frees each snapshot once nothing keeps it, until the node closes.
-    pub(crate) async fn collect_garbage(self: Arc<Self>) {
-        loop {
-            warn_if_failed("free unused snapshots", self.collect().await);
-            if self.closing.run_until_cancelled(self.store.released.notified()).await.is_none() {
-                return;
-            }
-        }
-    }
-
-    /// Keeps guests from filling the host's disk through their consoles, until the node closes.
-    pub(crate) async fn trim_consoles(self: Arc<Self>) {
-        let pause = || tokio::time::sleep(Duration::from_secs(10));
-        while self.closing.run_until_cancelled(pause()).await.is_some() {
-            let trim = |node: &Self| {
-                let slots = node.home.slots_dir();
-                let trimmed =
-                    store::list(&slots)?.into_iter().map(|id| vmm::trim_console(&slots.join(id)));
-                Ok(trimmed.fold(Ok(()), Result::and)?)
-            };
-            warn_if_failed("trim the consoles", self.blocking(trim).await);
-        }
-    }
-
-    async fn collect(self: &Arc<Self>) -> Result<()> {
-        for id in self.blocking(|node| node.store.collect(&node.repository)).await? {
-            self.storage.remove(&id.to_string()).await?;
-        }
-        Ok(())
+    /// Runs `work` until it is done or the node closes, which may cut it off anywhere.
+    pub(crate) fn in_background(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.closing.clone().run_until_cancelled_owned(Box::pin(work)));
     }
 }
 

@@ -21,6 +21,8 @@ pub struct NewSandbox {
     pub template: String,
     /// Its size. One that is not the template's costs a boot, and so the template's processes.
     pub size: Size,
+    /// Whether to boot the template's disk, even if its memory could be restored.
+    pub reboot: bool,
     /// How long it runs: five minutes by default.
     pub timeout: Duration,
     /// What happens then: a pause by default.
@@ -47,6 +49,7 @@ impl NewSandbox {
         Self {
             template: template.into(),
             size: Size::default(),
+            reboot: false,
             timeout: DEFAULT_TIMEOUT,
             on_timeout: OnTimeout::Pause,
             timeout_scope: Scope::Full,
@@ -66,6 +69,11 @@ impl NewSandbox {
         }
         if self.auto_resume && self.timeout_scope == Scope::Filesystem {
             return needs("a pause that keeps memory, or a stray request would reboot the sandbox");
+        }
+        if self.on_timeout == OnTimeout::Kill && self.timeout_scope == Scope::Filesystem {
+            return Err(Error::Invalid(
+                "a filesystem-only pause at timeout needs a pause at timeout, not a kill".into(),
+            ));
         }
         self.egress.check().map_err(|error| Error::Invalid(error.to_string()))?;
         limits::check_metadata(&self.metadata)

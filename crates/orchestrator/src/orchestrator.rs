@@ -1,24 +1,30 @@
 //! What can be asked of a node.
 
+mod snapshots;
+
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use sandbox_net::{Network, Policy};
-use snapshot_repo::{Name, Tag};
 use vmm::{Engine, EngineInfo, Machine};
 
+use crate::boot::Loss;
 use crate::dial::{self, Connection};
 use crate::error::{Error, Result};
 use crate::handle::{Applied, Handle, Purpose};
-use crate::lifecycle::{Event, Scope, State};
+use crate::lifecycle::{Event, State};
 use crate::log::LogEntry;
 use crate::monitor::Sample;
 use crate::node::Node;
 use crate::options::{NewSandbox, Pause, Resume};
 use crate::owner::Owner;
 use crate::sandbox::{Record, Sandbox};
-use crate::{Config, Home, base, boot, limits, names, once, random, recover};
+use crate::store::Stage;
+use crate::{Config, Home, base, boot, limits, names, once, recover, tidy};
+
+/// How long a stop waits for the next commit.
+const STALL: Duration = Duration::from_secs(60);
 
 /// The most children that one fork makes.
 pub const MAX_FORK: u32 = 100;
@@ -36,9 +42,9 @@ impl Orchestrator {
     /// serving the home's [`run_dir`](Home::run_dir).
     pub async fn open(home: Home, engine: Arc<dyn Engine>, config: Config) -> Result<Self> {
         let node = Node::open(home, engine, config).await?;
+        node.connect_storage().await?;
         recover::recover(&node).await?;
-        node.tasks.spawn(Arc::clone(&node).collect_garbage());
-        node.tasks.spawn(Arc::clone(&node).trim_consoles());
+        tidy::start(&node);
         Ok(Self { node })
     }
 
@@ -46,12 +52,12 @@ impl Orchestrator {
     /// the same, so this only saves the first one the wait.
     pub async fn prepare(&self) -> Result<()> {
         let node = Arc::clone(&self.node);
-        self.node.uninterrupted(async move { base::ensure(&node).await }).await
+        self.node.uninterrupted(async move { base::ensure(&node).await.map(drop) }).await
     }
 
     /// Whether `base` is [prepared](Orchestrator::prepare), and the node takes work.
     pub fn is_ready(&self) -> bool {
-        self.node.base_ready.initialized() && !self.node.closing.is_cancelled()
+        self.node.base.initialized() && !self.node.closing.is_cancelled()
     }
 
     /// The engine that starts this node's VMs.
@@ -59,9 +65,9 @@ impl Orchestrator {
         self.node.engine.info()
     }
 
-    /// A short id that tells this node from the others on its host.
+    /// The id that tells this node from all others.
     pub fn id(&self) -> &str {
-        self.node.home.instance()
+        &self.node.store.node_id
     }
 
     /// The largest size that a sandbox may ask for.
@@ -77,9 +83,12 @@ impl Orchestrator {
             let machine = request.size.applied_to(snapshot.machine, node.config.largest)?;
             let (timeout, entry) =
                 (request.timeout, LogEntry::lifecycle("created").with("template", &name));
-            let record = Record::new(name, &snapshot, request);
+            let (reboot, record) = (request.reboot, Record::new(name, &snapshot, request));
             limits::check_variables(&record.env_vars)?;
-            let snapshot = boot::fitted(&node, snapshot, machine, &record).await?;
+            let snapshot = match reboot {
+                true => boot::disk_of(&node, snapshot, machine, &record, Loss::Accepted).await?,
+                false => boot::fitted(&node, snapshot, machine, &record).await?,
+            };
             Owner::create(&node, node.next_turn().await, record, snapshot, timeout, entry).await
         })
         .await
@@ -116,22 +125,6 @@ impl Orchestrator {
         .await
     }
 
-    /// Commits a sandbox's present state under `name`, or under a random one. A name that is in use
-    /// moves to the new snapshot. The sandbox stays as it was.
-    pub async fn snapshot(&self, id: &str, name: Option<Name>, scope: Scope) -> Result<Tag> {
-        let name = name.unwrap_or_else(|| random::id().parse().expect("an id is a valid name"));
-        names::check_not_base(&name)?;
-        let sandbox = self.node.handle(id)?;
-        self.operate("snapshot", |node| async move {
-            let (record, mut snapshot) = sandbox.capture(&node, Purpose::Snapshot(scope)).await?;
-            if scope == Scope::Filesystem {
-                snapshot = boot::disk_of(&node, snapshot, record.sandbox.machine, &record).await?;
-            }
-            names::commit(&node, snapshot, name, Some(record.sandbox.id)).await
-        })
-        .await
-    }
-
     /// Does `work` unless it was done under `key` in the last 24 hours, and gives its outcome.
     ///
     /// `request` says what the work is, and must be the same each time. A call waits for an earlier
@@ -155,16 +148,6 @@ impl Orchestrator {
     ) -> impl Future<Output = Result<T>> {
         let (node, work) = (Arc::clone(&self.node), Box::pin(work(Arc::clone(&self.node))));
         self.node.uninterrupted(async move { node.metrics.operation(name, work).await })
-    }
-
-    /// Every template and named snapshot, in no particular order.
-    pub async fn tags(&self) -> Result<Vec<Tag>> {
-        self.node.blocking(|node| Ok(node.repository.tags()?)).await
-    }
-
-    /// Deletes the snapshot `name:tag`, or every tag of `name`. Sandboxes started from it go on.
-    pub async fn delete_snapshot(&self, name: &str) -> Result<()> {
-        names::delete(&self.node, name).await
     }
 
     /// Looks up a sandbox.
@@ -198,7 +181,11 @@ impl Orchestrator {
     async fn polled(&self, id: &str) -> Result<Handle> {
         let (node, sandbox) = (Arc::clone(&self.node), self.node.handle(id)?);
         let poll = async move {
-            sandbox.monitor.poll(&node, &sandbox.view()).await;
+            let view = sandbox.view();
+            tokio::join!(
+                sandbox.monitor.poll(&node, &view),
+                sandbox.monitor.note_fault(&node, &view)
+            );
             Ok(sandbox)
         };
         self.node.uninterrupted(poll).await
@@ -283,17 +270,33 @@ impl Orchestrator {
         self.node.tasks.wait().await;
     }
 
-    /// Pauses every sandbox, then ends the storage process and removes the node's network. If one
-    /// cannot be paused, it and those two are left running.
+    /// Pauses and commits every sandbox, then ends the storage process and removes the node's
+    /// network. If one cannot be paused, it and those two are left running. If commits stall, the
+    /// rest stay [durable](Stage::Durable) for the next server to commit.
     pub async fn stop(&self) -> Result<()> {
         let ids: Vec<_> = self.node.sandboxes().keys().cloned().collect();
         let paused = join_all(ids.iter().map(|id| self.pause(id, Pause::default()))).await;
+        self.await_commits().await;
         self.close().await;
         paused.into_iter().try_for_each(|outcome| match outcome {
             Err(Error::Paused(_) | Error::NoSuchSandbox(_)) => Ok(()),
             other => other,
         })?;
         self.node.storage.shut_down().await?;
-        Ok(Network::remove(self.id()).await?)
+        Ok(Network::remove(self.node.home.instance()).await?)
+    }
+
+    async fn await_commits(&self) {
+        self.node.stopping.cancel();
+        let is_waiting =
+            |it: &&Sandbox| it.lifecycle.state == State::Paused && it.stage < Stage::Committed;
+        let (mut fewest, mut since) = (usize::MAX, Instant::now());
+        while fewest > 0 && since.elapsed() < STALL {
+            let waiting = self.list().iter().filter(is_waiting).count();
+            if waiting < fewest {
+                (fewest, since) = (waiting, Instant::now());
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
     }
 }

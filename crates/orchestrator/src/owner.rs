@@ -6,6 +6,7 @@
 
 mod pause;
 mod resume;
+mod rollback;
 mod steps;
 
 use std::sync::Arc;
@@ -20,11 +21,12 @@ use tracing::{Instrument, Span};
 
 use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::{Applied, Handle, Request, View};
-use crate::instance::Instance;
+use crate::instance::{Instance, storage_fault};
 use crate::lifecycle::{Event, Lifecycle, Refused, State};
 use crate::log::{self, LogEntry};
 use crate::monitor::{self, Monitor};
 use crate::node::Node;
+use crate::publish;
 use crate::sandbox::{Record, Sandbox};
 use crate::store::Snapshot;
 use crate::turn::Turn;
@@ -83,11 +85,23 @@ impl Owner {
         let (requests, inbox) = mpsc::channel(16);
         let (view, viewer) = watch::channel(view_of(&record, &head, instance.as_ref()));
         let (monitor, doomed) = (Arc::<Monitor>::default(), CancellationToken::new());
-        let handle =
-            Handle { requests, view: viewer, monitor: monitor.clone(), doomed: doomed.clone() };
+        // If this cannot be read, the sandbox is committed again.
+        let epochs = node.store.database(|db| db.epochs(&record.sandbox.id)).ok().flatten();
+        let published = Arc::new(epochs.unwrap_or_default().finished.into());
+        let handle = Handle {
+            requests,
+            view: viewer,
+            monitor: monitor.clone(),
+            published,
+            doomed: doomed.clone(),
+        };
         if let Some(interval) = node.config.sample_interval {
-            node.tasks.spawn(monitor::watch(node.clone(), handle.clone(), interval));
+            node.in_background(monitor::watch(node.clone(), handle.clone(), interval));
         }
+        let follow = publish::follow(node.clone(), handle.clone());
+        node.in_background(follow.instrument(
+            tracing::error_span!(parent: None, "sandbox", sandbox_id = record.sandbox.id),
+        ));
         node.sandboxes().insert(record.sandbox.id.clone(), handle);
         let owner = Self {
             node: node.clone(),
@@ -132,12 +146,18 @@ impl Owner {
         match request {
             Request::Apply(event, reply) => _ = reply.send(self.apply(event).await),
             Request::Capture(purpose, reply) => _ = reply.send(self.capture(purpose).await),
+            Request::RollBack(name, target, reply) => {
+                _ = reply.send(self.roll_back(name, target).await)
+            }
             Request::SetEgress(policy, reply) => _ = reply.send(self.set_egress(policy).await),
         }
     }
 
     async fn bury(&mut self, last_output: String) {
-        tracing::warn!(output = last_output, "the VM exited");
+        let fault =
+            self.instance.as_ref().map(|it| storage_fault(&self.node, &it.slot.id, it.origin.id));
+        let storage_fault = OptionFuture::from(fault).await.flatten();
+        tracing::warn!(output = last_output, storage_fault, "the VM exited");
         warn_if_failed("end the sandbox", self.end().await);
         // Even if its record lingers until the next start, there is nothing to own.
         self.unlist().await;
@@ -196,6 +216,7 @@ impl Owner {
     async fn update(&mut self, change: impl FnOnce(&mut Record)) -> Result<()> {
         let mut record = self.record.clone();
         change(&mut record);
+        record.epoch += u64::from(record.placement.is_none());
         save(&self.node, &record).await?;
         self.record = record;
         Ok(())
@@ -221,5 +242,8 @@ fn view_of(record: &Record, head: &Snapshot, instance: Option<&Instance>) -> Vie
         sandbox: record.sandbox.clone(),
         link: instance.map(|instance| instance.slot.link.clone()),
         control_key: head.guest.control_key.clone(),
+        epoch: record.epoch,
+        head: head.progress.clone(),
+        origin: instance.map(|instance| instance.origin.id),
     }
 }

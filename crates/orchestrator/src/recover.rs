@@ -10,6 +10,7 @@ use crate::error::{Error, Result, warn_if_failed};
 use crate::instance::Instance;
 use crate::node::Node;
 use crate::owner::Owner;
+use crate::publish;
 use crate::sandbox::{Placement, Record};
 use crate::slot::Slot;
 use crate::store::{self, Snapshot};
@@ -47,6 +48,9 @@ pub(crate) async fn recover(node: &Arc<Node>) -> Result<()> {
         }
     }
     // Only now that nothing can fail does anything start to act on its own.
+    for id in node.store.database(|db| db.published_and_ended())? {
+        node.in_background(publish::withdraw(Arc::clone(node), id));
+    }
     for (head, record, instance) in found {
         Owner::spawn(node, record, head, instance);
     }
@@ -82,6 +86,7 @@ async fn adopt(
             vm,
             engine: placement.engine.clone(),
             origin: held(node, placement.origin)?,
+            recording: None,
         })
     };
     match adopted.await {

@@ -13,7 +13,8 @@ use vmm::{EngineInfo, Machine};
 use crate::instance::Instance;
 use crate::lifecycle::{Lifecycle, Scope, State};
 use crate::options::NewSandbox;
-use crate::random;
+use crate::store::Stage;
+use crate::{lineage, random};
 
 /// The rules for traffic to a sandbox's ports, other than envd's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,6 +63,9 @@ pub struct Sandbox {
     /// Whether it is paused, and its agent did not answer just before that.
     #[serde(default)]
     pub unresponsive_at_pause: bool,
+    /// How far its last pause or capture has come, or else what it started from.
+    #[serde(skip)]
+    pub stage: Stage,
     /// Its size.
     pub machine: Machine,
     /// Its disk's size in bytes.
@@ -86,6 +90,15 @@ pub(crate) struct Record {
     pub(crate) env_vars: BTreeMap<String, String>,
     /// Its latest capture, or else what it started from. A paused sandbox is exactly this.
     pub(crate) head: SnapshotId,
+    /// The named snapshots and forks in its past, oldest first.
+    #[serde(default)]
+    pub(crate) lineage: Vec<SnapshotId>,
+    /// Counts its pauses, and the changes to it while it was paused.
+    #[serde(default)]
+    pub(crate) epoch: u64,
+    /// Whether it was rolled back while paused, so that its guest's events do not follow on its log.
+    #[serde(default)]
+    pub(crate) rolled_back: bool,
     /// Where it runs, if it does.
     pub(crate) placement: Option<Placement>,
 }
@@ -125,21 +138,35 @@ impl Record {
             created_at: now,
             lifecycle,
             unresponsive_at_pause: false,
+            stage: Stage::default(),
             machine: snapshot.machine,
             disk_size: snapshot.disk_size,
             envd_version: snapshot.guest.envd_version.clone(),
         };
         let mut env_vars = snapshot.guest.env_vars.clone();
         env_vars.extend(request.env_vars);
-        Self { sandbox, env_vars, head: snapshot.id, placement: None }
+        let lineage = lineage::extended(&snapshot.lineage, snapshot.id);
+        Self {
+            sandbox,
+            env_vars,
+            head: snapshot.id,
+            lineage,
+            epoch: 0,
+            rolled_back: false,
+            placement: None,
+        }
     }
 
     /// Notes that the sandbox runs in `instance`, which has just started.
     pub(crate) fn place(&mut self, instance: &Instance) {
-        let origin = &instance.origin;
-        (self.head, self.placement) = (origin.id, Some(instance.placement()));
-        self.sandbox.machine = origin.machine;
-        self.sandbox.envd_version.clone_from(&origin.guest.envd_version);
+        (self.placement, self.rolled_back) = (Some(instance.placement()), false);
+        self.stand_on(&instance.origin);
+    }
+
+    pub(crate) fn stand_on(&mut self, head: &Manifest) {
+        self.head = head.id;
+        (self.sandbox.machine, self.sandbox.disk_size) = (head.machine, head.disk_size);
+        self.sandbox.envd_version.clone_from(&head.guest.envd_version);
         self.sandbox.unresponsive_at_pause = false;
     }
 
@@ -152,6 +179,6 @@ impl Record {
             created_at: Timestamp::now(),
             ..self.sandbox.clone()
         };
-        Self { sandbox, env_vars: self.env_vars.clone(), head: self.head, placement: None }
+        Self { sandbox, epoch: 0, placement: None, ..self.clone() }
     }
 }

@@ -19,6 +19,7 @@ use crate::random;
 /// The way to a guest's ports.
 #[derive(Clone)]
 pub(crate) struct Link {
+    pub(crate) slot: String,
     pub(crate) namespace: Arc<Namespace>,
     /// Cancelled when the VM ends. Its connections would otherwise wait for ever: nothing is left
     /// to reset them.
@@ -54,11 +55,9 @@ impl Slot {
     }
 
     fn new(id: String, dir: PathBuf, namespace: Namespace) -> Self {
-        Self {
-            id,
-            dir,
-            link: Link { namespace: namespace.into(), ended: CancellationToken::new() },
-        }
+        let link =
+            Link { slot: id.clone(), namespace: namespace.into(), ended: CancellationToken::new() };
+        Self { id, dir, link }
     }
 
     pub(crate) fn uid(&self) -> u32 {

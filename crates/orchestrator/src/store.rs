@@ -1,49 +1,35 @@
 //! The snapshots and sandboxes on this node: their rows in the database, and their files.
 //!
-//! A snapshot is kept while a sandbox's record names it, a [`Snapshot`] handle is alive, or the
-//! repository has it. A file is kept while a kept snapshot lists it. Rows are written before files
+//! A snapshot is kept while a sandbox's record names it, or a [`Snapshot`] handle is alive. A file,
+//! or the [pointer](Staging) that stands for it once it is committed, is kept while a kept snapshot lists it. Rows are written before files
 //! arrive, and removed for good before files go, so a collection never takes a file that is needed.
 //!
 //! Everything here blocks.
 
+mod lease;
+
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
-use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use snapshot_repo::{Manifest, Repository, SnapshotId};
+use snapshot_repo::{Manifest, SnapshotId, Staging};
 use tokio::sync::Notify;
 
+use self::lease::Lease;
+pub use self::lease::Stage;
+pub(crate) use self::lease::{Progress, Snapshot};
 use crate::database::Database;
 use crate::error::{Result, cannot, warn_if_failed};
+use crate::random;
 use crate::sandbox::Record;
-
-/// A snapshot whose files are in the store, and stay there for as long as this is held.
-pub(crate) type Snapshot = Arc<Lease>;
-
-pub(crate) struct Lease {
-    manifest: Manifest,
-    released: Arc<Notify>,
-}
-
-impl Deref for Lease {
-    type Target = Manifest;
-
-    fn deref(&self) -> &Manifest {
-        &self.manifest
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        self.released.notify_one();
-    }
-}
 
 pub(crate) struct Store {
     pub(crate) dir: PathBuf,
+    pub(crate) staging: Staging,
+    /// Random, so that no other node of the repository has it.
+    pub(crate) node_id: String,
     /// Told whenever a collection may find something.
     pub(crate) released: Arc<Notify>,
     state: Mutex<State>,
@@ -59,11 +45,20 @@ struct State {
 
 impl Store {
     /// Opens the store, and removes the files that a crash left without a row.
-    pub(crate) fn open(dir: PathBuf, database: &Path) -> Result<Self> {
+    pub(crate) fn open(dir: PathBuf, database: &Path, home: &str) -> Result<Self> {
         let database = Database::open(database)?;
+        // A copy of a home is another node, or each would release the other's holds.
+        let is_same_home = database.fact("home")?.is_some_and(|known| known == home);
+        let node_id = database.fact("node")?.filter(|_| is_same_home).unwrap_or_else(random::id);
+        database.put_fact("node", &node_id)?;
+        database.put_fact("home", home)?;
+        let staging = Staging::new(dir.clone(), node_id.clone());
         let state = State { database, leases: HashMap::new(), synced: HashMap::new() };
-        let store = Self { dir, released: Arc::default(), state: state.into() };
-        store.remove_if_unneeded(list(&store.dir)?)?;
+        let store = Self { dir, staging, node_id, released: Arc::default(), state: state.into() };
+        let files = store.staging.files()?;
+        // What is committed was never synced here, and a crash may have torn it.
+        files.iter().try_for_each(|file| store.staging.unstage(file))?;
+        store.remove_if_unneeded(files)?;
         Ok(store)
     }
 
@@ -102,32 +97,26 @@ impl Store {
             let outcome = match known {
                 Some(true) => continue,
                 Some(false) => Err(io::Error::other("the host's disk failed to write it")),
-                None => File::open(&path).map_err(cannot("open", &path))?.sync_all(),
+                None => match File::open(&path) {
+                    // Its pointer is durable.
+                    Err(_) if self.staging.is_committed(&name) => continue,
+                    opened => opened.map_err(cannot("open", &path))?.sync_all(),
+                },
             };
             *self.state().synced.entry(name).or_insert(true) &= outcome.is_ok();
             outcome.map_err(cannot("sync", &path))?;
         }
-        File::open(&self.dir).and_then(|dir| dir.sync_all()).map_err(cannot("sync", &self.dir))
+        File::open(&self.dir).and_then(|dir| dir.sync_all()).map_err(cannot("sync", &self.dir))?;
+        snapshot.progress.reach(Stage::Durable);
+        Ok(())
     }
 
     /// Adds a snapshot whose files are in the store already, or else in `scratch`, where they stay.
     pub(crate) fn add(&self, manifest: Manifest, scratch: &Path) -> Result<Snapshot> {
         let snapshot = self.insert(manifest)?;
-        for file in snapshot.file_names().filter(|file| !self.dir.join(file).exists()) {
+        for file in snapshot.file_names().filter(|file| !self.staging.has(file)) {
             let source = scratch.join(&file);
             fs::hard_link(&source, self.dir.join(&file)).map_err(cannot("store", &source))?;
-        }
-        Ok(snapshot)
-    }
-
-    /// Gets a committed snapshot, fetching whatever this node lacks of it.
-    pub(crate) fn fetch(&self, id: SnapshotId, repository: &Repository) -> Result<Snapshot> {
-        let snapshot = match self.get(id)? {
-            Some(snapshot) => snapshot,
-            None => self.insert(repository.manifest(id)?)?,
-        };
-        if snapshot.file_names().any(|file| !self.dir.join(file).exists()) {
-            repository.fetch(&snapshot, &self.dir)?;
         }
         Ok(snapshot)
     }
@@ -140,7 +129,8 @@ impl Store {
         Ok(state.database.snapshot(id)?.map(|manifest| self.lease(&mut state, manifest)))
     }
 
-    fn insert(&self, manifest: Manifest) -> Result<Snapshot> {
+    /// Adds a snapshot whose files are yet to come.
+    pub(crate) fn insert(&self, manifest: Manifest) -> Result<Snapshot> {
         let mut state = self.state();
         state.database.put_snapshot(&manifest)?;
         let held = state.leases.get(&manifest.id).and_then(Weak::upgrade);
@@ -148,17 +138,17 @@ impl Store {
     }
 
     fn lease(&self, state: &mut State, manifest: Manifest) -> Snapshot {
-        let snapshot = Arc::new(Lease { manifest, released: Arc::clone(&self.released) });
+        let snapshot = Arc::new(Lease::new(manifest, Arc::clone(&self.released)));
         state.leases.insert(snapshot.id, Arc::downgrade(&snapshot));
         snapshot
     }
 
     /// Removes the snapshots that nothing keeps, and gives their ids.
-    pub(crate) fn collect(&self, repository: &Repository) -> Result<Vec<SnapshotId>> {
+    pub(crate) fn collect(&self) -> Result<Vec<SnapshotId>> {
         let mut state = self.state();
         state.leases.retain(|_, lease| lease.strong_count() > 0);
         let mut removed = state.database.unused_snapshots()?;
-        removed.retain(|id| !state.leases.contains_key(id) && !repository.contains(*id));
+        removed.retain(|id| !state.leases.contains_key(id));
         let mut files = Vec::new();
         for id in &removed {
             files.extend(state.database.delete_snapshot(*id)?);
@@ -174,7 +164,7 @@ impl Store {
         Ok(removed)
     }
 
-    fn remove_if_unneeded(&self, files: Vec<String>) -> Result<()> {
+    fn remove_if_unneeded(&self, files: impl IntoIterator<Item = String>) -> Result<()> {
         for file in files {
             let path = self.dir.join(&file);
             // Freeing a large file is slow. While it is held open, that waits until after the lock.
@@ -182,7 +172,7 @@ impl Store {
             let mut state = self.state();
             if !state.database.needs_file(&file)? {
                 state.synced.remove(&file);
-                remove_if_present(&path)?;
+                self.staging.remove(&file)?;
             }
         }
         Ok(())

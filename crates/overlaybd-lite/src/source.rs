@@ -42,10 +42,18 @@ impl FileSource {
         Self::new(path.as_ref(), true)
     }
 
+    /// Reads a file that is open already, in either of those ways. Errors call it `name`.
+    pub fn from_file(file: File, name: String, uncached: bool) -> Result<Self> {
+        Self::with(Ok(file), name, uncached)
+    }
+
     fn new(path: &Path, uncached: bool) -> Result<Self> {
-        let name = path.display().to_string();
+        Self::with(File::open(path), path.display().to_string(), uncached)
+    }
+
+    fn with(file: io::Result<File>, name: String, uncached: bool) -> Result<Self> {
         let open = || -> io::Result<_> {
-            let file = File::open(path)?;
+            let file = file?;
             if uncached {
                 fadvise(&file, 0, None, Advice::Random)?;
             }

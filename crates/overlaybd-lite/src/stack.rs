@@ -1,6 +1,7 @@
 //! Layers read as one image, through one merged index: a read costs the same at any depth.
 
 use std::fmt;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -50,6 +51,16 @@ impl Stack {
     /// The layers, bottom first.
     pub fn layers(&self) -> &[Arc<Layer>] {
         &self.layers
+    }
+
+    /// What reading `range` would read: for each part, the position of a layer in
+    /// [`layers`](Self::layers), and a range of its source. Compressed layers are left out.
+    pub fn locate(&self, range: Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
+        extent::lookup(&self.index, range).filter_map(|extent| {
+            let position = usize::from(extent.layer);
+            let start = self.layers[position].blob.place_of(extent.data?.get())?;
+            Some((position, start..start + extent.len()))
+        })
     }
 
     /// Fills `buf` from `offset`, at any alignment.

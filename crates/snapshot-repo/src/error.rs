@@ -1,9 +1,12 @@
-//! The ways in which a repository fails. Each names its file.
+//! The ways in which a repository fails. Each names its object or file.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::FORMAT_VERSION;
+
+/// The outcome of using a repository.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure to read or write a repository.
 #[derive(Debug, thiserror::Error)]
@@ -19,37 +22,69 @@ pub enum Error {
         /// The host's error.
         source: io::Error,
     },
+    /// The store refused, or did not answer however often it was asked.
+    #[error("cannot {action} {object} in the repository: {cause}")]
+    Store {
+        /// What was being done.
+        action: &'static str,
+        /// The object that it was done to.
+        object: String,
+        /// The store's error, whose text has its causes already.
+        cause: Box<dyn std::error::Error + Send + Sync>,
+    },
+    /// The repository is no longer where it was.
+    #[error(
+        "the repository has gone from its place: if that is a shared filesystem, mount it again"
+    )]
+    Replaced,
+    /// The settings do not describe a store.
+    #[error("cannot use the repository's settings: {0}")]
+    Settings(String),
+    /// An object that something refers to is not there.
+    #[error("{0} is missing from the repository")]
+    Missing(String),
     /// A document is not what its place says it is.
-    #[error("{} is damaged", path.display())]
+    #[error("{object} is damaged")]
     Malformed {
         /// The document.
-        path: PathBuf,
+        object: String,
         /// What is wrong with it.
         source: serde_json::Error,
     },
     /// A document comes from a later release.
     #[error(
-        "{} has format version {version}, and this release reads up to {FORMAT_VERSION}: upgrade it",
-        path.display()
+        "{object} has format version {version}, and this release reads up to {FORMAT_VERSION}: upgrade it"
     )]
     TooNew {
         /// The document.
-        path: PathBuf,
+        object: String,
         /// Its version.
         version: u32,
     },
-    /// A folder that a sweep would clear holds somebody else's files.
-    #[error("{} is not empty, and not part of a repository: give the repository a folder of its own", .0.display())]
-    NotARepository(PathBuf),
-    /// A blob does not have the digest that it was stored under.
-    #[error("{} is damaged: its content does not match its digest", .0.display())]
-    Corrupt(PathBuf),
+    /// A place that a collection would clear holds somebody else's objects.
+    #[error("{0} is not part of a repository: give the repository a folder or a prefix of its own")]
+    NotARepository(String),
+    /// A file's bytes in the repository are not those that were committed.
+    #[error(
+        "{file} is damaged in the repository: {object} does not match its checksum at byte {offset}"
+    )]
+    Corrupt {
+        /// The layer, or whichever other file it is.
+        file: String,
+        /// The object that holds it.
+        object: String,
+        /// Where the damaged piece starts.
+        offset: u64,
+    },
+    /// Another node has written this epoch of a sandbox, and so has taken it over.
+    #[error("{0} was written by another node")]
+    Superseded(String),
 }
 
 impl Error {
-    /// Whether a file that was asked for does not exist.
-    pub fn is_not_found(&self) -> bool {
-        matches!(self, Self::Io { source, .. } if source.kind() == io::ErrorKind::NotFound)
+    /// Whether the store failed, so that asking again later may help.
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::Store { .. } | Self::Replaced)
     }
 }
 
@@ -57,10 +92,20 @@ pub(crate) fn cannot(action: &'static str, path: &Path) -> impl FnOnce(io::Error
     move |source| Error::Io { action, path: path.to_owned(), source }
 }
 
-/// Turns a missing file into `None`.
-pub(crate) fn if_found<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error> {
+/// Turns a missing object into `None`.
+pub(crate) fn if_found<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
-        Err(error) if error.is_not_found() => Ok(None),
+        Err(Error::Missing(_)) => Ok(None),
         other => other.map(Some),
+    }
+}
+
+/// Runs `work` on a thread that may block.
+pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
+        Ok(outcome) => outcome,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down, and is about to drop this task too.
+        Err(Err(_)) => std::future::pending().await,
     }
 }

@@ -1,32 +1,58 @@
-//! Snapshot manifests, and the repository that templates and snapshots are committed to.
+//! Snapshot manifests, and the repository that they are committed to.
 //!
-//! A snapshot is a machine's state that never changes. Its [`Manifest`] names the layers of its
-//! disk and memory. A [`Repository`] keeps snapshots under a [`Name`], on a local or shared
-//! filesystem, for as long as a name refers to them. All I/O is blocking.
+//! A snapshot is a machine's state that never changes. Its [`Manifest`] names its files: the layers
+//! of its disk and memory, its device state and its kernel. A node has those in three tiers:
+//!
+//! | Tier | Holds | If it is lost |
+//! |---|---|---|
+//! | [`Staging`] | What is not committed yet, and a pointer to each committed file in use | So is what was not committed |
+//! | [`Repository`] | What is committed, on S3 or a shared filesystem, for any number of nodes | So is everything |
+//! | [`Cache`] | The parts of committed files that were read lately | Nothing is |
 //!
 //! ```
-//! let dir = tempfile::tempdir()?;
-//! let repository = snapshot_repo::Repository::open(dir.path())?;
+//! use snapshot_repo::{Location, Name, Repository};
 //!
-//! let name: snapshot_repo::Name = "swe-task:v2".parse()?;
-//! if let Some(tag) = repository.resolve(&name)? {
-//!     println!("{name} has {} disk layers", repository.manifest(tag.snapshot)?.disk.len());
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let dir = tempfile::tempdir()?;
+//! let repository = Repository::new(&Location::folder(dir.path()), std::time::Duration::from_secs(60))?;
+//! repository.identify().await?;
+//!
+//! let name: Name = "swe-task:v2".parse()?;
+//! if let Some(named) = repository.resolve(&name).await? {
+//!     println!("{name} has {} disk layers", named.snapshot.manifest.disk.len());
 //! }
-//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! # Ok(())
+//! # }
 //! ```
 
-mod blobs;
+mod blob;
+mod cache;
+mod collect;
+mod documents;
 mod error;
-mod files;
+mod holds;
+mod http;
+mod location;
 mod manifest;
 mod name;
+mod objects;
+mod provenance;
 mod repository;
-mod sweep;
+mod staging;
+#[cfg(test)]
+mod tests;
 
-pub use error::Error;
-pub use manifest::{Guest, Manifest, Provenance, SnapshotId};
+pub use blob::Blob;
+pub use cache::{Cache, CachedFile};
+pub use collect::Garbage;
+pub use documents::{Committed, Named, Paused, Tag, WorkingSet};
+pub use error::{Error, Result};
+pub use location::{Bucket, Location};
+pub use manifest::{Guest, Manifest, SnapshotId};
 pub use name::{Name, NameError};
-pub use repository::{Repository, Tag};
+pub use provenance::Provenance;
+pub use repository::Repository;
+pub use staging::{Staging, Whereabouts};
 
 /// The version of every JSON document that this release writes, and the newest that it reads.
 pub const FORMAT_VERSION: u32 = 1;

@@ -8,7 +8,9 @@ use jiff::Timestamp;
 use overlaybd_lite::LayerId;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use vmm::{EngineInfo, Machine};
+use vmm::Machine;
+
+use crate::Provenance;
 
 /// A snapshot's id. It is random, because a fork cannot wait for a hash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -50,6 +52,10 @@ pub struct Manifest {
     /// The snapshot that the machine was last restored from or captured as. It may be gone: each
     /// manifest lists all its layers.
     pub parent: Option<SnapshotId>,
+    /// The points in its past from which others may have branched, oldest first: named snapshots and
+    /// forks. Only the latest are kept, and any of them may be gone.
+    #[serde(default)]
+    pub lineage: Vec<SnapshotId>,
     /// When it was captured.
     pub created_at: Timestamp,
     /// The machine's size.
@@ -74,10 +80,11 @@ impl Manifest {
     /// A snapshot with a new id and, so far, no parent and no layers.
     pub fn new(machine: Machine, disk_size: u64, guest: Guest, provenance: Provenance) -> Self {
         let (id, created_at) = (SnapshotId::random(), Timestamp::now());
-        let (parent, disk, memory, flushed) = Default::default();
+        let (parent, lineage, disk, memory, flushed) = Default::default();
         Self {
             id,
             parent,
+            lineage,
             created_at,
             machine,
             disk_size,
@@ -99,10 +106,10 @@ impl Manifest {
         self.disk.iter().chain(&self.memory).copied()
     }
 
-    /// The names of all its files: the layers, and the device state.
+    /// The names of all its files: the layers, the device state, the kernel and the initramfs.
     pub fn file_names(&self) -> impl Iterator<Item = String> {
         let state = self.has_memory().then(|| self.id.state_file_name());
-        self.layers().map(LayerId::file_name).chain(state)
+        self.layers().map(LayerId::file_name).chain(state).chain(self.guest.boot_file_names())
     }
 }
 
@@ -122,36 +129,17 @@ pub struct Guest {
     pub env_vars: BTreeMap<String, String>,
 }
 
+impl Guest {
+    /// The names of the files that hold its kernel and its initramfs.
+    pub fn boot_file_names(&self) -> [String; 2] {
+        ["kernel", "initramfs"].map(|kind| format!("{}.{kind}", self.assets))
+    }
+}
+
 impl fmt::Debug for Guest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut guest = f.debug_struct("Guest");
         guest.field("kernel", &self.kernel).field("envd_version", &self.envd_version);
         guest.finish_non_exhaustive()
-    }
-}
-
-/// Where a snapshot was captured, which decides where it can be restored.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Provenance {
-    /// The engine that wrote the device state.
-    pub engine: EngineInfo,
-    /// The host's processor model.
-    pub cpu: String,
-    /// The host's kernel release.
-    pub host_kernel: String,
-}
-
-impl Provenance {
-    /// This host, running `engine`.
-    pub fn of_this_host(engine: EngineInfo) -> Self {
-        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-        let cpus = read("/proc/cpuinfo");
-        let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
-        Self {
-            engine,
-            cpu: model.map_or("unknown", |(_, name)| name.trim()).to_owned(),
-            host_kernel: read("/proc/sys/kernel/osrelease").trim().to_owned(),
-        }
     }
 }

@@ -1,163 +1,179 @@
-//! A repository on a POSIX filesystem.
+//! The repository's layout, and all that can be read of it.
 //!
 //! ```text
-//! repository.json               says that this is one, and of which version
-//! blobs/<sha256>                the content of a layer or a device state
-//! files/<file name>.json        which blob that file is
-//! snapshots/<id>.json           a manifest
-//! names/<template>@<tag>.json   which snapshot a name refers to
+//! repository.json                      says that this is one, and which
+//! blobs/<sha256>                       a committed file
+//! names/<template>@<tag>.json          a template or a named snapshot
+//! sandboxes/<id>/<epoch>.json          a paused sandbox
+//! working-sets/<snapshot>.json         what to fetch ahead of a restore
+//! holds/<node>/<sha256>.<random>       a node uses this blob
+//! condemned/<random>.json              a collection is about to delete these blobs
 //! ```
 //!
-//! A commit writes the last four in that order, each durably, so whatever can be found is complete. Commits
-//! and fetches share a lock that a sweep takes for itself.
+//! A document in `names` or `sandboxes` has the whole manifest, and is written after its blobs. So
+//! whatever can be found is complete, and one write changes a name from the old state to the new.
 
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::time::Duration;
 
-use jiff::Timestamp;
+use futures_util::future::try_join_all;
+use object_store::path::Path;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
-use crate::blobs::Blob;
-use crate::error::{Error, cannot, if_found};
-use crate::files::{self, Nothing, read_document, write_document};
-use crate::{Manifest, Name, SnapshotId};
+use crate::error::{Error, Result};
+use crate::objects::{Objects, encode};
+use crate::{Location, Name, Named, Paused, SnapshotId, WorkingSet};
 
 const MARKER: &str = "repository.json";
 pub(crate) const BLOBS: &str = "blobs";
-pub(crate) const FILES: &str = "files";
-pub(crate) const SNAPSHOTS: &str = "snapshots";
 pub(crate) const NAMES: &str = "names";
+pub(crate) const SANDBOXES: &str = "sandboxes";
+pub(crate) const WORKING_SETS: &str = "working-sets";
+pub(crate) const HOLDS: &str = "holds";
+pub(crate) const CONDEMNED: &str = "condemned";
+pub(crate) const FOLDERS: [&str; 6] = [BLOBS, NAMES, SANDBOXES, WORKING_SETS, HOLDS, CONDEMNED];
 
-/// The committed snapshots in one folder.
+/// The committed snapshots in one place. Clones share their connections.
 #[derive(Clone, Debug)]
 pub struct Repository {
-    pub(crate) root: PathBuf,
+    pub(crate) objects: Objects,
+    /// Its folder, if it is one.
+    pub(crate) folder: Option<PathBuf>,
+    pub(crate) patience: Duration,
+    /// Which repository it must go on being.
+    pinned: Option<String>,
 }
 
-/// A name, and the snapshot that it refers to.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Tag {
-    /// The name.
-    pub name: Name,
-    /// The snapshot.
-    pub snapshot: SnapshotId,
-    /// The sandbox that the snapshot was taken of, if any.
-    pub sandbox: Option<String>,
-    /// When the name was given to this snapshot.
-    pub created_at: Timestamp,
+#[derive(Serialize, Deserialize)]
+struct Marker {
+    id: Uuid,
 }
 
 impl Repository {
-    /// Opens the repository in `root`, creating it if need be. Snapshots hold all of a guest's
-    /// memory, so its folders are for their owner alone.
-    pub fn open(root: &Path) -> Result<Self, Error> {
-        let (marker, folders) =
-            (root.join(MARKER), [BLOBS, FILES, SNAPSHOTS, NAMES].map(|name| root.join(name)));
-        let repository = Self { root: root.to_owned() };
-        // Looked at first: by the time that another node has stored anything, the marker is there.
-        let in_use =
-            folders.iter().find(|folder| files::list(folder).is_ok_and(|files| !files.is_empty()));
-        if if_found(read_document::<Nothing>(&marker))?.is_some() {
-            return Ok(repository);
-        }
-        // A sweep deletes whatever it does not know in these folders.
-        if let Some(folder) = in_use {
-            return Err(Error::NotARepository(folder.clone()));
-        }
-        for folder in &folders {
-            let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(folder);
-            let private =
-                created.and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o700)));
-            private.map_err(cannot("create", folder))?;
-        }
-        write_document(&marker, &Nothing {}).map(|()| repository)
+    /// Prepares to use a repository, without asking anything of it. A request that a bucket fails or
+    /// does not answer is sent again, until `patience` has passed.
+    pub fn new(location: &Location, patience: Duration) -> Result<Self> {
+        let folder = if let Location::PosixFs(path) = location { Some(path.clone()) } else { None };
+        Ok(Self { objects: Objects(location.connect(patience)?), folder, patience, pinned: None })
     }
 
-    /// Stores a snapshot whose [files](Manifest::file_names) are in `dir`, and points `name` at it.
-    /// Files that the repository has already are not read.
-    pub fn commit(
-        &self,
-        manifest: &Manifest,
-        dir: &Path,
-        name: Name,
-        sandbox: Option<String>,
-    ) -> Result<Tag, Error> {
-        let _shared = self.lock(File::lock_shared)?;
-        for file in manifest.file_names().filter(|file| !self.file_path(file).exists()) {
-            let blob = Blob::of(&dir.join(&file))?;
-            files::share(&dir.join(&file), &self.blob_path(&blob))?;
-            write_document(&self.file_path(&file), &blob)?;
-        }
-        write_document(&self.manifest_path(manifest.id), manifest)?;
-        let tag = Tag { name, snapshot: manifest.id, sandbox, created_at: Timestamp::now() };
-        write_document(&self.name_path(&tag.name), &tag)?;
-        Ok(tag)
+    /// The id that tells this repository from all others, if there is one in this place.
+    pub async fn id(&self) -> Result<Option<String>> {
+        Ok(self.objects.read::<Marker>(&MARKER.into()).await?.map(|it| it.id.to_string()))
     }
 
-    /// Puts in `dir` those of a snapshot's files that it lacks, checking each against its digest.
-    pub fn fetch(&self, manifest: &Manifest, dir: &Path) -> Result<(), Error> {
-        let _shared = self.lock(File::lock_shared)?;
-        for file in manifest.file_names().filter(|file| !dir.join(file).exists()) {
-            let blob: Blob = read_document(&self.file_path(&file))?;
-            let path = self.blob_path(&blob);
-            if Blob::of(&path)? != blob {
-                return Err(Error::Corrupt(path));
+    /// Gives the [id](Self::id), and first makes an empty place into a repository.
+    pub async fn identify(&self) -> Result<String> {
+        if let Some(id) = self.id().await? {
+            return Ok(id);
+        }
+        // A collection deletes whatever it does not know in these folders.
+        let found = try_join_all(FOLDERS.map(|folder| self.objects.list(folder))).await?;
+        match found.into_iter().flatten().next() {
+            // Unless another node has just been quicker.
+            Some(object) => self.id().await?.ok_or(Error::NotARepository(object.location.into())),
+            None => {
+                self.objects.create(&MARKER.into(), encode(&Marker { id: Uuid::new_v4() })).await?;
+                self.id().await?.ok_or(Error::Missing(MARKER.into()))
             }
-            files::share(&path, &dir.join(file))?;
+        }
+    }
+
+    /// Has commits and collections fail unless the place still has the repository `id`. Without
+    /// that, a share that has been unmounted takes them, in its bare mount point.
+    #[must_use]
+    pub fn pinned(self, id: String) -> Self {
+        Self { pinned: Some(id), ..self }
+    }
+
+    pub(crate) async fn confirm(&self) -> Result<()> {
+        match self.pinned.is_none() || self.id().await? == self.pinned {
+            true => Ok(()),
+            false => Err(Error::Replaced),
+        }
+    }
+
+    /// Looks up a name.
+    pub async fn resolve(&self, name: &Name) -> Result<Option<Named>> {
+        self.objects.read(&name_path(name)).await
+    }
+
+    /// Every template and named snapshot, in no particular order. One that cannot be understood is
+    /// logged and left out.
+    pub async fn all_named(&self) -> Result<Vec<Named>> {
+        let mut documents = self.objects.read_all(NAMES).await?;
+        documents.retain(|document| match document {
+            Err(error @ (Error::Malformed { .. } | Error::TooNew { .. })) => {
+                tracing::warn!("{error}");
+                false
+            }
+            _ => true,
+        });
+        documents.into_iter().collect()
+    }
+
+    /// Every name, without reading what it refers to.
+    pub async fn names(&self) -> Result<Vec<Name>> {
+        let name =
+            |path: Path| path.filename()?.strip_suffix(".json")?.replace('@', ":").parse().ok();
+        Ok(self.objects.list(NAMES).await?.into_iter().filter_map(|it| name(it.location)).collect())
+    }
+
+    /// Removes a name, and says whether there was one. A [collection](Self::collect) frees the space.
+    pub async fn untag(&self, name: &Name) -> Result<bool> {
+        let path = name_path(name);
+        let existed = self.objects.size(&path).await?.is_some();
+        self.objects.delete(&path).await.map(|()| existed)
+    }
+
+    /// A sandbox as it was last committed.
+    pub async fn paused(&self, sandbox: &str) -> Result<Option<Paused>> {
+        let records = self.objects.read_all(&sandbox_folder(sandbox)).await?;
+        let records: Vec<Paused> = records.into_iter().collect::<Result<_>>()?;
+        Ok(records.into_iter().max_by_key(|record| record.epoch))
+    }
+
+    /// Removes a sandbox's records up to and including `epoch`, oldest first.
+    pub async fn forget_paused(&self, sandbox: &str, epoch: u64) -> Result<()> {
+        let (folder, last) = (sandbox_folder(sandbox), sandbox_path(sandbox, epoch));
+        let mut paths: Vec<_> =
+            self.objects.list(&folder).await?.into_iter().map(|it| it.location).collect();
+        paths.sort();
+        for path in paths.iter().filter(|path| **path <= last) {
+            self.objects.delete(path).await?;
+        }
+        if let Some(root) = &self.folder {
+            // It stays for as long as it has a record.
+            let _ = tokio::fs::remove_dir(root.join(Path::from(folder).as_ref())).await;
         }
         Ok(())
     }
 
-    /// Reads a committed snapshot's manifest.
-    pub fn manifest(&self, id: SnapshotId) -> Result<Manifest, Error> {
-        read_document(&self.manifest_path(id))
+    /// What was [recorded](Self::put_working_set) for a snapshot.
+    pub async fn working_set(&self, snapshot: SnapshotId) -> Result<Option<WorkingSet>> {
+        self.objects.read(&working_set_path(snapshot)).await
     }
 
-    /// Whether a snapshot is committed.
-    pub fn contains(&self, id: SnapshotId) -> bool {
-        self.manifest_path(id).exists()
+    /// Says what the next restore of a snapshot should fetch ahead.
+    pub async fn put_working_set(&self, snapshot: SnapshotId, set: &WorkingSet) -> Result<()> {
+        self.objects.put(&working_set_path(snapshot), encode(set)).await
     }
+}
 
-    /// Looks up a name.
-    pub fn resolve(&self, name: &Name) -> Result<Option<Tag>, Error> {
-        if_found(read_document(&self.name_path(name)))
-    }
+pub(crate) fn name_path(name: &Name) -> Path {
+    format!("{NAMES}/{}@{}.json", name.template(), name.tag()).into()
+}
 
-    /// Every name, in no particular order.
-    pub fn tags(&self) -> Result<Vec<Tag>, Error> {
-        let paths = files::list(&self.root.join(NAMES))?;
-        let documents = paths.iter().filter(|path| files::is_document(path));
-        documents.filter_map(|path| if_found(read_document(path)).transpose()).collect()
-    }
+fn sandbox_folder(sandbox: &str) -> String {
+    format!("{SANDBOXES}/{sandbox}")
+}
 
-    /// Removes a name, and says whether there was one. [`Repository::sweep`] frees the space.
-    pub fn untag(&self, name: &Name) -> Result<bool, Error> {
-        let path = self.name_path(name);
-        let removed = fs::remove_file(&path).and_then(|()| files::sync_parent(&path));
-        Ok(if_found(removed.map_err(cannot("remove", &path)))?.is_some())
-    }
+/// These sort by epoch.
+pub(crate) fn sandbox_path(sandbox: &str, epoch: u64) -> Path {
+    format!("{}/{epoch:020}.json", sandbox_folder(sandbox)).into()
+}
 
-    pub(crate) fn lock(&self, how: fn(&File) -> std::io::Result<()>) -> Result<File, Error> {
-        let path = self.root.join("lock");
-        let file = File::options().read(true).append(true).create(true).open(&path);
-        file.and_then(|file| how(&file).map(|()| file)).map_err(cannot("lock", &path))
-    }
-
-    pub(crate) fn blob_path(&self, blob: &Blob) -> PathBuf {
-        self.root.join(BLOBS).join(blob.file_name())
-    }
-
-    pub(crate) fn file_path(&self, file: &str) -> PathBuf {
-        self.root.join(FILES).join(format!("{file}.json"))
-    }
-
-    pub(crate) fn manifest_path(&self, id: SnapshotId) -> PathBuf {
-        self.root.join(SNAPSHOTS).join(format!("{id}.json"))
-    }
-
-    pub(crate) fn name_path(&self, name: &Name) -> PathBuf {
-        self.root.join(NAMES).join(format!("{}@{}.json", name.template(), name.tag()))
-    }
+pub(crate) fn working_set_path(snapshot: SnapshotId) -> Path {
+    format!("{WORKING_SETS}/{snapshot}.json").into()
 }

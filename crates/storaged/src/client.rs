@@ -5,13 +5,16 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use overlaybd_lite::LayerId;
 use serde::de::DeserializeOwned;
+use snapshot_repo::WorkingSet;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use crate::error::{Error, cannot};
-use crate::protocol::{Envelope, Image, LOCK, MOUNT, Request, Status, VERSION, socket_in};
+use crate::protocol::{Envelope, Image, LOCK, MOUNT, Remote, Request, Status, VERSION, socket_in};
 
+/// For a request that does not wait for the repository. Those that do have its patience as their limit.
 const LIMIT: Duration = Duration::from_secs(300);
 
 /// A handle on the storage process that serves a folder. It holds no connection, so it is as good
@@ -72,6 +75,52 @@ impl Client {
         self.call(Request::Remove { name: name.into() }).await
     }
 
+    /// Says where committed files are read from, also for the exports that exist.
+    pub async fn connect(&self, remote: Remote) -> Result<(), Error> {
+        self.call(Request::Connect { remote }).await
+    }
+
+    /// Gives the new path `to` the content of a file, staged or committed.
+    pub async fn copy(&self, file: &str, to: &Path) -> Result<(), Error> {
+        self.call(Request::Copy { file: file.into(), to: to.into() }).await
+    }
+
+    /// Frees the space of a staged file that has been committed. Those who read it go on through the
+    /// cache, into which it is first copied with `seed`.
+    pub async fn unstage(&self, file: &str, seed: bool) -> Result<(), Error> {
+        self.call(Request::Unstage { file: file.into(), seed }).await
+    }
+
+    /// Whether a read of a disk or a memory file has been waiting for seconds.
+    pub async fn is_stalled(&self, name: &str) -> Result<bool, Error> {
+        self.call(Request::IsStalled { name: name.into() }).await
+    }
+
+    /// Writes in the folder `into` the fewest layers that do what `layers` do, and gives their ids.
+    pub async fn merge(&self, layers: Vec<LayerId>, into: &Path) -> Result<Vec<LayerId>, Error> {
+        self.call(Request::Merge { layers, into: into.into() }).await
+    }
+
+    /// Brings into the cache what opening two images reads, and then their `working_set`.
+    pub async fn prefetch(
+        &self,
+        memory: Image,
+        disk: Image,
+        working_set: WorkingSet,
+    ) -> Result<(), Error> {
+        self.call(Request::Prefetch { memory, disk, working_set }).await
+    }
+
+    /// What was read first of a memory file and of a disk.
+    pub async fn working_set(&self, memory: &str, disk: &str) -> Result<WorkingSet, Error> {
+        self.call(Request::WorkingSet { memory: memory.into(), disk: disk.into() }).await
+    }
+
+    /// Why I/O on a disk or a memory file last failed, if it ever has. Its VM only got a number.
+    pub async fn fault(&self, name: &str) -> Result<Option<String>, Error> {
+        self.call(Request::Fault { name: name.into() }).await
+    }
+
     /// Whether a process serves this folder.
     pub fn is_running(&self) -> bool {
         File::open(self.dir.join(LOCK))
@@ -100,6 +149,7 @@ impl Client {
     }
 
     async fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
+        let limit = if request.may_fetch() { Duration::MAX } else { LIMIT };
         let exchange = async {
             let mut line = serde_json::to_vec(&Envelope { version: VERSION, request })?;
             line.push(b'\n');
@@ -110,7 +160,7 @@ impl Client {
             stream.read_to_end(&mut reply).await?;
             io::Result::Ok(serde_json::from_slice::<Result<T, String>>(&reply)?)
         };
-        match tokio::time::timeout(LIMIT, exchange).await.map_err(io::Error::from).flatten() {
+        match tokio::time::timeout(limit, exchange).await.map_err(io::Error::from).flatten() {
             Ok(reply) => reply.map_err(Error::Refused),
             Err(source) => Err(Error::Unreachable { dir: self.dir.clone(), source }),
         }

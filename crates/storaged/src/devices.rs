@@ -1,14 +1,62 @@
-//! Layer stacks as [`Device`]s.
+//! Layer stacks as [`Device`]s, which remember what was read first, what is being read, and what failed last.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use blockdev::Device;
 use overlaybd_lite::{Disk, Stack};
 
 use crate::error::with_causes;
+use crate::touched::Touched;
 
-pub(crate) struct DiskDevice(pub(crate) Disk);
+/// No local disk takes this long.
+const STALL: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub(crate) struct History {
+    pub(crate) touched: Touched,
+    fault: Mutex<Option<String>>,
+    /// When each read that is under way began.
+    reading: Mutex<Vec<Instant>>,
+}
+
+impl History {
+    pub(crate) fn fault(&self) -> Option<String> {
+        self.fault.lock().expect("not poisoned").clone()
+    }
+
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.reading.lock().expect("not poisoned").iter().any(|start| start.elapsed() > STALL)
+    }
+
+    fn read(
+        &self,
+        buffer: &mut [u8],
+        offset: u64,
+        read: impl FnOnce(&mut [u8]) -> overlaybd_lite::Result<()>,
+    ) -> io::Result<()> {
+        self.touched.add(offset, buffer.len());
+        let start = Instant::now();
+        self.reading.lock().expect("not poisoned").push(start);
+        let outcome = read(buffer);
+        let mut reading = self.reading.lock().expect("not poisoned");
+        if let Some(place) = reading.iter().position(|other| *other == start) {
+            reading.swap_remove(place);
+        }
+        outcome.map_err(|error| self.report(&error))
+    }
+
+    /// The guest gets only a number, so the file and the cause are kept for whoever asks.
+    fn report(&self, error: &overlaybd_lite::Error) -> io::Error {
+        let text = with_causes(error);
+        tracing::error!(error = text, "a guest's I/O failed");
+        *self.fault.lock().expect("not poisoned") = Some(text);
+        io::Error::from_raw_os_error(error.raw_os_error())
+    }
+}
+
+pub(crate) struct DiskDevice(pub(crate) Disk, pub(crate) Arc<History>);
 
 impl Device for DiskDevice {
     fn size(&self) -> u64 {
@@ -16,19 +64,19 @@ impl Device for DiskDevice {
     }
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.0.read_at(buffer, offset).map_err(report)
+        self.1.read(buffer, offset, |buffer| self.0.read_at(buffer, offset))
     }
 
     fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        self.0.write_at(data, offset).map_err(report)
+        self.0.write_at(data, offset).map_err(|error| self.1.report(&error))
     }
 
     fn discard(&self, offset: u64, length: u64) -> io::Result<()> {
-        self.0.discard(offset, length).map_err(report)
+        self.0.discard(offset, length).map_err(|error| self.1.report(&error))
     }
 }
 
-pub(crate) struct MemoryDevice(pub(crate) Arc<Stack>);
+pub(crate) struct MemoryDevice(pub(crate) Arc<Stack>, pub(crate) Arc<History>);
 
 impl Device for MemoryDevice {
     fn size(&self) -> u64 {
@@ -36,7 +84,7 @@ impl Device for MemoryDevice {
     }
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.0.read_at(buffer, offset).map_err(report)
+        self.1.read(buffer, offset, |buffer| self.0.read_at(buffer, offset))
     }
 
     fn write_at(&self, _: &[u8], _: u64) -> io::Result<()> {
@@ -46,10 +94,4 @@ impl Device for MemoryDevice {
     fn discard(&self, _: u64, _: u64) -> io::Result<()> {
         Err(io::ErrorKind::ReadOnlyFilesystem.into())
     }
-}
-
-/// The guest gets only a number, so the file and the cause go to the log.
-fn report(error: overlaybd_lite::Error) -> io::Error {
-    tracing::error!(error = with_causes(&error), "a guest's I/O failed");
-    io::Error::from_raw_os_error(error.raw_os_error())
 }

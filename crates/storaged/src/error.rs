@@ -27,6 +27,12 @@ pub enum Error {
     /// A layer is damaged, or cannot be read or written.
     #[error(transparent)]
     Layer(#[from] overlaybd_lite::Error),
+    /// The repository or the staging folder failed.
+    #[error(transparent)]
+    Repository(#[from] snapshot_repo::Error),
+    /// A file is committed, and this process has not been told where.
+    #[error("{0} is in a repository that the storage process is not connected to")]
+    NotConnected(String),
     /// A call to the host failed.
     #[error("cannot {action}")]
     Io {

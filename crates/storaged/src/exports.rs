@@ -7,24 +7,32 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use blockdev::{Device, Export, Exporter};
 use blockdev_fuse::Mount;
-use overlaybd_lite::{Disk, Layer, Stack, merge};
+use overlaybd_lite::{Disk, Layer, LayerId, Stack, merge};
+use snapshot_repo::WorkingSet;
 
-use crate::devices::{DiskDevice, MemoryDevice};
+use crate::devices::{DiskDevice, History, MemoryDevice};
 use crate::error::{Error, cannot};
+use crate::files::{Caching, Files};
 use crate::protocol::{Image, Status};
-use crate::stacks::{Caching, Stacks};
+use crate::stacks::Stacks;
 
 /// How many sealed layers may wait in a disk's scratch folder before they are merged.
 const MAX_UNTAKEN: usize = 8;
 
 pub(crate) struct Exports {
+    pub(crate) files: Arc<Files>,
     disks: Mutex<HashMap<String, Arc<DiskExport>>>,
-    memories: Mutex<HashMap<String, Box<dyn Export>>>,
+    memories: Mutex<HashMap<String, MemoryExport>>,
     disk_stacks: Stacks,
     memory_stacks: Stacks,
     preferred: Option<Box<dyn Exporter>>,
     fall_back: bool,
     mount: Mount,
+}
+
+struct MemoryExport {
+    export: Box<dyn Export>,
+    history: Arc<History>,
 }
 
 pub(crate) struct DiskExport {
@@ -37,11 +45,13 @@ pub(crate) struct DiskExport {
 
 impl Exports {
     pub(crate) fn new(mount: Mount, layers: &Path) -> Self {
+        let files = Arc::new(Files::new(layers));
         Self {
             disks: Mutex::default(),
             memories: Mutex::default(),
-            disk_stacks: Stacks::new(layers, Caching::InLayers),
-            memory_stacks: Stacks::new(layers, Caching::InExport),
+            disk_stacks: Stacks::new(files.clone(), Caching::InLayers),
+            memory_stacks: Stacks::new(files.clone(), Caching::InExport),
+            files,
             preferred: None,
             fall_back: true,
             mount,
@@ -61,6 +71,7 @@ impl Exports {
             disk_export: self.exporter().kind(),
             disks: lock(&self.disks).keys().cloned().collect(),
             memories: lock(&self.memories).keys().cloned().collect(),
+            cache_size: self.files.cache().map_or(0, |cache| cache.size()),
         }
     }
 
@@ -74,7 +85,8 @@ impl Exports {
             return Err(cannot("export the disk")(std::io::ErrorKind::AlreadyExists.into()));
         }
         let lower = self.disk_stacks.open(image)?;
-        let device = Arc::new(DiskDevice(Disk::new(Stack::clone(&lower), scratch)?));
+        let device =
+            Arc::new(DiskDevice(Disk::new(Stack::clone(&lower), scratch)?, Arc::default()));
         let export = self.export(&name, device.clone()).map_err(cannot("export the disk"))?;
         let path = export.path().to_owned();
         lock(&self.disks).insert(
@@ -111,19 +123,68 @@ impl Exports {
     }
 
     pub(crate) fn add_memory(&self, name: String, image: &Image) -> Result<PathBuf, Error> {
-        let device = Arc::new(MemoryDevice(self.memory_stacks.open(image)?));
+        let history = Arc::<History>::default();
+        let device = Arc::new(MemoryDevice(self.memory_stacks.open(image)?, history.clone()));
         let mut memories = lock(&self.memories);
         if !memories.contains_key(&name) {
             let export =
                 self.mount.export_memory(&name, device).map_err(cannot("export the memory"))?;
-            memories.insert(name.clone(), export);
+            memories.insert(name.clone(), MemoryExport { export, history });
         }
-        Ok(memories[&name].path().to_owned())
+        Ok(memories[&name].export.path().to_owned())
+    }
+
+    pub(crate) fn merge(&self, layers: &[LayerId], into: &Path) -> Result<Vec<LayerId>, Error> {
+        Ok(merge(&self.disk_stacks.layers(layers)?, into)?.iter().map(|layer| layer.id).collect())
+    }
+
+    pub(crate) fn prefetch(
+        &self,
+        memory: &Image,
+        disk: &Image,
+        set: &WorkingSet,
+    ) -> Result<(), Error> {
+        let Some(cache) = self.files.cache() else { return Ok(()) };
+        self.disk_stacks.expect(&disk.layers);
+        let mut wanted = Vec::new();
+        for (stacks, image, ranges) in
+            [(&self.memory_stacks, memory, &set.memory), (&self.disk_stacks, disk, &set.disk)]
+        {
+            let (stack, blobs) = (
+                stacks.open(image)?,
+                Vec::from_iter(image.layers.iter().map(|id| self.files.blob(*id))),
+            );
+            let parts = ranges.iter().flat_map(|range| stack.locate(range.clone()));
+            wanted.extend(parts.filter_map(|(position, range)| Some((blobs[position]?, range))));
+        }
+        cache.prefetch(wanted);
+        Ok(())
+    }
+
+    fn history(&self, name: &str) -> Option<Arc<History>> {
+        let of_disk = self.disk(name).ok().map(|disk| disk.device.1.clone());
+        of_disk.or_else(|| lock(&self.memories).get(name).map(|memory| memory.history.clone()))
+    }
+
+    pub(crate) fn working_set(&self, memory: &str, disk: &str) -> WorkingSet {
+        let touched = |name| self.history(name).map(|it| it.touched.ranges()).unwrap_or_default();
+        let mut set = WorkingSet::default();
+        (set.memory, set.disk) = (touched(memory), touched(disk));
+        set
+    }
+
+    pub(crate) fn is_stalled(&self, name: &str) -> bool {
+        self.history(name).is_some_and(|history| history.is_stalled())
+    }
+
+    pub(crate) fn fault(&self, name: &str) -> Option<String> {
+        self.history(name)?.fault()
     }
 
     pub(crate) fn remove(&self, name: &str) -> Result<(), Error> {
         let (disk, memory) = (lock(&self.disks).remove(name), lock(&self.memories).remove(name));
-        let mut exports = disk.iter().map(|disk| &disk.export).chain(&memory);
+        let mut exports =
+            disk.iter().map(|disk| &disk.export).chain(memory.iter().map(|it| &it.export));
         exports.try_for_each(|export| export.close()).map_err(cannot("remove the export"))
     }
 

@@ -1,7 +1,8 @@
 //! AgentENV's storage process, which exports layer stacks to VMs, and its client.
 //!
 //! It is a process of its own so that running VMs keep their disks and memory while the server
-//! restarts. It knows nothing of sandboxes or snapshots: only named exports, and a folder of layers.
+//! restarts. It knows nothing of sandboxes or snapshots: only named exports, and a
+//! [staging folder](snapshot_repo::Staging) of files. Those that are committed it reads on demand, through the node's cache.
 //!
 //! ```no_run
 //! use storaged::{Client, Image, Server};
@@ -22,11 +23,14 @@ mod client;
 mod devices;
 mod error;
 mod exports;
+mod files;
 mod protocol;
 mod server;
 mod stacks;
+mod staged;
+mod touched;
 
 pub use client::Client;
 pub use error::Error;
-pub use protocol::{Image, Status};
+pub use protocol::{Image, Remote, Status};
 pub use server::Server;

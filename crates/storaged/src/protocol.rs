@@ -6,10 +6,12 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use blockdev::Kind;
 use overlaybd_lite::LayerId;
 use serde::{Deserialize, Serialize};
+use snapshot_repo::{Location, WorkingSet};
 
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const SOCKET: &str = "storaged.sock";
@@ -30,6 +32,27 @@ pub struct Image {
     pub layers: Vec<LayerId>,
 }
 
+/// Where committed files are read from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Remote {
+    /// The repository.
+    pub repository: Location,
+    /// How long a read waits for it before it fails.
+    pub patience: Duration,
+    /// The cache's folder. A process keeps the first that it is given.
+    pub cache: PathBuf,
+    /// The cache's limit, in bytes.
+    pub cache_limit: u64,
+}
+
+impl Remote {
+    /// Describes one.
+    pub fn new(repository: Location, patience: Duration, cache: PathBuf, cache_limit: u64) -> Self {
+        Self { repository, patience, cache, cache_limit }
+    }
+}
+
 /// What a storage process is doing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -40,6 +63,9 @@ pub struct Status {
     pub disks: Vec<String>,
     /// The names of the memory files.
     pub memories: Vec<String>,
+    /// How much of the disk the cache takes, in bytes.
+    #[serde(default)]
+    pub cache_size: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,5 +85,29 @@ pub(crate) enum Request {
     RebaseDisk { name: String, image: Image },
     ExportMemory { name: String, image: Image },
     Remove { name: String },
+    Connect { remote: Remote },
+    Copy { file: String, to: PathBuf },
+    Unstage { file: String, seed: bool },
+    IsStalled { name: String },
+    Merge { layers: Vec<LayerId>, into: PathBuf },
+    Prefetch { memory: Image, disk: Image, working_set: WorkingSet },
+    WorkingSet { memory: String, disk: String },
+    Fault { name: String },
     Shutdown,
+}
+
+impl Request {
+    pub(crate) fn may_fetch(&self) -> bool {
+        use Request::{Copy, ExportDisk, ExportMemory, Merge, Prefetch, RebaseDisk, Unstage};
+        matches!(
+            self,
+            ExportDisk { .. }
+                | ExportMemory { .. }
+                | RebaseDisk { .. }
+                | Copy { .. }
+                | Merge { .. }
+                | Prefetch { .. }
+                | Unstage { .. }
+        )
+    }
 }

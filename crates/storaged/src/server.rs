@@ -16,7 +16,7 @@ use crate::error::{Error, cannot, with_causes};
 use crate::exports::Exports;
 use crate::protocol::{Envelope, LOCK, MOUNT, Request, VERSION, socket_in};
 
-const MAX_REQUEST: u64 = 1 << 20;
+const MAX_REQUEST: u64 = 16 << 20;
 
 /// A storage process, ready to [serve](Server::serve).
 pub struct Server {
@@ -30,7 +30,7 @@ pub struct Server {
 
 impl Server {
     /// Puts a socket and a FUSE mount in `dir`, which only its owner should be able to enter. The
-    /// layers that requests name are files in `layers`.
+    /// layers that requests name are in the staging folder `layers`.
     pub fn bind(dir: &Path, layers: &Path) -> Result<Self, Error> {
         let lock = File::create(dir.join(LOCK)).map_err(cannot("create the storage lock"))?;
         lock.try_lock().map_err(|error| match error {
@@ -99,6 +99,16 @@ impl Server {
             Request::RebaseDisk { name, image } => json!(exports.rebase_disk(&name, &image)?),
             Request::ExportMemory { name, image } => json!(exports.add_memory(name, &image)?),
             Request::Remove { name } => json!(exports.remove(&name)?),
+            Request::Connect { remote } => json!(exports.files.connect(&remote)?),
+            Request::Copy { file, to } => json!(exports.files.copy(&file, &to)?),
+            Request::Unstage { file, seed } => json!(exports.files.unstage(&file, seed)?),
+            Request::IsStalled { name } => json!(exports.is_stalled(&name)),
+            Request::Merge { layers, into } => json!(exports.merge(&layers, &into)?),
+            Request::Prefetch { memory, disk, working_set } => {
+                json!(exports.prefetch(&memory, &disk, &working_set)?)
+            }
+            Request::WorkingSet { memory, disk } => json!(exports.working_set(&memory, &disk)),
+            Request::Fault { name } => json!(exports.fault(&name)),
             Request::Shutdown => {
                 self.stopping.store(true, Ordering::SeqCst);
                 UnixStream::connect(socket_in(&self.dir)).map_err(cannot("wake the listener"))?;

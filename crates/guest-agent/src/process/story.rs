@@ -28,7 +28,7 @@ pub(super) struct Story {
 
 impl Story {
     pub(super) fn new(agent: Arc<Agent>, config: &Config) -> Self {
-        let mut command = command_line(config);
+        let mut command = without_logins(&command_line(config));
         // Long enough still for the journal to mark it as cut.
         command.truncate(command.floor_char_boundary(MAX_EVENT_TEXT));
         command.shrink_to_fit();
@@ -58,7 +58,7 @@ impl Story {
         let mut fields = vec![
             ("pid", pid.to_string()),
             ("duration_ms", self.began.elapsed().as_millis().to_string()),
-            ("output", readable(&lock(&self.tail))),
+            ("output", without_logins(&readable(&lock(&self.tail)))),
         ];
         let code = status.as_ref().ok().and_then(ExitStatus::code);
         fields.push(match (code, status) {
@@ -83,8 +83,30 @@ fn command_line(config: &Config) -> String {
         [login, flag, script] if config.cmd.ends_with("/bash") && login == "-l" && flag == "-c" => {
             script.clone()
         }
+        // How `aenv` runs a program. The word after the script is the shell's `$0`.
+        [_, flag, script, _, words @ ..] | [flag, script, _, words @ ..]
+            if flag == "-c" && script == r#"exec -- "$@""# =>
+        {
+            words.iter().map(quoted).collect::<Vec<_>>().join(" ")
+        }
         args => [&config.cmd].into_iter().chain(args).map(quoted).collect::<Vec<_>>().join(" "),
     }
+}
+
+/// Hides what is before the `@` in a URL. The SDKs' git calls put passwords there.
+fn without_logins(text: &str) -> String {
+    let hide = |rest: &'_ str| {
+        let end = rest.find(|c: char| c == '/' || c.is_whitespace()).unwrap_or(rest.len());
+        rest[..end].rfind('@').map_or_else(|| rest.to_owned(), |at| format!("***{}", &rest[at..]))
+    };
+    let mut parts = text.split("://");
+    parts
+        .next()
+        .map(str::to_owned)
+        .into_iter()
+        .chain(parts.map(hide))
+        .collect::<Vec<_>>()
+        .join("://")
 }
 
 fn quoted(word: impl AsRef<str>) -> String {
@@ -102,4 +124,16 @@ fn readable(tail: &[u8]) -> String {
     let text =
         String::from_utf8_lossy(&tail[tail.iter().take(3).take_while(is_continuation).count()..]);
     text[text.ceil_char_boundary(text.len().saturating_sub(TAIL))..].to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_login_in_a_url_is_hidden_and_nothing_else() {
+        let text = "me@a git clone 'https://me:p@ss@a.test/b@c' http://token@d.test ftp://e f@g";
+        let hidden = "me@a git clone 'https://***@a.test/b@c' http://***@d.test ftp://e f@g";
+        assert_eq!(without_logins(text), hidden);
+    }
 }

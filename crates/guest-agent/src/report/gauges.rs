@@ -7,12 +7,15 @@ use envd_proto::report::Usage;
 
 use crate::procfs::{Meminfo, Stat, Ticks};
 
+const TICKS_PER_SECOND: u64 = 100;
+
 pub(super) struct Gauges {
     stat: Stat,
     meminfo: Meminfo,
     root: File,
-    /// As of the last reading.
+    /// The last two readings that were a second apart.
     ticks: Ticks,
+    earlier: Ticks,
 }
 
 impl Gauges {
@@ -22,6 +25,7 @@ impl Gauges {
             meminfo: Meminfo::open()?,
             root: File::open("/")?,
             ticks: Ticks::default(),
+            earlier: Ticks::default(),
         })
     }
 
@@ -37,11 +41,22 @@ impl Gauges {
         Ok(usage)
     }
 
-    /// The busy share of the time since the last call.
-    pub(super) fn cpu_percent(&mut self) -> io::Result<f32> {
-        let last = std::mem::replace(&mut self.ticks, self.stat.read()?);
-        let busy = self.ticks.busy.saturating_sub(last.busy);
-        let all = busy + self.ticks.idle.saturating_sub(last.idle);
+    pub(super) fn restart(&mut self) -> io::Result<()> {
+        self.stat.read().map(|now| (self.earlier, self.ticks) = (now, now))
+    }
+
+    /// The busy share of the time since a reading that is at least a second old, if there is one.
+    /// Over a few ticks it would be noise.
+    fn cpu_percent(&mut self) -> io::Result<f32> {
+        let now = self.stat.read()?;
+        let since = |then: Ticks| {
+            let busy = now.busy.saturating_sub(then.busy);
+            (busy, busy + now.idle.saturating_sub(then.idle))
+        };
+        if since(self.ticks).1 >= TICKS_PER_SECOND {
+            (self.earlier, self.ticks) = (self.ticks, now);
+        }
+        let (busy, all) = since(self.earlier);
         Ok(busy as f32 / all.max(1) as f32 * 100.0)
     }
 }

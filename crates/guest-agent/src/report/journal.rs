@@ -3,9 +3,11 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use envd_proto::report::{Event, MAX_EVENT_TEXT, MAX_EVENTS};
+use envd_proto::report::{Event, MAX_EVENT_TEXT, MAX_EVENTS, MAX_REPORT};
 
 const CUT: &str = "…";
+/// More than a report takes besides its events.
+const REST_OF_REPORT: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Level {
@@ -43,10 +45,19 @@ impl Journal {
         self.events.push_back(event);
     }
 
-    /// The events after the one with this number. The others are forgotten.
+    pub(super) fn latest(&self) -> u64 {
+        self.count
+    }
+
+    /// As many of the events after the one with this number as fit in a report. Earlier ones are forgotten.
     pub(super) fn after(&mut self, number: u64) -> Vec<Event> {
         self.events.retain(|event| event.number > number);
-        self.events.iter().cloned().collect()
+        let mut size = REST_OF_REPORT;
+        let fits = |event: &&Event| {
+            size += serde_json::to_vec(event).map_or(0, |json| json.len() + ",".len());
+            size <= MAX_REPORT
+        };
+        self.events.iter().take_while(fits).cloned().collect()
     }
 }
 
@@ -78,6 +89,21 @@ mod tests {
         let events = journal.after(0);
         assert_eq!((events.len(), events[0].number), (MAX_EVENTS, 3));
         assert_eq!(journal.after(1001).len(), 1);
+    }
+
+    #[test]
+    fn events_that_do_not_fit_in_one_report_come_in_the_next() {
+        let mut journal = Journal::default();
+        for _ in 0..100 {
+            journal.push(Duration::ZERO, Level::Info, "process", &"\0".repeat(4000), Vec::new());
+        }
+        let mut taken = 0;
+        while taken < journal.latest() {
+            let events = journal.after(taken);
+            assert!(serde_json::to_vec(&events).unwrap().len() < MAX_REPORT);
+            assert_eq!(events[0].number, taken + 1);
+            taken += events.len() as u64;
+        }
     }
 
     #[test]

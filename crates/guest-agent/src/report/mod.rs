@@ -44,7 +44,7 @@ impl Reporter {
     /// Follows an init. A sandbox keeps its own past, and never inherits another's.
     pub(crate) fn bind(&self, sandbox_id: &str) {
         let mut state = lock(&self.0);
-        let _ = state.gauges.cpu_percent();
+        let _ = state.gauges.restart();
         if state.sandbox_id != sandbox_id {
             sandbox_id.clone_into(&mut state.sandbox_id);
             state.journal = Journal::default();
@@ -64,7 +64,7 @@ impl Reporter {
         state.hear_kernel();
         let mut report = Report::default();
         report.usage = state.gauges.read().doing("measure the machine")?;
-        report.events = state.journal.after(after);
+        (report.events, report.latest) = (state.journal.after(after), state.journal.latest());
         Ok(report)
     }
 }

@@ -17,14 +17,17 @@ impl Database {
         last_event: Option<u64>,
     ) -> Result<()> {
         let transaction = self.connection.unchecked_transaction().map_err(failed)?;
+        let of_guest = last_event.is_some();
         for entry in entries {
-            let insert =
-                "INSERT INTO logs (sandbox, entry) SELECT id, ? FROM sandboxes WHERE id = ?";
-            self.execute(insert, [&serde_json::to_string(entry).map_err(failed)?, id])?;
+            let insert = "INSERT INTO logs (sandbox, entry, of_guest) SELECT id, ?, ? FROM sandboxes WHERE id = ?";
+            self.execute(
+                insert,
+                params![serde_json::to_string(entry).map_err(failed)?, of_guest, id],
+            )?;
         }
-        let trim = "DELETE FROM logs WHERE sandbox = ?1 AND number <= (
-            SELECT number FROM logs WHERE sandbox = ?1 ORDER BY number DESC LIMIT 1 OFFSET ?2)";
-        self.execute(trim, params![id, MAX_ENTRIES])?;
+        let trim = "DELETE FROM logs WHERE number IN (SELECT number FROM logs
+            WHERE sandbox = ? AND of_guest = ? ORDER BY number DESC LIMIT -1 OFFSET ?)";
+        self.execute(trim, params![id, of_guest, MAX_ENTRIES])?;
         if let Some(number) = last_event {
             let update = "UPDATE sandboxes SET last_event = ? WHERE id = ?";
             self.execute(update, params![number.cast_signed(), id])?;

@@ -91,6 +91,13 @@ fn traffic_does_not_boot_a_sandbox_that_was_paused_without_its_memory() {
 }
 
 #[test]
+fn traffic_does_not_wake_a_sandbox_that_would_then_be_killed() {
+    let sandbox = Lifecycle { auto_resume: Some(MINUTE), ..running(OnTimeout::Kill) };
+    let paused = step(sandbox, PAUSE, START);
+    assert_eq!(paused.after(Event::Traffic, START), Err(Refused(State::Paused)));
+}
+
+#[test]
 fn nothing_outlasts_the_end_of_life() {
     let end = START + 2 * MINUTE;
     let sandbox = Lifecycle { end_of_life: Some(end), ..running(OnTimeout::Pause) };

@@ -1,6 +1,7 @@
 //! From running to paused. If any of it fails, the sandbox runs on.
 
 use super::Owner;
+use crate::compact;
 use crate::error::{Error, Result, warn_if_failed};
 use crate::lifecycle::{Event, Lifecycle, Scope};
 use crate::log::LogEntry;
@@ -10,6 +11,11 @@ use crate::store::Snapshot;
 impl Owner {
     pub(super) async fn pause(&mut self, event: Event, mut paused: Lifecycle) -> Result<()> {
         let healthy = self.check_in().await;
+        if let Some(instance) = self.instance.as_ref().filter(|_| !healthy)
+            && self.node.storage.is_stalled(&instance.origin.id.to_string()).await?
+        {
+            return Err(Error::Stalled);
+        }
         let disk_only = paused.saved == Scope::Filesystem;
         match event {
             Event::Pause(asked) if !healthy && (asked.require_healthy || disk_only) => {
@@ -17,17 +23,18 @@ impl Owner {
             }
             Event::Pause(_) if disk_only => self.flush().await?,
             // A deadline cannot be refused, and what is not on the disk is in the memory.
-            _ if disk_only && !(healthy && self.flush().await.is_ok()) => {
-                paused.saved = Scope::Full
-            }
+            _ if disk_only && !(healthy && self.try_flush().await) => paused.saved = Scope::Full,
             _ => {}
         }
 
         let outcome = self.persist(paused, healthy).await;
         let Some(mut instance) = self.instance.take() else { return outcome };
         if outcome.is_err() {
-            warn_if_failed("thaw the guest", instance.vm.thaw().await.map_err(Into::into));
-            instance.correct_clock().await;
+            // A stalled guest was never frozen, and its engine may not answer.
+            if !matches!(outcome, Err(Error::Stalled)) {
+                warn_if_failed("thaw the guest", instance.vm.thaw().await.map_err(Into::into));
+                instance.correct_clock().await;
+            }
             self.instance = Some(instance);
             return outcome;
         }
@@ -45,7 +52,8 @@ impl Owner {
     async fn persist(&mut self, paused: Lifecycle, healthy: bool) -> Result<()> {
         let head = self.capture_for_good(paused.saved).await?;
         let (running, files) = (self.record.clone(), head.clone());
-        let mut record = Record { head: head.id, placement: None, ..running.clone() };
+        let mut record =
+            Record { head: head.id, epoch: running.epoch + 1, placement: None, ..running.clone() };
         (record.sandbox.lifecycle, record.sandbox.unresponsive_at_pause) = (paused, !healthy);
         let saved = self.node.blocking(move |node| {
             node.store.sync_files(&files)?;
@@ -59,10 +67,11 @@ impl Owner {
     }
 
     async fn capture_for_good(&mut self, scope: Scope) -> Result<Snapshot> {
-        let guest = self.guest();
+        compact::make_room(&self.node, &self.head).await;
+        let (guest, lineage) = (self.guest(), self.record.lineage.clone());
         let Some(instance) = &mut self.instance else { return Ok(self.head.clone()) };
         let frozen = instance.freeze(&self.node, scope).await?;
-        let stored = instance.store(&self.node, frozen, &self.head, guest).await?;
+        let stored = instance.store(&self.node, frozen, &self.head, guest, lineage).await?;
         let snapshot = stored.snapshot.clone();
         if scope == Scope::Full {
             self.advance(stored).await?;

@@ -3,12 +3,14 @@
 use tokio::time::Instant;
 
 use super::{Owner, RETRY};
-use crate::boot::{self, DOUBTFUL_LIMIT};
+use crate::boot::{self, DOUBTFUL_LIMIT, Loss};
 use crate::error::{Error, Result};
 use crate::instance::Instance;
 use crate::lifecycle::Event;
 use crate::log::LogEntry;
 use crate::options::Resume;
+use crate::prefetch;
+use crate::sandbox::Record;
 use crate::store::Snapshot;
 
 impl Owner {
@@ -22,7 +24,8 @@ impl Owner {
             _ => (Resume::default(), "traffic"),
         };
         let origin = self.origin_for(asked).await?;
-        let started = self.start(&origin).await;
+        prefetch::alongside(&self.node, &origin);
+        let started = self.start(&origin, &self.record).await;
         let instance = started.inspect_err(|_| self.retry_after = Instant::now() + RETRY)?;
         if let Err(error) = self.record_as_running(event, &instance).await {
             instance.end(&self.node).await;
@@ -38,23 +41,23 @@ impl Owner {
         let head = self.head.clone();
         let machine = asked.size.applied_to(head.machine, self.node.config.largest)?;
         if asked.reboot || !head.has_memory() {
-            return boot::disk_of(&self.node, head, machine, &self.record).await;
+            return boot::disk_of(&self.node, head, machine, &self.record, Loss::Accepted).await;
         }
         let reason = "a sandbox changes its size only by a boot: resume it without its memory";
         (machine == head.machine).then_some(head).ok_or_else(|| Error::Invalid(reason.into()))
     }
 
-    async fn start(&self, origin: &Snapshot) -> Result<Instance> {
+    pub(super) async fn start(&self, origin: &Snapshot, record: &Record) -> Result<Instance> {
         let id = || self.record.sandbox.id.clone();
         let turn = self.doomed.run_until_cancelled(self.node.next_turn()).await;
         let mut turn = turn.ok_or_else(|| Error::NoSuchSandbox(id()))?;
         turn.abandoned = self.doomed.clone();
         // It may only have been slow, so it gets its chance before its memory is called useless.
-        let doubtful = self.record.sandbox.unresponsive_at_pause && origin.has_memory();
+        let doubtful = record.sandbox.unresponsive_at_pause && origin.has_memory();
         if doubtful {
             turn.patience = DOUBTFUL_LIMIT;
         }
-        match Instance::launch(&self.node, turn, origin, &self.record).await {
+        match Instance::launch(&self.node, turn, origin, record).await {
             Err(Error::Engine(vmm::Error::Timeout { .. }) | Error::Guest(_)) if doubtful => {
                 Err(Error::SavedUnresponsive(id()))
             }
@@ -63,12 +66,9 @@ impl Owner {
     }
 
     async fn record_as_running(&mut self, event: Event, instance: &Instance) -> Result<()> {
-        if !instance.origin.has_memory() {
-            // The new envd counts its events from the start.
-            let id = self.record.sandbox.id.clone();
-            self.node
-                .blocking(move |node| node.store.database(|db| db.add_to_log(&id, &[], Some(0))))
-                .await?;
+        if self.record.rolled_back || !instance.origin.has_memory() {
+            let (id, key) = (&self.record.sandbox.id, &instance.origin.guest.control_key);
+            self.monitor.skip_past(&self.node, id, &instance.slot.link, key).await?;
         }
         // Asked again, so that the sandbox's time counts from when it runs.
         let running = self.after(event)?.expect("the event led to running a moment ago");

@@ -1,5 +1,7 @@
 //! The other steps that involve a VM. Each either happens whole, or leaves the sandbox as it was.
 
+use std::time::Duration;
+
 use sandbox_net::Policy;
 use snapshot_repo::Guest;
 use tokio_util::sync::CancellationToken;
@@ -12,6 +14,11 @@ use crate::lifecycle::Scope;
 use crate::log::LogEntry;
 use crate::sandbox::Record;
 use crate::store::Snapshot;
+use crate::{compact, lineage};
+
+/// A guest chooses how long a flush takes, and all else that is asked of its sandbox waits meanwhile.
+const NEEDED_FLUSH: Duration = Duration::from_secs(30);
+const OPTIONAL_FLUSH: Duration = Duration::from_secs(5);
 
 impl Owner {
     /// Takes what the guest has to tell, and says whether it answered.
@@ -20,9 +27,24 @@ impl Owner {
         self.node.metrics.step("check", self.monitor.poll(&self.node, &view)).await
     }
 
+    /// For a request that is of no use without it.
     pub(super) async fn flush(&self) -> Result<()> {
+        self.flush_within(NEEDED_FLUSH).await.map_err(|error| match error {
+            Error::Engine(vmm::Error::Timeout { .. }) => {
+                Error::Unresponsive(self.record.sandbox.id.clone())
+            }
+            other => other,
+        })
+    }
+
+    /// For what can keep the memory instead. Says whether it is done.
+    pub(super) async fn try_flush(&self) -> bool {
+        self.flush_within(OPTIONAL_FLUSH).await.is_ok()
+    }
+
+    async fn flush_within(&self, limit: Duration) -> Result<()> {
         let Some(instance) = &self.instance else { return Ok(()) };
-        let flushed = self.doomed.run_until_cancelled(instance.flush(&self.node)).await;
+        let flushed = self.doomed.run_until_cancelled(instance.flush(&self.node, limit)).await;
         flushed.unwrap_or_else(|| Err(Error::NoSuchSandbox(self.record.sandbox.id.clone())))
     }
 
@@ -38,25 +60,40 @@ impl Owner {
         let flushed = match purpose {
             _ if self.instance.is_none() => false,
             Purpose::Fork => false,
-            Purpose::Snapshot(Scope::Full) => self.check_in().await && self.flush().await.is_ok(),
+            Purpose::Snapshot(Scope::Full) | Purpose::Comparison => {
+                self.check_in().await && self.try_flush().await
+            }
             Purpose::Snapshot(Scope::Filesystem) => match self.check_in().await {
                 true => self.flush().await.map(|()| true)?,
                 false => return Err(Error::Unresponsive(self.record.sandbox.id.clone())),
             },
         };
-        let guest = self.guest();
+        let (guest, lineage) = (self.guest(), self.record.lineage.clone());
         if let Some(instance) = &mut self.instance {
-            let frozen = instance.freeze(&self.node, Scope::Full).await;
+            compact::make_room(&self.node, &self.head).await;
+            let frozen = match instance.freeze(&self.node, Scope::Full).await {
+                Err(Error::Stalled) => return Err(Error::Stalled),
+                other => other,
+            };
             instance.vm.thaw().await?;
             let storing = async {
                 let mut frozen = frozen?;
                 frozen.flushed = flushed;
-                instance.store(&self.node, frozen, &self.head, guest).await
+                instance.store(&self.node, frozen, &self.head, guest, lineage).await
             };
             let (stored, ()) = tokio::join!(storing, instance.correct_clock());
             self.advance(stored?).await?;
         }
-        let purpose = if purpose == Purpose::Fork { "a fork" } else { "a snapshot" };
+        let branched = lineage::extended(&self.record.lineage, self.head.id);
+        if purpose != Purpose::Comparison && branched != self.record.lineage {
+            self.update(|record| record.lineage = branched).await?;
+        }
+        self.show();
+        let purpose = match purpose {
+            Purpose::Fork => "a fork",
+            Purpose::Snapshot(_) => "a snapshot",
+            Purpose::Comparison => "a comparison",
+        };
         self.note(LogEntry::lifecycle(&format!("captured for {purpose}"))).await;
         Ok((self.record.clone(), self.head.clone()))
     }
@@ -65,6 +102,7 @@ impl Owner {
     pub(super) async fn advance(&mut self, stored: Stored) -> Result<()> {
         self.update(|record| record.head = stored.snapshot.id).await?;
         self.head = stored.snapshot.clone();
+        compact::look_ahead(&self.node, &self.head);
         if let Some(instance) = &mut self.instance {
             instance.settle(&self.node, stored).await;
         }

@@ -36,6 +36,11 @@ impl Blob {
         }
     }
 
+    /// Where in the source the bytes at `offset` are, unless they are compressed.
+    pub(crate) fn place_of(&self, offset: u64) -> Option<u64> {
+        self.zfile.is_none().then(|| self.window.start + offset)
+    }
+
     pub(crate) fn damaged(&self, reason: impl Into<String>) -> Error {
         self.window.damaged(reason)
     }

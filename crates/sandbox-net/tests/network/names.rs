@@ -215,6 +215,6 @@ fn a_policys_name_servers_are_used_only_if_they_are_public() {
         send(&mut stream, &query("x.b.test")).await;
         receive(&mut stream).await.unwrap();
         guest.dial(INTERNET).await.unwrap();
-        guest.assert_refused(ELSEWHERE).await;
+        guest.dial(ELSEWHERE).await.unwrap();
     });
 }

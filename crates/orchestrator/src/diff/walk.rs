@@ -1,0 +1,135 @@
+//! Walks two ext4 filesystems side by side. It runs in [a process of its own](super::helper).
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::time::{Duration, Instant};
+
+use ext4_view::{Ext4, Ext4Error, Metadata, PathBuf};
+
+use super::{Change, ChangeKind, Comparison, Diff};
+
+const MAX_CHANGES: usize = 100_000;
+/// Of all their paths together.
+const MAX_TEXT: usize = 32 << 20;
+const STEP: u64 = 256 << 10;
+
+/// What each side has at one path.
+type Pair = [Option<Metadata>; 2];
+
+struct Walk {
+    sides: [Ext4; 2],
+    read_all: bool,
+    deadline: Instant,
+}
+
+pub(super) fn compare(
+    [old, new]: [File; 2],
+    how: &Comparison,
+    time: Duration,
+) -> Result<Diff, String> {
+    let text = how.path.as_deref().unwrap_or("/");
+    let root = PathBuf::try_from(text).ok().filter(PathBuf::is_absolute);
+    let root = root.ok_or_else(|| format!("the path must be absolute, not {text:?}"))?;
+    let load =
+        |file| Ext4::load(Box::new(file)).map_err(|error| format!("one cannot be read: {error}"));
+    let walk = Walk {
+        sides: [load(old)?, load(new)?],
+        read_all: how.read_all,
+        deadline: Instant::now() + time,
+    };
+    let find = |side: &Ext4| match side.metadata(&root) {
+        Err(Ext4Error::NotFound | Ext4Error::NotADirectory) => Ok(None),
+        found => found.map(Some).map_err(|error| format!("{text:?} cannot be read: {error}")),
+    };
+    match [find(&walk.sides[0])?, find(&walk.sides[1])?] {
+        [None, None] => Err(format!("neither side has the path {text:?}")),
+        pair => Ok(walk.from(root, pair)),
+    }
+}
+
+impl Walk {
+    /// What cannot be read, as a path that is too long, hides nothing else.
+    fn from(&self, root: PathBuf, pair: Pair) -> Diff {
+        let (mut diff, mut pending, mut text) = (Diff::default(), vec![(root, pair)], 0);
+        while let Some((path, pair)) = pending.pop() {
+            if diff.changes.len() == MAX_CHANGES || text > MAX_TEXT || self.is_late() {
+                diff.truncated = true;
+                break;
+            }
+            let (change, children) = (self.change(&path, &pair), self.children(&path, &pair));
+            diff.truncated |= change.is_err() || children.is_err();
+            diff.changes.extend(change.ok().flatten().inspect(|change| text += change.path.len()));
+            pending.extend(children.into_iter().flatten().rev());
+        }
+        diff
+    }
+
+    fn is_late(&self) -> bool {
+        Instant::now() > self.deadline
+    }
+
+    fn children(&self, path: &PathBuf, pair: &Pair) -> Result<BTreeMap<PathBuf, Pair>, Ext4Error> {
+        let mut children = BTreeMap::<_, Pair>::new();
+        for side in (0..2).filter(|side| pair[*side].as_ref().is_some_and(Metadata::is_dir)) {
+            for entry in self.sides[side].read_dir(path)? {
+                let entry = entry?;
+                if entry.file_name() != "." && entry.file_name() != ".." {
+                    children.entry(entry.path()).or_default()[side] = Some(entry.metadata()?);
+                }
+            }
+        }
+        Ok(children)
+    }
+
+    fn change(
+        &self,
+        path: &PathBuf,
+        pair: &Pair,
+    ) -> Result<Option<Change>, Box<dyn std::error::Error>> {
+        let (kind, shown) = match pair {
+            [None, Some(new)] => (ChangeKind::Added, new),
+            [Some(old), None] => (ChangeKind::Removed, old),
+            [Some(old), Some(new)] if self.differ(path, old, new)? => (ChangeKind::Modified, new),
+            _ => return Ok(None),
+        };
+        let mut path = String::from_utf8_lossy(path.as_ref()).into_owned();
+        if shown.is_dir() && !path.ends_with('/') {
+            path.push('/');
+        }
+        Ok(Some(Change { path, kind, size: if shown.is_dir() { 0 } else { shown.len() } }))
+    }
+
+    fn differ(
+        &self,
+        path: &PathBuf,
+        old: &Metadata,
+        new: &Metadata,
+    ) -> Result<bool, Box<dyn std::error::Error>> {
+        let outline = |it: &Metadata| {
+            (it.file_type(), it.mode(), it.uid(), it.gid(), (!it.is_dir()).then(|| it.len()))
+        };
+        let times = |it: &Metadata| (it.modified(), it.created());
+        let [left, right] = &self.sides;
+        if outline(old) != outline(new) {
+            return Ok(true);
+        } else if times(old) == times(new) && !self.read_all {
+            return Ok(false);
+        } else if old.is_symlink() {
+            return Ok(left.read_link(path)? != right.read_link(path)?);
+        } else if !old.file_type().is_regular_file() {
+            return Ok(false);
+        }
+        let mut files = [left.open(path)?, right.open(path)?];
+        while !self.is_late() {
+            let mut parts = [Vec::new(), Vec::new()];
+            for (file, part) in files.iter_mut().zip(&mut parts) {
+                file.take(STEP).read_to_end(part)?;
+            }
+            if parts[0] != parts[1] || parts[0].is_empty() {
+                return Ok(parts[0] != parts[1]);
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,84 @@
+//! What can be asked of a node about snapshots and their repository.
+
+use snapshot_repo::{Garbage, Name, Tag};
+
+use super::Orchestrator;
+use crate::boot::Loss;
+use crate::diff::{self, Comparison, Diff};
+use crate::error::{Error, Result};
+use crate::handle::Purpose;
+use crate::lifecycle::Scope;
+use crate::lineage::{self, Relative};
+use crate::{boot, names, random, tidy};
+
+impl Orchestrator {
+    /// Every template and named snapshot, in no particular order.
+    pub async fn tags(&self) -> Result<Vec<Tag>> {
+        Ok(self.node.repository().await?.all_named().await?.into_iter().map(|it| it.tag).collect())
+    }
+
+    /// Deletes the snapshot `name:tag`, or every tag of `name`. Sandboxes started from it go on.
+    pub async fn delete_snapshot(&self, name: &str) -> Result<()> {
+        names::delete(&self.node, name).await
+    }
+
+    /// Commits a sandbox's present state under `name`, or under a random one. A name that is in use
+    /// moves to the new snapshot. The sandbox stays as it was.
+    pub async fn snapshot(&self, id: &str, name: Option<Name>, scope: Scope) -> Result<Tag> {
+        let name = name.unwrap_or_else(|| random::id().parse().expect("an id is a valid name"));
+        names::check_not_base(&name)?;
+        let sandbox = self.node.handle(id)?;
+        self.operate("snapshot", |node| async move {
+            let (record, mut snapshot) = sandbox.capture(&node, Purpose::Snapshot(scope)).await?;
+            if scope == Scope::Filesystem {
+                snapshot =
+                    boot::disk_of(&node, snapshot, record.sandbox.machine, &record, Loss::Refused)
+                        .await?;
+            }
+            names::commit(&node, snapshot, name, Some(record.sandbox.id)).await
+        })
+        .await
+    }
+
+    /// Gives a sandbox the files, memory and size of a snapshot. It keeps its id, tokens, deadline
+    /// and settings, and runs or is paused as before. If this fails, it is as it was.
+    pub async fn roll_back(&self, id: &str, snapshot: &str) -> Result<()> {
+        let (sandbox, text) = (self.node.handle(id)?, snapshot.to_owned());
+        self.operate("rollback", |node| async move {
+            let (name, snapshot) = names::resolve(&node, &text).await?;
+            sandbox.roll_back(&node, name, snapshot).await
+        })
+        .await
+    }
+
+    /// Lists the files that differ. Each side is a sandbox's id or else a snapshot's name.
+    pub async fn diff(&self, from: &str, to: &str, how: Comparison) -> Result<Diff> {
+        let (from, to) = (from.to_owned(), to.to_owned());
+        self.operate("diff", |node| async move { diff::diff(&node, &from, &to, how).await }).await
+    }
+
+    /// This node's sandboxes and the repository's snapshots, with who comes of whom. Oldest first.
+    pub async fn lineage(&self) -> Result<Vec<Relative>> {
+        lineage::family(&self.node).await
+    }
+
+    /// Frees what no snapshot, sandbox or node of the repository uses, or with `dry_run` only counts it.
+    pub async fn collect_garbage(&self, dry_run: bool) -> Result<Garbage> {
+        self.operate("collect", |node| async move { tidy::collect_now(&node, dry_run).await }).await
+    }
+
+    /// The ids of the nodes for whose sake the repository keeps files.
+    pub async fn holders(&self) -> Result<Vec<String>> {
+        Ok(self.node.repository().await?.holders().await?.into_iter().collect())
+    }
+
+    /// Has the repository keep nothing more for another node, which must be gone for good.
+    pub async fn forget_node(&self, id: &str) -> Result<()> {
+        if id == self.id() || !self.holders().await?.iter().any(|holder| holder == id) {
+            return Err(Error::Invalid(format!(
+                "{id:?} is not another node that holds files in this repository"
+            )));
+        }
+        Ok(self.node.repository().await?.forget_node(id).await?)
+    }
+}

@@ -1,0 +1,100 @@
+//! Frees what is no longer used, on the node and in the repository.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use snapshot_repo::Garbage;
+use tokio::time::sleep;
+
+use crate::error::{Result, warn_if_failed};
+use crate::node::Node;
+use crate::store;
+
+const ROUND: Duration = Duration::from_secs(10);
+/// How often holds are released, on a node that does not collect by itself.
+const RELEASE_INTERVAL: Duration = Duration::from_secs(300);
+
+pub(crate) fn start(node: &Arc<Node>) {
+    node.in_background(free_snapshots(Arc::clone(node)));
+    node.in_background(make_rounds(Arc::clone(node)));
+    node.in_background(free_blobs(Arc::clone(node)));
+    // The last server may not have got to it.
+    node.untidy.notify_one();
+}
+
+/// Frees each of the node's snapshots once nothing keeps it.
+async fn free_snapshots(node: Arc<Node>) {
+    loop {
+        warn_if_failed("free unused snapshots", collect_locally(&node).await);
+        node.store.released.notified().await;
+    }
+}
+
+async fn collect_locally(node: &Arc<Node>) -> Result<()> {
+    let collect = |node: &Node| {
+        let removed = node.store.collect()?;
+        node.compactor
+            .drop_unless(|file| node.store.database(|db| db.needs_file(file)).unwrap_or(true));
+        Ok(removed)
+    };
+    let _freeing = node.freeing.lock().await;
+    for id in node.blocking(collect).await? {
+        node.untidy.notify_one();
+        node.storage.remove(&id.to_string()).await?;
+    }
+    Ok(())
+}
+
+async fn make_rounds(node: Arc<Node>) {
+    loop {
+        sleep(ROUND).await;
+        node.recent.drop_idle();
+        // A guest could otherwise fill the host's disk through its console.
+        let trim = |node: &Node| {
+            let slots = node.home.slots_dir();
+            let trimmed =
+                store::list(&slots)?.into_iter().map(|id| vmm::trim_console(&slots.join(id)));
+            Ok(trimmed.fold(Ok(()), Result::and)?)
+        };
+        warn_if_failed("trim the consoles", node.blocking(trim).await);
+    }
+}
+
+async fn free_blobs(node: Arc<Node>) {
+    let renewed = async { Ok(node.store.staging.release(node.patient_repository().await?).await?) };
+    warn_if_failed("bring the node's holds up to date", renewed.await);
+    loop {
+        sleep(node.config.collect_interval.unwrap_or(RELEASE_INTERVAL)).await;
+        node.untidy.notified().await;
+        let freed = async {
+            let repository = node.patient_repository().await?;
+            node.store.staging.release(repository).await?;
+            if node.config.collect_interval.is_some() {
+                report(repository.collect(false).await?);
+            }
+            Ok(())
+        };
+        warn_if_failed(
+            "collect the repository's garbage",
+            freed.await.inspect_err(|_| node.untidy.notify_one()),
+        );
+    }
+}
+
+/// Lets go of all that this node keeps only for speed, and then collects.
+pub(crate) async fn collect_now(node: &Arc<Node>, dry_run: bool) -> Result<Garbage> {
+    let repository = node.repository().await?;
+    node.recent.clear();
+    collect_locally(node).await?;
+    node.store.staging.release(repository).await?;
+    Ok(repository
+        .collect(dry_run)
+        .await
+        .inspect(|garbage| _ = (!dry_run).then(|| report(*garbage)))?)
+}
+
+fn report(Garbage { files, bytes, .. }: Garbage) {
+    if files > 0 {
+        tracing::info!(files, bytes, "freed garbage in the repository");
+    }
+}

@@ -1,0 +1,236 @@
+//! Reads committed files on demand, and keeps what was read on the local disk, up to a limit.
+//!
+//! The unit is a chunk of a blob's object. A chunk is on the shelf, or in flight, or neither, and
+//! whoever wants one that is in flight waits for that fetch. They get its bytes from memory, so
+//! reading goes on with a cache of any size, or a full disk.
+
+mod file;
+mod shelf;
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use tokio::runtime::Handle;
+
+pub use self::file::CachedFile;
+use self::shelf::{Key, Shelf};
+use crate::blob::{Table, to_usize};
+use crate::error::{Error, Result, blocking, cannot};
+use crate::{Blob, Repository};
+
+const CHUNK: u64 = 256 << 10;
+/// The most chunks in one request.
+const LONGEST_RUN: u64 = 32;
+/// Fetching this many unwanted chunks costs less than another request.
+const WIDEST_GAP: u64 = 2;
+const RETRY: Duration = Duration::from_secs(1);
+
+/// The parts of committed files that were read lately. All of its calls block.
+#[derive(Clone)]
+pub struct Cache(Arc<Shared>);
+
+struct Shared {
+    shelf: Shelf,
+    repository: Mutex<Repository>,
+    runtime: Handle,
+    flights: Mutex<HashMap<Key, Arc<Flight>>>,
+}
+
+/// One request, for a run of chunks.
+struct Flight {
+    chunks: Range<u64>,
+    outcome: OnceLock<Result<Bytes, Arc<Error>>>,
+}
+
+fn chunks_of(bytes: &Range<u64>) -> Range<u64> {
+    if bytes.is_empty() { 0..0 } else { bytes.start / CHUNK..bytes.end.div_ceil(CHUNK) }
+}
+
+impl Cache {
+    /// Opens a cache of at most `limit` bytes in `dir`, with whatever an earlier one left there.
+    /// Its requests run on `runtime`, whose own threads must not call it.
+    pub fn open(dir: &Path, limit: u64, repository: Repository, runtime: Handle) -> Result<Self> {
+        let shelf = Shelf::open(dir.to_owned(), limit).map_err(cannot("open", dir))?;
+        Ok(Self(Arc::new(Shared {
+            shelf,
+            repository: repository.into(),
+            runtime,
+            flights: Mutex::default(),
+        })))
+    }
+
+    /// Changes the limit, and the way to the repository, also for the files that are open.
+    pub fn reconfigure(&self, limit: u64, repository: Repository) {
+        *lock(&self.0.repository) = repository;
+        self.0.shelf.set_limit(limit);
+    }
+
+    /// How much of the disk it takes, in bytes.
+    pub fn size(&self) -> u64 {
+        self.0.shelf.bytes()
+    }
+
+    /// Opens the committed file `name`. With `uncached`, its reads leave nothing in the page cache.
+    pub fn file(&self, name: &str, blob: Blob, uncached: bool) -> io::Result<CachedFile> {
+        CachedFile::open(Arc::clone(&self.0), name, blob, uncached)
+    }
+
+    /// Starts to fetch what opening a layer reads: its header, and its index, trailer and checksums.
+    pub fn expect_layer(&self, blob: Blob) {
+        let likely_index = (blob.size() / 256).min(4 << 20);
+        let tail = blob.size().saturating_sub(likely_index + 4096)..blob.table().end;
+        self.0.request(blob, [0].into_iter().chain(chunks_of(&tail)).collect());
+    }
+
+    /// Fetches ranges of files, all at once and in few requests, and up to half of the cache's limit.
+    /// A failure is left for a reader to meet.
+    pub fn prefetch(&self, wanted: impl IntoIterator<Item = (Blob, Range<u64>)>) {
+        let (mut chunks, mut room) =
+            (HashMap::<Blob, BTreeSet<u64>>::new(), self.0.shelf.limit() / 2 / CHUNK);
+        for (blob, range) in wanted {
+            for chunk in chunks_of(&range) {
+                room -= u64::from(room > 0 && chunks.entry(blob).or_default().insert(chunk));
+            }
+        }
+        let flights: Vec<_> =
+            chunks.into_iter().flat_map(|(blob, chunks)| self.0.request(blob, chunks)).collect();
+        flights.into_iter().for_each(|flight| _ = flight.outcome.wait());
+    }
+
+    /// Takes in a file that has just been committed as `blob`, so that it need not be fetched back.
+    /// One that would push out more than half of the cache is left to be read on demand.
+    pub fn seed(&self, blob: Blob, mut file: &File) -> io::Result<()> {
+        if blob.size() > self.0.shelf.limit() / 2 {
+            return Ok(());
+        }
+        let table = Table::of(file, |_| {})?;
+        file.rewind()?;
+        let (mut object, mut bytes) = (file.chain(&table.0[..]), Vec::new());
+        for chunk in chunks_of(&(0..blob.table().end)) {
+            bytes.clear();
+            object.by_ref().take(CHUNK).read_to_end(&mut bytes)?;
+            self.0.shelf.put(Key(blob.sha256, chunk), &bytes);
+        }
+        Ok(())
+    }
+}
+
+impl Shared {
+    /// Fills `buffer` from a blob's object, unchecked.
+    fn read(
+        self: &Arc<Self>,
+        blob: Blob,
+        offset: u64,
+        buffer: &mut [u8],
+        uncached: bool,
+    ) -> io::Result<()> {
+        let range = offset..offset + buffer.len() as u64;
+        let (chunks, mut flights) = (chunks_of(&range), Vec::<Arc<Flight>>::new());
+        for chunk in chunks.clone() {
+            let part = range.start.max(chunk * CHUNK)..range.end.min((chunk + 1) * CHUNK);
+            let buffer = &mut buffer[to_usize(part.start - offset)..to_usize(part.end - offset)];
+            loop {
+                if let Some(flight) = flights.iter().find(|flight| flight.chunks.contains(&chunk)) {
+                    let bytes = flight.outcome.wait().clone().map_err(io::Error::other)?;
+                    buffer.copy_from_slice(
+                        &bytes[to_usize(part.start - flight.chunks.start * CHUNK)..]
+                            [..buffer.len()],
+                    );
+                    break;
+                }
+                if self.shelf.read(Key(blob.sha256, chunk), part.start % CHUNK, buffer, uncached) {
+                    break;
+                }
+                let end = chunks.end.max(chunk + self.readahead(blob, chunk));
+                flights = self.request(blob, (chunk..end).collect());
+            }
+        }
+        Ok(())
+    }
+
+    /// How many chunks to fetch at a miss. The more that are here just before it, the more it
+    /// looks like a stream.
+    fn readahead(&self, blob: Blob, chunk: u64) -> u64 {
+        let before = (0..chunk).rev().take(2 * to_usize(LONGEST_RUN));
+        let streak = before.take_while(|chunk| self.shelf.has(Key(blob.sha256, *chunk))).count();
+        (streak as u64 / 2).min(self.shelf.limit() / 16 / CHUNK)
+    }
+
+    /// Gives a flight for each of `chunks` that is not on the shelf, and starts those that are new.
+    fn request(self: &Arc<Self>, blob: Blob, mut chunks: BTreeSet<u64>) -> Vec<Arc<Flight>> {
+        let (mut flights, key) = (lock(&self.flights), |chunk| Key(blob.sha256, chunk));
+        chunks.split_off(&blob.table().end.div_ceil(CHUNK));
+        let is_absent = |chunk| !flights.contains_key(&key(chunk)) && !self.shelf.has(key(chunk));
+        let mut runs: Vec<Range<u64>> = Vec::new();
+        for chunk in chunks.iter().copied().filter(|chunk| is_absent(*chunk)) {
+            match runs.last_mut() {
+                Some(run)
+                    if chunk - run.end <= WIDEST_GAP
+                        && chunk - run.start < LONGEST_RUN
+                        && (run.end..chunk).all(is_absent) =>
+                {
+                    run.end = chunk + 1;
+                }
+                _ => runs.push(chunk..chunk + 1),
+            }
+        }
+        for run in runs {
+            let flight = Arc::new(Flight { chunks: run.clone(), outcome: OnceLock::new() });
+            flights.extend(run.map(|chunk| (key(chunk), Arc::clone(&flight))));
+            self.runtime.spawn(Arc::clone(self).fly(blob, flight));
+        }
+        chunks.into_iter().filter_map(|chunk| flights.get(&key(chunk)).cloned()).collect()
+    }
+
+    /// Credentials get renewed and shares mounted again, so those failures too are waited out.
+    async fn fetch(&self, blob: Blob, range: Range<u64>) -> Result<Bytes> {
+        let (path, start) = (blob.path(), Instant::now());
+        loop {
+            let repository = lock(&self.repository).clone();
+            let error = match repository.objects.range(&path, range.clone()).await {
+                Ok(bytes) if bytes.len() as u64 == range.end - range.start => return Ok(bytes),
+                Ok(bytes) => {
+                    return Err(Error::Missing(format!(
+                        "{path} from byte {}",
+                        range.start + bytes.len() as u64
+                    )));
+                }
+                Err(Error::Missing(_)) if matches!(repository.id().await, Ok(None)) => {
+                    Error::Replaced
+                }
+                Err(error) => error,
+            };
+            if !error.is_outage() || start.elapsed() >= repository.patience {
+                return Err(error);
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    async fn fly(self: Arc<Self>, blob: Blob, flight: Arc<Flight>) {
+        let range = flight.chunks.start * CHUNK..blob.table().end.min(flight.chunks.end * CHUNK);
+        let outcome = self.fetch(blob, range).await;
+        blocking(move || {
+            let keys = || flight.chunks.clone().map(|chunk| Key(blob.sha256, chunk));
+            for (key, chunk) in keys().zip(outcome.iter().flat_map(|it| it.chunks(to_usize(CHUNK))))
+            {
+                self.shelf.put(key, chunk);
+            }
+            // Before anyone wakes, or one who finds damage would be given the same bytes again.
+            let mut flights = lock(&self.flights);
+            keys().for_each(|key| _ = flights.remove(&key));
+            let _ = flight.outcome.set(outcome.map_err(Arc::new));
+        })
+        .await;
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("not poisoned")
+}

@@ -1,0 +1,91 @@
+//! Reads of one committed file. Every byte is checked at every read, wherever it came from.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use overlaybd_lite::Source;
+
+use super::shelf::Key;
+use super::{CHUNK, Shared, chunks_of};
+use crate::blob::{PIECE, Table, to_usize};
+use crate::{Blob, Error};
+
+/// Damage in the cache or on the wire is gone at the next try. What lasts is in the repository.
+const TRIES: usize = 3;
+
+/// A committed file, read through a [`Cache`](super::Cache). A read blocks for as long as the
+/// repository's patience lasts.
+pub struct CachedFile {
+    cache: Arc<Shared>,
+    name: String,
+    blob: Blob,
+    table: Table,
+    uncached: bool,
+}
+
+impl CachedFile {
+    pub(super) fn open(
+        cache: Arc<Shared>,
+        name: &str,
+        blob: Blob,
+        uncached: bool,
+    ) -> io::Result<Self> {
+        let mut file =
+            Self { cache, name: name.to_owned(), blob, table: Table::default(), uncached };
+        let check = |bytes: &[u8]| (!blob.has_table(&Table(bytes.into()))).then(|| blob.table());
+        file.table = Table(file.read_checked(blob.table(), check)?);
+        Ok(file)
+    }
+
+    /// Reads a range of the object, in which `find_damage` finds none.
+    fn read_checked(
+        &self,
+        range: Range<u64>,
+        find_damage: impl Fn(&[u8]) -> Option<Range<u64>>,
+    ) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; to_usize(range.end - range.start)];
+        let mut damaged: Vec<u64> = Vec::new();
+        loop {
+            self.cache.read(self.blob, range.start, &mut bytes, self.uncached)?;
+            let Some(damage) = find_damage(&bytes) else { return Ok(bytes) };
+            chunks_of(&damage)
+                .for_each(|chunk| self.cache.shelf.discard(Key(self.blob.sha256, chunk)));
+            damaged.push(damage.start);
+            if damaged.iter().filter(|start| **start == damage.start).count() == TRIES {
+                let (file, object) = (self.name.clone(), self.blob.path().into());
+                return Err(io::Error::other(Error::Corrupt {
+                    file,
+                    object,
+                    offset: damage.start,
+                }));
+            }
+            tracing::warn!(
+                "{} does not match its checksum at byte {}; fetching it again",
+                self.name,
+                damage.start
+            );
+        }
+    }
+}
+
+impl Source for CachedFile {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn size(&self) -> u64 {
+        self.blob.size()
+    }
+
+    fn read_exact_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
+        const { assert!(CHUNK.is_multiple_of(PIECE)) };
+        let end = offset.checked_add(buf.len() as u64).filter(|end| *end <= self.size());
+        let end = end.ok_or(io::ErrorKind::UnexpectedEof)?;
+        let pieces = offset / PIECE * PIECE..end.next_multiple_of(PIECE).min(self.size());
+        let check = |bytes: &[u8]| self.table.find_damage(bytes, pieces.start).map(|at| at..at + 1);
+        let bytes = self.read_checked(pieces.clone(), check)?;
+        buf.copy_from_slice(&bytes[to_usize(offset - pieces.start)..][..buf.len()]);
+        Ok(())
+    }
+}

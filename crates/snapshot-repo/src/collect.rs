@@ -1,0 +1,152 @@
+//! Frees what no name, paused sandbox or node refers to. [`crate::holds`] says why that is safe.
+
+use std::collections::HashSet;
+use std::fs;
+use std::time::{Duration, SystemTime};
+
+use object_store::ObjectMeta;
+use object_store::path::Path;
+use tokio::time::{Instant, timeout_at};
+use uuid::Uuid;
+
+use crate::error::{Result, blocking};
+use crate::holds::{Condemned, parse_hold};
+use crate::objects::encode;
+use crate::repository::{
+    BLOBS, CONDEMNED, HOLDS, NAMES, SANDBOXES, WORKING_SETS, working_set_path,
+};
+use crate::{Committed, Repository};
+
+/// The least time that a round of deletions asks for.
+const SHORTEST_ROUND: Duration = Duration::from_secs(120);
+const BLOBS_PER_ROUND: usize = 5000;
+/// After this long, whatever was half done is taken to be abandoned. It allows for wrong clocks.
+const ABANDONED: Duration = Duration::from_secs(24 * 3600);
+
+/// What a collection found. Sizes are those of the objects, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Garbage {
+    /// How many files it freed, or would have.
+    pub files: u64,
+    /// Their size.
+    pub bytes: u64,
+    /// How many files stay.
+    pub kept_files: u64,
+    /// Their size.
+    pub kept_bytes: u64,
+}
+
+/// All that is referred to.
+#[derive(Default)]
+struct Live {
+    blobs: HashSet<String>,
+    working_sets: HashSet<Path>,
+}
+
+fn digest(blob: &ObjectMeta) -> &str {
+    blob.location.filename().unwrap_or_default()
+}
+
+impl Repository {
+    /// Deletes what nothing refers to, or with `dry_run` only counts it. Other nodes may commit,
+    /// restore and collect meanwhile. If any name or sandbox cannot be read, it deletes nothing.
+    pub async fn collect(&self, dry_run: bool) -> Result<Garbage> {
+        self.confirm().await?;
+        let start = Instant::now();
+        // Listed first, so that what is committed during the scan is not even suspected.
+        let (blobs, working_sets) =
+            tokio::try_join!(self.objects.list(BLOBS), self.objects.list(WORKING_SETS))?;
+        let live = self.live().await?;
+        let round = SHORTEST_ROUND + 8 * start.elapsed();
+
+        let mut doomed: Vec<_> =
+            blobs.iter().filter(|it| !live.blobs.contains(digest(it))).collect();
+        if !dry_run {
+            for suspects in std::mem::take(&mut doomed).chunks(BLOBS_PER_ROUND) {
+                doomed.extend(self.delete_if_dead(suspects, round).await?);
+            }
+            let working_sets = working_sets.into_iter().map(|it| it.location);
+            self.objects
+                .delete_all(working_sets.filter(|it| !live.working_sets.contains(it)).collect())
+                .await?;
+            self.clear_abandoned().await?;
+        }
+        let (files, bytes) = (doomed.len() as u64, doomed.iter().map(|it| it.size).sum());
+        let total: u64 = blobs.iter().map(|it| it.size).sum();
+        Ok(Garbage {
+            files,
+            bytes,
+            kept_files: blobs.len() as u64 - files,
+            kept_bytes: total - bytes,
+        })
+    }
+
+    async fn live(&self) -> Result<Live> {
+        let mut live = Live::default();
+        let holds = self.objects.list(HOLDS).await?;
+        live.blobs
+            .extend(holds.iter().filter_map(|it| Some(parse_hold(&it.location)?.0.to_owned())));
+        let (names, sandboxes) =
+            tokio::try_join!(self.objects.read_all(NAMES), self.objects.read_all(SANDBOXES))?;
+        for document in names.into_iter().chain(sandboxes) {
+            let Committed { manifest, files } = document?;
+            live.blobs.extend(files.values().map(|blob| blob.digest()));
+            live.working_sets.insert(working_set_path(manifest.id));
+        }
+        Ok(live)
+    }
+
+    /// If this fails, the notice stays until it runs out, since a deletion may still be on its way.
+    async fn delete_if_dead<'a>(
+        &self,
+        suspects: &[&'a ObjectMeta],
+        round: Duration,
+    ) -> Result<Vec<&'a ObjectMeta>> {
+        let (id, deadline) = (Uuid::new_v4(), Instant::now() + round / 2);
+        let path = Path::from(format!("{CONDEMNED}/{id}.json"));
+        let blobs = suspects.iter().map(|blob| digest(blob).to_owned()).collect();
+        let delete = async {
+            self.objects
+                .put(&path, encode(&Condemned { id, seconds: round.as_secs(), blobs }))
+                .await?;
+            let live = self.live().await?;
+            let mut dead = suspects.to_vec();
+            dead.retain(|blob| !live.blobs.contains(digest(blob)) && Instant::now() < deadline);
+            self.objects
+                .delete_all(dead.iter().map(|blob| blob.location.clone()).collect())
+                .await?;
+            self.objects.delete(&path).await.map(|()| dead)
+        };
+        timeout_at(deadline, delete).await.unwrap_or_else(|elapsed| {
+            Err(crate::Error::Store {
+                action: "finish with",
+                object: path.to_string(),
+                cause: elapsed.into(),
+            })
+        })
+    }
+
+    /// Removes the notices of collections that died and, in a folder, the files of uploads that did.
+    async fn clear_abandoned(&self) -> Result<()> {
+        let is_old = |time: SystemTime| time.elapsed().is_ok_and(|age| age > ABANDONED);
+        let notices = self.objects.list(CONDEMNED).await?.into_iter();
+        let notices = notices.filter(|it| is_old(it.last_modified.into())).map(|it| it.location);
+        self.objects.delete_all(notices.collect()).await?;
+
+        let Some(blobs) = self.folder.as_ref().map(|root| root.join(BLOBS)) else { return Ok(()) };
+        // `object_store` writes to `<name>#<number>`, and hides such files from its own lists.
+        blocking(move || {
+            for entry in fs::read_dir(blobs).into_iter().flatten().flatten() {
+                let written = entry.metadata().and_then(|it| it.modified());
+                if entry.file_name().as_encoded_bytes().contains(&b'#') && written.is_ok_and(is_old)
+                {
+                    // The next collection tries again.
+                    let _ = fs::remove_file(entry.path());
+                }
+            }
+        })
+        .await;
+        Ok(())
+    }
+}

@@ -1,0 +1,73 @@
+//! The repository's documents. These types are a stored format: fields are only ever added.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Blob, Manifest, Name};
+
+/// A snapshot whose files are all in the repository.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Committed {
+    /// What it is made of.
+    pub manifest: Manifest,
+    /// Each of its [files](Manifest::file_names), by name.
+    pub files: BTreeMap<String, Blob>,
+}
+
+/// A name for a snapshot.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Tag {
+    /// The name.
+    pub name: Name,
+    /// The sandbox that the snapshot was taken of, if any.
+    pub sandbox: Option<String>,
+    /// When the name was given to this snapshot.
+    pub created_at: Timestamp,
+}
+
+/// A template or a named snapshot.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Named {
+    /// Its name.
+    #[serde(flatten)]
+    pub tag: Tag,
+    /// The snapshot.
+    #[serde(flatten)]
+    pub snapshot: Committed,
+}
+
+/// A sandbox as it was at one of its pauses, with all that a node needs to take it over.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Paused {
+    /// Its id.
+    pub sandbox: String,
+    /// The node that wrote this.
+    pub node: String,
+    /// Which of its records this is. Each is written once, and the highest counts.
+    pub epoch: u64,
+    /// Its tokens, policy and metadata, in the node's own form.
+    pub record: serde_json::Value,
+    /// Its state.
+    #[serde(flatten)]
+    pub snapshot: Committed,
+}
+
+/// What a snapshot's guest read just after a restore.
+///
+/// The ranges are of bytes of the images and not of their layers, so they hold after a compaction,
+/// and are a fair guess for a snapshot's descendants.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct WorkingSet {
+    /// Of its memory.
+    pub memory: Vec<Range<u64>>,
+    /// Of its disk.
+    pub disk: Vec<Range<u64>>,
+}

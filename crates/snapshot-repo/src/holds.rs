@@ -1,0 +1,100 @@
+//! How a node and a collection keep out of each other's way, with no lock and no common clock.
+//!
+//! | A node that is about to rely on a blob | A collection that is about to delete it |
+//! |---|---|
+//! | 1. writes a hold on it | 1. writes that it is condemned |
+//! | 2. waits until it is not condemned | 2. reads the holds, then the names and sandboxes |
+//! | 3. makes sure that it is still there | 3. deletes it, if none of those has it |
+//!
+//! Each writes before it reads, so at least one sees the other. A hold is only released after any
+//! name that it was for has been written, which is why holds are read first.
+//!
+//! A collection may die. So it says how long it needs, deletes nothing in the second half of that
+//! time, and is no longer waited for after it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use object_store::path::Path;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
+use uuid::Uuid;
+
+use crate::error::Result;
+use crate::repository::{CONDEMNED, HOLDS, SANDBOXES};
+use crate::{Blob, Paused, Repository};
+
+const POLL: Duration = Duration::from_millis(100);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Condemned {
+    pub(crate) id: Uuid,
+    pub(crate) seconds: u64,
+    pub(crate) blobs: BTreeSet<String>,
+}
+
+/// With a token that is never used again, a deletion that arrives late cannot release a newer hold.
+pub(crate) fn hold_path(node: &str, blob: &Blob, token: Uuid) -> Path {
+    format!("{HOLDS}/{node}/{}.{token}", blob.digest()).into()
+}
+
+/// The digest and the token in a hold's path.
+pub(crate) fn parse_hold(path: &Path) -> Option<(&str, Uuid)> {
+    let (digest, token) = path.filename()?.split_once('.')?;
+    Some((digest, token.parse().ok()?))
+}
+
+impl Repository {
+    /// After this, each of `blobs` is either gone already, or stays until its hold is released.
+    pub(crate) async fn hold(&self, node: &str, blobs: &[Blob], token: Uuid) -> Result<()> {
+        let paths: Vec<_> = blobs.iter().map(|blob| hold_path(node, blob, token)).collect();
+        futures_util::future::try_join_all(
+            paths.iter().map(|path| self.objects.put(path, Vec::new())),
+        )
+        .await?;
+
+        // A collection that starts later sees the holds, so only those seen now are waited for.
+        let mut deadlines: Option<HashMap<Uuid, Instant>> = None;
+        loop {
+            let mut threats: Vec<Condemned> =
+                self.objects.read_all(CONDEMNED).await?.into_iter().collect::<Result<_>>()?;
+            threats.retain(|it| blobs.iter().any(|blob| it.blobs.contains(&blob.digest())));
+            let end = |it: &Condemned| (it.id, Instant::now() + Duration::from_secs(it.seconds));
+            let deadlines = deadlines.get_or_insert_with(|| threats.iter().map(end).collect());
+            if !threats
+                .iter()
+                .any(|it| deadlines.get(&it.id).is_some_and(|end| Instant::now() < *end))
+            {
+                return Ok(());
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    /// The nodes that hold anything, or have a paused sandbox here.
+    pub async fn holders(&self) -> Result<BTreeSet<String>> {
+        let (holds, paused) = tokio::try_join!(self.objects.list(HOLDS), self.all_paused())?;
+        let holding =
+            holds.iter().filter_map(|it| Some(it.location.parts().nth(1)?.as_ref().to_owned()));
+        Ok(holding.chain(paused.into_values().map(|it| it.node)).collect())
+    }
+
+    /// Releases all that a node holds, and deletes its paused sandboxes. It must be gone for good.
+    pub async fn forget_node(&self, node: &str) -> Result<()> {
+        for paused in self.all_paused().await?.values().filter(|it| it.node == node) {
+            self.forget_paused(&paused.sandbox, paused.epoch).await?;
+        }
+        let mut holds: Vec<_> =
+            self.objects.list(HOLDS).await?.into_iter().map(|it| it.location).collect();
+        holds.retain(|path| path.parts().nth(1).is_some_and(|holder| holder.as_ref() == node));
+        self.objects.delete_all(holds).await
+    }
+
+    /// The latest record of each sandbox.
+    async fn all_paused(&self) -> Result<HashMap<String, Paused>> {
+        let mut records: Vec<Paused> =
+            self.objects.read_all(SANDBOXES).await?.into_iter().collect::<Result<_>>()?;
+        records.sort_by_key(|it| it.epoch);
+        Ok(records.into_iter().map(|it| (it.sandbox.clone(), it)).collect())
+    }
+}

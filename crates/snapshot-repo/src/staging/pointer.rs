@@ -1,0 +1,73 @@
+//! The small file that stands for a committed one.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::Blob;
+use crate::error::{Result, cannot};
+use crate::objects::{decode, encode};
+
+pub(super) const POINTER: &str = ".blob";
+const UNFINISHED: &str = ".new";
+
+/// Where a file of a [`Staging`](super::Staging) folder is to be read.
+#[derive(Debug)]
+pub enum Whereabouts {
+    /// It is on this node, and has been opened.
+    Staged(File),
+    /// It is in the repository.
+    Committed(Blob),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Pointer {
+    #[serde(flatten)]
+    pub(super) blob: Blob,
+    pub(super) hold: Uuid,
+}
+
+impl Whereabouts {
+    /// What `file` in the staging folder `dir` was committed as, even if it is still staged too.
+    pub fn blob_of(dir: &Path, file: &str) -> Result<Option<Blob>> {
+        Ok(read_pointer(dir, file)?.map(|pointer| pointer.blob))
+    }
+
+    /// Finds `file` in the staging folder `dir`. Any process may.
+    pub fn of(dir: &Path, file: &str) -> Result<Self> {
+        let path = dir.join(file);
+        match File::open(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => match read_pointer(dir, file)? {
+                Some(pointer) => Ok(Self::Committed(pointer.blob)),
+                None => Err(cannot("find", &path)(error)),
+            },
+            opened => opened.map(Self::Staged).map_err(cannot("open", &path)),
+        }
+    }
+}
+
+pub(super) fn read_pointer(dir: &Path, file: &str) -> Result<Option<Pointer>> {
+    let path = dir.join(format!("{file}{POINTER}"));
+    match fs::read(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        bytes => decode(&bytes.map_err(cannot("read", &path))?, &path.to_string_lossy()).map(Some),
+    }
+}
+
+/// Adds a durable pointer, unless there is one.
+pub(super) fn write_pointer(dir: &Path, file: &str, pointer: &Pointer) -> Result<()> {
+    let path = dir.join(format!("{file}{POINTER}"));
+    let new = dir.join(format!("{file}.{}{UNFINISHED}", pointer.hold));
+    let written = fs::write(&new, encode(pointer))
+        .and_then(|()| File::open(&new)?.sync_all())
+        .and_then(|()| ignore(ErrorKind::AlreadyExists, fs::hard_link(&new, &path)));
+    let _ = fs::remove_file(&new);
+    written.and_then(|()| File::open(dir)?.sync_all()).map_err(cannot("write", &path))
+}
+
+pub(super) fn ignore(kind: ErrorKind, outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if error.kind() == kind { Ok(()) } else { Err(error) })
+}

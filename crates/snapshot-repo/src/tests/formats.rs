@@ -1,0 +1,50 @@
+//! What earlier releases stored. The fixtures are never rewritten.
+
+use std::path::Path;
+
+use overlaybd_lite::{Layer, Stack};
+
+use super::*;
+
+fn copy(from: &Path, to: &Path) {
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let to = to.join(entry.file_name());
+        match entry.file_type().unwrap().is_dir() {
+            true => fs::create_dir_all(&to).map(|()| copy(&entry.path(), &to)).unwrap(),
+            false => _ = fs::copy(entry.path(), to).unwrap(),
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_repository_and_a_staging_folder_of_version_one_open_whole() {
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v1");
+    let shared = tempfile::tempdir().unwrap();
+    copy(&fixture.join("repository"), shared.path());
+    let node = Node::join(&shared, 1).await;
+    copy(&fixture.join("store"), node.staging.dir());
+    assert!(!node.staging.release(&node.repository).await.unwrap(), "each hold has its pointer");
+    assert_eq!(node.repository.collect(false).await.unwrap().files, 0);
+
+    let Named { tag, snapshot } = node.repository.resolve(&name("task:v1")).await.unwrap().unwrap();
+    let paused = node.repository.paused("box").await.unwrap().unwrap();
+    assert_eq!(
+        (tag.sandbox.as_deref(), paused.epoch, &paused.snapshot),
+        (Some("box"), 2, &snapshot)
+    );
+    let manifest = snapshot.manifest;
+    assert_eq!((manifest.guest.env_vars["TASK"].as_str(), manifest.lineage.len()), ("one", 1));
+    let set = node.repository.working_set(manifest.id).await.unwrap().unwrap();
+    assert_eq!(set.disk.first(), Some(&(0..65_536)));
+    assert_eq!(node.read(&manifest.id.state_file_name()).await.unwrap(), b"device state");
+
+    let (cache, layer) = (node.cache(1 << 20), top(&manifest));
+    let blob = node.blob(&layer);
+    let page = blocking(move || {
+        let layer = Layer::open(cache.file(&layer, blob, false).unwrap()).unwrap();
+        let (stack, mut page) =
+            (Stack::new(manifest.disk_size, vec![layer.into()]).unwrap(), vec![0; 4096]);
+        stack.read_at(&mut page, 8192).map(|()| page).unwrap()
+    });
+    assert!(page.await == content(1, 4096));
+}

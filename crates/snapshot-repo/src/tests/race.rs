@@ -1,0 +1,65 @@
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::*;
+
+/// Few names and few contents, so that one node often needs just what the other is deleting.
+const CHOICES: u64 = 2;
+
+async fn use_snapshots(node: &Node, steps: u32) -> u32 {
+    let (random, mut reads) = (|below| node.store.faults.random(below), 0);
+    for _ in 0..steps {
+        let text = format!("name{}", random(CHOICES));
+        let in_use = match random(3) {
+            0 => node.check_out(&text).await,
+            _ => {
+                let parent = node.check_out(&format!("name{}", random(4 * CHOICES))).await;
+                let manifest = node.capture(parent.as_ref(), &content(random(CHOICES), 100));
+                node.commit(&manifest, &text).await.unwrap();
+                Some(manifest)
+            }
+        };
+        if random(4) > 0 {
+            node.repository.untag(&name(&text)).await.unwrap();
+        }
+        // As a running sandbox does, whether or not its snapshot still has a name.
+        for file in in_use.iter().flat_map(Manifest::file_names) {
+            node.read(&file).await.unwrap();
+            reads += 1;
+        }
+        node.drop_everything().await;
+    }
+    reads
+}
+
+async fn keep_collecting(node: &Node, freed: &mut u64) {
+    loop {
+        node.staging.release(&node.repository).await.unwrap();
+        *freed += node.repository.collect(false).await.unwrap().files;
+    }
+}
+
+#[tokio::test]
+async fn two_nodes_that_commit_delete_and_collect_at_once_lose_no_live_layer() {
+    for seed in 0..3 {
+        let shared = tempfile::tempdir().unwrap();
+        let nodes = [Node::join(&shared, 2 * seed).await, Node::join(&shared, 2 * seed + 1).await];
+        nodes.iter().for_each(|node| node.store.faults.jitter.store(20, SeqCst));
+        let [first, second] = &nodes;
+        let (mut by_first, mut by_second) = (0, 0);
+        let work = async { tokio::join!(use_snapshots(first, 40), use_snapshots(second, 40)) };
+        let reads = tokio::select! {
+            reads = work => reads,
+            () = keep_collecting(first, &mut by_first) => unreachable!(),
+            () = keep_collecting(second, &mut by_second) => unreachable!(),
+        };
+        assert!(
+            reads.0 > 0 && reads.1 > 0 && by_first + by_second > 0,
+            "seed {seed} raced nothing"
+        );
+        for named in first.repository.all_named().await.unwrap() {
+            for blob in named.snapshot.files.values() {
+                assert!(first.repository.objects.size(&blob.path()).await.unwrap().is_some());
+            }
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! The node's snapshot files, wherever they are: staged on its disk, or committed and behind the cache.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, OnceLock};
+use std::thread;
+use std::time::Duration;
+
+use overlaybd_lite::{FileSource, Layer, LayerId, Source};
+use rustix::fs::{Advice, fadvise};
+use snapshot_repo::{Blob, Cache, CachedFile, Repository, Whereabouts};
+use tokio::runtime::{Builder, Runtime};
+
+use crate::error::{Error, cannot};
+use crate::protocol::Remote;
+use crate::staged::{Staged, Switch};
+
+const COPY_STEP: usize = 8 << 20;
+
+/// Where the host's page cache holds the data. It is never both.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Caching {
+    InLayers,
+    InExport,
+}
+
+pub(crate) struct Files {
+    dir: PathBuf,
+    cache: OnceLock<Cache>,
+    /// Where the cache's requests run. Also the lock under which the cache is made.
+    runtime: Mutex<Option<Runtime>>,
+    readers: Mutex<Vec<Reader>>,
+}
+
+/// An open layer that is read from its staged file.
+struct Reader {
+    file: String,
+    uncached: bool,
+    switch: Switch,
+}
+
+impl Files {
+    pub(crate) fn new(dir: &Path) -> Self {
+        Self {
+            dir: dir.to_owned(),
+            cache: OnceLock::new(),
+            runtime: Mutex::default(),
+            readers: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn connect(&self, remote: &Remote) -> Result<(), Error> {
+        let repository = Repository::new(&remote.repository, remote.patience)?;
+        let mut kept = self.runtime.lock().expect("not poisoned");
+        if let Some(cache) = self.cache.get() {
+            cache.reconfigure(remote.cache_limit, repository);
+            return Ok(());
+        }
+        let runtime = Builder::new_multi_thread()
+            .enable_all()
+            .build()
+            .map_err(cannot("start the cache's threads"))?;
+        let cache =
+            Cache::open(&remote.cache, remote.cache_limit, repository, runtime.handle().clone())?;
+        *kept = Some(runtime);
+        self.cache.get_or_init(|| cache);
+        Ok(())
+    }
+
+    pub(crate) fn cache(&self) -> Option<&Cache> {
+        self.cache.get()
+    }
+
+    fn cache_for(&self, file: &str) -> Result<&Cache, Error> {
+        self.cache().ok_or_else(|| Error::NotConnected(file.to_owned()))
+    }
+
+    /// What a layer is, if it has to be read from the repository.
+    pub(crate) fn blob(&self, id: LayerId) -> Option<Blob> {
+        match Whereabouts::of(&self.dir, &id.file_name()) {
+            Ok(Whereabouts::Committed(blob)) => Some(blob),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn layer(&self, id: LayerId, caching: Caching) -> Result<Layer, Error> {
+        let (name, uncached) = (id.file_name(), caching == Caching::InExport);
+        // Held from the look until the reader is listed, so that an unstaging finds it.
+        let mut readers = self.readers.lock().expect("not poisoned");
+        match Whereabouts::of(&self.dir, &name)? {
+            Whereabouts::Staged(file) => {
+                let path = self.dir.join(&name);
+                let staged =
+                    Staged::new(FileSource::from_file(file, path.display().to_string(), uncached)?);
+                readers.retain(|reader| reader.switch.is_alive());
+                readers.push(Reader { file: name, uncached, switch: staged.switch() });
+                drop(readers);
+                if uncached {
+                    evict_soon(path);
+                }
+                Ok(Layer::open(staged)?)
+            }
+            Whereabouts::Committed(blob) => {
+                drop(readers);
+                Ok(Layer::open(self.committed(&name, blob, uncached)?)?)
+            }
+        }
+    }
+
+    fn committed(&self, name: &str, blob: Blob, uncached: bool) -> Result<CachedFile, Error> {
+        self.cache_for(name)?.file(name, blob, uncached).map_err(cannot("open a committed file"))
+    }
+
+    pub(crate) fn copy(&self, name: &str, to: &Path) -> Result<(), Error> {
+        if fs::hard_link(self.dir.join(name), to).is_ok() {
+            return Ok(());
+        }
+        let copied = match Whereabouts::of(&self.dir, name)? {
+            Whereabouts::Staged(mut file) => {
+                File::create_new(to).and_then(|mut to| io::copy(&mut file, &mut to).map(drop))
+            }
+            Whereabouts::Committed(blob) => {
+                let cache = self.cache_for(name)?;
+                cache.prefetch([(blob, 0..blob.size())]);
+                cache
+                    .file(name, blob, false)
+                    .and_then(|source| copy(&source, File::create_new(to)?))
+            }
+        };
+        copied.map_err(cannot("copy a snapshot's file"))
+    }
+
+    pub(crate) fn unstage(&self, name: &str, seed: bool) -> Result<(), Error> {
+        let found = (Whereabouts::of(&self.dir, name)?, Whereabouts::blob_of(&self.dir, name)?);
+        let (Whereabouts::Staged(file), Some(blob)) = found else { return Ok(()) };
+        if seed {
+            self.cache_for(name)?.seed(blob, &file).map_err(cannot("fill the cache"))?;
+        }
+        match fs::remove_file(self.dir.join(name)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(cannot("remove a committed file")(error))?
+            }
+            _ => {}
+        }
+        let readers: Vec<_> = self
+            .readers
+            .lock()
+            .expect("not poisoned")
+            .extract_if(.., |it| it.file == name)
+            .collect();
+        for Reader { uncached, switch, .. } in readers.into_iter().filter(|it| it.switch.is_alive())
+        {
+            switch.to(self.committed(name, blob, uncached)?);
+        }
+        Ok(())
+    }
+}
+
+fn copy(source: &impl Source, mut to: File) -> io::Result<()> {
+    let mut buffer = Vec::new();
+    for offset in (0..source.size()).step_by(COPY_STEP) {
+        buffer.resize(
+            usize::try_from(source.size() - offset).map_or(COPY_STEP, |rest| rest.min(COPY_STEP)),
+            0,
+        );
+        source.read_exact_at(&mut buffer, offset)?;
+        to.write_all(&buffer)?;
+    }
+    Ok(())
+}
+
+/// Writing a layer left all of it in the page cache, and the export is about to cache it again. The
+/// first copy makes the start of the first guests quick, and is then dropped.
+fn evict_soon(path: PathBuf) {
+    // The advice drops clean pages and starts to write the others, so it is repeated. Waiting for the
+    // writes instead would use up an error that whoever makes the layer durable has to see.
+    let evict = move || {
+        [2, 4, 8, 16].into_iter().try_for_each(|seconds| {
+            thread::sleep(Duration::from_secs(seconds));
+            io::Result::Ok(fadvise(File::open(&path)?, 0, None, Advice::DontNeed)?)
+        })
+    };
+    // If any of this fails, the kernel evicts the pages once it needs the room.
+    let _ = thread::Builder::new().name("evict".into()).spawn(evict);
+}
