@@ -26,16 +26,23 @@ def test_the_server_gives_the_committed_document(server):
     assert server.api.get("/openapi.json").text == committed.read_text()
 
 
-@pytest.mark.parametrize("real", [False, True], ids=["made-up ids", "a real sandbox"])
-def test_no_request_gets_a_5xx_or_an_answer_outside_the_document(server, tmp_path, real):
+# Schemathesis reuses what it sees in answers. With all routes at once, it would delete `base`.
+PARTS = {
+    "made-up ids": ["--exclude-operation-id=deleteTemplate"],
+    "made-up names": ["--include-operation-id=deleteTemplate"],
+    "a real sandbox": ["--include-path-regex={id}", "--exclude-operation-id=killSandbox"],
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_no_request_gets_a_5xx_or_an_answer_outside_the_document(server, tmp_path, part):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
     command += ["--seed=1", "--max-examples=30", "--generation-database=none", "--no-color"]
     command += [f"--checks={','.join(CHECKS)}", f"--header=X-API-Key: {server.key}"]
     command += ["--phases=examples,coverage,fuzzing", f"--request-timeout={PATIENCE}"]
     with server.configured(SMALL):
-        if real:
+        if part == "a real sandbox":
             settings = f'[parameters]\n"path.id" = "{create().sandbox_id}"'
             (tmp_path / "schemathesis.toml").write_text(settings)
-            command += ["--include-path-regex={id}", "--exclude-operation-id=killSandbox"]
-        done = subprocess.run(command, cwd=tmp_path, check=False, timeout=PATIENCE)
+        done = subprocess.run([*command, *PARTS[part]], cwd=tmp_path, check=False, timeout=PATIENCE)
     assert done.returncode == 0

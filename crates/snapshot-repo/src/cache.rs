@@ -48,6 +48,16 @@ struct Flight {
     outcome: OnceLock<Result<Bytes, Arc<Error>>>,
 }
 
+/// Wakes a flight's readers if its task is dropped, as when the runtime ends.
+struct Underway(Arc<Flight>);
+
+impl Drop for Underway {
+    fn drop(&mut self) {
+        let (object, cause) = ("a file".into(), "the cache's runtime has ended".into());
+        let _ = self.0.outcome.set(Err(Error::Store { action: "read", object, cause }.into()));
+    }
+}
+
 fn chunks_of(bytes: &Range<u64>) -> Range<u64> {
     if bytes.is_empty() { 0..0 } else { bytes.start / CHUNK..bytes.end.div_ceil(CHUNK) }
 }
@@ -183,7 +193,7 @@ impl Shared {
         for run in runs {
             let flight = Arc::new(Flight { chunks: run.clone(), outcome: OnceLock::new() });
             flights.extend(run.map(|chunk| (key(chunk), Arc::clone(&flight))));
-            self.runtime.spawn(Arc::clone(self).fly(blob, flight));
+            self.runtime.spawn(Arc::clone(self).fly(blob, Underway(flight)));
         }
         chunks.into_iter().filter_map(|chunk| flights.get(&key(chunk)).cloned()).collect()
     }
@@ -213,7 +223,8 @@ impl Shared {
         }
     }
 
-    async fn fly(self: Arc<Self>, blob: Blob, flight: Arc<Flight>) {
+    async fn fly(self: Arc<Self>, blob: Blob, underway: Underway) {
+        let flight = Arc::clone(&underway.0);
         let range = flight.chunks.start * CHUNK..blob.table().end.min(flight.chunks.end * CHUNK);
         let outcome = self.fetch(blob, range).await;
         blocking(move || {

@@ -173,3 +173,11 @@ fn damage_in_the_repository_is_an_error_that_names_the_layer() {
             .is_err_and(|error| error.to_string().contains("damaged"))
     );
 }
+
+#[test]
+fn a_read_fails_rather_than_hangs_once_the_runtime_has_ended() {
+    let scene = Scene::new(MIB);
+    let (_, file) = scene.open(0);
+    drop(scene.runtime);
+    assert!(read_all(&file).unwrap_err().to_string().ends_with("runtime has ended"));
+}
