@@ -69,17 +69,17 @@ class OldSdk(unittest.TestCase):
 
     def test_files_are_written_read_moved_and_removed(self):
         data = os.urandom(1 << 20)
-        self.files.write("work/a b+ż", io.BytesIO(data))
-        self.files.write_files([{"path": f"work/{name}", "data": name} for name in "yz"])
-        assert self.files.rename("work/a b+ż", "work/moved").path == "/home/user/work/moved"
-        self.files.remove("work/y")
-        assert [entry.name for entry in self.files.list("work")] == ["moved", "z"]
-        assert b"".join(self.files.read("work/moved", format="stream")) == data
-        with urlopen(self.sandbox.download_url("work/z")) as answer:
+        self.files.write("tree/a b+ż", io.BytesIO(data))
+        self.files.write_files([{"path": f"tree/{name}", "data": name} for name in "yz"])
+        assert self.files.rename("tree/a b+ż", "tree/moved").path == "/home/user/tree/moved"
+        self.files.remove("tree/y")
+        assert [entry.name for entry in self.files.list("tree")] == ["moved", "z"]
+        assert b"".join(self.files.read("tree/moved", format="stream")) == data
+        with urlopen(self.sandbox.download_url("tree/z")) as answer:
             assert answer.read() == b"z"
-        assert not self.files.exists("work/y")
+        assert not self.files.exists("tree/y")
         with self.assertRaises(NotFoundException):
-            self.files.read("work/y")
+            self.files.read("tree/y")
 
     def test_entries_with_newer_fields_are_understood(self):
         self.commands.run(
