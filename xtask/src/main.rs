@@ -28,9 +28,10 @@ Usage: cargo xtask COMMAND
   demo                          Fork a sandbox into rollouts through the E2B SDK
   test [SUITE...] [-- ARG...]   Run unit, root, api, repository, lifecycle, sdk and lab; ARGs go to pytest
   lab -- CMD [ARG...]           Run CMD as root in an emulated machine that has KVM and ublk
+  kernel                        Compile the tuned guest kernel, and have guests boot it from now on
   rootfs                        Make the base root anew
 
-demo, test and lab run setup first, unless they are given --no-setup.";
+demo, test and lab run setup first, and kernel last, unless they are given --no-setup.";
 
 fn main() -> ExitCode {
     let args: Vec<_> = env::args_os().skip(1).collect();
@@ -57,6 +58,7 @@ fn run(workspace: &Workspace, args: &[OsString]) -> Result<ExitCode> {
         ([] | ["help"] | [.., "-h" | "--help"], _) => println!("{USAGE}"),
         (["setup"], []) => setup::run(workspace, Clients::Unwanted)?,
         (["setup", "--all"], []) => setup::run(workspace, Clients::Required)?,
+        (["kernel"], []) => setup::compile_kernel(workspace).and_then(|()| set_up(Clients::Unwanted))?,
         (["rootfs"], []) => setup::remake_base_root(workspace)?,
         ([setup::PREPARE_ASSETS], []) => setup::prepare_assets(workspace)?,
         (["demo"], []) => set_up(Clients::Unwanted).and_then(|()| demo::run(workspace))?,

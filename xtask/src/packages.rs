@@ -31,26 +31,29 @@ const PACKAGES: &[&str] = &[
     "python3-venv",
 ];
 
+pub(crate) const FOR_THE_KERNEL: &[&str] = &["bc", "bison", "flex", "libelf-dev", "make"];
+
 /// Installs the packages that are missing. If none is, it needs neither root nor the network.
 pub(crate) fn install(workspace: &Workspace) -> Result<()> {
-    let Some(missing) = missing()? else {
-        eprintln!(
-            "This system has no dpkg. Install its equivalents of: {}, virtiofsd",
-            PACKAGES.join(", ")
-        );
-        return Ok(());
-    };
-    apt_install(workspace, &missing)?;
+    install_these(workspace, PACKAGES)?;
     // It comes with QEMU up to 7.2, and has a package of its own since.
     if Virtiofsd::find().is_none() {
-        apt_install(workspace, &["virtiofsd"])?;
+        install_these(workspace, &["virtiofsd"])?;
     }
     Ok(())
 }
 
-fn missing() -> Result<Option<Vec<&'static str>>> {
+pub(crate) fn install_these(workspace: &Workspace, packages: &[&str]) -> Result<()> {
+    match missing(packages)? {
+        Some(missing) => apt_install(workspace, &missing)?,
+        None => eprintln!("This system has no dpkg. Install its equivalents of: {}", packages.join(", ")),
+    }
+    Ok(())
+}
+
+fn missing<'a>(packages: &[&'a str]) -> Result<Option<Vec<&'a str>>> {
     let mut query = Command::new("dpkg-query");
-    query.args(["--show", "--showformat=${Package} ${db:Status-Status}\n"]).args(PACKAGES);
+    query.args(["--show", "--showformat=${Package} ${db:Status-Status}\n"]).args(packages);
     // Its status is a failure as soon as one name is unknown, so only the listing counts.
     let listing = match query.output() {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -58,7 +61,7 @@ fn missing() -> Result<Option<Vec<&'static str>>> {
     };
     let installed: Vec<_> =
         listing.lines().filter_map(|line| line.strip_suffix(" installed")).collect();
-    Ok(Some(PACKAGES.iter().copied().filter(|package| !installed.contains(package)).collect()))
+    Ok(Some(packages.iter().copied().filter(|package| !installed.contains(package)).collect()))
 }
 
 fn apt_install(workspace: &Workspace, packages: &[&str]) -> Result<()> {

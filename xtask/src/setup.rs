@@ -55,6 +55,15 @@ pub(crate) fn remake_base_root(workspace: &Workspace) -> Result<()> {
     step("Remake the base root", || Ok(Assets::remake_base_root(&workspace.assets, &mut detail)?))
 }
 
+pub(crate) fn compile_kernel(workspace: &Workspace) -> Result<()> {
+    if !process::is_root() {
+        return workspace.signals.run(workspace.xtask_as_root().args(["kernel", "--no-setup"]));
+    }
+    packages::install(workspace)?;
+    packages::install_these(workspace, packages::FOR_THE_KERNEL)?;
+    step("Make the tuned kernel", || Ok(Assets::compile_kernel(&workspace.assets, &mut detail)?))
+}
+
 fn detail(line: &str) {
     eprintln!("    {line}");
 }

@@ -8,7 +8,7 @@ use crate::store::{Part, Store, Workshop};
 use crate::{recipe, tool};
 
 const KIND: &str = "kernel";
-const IMAGE: &str = "vmlinux";
+pub(crate) const IMAGE: &str = "vmlinux";
 const MODULES: &str = "lib/modules";
 pub(crate) const ELF_MAGIC: &[u8] = b"\x7fELF";
 

@@ -23,6 +23,7 @@ mod kernel;
 mod recipe;
 mod store;
 mod tool;
+mod tuned;
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -56,7 +57,10 @@ impl Assets {
     pub fn build(dir: &Path, envd: &Path, progress: &mut dyn FnMut(&str)) -> Result<Self, Error> {
         let init = initramfs::Init::read(envd)?;
         let store = Store::lock(dir, progress)?;
-        let kernel = kernel::ensure(&store, progress)?;
+        let kernel = match tuned::newest(&store)? {
+            Some(tuned) => tuned,
+            None => kernel::ensure(&store, progress)?,
+        };
         let base_root = base_root::ensure(&store, progress)?;
         let initramfs = initramfs::ensure(&store, &init, &kernel, progress)?;
         store.select(&Selection { kernel, initramfs, base_root })?;
@@ -69,6 +73,16 @@ impl Assets {
         let store = Store::lock(dir, progress)?;
         kernel::ensure(&store, progress)?;
         base_root::ensure(&store, progress).map(drop)
+    }
+
+    /// Compiles the tuned kernel, unless `dir` has it. Each later [`build`](Self::build) takes it in
+    /// place of Debian's.
+    pub fn compile_kernel(dir: &Path, progress: &mut dyn FnMut(&str)) -> Result<(), Error> {
+        let store = Store::lock(dir, progress)?;
+        match tuned::find(&store)? {
+            Some(_) => Ok(()),
+            None => tuned::make(&store, progress).map(drop),
+        }
     }
 
     /// Makes the base root anew from today's packages, and puts it in place of the present one.

@@ -3,6 +3,9 @@
 use sha2::{Digest, Sha256};
 
 pub(crate) const KERNEL_DOWNLOAD: &str = include_str!("../recipes/kernel-download.sh");
+pub(crate) const KERNEL_SOURCE: &str = include_str!("../recipes/kernel-source.sh");
+pub(crate) const KERNEL_CONFIG: &str = include_str!("../recipes/kernel.config");
+pub(crate) const KERNEL_BUILD: &str = include_str!("../recipes/kernel-build.sh");
 pub(crate) const MODULES: &str = include_str!("../recipes/modules.txt");
 pub(crate) const BASE_PACKAGES: &str = include_str!("../recipes/base-packages.txt");
 pub(crate) const BASE_DPKG: &str = include_str!("../recipes/base-dpkg.cfg");

@@ -13,10 +13,20 @@ pub(crate) const CURL: Tool = Tool { name: "curl", package: "curl" };
 pub(crate) const LDD: Tool = Tool { name: "ldd", package: "libc-bin" };
 pub(crate) const MKE2FS: Tool = Tool { name: "mke2fs", package: "e2fsprogs" };
 pub(crate) const MMDEBSTRAP: Tool = Tool { name: "mmdebstrap", package: "mmdebstrap" };
+pub(crate) const SH: Tool = Tool { name: "sh", package: "dash" };
 pub(crate) const TAR: Tool = Tool { name: "tar", package: "tar" };
 pub(crate) const XZ: Tool = Tool { name: "xz", package: "xz-utils" };
 pub(crate) const ZSTD: Tool = Tool { name: "zstd", package: "zstd" };
 const UNSHARE: Tool = Tool { name: "unshare", package: "util-linux" };
+
+/// What compiling a kernel takes, besides libelf's headers.
+pub(crate) const COMPILERS: [Tool; 5] = [
+    Tool { name: "bc", package: "bc" },
+    Tool { name: "bison", package: "bison" },
+    Tool { name: "flex", package: "flex" },
+    Tool { name: "gcc", package: "gcc" },
+    Tool { name: "make", package: "make" },
+];
 
 const DEBIAN_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 const TAIL_LINES: usize = 20;
@@ -101,8 +111,7 @@ mod tests {
 
     #[test]
     fn a_failed_tool_shows_the_end_of_what_it_said() {
-        let sh = Tool { name: "sh", package: "dash" };
-        let error = sh.run(sh.command().unwrap().args(["-c", "seq 100 >&2; exit 3"])).unwrap_err();
+        let error = SH.run(SH.command().unwrap().args(["-c", "seq 100 >&2; exit 3"])).unwrap_err();
         let message = error.to_string();
         assert!(message.starts_with("sh failed (exit status: 3):\n81\n"), "{message}");
         assert!(message.ends_with("\n100"), "{message}");
