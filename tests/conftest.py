@@ -4,7 +4,9 @@ After each test everything is deleted, and the server must hold exactly what it 
 """
 
 import os
+import shutil
 import time
+from pathlib import Path
 
 import pytest
 
@@ -82,6 +84,38 @@ def tls(server, tmp_path):
 def world():
     with make_world():
         yield
+
+
+@pytest.fixture(scope="session")
+def clients():
+    folder = Path(os.environ.get("AENV_CLIENTS", "/nonexistent"))
+    assert (folder / "old-python").is_dir(), "no AENV_CLIENTS: run `cargo xtask test`"
+    return folder
+
+
+@pytest.fixture(scope="session")
+def node(clients):
+    if not (clients / "node").exists():
+        pytest.skip("set-up found no Node 22, and no micromamba to install it with")
+    return clients / "node"
+
+
+@pytest.fixture(scope="session")
+def typescript(clients, tmp_path_factory):
+    """A copy of the TypeScript tests, from where Node finds the packages in the cache."""
+    copy = tmp_path_factory.mktemp("typescript")
+    no_packages = shutil.ignore_patterns("node_modules")
+    shutil.copytree(
+        Path(__file__).parent / "sdk/typescript", copy, ignore=no_packages, dirs_exist_ok=True
+    )
+    (copy / "node_modules").symlink_to(clients / "node_modules")
+    return copy
+
+
+@pytest.fixture
+def bare_environment(tmp_path):
+    """All that a child gets besides E2B's variables: no login, no proxy, no check for updates."""
+    return {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "NO_UPDATE_NOTIFIER": "1"}
 
 
 def settle(condition):

@@ -142,6 +142,6 @@ def test_a_guest_that_stalls_its_flush_holds_up_no_snapshot(server):
     """
     sh(sandbox, throttle, user="root")
     sandbox.create_snapshot(name="stalled")
-    stored = json.loads((server.home / "repository/names/stalled@default.json").read_text())
+    stored = json.loads((server.home / "repository/names/stalled/default.json").read_text())
     assert not stored["manifest"]["flushed"]
     assert sh(create("stalled"), "wc -c < /root/unwritten", user="root") == str(8 << 20)

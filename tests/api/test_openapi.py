@@ -27,8 +27,10 @@ def test_the_server_gives_the_committed_document(server):
 
 
 # Schemathesis reuses what it sees in answers. With all routes at once, it would delete `base`.
+# Nor is it let loose on registries, whose names it would make up.
+LEFT_OUT = ["deleteTemplate", "pullImage", "pushImage", "startBuild"]
 PARTS = {
-    "made-up ids": ["--exclude-operation-id=deleteTemplate"],
+    "made-up ids": [f"--exclude-operation-id={operation}" for operation in LEFT_OUT],
     "made-up names": ["--include-operation-id=deleteTemplate"],
     "a real sandbox": ["--include-path-regex={id}", "--exclude-operation-id=killSandbox"],
 }

@@ -42,7 +42,7 @@ def test_a_rollback_that_fails_leaves_the_sandbox_as_it_was(server):
     start_keeper(sandbox)
     sandbox.create_snapshot(name="damaged")
     ask(sandbox, "(step := 'later')")
-    files = json.loads((server.home / "repository/names/damaged@default.json").read_text())["files"]
+    files = json.loads((server.home / "repository/names/damaged/default.json").read_text())["files"]
     (state,) = (blob for name, blob in files.items() if name.endswith(".state"))
     wait_for("the snapshot to leave the store", lambda: not server.staged())
     (server.home / "repository/blobs" / state["sha256"]).write_bytes(bytes(2 * state["size"]))

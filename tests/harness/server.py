@@ -1,5 +1,6 @@
 """A real `aenv-server`, with a home of its own."""
 
+import json
 import os
 import secrets
 import signal
@@ -111,12 +112,20 @@ class Server:
         while snapshots := self.api.get("/snapshots").json():
             for snapshot in snapshots:
                 self.api.delete(f"/templates/{quote(snapshot['snapshotID'])}").raise_for_status()
+        for template in self.api.get("/templates").raise_for_status().json():
+            if not template["isDefault"]:
+                self.api.delete(f"/templates/{template['templateID']}").raise_for_status()
 
     def collect(self, **options):
         return self.api.post("/repository/gc", json=options).raise_for_status().json()
 
     def detail(self, sandbox):
         return self.api.get(f"/sandboxes/{sandbox.sandbox_id}").raise_for_status().json()
+
+    def manifest(self, name):
+        """Of `template:tag`, in the repository that is in its home."""
+        path = self.home / f"repository/names/{name.replace(':', '/')}.json"
+        return json.loads(path.read_text())["manifest"]
 
     def staged(self):
         """The files in its store that are not just pointers to committed ones."""
@@ -147,7 +156,7 @@ class Server:
             **{folder: self.files(folder) for folder in ["slots", "store"]},
             "repository": {
                 path.with_suffix("")
-                for folder in ["blobs", "names", "sandboxes", "holds", "condemned"]
+                for folder in ["blobs", "names", "steps", "sandboxes", "holds", "condemned"]
                 for path in self.files(f"repository/{folder}")
             },
             # The memory file of `base` stays once it has been used.

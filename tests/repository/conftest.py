@@ -34,7 +34,7 @@ class Cluster:
         host.run("rm", "-r", server.home)
 
     def manifest(self, name):
-        return json.loads(self.store.read(f"names/{name}@default.json"))
+        return json.loads(self.store.read(f"names/{name}/default.json"))
 
     def contents(self):
         return {

@@ -12,9 +12,9 @@ from contextlib import nullcontext
 import httpx
 import pytest
 from e2b import CommandExitException
-from gate import round_trips
 
 from harness import MIB, PATIENCE, wait_for
+from harness.gate import round_trips
 from harness.guest import ask, checksum, connect, create, sh, snapshot, start_keeper, write_random
 from harness.server import assert_refused
 

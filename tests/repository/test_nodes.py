@@ -165,7 +165,7 @@ def test_a_foreign_snapshot_is_refused_with_the_reason_and_boots_from_its_disk(c
 
     def create_with(change, **body):
         changed = document | {"manifest": document["manifest"] | change}
-        cluster.store.write("names/foreign@default.json", json.dumps(changed).encode())
+        cluster.store.write("names/foreign/default.json", json.dumps(changed).encode())
         wait_for("the node to forget it", lambda: server.collect() and not has_state())
         return server.api.post("/v2/sandboxes", json={"templateID": "foreign", **body})
 
@@ -180,8 +180,8 @@ def test_a_foreign_snapshot_is_refused_with_the_reason_and_boots_from_its_disk(c
     booted = create_with(other_engine, memory=False).raise_for_status().json()
     assert sh(Sandbox.connect(booted["sandboxID"]), "cat note") == "on disk"
 
-    cluster.store.write("names/foreign@default.json", b'{"version": 2}')
+    cluster.store.write("names/foreign/default.json", b'{"version": 2}')
     answer = server.api.post("/v2/sandboxes", json={"templateID": "foreign"})
-    assert_refused(answer, 500, "names/foreign@default.json has format version 2")
+    assert_refused(answer, 500, "names/foreign/default.json has format version 2")
     assert server.api.get("/snapshots").json() == []
     assert server.api.delete("/templates/foreign").status_code == 204

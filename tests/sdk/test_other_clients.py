@@ -1,37 +1,20 @@
 """The clients that need a process of their own. Each runs a file of tests, and reports by status."""
 
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from harness import PATIENCE
+from harness.clients import run, run_node
 
 HERE = Path(__file__).parent
 TYPESCRIPT = sorted(path.name for path in (HERE / "typescript").glob("*.test.ts"))
 
 
-def run(command, variables):
-    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    result = subprocess.run(
-        command, check=False, env=variables, text=True, timeout=PATIENCE, **streams
-    )
-    print(result.stdout)
-    if result.returncode != 0:
-        pytest.fail(f"its status is {result.returncode}, and its output is below")
-    return result.stdout
-
-
 def run_python(python, file, variables):
     output = run([python, "-B", HERE / "python" / file, "--verbose"], variables)
     assert re.search(r"^Ran [1-9]\d* tests? .*\n\nOK$", output, re.MULTILINE)
-
-
-def run_node(node, file, variables):
-    output = run([node, "--test-reporter=spec", file], variables)
-    assert re.search(r" pass [1-9]", output) and " skipped 0" in output
 
 
 def test_the_old_python_sdk(clients, server, bare_environment):

@@ -2,13 +2,10 @@
 
 import pytest
 from e2b import (
-    BuildException,
     Sandbox,
     SandboxException,
     Secret,
     SecretException,
-    Template,
-    TemplateException,
     Volume,
     VolumeException,
 )
@@ -36,12 +33,9 @@ CALLS = {
     "secret list": lambda: Secret.list().next_items(),
     "secret info": lambda: Secret.get_info("key"),
     "secret destroy": lambda: Secret.destroy("key"),
-    "template build": lambda: Template.build(Template().from_base_image(), "built"),
-    "template list": lambda: Template.list().next_items(),
-    "template tags": lambda: Template.assign_tags("base", "v1"),
 }
 
-REFUSALS = (SandboxException, VolumeException, SecretException, BuildException, TemplateException)
+REFUSALS = (SandboxException, VolumeException, SecretException)
 
 
 def refusal(name):

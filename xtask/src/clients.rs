@@ -1,5 +1,5 @@
 //! The programs of others that the tests use, besides the venv's: an old Python SDK, Node with E2B's
-//! packages, and SeaweedFS as an S3 server.
+//! packages, SeaweedFS as an S3 server, and [what images are made with](crate::images).
 //!
 //! All of it is in one folder of the cache, which the tests get as `AENV_CLIENTS`. The link `node`
 //! is there only while `node_modules` is complete, so its absence is what makes them skip.
@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 
 use crate::progress::step;
 use crate::workspace::Workspace;
-use crate::{process, setup};
+use crate::{images, process, setup};
 
 const OLD_REQUIREMENTS: &str = "tests/sdk/python/old-requirements.txt";
 const PACKAGE: &str = "tests/sdk/typescript";
@@ -48,6 +48,7 @@ impl Clients {
         fs::create_dir_all(&workspace.clients)?;
         setup::make_venv(workspace, OLD_REQUIREMENTS, &workspace.clients.join("old-python"))?;
 
+        images::install(workspace)?;
         if weed(workspace).is_none() && !conda_install(workspace, "seaweedfs", SEAWEEDFS)? {
             anyhow::ensure!(self != Self::Required, NO_WEED);
             eprintln!("S3 will not be tested: {NO_WEED}");

@@ -2,6 +2,7 @@
 
 mod clients;
 mod demo;
+mod images;
 mod lab;
 mod packages;
 mod process;
@@ -24,9 +25,9 @@ const USAGE: &str = "\
 Usage: cargo xtask COMMAND
 
   setup                         Install packages; build the binaries, guest assets and Python venv
-  setup --all                   The same, and install E2B's other clients and an S3 server, for tests
+  setup --all                   The same, and install E2B's other clients, an S3 server and a registry, for tests
   demo                          Fork a sandbox into rollouts through the E2B SDK
-  test [SUITE...] [-- ARG...]   Run unit, root, api, repository, lifecycle, sdk and lab; ARGs go to pytest
+  test [SUITE...] [-- ARG...]   Run unit, root, api, images, repository, lifecycle, sdk and lab; ARGs go to pytest
   lab -- CMD [ARG...]           Run CMD as root in an emulated machine that has KVM and ublk
   kernel                        Compile the tuned guest kernel, and have guests boot it from now on
   rootfs                        Make the base root anew
@@ -58,7 +59,9 @@ fn run(workspace: &Workspace, args: &[OsString]) -> Result<ExitCode> {
         ([] | ["help"] | [.., "-h" | "--help"], _) => println!("{USAGE}"),
         (["setup"], []) => setup::run(workspace, Clients::Unwanted)?,
         (["setup", "--all"], []) => setup::run(workspace, Clients::Required)?,
-        (["kernel"], []) => setup::compile_kernel(workspace).and_then(|()| set_up(Clients::Unwanted))?,
+        (["kernel"], []) => {
+            setup::compile_kernel(workspace).and_then(|()| set_up(Clients::Unwanted))?
+        }
         (["rootfs"], []) => setup::remake_base_root(workspace)?,
         ([setup::PREPARE_ASSETS], []) => setup::prepare_assets(workspace)?,
         (["demo"], []) => set_up(Clients::Unwanted).and_then(|()| demo::run(workspace))?,

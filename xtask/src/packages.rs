@@ -1,6 +1,7 @@
 //! The system packages that building, running and testing need, on Debian 12 or Ubuntu 24.04 and later.
 
 use std::io::ErrorKind;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -31,6 +32,7 @@ const PACKAGES: &[&str] = &[
     "python3-venv",
 ];
 
+pub(crate) const FOR_IMAGES: &[&str] = &["docker-registry", "openssl", "skopeo", "umoci"];
 pub(crate) const FOR_THE_KERNEL: &[&str] = &["bc", "bison", "flex", "libelf-dev", "make"];
 
 /// Installs the packages that are missing. If none is, it needs neither root nor the network.
@@ -46,9 +48,23 @@ pub(crate) fn install(workspace: &Workspace) -> Result<()> {
 pub(crate) fn install_these(workspace: &Workspace, packages: &[&str]) -> Result<()> {
     match missing(packages)? {
         Some(missing) => apt_install(workspace, &missing)?,
-        None => eprintln!("This system has no dpkg. Install its equivalents of: {}", packages.join(", ")),
+        None => eprintln!(
+            "This system has no dpkg. Install its equivalents of: {}",
+            packages.join(", ")
+        ),
     }
     Ok(())
+}
+
+/// The same, and leaves no registry listening on every address, as Debian's package would.
+pub(crate) fn install_unstarted(workspace: &Workspace, packages: &[&str]) -> Result<()> {
+    let is_new = missing(&["docker-registry"])?.is_some_and(|missing| !missing.is_empty());
+    if is_new && Path::new("/run/systemd/system").exists() {
+        workspace
+            .signals
+            .run(process::as_root("systemctl".as_ref()).args(["mask", "docker-registry"]))?;
+    }
+    install_these(workspace, packages)
 }
 
 fn missing<'a>(packages: &[&'a str]) -> Result<Option<Vec<&'a str>>> {

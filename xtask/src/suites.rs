@@ -17,10 +17,11 @@ use crate::workspace::{self, FEATURES, Workspace};
 
 const LIFECYCLE: &str = "tests/lifecycle";
 
-const SUITES: [Suite; 7] = [
+const SUITES: [Suite; 8] = [
     Suite { name: "unit", run: unit, shares: false },
     Suite { name: "root", run: root, shares: false },
     Suite { name: "api", run: api, shares: true },
+    Suite { name: "images", run: images, shares: true },
     Suite { name: "repository", run: repository, shares: true },
     Suite { name: "lifecycle", run: lifecycle, shares: true },
     Suite { name: "sdk", run: sdk, shares: true },
@@ -54,7 +55,7 @@ pub(crate) fn named(names: &[&str]) -> Result<Vec<Suite>> {
 }
 
 pub(crate) fn clients(suites: &[Suite]) -> Clients {
-    let wanted = suites.iter().any(|suite| ["sdk", "repository"].contains(&suite.name));
+    let wanted = suites.iter().any(|suite| ["images", "repository", "sdk"].contains(&suite.name));
     if wanted { Clients::Wanted } else { Clients::Unwanted }
 }
 
@@ -161,6 +162,10 @@ fn api(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
 
 fn sdk(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     on_qemu(workspace, "sdk", pytest_args)
+}
+
+fn images(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    on_qemu(workspace, "images", pytest_args)
 }
 
 fn repository(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {

@@ -115,7 +115,10 @@ impl Server {
     }
 
     pub(crate) fn listen(&self, Listener { socket, tls, .. }: Listener) {
-        let server = self.clone();
+        let mut server = self.clone();
+        if tls.is_some() {
+            server.router = server.router.layer(axum::Extension(axum::http::uri::Scheme::HTTPS));
+        }
         tokio::spawn(async move {
             while let Some(accepted) = server.closing.run_until_cancelled(socket.accept()).await {
                 match accepted {

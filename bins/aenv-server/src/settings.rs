@@ -1,5 +1,6 @@
 //! The operator's settings. Flags beat the environment, which beats the file, which beats defaults.
 
+mod images;
 mod tables;
 
 use std::net::SocketAddr;
@@ -11,6 +12,7 @@ use clap::{Args, ValueEnum};
 use guest_assets::Assets;
 use serde::Deserialize;
 
+use self::images::{Builds, Images};
 pub(crate) use self::tables::NodeSettings;
 use self::tables::{Base, Cache, Limits, Network, Repository, Sandboxes};
 
@@ -86,6 +88,8 @@ struct File {
     network: Network,
     repository: Repository,
     cache: Cache,
+    images: Images,
+    builds: Builds,
 }
 
 /// A second listener, which speaks TLS.
@@ -121,6 +125,8 @@ impl Flags {
             network: file.network,
             repository: file.repository,
             cache: file.cache,
+            images: file.images,
+            builds: file.builds,
         };
         node.config()?;
         file.domain.iter().try_for_each(|domain| check_domain(domain))?;
@@ -152,6 +158,7 @@ impl File {
             &mut file.firecracker,
             &mut file.repository.path,
             &mut file.cache.path,
+            &mut file.images.docker_config,
         ];
         let of_tls = file.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
         for setting in paths.into_iter().flatten().chain(of_tls) {
@@ -233,6 +240,10 @@ mod tests {
                 "[repository]\nbackend='oss'\nbucket='b'\nregion='r'\nendpoint='s3:9'",
                 "must be a URL",
             ),
+            ("[images]\nplain_http = ['http://a']", "images"),
+            ("[images.mirrors]\n'docker.io' = ['a b']", "\"a b\" is not a host"),
+            ("[images]\ndisk_size_mib = 16", "images.disk_size_mib"),
+            ("[builds]\nconcurrency = 0", "concurrency"),
             ("[limits]\nmax_cpus = 33", "limits.max_cpus"),
             ("[limits]\nmax_connections = 0", "max_connections"),
             ("[sandboxes]\nmax_lifetime_seconds = 0", "max_lifetime_seconds"),

@@ -1,5 +1,7 @@
 //! The command line's grammar. Scripts depend on these names.
 
+mod images;
+
 use std::path::PathBuf;
 
 use api_types::State;
@@ -7,6 +9,7 @@ use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueP
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 
+pub(crate) use self::images::{Build, Pull, Shape, Template};
 use crate::output::Format;
 
 /// Start, use, pause and fork AgentENV sandboxes.
@@ -126,6 +129,20 @@ pub(crate) enum Command {
     Tree,
     /// List the files that differ between two snapshots or sandboxes
     Diff(Diff),
+    /// Make images into templates, from registries or local files
+    Pull(Pull),
+    /// Build a template from a Dockerfile, and print its name
+    Build(Build),
+    /// Publish a template's disk as an overlaybd image, which starts without a download
+    Push {
+        /// A template or a snapshot, as NAME or NAME:TAG
+        template: String,
+        /// The reference that it gets
+        image: String,
+    },
+    /// List, tag and delete templates, and see their builds
+    #[command(subcommand)]
+    Template(Template),
     /// Free what nothing in the repository refers to
     Gc {
         /// Only say what would be freed
@@ -179,9 +196,12 @@ pub(crate) struct Size {
 
 #[derive(Args)]
 pub(crate) struct Start {
-    /// A template or a snapshot, as NAME or NAME:TAG
+    /// A template or a snapshot, as NAME or NAME:TAG, or a pulled image
     #[arg(default_value = "base")]
     pub(crate) template: String,
+    /// Take TEMPLATE for an image, and pull it first unless it is there
+    #[arg(long, requires = "template")]
+    pub(crate) cold: bool,
     #[command(flatten)]
     pub(crate) timeout: Timeout,
     #[command(flatten)]

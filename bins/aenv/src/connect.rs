@@ -27,7 +27,8 @@ pub(crate) async fn run(client: &Client, id: &str, user: Option<String>) -> Resu
     );
     // Before the size is read, so that no change is missed.
     let resizes = signal(SignalKind::window_change()).context("cannot catch signals")?;
-    let mut shell = Command::new(["bash", "--login"]);
+    let mut shell =
+        Command::new(["sh", "-c", "command -v bash >/dev/null && exec bash --login; exec sh -l"]);
     (shell.user, shell.terminal, shell.skip_login) = (user, Some(size()), true);
     shell.env.insert("TERM".into(), TERM.into());
 

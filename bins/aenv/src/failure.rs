@@ -41,7 +41,7 @@ fn advice(error: &Error) -> Option<String> {
         Error::NoSuchSandbox(_) => "`aenv list` shows the sandboxes.",
         Error::Ambiguous { .. } => "Give more of the id: `aenv list` shows them.",
         Error::Api { status: 404, .. } => {
-            "`aenv list` and `aenv list --snapshots` show what exists."
+            "`aenv list`, `aenv list --snapshots` and `aenv template list` show what exists."
         }
         Error::Api { status: 500, .. } => "The server's log may tell more.",
         _ => return None,

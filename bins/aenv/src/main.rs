@@ -7,6 +7,7 @@ mod connect;
 mod copy;
 mod exec;
 mod failure;
+mod images;
 mod lifecycle;
 mod logs;
 mod output;
@@ -21,7 +22,7 @@ use aenv_client::Client;
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
-use crate::args::{Cli, Command};
+use crate::args::{Cli, Command, Template};
 use crate::lifecycle::Lifecycle;
 
 fn main() -> ExitCode {
@@ -64,7 +65,30 @@ async fn run(Cli { command, server, output }: Cli) -> Result<ExitCode> {
             clap_complete::generate(shell, &mut Cli::command(), "aenv", &mut script);
             output::print(&script)
         }
-        Command::Start(args) => lifecycle()?.start(args).await,
+        Command::Pull(args) => images::pull::run(&client()?, args, output).await,
+        Command::Build(args) => images::build::run(&client()?, args, output).await,
+        Command::Push { template, image } => {
+            images::push(&client()?, template, image, output).await
+        }
+        Command::Template(Template::Delete { names }) => {
+            lifecycle()?.delete_snapshots(&names).await
+        }
+        Command::Template(Template::List) => images::template::list(&client()?, output).await,
+        Command::Template(Template::Builds { name }) => {
+            images::template::builds(&client()?, &name, output).await
+        }
+        Command::Template(Template::Logs { name, build }) => {
+            images::template::logs(&client()?, &name, build).await
+        }
+        Command::Template(Template::Tag { target, tags }) => {
+            images::template::tag(&client()?, target, tags, output).await
+        }
+        Command::Start(mut args) => {
+            if args.cold {
+                args.template = images::pull::one(&client()?, &args.template).await?;
+            }
+            lifecycle()?.start(args).await
+        }
         Command::List(args) if args.snapshots => lifecycle()?.list_snapshots().await,
         Command::List(args) => lifecycle()?.list(args).await,
         Command::Pause { ids, filesystem_only } => lifecycle()?.pause(&ids, filesystem_only).await,

@@ -21,8 +21,8 @@ use crate::{Command, Credentials, Error, Events, Process, Result};
 /// A server's API. Clones share their connections.
 #[derive(Clone, Debug)]
 pub struct Client {
-    transport: Transport,
-    headers: HeaderMap,
+    pub(crate) transport: Transport,
+    pub(crate) headers: HeaderMap,
 }
 
 /// Which sandboxes to list. By default, all.
@@ -129,7 +129,7 @@ impl Client {
         self.all_pages("/snapshots", Vec::new()).await
     }
 
-    /// Deletes a snapshot, given as `name` or `name:tag`.
+    /// Deletes a template or a snapshot, given as `name` or `name:tag`, or a pulled image.
     pub async fn delete_snapshot(&self, name: &str) -> Result<()> {
         self.call(Method::DELETE, &format!("/templates/{}", encode(name))).await.map(drop)
     }
@@ -162,10 +162,10 @@ impl Client {
     /// The process has no time limit, and runs on if both halves are dropped.
     pub async fn spawn(&self, sandbox: &Sandbox, command: Command) -> Result<(Process, Events)> {
         let envd = Envd::new(self.transport.clone(), sandbox, command.user.as_deref())?;
-        Process::start(envd, command.into_request()).await
+        command.start(envd).await
     }
 
-    async fn all_pages<T: DeserializeOwned>(
+    pub(crate) async fn all_pages<T: DeserializeOwned>(
         &self,
         path: &str,
         query: Vec<String>,
@@ -180,11 +180,11 @@ impl Client {
         }
     }
 
-    async fn call(&self, method: Method, path: &str) -> Result<Response> {
+    pub(crate) async fn call(&self, method: Method, path: &str) -> Result<Response> {
         self.transport.send(method, path, self.headers.clone(), Bytes::new()).await
     }
 
-    async fn post(&self, path: &str, body: &impl Serialize) -> Result<Response> {
+    pub(crate) async fn post(&self, path: &str, body: &impl Serialize) -> Result<Response> {
         self.transport.send(Method::POST, path, self.headers.clone(), to_json(body)?).await
     }
 }
@@ -210,6 +210,6 @@ fn sandbox_path(id: &str, action: &str) -> String {
     format!("/sandboxes/{}{action}", encode(id))
 }
 
-fn encode(text: impl AsRef<[u8]>) -> String {
+pub(crate) fn encode(text: impl AsRef<[u8]>) -> String {
     percent_encode(text.as_ref(), NON_ALPHANUMERIC).to_string()
 }

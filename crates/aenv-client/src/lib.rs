@@ -28,6 +28,7 @@ mod credentials;
 mod envd;
 mod error;
 mod process;
+mod templates;
 mod transport;
 mod url;
 

@@ -41,12 +41,28 @@ impl Command {
         Self { argv: argv.into_iter().map(Into::into).collect(), ..Self::default() }
     }
 
-    pub(crate) fn into_request(self) -> StartRequest {
-        let mut process = Config::shell(r#"exec -- "$@""#);
-        process.args.retain(|flag| !(self.skip_login && flag == "-l"));
-        // The first is the shell's `$0`, which starts its complaint if there is no such program.
-        process.args.extend(["bash".to_owned()].into_iter().chain(self.argv));
-        (process.envs, process.cwd) = (self.env, self.cwd);
+    /// Uses bash, or else `sh`, or in an image that has neither, no shell.
+    pub(crate) async fn start(self, envd: Envd) -> Result<(Process, Events)> {
+        for shell in ["/bin/bash", "/bin/sh"] {
+            // The word after the script is the shell's `$0`, which starts its complaint if there is no such program.
+            let script = if shell == "/bin/bash" { r#"exec -- "$@""# } else { r#"exec "$@""# };
+            let words = [shell, "-l", "-c", script, shell.trim_start_matches("/bin/")].into_iter();
+            let words = words
+                .filter(|word| !(self.skip_login && *word == "-l"))
+                .map(String::from)
+                .chain(self.argv.clone());
+            match Process::start(envd.clone(), self.request(words)).await {
+                Err(Error::Envd(error))
+                    if error.message.contains(&format!("{shell} is missing")) => {}
+                outcome => return outcome,
+            }
+        }
+        Process::start(envd, self.request(self.argv.iter().cloned())).await
+    }
+
+    fn request(&self, mut words: impl Iterator<Item = String>) -> StartRequest {
+        let (cmd, args) = (words.next().unwrap_or_default(), words.collect());
+        let process = Config { cmd, args, envs: self.env.clone(), cwd: self.cwd.clone() };
         let pty = self.terminal.map(|size| Pty { size });
         StartRequest { process, pty, stdin: Some(self.stdin), ..StartRequest::default() }
     }
@@ -126,8 +142,8 @@ impl Process {
     }
 
     async fn signal_group(&self, number: u8) -> Result<bool> {
-        let args = vec!["-c".into(), format!("kill -{number} -- -{}", self.pid)];
-        let process = Config { cmd: "/bin/bash".into(), args, ..Config::default() };
+        let args = vec!["-c".into(), format!("kill -{number} -{}", self.pid)];
+        let process = Config { cmd: "/bin/sh".into(), args, ..Config::default() };
         let request = StartRequest { process, stdin: Some(false), ..StartRequest::default() };
         let (_, mut events) = Self::start(self.envd.clone(), request).await?;
         // It is silent when it succeeds.

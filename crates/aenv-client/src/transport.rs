@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::LOCATION;
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
+use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper_rustls::{ConfigBuilderExt, HttpsConnector};
@@ -26,12 +27,13 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 /// The most that is held of one answer or one frame. A guest can send what it likes.
 pub(crate) const MAX_MESSAGE: usize = 64 << 20;
 
+pub(crate) type Body = UnsyncBoxBody<Bytes, io::Error>;
 pub(crate) type Response = http::Response<Incoming>;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Transport {
     url: ServerUrl,
-    pool: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    pool: Client<HttpsConnector<HttpConnector>, Body>,
 }
 
 impl Transport {
@@ -53,9 +55,25 @@ impl Transport {
         headers: HeaderMap,
         body: Bytes,
     ) -> Result<Response> {
+        self.stream(
+            method,
+            path,
+            headers,
+            Full::new(body).map_err(|never| match never {}).boxed_unsync(),
+        )
+        .await
+    }
+
+    pub(crate) async fn stream(
+        &self,
+        method: Method,
+        path: &str,
+        headers: HeaderMap,
+        body: Body,
+    ) -> Result<Response> {
         let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
         let mut request =
-            request.body(Full::new(body)).map_err(|error| Error::unsendable("request", error))?;
+            request.body(body).map_err(|error| Error::unsendable("request", error))?;
         *request.headers_mut() = headers;
         match self.pool.request(request).await {
             Ok(response) if response.status().is_success() => Ok(response),

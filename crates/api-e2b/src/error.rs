@@ -28,7 +28,10 @@ impl ApiError {
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
-        let message = error.with_causes();
+        let mut message = error.with_causes();
+        if matches!(&error, Error::NoSuchTemplate(text) if text.contains(['/', '@'])) {
+            message += ": an image has to be pulled first, as with `aenv pull`";
+        }
         let code = match error {
             Error::SavedUnresponsive(_) => Some("sandbox_snapshot_guest_agent_unresponsive"),
             Error::KeyReused(_) => Some("idempotency_request_mismatch"),
@@ -41,13 +44,16 @@ impl From<Error> for ApiError {
             | Error::Incompatible(_)
             | Error::Unflushed(_)
             | Error::Filesystem(_) => StatusCode::BAD_REQUEST,
-            Error::NoSuchSandbox(_) | Error::NoSuchTemplate(_) | Error::NoSuchState(_) => {
-                StatusCode::NOT_FOUND
-            }
+            Error::NoSuchSandbox(_)
+            | Error::NoSuchTemplate(_)
+            | Error::NoSuchState(_)
+            | Error::NoSuchBuild(_) => StatusCode::NOT_FOUND,
             Error::Paused(_) | Error::Running(_) => StatusCode::CONFLICT,
             Error::ShuttingDown | Error::Unresponsive(_) | Error::Stalled => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
+            Error::Image(ref cause) if cause.is_passing() => StatusCode::SERVICE_UNAVAILABLE,
+            Error::Image(_) => StatusCode::BAD_REQUEST,
             // Whatever it had begun in the repository is garbage, and nothing else has changed.
             Error::Repository(ref cause) if cause.is_outage() => StatusCode::SERVICE_UNAVAILABLE,
             _ => {

@@ -1,5 +1,8 @@
 //! Reads the parts of a request. Unlike axum's own extractors, these refuse in JSON.
 
+use std::fmt::Display;
+use std::str::FromStr;
+
 use axum::body::Bytes;
 use axum::extract::{self, FromRequest, FromRequestParts, Request};
 use axum::http::StatusCode;
@@ -72,8 +75,23 @@ impl<S: Send + Sync> FromRequestParts<S> for TemplateName {
     }
 }
 
-/// The one parameter in a route's path.
-async fn segment(parts: &mut Parts) -> Result<String, ApiError> {
+/// All the parameters in a route's path.
+pub(crate) struct Path<T>(pub(crate) T);
+
+impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        segment(parts).await.map(Self)
+    }
+}
+
+/// Reads a part of a request that has a form of its own.
+pub(crate) fn parse<T: FromStr<Err: Display>>(text: &str) -> Result<T, ApiError> {
+    text.parse().map_err(|error: T::Err| ApiError::bad_request(error.to_string()))
+}
+
+async fn segment<T: DeserializeOwned + Send>(parts: &mut Parts) -> Result<T, ApiError> {
     let path = extract::Path::from_request_parts(parts, &()).await;
     path.map(|path| path.0).map_err(|error| ApiError::bad_request(error.body_text()))
 }

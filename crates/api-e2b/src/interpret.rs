@@ -45,7 +45,10 @@ pub(crate) fn new_sandbox(
     defaults: &Options,
 ) -> Result<orchestrator::NewSandbox, ApiError> {
     refuse_unsupported(&body.other)?;
-    let mut request = orchestrator::NewSandbox::new(body.template_id);
+    // An SDK that is given no template asks for `base`.
+    let image = defaults.image_key.as_ref().and_then(|key| body.metadata.as_ref()?.get(key));
+    let image = image.filter(|_| matches!(&*body.template_id, "base" | ""));
+    let mut request = orchestrator::NewSandbox::new(image.unwrap_or(&body.template_id));
     (request.size.cpus, request.size.memory_mib) = (body.cpu_count, body.memory_mb);
     request.reboot = body.memory == Some(false);
     request.timeout = timeout(body.timeout);

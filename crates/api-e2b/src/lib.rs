@@ -2,7 +2,9 @@
 //!
 //! One listener serves both. A request that names a sandbox, by its host, a header or a signature,
 //! goes to that sandbox. Any other is for the API, and needs the key unless it is for `/health`,
-//! `/metrics` or `/openapi.json`.
+//! `/metrics` or `/openapi.json`, or is a signed upload.
+//!
+//! Behind TLS, give each request the extension `Scheme::HTTPS` or the header `X-Forwarded-Proto`.
 //!
 //! ```no_run
 //! # async fn example(node: orchestrator::Orchestrator) -> std::io::Result<()> {
@@ -12,9 +14,11 @@
 //! ```
 
 mod auth;
+mod builds;
 mod error;
 mod extract;
 mod idempotency;
+mod images;
 mod interpret;
 mod list;
 mod logs;
@@ -25,10 +29,13 @@ mod openapi;
 mod paging;
 mod present;
 mod proxy;
+mod recipe;
 mod routes;
 mod sandboxes;
 mod snapshots;
 mod state;
+mod templates;
+mod uploads;
 mod usage;
 
 use std::sync::Arc;
@@ -53,6 +60,8 @@ pub struct Options {
     pub on_timeout: OnTimeout,
     /// For how long such a sandbox is kept once paused, if not for ever.
     pub retention: Option<Duration>,
+    /// The key of metadata under which a create that names no template may name a pulled image.
+    pub image_key: Option<String>,
     /// The most requests that the proxy has open to one sandbox at a time.
     pub max_connections_per_sandbox: usize,
     /// Why the node has its engine, for `GET /node`.
@@ -69,6 +78,7 @@ impl Options {
             domain: "localhost".into(),
             on_timeout: OnTimeout::Pause,
             retention: None,
+            image_key: None,
             max_connections_per_sandbox: 2048,
             engine_reason: String::new(),
             disk_export: Choice::default(),

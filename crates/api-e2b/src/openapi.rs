@@ -15,7 +15,7 @@ const SCHEME: &str = "apiKey";
 #[openapi(
     info(
         title = "AgentENV",
-        description = "E2B's API for sandboxes and snapshots, as AgentENV serves it."
+        description = "E2B's API for sandboxes, snapshots and templates, as AgentENV serves it."
     ),
     components(schemas(api_types::Error, api_types::LogLevel))
 )]

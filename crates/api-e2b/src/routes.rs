@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use axum::http::{Method, StatusCode, Uri};
-use axum::routing::any;
+use axum::routing::patch;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::error::ApiError;
-use crate::{Api, list, logs, network, node, openapi, sandboxes, snapshots, state, usage};
+use crate::{
+    Api, builds, images, list, logs, network, node, openapi, sandboxes, snapshots, state,
+    templates, uploads, usage,
+};
 
 /// Those that need the API key.
 pub(crate) fn keyed() -> OpenApiRouter<Arc<Api>> {
@@ -37,15 +40,31 @@ pub(crate) fn keyed() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(state::diff))
         .routes(routes!(state::collect))
         .routes(routes!(node::describe))
-        .route("/templates/tags", any(unknown))
+        .routes(routes!(builds::request))
+        .routes(routes!(builds::start))
+        .routes(routes!(builds::status))
+        .routes(routes!(builds::list))
+        .routes(routes!(templates::page))
+        .routes(routes!(templates::all))
+        .routes(routes!(templates::get))
+        .routes(routes!(templates::alias))
+        .routes(routes!(templates::tags))
+        .routes(routes!(templates::assign_tags, templates::remove_tags))
+        .routes(routes!(uploads::link))
+        .routes(routes!(uploads::blob))
+        .routes(routes!(images::pull))
+        .routes(routes!(images::missing_layers))
+        .routes(routes!(images::push))
+        .route("/v2/templates/{name}", patch(unknown))
 }
 
-/// Those for probes and scrapers, which should not have to hold the key to every sandbox.
+/// Those for probes, scrapers and uploads, which should not have to hold the key to every sandbox.
 pub(crate) fn open() -> OpenApiRouter<Arc<Api>> {
     OpenApiRouter::new()
         .routes(routes!(node::health))
         .routes(routes!(node::metrics))
         .routes(routes!(openapi::serve))
+        .routes(routes!(uploads::files))
 }
 
 /// SDKs take a 404 to mean that one volume or template is missing, so a whole feature is a 501.
@@ -54,7 +73,10 @@ pub(crate) async fn unknown(method: Method, uri: Uri) -> ApiError {
     let feature = match path.split('/').find(|part| !matches!(*part, "" | "v2" | "v3")) {
         Some("volumes" | "volumecontent") => "volumes",
         Some("secrets") => "secrets",
-        Some("templates" | "default-templates") => "template builds, nor their tags and lists",
+        Some("templates") if method == Method::PATCH => {
+            "publishing a template: all of its clients see it"
+        }
+        Some("default-templates") => "default templates",
         Some("teams") => "teams",
         _ => {
             let message = format!("this server has no route {method} {path}");

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use crate::error::ApiError;
-use crate::extract::{Body, Query, SandboxId, TemplateName, refuse_unsupported};
+use crate::extract::{Body, Query, SandboxId, TemplateName, parse, refuse_unsupported};
 use crate::idempotency::IdempotencyKey;
 use crate::interpret::scope;
 use crate::paging::{Order, Page, Paging};
@@ -31,8 +31,7 @@ pub(crate) async fn create(
     Body(body): Body<NewSnapshot>,
 ) -> Result<Response, ApiError> {
     refuse_unsupported(&body.other)?;
-    let name = body.name.as_deref().map(str::parse::<Name>).transpose();
-    let name = name.map_err(|error| ApiError::bad_request(error.to_string()))?;
+    let name = body.name.as_deref().map(parse).transpose()?;
     let (node, source, scope) = (api.node.clone(), id.clone(), scope(body.memory));
     let work = async move { node.snapshot(&source, name, scope).await.map(present::snapshot) };
     key.create(&api, ("snapshot", id, body), work).await
@@ -82,7 +81,7 @@ pub(crate) fn is_named(name: &Name, text: &str) -> bool {
     text == name.template() || text == name.to_string()
 }
 
-/// Deletes a snapshot, or without a tag, all of that name. Sandboxes started from it go on.
+/// Deletes a template, a snapshot or a pulled image, or without a tag, all of that name. Sandboxes started from it go on.
 #[utoipa::path(
     delete, path = "/templates/{name}", operation_id = "deleteTemplate", params(TemplateName),
     responses((status = 204, description = "It is gone")),

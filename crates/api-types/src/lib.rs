@@ -9,12 +9,20 @@
 //! # Ok::<(), serde_json::Error>(())
 //! ```
 
+mod builds;
+mod images;
 mod insight;
 mod network;
 mod requests;
 mod responses;
 mod state;
+mod templates;
 
+pub use builds::{
+    BuildFailure, BuildLogEntry, BuildProgress, BuildStatus, BuildStep, Dockerfile, FileUpload,
+    NewBuild, RegistryLogin, RequestedBuild, StartBuild,
+};
+pub use images::{Login, MissingLayers, Pull, Pulled, Push, Pushed};
 pub use insight::{LatestMetrics, LogEntries, LogEntry, LogLevel, LogLine, Logs, Metric};
 pub use network::{Egress, Network, SetNetwork};
 pub use requests::{
@@ -27,6 +35,9 @@ pub use responses::{
 };
 pub use state::{
     Change, ChangeKind, Collect, Diff, Garbage, Relative, RelativeKind, Rollback, Stage,
+};
+pub use templates::{
+    AssignTags, AssignedTags, RemoveTags, Template, TemplateAlias, TemplateBuild, TemplateTag,
 };
 
 /// The header that carries the API key.

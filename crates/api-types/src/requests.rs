@@ -15,7 +15,7 @@ use crate::Network;
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct NewSandbox {
-    /// A template or snapshot, as `name` or `name:tag`.
+    /// A template or snapshot, as `name` or `name:tag`, or a pulled image's reference.
     #[serde(rename = "templateID")]
     #[schema(example = "base")]
     pub template_id: String,

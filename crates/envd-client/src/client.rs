@@ -1,14 +1,12 @@
 //! One HTTP/1.1 connection to envd, carrying one call at a time.
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
-use envd_proto::connect::{self, Code, Decoder, Empty, Frame};
+use envd_proto::connect::{self, Code, Empty};
 use envd_proto::control::{self, Clock, Init, InitReply, InitRequest};
-use envd_proto::process::{self, Config, Event, EventResponse, StartRequest};
 use envd_proto::report::{self, Report};
-use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
+use http::header::{CONTENT_TYPE, HOST};
 use http::{Request, Response, request};
+use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
@@ -20,26 +18,14 @@ use tokio::task::AbortHandle;
 
 use crate::Error;
 
-const MAX_UNARY_ANSWER: usize = 16 << 10;
-const MAX_FRAME: usize = 1 << 20;
-const MAX_OUTPUT: usize = 16 << 20;
+pub(crate) const MAX_UNARY_ANSWER: usize = 16 << 10;
 
-/// What a command left behind.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Output {
-    /// Its exit code, or -1 if a signal ended it.
-    pub exit_code: i32,
-    /// All that it wrote to standard output.
-    pub stdout: Vec<u8>,
-    /// All that it wrote to standard error.
-    pub stderr: Vec<u8>,
-}
+type Body = UnsyncBoxBody<Bytes, std::io::Error>;
 
 /// A connection to envd. Dropping it closes the socket.
 #[derive(Debug)]
 pub struct Client {
-    sender: http1::SendRequest<Full<Bytes>>,
+    sender: http1::SendRequest<Body>,
     driver: AbortHandle,
 }
 
@@ -91,27 +77,7 @@ impl Client {
         Ok(())
     }
 
-    /// Runs `script` with `/bin/bash -l -c`, as `user` or the sandbox's default, and waits for it.
-    ///
-    /// More than 16 MiB of output is [`Error::TooLarge`]. Giving up on a command does not stop it.
-    pub async fn run(
-        &mut self,
-        access_token: &str,
-        user: Option<&str>,
-        script: &str,
-    ) -> Result<Output, Error> {
-        let mut head = post(process::START, connect::STREAM_CONTENT_TYPE)
-            .header(envd_proto::ACCESS_TOKEN_HEADER, access_token);
-        if let Some(user) = user {
-            let credentials = STANDARD.encode(format!("{user}:"));
-            head = head.header(AUTHORIZATION, format!("Basic {credentials}"));
-        }
-        let process = Config::shell(script);
-        let request = StartRequest { process, stdin: Some(false), ..StartRequest::default() };
-        collect_output(self.send(head, connect::encode(&request)?).await?).await
-    }
-
-    async fn control<T: DeserializeOwned>(
+    pub(crate) async fn control<T: DeserializeOwned>(
         &mut self,
         path: &str,
         key: &str,
@@ -124,8 +90,16 @@ impl Client {
     }
 
     /// Sends a request, and returns the body of a successful answer.
-    async fn send(&mut self, head: request::Builder, body: Bytes) -> Result<Incoming, Error> {
-        let request = head.body(Full::new(body))?;
+    pub(crate) async fn send(
+        &mut self,
+        head: request::Builder,
+        body: Bytes,
+    ) -> Result<Incoming, Error> {
+        self.exchange(head.body(Full::new(body).map_err(|never| match never {}).boxed_unsync())?)
+            .await
+    }
+
+    pub(crate) async fn exchange(&mut self, request: Request<Body>) -> Result<Incoming, Error> {
         self.sender.ready().await?;
         let response = self.sender.send_request(request).await?;
         match response.status().is_success() {
@@ -157,11 +131,11 @@ pub(crate) fn post(path: &str, content_type: &str) -> request::Builder {
         .header("connect-protocol-version", "1")
 }
 
-async fn next_chunk(body: &mut Incoming) -> Result<Option<Bytes>, Error> {
+pub(crate) async fn next_chunk(body: &mut Incoming) -> Result<Option<Bytes>, Error> {
     Ok(body.frame().await.transpose()?.and_then(|frame| frame.into_data().ok()))
 }
 
-async fn collect(mut body: Incoming, limit: usize) -> Result<Vec<u8>, Error> {
+pub(crate) async fn collect(mut body: Incoming, limit: usize) -> Result<Vec<u8>, Error> {
     let mut answer = Vec::new();
     while let Some(chunk) = next_chunk(&mut body).await? {
         if answer.len() + chunk.len() > limit {
@@ -172,39 +146,14 @@ async fn collect(mut body: Incoming, limit: usize) -> Result<Vec<u8>, Error> {
     Ok(answer)
 }
 
-/// Reads a process's stream to its very end, which leaves the connection fit for the next call.
-async fn collect_output(mut body: Incoming) -> Result<Output, Error> {
-    let mut decoder = Decoder::new(MAX_FRAME);
-    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-    let mut outcome = Err(Error::NoExit);
-    while let Some(chunk) = next_chunk(&mut body).await? {
-        decoder.push(&chunk);
-        while let Some(frame) = decoder.next_frame()? {
-            match frame {
-                Frame::Message(EventResponse { event }) => match event {
-                    Event::Data(process::Output::Stdout(bytes)) => stdout.extend(bytes),
-                    Event::Data(process::Output::Stderr(bytes)) => stderr.extend(bytes),
-                    Event::End(exit) => outcome = Ok(exit.exit_code),
-                    _ => {}
-                },
-                Frame::End(Err(refusal)) => outcome = Err(refusal.into()),
-                Frame::End(Ok(())) => {}
-            }
-            if stdout.len() + stderr.len() > MAX_OUTPUT {
-                return Err(Error::TooLarge { limit: MAX_OUTPUT });
-            }
-        }
-    }
-    decoder.finish()?;
-    Ok(Output { exit_code: outcome?, stdout, stderr })
-}
-
 #[cfg(test)]
 mod tests {
+    use envd_proto::process::{self, Event, EventResponse};
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
     use tokio::net::TcpListener;
 
     use super::*;
+    use crate::run::MAX_OUTPUT;
 
     /// A client whose peer answers the first request with `status` and `body`.
     async fn answered_with(status: u16, body: Vec<u8>) -> Client {

@@ -18,10 +18,13 @@
 //! # }
 //! ```
 
+mod build;
 mod client;
 mod error;
+mod run;
 mod tunnel;
 
-pub use client::{Client, Output};
+pub use client::Client;
 pub use error::Error;
+pub use run::{Output, Progress, Running};
 pub use tunnel::tunnel;

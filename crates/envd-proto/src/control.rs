@@ -67,10 +67,14 @@ pub struct Init {
     /// Variables for every new process.
     #[serde(default)]
     pub env_vars: BTreeMap<String, String>,
-    /// The account for calls that name none. If absent, `user` where that exists, else root.
+    /// `USER[:GROUP]`, for calls that name none. If absent, `user` where that exists, else root.
     pub default_user: Option<String>,
     /// What an empty path means. If absent, the user's home.
     pub default_workdir: Option<String>,
+    /// Whether to leave the disk unmounted. A guest mounts it at the first init that does not say so,
+    /// and until then can be restored on any disk of the same size.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub blank: bool,
 }
 
 impl Init {
@@ -89,6 +93,7 @@ impl Init {
             env_vars: BTreeMap::new(),
             default_user: None,
             default_workdir: None,
+            blank: false,
         }
     }
 }

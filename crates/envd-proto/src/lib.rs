@@ -15,6 +15,7 @@
 //! # Ok::<(), connect::FrameError>(())
 //! ```
 
+pub mod build;
 pub mod connect;
 pub mod control;
 pub mod filesystem;

@@ -38,6 +38,30 @@ impl Accounts {
             .ok_or_else(|| Code::Unauthenticated.because(format!("there is no user {name:?}")))
     }
 
+    /// Reads `USER[:GROUP]` as an image's configuration has it, where a number needs no account.
+    pub(crate) fn identity(&self, text: &str) -> Result<User> {
+        let (name, group) = text.split_once(':').unwrap_or((text, ""));
+        let nameless = |uid| User { name: name.to_owned(), uid, gid: 0, home: "/".into() };
+        let mut user =
+            self.user(name).or_else(|error| parse_id(name).map(nameless).ok_or(error))?;
+        if !group.is_empty() {
+            user.gid = self.group_id(group).or_else(|| parse_id(group)).ok_or_else(|| {
+                Code::Unauthenticated.because(format!("there is no group {group:?}"))
+            })?;
+        }
+        Ok(user)
+    }
+
+    pub(crate) fn group_id(&self, name: &str) -> Option<u32> {
+        records(&self.group).find(|group| group.name == name).map(|group| group.id)
+    }
+
+    /// The first number for people that neither a user nor a group has.
+    pub(crate) fn free_id(&self) -> u32 {
+        let is_taken = |id| records(&self.passwd).chain(records(&self.group)).any(|it| it.id == id);
+        (1000..).find(|id| !is_taken(*id)).expect("the files are finite")
+    }
+
     /// Every group that `user` is in, its own first.
     pub(crate) fn groups_of(&self, user: &User) -> Vec<u32> {
         let others = records(&self.group)
@@ -110,6 +134,10 @@ mod tests {
         assert_eq!(accounts.user("1000").unwrap(), ann);
         assert_eq!(accounts.groups_of(&ann), [100, 27]);
         assert_eq!([accounts.group_name(27), accounts.user_name(7)], ["sudo", "7"]);
+        let ids = |text| accounts.identity(text).map(|user| (user.uid, user.gid)).ok();
+        assert_eq!(["ann", "ann:sudo"].map(ids), [Some((1000, 100)), Some((1000, 27))]);
+        assert_eq!(["77", "77:78", "ann:x"].map(ids), [Some((77, 0)), Some((77, 78)), None]);
+        assert_eq!(accounts.free_id(), 1001);
         assert_eq!(accounts.user("bob").unwrap_err().code, Code::Unauthenticated);
     }
 }

@@ -36,6 +36,8 @@ impl ConnectionId {
 struct Binding {
     key: Vec<u8>,
     sandbox: Arc<Sandbox>,
+    /// Whether the machine is ours, and its disk is not its root yet.
+    is_blank: bool,
 }
 
 pub(crate) struct Control {
@@ -55,6 +57,16 @@ impl Control {
         lock(&self.binding).as_ref().map(|bound| bound.sandbox.clone()).ok_or_else(not_ready)
     }
 
+    pub(crate) fn is_blank(&self) -> bool {
+        lock(&self.binding).as_ref().is_some_and(|bound| bound.is_blank)
+    }
+
+    /// Lets in a call of the host's whose body is not a message.
+    pub(crate) fn admit_stream(&self, headers: &HeaderMap) -> Result<Arc<Sandbox>> {
+        check_key(lock(&self.binding).as_ref(), presented_key(headers))?;
+        self.sandbox()
+    }
+
     /// Completes when, from now on, an init arrives on a connection other than `id`.
     pub(crate) fn eviction(&self, id: ConnectionId) -> impl Future<Output = ()> + use<> {
         let mut survivor = self.survivor.subscribe();
@@ -69,7 +81,12 @@ impl Control {
         if let Some(kernel) = &self.kernel {
             kernel.reseed(&request.init.entropy).doing("reseed the kernel's generator")?;
         }
-        *binding = Some(Binding { key: key.to_vec(), sandbox });
+        let was_blank = binding.as_ref().map_or(self.kernel.is_some(), |bound| bound.is_blank);
+        if was_blank && !request.init.blank {
+            crate::boot::enter_root()?;
+        }
+        let is_blank = was_blank && request.init.blank;
+        *binding = Some(Binding { key: key.to_vec(), sandbox, is_blank });
         self.survivor.send_replace(from);
         Ok(InitReply::current())
     }
@@ -101,7 +118,10 @@ impl Control {
     }
 
     /// Takes the message of a call that only works after an init.
-    async fn admit<T: serde::de::DeserializeOwned>(&self, request: Request) -> Result<T> {
+    pub(crate) async fn admit<T: serde::de::DeserializeOwned>(
+        &self,
+        request: Request,
+    ) -> Result<T> {
         self.sandbox()?;
         Ok(self.receive(request).await?.1)
     }

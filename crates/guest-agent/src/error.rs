@@ -18,6 +18,12 @@ pub struct StartError {
     source: io::Error,
 }
 
+impl From<StartError> for Error {
+    fn from(error: StartError) -> Self {
+        code_of(&error.source).because(format!("{error}: {}", error.source))
+    }
+}
+
 /// Says what a failed system call was for. Each description completes "cannot ...".
 pub(crate) trait Context<T>: Sized {
     /// For a step of starting.

@@ -16,6 +16,7 @@
 mod accounts;
 mod agent;
 mod boot;
+mod build;
 mod control;
 mod error;
 mod files;

@@ -1,20 +1,37 @@
-//! Making a given `PATH` outlast a login shell, whose `/etc/profile` resets it on most images.
+//! What login shells do, in which the SDKs run every command.
 //!
-//! The value travels in a second variable, and a script in `/etc/profile.d` puts it back. Debian,
-//! Ubuntu, Alpine, Fedora and Arch all read that folder after the reset. The script's name sorts
-//! first, so what the image's own scripts add to `PATH` is kept.
+//! Debian, Ubuntu, Alpine, Fedora and Arch all read `/etc/profile.d`, in the order of its names.
 
 /// Holds the `PATH` that a sandbox or a command was given, until a login shell takes it.
 pub(crate) const GIVEN_PATH: &str = "AENV_GIVEN_PATH";
 
-pub(crate) const SCRIPT_PATH: &str = "/etc/profile.d/00-aenv-path.sh";
+/// Images set up their environments in `~/.bashrc`, which mostly returns at once if there is no prompt.
+const READ_BASHRC: &str = r#"# Written at boot. Has a login bash read ~/.bashrc once, even for a single command.
+if [ -n "${BASH_VERSION-}" ] && [ -f ~/.bashrc ]; then
+  : "${PS1=\\$ }"
+  aenv_text=
+  for aenv_file in ~/.bash_profile ~/.bash_login ~/.profile; do
+    [ -r "$aenv_file" ] && { read -r -d '' aenv_text <"$aenv_file" || :; break; }
+  done
+  case $aenv_text in
+    *.bashrc*) unset aenv_file aenv_text ;;
+    *) unset aenv_file aenv_text; . ~/.bashrc ;;
+  esac
+fi
+"#;
 
-pub(crate) fn script() -> String {
-    format!(
+/// Each script's path and text.
+pub(crate) fn scripts() -> [(&'static str, String); 2] {
+    // Most images' `/etc/profile` resets `PATH`. What their own scripts add to it later is kept.
+    let restore_path = format!(
         "# Written at boot. Restores the PATH that the sandbox or the command was given.\n\
          if [ -n \"${{{GIVEN_PATH}+set}}\" ]; then\n  \
            export PATH=\"${GIVEN_PATH}\"\n  \
            unset {GIVEN_PATH}\n\
          fi\n"
-    )
+    );
+    [
+        ("/etc/profile.d/00-aenv-path.sh", restore_path),
+        ("/etc/profile.d/zz-aenv-bashrc.sh", READ_BASHRC.into()),
+    ]
 }

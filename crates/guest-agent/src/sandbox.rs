@@ -65,10 +65,10 @@ impl Sandbox {
     /// Looks up the account called `name`, or the default one if that is empty. This blocks.
     pub(crate) fn caller(&self, name: &str) -> Result<Caller> {
         let accounts = Accounts::load()?;
-        let name = if name.is_empty() { self.default_user.as_deref() } else { Some(name) };
-        let user = match name {
-            Some(name) => accounts.user(name),
-            None => accounts.user("user").or_else(|_| accounts.user("root")),
+        let user = match (name, &self.default_user) {
+            ("", Some(default)) => accounts.identity(default),
+            ("", None) => accounts.user("user").or_else(|_| accounts.user("root")),
+            _ => accounts.user(name),
         }?;
         let workdir = self.default_workdir.as_deref().map(|path| resolve(&user.home, path));
         Ok(Caller { accounts, user, workdir })

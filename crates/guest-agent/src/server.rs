@@ -29,7 +29,7 @@ use crate::control::ConnectionId;
 use crate::error::{Code, Context, StartError};
 use crate::kernel::Kernel;
 use crate::tunnel::FarEnd;
-use crate::{boot, control, files, limits, process, rpc};
+use crate::{boot, build, control, files, limits, process, rpc};
 
 /// How long a thread for file work outlives its last job.
 const IDLE_THREAD_LIFE: Duration = Duration::from_secs(2);
@@ -68,6 +68,7 @@ fn routes(agent: Arc<Agent>) -> Router {
     Router::new()
         .route(envd_proto::HEALTH, get(async || StatusCode::NO_CONTENT))
         .merge(control::routes())
+        .merge(build::routes())
         .merge(process::routes())
         .merge(files::routes())
         .fallback(unknown)

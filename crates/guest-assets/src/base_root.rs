@@ -1,6 +1,7 @@
 //! The root disk of the `base` template: a small Debian in a large, sparse ext4 image.
 
 use std::fs::File;
+use std::path::Path;
 
 use crate::error::{Error, IoContext};
 use crate::store::{Part, Store, Workshop};
@@ -23,17 +24,24 @@ pub(crate) fn ensure(store: &Store, progress: &mut dyn FnMut(&str)) -> Result<Pa
 }
 
 pub(crate) fn make(store: &Store, progress: &mut dyn FnMut(&str)) -> Result<Part, Error> {
-    let mut mke2fs = tool::MKE2FS.command()?;
+    tool::MKE2FS.command()?;
     store.add(KIND, &key(), |Workshop { out, scratch }| {
         progress("Installing Debian for the base root, which takes a minute or so");
         tool::bootstrap(scratch, bootstrap_options())?;
 
         progress("Writing the base root's filesystem");
-        let image = out.join(IMAGE);
-        File::create(&image).and_then(|file| file.set_len(SIZE)).cannot("create", &image)?;
-        mke2fs.args(MKE2FS_OPTIONS.split(' ')).arg("-d").arg(scratch.join("tree")).arg(image);
-        tool::MKE2FS.run(&mut mke2fs).map(drop)
+        make_filesystem(&out.join(IMAGE), SIZE, Some(&scratch.join("tree")))
     })
+}
+
+/// Makes the sparse file `image` an ext4 filesystem of `size` bytes, empty or with a copy of `tree`.
+pub fn make_filesystem(image: &Path, size: u64, tree: Option<&Path>) -> Result<(), Error> {
+    File::create(image).and_then(|file| file.set_len(size)).cannot("create", image)?;
+    let mut mke2fs = tool::MKE2FS.command()?;
+    mke2fs
+        .args(MKE2FS_OPTIONS.split(' '))
+        .args(tree.iter().flat_map(|tree| ["-d".as_ref(), *tree]));
+    tool::MKE2FS.run(mke2fs.arg(image)).map(drop)
 }
 
 fn bootstrap_options() -> Vec<String> {

@@ -28,6 +28,7 @@ mod tuned;
 use std::env;
 use std::path::{Path, PathBuf};
 
+pub use base_root::make_filesystem;
 pub use error::Error;
 pub use kernel::Kernel;
 use store::{Selection, Store};

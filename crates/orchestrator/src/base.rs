@@ -9,13 +9,13 @@ use envd_proto::control::Init;
 use guest_assets::Assets;
 use sandbox_net::Policy;
 use sha2::{Digest, Sha256};
-use snapshot_repo::{Guest, Manifest, Name, Provenance};
+use snapshot_repo::{Guest, Manifest, Name, Provenance, Tag};
 
 use crate::error::{Error, Result, cannot, warn_if_failed};
 use crate::instance::Instance;
 use crate::lifecycle::Scope;
 use crate::node::Node;
-use crate::slot::Slot;
+use crate::slot::Scratch;
 use crate::store::Snapshot;
 use crate::{greet, names, random};
 
@@ -81,17 +81,13 @@ async fn build(node: &Arc<Node>, assets: &Assets, own_name: Name) -> Result<Snap
     let captured = captured.await;
     instance.end(node).await;
     let base = captured?.snapshot;
-    names::commit(node, base.clone(), own_name, None).await.map(|_| base)
+    names::commit(node, base.clone(), Tag::new(own_name)).await.map(|_| base)
 }
 
 /// A snapshot that has a disk, and has never run.
 async fn import_root(node: &Arc<Node>, assets: &Assets) -> Result<Snapshot> {
-    // As a slot, the folder is cleared away even after a crash.
-    let (slot, assets) = (random::id(), assets.clone());
-    let scratch = node.home.slots_dir().join(&slot);
-    let imported = node.blocking(move |node| import(node, &assets, &scratch)).await;
-    warn_if_failed("clear a slot", Slot::clear(node, &slot).await);
-    imported
+    let (scratch, assets) = (Scratch::new(node)?, assets.clone());
+    node.blocking(move |node| import(node, &assets, &scratch)).await
 }
 
 fn import(node: &Node, assets: &Assets, scratch: &Path) -> Result<Snapshot> {
@@ -101,7 +97,6 @@ fn import(node: &Node, assets: &Assets, scratch: &Path) -> Result<Snapshot> {
     guest.assets = assets.fingerprint().to_owned();
     guest.control_key = random::secret();
 
-    fs::create_dir(scratch).map_err(cannot("create", scratch))?;
     for (source, name) in
         [assets.kernel(), assets.initramfs()].into_iter().zip(guest.boot_file_names())
     {

@@ -7,7 +7,7 @@
 //! 4. [`Instance::settle`] lets the next capture build on it.
 //!
 //! Until the last step nothing is given up. So after a failure or a crash at any point, the next
-//! capture is complete. A snapshot of the disk alone is never built on: its VM ends instead.
+//! capture is complete. No capture of memory may follow one of the disk alone.
 
 use std::fs;
 use std::path::Path;
@@ -81,7 +81,7 @@ impl Instance {
         &self,
         node: &Arc<Node>,
         frozen: Frozen,
-        head: &Snapshot,
+        head: &Manifest,
         guest: Guest,
         lineage: Vec<SnapshotId>,
     ) -> Result<Stored> {

@@ -5,19 +5,17 @@
 //! snapshot ever changes, and a capture waits only if the merges have fallen far behind.
 //!
 //! Only layers of like size are merged, so a byte is copied a logarithmic number of times, and never
-//! the bottom one, which the most sandboxes share.
+//! the bottom one or an image's, which the most sandboxes share.
 
-use std::fs;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use overlaybd_lite::LayerId;
 use snapshot_repo::Manifest;
 use tokio::sync::SetOnce;
 
-use crate::error::{Result, cannot, warn_if_failed};
+use crate::error::{Result, warn_if_failed};
 use crate::node::Node;
-use crate::random;
-use crate::slot::Slot;
+use crate::slot::Scratch;
 use crate::store::Snapshot;
 
 /// A deeper stack gets a shortcut.
@@ -64,20 +62,26 @@ impl Compactor {
 
 /// Starts on a shortcut for each of a snapshot's stacks that needs one.
 pub(crate) fn look_ahead(node: &Arc<Node>, snapshot: &Snapshot) {
-    for stack in [&snapshot.disk, &snapshot.memory] {
+    for stack in stacks_of(snapshot) {
         shortcut_for(node, snapshot, stack);
     }
 }
 
 /// Returns once there is room on a snapshot's stacks for another capture.
 pub(crate) async fn make_room(node: &Arc<Node>, snapshot: &Snapshot) {
-    for stack in [&snapshot.disk, &snapshot.memory].into_iter().filter(|it| it.len() >= TOO_DEEP) {
+    for stack in stacks_of(snapshot).into_iter().filter(|it| it.len() >= TOO_DEEP) {
         if let Some(shortcut) = shortcut_for(node, snapshot, stack) {
             node.metrics
                 .step("await_merge", node.closing.run_until_cancelled(shortcut.merged.wait()))
                 .await;
         }
     }
+}
+
+/// Each from the highest of the layers that are left alone.
+fn stacks_of(snapshot: &Manifest) -> [&[LayerId]; 2] {
+    let disk = snapshot.disk.get(snapshot.guest.image_layers.saturating_sub(1)..);
+    [disk.unwrap_or_default(), &snapshot.memory]
 }
 
 fn shortcut_for(node: &Arc<Node>, snapshot: &Snapshot, stack: &[LayerId]) -> Option<Arc<Shortcut>> {
@@ -115,23 +119,15 @@ fn top_run(stack: &[LayerId], size: impl Fn(LayerId) -> u64) -> &[LayerId] {
 }
 
 async fn merge(node: &Arc<Node>, source: &Snapshot, run: Vec<LayerId>) -> Result<Snapshot> {
-    // As a slot, the folder is cleared away even after a crash.
-    let slot = random::id();
-    let scratch = node.home.slots_dir().join(&slot);
-    let merged = async {
-        fs::create_dir(&scratch).map_err(cannot("create", &scratch))?;
-        let mut manifest = Manifest::new(
-            source.machine,
-            source.disk_size,
-            source.guest.clone(),
-            source.provenance.clone(),
-        );
-        manifest.disk = node.storage.merge(run, &scratch).await?;
-        node.blocking(move |node| node.store.add(manifest, &scratch)).await
-    };
-    let merged = merged.await;
-    warn_if_failed("clear a slot", Slot::clear(node, &slot).await);
-    merged
+    let scratch = Scratch::new(node)?;
+    let mut manifest = Manifest::new(
+        source.machine,
+        source.disk_size,
+        source.guest.clone(),
+        source.provenance.clone(),
+    );
+    manifest.disk = node.storage.merge(run, &scratch).await?;
+    node.blocking(move |node| node.store.add(manifest, &scratch)).await
 }
 
 #[cfg(test)]

@@ -49,6 +49,38 @@ pub struct Config {
     pub address_pool: Option<Ipv4Net>,
     /// Private ranges that guests may reach after all, such as a package mirror's.
     pub open_ranges: Vec<Ipv4Net>,
+    /// How images are pulled and templates built.
+    pub builds: BuildConfig,
+}
+
+/// How images are pulled and templates built.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct BuildConfig {
+    /// How registries are reached.
+    pub registries: image_oci::Settings,
+    /// The size in bytes of the disk that an image is put on.
+    pub disk_size: u64,
+    /// The most bytes of an image as its registry holds it, and of any upload.
+    pub max_image_size: u64,
+    /// How many builds work at a time. By default that is half of the host's CPUs, and at least two.
+    pub concurrency: usize,
+    /// How long one may work.
+    pub time_limit: Duration,
+}
+
+impl Default for BuildConfig {
+    fn default() -> Self {
+        Self {
+            registries: image_oci::Settings::default(),
+            disk_size: 32 << 30,
+            max_image_size: 20 << 30,
+            concurrency: std::thread::available_parallelism()
+                .map_or(0, |cpus| cpus.get() / 2)
+                .max(2),
+            time_limit: Duration::from_secs(2 * 3600),
+        }
+    }
 }
 
 impl Default for Config {
@@ -69,6 +101,7 @@ impl Default for Config {
             name_servers: Vec::new(),
             address_pool: None,
             open_ranges: Vec::new(),
+            builds: BuildConfig::default(),
         }
     }
 }

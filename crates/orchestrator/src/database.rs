@@ -1,9 +1,10 @@
 //! The node's SQLite database: its sandboxes and their logs, which files each snapshot in the store
-//! needs, and the receipts of repeatable requests.
+//! needs, its builds, and the receipts of repeatable requests.
 //!
 //! Every write survives a crash of the process. Only [`Database::sync`] makes writes survive the
 //! host's, since a running sandbox would not survive that anyway.
 
+mod builds;
 mod logs;
 mod published;
 mod receipts;
@@ -21,7 +22,7 @@ use crate::error::{Error, Result, cannot};
 use crate::sandbox::Record;
 
 /// Each entry takes the schema one version further. They are never edited, only added.
-const MIGRATIONS: [&str; 3] = [
+const MIGRATIONS: [&str; 4] = [
     "
     CREATE TABLE snapshots (id TEXT PRIMARY KEY, manifest TEXT NOT NULL) STRICT;
     CREATE TABLE files (
@@ -63,6 +64,17 @@ const MIGRATIONS: [&str; 3] = [
         begun INTEGER NOT NULL,
         finished INTEGER NOT NULL
     ) STRICT;
+",
+    "
+    CREATE TABLE builds (
+        id TEXT PRIMARY KEY,
+        template TEXT NOT NULL,
+        record TEXT NOT NULL,
+        updated_at INTEGER NOT NULL,
+        log TEXT NOT NULL
+    ) STRICT;
+    CREATE INDEX builds_by_template ON builds (template);
+    CREATE INDEX builds_by_age ON builds (updated_at);
 ",
 ];
 

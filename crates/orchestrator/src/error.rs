@@ -21,6 +21,9 @@ pub enum Error {
     /// There is neither a sandbox with this id, nor a snapshot of this name.
     #[error("there is no sandbox or snapshot {0:?}")]
     NoSuchState(String),
+    /// The template has no such build, or its record has expired.
+    #[error("build {0:?} was not found")]
+    NoSuchBuild(String),
     /// The operation is for running sandboxes.
     #[error("sandbox {0} is paused")]
     Paused(String),
@@ -136,6 +139,12 @@ pub enum Error {
     /// Nothing listens on a guest's port.
     #[error("port {0} is not open")]
     PortClosed(u16),
+    /// An image cannot be read or written.
+    #[error(transparent)]
+    Image(#[from] image_oci::Error),
+    /// A filesystem cannot be made.
+    #[error(transparent)]
+    Assets(#[from] guest_assets::Error),
     /// The engine failed.
     #[error(transparent)]
     Engine(#[from] vmm::Error),

@@ -6,6 +6,7 @@
 //! store/        the files of snapshots that are not committed, and pointers to committed ones
 //! cache/        what was read of the repository lately, unless the cache is elsewhere
 //! repository/   committed snapshots, unless the repository is elsewhere
+//! uploads/      what clients sent for builds lately
 //! run/          the storage process's socket and mount
 //! slots/<id>/   what belongs to one VM: its console, its socket and its writable layer
 //! ```
@@ -39,12 +40,12 @@ impl Home {
         let has_files =
             |folder: &PathBuf| fs::read_dir(folder).is_ok_and(|mut files| files.next().is_some());
         if let Some(folder) =
-            ["store", "slots"].map(|name| path.join(name)).into_iter().find(has_files)
+            ["store", "slots", "uploads"].map(|name| path.join(name)).into_iter().find(has_files)
             && !is_ours
         {
             return Err(Error::NotAHome(folder));
         }
-        for folder in ["store", "run", "slots"].map(|name| path.join(name)) {
+        for folder in ["store", "run", "slots", "uploads"].map(|name| path.join(name)) {
             let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder);
             let private =
                 created.and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(0o700)));
@@ -82,6 +83,10 @@ impl Home {
 
     pub(crate) fn slots_dir(&self) -> PathBuf {
         self.path.join("slots")
+    }
+
+    pub(crate) fn uploads_dir(&self) -> PathBuf {
+        self.path.join("uploads")
     }
 
     pub(crate) fn database(&self) -> PathBuf {

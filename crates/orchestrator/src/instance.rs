@@ -8,6 +8,7 @@ use envd_proto::net::GUEST_MAC;
 use futures_util::future::OptionFuture;
 use sandbox_net::Policy;
 use snapshot_repo::SnapshotId;
+use storaged::Image;
 use vmm::{Context, EngineInfo, Origin, Spec, Vm};
 
 use crate::error::{Error, Result, warn_if_failed};
@@ -36,7 +37,10 @@ impl Instance {
         snapshot: &Snapshot,
         record: &Record,
     ) -> Result<Self> {
-        Self::start(node, turn, snapshot, &greet::identity(record), &record.sandbox.egress).await
+        let mut identity = greet::identity(record);
+        identity.default_user.clone_from(&snapshot.guest.user);
+        identity.default_workdir.clone_from(&snapshot.guest.workdir);
+        Self::start(node, turn, snapshot, &identity, &record.sandbox.egress).await
     }
 
     /// Restores `snapshot`, or boots it if it has no memory. If this fails, nothing is left.
@@ -47,13 +51,25 @@ impl Instance {
         identity: &Init,
         egress: &Policy,
     ) -> Result<Self> {
+        Self::start_on(node, turn, snapshot, prefetch::disk_of(snapshot), identity, egress).await
+    }
+
+    /// The same on any disk, which only a [blank](Init::blank) guest can bear.
+    pub(crate) async fn start_on(
+        node: &Arc<Node>,
+        turn: Turn,
+        snapshot: &Snapshot,
+        disk: Image,
+        identity: &Init,
+        egress: &Policy,
+    ) -> Result<Self> {
         if let Some(reason) =
             node.provenance.objection_to(&snapshot.provenance).filter(|_| snapshot.has_memory())
         {
             return Err(Error::Incompatible(reason));
         }
         let slot = node.metrics.step("network", Slot::create(node)).await?;
-        let vm = match start_vm(node, &slot, snapshot, egress).await {
+        let vm = match start_vm(node, &slot, snapshot, disk, egress).await {
             Ok(vm) => vm,
             Err(error) => {
                 let error = explained(node, &slot, snapshot, error).await;
@@ -147,13 +163,14 @@ async fn start_vm(
     node: &Node,
     slot: &Slot,
     snapshot: &Snapshot,
+    disk: Image,
     egress: &Policy,
 ) -> Result<Box<dyn Vm>> {
     // A restored guest's processes run from the first instant.
     slot.link.namespace.set_policy(egress).await?;
     let origin = origin_of(node, slot, snapshot).await?;
     let network = slot.link.namespace.as_fd().try_clone_to_owned();
-    let disk = node.storage.export_disk(&slot.id, prefetch::disk_of(snapshot), &slot.dir);
+    let disk = node.storage.export_disk(&slot.id, disk, &slot.dir);
     let spec = Spec {
         dir: slot.dir.clone(),
         machine: snapshot.machine,

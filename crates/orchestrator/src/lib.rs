@@ -26,6 +26,7 @@
 
 mod base;
 mod boot;
+mod build;
 mod capture;
 mod compact;
 mod config;
@@ -57,14 +58,20 @@ mod remote;
 mod sandbox;
 mod slot;
 mod store;
+mod templates;
 mod tidy;
 mod turn;
 
-pub use config::Config;
+pub use build::{
+    Action, Base, Build, BuildEntry, BuildStatus, Dockerfile, Failure, NewBuild, Plan, Pull,
+    Recipe, Shape, Step, Upload,
+};
+pub use config::{BuildConfig, Config};
 pub use dial::Connection;
 pub use diff::{Change, ChangeKind, Comparison, Diff, serve_diff};
 pub use error::{Error, Result};
 pub use home::Home;
+pub use image_oci::{Digest, Login, Reference};
 pub use lifecycle::{Lifecycle, OnTimeout, Scope, State};
 pub use lineage::{Relative, Role};
 pub use log::{Level, LogEntry};
@@ -72,5 +79,6 @@ pub use monitor::Sample;
 pub use options::{NewSandbox, Pause, Resume, Size};
 pub use orchestrator::{MAX_FORK, Orchestrator};
 pub use sandbox::{Ingress, Sandbox};
-pub use snapshot_repo::{Bucket, Garbage, Location, Name, Tag};
+pub use snapshot_repo::{Bucket, Built, Garbage, Location, Name, Tag};
 pub use store::Stage;
+pub use templates::Version;

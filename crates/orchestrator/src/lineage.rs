@@ -81,6 +81,9 @@ pub(crate) async fn family(node: &Arc<Node>) -> Result<Vec<Relative>> {
         if let Role::Snapshot(names) = &mut member.role {
             names.push(tag.name);
             names.sort();
+            if names.iter().any(|name| name.build().is_none()) {
+                names.retain(|name| name.build().is_none());
+            }
         }
     }
     node.blocking(move |node| {

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use image_oci::{Digest, Reference};
 use snapshot_repo::{Name, Named, Tag};
 
 use crate::error::{Error, Result};
@@ -38,15 +39,52 @@ impl Recent {
     }
 }
 
+/// The name under which an image is pulled. No two images have the same.
+pub(crate) fn of_image(image: &Reference) -> Name {
+    let spelled = |text: &str, marks: &str| {
+        let plain = |c: char| {
+            if c.is_ascii_alphanumeric() || marks.contains(c) {
+                c.to_ascii_lowercase()
+            } else {
+                '-'
+            }
+        };
+        String::from_iter(text.chars().map(plain).take(100))
+    };
+    let short = |text: &str| Digest::of(text).hex()[..10].to_owned();
+    let last = image.repository().rsplit('/').next().unwrap_or_default();
+    let template = format!(
+        "{}-{}",
+        spelled(last, "_"),
+        short(&format!("{}/{}", image.registry(), image.repository()))
+    );
+    let version = image.version();
+    let name = |tag: &str| format!("{template}:{tag}").parse::<Name>();
+    match name(&version) {
+        _ if version == "latest" => name("default"),
+        Ok(name) if version != "default" && name.build().is_none() => Ok(name),
+        _ => name(&format!("{:.19}-{}", spelled(&version, "_."), short(&version))),
+    }
+    .expect("it has only what a name may")
+}
+
+/// What `text` may stand for: a name, or else a pulled image.
+pub(crate) fn meanings(text: &str) -> impl Iterator<Item = Name> + use<> {
+    text.parse().ok().into_iter().chain(text.parse().ok().as_ref().map(of_image))
+}
+
 /// The snapshot that `text` names, ready to be restored.
 pub(crate) async fn resolve(node: &Arc<Node>, text: &str) -> Result<(Name, Snapshot)> {
-    let missing = || Error::NoSuchTemplate(text.to_owned());
-    let name: Name = text.parse().map_err(|_| missing())?;
-    let snapshot = match name == base::name() {
-        true => base::ensure(node).await?,
-        false => check_out(node, &name).await?,
-    };
-    Ok((name, snapshot.ok_or_else(missing)?))
+    for name in meanings(text) {
+        let snapshot = match name == base::name() {
+            true => base::ensure(node).await?,
+            false => check_out(node, &name).await?,
+        };
+        if let Some(snapshot) = snapshot {
+            return Ok((name, snapshot));
+        }
+    }
+    Err(Error::NoSuchTemplate(text.to_owned()))
 }
 
 pub(crate) async fn check_out(node: &Arc<Node>, name: &Name) -> Result<Option<Snapshot>> {
@@ -87,17 +125,10 @@ async fn bring(node: &Arc<Node>, named: &Named) -> Result<Option<Snapshot>> {
     Ok(Some(snapshot))
 }
 
-/// Commits `snapshot` under `name`, in place of what the name referred to.
-pub(crate) async fn commit(
-    node: &Arc<Node>,
-    snapshot: Snapshot,
-    name: Name,
-    sandbox: Option<String>,
-) -> Result<Tag> {
+/// Commits `snapshot` under a name, in place of what that referred to.
+pub(crate) async fn commit(node: &Arc<Node>, snapshot: Snapshot, tag: Tag) -> Result<Tag> {
     let repository = node.patient_repository().await?;
-    let commit = node
-        .metrics
-        .step("commit", node.store.staging.commit(repository, &snapshot, name, sandbox));
+    let commit = node.metrics.step("commit", node.store.staging.commit(repository, &snapshot, tag));
     let tag = node.closing.run_until_cancelled(commit).await.ok_or(Error::ShuttingDown);
     // Whether it failed or replaced another, it may have left garbage.
     node.untidy.notify_one();
@@ -109,25 +140,44 @@ pub(crate) async fn commit(
     Ok(tag)
 }
 
-/// Deletes `template:tag`, or every tag of `template`.
+/// Deletes `template:tag` or a pulled image, or every tag and build of `template`.
 pub(crate) async fn delete(node: &Arc<Node>, text: &str) -> Result<()> {
-    let missing = || Error::NoSuchTemplate(text.to_owned());
-    let name: Name = text.parse().map_err(|_| missing())?;
-    // One kind of `base` can go, as when it is damaged. The next server to start builds it again.
-    if name.tag() == base::name().tag() {
-        check_not_base(&name)?;
+    for name in meanings(text) {
+        // One kind of `base` can go, as when it is damaged. The next server to start builds it again.
+        if name.tag() == base::name().tag() {
+            check_not_base(&name)?;
+        }
+        let is_whole = name.template() == text;
+        let stopped = is_whole && node.builds.cancel(text).await;
+        if remove(node, &name, |other| is_whole || *other == name).await? || stopped {
+            return Ok(());
+        }
     }
+    Err(Error::NoSuchTemplate(text.to_owned()))
+}
+
+/// Removes the `doomed` names of a template, and says whether there were any. Its builds go with its
+/// last tag.
+pub(crate) async fn remove(
+    node: &Arc<Node>,
+    template: &Name,
+    doomed: impl Fn(&Name) -> bool,
+) -> Result<bool> {
     let repository = node.repository().await?;
-    let mut names =
-        if text.contains(':') { vec![name.clone()] } else { repository.names().await? };
-    names.retain(|other| other.template() == name.template());
+    let all = repository.siblings(template).await?.into_iter().map(|(name, _)| name);
+    let (mut names, rest): (Vec<_>, Vec<_>) = all.partition(doomed);
+    if names.iter().any(|name| name.build().is_none())
+        && rest.iter().all(|name| name.build().is_some())
+    {
+        names.extend(rest);
+    }
     let mut deleted = false;
     for name in &names {
         deleted |= repository.untag(name).await?;
         node.recent.all().remove(name);
         node.untidy.notify_one();
     }
-    deleted.then_some(()).ok_or_else(missing)
+    Ok(deleted)
 }
 
 pub(crate) fn check_not_base(name: &Name) -> Result<()> {
@@ -136,5 +186,24 @@ pub(crate) fn check_not_base(name: &Name) -> Result<()> {
             "the template `base` is built in: it cannot be replaced or deleted".into(),
         )),
         false => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn images_that_differ_in_any_way_get_different_names() {
+        let name = |text: &str| of_image(&text.parse().unwrap()).to_string();
+        assert_eq!(name("python:3.12"), name("docker.io/library/python:3.12"));
+        assert!(
+            name("a.test/swe/x.y__z").starts_with("x-y__z-")
+                && name("python").ends_with(":default")
+        );
+        let pinned = format!("a@{}", Digest::of(""));
+        let all =
+            ["a", "a:default", "a:v1", "a:V1", "b/a", "a.test/a", "a.b", "a-b", &pinned].map(name);
+        assert_eq!(std::collections::HashSet::<_>::from_iter(&all).len(), all.len());
     }
 }

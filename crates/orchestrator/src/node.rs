@@ -12,6 +12,7 @@ use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 use vmm::Engine;
 
+use crate::build::Builds;
 use crate::compact::Compactor;
 use crate::error::{Error, Result};
 use crate::handle::Handle;
@@ -43,6 +44,7 @@ pub(crate) struct Node {
     pub(crate) store: Store,
     pub(crate) metrics: Metrics,
     pub(crate) keys: Keys,
+    pub(crate) builds: Builds,
     turns: Turns,
     pub(crate) base: OnceCell<Option<Snapshot>>,
     /// Everything that changes state runs here, so that a shutdown can wait for it.
@@ -77,6 +79,7 @@ impl Node {
             network: Network::start(network).await?,
             metrics: Metrics::new(),
             keys: Keys::default(),
+            builds: Builds::new(&config.builds),
             turns: Turns::new(),
             base: OnceCell::new(),
             tasks: TaskTracker::new(),

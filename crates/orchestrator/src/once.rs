@@ -17,7 +17,7 @@ use crate::node::Node;
 pub(crate) struct Keys(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
 
 impl Keys {
-    async fn lock(&self, key: &str) -> tokio::sync::OwnedMutexGuard<()> {
+    pub(crate) async fn lock(&self, key: &str) -> tokio::sync::OwnedMutexGuard<()> {
         let lock = {
             let mut locks = self.0.lock().expect("not poisoned");
             locks.retain(|_, lock| lock.strong_count() > 0);

@@ -17,7 +17,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct NewSandbox {
-    /// The template or snapshot to start from, as `name` or `name:tag`.
+    /// The template or snapshot to start from, as `name` or `name:tag`, or a pulled image's reference.
     pub template: String,
     /// Its size. One that is not the template's costs a boot, and so the template's processes.
     pub size: Size,

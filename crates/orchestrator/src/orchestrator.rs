@@ -1,6 +1,7 @@
 //! What can be asked of a node.
 
 mod snapshots;
+mod templates;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,7 +22,7 @@ use crate::options::{NewSandbox, Pause, Resume};
 use crate::owner::Owner;
 use crate::sandbox::{Record, Sandbox};
 use crate::store::Stage;
-use crate::{Config, Home, base, boot, limits, names, once, recover, tidy};
+use crate::{Config, Home, base, boot, build, limits, names, once, recover, tidy};
 
 /// How long a stop waits for the next commit.
 const STALL: Duration = Duration::from_secs(60);
@@ -44,6 +45,7 @@ impl Orchestrator {
         let node = Node::open(home, engine, config).await?;
         node.connect_storage().await?;
         recover::recover(&node).await?;
+        build::fail_abandoned(&node)?;
         tidy::start(&node);
         Ok(Self { node })
     }
@@ -80,6 +82,7 @@ impl Orchestrator {
         request.check()?;
         self.operate("create", |node| async move {
             let (name, snapshot) = names::resolve(&node, &request.template).await?;
+            node.builds.count_start(&name);
             let machine = request.size.applied_to(snapshot.machine, node.config.largest)?;
             let (timeout, entry) =
                 (request.timeout, LogEntry::lifecycle("created").with("template", &name));

@@ -21,11 +21,13 @@ const RECORDING: Duration = Duration::from_secs(30);
 const ANCESTORS: usize = 3;
 
 pub(crate) fn memory_of(snapshot: &Manifest) -> Image {
-    Image { size: snapshot.machine.memory_bytes(), layers: snapshot.memory.clone() }
+    Image::new(snapshot.machine.memory_bytes(), snapshot.memory.clone())
 }
 
 pub(crate) fn disk_of(snapshot: &Manifest) -> Image {
-    Image { size: snapshot.disk_size, layers: snapshot.disk.clone() }
+    let mut image = Image::new(snapshot.disk_size, snapshot.disk.clone());
+    image.remote.clone_from(&snapshot.guest.remote_layers);
+    image
 }
 
 /// The best guess at what a restore will read, and whether that is the snapshot's own. No failure matters.

@@ -45,8 +45,9 @@ impl Node {
             self.repository().await?;
         }
         let cache = config.cache.clone().unwrap_or_else(|| self.home.default_cache());
-        let remote =
+        let mut remote =
             storaged::Remote::new(location.clone(), config.patience, cache, config.cache_limit);
+        remote.registries = config.builds.registries.clone();
         Ok(self.storage.connect(remote).await?)
     }
 

@@ -5,7 +5,8 @@
 //! leaves of a slot can be found from it.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use sandbox_net::Namespace;
@@ -80,6 +81,39 @@ impl Slot {
         }
         node.storage.remove(id).await?;
         node.blocking(move |_| fs::remove_dir_all(&dir).map_err(cannot("remove", &dir))).await
+    }
+}
+
+/// A folder for work that needs no VM. As a slot, it is cleared away even after a crash.
+pub(crate) struct Scratch {
+    node: Arc<Node>,
+    id: String,
+    dir: PathBuf,
+}
+
+impl Scratch {
+    pub(crate) fn new(node: &Arc<Node>) -> Result<Self> {
+        let id = random::id();
+        let dir = node.home.slots_dir().join(&id);
+        fs::create_dir(&dir).map_err(cannot("create", &dir))?;
+        Ok(Self { node: Arc::clone(node), id, dir })
+    }
+}
+
+impl Deref for Scratch {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
+        &self.dir
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let (node, id) = (Arc::clone(&self.node), std::mem::take(&mut self.id));
+        self.node
+            .tasks
+            .spawn(async move { warn_if_failed("clear a slot", Slot::clear(&node, &id).await) });
     }
 }
 

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use crate::error::{Result, warn_if_failed};
 use crate::node::Node;
-use crate::store;
+use crate::{build, store};
 
 const ROUND: Duration = Duration::from_secs(10);
 /// How often holds are released, on a node that does not collect by itself.
@@ -49,6 +49,8 @@ async fn make_rounds(node: Arc<Node>) {
     loop {
         sleep(ROUND).await;
         node.recent.drop_idle();
+        node.builds.steps.drop_idle();
+        warn_if_failed("remove old uploads", node.blocking(build::remove_old_uploads).await);
         // A guest could otherwise fill the host's disk through its console.
         let trim = |node: &Node| {
             let slots = node.home.slots_dir();
@@ -85,6 +87,9 @@ async fn free_blobs(node: Arc<Node>) {
 pub(crate) async fn collect_now(node: &Arc<Node>, dry_run: bool) -> Result<Garbage> {
     let repository = node.repository().await?;
     node.recent.clear();
+    if !dry_run {
+        node.builds.steps.clear();
+    }
     collect_locally(node).await?;
     node.store.staging.release(repository).await?;
     Ok(repository

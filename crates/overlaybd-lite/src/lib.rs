@@ -37,6 +37,7 @@ mod source;
 mod stack;
 mod writer;
 
+pub use blob::{is_layer, wrap};
 pub use disk::Disk;
 pub use error::{Error, Result};
 pub use file::Sealed;

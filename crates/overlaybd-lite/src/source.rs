@@ -20,6 +20,9 @@ pub trait Source: Send + Sync {
 
     /// Fills `buf` from `offset`. This crate asks only for bytes within [`size`](Self::size).
     fn read_exact_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()>;
+
+    /// Says that what it gave was damaged. A source that keeps copies should drop them.
+    fn distrust(&self) {}
 }
 
 /// A local file.

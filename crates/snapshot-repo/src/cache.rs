@@ -5,6 +5,7 @@
 //! reading goes on with a cache of any size, or a full disk.
 
 mod file;
+mod foreign;
 mod shelf;
 
 use std::collections::{BTreeSet, HashMap};
@@ -19,6 +20,7 @@ use bytes::Bytes;
 use tokio::runtime::Handle;
 
 pub use self::file::CachedFile;
+pub use self::foreign::{Foreign, ForeignFile};
 use self::shelf::{Key, Shelf};
 use crate::blob::{Table, to_usize};
 use crate::error::{Error, Result, blocking, cannot};
@@ -40,6 +42,26 @@ struct Shared {
     repository: Mutex<Repository>,
     runtime: Handle,
     flights: Mutex<HashMap<Key, Arc<Flight>>>,
+}
+
+/// What is read in chunks.
+#[derive(Clone)]
+struct Object {
+    key: [u8; 32],
+    len: u64,
+    origin: Origin,
+}
+
+#[derive(Clone)]
+enum Origin {
+    Repository(Blob),
+    Foreign(Arc<dyn Foreign>),
+}
+
+impl From<Blob> for Object {
+    fn from(blob: Blob) -> Self {
+        Self { key: blob.sha256, len: blob.table().end, origin: Origin::Repository(blob) }
+    }
 }
 
 /// One request, for a run of chunks.
@@ -91,11 +113,16 @@ impl Cache {
         CachedFile::open(Arc::clone(&self.0), name, blob, uncached)
     }
 
+    /// Opens a file that is not the repository's, to be read in the same way.
+    pub fn foreign(&self, file: impl Foreign + 'static) -> ForeignFile {
+        ForeignFile::new(Arc::clone(&self.0), Arc::new(file))
+    }
+
     /// Starts to fetch what opening a layer reads: its header, and its index, trailer and checksums.
     pub fn expect_layer(&self, blob: Blob) {
         let likely_index = (blob.size() / 256).min(4 << 20);
         let tail = blob.size().saturating_sub(likely_index + 4096)..blob.table().end;
-        self.0.request(blob, [0].into_iter().chain(chunks_of(&tail)).collect());
+        self.0.request(&blob.into(), [0].into_iter().chain(chunks_of(&tail)).collect());
     }
 
     /// Fetches ranges of files, all at once and in few requests, and up to half of the cache's limit.
@@ -108,8 +135,10 @@ impl Cache {
                 room -= u64::from(room > 0 && chunks.entry(blob).or_default().insert(chunk));
             }
         }
-        let flights: Vec<_> =
-            chunks.into_iter().flat_map(|(blob, chunks)| self.0.request(blob, chunks)).collect();
+        let flights: Vec<_> = chunks
+            .into_iter()
+            .flat_map(|(blob, chunks)| self.0.request(&blob.into(), chunks))
+            .collect();
         flights.into_iter().for_each(|flight| _ = flight.outcome.wait());
     }
 
@@ -132,10 +161,10 @@ impl Cache {
 }
 
 impl Shared {
-    /// Fills `buffer` from a blob's object, unchecked.
+    /// Fills `buffer` from an object, unchecked.
     fn read(
         self: &Arc<Self>,
-        blob: Blob,
+        object: &Object,
         offset: u64,
         buffer: &mut [u8],
         uncached: bool,
@@ -154,11 +183,11 @@ impl Shared {
                     );
                     break;
                 }
-                if self.shelf.read(Key(blob.sha256, chunk), part.start % CHUNK, buffer, uncached) {
+                if self.shelf.read(Key(object.key, chunk), part.start % CHUNK, buffer, uncached) {
                     break;
                 }
-                let end = chunks.end.max(chunk + self.readahead(blob, chunk));
-                flights = self.request(blob, (chunk..end).collect());
+                let end = chunks.end.max(chunk + self.readahead(object, chunk));
+                flights = self.request(object, (chunk..end).collect());
             }
         }
         Ok(())
@@ -166,16 +195,16 @@ impl Shared {
 
     /// How many chunks to fetch at a miss. The more that are here just before it, the more it
     /// looks like a stream.
-    fn readahead(&self, blob: Blob, chunk: u64) -> u64 {
+    fn readahead(&self, object: &Object, chunk: u64) -> u64 {
         let before = (0..chunk).rev().take(2 * to_usize(LONGEST_RUN));
-        let streak = before.take_while(|chunk| self.shelf.has(Key(blob.sha256, *chunk))).count();
+        let streak = before.take_while(|chunk| self.shelf.has(Key(object.key, *chunk))).count();
         (streak as u64 / 2).min(self.shelf.limit() / 16 / CHUNK)
     }
 
     /// Gives a flight for each of `chunks` that is not on the shelf, and starts those that are new.
-    fn request(self: &Arc<Self>, blob: Blob, mut chunks: BTreeSet<u64>) -> Vec<Arc<Flight>> {
-        let (mut flights, key) = (lock(&self.flights), |chunk| Key(blob.sha256, chunk));
-        chunks.split_off(&blob.table().end.div_ceil(CHUNK));
+    fn request(self: &Arc<Self>, object: &Object, mut chunks: BTreeSet<u64>) -> Vec<Arc<Flight>> {
+        let (mut flights, key) = (lock(&self.flights), |chunk| Key(object.key, chunk));
+        chunks.split_off(&object.len.div_ceil(CHUNK));
         let is_absent = |chunk| !flights.contains_key(&key(chunk)) && !self.shelf.has(key(chunk));
         let mut runs: Vec<Range<u64>> = Vec::new();
         for chunk in chunks.iter().copied().filter(|chunk| is_absent(*chunk)) {
@@ -193,29 +222,21 @@ impl Shared {
         for run in runs {
             let flight = Arc::new(Flight { chunks: run.clone(), outcome: OnceLock::new() });
             flights.extend(run.map(|chunk| (key(chunk), Arc::clone(&flight))));
-            self.runtime.spawn(Arc::clone(self).fly(blob, Underway(flight)));
+            self.runtime.spawn(Arc::clone(self).fly(object.clone(), Underway(flight)));
         }
         chunks.into_iter().filter_map(|chunk| flights.get(&key(chunk)).cloned()).collect()
     }
 
     /// Credentials get renewed and shares mounted again, so those failures too are waited out.
-    async fn fetch(&self, blob: Blob, range: Range<u64>) -> Result<Bytes> {
-        let (path, start) = (blob.path(), Instant::now());
+    async fn fetch(&self, object: &Object, range: Range<u64>) -> Result<Bytes> {
+        let start = Instant::now();
         loop {
             let repository = lock(&self.repository).clone();
-            let error = match repository.objects.range(&path, range.clone()).await {
-                Ok(bytes) if bytes.len() as u64 == range.end - range.start => return Ok(bytes),
-                Ok(bytes) => {
-                    return Err(Error::Missing(format!(
-                        "{path} from byte {}",
-                        range.start + bytes.len() as u64
-                    )));
-                }
-                Err(Error::Missing(_)) if matches!(repository.id().await, Ok(None)) => {
-                    Error::Replaced
-                }
-                Err(error) => error,
+            let outcome = match &object.origin {
+                Origin::Repository(blob) => read_blob(&repository, blob, range.clone()).await,
+                Origin::Foreign(file) => foreign::read_framed(&**file, range.clone()).await,
             };
+            let Err(error) = outcome else { return outcome };
             if !error.is_outage() || start.elapsed() >= repository.patience {
                 return Err(error);
             }
@@ -223,12 +244,12 @@ impl Shared {
         }
     }
 
-    async fn fly(self: Arc<Self>, blob: Blob, underway: Underway) {
+    async fn fly(self: Arc<Self>, object: Object, underway: Underway) {
         let flight = Arc::clone(&underway.0);
-        let range = flight.chunks.start * CHUNK..blob.table().end.min(flight.chunks.end * CHUNK);
-        let outcome = self.fetch(blob, range).await;
+        let range = flight.chunks.start * CHUNK..object.len.min(flight.chunks.end * CHUNK);
+        let outcome = self.fetch(&object, range).await;
         blocking(move || {
-            let keys = || flight.chunks.clone().map(|chunk| Key(blob.sha256, chunk));
+            let keys = || flight.chunks.clone().map(|chunk| Key(object.key, chunk));
             for (key, chunk) in keys().zip(outcome.iter().flat_map(|it| it.chunks(to_usize(CHUNK))))
             {
                 self.shelf.put(key, chunk);
@@ -239,6 +260,17 @@ impl Shared {
             let _ = flight.outcome.set(outcome.map_err(Arc::new));
         })
         .await;
+    }
+}
+
+async fn read_blob(repository: &Repository, blob: &Blob, range: Range<u64>) -> Result<Bytes> {
+    let path = blob.path();
+    match repository.objects.range(&path, range.clone()).await {
+        Ok(bytes) if (bytes.len() as u64) < range.end - range.start => {
+            Err(Error::Missing(format!("{path} from byte {}", range.start + bytes.len() as u64)))
+        }
+        Err(Error::Missing(_)) if matches!(repository.id().await, Ok(None)) => Err(Error::Replaced),
+        outcome => outcome,
     }
 }
 

@@ -13,9 +13,9 @@ use crate::error::{Result, blocking};
 use crate::holds::{Condemned, parse_hold};
 use crate::objects::encode;
 use crate::repository::{
-    BLOBS, CONDEMNED, HOLDS, NAMES, SANDBOXES, WORKING_SETS, working_set_path,
+    BLOBS, CONDEMNED, HOLDS, NAMES, SANDBOXES, STEPS, WORKING_SETS, step_path, working_set_path,
 };
-use crate::{Committed, Repository};
+use crate::{Committed, Named, Repository, Step};
 
 /// The least time that a round of deletions asks for.
 const SHORTEST_ROUND: Duration = Duration::from_secs(120);
@@ -42,10 +42,17 @@ pub struct Garbage {
 struct Live {
     blobs: HashSet<String>,
     working_sets: HashSet<Path>,
+    steps: HashSet<Path>,
+    /// The steps that cost nothing to keep. A build may be about to list them.
+    harmless_steps: HashSet<Path>,
 }
 
 fn digest(blob: &ObjectMeta) -> &str {
     blob.location.filename().unwrap_or_default()
+}
+
+fn is_old(time: SystemTime) -> bool {
+    time.elapsed().is_ok_and(|age| age > ABANDONED)
 }
 
 impl Repository {
@@ -55,14 +62,23 @@ impl Repository {
         self.confirm().await?;
         let start = Instant::now();
         // Listed first, so that what is committed during the scan is not even suspected.
-        let (blobs, working_sets) =
-            tokio::try_join!(self.objects.list(BLOBS), self.objects.list(WORKING_SETS))?;
+        let (blobs, working_sets, mut steps) = tokio::try_join!(
+            self.objects.list(BLOBS),
+            self.objects.list(WORKING_SETS),
+            self.objects.list(STEPS)
+        )?;
         let live = self.live().await?;
         let round = SHORTEST_ROUND + 8 * start.elapsed();
 
         let mut doomed: Vec<_> =
             blobs.iter().filter(|it| !live.blobs.contains(digest(it))).collect();
         if !dry_run {
+            steps.retain(|it| {
+                let is_spared =
+                    live.harmless_steps.contains(&it.location) && !is_old(it.last_modified.into());
+                !is_spared && !live.steps.contains(&it.location)
+            });
+            self.objects.delete_all(steps.into_iter().map(|it| it.location).collect()).await?;
             for suspects in std::mem::take(&mut doomed).chunks(BLOBS_PER_ROUND) {
                 doomed.extend(self.delete_if_dead(suspects, round).await?);
             }
@@ -87,13 +103,28 @@ impl Repository {
         let holds = self.objects.list(HOLDS).await?;
         live.blobs
             .extend(holds.iter().filter_map(|it| Some(parse_hold(&it.location)?.0.to_owned())));
-        let (names, sandboxes) =
-            tokio::try_join!(self.objects.read_all(NAMES), self.objects.read_all(SANDBOXES))?;
-        for document in names.into_iter().chain(sandboxes) {
-            let Committed { manifest, files } = document?;
+        let (names, sandboxes, steps) = tokio::try_join!(
+            self.objects.read_all::<Named>(NAMES),
+            self.objects.read_all::<Committed>(SANDBOXES),
+            self.objects.read_all::<Step>(STEPS)
+        )?;
+        let mut kept: Vec<_> = sandboxes.into_iter().collect::<Result<_>>()?;
+        for named in names {
+            let Named { tag, snapshot } = named?;
+            live.steps
+                .extend(tag.built.iter().flat_map(|built| &built.steps).map(|key| step_path(key)));
+            kept.push(snapshot);
+        }
+        let steps: Vec<_> = steps.into_iter().collect::<Result<_>>()?;
+        let listed = steps.iter().filter(|step| live.steps.contains(&step_path(&step.key)));
+        for Committed { manifest, files } in kept.iter().chain(listed.map(|step| &step.snapshot)) {
             live.blobs.extend(files.values().map(|blob| blob.digest()));
             live.working_sets.insert(working_set_path(manifest.id));
         }
+        let is_whole =
+            |step: &&Step| step.snapshot.files.values().all(|it| live.blobs.contains(&it.digest()));
+        live.harmless_steps =
+            steps.iter().filter(is_whole).map(|step| step_path(&step.key)).collect();
         Ok(live)
     }
 
@@ -129,7 +160,6 @@ impl Repository {
 
     /// Removes the notices of collections that died and, in a folder, the files of uploads that did.
     async fn clear_abandoned(&self) -> Result<()> {
-        let is_old = |time: SystemTime| time.elapsed().is_ok_and(|age| age > ABANDONED);
         let notices = self.objects.list(CONDEMNED).await?.into_iter();
         let notices = notices.filter(|it| is_old(it.last_modified.into())).map(|it| it.location);
         self.objects.delete_all(notices.collect()).await?;

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use crate::{Blob, Manifest, Name};
 
@@ -28,6 +29,41 @@ pub struct Tag {
     pub sandbox: Option<String>,
     /// When the name was given to this snapshot.
     pub created_at: Timestamp,
+    /// The build that made the snapshot, if one did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub built: Option<Built>,
+}
+
+impl Tag {
+    /// A name that is given now, and says nothing more.
+    pub fn new(name: Name) -> Self {
+        Self { name, sandbox: None, created_at: Timestamp::now(), built: None }
+    }
+}
+
+/// The build behind a template.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Built {
+    /// Its id.
+    pub id: Uuid,
+    /// The image's reference, if it was a pull.
+    pub image: Option<String>,
+    /// That image's digest.
+    pub digest: Option<String>,
+    /// The keys of its [steps](Step), which are kept for as long as it is.
+    pub steps: Vec<String>,
+}
+
+/// A snapshot that a build made on its way, for others to start from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Step {
+    /// A digest of all that went into it.
+    pub key: String,
+    /// The snapshot.
+    #[serde(flatten)]
+    pub snapshot: Committed,
 }
 
 /// A template or a named snapshot.

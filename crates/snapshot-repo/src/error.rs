@@ -32,6 +32,14 @@ pub enum Error {
         /// The store's error, whose text has its causes already.
         cause: Box<dyn std::error::Error + Send + Sync>,
     },
+    /// A [foreign](crate::Foreign) file cannot be read.
+    #[error("{cause}")]
+    Foreign {
+        /// Which, and why not.
+        cause: String,
+        /// Whether asking again later may help.
+        passing: bool,
+    },
     /// The repository is no longer where it was.
     #[error(
         "the repository has gone from its place: if that is a shared filesystem, mount it again"
@@ -84,7 +92,7 @@ pub enum Error {
 impl Error {
     /// Whether the store failed, so that asking again later may help.
     pub fn is_outage(&self) -> bool {
-        matches!(self, Self::Store { .. } | Self::Replaced)
+        matches!(self, Self::Store { .. } | Self::Replaced | Self::Foreign { passing: true, .. })
     }
 }
 

@@ -43,12 +43,12 @@ mod staging;
 mod tests;
 
 pub use blob::Blob;
-pub use cache::{Cache, CachedFile};
+pub use cache::{Cache, CachedFile, Foreign, ForeignFile};
 pub use collect::Garbage;
-pub use documents::{Committed, Named, Paused, Tag, WorkingSet};
+pub use documents::{Built, Committed, Named, Paused, Step, Tag, WorkingSet};
 pub use error::{Error, Result};
 pub use location::{Bucket, Location};
-pub use manifest::{Guest, Manifest, SnapshotId};
+pub use manifest::{Guest, Manifest, RemoteLayer, SnapshotId};
 pub use name::{Name, NameError};
 pub use provenance::Provenance;
 pub use repository::Repository;

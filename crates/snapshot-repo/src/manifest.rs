@@ -29,6 +29,12 @@ impl SnapshotId {
     }
 }
 
+impl From<SnapshotId> for Uuid {
+    fn from(id: SnapshotId) -> Self {
+        id.0
+    }
+}
+
 impl fmt::Display for SnapshotId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
@@ -101,9 +107,10 @@ impl Manifest {
         !self.memory.is_empty()
     }
 
-    /// The layers of both disk and memory.
+    /// The layers of both disk and memory, but for those that stay [in a registry](Guest::remote_layers).
     pub fn layers(&self) -> impl Iterator<Item = LayerId> {
-        self.disk.iter().chain(&self.memory).copied()
+        let is_own = |id: &LayerId| self.guest.remote_layers.iter().all(|remote| remote.id != *id);
+        self.disk.iter().chain(&self.memory).copied().filter(is_own)
     }
 
     /// The names of all its files: the layers, the device state, the kernel and the initramfs.
@@ -127,6 +134,37 @@ pub struct Guest {
     pub control_key: String,
     /// The variables of its commands, which sandboxes started from it inherit.
     pub env_vars: BTreeMap<String, String>,
+    /// Who runs its commands, as `USER[:GROUP]`. By default that is up to envd.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// Where they start. By default that is the user's home.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<String>,
+    /// What its build started, and what a build on top of it starts again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start_command: Option<String>,
+    /// What tells that this is ready.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ready_command: Option<String>,
+    /// How many of the disk's bottom layers are its image's. Others share them, so they are never merged.
+    #[serde(default)]
+    pub image_layers: usize,
+    /// Those of them that are read from a registry.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub remote_layers: Vec<RemoteLayer>,
+}
+
+/// A layer that the repository does not have, since a registry does.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RemoteLayer {
+    /// What stands for it in a list of layers.
+    pub id: LayerId,
+    /// The reference of an image that has it.
+    pub image: String,
+    /// Its blob's digest, as `sha256:…`.
+    pub digest: String,
+    /// Its blob's size in bytes.
+    pub size: u64,
 }
 
 impl Guest {

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// Of each part. Together they fit in the 255 bytes of a file name.
+/// Of each part.
 const MAX_LENGTH: usize = 120;
 
 /// A template's name and one of its tags, written `template:tag`, or `template` for the tag
@@ -34,6 +34,16 @@ impl Name {
     /// The part after it.
     pub fn tag(&self) -> &str {
         &self.tag
+    }
+
+    /// The same template's `tag`.
+    pub fn with_tag(&self, tag: &str) -> Result<Self, NameError> {
+        format!("{}:{tag}", self.template).parse()
+    }
+
+    /// The build whose id its tag is, if it has that form.
+    pub fn build(&self) -> Option<uuid::Uuid> {
+        self.tag.parse::<uuid::fmt::Hyphenated>().ok().map(Into::into)
     }
 }
 

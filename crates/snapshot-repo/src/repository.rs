@@ -3,7 +3,8 @@
 //! ```text
 //! repository.json                      says that this is one, and which
 //! blobs/<sha256>                       a committed file
-//! names/<template>@<tag>.json          a template or a named snapshot
+//! names/<template>/<tag>.json          a template or a named snapshot
+//! steps/<key>.json                     what a build made on its way
 //! sandboxes/<id>/<epoch>.json          a paused sandbox
 //! working-sets/<snapshot>.json         what to fetch ahead of a restore
 //! holds/<node>/<sha256>.<random>       a node uses this blob
@@ -17,22 +18,25 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use jiff::Timestamp;
 use object_store::path::Path;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::error::{Error, Result};
 use crate::objects::{Objects, encode};
-use crate::{Location, Name, Named, Paused, SnapshotId, WorkingSet};
+use crate::{Location, Name, Named, Paused, SnapshotId, Step, WorkingSet};
 
 const MARKER: &str = "repository.json";
 pub(crate) const BLOBS: &str = "blobs";
 pub(crate) const NAMES: &str = "names";
+pub(crate) const STEPS: &str = "steps";
 pub(crate) const SANDBOXES: &str = "sandboxes";
 pub(crate) const WORKING_SETS: &str = "working-sets";
 pub(crate) const HOLDS: &str = "holds";
 pub(crate) const CONDEMNED: &str = "condemned";
-pub(crate) const FOLDERS: [&str; 6] = [BLOBS, NAMES, SANDBOXES, WORKING_SETS, HOLDS, CONDEMNED];
+pub(crate) const FOLDERS: [&str; 7] =
+    [BLOBS, NAMES, STEPS, SANDBOXES, WORKING_SETS, HOLDS, CONDEMNED];
 
 /// The committed snapshots in one place. Clones share their connections.
 #[derive(Clone, Debug)]
@@ -113,18 +117,28 @@ impl Repository {
         documents.into_iter().collect()
     }
 
-    /// Every name, without reading what it refers to.
-    pub async fn names(&self) -> Result<Vec<Name>> {
-        let name =
-            |path: Path| path.filename()?.strip_suffix(".json")?.replace('@', ":").parse().ok();
-        Ok(self.objects.list(NAMES).await?.into_iter().filter_map(|it| name(it.location)).collect())
+    /// Every name that has the template of `name`, with when it was written, and without reading it.
+    pub async fn siblings(&self, name: &Name) -> Result<Vec<(Name, Timestamp)>> {
+        let found = self.objects.list(&format!("{NAMES}/{}", name.template())).await?;
+        let sibling = |it: object_store::ObjectMeta| {
+            let name = name.with_tag(it.location.filename()?.strip_suffix(".json")?).ok()?;
+            Some((name, std::time::SystemTime::from(it.last_modified).try_into().ok()?))
+        };
+        Ok(found.into_iter().filter_map(sibling).collect())
     }
 
     /// Removes a name, and says whether there was one. A [collection](Self::collect) frees the space.
     pub async fn untag(&self, name: &Name) -> Result<bool> {
         let path = name_path(name);
         let existed = self.objects.size(&path).await?.is_some();
-        self.objects.delete(&path).await.map(|()| existed)
+        self.objects.delete(&path).await?;
+        self.remove_if_empty(format!("{NAMES}/{}", name.template())).await;
+        Ok(existed)
+    }
+
+    /// Looks up what a build left under `key`.
+    pub async fn step(&self, key: &str) -> Result<Option<Step>> {
+        self.objects.read(&step_path(key)).await
     }
 
     /// A sandbox as it was last committed.
@@ -143,11 +157,15 @@ impl Repository {
         for path in paths.iter().filter(|path| **path <= last) {
             self.objects.delete(path).await?;
         }
+        self.remove_if_empty(folder).await;
+        Ok(())
+    }
+
+    /// A filesystem keeps the folders that a bucket does not have.
+    async fn remove_if_empty(&self, folder: String) {
         if let Some(root) = &self.folder {
-            // It stays for as long as it has a record.
             let _ = tokio::fs::remove_dir(root.join(Path::from(folder).as_ref())).await;
         }
-        Ok(())
     }
 
     /// What was [recorded](Self::put_working_set) for a snapshot.
@@ -162,7 +180,11 @@ impl Repository {
 }
 
 pub(crate) fn name_path(name: &Name) -> Path {
-    format!("{NAMES}/{}@{}.json", name.template(), name.tag()).into()
+    format!("{NAMES}/{}/{}.json", name.template(), name.tag()).into()
+}
+
+pub(crate) fn step_path(key: &str) -> Path {
+    format!("{STEPS}/{key}.json").into()
 }
 
 fn sandbox_folder(sandbox: &str) -> String {

@@ -26,8 +26,8 @@ use self::pointer::{POINTER, Pointer, ignore, read_pointer, write_pointer};
 use crate::error::{Error, Result, blocking, cannot};
 use crate::holds::{hold_path, parse_hold};
 use crate::objects::encode;
-use crate::repository::{HOLDS, name_path, sandbox_path};
-use crate::{Blob, Committed, Manifest, Name, Named, Paused, Repository, Tag};
+use crate::repository::{HOLDS, name_path, sandbox_path, step_path};
+use crate::{Blob, Committed, Manifest, Named, Paused, Repository, Step, Tag};
 
 const UPLOADS_AT_ONCE: usize = 4;
 
@@ -107,18 +107,28 @@ impl Staging {
         })
     }
 
-    /// Commits a snapshot as `name`, in place of whatever had that name.
+    /// Commits a snapshot under a name, in place of whatever had that.
     pub async fn commit(
         &self,
         repository: &Repository,
         manifest: &Manifest,
-        name: Name,
-        sandbox: Option<String>,
+        tag: Tag,
     ) -> Result<Tag> {
         let snapshot = self.upload(repository, manifest).await?;
-        let named = Named { tag: Tag { name, sandbox, created_at: Timestamp::now() }, snapshot };
+        let named = Named { tag: Tag { created_at: Timestamp::now(), ..tag }, snapshot };
         repository.objects.put(&name_path(&named.tag.name), encode(&named)).await?;
         Ok(named.tag)
+    }
+
+    /// Commits a snapshot as the step `key`. It lasts while a [build](crate::Built) lists it.
+    pub async fn commit_step(
+        &self,
+        repository: &Repository,
+        manifest: &Manifest,
+        key: &str,
+    ) -> Result<()> {
+        let step = Step { key: key.to_owned(), snapshot: self.upload(repository, manifest).await? };
+        repository.objects.put(&step_path(key), encode(&step)).await
     }
 
     /// Commits a paused sandbox's snapshot, with its `record` for an `epoch` that nobody has written.
@@ -142,15 +152,39 @@ impl Staging {
     /// Puts here a pointer to each file of a snapshot that was just [looked up](Repository::resolve).
     /// It says `false` if the name has changed since then, as its files may be gone.
     pub async fn link(&self, repository: &Repository, named: &Named) -> Result<bool> {
-        let mut lacking = named.snapshot.files.clone();
+        let is_unchanged = async {
+            let now = repository.resolve(&named.tag.name).await?;
+            Ok(now.is_some_and(|now| now.snapshot.files == named.snapshot.files))
+        };
+        self.link_if(repository, &named.snapshot, is_unchanged).await
+    }
+
+    /// The same for a [step](Repository::step), whose files may be gone while it is still there.
+    pub async fn link_step(&self, repository: &Repository, step: &Step) -> Result<bool> {
+        let paths = Vec::from_iter(step.snapshot.files.values().map(Blob::path));
+        let is_whole = async {
+            let sizes =
+                try_join_all(paths.iter().map(|path| repository.objects.size(path))).await?;
+            Ok(sizes.iter().all(Option::is_some))
+        };
+        self.link_if(repository, &step.snapshot, is_whole).await
+    }
+
+    /// `is_there` is asked once the files are held.
+    async fn link_if(
+        &self,
+        repository: &Repository,
+        snapshot: &Committed,
+        is_there: impl Future<Output = Result<bool>>,
+    ) -> Result<bool> {
+        let mut lacking = snapshot.files.clone();
         lacking.retain(|file, _| !self.has(file));
         if lacking.is_empty() {
             return Ok(true);
         }
         let token = self.new_token();
         repository.hold(&self.node, &Vec::from_iter(lacking.values().copied()), *token).await?;
-        let now = repository.resolve(&named.tag.name).await?;
-        if now.is_none_or(|now| now.snapshot.files != named.snapshot.files) {
+        if !is_there.await? {
             return Ok(false);
         }
         let writes = lacking.into_iter().map(|(file, blob)| self.point(file, blob, &token));

@@ -101,6 +101,11 @@ impl Client {
         self.call(Request::Merge { layers, into: into.into() }).await
     }
 
+    /// The size that an image's layers say it has, whatever it says itself.
+    pub async fn measure(&self, image: Image) -> Result<u64, Error> {
+        self.call(Request::Measure { image }).await
+    }
+
     /// Brings into the cache what opening two images reads, and then their `working_set`.
     pub async fn prefetch(
         &self,

@@ -135,7 +135,12 @@ impl Exports {
     }
 
     pub(crate) fn merge(&self, layers: &[LayerId], into: &Path) -> Result<Vec<LayerId>, Error> {
-        Ok(merge(&self.disk_stacks.layers(layers)?, into)?.iter().map(|layer| layer.id).collect())
+        let layers = self.disk_stacks.layers(&Image::new(0, layers.into()))?;
+        Ok(merge(&layers, into)?.iter().map(|layer| layer.id).collect())
+    }
+
+    pub(crate) fn measure(&self, image: &Image) -> Result<u64, Error> {
+        Ok(self.disk_stacks.layers(image)?.iter().map(|layer| layer.size()).max().unwrap_or(0))
     }
 
     pub(crate) fn prefetch(
@@ -145,7 +150,7 @@ impl Exports {
         set: &WorkingSet,
     ) -> Result<(), Error> {
         let Some(cache) = self.files.cache() else { return Ok(()) };
-        self.disk_stacks.expect(&disk.layers);
+        self.disk_stacks.expect(disk);
         let mut wanted = Vec::new();
         for (stacks, image, ranges) in
             [(&self.memory_stacks, memory, &set.memory), (&self.disk_stacks, disk, &set.disk)]
@@ -216,10 +221,7 @@ impl DiskExport {
                 .try_for_each(|layer| fs::remove_file(file(layer)))
                 .map_err(cannot("remove a merged layer"))?;
         }
-        Ok(Image {
-            size: self.device.size(),
-            layers: layers.iter().map(|layer| layer.id()).collect(),
-        })
+        Ok(Image::new(self.device.size(), layers.iter().map(|layer| layer.id()).collect()))
     }
 }
 

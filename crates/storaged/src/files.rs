@@ -1,4 +1,4 @@
-//! The node's snapshot files, wherever they are: staged on its disk, or committed and behind the cache.
+//! The node's snapshot files, wherever they are: staged on its disk, or behind the cache.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -9,11 +9,12 @@ use std::time::Duration;
 
 use overlaybd_lite::{FileSource, Layer, LayerId, Source};
 use rustix::fs::{Advice, fadvise};
-use snapshot_repo::{Blob, Cache, CachedFile, Repository, Whereabouts};
+use snapshot_repo::{Blob, Cache, CachedFile, ForeignFile, RemoteLayer, Repository, Whereabouts};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::error::{Error, cannot};
 use crate::protocol::Remote;
+use crate::registry::Registries;
 use crate::staged::{Staged, Switch};
 
 const COPY_STEP: usize = 8 << 20;
@@ -31,6 +32,7 @@ pub(crate) struct Files {
     /// Where the cache's requests run. Also the lock under which the cache is made.
     runtime: Mutex<Option<Runtime>>,
     readers: Mutex<Vec<Reader>>,
+    registries: Registries,
 }
 
 /// An open layer that is read from its staged file.
@@ -47,11 +49,13 @@ impl Files {
             cache: OnceLock::new(),
             runtime: Mutex::default(),
             readers: Mutex::default(),
+            registries: Registries::new(),
         }
     }
 
     pub(crate) fn connect(&self, remote: &Remote) -> Result<(), Error> {
         let repository = Repository::new(&remote.repository, remote.patience)?;
+        self.registries.configure(remote.registries.clone());
         let mut kept = self.runtime.lock().expect("not poisoned");
         if let Some(cache) = self.cache.get() {
             cache.reconfigure(remote.cache_limit, repository);
@@ -106,6 +110,10 @@ impl Files {
                 Ok(Layer::open(self.committed(&name, blob, uncached)?)?)
             }
         }
+    }
+
+    pub(crate) fn remote(&self, layer: &RemoteLayer) -> Result<ForeignFile, Error> {
+        Ok(self.cache_for(&layer.digest)?.foreign(self.registries.open(layer)?))
     }
 
     fn committed(&self, name: &str, blob: Blob, uncached: bool) -> Result<CachedFile, Error> {

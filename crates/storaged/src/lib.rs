@@ -12,7 +12,7 @@
 //! std::thread::spawn(|| server.serve());
 //!
 //! let client = Client::new("/srv/run".as_ref());
-//! let empty = Image { size: 1 << 30, layers: Vec::new() };
+//! let empty = Image::new(1 << 30, Vec::new());
 //! let path = client.export_disk("scratch", empty, "/srv/scratch".as_ref()).await?;
 //! println!("start a VM on {}", path.display());
 //! # Ok(())
@@ -25,6 +25,7 @@ mod error;
 mod exports;
 mod files;
 mod protocol;
+mod registry;
 mod server;
 mod stacks;
 mod staged;

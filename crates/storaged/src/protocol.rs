@@ -11,7 +11,7 @@ use std::time::Duration;
 use blockdev::Kind;
 use overlaybd_lite::LayerId;
 use serde::{Deserialize, Serialize};
-use snapshot_repo::{Location, WorkingSet};
+use snapshot_repo::{Location, RemoteLayer, WorkingSet};
 
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const SOCKET: &str = "storaged.sock";
@@ -25,11 +25,22 @@ pub(crate) fn socket_in(dir: &File) -> PathBuf {
 
 /// A disk or a memory, as a stack of layers.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Image {
     /// The size in bytes.
     pub size: u64,
     /// The layers, bottom first.
     pub layers: Vec<LayerId>,
+    /// Those of them that are in a registry.
+    #[serde(default)]
+    pub remote: Vec<RemoteLayer>,
+}
+
+impl Image {
+    /// One whose layers are all staged or committed.
+    pub fn new(size: u64, layers: Vec<LayerId>) -> Self {
+        Self { size, layers, remote: Vec::new() }
+    }
 }
 
 /// Where committed files are read from.
@@ -44,12 +55,21 @@ pub struct Remote {
     pub cache: PathBuf,
     /// The cache's limit, in bytes.
     pub cache_limit: u64,
+    /// How the registries of remote layers are reached.
+    #[serde(default)]
+    pub registries: image_oci::Settings,
 }
 
 impl Remote {
     /// Describes one.
     pub fn new(repository: Location, patience: Duration, cache: PathBuf, cache_limit: u64) -> Self {
-        Self { repository, patience, cache, cache_limit }
+        Self {
+            repository,
+            patience,
+            cache,
+            cache_limit,
+            registries: image_oci::Settings::default(),
+        }
     }
 }
 
@@ -90,6 +110,7 @@ pub(crate) enum Request {
     Unstage { file: String, seed: bool },
     IsStalled { name: String },
     Merge { layers: Vec<LayerId>, into: PathBuf },
+    Measure { image: Image },
     Prefetch { memory: Image, disk: Image, working_set: WorkingSet },
     WorkingSet { memory: String, disk: String },
     Fault { name: String },
@@ -98,13 +119,16 @@ pub(crate) enum Request {
 
 impl Request {
     pub(crate) fn may_fetch(&self) -> bool {
-        use Request::{Copy, ExportDisk, ExportMemory, Merge, Prefetch, RebaseDisk, Unstage};
+        use Request::{
+            Copy, ExportDisk, ExportMemory, Measure, Merge, Prefetch, RebaseDisk, Unstage,
+        };
         matches!(
             self,
             ExportDisk { .. }
                 | ExportMemory { .. }
                 | RebaseDisk { .. }
                 | Copy { .. }
+                | Measure { .. }
                 | Merge { .. }
                 | Prefetch { .. }
                 | Unstage { .. }

@@ -104,6 +104,7 @@ impl Server {
             Request::Unstage { file, seed } => json!(exports.files.unstage(&file, seed)?),
             Request::IsStalled { name } => json!(exports.is_stalled(&name)),
             Request::Merge { layers, into } => json!(exports.merge(&layers, &into)?),
+            Request::Measure { image } => json!(exports.measure(&image)?),
             Request::Prefetch { memory, disk, working_set } => {
                 json!(exports.prefetch(&memory, &disk, &working_set)?)
             }

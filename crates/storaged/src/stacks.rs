@@ -23,21 +23,25 @@ impl Stacks {
     }
 
     pub(crate) fn open(&self, image: &Image) -> Result<Arc<Stack>, Error> {
-        self.stacks.get_or_make(image, || Ok(Stack::new(image.size, self.layers(&image.layers)?)?))
+        self.stacks.get_or_make(image, || Ok(Stack::new(image.size, self.layers(image)?)?))
     }
 
-    pub(crate) fn layers(&self, ids: &[LayerId]) -> Result<Vec<Arc<Layer>>, Error> {
-        self.expect(ids);
-        ids.iter()
-            .map(|id| self.layers.get_or_make(id, || self.files.layer(*id, self.caching)))
-            .collect()
+    pub(crate) fn layers(&self, image: &Image) -> Result<Vec<Arc<Layer>>, Error> {
+        self.expect(image);
+        let open = |id: &LayerId| match image.remote.iter().find(|remote| remote.id == *id) {
+            Some(remote) => Ok(Layer::open(self.files.remote(remote)?)?),
+            None => self.files.layer(*id, self.caching),
+        };
+        image.layers.iter().map(|id| self.layers.get_or_make(id, || open(id))).collect()
     }
 
     /// Layers are opened one after another, but what that reads is fetched for all at once.
-    pub(crate) fn expect(&self, ids: &[LayerId]) {
+    pub(crate) fn expect(&self, image: &Image) {
         let Some(cache) = self.files.cache() else { return };
-        let unopened = ids.iter().filter(|id| !self.layers.has(id));
+        let unopened = image.layers.iter().filter(|id| !self.layers.has(id));
         unopened.filter_map(|id| self.files.blob(*id)).for_each(|blob| cache.expect_layer(blob));
+        let unopened = image.remote.iter().filter(|remote| !self.layers.has(&remote.id));
+        unopened.flat_map(|remote| self.files.remote(remote)).for_each(|file| file.expect_layer());
     }
 }
 

@@ -34,7 +34,7 @@ impl Storage {
     fn image(&self, byte: u8) -> Image {
         let mut writer = LayerWriter::new(self.dir.path(), SIZE);
         writer.write(0, &[byte; 4096]).unwrap();
-        Image { size: SIZE, layers: vec![writer.finish().unwrap()[0].id] }
+        Image::new(SIZE, vec![writer.finish().unwrap()[0].id])
     }
 
     async fn disk(&self, name: &str, image: Image) -> Result<File, Error> {
@@ -115,7 +115,7 @@ async fn a_memory_file_is_shared_and_neither_a_punch_nor_a_write_changes_it() {
 async fn a_bad_request_is_refused_with_its_cause_and_the_process_goes_on() {
     let storage = Storage::start(|server| server);
     let missing = LayerId::random();
-    let refusal = storage.disk("a", Image { size: SIZE, layers: vec![missing] }).await.unwrap_err();
+    let refusal = storage.disk("a", Image::new(SIZE, vec![missing])).await.unwrap_err();
     assert!(refusal.to_string().contains(&missing.file_name()), "{refusal}");
     assert!(storage.client.seal_disk("a").await.unwrap_err().to_string().contains("no disk"));
 

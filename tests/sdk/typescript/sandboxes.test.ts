@@ -9,7 +9,6 @@ import {
   SandboxNotFoundError,
   SandboxNotRunningError,
   Secret,
-  Template,
   Volume,
 } from "e2b";
 import { create, eventually, HOUR } from "./support.ts";
@@ -88,7 +87,6 @@ const rules = { "api.aenv.test": [{ transform: { headers: { "X-Key": "value" } }
 const unsupported: Record<string, () => Promise<unknown>> = {
   volume: () => Volume.create("data"),
   secret: () => Secret.create("key", "value"),
-  template: () => Template.build(Template().fromBaseImage(), "built"),
   volumeMounts: () => create({ volumeMounts: { "/data": "data" } }),
   iam: () => create({ iam: { tokens: { cloud: { audience: "sts", tokenType: "JWT-SVID" } } } }),
   mcp: () => create({ mcp: { time: {} } }),

@@ -11,6 +11,8 @@ use orchestrator::{Bucket, Location, OnTimeout};
 use serde::{Deserialize, Serialize};
 use vmm::Machine;
 
+use super::images::{self, Builds, Images};
+
 /// These are saved in the home, for `stop`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -21,6 +23,8 @@ pub(crate) struct NodeSettings {
     pub(super) network: Network,
     pub(super) repository: Repository,
     pub(super) cache: Cache,
+    pub(super) images: Images,
+    pub(super) builds: Builds,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -154,11 +158,13 @@ impl NodeSettings {
         config.address_pool = pool.context("network.address_pool must be like 198.19.0.0/17")?;
         let ranges = self.network.open_ranges.iter().map(|range| sandbox_net::parse_network(range));
         config.open_ranges = ranges.collect::<Result<_, _>>().context("network.open_ranges")?;
+        config.builds = images::config(&self.images, &self.builds)?;
         Ok(config)
     }
 
     pub(super) fn apply_to(&self, options: &mut api_e2b::Options) {
         options.on_timeout = self.sandboxes.on_timeout.unwrap_or(options.on_timeout);
+        options.image_key.clone_from(&self.images.metadata_key);
         options.retention = self.sandboxes.paused_retention_seconds.map(seconds);
         if let Some(limit) = self.limits.max_connections_per_sandbox {
             options.max_connections_per_sandbox = limit.get() as usize;

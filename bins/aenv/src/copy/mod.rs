@@ -3,7 +3,7 @@
 //! Unlike envd's file calls, tar carries modes, links and names that are not UTF-8, and needs no
 //! round trip for each file. The near end runs on a thread, a few chunks from the network.
 
-mod pack;
+pub(crate) mod pack;
 mod pipe;
 mod unpack;
 

@@ -13,7 +13,7 @@ use crate::output::note;
 const BLOCK: u64 = 512;
 
 /// Devices, pipes and sockets are not.
-pub(super) fn is_copied(it: &Metadata) -> bool {
+pub(crate) fn is_copied(it: &Metadata) -> bool {
     it.is_file() || it.is_dir() || it.is_symlink()
 }
 
@@ -47,7 +47,7 @@ fn add_tree(
     if !is_copied(&metadata) {
         bar.suspend(|| note(format_args!("left out {path:?}: not a file, a folder or a link")));
     } else if !name.as_os_str().is_empty() {
-        add(archive, path, name, &metadata).with_context(failed)?;
+        add(archive, path, name, &metadata, 0o777).with_context(failed)?;
     }
     if metadata.is_dir() {
         for child in fs::read_dir(path).with_context(failed)? {
@@ -58,10 +58,17 @@ fn add_tree(
     Ok(())
 }
 
-fn add(archive: &mut Builder<impl Write>, path: &Path, name: &Path, it: &Metadata) -> Result<()> {
+/// Stores one file, folder or link, with those of its mode's bits that are in `mask`.
+pub(crate) fn add(
+    archive: &mut Builder<impl Write>,
+    path: &Path,
+    name: &Path,
+    it: &Metadata,
+    mask: u32,
+) -> Result<()> {
     let mut header = Header::new_gnu();
     header.set_metadata(it);
-    header.set_mode(header.mode()? & 0o777);
+    header.set_mode(header.mode()? & mask);
     if it.is_file() {
         // The header has promised a length, whatever becomes of the file.
         let mut content = File::open(path)?.take(it.len());

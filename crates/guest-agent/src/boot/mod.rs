@@ -1,5 +1,7 @@
 //! Being PID 1: from the initramfs to a machine that serves.
 //!
+//! The disk is mounted last, when the host says so. Until then the machine is *blank*.
+//!
 //! No other program is run and no library is loaded, so it does not matter what the image holds.
 
 mod etc;
@@ -19,6 +21,7 @@ use rustix::process::{self, Resource, Rlimit, WaitOptions};
 use rustix::system::{RebootCommand, reboot};
 use tokio::signal::unix::{SignalKind, signal};
 
+pub(crate) use self::root::with_disk_as_root;
 use crate::error::{Context, StartError};
 use crate::kernel::Kernel;
 use crate::{login, server};
@@ -54,17 +57,25 @@ pub fn run_as_init() -> ! {
 fn boot_and_serve() -> Result<Infallible, StartError> {
     take_precedence()?;
     root::load_modules()?;
-    root::switch()?;
     root::mount_kernel_filesystems()?;
+    root::await_disk()?;
     network::configure()?;
-    names::configure()?;
-    // An image in which this fails only has its login shells choose their own `PATH`.
-    let _ = etc::update(login::SCRIPT_PATH, |_| login::script());
     let kernel = Kernel::open().step("open /dev/urandom")?;
     let listener =
         TcpListener::bind((Ipv4Addr::UNSPECIFIED, ENVD_PORT)).step("bind envd's port")?;
     rustix::net::listen(&listener, BACKLOG).step("listen on envd's port")?;
     server::run(listener, Some(kernel))
+}
+
+/// Makes the disk the root of a blank machine.
+pub(crate) fn enter_root() -> Result<(), StartError> {
+    root::switch()?;
+    names::configure()?;
+    for (path, script) in login::scripts() {
+        // An image in which this fails only has its login shells do as they would anywhere.
+        let _ = etc::update(path, |_| script);
+    }
+    Ok(())
 }
 
 /// Puts envd ahead of the workload, and sets what the workload inherits.

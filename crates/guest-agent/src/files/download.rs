@@ -40,7 +40,7 @@ pub(super) async fn handle(
     request: Parts,
 ) -> Result<Response, Refusal> {
     let (sandbox, query) = transfer::admit(&agent, &request, "read")?;
-    let path = move || Ok(sandbox.caller(&query.username)?.resolve(&query.path));
+    let path = move || sandbox.caller(&query.username).map(|caller| caller.resolve(&query.path));
     Ok(blocking(move || respond(&path()?, &request.headers)).await?)
 }
 

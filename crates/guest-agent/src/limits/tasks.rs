@@ -49,6 +49,16 @@ impl Groups {
         }))
     }
 
+    /// Whether no process is left of any command.
+    pub(crate) fn is_idle(&self) -> io::Result<bool> {
+        let events = fs::read_to_string(Path::new(PARENT).join("cgroup.events"))?;
+        Ok(events.lines().any(|line| line == "populated 0"))
+    }
+
+    pub(crate) fn kill_all(&self) -> io::Result<()> {
+        fs::write(Path::new(PARENT).join("cgroup.kill"), "1")
+    }
+
     /// Makes a group, and removes those that have emptied, so that this takes no timer. It blocks.
     pub(crate) fn add(self: &Arc<Self>) -> io::Result<Group> {
         let mut ended = std::mem::take(&mut *lock(&self.ended));

@@ -95,9 +95,15 @@ impl Plan {
         // SAFETY: `prepare` makes only raw system calls, which neither lock nor allocate. The forked
         // child has one thread, so that thread's credentials are the process's.
         unsafe { command.pre_exec(prepare) };
-        let child = command.spawn().doing(format_args!("run {:?}", command.as_std().get_program()));
+        let program = PathBuf::from(command.as_std().get_program());
+        let child = command.spawn().doing(format_args!("run {program:?}"));
         // To an SDK, `not_found` would mean that the process is gone.
         let child = child.map_err(|error| match error.code {
+            Code::NotFound if program.is_absolute() && !program.exists() => invalid(format!(
+                "{}: {} is missing from this sandbox",
+                error.message,
+                program.display()
+            )),
             Code::NotFound => Error { code: Code::InvalidArgument, ..error },
             _ => error,
         })?;

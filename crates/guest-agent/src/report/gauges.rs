@@ -1,6 +1,5 @@
 //! How much CPU, memory and disk the machine uses.
 
-use std::fs::File;
 use std::io;
 
 use envd_proto::report::Usage;
@@ -12,7 +11,6 @@ const TICKS_PER_SECOND: u64 = 100;
 pub(super) struct Gauges {
     stat: Stat,
     meminfo: Meminfo,
-    root: File,
     /// The last two readings that were a second apart.
     ticks: Ticks,
     earlier: Ticks,
@@ -23,14 +21,13 @@ impl Gauges {
         Ok(Self {
             stat: Stat::open()?,
             meminfo: Meminfo::open()?,
-            root: File::open("/")?,
             ticks: Ticks::default(),
             earlier: Ticks::default(),
         })
     }
 
     pub(super) fn read(&mut self) -> io::Result<Usage> {
-        let (memory, disk) = (self.meminfo.read()?, rustix::fs::fstatvfs(&self.root)?);
+        let (memory, disk) = (self.meminfo.read()?, rustix::fs::statvfs("/")?);
         let mut usage = Usage::default();
         usage.cpu_percent = self.cpu_percent()?;
         usage.memory_total = memory.total;

@@ -17,7 +17,7 @@ impl Orchestrator {
         Ok(self.node.repository().await?.all_named().await?.into_iter().map(|it| it.tag).collect())
     }
 
-    /// Deletes the snapshot `name:tag`, or every tag of `name`. Sandboxes started from it go on.
+    /// Deletes the snapshot `name:tag`, or every tag and build of `name`. Sandboxes started from it go on.
     pub async fn delete_snapshot(&self, name: &str) -> Result<()> {
         names::delete(&self.node, name).await
     }
@@ -35,7 +35,9 @@ impl Orchestrator {
                     boot::disk_of(&node, snapshot, record.sandbox.machine, &record, Loss::Refused)
                         .await?;
             }
-            names::commit(&node, snapshot, name, Some(record.sandbox.id)).await
+            let mut tag = Tag::new(name);
+            tag.sandbox = Some(record.sandbox.id);
+            names::commit(&node, snapshot, tag).await
         })
         .await
     }

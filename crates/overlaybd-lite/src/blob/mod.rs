@@ -1,8 +1,10 @@
 //! Sees through a layer's optional wrappers, `[tar] > [ZFile] > LSMT`, known by their content.
 
 mod tar;
+mod wrap;
 mod zfile;
 
+pub use self::wrap::{is_layer, wrap};
 use self::zfile::ZFile;
 use crate::{Error, Result, Source};
 
@@ -31,7 +33,11 @@ impl Blob {
     /// Reads bytes that lie within [`len`](Self::len).
     pub(crate) fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<()> {
         match &self.zfile {
-            Some(zfile) => zfile.read_at(&self.window, buf, offset),
+            Some(zfile) => match zfile.read_at(&self.window, buf, offset) {
+                // Its source has just been told, and may do better now.
+                Err(Error::Damaged { .. }) => zfile.read_at(&self.window, buf, offset),
+                outcome => outcome,
+            },
             None => self.window.read_at(buf, offset),
         }
     }
@@ -81,6 +87,7 @@ impl Window {
     }
 
     fn damaged(&self, reason: impl Into<String>) -> Error {
+        self.source.distrust();
         Error::Damaged { name: self.source.name().to_owned(), reason: reason.into() }
     }
 }

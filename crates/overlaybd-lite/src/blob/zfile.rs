@@ -3,6 +3,7 @@
 //! Old writers left uninitialised memory in the fields that they did not use, so unknown flags
 //! and reserved bytes are ignored. Memory grows only with the table bytes that were found valid.
 
+use std::io::{self, Read, Write};
 use std::ops::Range;
 
 use ruzstd::decoding::FrameDecoder;
@@ -12,7 +13,7 @@ use crate::format::field;
 use crate::range::{self, in_buffer, to_usize};
 use crate::{CHUNK, Result};
 
-const MAGIC: &[u8; 24] = b"ZFile\0\x01\0tuji.yyf@Alibaba";
+pub(super) const MAGIC: &[u8; 24] = b"ZFile\0\x01\0tuji.yyf@Alibaba";
 const HEADER_LEN: u64 = 512;
 const BLOCK_LENS: Range<u64> = 4096..65536 + 1;
 const BLOCK_CRC_SEED: u32 = 100_007;
@@ -22,6 +23,7 @@ const MAX_ZSTD_WINDOW: u64 = 8 << 20;
 
 /// Offsets within the header and the trailer.
 mod at {
+    pub(super) const STRUCT_LEN: usize = 24;
     pub(super) const DIGEST: usize = 28;
     pub(super) const FLAGS: usize = 32;
     pub(super) const TABLE_OFFSET: usize = 40;
@@ -193,6 +195,49 @@ fn read_table(file: &Window, record: &[u8; 512], block_len: u64) -> Result<Vec<u
     }
     bounds.shrink_to_fit();
     Ok(bounds)
+}
+
+/// Compresses `input` as the reference tools do by default: LZ4, in checked blocks of 4 KiB. It gives
+/// the length, and the header to put in place of the blank one that it wrote.
+pub(super) fn compress(
+    mut input: impl Read,
+    output: &mut impl Write,
+) -> io::Result<(u64, [u8; 512])> {
+    const BLOCK_LEN: u32 = 4096;
+    let (mut block, mut table, mut len, mut end) = (Vec::new(), Vec::new(), 0, HEADER_LEN);
+    output.write_all(&[0; 512])?;
+    while input.by_ref().take(BLOCK_LEN.into()).read_to_end(&mut block)? > 0 {
+        let mut stored = lz4_flex::block::compress(&block);
+        stored.extend(crc(BLOCK_CRC_SEED, &stored).to_le_bytes());
+        output.write_all(&stored)?;
+        table.extend(u32::try_from(stored.len()).map_err(io::Error::other)?.to_le_bytes());
+        (len, end) = (len + block.len() as u64, end + stored.len() as u64);
+        block.clear();
+    }
+    let record = |flags: u8| {
+        let mut record = [0; 512];
+        let fields: [(usize, &[u8]); 10] = [
+            (0, MAGIC),
+            (at::STRUCT_LEN, &96_u32.to_le_bytes()),
+            (at::FLAGS, &[flags | IS_DATA | HAS_DIGESTS]),
+            (at::TABLE_OFFSET, &end.to_le_bytes()),
+            (at::BLOCK_COUNT, &(table.len() as u64 / 4).to_le_bytes()),
+            (at::LEN, &len.to_le_bytes()),
+            (at::TABLE_CRC, &crc(0, &table).to_le_bytes()),
+            (at::BLOCK_LEN, &BLOCK_LEN.to_le_bytes()),
+            (at::CODEC, &[1]),
+            (at::HAS_BLOCK_CRCS, &[1]),
+        ];
+        fields
+            .into_iter()
+            .for_each(|(at, bytes)| record[at..][..bytes.len()].copy_from_slice(bytes));
+        let digest = crc(0, &record);
+        record[at::DIGEST..][..4].copy_from_slice(&digest.to_le_bytes());
+        record
+    };
+    output.write_all(&table)?;
+    output.write_all(&record(IS_SEALED))?;
+    Ok((end + table.len() as u64 + HEADER_LEN, record(IS_HEADER | HEADER_IS_FINAL)))
 }
 
 /// CRC-32C without the usual inversion before and after.

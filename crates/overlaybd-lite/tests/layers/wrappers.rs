@@ -1,4 +1,4 @@
-//! Layers inside ZFile and tar, which the crate only reads, so the tests write them.
+//! Layers inside ZFile and tar. The tests have a writer of their own, for the forms that the crate only reads.
 
 use std::sync::Arc;
 
@@ -113,6 +113,26 @@ fn every_wrapping_reads_as_the_bare_layer() {
             assert_same(&buf, &data[offset..][..len]);
         }
     }
+}
+
+#[test]
+fn a_wrapped_layer_is_what_the_other_writer_makes_and_is_not_wrapped_twice() {
+    let wrapped = |bytes: &[u8]| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        overlaybd_lite::wrap(bytes, file.as_file()).unwrap();
+        std::fs::read(file).unwrap()
+    };
+    let data = pattern(1, MIB + 3 * PAGE);
+    let layer = layer_bytes(data.len() as u64, |writer| writer.write(0, &data).unwrap());
+    let (blob, zfile) = (wrapped(&layer), ZFile::LZ4.wrap(&layer));
+    assert_same(&blob[1536..][..zfile.len()], &zfile);
+    assert_same(&wrapped(&blob), &blob);
+
+    let mut archive = tar::Archive::new(&blob[..]);
+    let sizes = Vec::from_iter(archive.entries().unwrap().map(|member| member.unwrap().size()));
+    assert_eq!(sizes, [zfile.len() as u64]);
+    assert!([&layer, &zfile, &blob].into_iter().all(|it| overlaybd_lite::is_layer(&it[..512])));
+    assert_same(&stack_content(&stack_of(blob)), &data);
 }
 
 #[test]

@@ -47,7 +47,7 @@ impl CachedFile {
         let mut bytes = vec![0; to_usize(range.end - range.start)];
         let mut damaged: Vec<u64> = Vec::new();
         loop {
-            self.cache.read(self.blob, range.start, &mut bytes, self.uncached)?;
+            self.cache.read(&self.blob.into(), range.start, &mut bytes, self.uncached)?;
             let Some(damage) = find_damage(&bytes) else { return Ok(bytes) };
             chunks_of(&damage)
                 .for_each(|chunk| self.cache.shelf.discard(Key(self.blob.sha256, chunk)));

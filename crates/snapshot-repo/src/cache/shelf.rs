@@ -156,6 +156,12 @@ impl Shelf {
         self.evict(&mut self.index(), key);
     }
 
+    pub(super) fn discard_all(&self, object: [u8; 32]) {
+        let mut index = self.index();
+        let keys = Vec::from_iter(index.entries.keys().copied().filter(|key| key.0 == object));
+        keys.into_iter().for_each(|key| self.evict(&mut index, key));
+    }
+
     fn evict(&self, index: &mut Index, key: Key) {
         if index.remove(key).is_some() {
             // A file that stays is counted again at the next start.

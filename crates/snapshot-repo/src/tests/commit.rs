@@ -18,7 +18,8 @@ async fn another_node_reads_what_was_committed_and_uploads_only_what_it_adds() {
     let (one, two) =
         tokio::join!(second.commit(&child, "child:a"), second.commit(&child, "child:b"));
     assert_eq!((one.and(two).unwrap(), second.store.blob_writes.load(SeqCst)), ((), 1));
-    let mut names = first.repository.names().await.unwrap();
+    let named = first.repository.all_named().await.unwrap();
+    let mut names = Vec::from_iter(named.into_iter().map(|it| it.tag.name));
     names.sort();
     assert_eq!(names, ["child:a", "child:b", "parent"].map(name));
 }
@@ -103,9 +104,9 @@ async fn what_cannot_be_understood_is_named_and_nothing_is_deleted() {
     node.commit(&node.capture(None, b"kept"), "it").await.unwrap();
     node.drop_everything().await;
     for (text, cause) in [("{", "is damaged"), (r#"{"version":2}"#, "has format version 2")] {
-        fs::write(shared.path().join("names/it@default.json"), text).unwrap();
+        fs::write(shared.path().join("names/it/default.json"), text).unwrap();
         let error = node.repository.collect(false).await.unwrap_err().to_string();
-        assert!(error.starts_with(&format!("names/it@default.json {cause}")), "{error}");
+        assert!(error.starts_with(&format!("names/it/default.json {cause}")), "{error}");
     }
     fs::remove_file(shared.path().join("repository.json")).unwrap();
     assert!(matches!(node.repository.identify().await, Err(Error::NotARepository(_))));

@@ -67,7 +67,7 @@ impl Node {
     }
 
     async fn commit(&self, manifest: &Manifest, text: &str) -> Result<()> {
-        self.staging.commit(&self.repository, manifest, name(text), None).await?;
+        self.staging.commit(&self.repository, manifest, crate::Tag::new(name(text))).await?;
         manifest.file_names().try_for_each(|file| self.staging.unstage(&file))
     }
 

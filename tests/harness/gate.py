@@ -1,4 +1,4 @@
-"""A proxy in front of the store, which counts what passes and can fail it."""
+"""A proxy in front of a store or a registry, which counts what passes and can fail it."""
 
 import http.client
 import threading
@@ -36,7 +36,7 @@ class Relay(BaseHTTPRequestHandler):
         exchange = Exchange(self.command, self.path, self.headers["Range"], time.monotonic())
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         gate.exchanges.append(exchange)
-        match gate.fault(exchange):
+        match fault := gate.fault(exchange):
             case "hang up":
                 self.close_connection = True
                 return
@@ -44,6 +44,8 @@ class Relay(BaseHTTPRequestHandler):
                 headers, answer = [("Content-Length", "0")], b""
             case _:
                 status, headers, answer = self.ask_store(body)
+        if fault == "break off":
+            answer, self.close_connection = answer[: len(answer) // 2], True
         exchange.end, exchange.size = time.monotonic(), len(answer)
         self.send_response_only(status)
         for header in headers:
@@ -83,7 +85,7 @@ class Gate(ThreadingHTTPServer):
 
     @contextmanager
     def watching(self, fault=lambda _: None):
-        """Gives the exchanges from now on. `fault` may delay each, and give a status or "hang up"."""
+        """Gives the exchanges from now on. `fault` may give each a status, "hang up" or "break off"."""
         self.exchanges, self.fault = [], fault
         try:
             yield self.exchanges

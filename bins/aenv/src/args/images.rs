@@ -1,0 +1,104 @@
+//! The grammar of the commands for images and templates.
+
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+
+use super::mebibytes;
+
+#[derive(Args, Clone, Copy, Default)]
+pub(crate) struct Shape {
+    /// The template's vCPUs
+    #[arg(long, value_name = "N")]
+    pub(crate) cpus: Option<u32>,
+    /// Its memory, as in 2048, 512M or 4G
+    #[arg(long = "memory", value_name = "SIZE", value_parser = mebibytes)]
+    pub(crate) memory_mib: Option<u32>,
+    /// Its disk, as in 64G
+    #[arg(long = "disk", value_name = "SIZE", value_parser = mebibytes)]
+    pub(crate) disk_mib: Option<u32>,
+}
+
+#[derive(Args)]
+pub(crate) struct Pull {
+    /// A reference, or PATH[:NAME] of an OCI layout or an archive, as in ./image.tar
+    #[arg(value_name = "IMAGE", required_unless_present = "file")]
+    pub(crate) images: Vec<String>,
+    /// A file with an image on each line, or - for standard input
+    #[arg(short, long)]
+    pub(crate) file: Option<PathBuf>,
+    /// Ask the registry even for an image that was pulled before
+    #[arg(long)]
+    pub(crate) update: bool,
+    /// The reference that one local image gets
+    #[arg(long = "as", value_name = "REFERENCE", conflicts_with = "file")]
+    pub(crate) reference: Option<String>,
+    /// How many images to work on at a time
+    #[arg(short, long, value_name = "N", default_value = "8")]
+    pub(crate) jobs: NonZeroU16,
+    #[command(flatten)]
+    pub(crate) shape: Shape,
+}
+
+#[derive(Args)]
+pub(crate) struct Build {
+    /// The folder that COPY and ADD take from
+    #[arg(default_value = ".")]
+    pub(crate) context: PathBuf,
+    /// NAME or NAME:TAG. Repeat it for more tags [default: the folder's name]
+    #[arg(short, long = "tag", value_name = "NAME")]
+    pub(crate) tags: Vec<String>,
+    /// The Dockerfile, or - for standard input [default: the one in the folder]
+    #[arg(short, long)]
+    pub(crate) file: Option<PathBuf>,
+    /// A value for an ARG. A bare K takes the variable of that name
+    #[arg(long = "build-arg", value_name = "K=V")]
+    pub(crate) args: Vec<String>,
+    /// The stage to build [default: the last]
+    #[arg(long, value_name = "STAGE")]
+    pub(crate) target: Option<String>,
+    /// Do every step, even if it is cached, and ask the registries again
+    #[arg(long)]
+    pub(crate) no_cache: bool,
+    /// A command to leave running in the template
+    #[arg(long, value_name = "CMD")]
+    pub(crate) start_cmd: Option<String>,
+    /// A command that succeeds once the template is ready to be saved
+    #[arg(long, value_name = "CMD")]
+    pub(crate) ready_cmd: Option<String>,
+    #[command(flatten)]
+    pub(crate) shape: Shape,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Template {
+    /// List templates and pulled images, a line for each tag
+    List,
+    /// List a template's builds, newest first
+    Builds {
+        /// The template
+        name: String,
+    },
+    /// Show a build's log, to its end
+    Logs {
+        /// The template
+        name: String,
+        /// The build's id [default: the newest]
+        build: Option<String>,
+    },
+    /// Give a build further tags
+    Tag {
+        /// NAME, NAME:TAG or NAME:BUILD
+        target: String,
+        /// The new tags
+        #[arg(value_name = "TAG", required = true)]
+        tags: Vec<String>,
+    },
+    /// Delete templates or pulled images. Without a tag, all of that name goes, and its builds stop
+    Delete {
+        /// Each is NAME, NAME:TAG or an image's reference
+        #[arg(value_name = "NAME", required = true)]
+        names: Vec<String>,
+    },
+}

@@ -1,0 +1,70 @@
+//! Packs what a Dockerfile can use of a folder. The same files give the same archive.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Seek};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use dockerfile::{Ignore, Pattern};
+
+use crate::copy::pack;
+
+/// Gives a temporary file, from its start.
+pub(super) fn pack(folder: &Path, ignore: &Ignore, needed: &[Pattern]) -> Result<File> {
+    let mut names = Vec::new();
+    list(folder, Path::new(""), ignore, needed, &mut names)?;
+    // A source that is a link may lead anywhere in the context.
+    if names.iter().any(|name| {
+        folder.join(name).is_symlink() && needed.iter().any(|it| it.matches(&text(name)))
+    }) {
+        names.clear();
+        list(folder, Path::new(""), ignore, &[Pattern::new("")], &mut names)?;
+    }
+    let mut archive = tar::Builder::new(BufWriter::new(
+        tempfile::tempfile().context("cannot make a temporary file")?,
+    ));
+    for name in names {
+        let path = folder.join(&name);
+        let added = fs::symlink_metadata(&path)
+            .map_err(Into::into)
+            .and_then(|it| pack::add(&mut archive, &path, &name, &it, 0o7777));
+        added.with_context(|| format!("cannot read {}", path.display()))?;
+    }
+    let mut file = archive.into_inner()?.into_inner()?;
+    file.rewind()?;
+    Ok(file)
+}
+
+fn list(
+    root: &Path,
+    folder: &Path,
+    ignore: &Ignore,
+    needed: &[Pattern],
+    names: &mut Vec<PathBuf>,
+) -> Result<()> {
+    let path = root.join(folder);
+    let entries = fs::read_dir(&path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let mut entries = entries.with_context(|| format!("cannot read {}", path.display()))?;
+    entries.sort_by_key(fs::DirEntry::file_name);
+    for entry in entries {
+        let (name, it) = (folder.join(entry.file_name()), entry.metadata()?);
+        let (text, before) = (text(&name), names.len());
+        let is_ignored = ignore.ignores(&text);
+        if it.is_dir()
+            && needed.iter().any(|it| it.reaches_into(&text))
+            && (!is_ignored || ignore.has_exception_in(&text))
+        {
+            list(root, &name, ignore, needed, names)?;
+        }
+        if names.len() > before
+            || (pack::is_copied(&it) && !is_ignored && needed.iter().any(|it| it.covers(&text)))
+        {
+            names.insert(before, name);
+        }
+    }
+    Ok(())
+}
+
+fn text(name: &Path) -> String {
+    Vec::from_iter(name.iter().map(|part| part.to_string_lossy())).join("/")
+}

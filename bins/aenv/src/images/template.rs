@@ -1,0 +1,82 @@
+//! `aenv template`.
+
+use std::process::ExitCode;
+
+use aenv_client::Client;
+use anyhow::{Context, Result};
+use api_types::{AssignTags, Template, TemplateBuild, TemplateTag};
+use jiff::Timestamp;
+
+use super::follow;
+use crate::output::{self, Format};
+use crate::tables::{align, printable, span};
+
+pub(crate) async fn list(client: &Client, output: Format) -> Result<ExitCode> {
+    let row = |template: &Template, it: &TemplateTag| {
+        let name = format!("{}:{}", template.template_id, it.tag);
+        [
+            name,
+            it.build_id.clone(),
+            span(it.created_at, Timestamp::now()),
+            it.image.clone().unwrap_or_default(),
+        ]
+    };
+    output.print(&client.templates().await?, |all| {
+        align(
+            ["TEMPLATE", "BUILD", "AGE", "IMAGE"],
+            all.iter().flat_map(|template| template.tags.iter().map(|it| row(template, it))),
+        )
+    })
+}
+
+pub(crate) async fn builds(client: &Client, name: &str, output: Format) -> Result<ExitCode> {
+    let row = |it: &TemplateBuild| {
+        let (status, size) = (
+            format!("{:?}", it.status).to_lowercase(),
+            format!("{} CPU, {} MiB", it.cpu_count, it.memory_mb),
+        );
+        [
+            it.build_id.clone(),
+            status,
+            span(it.created_at, Timestamp::now()),
+            size,
+            it.tags.join(", "),
+        ]
+    };
+    output.print(&client.builds(template_in(name)).await?, |all| {
+        align(["BUILD", "STATUS", "AGE", "SIZE", "TAGS"], all.iter().map(row))
+    })
+}
+
+pub(crate) async fn logs(client: &Client, name: &str, build: Option<String>) -> Result<ExitCode> {
+    let build = match build {
+        Some(build) => build,
+        None => client
+            .builds(template_in(name))
+            .await?
+            .first()
+            .context("it has no build")?
+            .build_id
+            .clone(),
+    };
+    // A reader that has left needs no more.
+    let show = |entry: &api_types::BuildLogEntry| {
+        _ = output::print(format!("{}\n", printable(&entry.message)).as_bytes())
+    };
+    follow(client, template_in(name), &build, show).await.map(|()| ExitCode::SUCCESS)
+}
+
+pub(crate) async fn tag(
+    client: &Client,
+    target: String,
+    tags: Vec<String>,
+    output: Format,
+) -> Result<ExitCode> {
+    let mut request = AssignTags::default();
+    (request.target, request.tags) = (target, tags);
+    output.print(&client.assign_tags(&request).await?, |_| [])
+}
+
+fn template_in(name: &str) -> &str {
+    name.split_once(':').map_or(name, |(template, _)| template)
+}

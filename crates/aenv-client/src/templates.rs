@@ -1,0 +1,114 @@
+//! The calls for images, templates and their builds.
+
+use std::io;
+
+use api_types::{
+    AssignTags, AssignedTags, BuildProgress, FileUpload, MissingLayers, NewBuild, Pull, Pulled,
+    Push, Pushed, RequestedBuild, StartBuild, Template, TemplateBuild,
+};
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+use http::Method;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+
+use crate::client::encode;
+use crate::transport::read_json;
+use crate::{Client, Error, Result};
+
+impl Client {
+    /// Has the server make an image into a template, unless it has. [Follow](Self::build) the build.
+    pub async fn pull(&self, request: &Pull) -> Result<Pulled> {
+        read_json(self.post("/images/pull", request).await?).await
+    }
+
+    /// Sends a manifest, a configuration or a layer of an image that is in no registry.
+    pub async fn upload_blob(
+        &self,
+        digest: &str,
+        content: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> Result<()> {
+        self.put(&format!("/images/blobs/{}", encode(digest)), content).await
+    }
+
+    /// The digests of the layers that the server lacks, of a manifest that it was sent.
+    pub async fn missing_layers(&self, request: &MissingLayers) -> Result<Vec<String>> {
+        read_json(self.post("/images/missing-layers", request).await?).await
+    }
+
+    /// Publishes a template's disk as an overlaybd image.
+    pub async fn push(&self, request: &Push) -> Result<Pushed> {
+        read_json(self.post("/images/push", request).await?).await
+    }
+
+    /// Notes a build, which waits to be [started](Self::start_build).
+    pub async fn request_build(&self, request: &NewBuild) -> Result<RequestedBuild> {
+        read_json(self.post("/v3/templates", request).await?).await
+    }
+
+    /// Sends a tar archive of a build's files, unless the server has those with this `hash`.
+    pub async fn upload_files(
+        &self,
+        template: &str,
+        hash: &str,
+        content: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> Result<()> {
+        let asked = format!("/templates/{}/files/{}", encode(template), encode(hash));
+        let FileUpload { present, url, .. } =
+            read_json(self.call(Method::GET, &asked).await?).await?;
+        // Whatever host that names, it goes to this server.
+        let path = url
+            .rfind("/uploads/")
+            .map(|at| &url[at..])
+            .ok_or_else(|| Error::malformed("it has no URL to upload to"))?;
+        if present { Ok(()) } else { self.put(path, content).await }
+    }
+
+    /// Gives a build its steps.
+    pub async fn start_build(
+        &self,
+        template: &str,
+        build: &str,
+        request: &StartBuild,
+    ) -> Result<()> {
+        self.post(&format!("/v2/templates/{}/builds/{}", encode(template), encode(build)), request)
+            .await
+            .map(drop)
+    }
+
+    /// How far a build has come, with some of its log from `offset` on.
+    pub async fn build(&self, template: &str, build: &str, offset: usize) -> Result<BuildProgress> {
+        let path = format!(
+            "/templates/{}/builds/{}/status?logsOffset={offset}",
+            encode(template),
+            encode(build)
+        );
+        read_json(self.call(Method::GET, &path).await?).await
+    }
+
+    /// A template's builds, newest first.
+    pub async fn builds(&self, template: &str) -> Result<Vec<TemplateBuild>> {
+        self.all_pages(&format!("/templates/{}/builds", encode(template)), Vec::new()).await
+    }
+
+    /// Every template, by name.
+    pub async fn templates(&self) -> Result<Vec<Template>> {
+        read_json(self.call(Method::GET, "/templates").await?).await
+    }
+
+    /// Gives a build further tags.
+    pub async fn assign_tags(&self, request: &AssignTags) -> Result<AssignedTags> {
+        read_json(self.post("/templates/tags", request).await?).await
+    }
+
+    async fn put(
+        &self,
+        path: &str,
+        content: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> Result<()> {
+        let mut headers = self.headers.clone();
+        headers.remove(http::header::CONTENT_TYPE);
+        let body = StreamBody::new(content.map_ok(Frame::data)).boxed_unsync();
+        self.transport.stream(Method::PUT, path, headers, body).await.map(drop)
+    }
+}

@@ -1,0 +1,49 @@
+//! Read Dockerfiles and `.dockerignore` files, as the steps and files of a build. It does no I/O.
+//!
+//! What a stage does depends on the variables of the image that it starts from. So a file is first
+//! [parsed](Dockerfile::parse), and each stage [evaluated](Dockerfile::steps) once those are known.
+//!
+//! ```
+//! use dockerfile::{Action, Dockerfile, Origin, Scope};
+//!
+//! let file = Dockerfile::parse("FROM debian\nWORKDIR $HOME/app", &[].into())?;
+//! let stage = file.target(None)?;
+//! assert_eq!(file.origin(stage), &Origin::Image("debian".into()));
+//!
+//! let mut scope = Scope::new([("HOME".into(), "/root".into())].into(), None);
+//! assert_eq!(file.steps(stage, &mut scope)?[0].action, Action::Workdir("/root/app".into()));
+//! # Ok::<(), dockerfile::Error>(())
+//! ```
+
+mod evaluate;
+mod file;
+mod lines;
+mod patterns;
+mod step;
+#[cfg(test)]
+mod tests;
+mod words;
+
+pub use evaluate::Scope;
+pub use file::Dockerfile;
+pub use patterns::{Ignore, Pattern};
+pub use step::{Action, Copy, Files, Origin, Step};
+
+/// Variables, by name.
+pub type Variables = std::collections::BTreeMap<String, String>;
+
+/// Something in a file that is wrong, or cannot be done.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}{reason}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
+pub struct Error {
+    /// Where it starts, from 1.
+    pub line: Option<usize>,
+    /// What it is.
+    pub reason: String,
+}
+
+impl Error {
+    fn at(line: usize, reason: impl Into<String>) -> Self {
+        Self { line: Some(line), reason: reason.into() }
+    }
+}

@@ -1,0 +1,148 @@
+//! Cuts a Dockerfile into instructions: directives, comments, continued lines and here-documents.
+
+use crate::Error;
+
+const BLANKS: [char; 2] = [' ', '\t'];
+
+#[derive(Clone, Debug)]
+pub(crate) struct Instruction {
+    pub(crate) line: usize,
+    /// In upper case.
+    pub(crate) keyword: String,
+    /// Each `--name=value`, as written.
+    pub(crate) flags: Vec<(String, String)>,
+    pub(crate) rest: String,
+    pub(crate) documents: Vec<HereDocument>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct HereDocument {
+    pub(crate) name: String,
+    /// Whether its name had no quotes.
+    pub(crate) expands: bool,
+    pub(crate) content: String,
+}
+
+impl Instruction {
+    /// Its arguments, if they are a JSON list of strings.
+    pub(crate) fn list(&self) -> Option<Vec<String>> {
+        serde_json::from_str(&self.rest).ok()
+    }
+
+    pub(crate) fn flag(&self, name: &str) -> Option<&str> {
+        self.flags.iter().find(|(key, _)| key == name).map(|(_, value)| &**value)
+    }
+
+    pub(crate) fn text(&self) -> String {
+        let flags = self.flags.iter().map(|(name, value)| format!("--{name}={value} "));
+        let rest = Vec::from_iter(self.rest.split_whitespace()).join(" ");
+        format!("{} {}{rest}", self.keyword, String::from_iter(flags))
+    }
+}
+
+/// Also gives the file's escape character.
+pub(crate) fn instructions(text: &str) -> Result<(Vec<Instruction>, char), Error> {
+    let text = text.trim_start_matches('\u{feff}');
+    let escape = escape_of(text)?;
+    let mut lines = (1..).zip(text.lines().map(|line| line.trim_end_matches('\r')));
+    let is_code = |(_, line): &(usize, &str)| line.trim_start().starts_with(|first| first != '#');
+    let mut found = Vec::new();
+    while let Some((number, mut line)) = lines.find(is_code) {
+        let mut joined = String::new();
+        while let Some(start) = line.trim_end_matches(BLANKS).strip_suffix(escape) {
+            joined += start;
+            line = lines.find(is_code).map_or("", |(_, next)| next);
+        }
+        let mut instruction = split(number, (joined + line).trim());
+        if matches!(&*instruction.keyword, "RUN" | "COPY" | "ADD") && instruction.list().is_none() {
+            for (name, expands, strips_tabs) in markers(&instruction.rest) {
+                let mut content = String::new();
+                loop {
+                    let unclosed =
+                        || Error::at(number, format!("the here-document {name} has no end"));
+                    let line = lines.next().ok_or_else(unclosed)?.1;
+                    match if strips_tabs { line.trim_start_matches('\t') } else { line } {
+                        line if line == name => break,
+                        line => content += &format!("{line}\n"),
+                    }
+                }
+                instruction.documents.push(HereDocument { name, expands, content });
+            }
+        }
+        found.push(instruction);
+    }
+    Ok((found, escape))
+}
+
+/// Directives are the comments of the form `# key=value` with which a file starts.
+fn escape_of(text: &str) -> Result<char, Error> {
+    let directives = text.lines().map_while(|line| line.trim().strip_prefix('#')?.split_once('='));
+    match (1..).zip(directives).find(|(_, (key, _))| key.trim().eq_ignore_ascii_case("escape")) {
+        Some((_, (_, value))) if value.trim() == "`" => Ok('`'),
+        Some((line, (_, value))) if value.trim() != "\\" => {
+            Err(Error::at(line, "the escape must be \\ or `"))
+        }
+        _ => Ok('\\'),
+    }
+}
+
+fn split(line: usize, text: &str) -> Instruction {
+    fn first_word(text: &str) -> (&str, &str) {
+        text.split_once(char::is_whitespace)
+            .map_or((text, ""), |(word, rest)| (word, rest.trim_start()))
+    }
+    let ((keyword, mut rest), mut flags) = (first_word(text), Vec::new());
+    while let Some((flag, after)) = rest.strip_prefix("--").map(first_word) {
+        let (name, value) = flag.split_once('=').unwrap_or((flag, "true"));
+        flags.push((name.to_owned(), value.to_owned()));
+        rest = after;
+    }
+    Instruction {
+        line,
+        keyword: keyword.to_ascii_uppercase(),
+        flags,
+        rest: rest.into(),
+        documents: Vec::new(),
+    }
+}
+
+/// Each `<<NAME` outside of quotes and arithmetic: its name, whether it expands, and whether it is `<<-`.
+fn markers(mut text: &str) -> Vec<(String, bool, bool)> {
+    let mut found = Vec::new();
+    while let Some(first) = text.chars().next() {
+        let after = &text[first.len_utf8()..];
+        let past = |end: &str| after.split_once(end).map_or("", |(_, rest)| rest);
+        text = match first {
+            '\\' => after.strip_prefix(|_| true).unwrap_or_default(),
+            '\'' => past("'"),
+            '"' => past_quote(after),
+            '(' if after.starts_with('(') => past("))"),
+            '<' if after.starts_with("<<") => after.trim_start_matches('<'),
+            '<' if after.starts_with('<') => {
+                let strips_tabs = after.starts_with("<-");
+                let word = after[1 + usize::from(strips_tabs)..].trim_start_matches(BLANKS);
+                let end = word
+                    .find(|c: char| c.is_whitespace() || "<>|&;()".contains(c))
+                    .unwrap_or(word.len());
+                let name = word[..end].replace(['\'', '"', '\\'], "");
+                found.extend(
+                    (!name.is_empty()).then(|| (name.clone(), name.len() == end, strips_tabs)),
+                );
+                &word[end..]
+            }
+            _ => after,
+        };
+    }
+    found
+}
+
+fn past_quote(text: &str) -> &str {
+    let mut is_escaped = false;
+    let mut ends = |c: char| {
+        !std::mem::replace(&mut is_escaped, false) && {
+            is_escaped = c == '\\';
+            c == '"'
+        }
+    };
+    text.char_indices().find(|(_, c)| ends(*c)).map_or("", |(at, _)| &text[at + 1..])
+}

@@ -1,0 +1,163 @@
+//! Docker's small shell: quotes, escapes and variables. It runs nothing.
+
+use std::iter::Peekable;
+use std::str::Chars;
+
+/// How deeply `${…}` may nest, and how long a text may grow.
+const MAX_DEPTH: usize = 32;
+const MAX_LENGTH: usize = 1 << 20;
+
+pub(crate) struct Expander<'a> {
+    pub(crate) escape: char,
+    pub(crate) lookup: &'a dyn Fn(&str) -> Option<&'a str>,
+}
+
+type Outcome = Result<String, String>;
+
+impl Expander<'_> {
+    /// Cuts `text` at the blanks that are not quoted, and leaves each word as it was written.
+    pub(crate) fn split(&self, text: &str) -> Vec<String> {
+        let (mut words, mut closer, mut chars) = (vec![String::new()], None, text.chars());
+        while let Some(c) = chars.next() {
+            let word = words.last_mut().expect("it starts with one");
+            match (closer, c) {
+                (None, _) if c.is_whitespace() => {
+                    words.push(String::new());
+                    continue;
+                }
+                (None, '"' | '\'') => closer = Some(c),
+                (None, '{') if word.ends_with('$') => closer = Some('}'),
+                (Some(end), _) if c == end => closer = None,
+                _ => {}
+            }
+            word.push(c);
+            if c == self.escape && closer != Some('\'') {
+                word.extend(chars.next());
+            }
+        }
+        words.retain(|word| !word.is_empty());
+        words
+    }
+
+    /// Takes the quotes and escapes out of `text`, and puts its variables in.
+    pub(crate) fn word(&self, text: &str) -> Outcome {
+        self.until(&mut text.chars().peekable(), None, 0)
+    }
+
+    /// The same for a here-document, in which quotes are text.
+    pub(crate) fn document(&self, text: &str) -> Outcome {
+        self.quoted(&mut text.chars().peekable(), None, 0)
+    }
+
+    fn until(&self, chars: &mut Peekable<Chars>, end: Option<char>, depth: usize) -> Outcome {
+        let mut text = String::new();
+        while text.len() <= MAX_LENGTH {
+            match chars.next() {
+                next if next == end => return Ok(text),
+                None => return Err("a `${` is not closed".into()),
+                Some('\'') => loop {
+                    match chars.next().ok_or("a quote is not closed")? {
+                        '\'' => break,
+                        c => text.push(c),
+                    }
+                },
+                Some('"') => text += &self.quoted(chars, Some('"'), depth)?,
+                Some('$') => text += &self.variable(chars, depth)?,
+                Some(c) if c == self.escape => text.extend(chars.next()),
+                Some(c) => text.push(c),
+            }
+        }
+        Err("it expands to more than 1 MiB".into())
+    }
+
+    fn quoted(&self, chars: &mut Peekable<Chars>, end: Option<char>, depth: usize) -> Outcome {
+        let mut text = String::new();
+        while text.len() <= MAX_LENGTH {
+            match chars.next() {
+                next if next == end => return Ok(text),
+                None => return Err("a quote is not closed".into()),
+                Some('$') => text += &self.variable(chars, depth)?,
+                Some(c) if c == self.escape => {
+                    text.push(
+                        chars
+                            .next_if(|it| [Some('$'), Some(c), end].contains(&Some(*it)))
+                            .unwrap_or(c),
+                    );
+                }
+                Some(c) => text.push(c),
+            }
+        }
+        Err("it expands to more than 1 MiB".into())
+    }
+
+    /// What follows a `$`.
+    fn variable(&self, chars: &mut Peekable<Chars>, depth: usize) -> Outcome {
+        let is_braced = chars.next_if_eq(&'{').is_some();
+        let name = String::from_iter(std::iter::from_fn(|| {
+            chars.next_if(|c| c.is_alphanumeric() || *c == '_')
+        }));
+        let value = (self.lookup)(&name);
+        match (is_braced, name.is_empty()) {
+            (false, true) => return Ok("$".into()),
+            (false, false) => return Ok(value.unwrap_or_default().into()),
+            _ if name.is_empty() || depth == MAX_DEPTH => {
+                return Err("a `${` is not followed by a name, or nests too deeply".into());
+            }
+            _ => {}
+        }
+        let counts_empty = chars.next_if_eq(&':').is_some();
+        let operator = chars.next().ok_or("a `${` is not closed")?;
+        let is_greedy = "#%/".contains(operator) && chars.next_if_eq(&operator).is_some();
+        let mut operand = |end| self.until(chars, Some(end), depth + 1);
+        let (set, text) =
+            (value.filter(|it| !(counts_empty && it.is_empty())), value.unwrap_or_default());
+        Ok(match (operator, counts_empty) {
+            ('}', false) => text.into(),
+            ('-', _) => operand('}').map(|default| set.map_or(default, String::from))?,
+            ('+', _) => operand('}').map(|other| set.map(|_| other).unwrap_or_default())?,
+            ('?', _) => {
+                let message = operand('}')?;
+                set.ok_or_else(|| format!("{name} is not set: {message}"))?.into()
+            }
+            ('#' | '%', false) => {
+                trimmed(text, &pattern(&operand('}')?), operator == '#', is_greedy).into()
+            }
+            ('/', false) => replaced(text, &pattern(&operand('/')?), &operand('}')?, is_greedy),
+            _ => return Err(format!("`${{{name}` is followed by something that is not supported")),
+        })
+    }
+}
+
+/// Only `*` and `?` are special.
+fn pattern(text: &str) -> glob::Pattern {
+    let mut plain = text.replace('[', "[[]");
+    while plain.contains("**") {
+        plain = plain.replace("**", "*");
+    }
+    glob::Pattern::new(&plain).unwrap_or_default()
+}
+
+fn cuts(text: &str) -> impl DoubleEndedIterator<Item = usize> {
+    (0..=text.len()).filter(|at| text.is_char_boundary(*at))
+}
+
+fn trimmed<'a>(text: &'a str, pattern: &glob::Pattern, at_start: bool, longest: bool) -> &'a str {
+    let halves =
+        cuts(text).map(|at| text.split_at(at)).map(|(a, b)| if at_start { (a, b) } else { (b, a) });
+    let left = halves.filter(|(removed, _)| pattern.matches(removed)).map(|(_, left)| left);
+    if longest { left.min_by_key(|it| it.len()) } else { left.max_by_key(|it| it.len()) }
+        .unwrap_or(text)
+}
+
+fn replaced(mut text: &str, pattern: &glob::Pattern, with: &str, all: bool) -> String {
+    let mut done = String::new();
+    while let Some(first) = text.chars().next() {
+        let longest = cuts(text).rfind(|end| *end > 0 && pattern.matches(&text[..*end]));
+        done += longest.map_or(&text[..first.len_utf8()], |_| with);
+        text = &text[longest.unwrap_or(first.len_utf8())..];
+        if longest.is_some() && !all {
+            break;
+        }
+    }
+    done + text
+}

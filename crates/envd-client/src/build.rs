@@ -1,0 +1,66 @@
+//! The calls of [`envd_proto::build`].
+
+use std::io;
+
+use bytes::Bytes;
+use envd_proto::build::{self, Destination, Task};
+use envd_proto::{connect, control};
+use futures_util::{Stream, TryStreamExt};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+
+use crate::client::{MAX_UNARY_ANSWER, collect, post};
+use crate::{Client, Error};
+
+impl Client {
+    /// Applies an OCI layer, given as a plain tar archive, to a blank guest's disk.
+    pub async fn apply_layer(
+        &mut self,
+        control_key: &str,
+        archive: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> Result<(), Error> {
+        self.upload(build::APPLY_LAYER, control_key, archive).await
+    }
+
+    /// Unpacks a tar archive in the guest.
+    pub async fn copy_in(
+        &mut self,
+        control_key: &str,
+        to: &Destination,
+        archive: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> Result<(), Error> {
+        let to = serde_json::to_vec(to)?;
+        let path = format!("{}?{}", build::COPY_IN, percent_encode(&to, NON_ALPHANUMERIC));
+        self.upload(&path, control_key, archive).await
+    }
+
+    /// Packs what `patterns` match, for another guest's [`copy_in`](Self::copy_in). The stream lasts
+    /// only as long as this connection.
+    pub async fn copy_out(
+        &mut self,
+        control_key: &str,
+        patterns: &[String],
+    ) -> Result<impl Stream<Item = io::Result<Bytes>> + Send + use<>, Error> {
+        let head = post(build::COPY_OUT, connect::UNARY_CONTENT_TYPE)
+            .header(control::KEY_HEADER, control_key);
+        let answer = self.send(head, serde_json::to_vec(patterns)?.into()).await?;
+        Ok(answer.into_data_stream().map_err(io::Error::other))
+    }
+
+    /// Does a task, and gives its answer if it is a question.
+    pub async fn task(&mut self, control_key: &str, task: &Task) -> Result<bool, Error> {
+        self.control(build::TASK, control_key, task, MAX_UNARY_ANSWER).await
+    }
+
+    async fn upload(
+        &mut self,
+        path: &str,
+        key: &str,
+        archive: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> Result<(), Error> {
+        let head = post(path, "application/x-tar").header(control::KEY_HEADER, key);
+        let body = StreamBody::new(archive.map_ok(Frame::data)).boxed_unsync();
+        collect(self.exchange(head.body(body)?).await?, MAX_UNARY_ANSWER).await.map(drop)
+    }
+}

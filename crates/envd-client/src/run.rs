@@ -1,0 +1,122 @@
+//! Running a command in the guest.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use envd_proto::connect::{self, Decoder, Frame};
+use envd_proto::process::{self, Config, Event, EventResponse, Exit, StartRequest};
+use http::header::AUTHORIZATION;
+use hyper::body::Incoming;
+
+use crate::client::{next_chunk, post};
+use crate::{Client, Error};
+
+const MAX_FRAME: usize = 1 << 20;
+pub(crate) const MAX_OUTPUT: usize = 16 << 20;
+
+/// What a command left behind.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Output {
+    /// Its exit code, or -1 if a signal ended it.
+    pub exit_code: i32,
+    /// All that it wrote to standard output.
+    pub stdout: Vec<u8>,
+    /// All that it wrote to standard error.
+    pub stderr: Vec<u8>,
+}
+
+/// What a command did next.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// It started, with this pid.
+    Start(u32),
+    /// It wrote to standard output.
+    Stdout(Vec<u8>),
+    /// It wrote to standard error.
+    Stderr(Vec<u8>),
+    /// It ended.
+    Exit(Exit),
+}
+
+/// A command that is being followed. Dropping this does not stop it.
+#[derive(Debug)]
+pub struct Running<'a> {
+    body: Incoming,
+    decoder: Decoder,
+    exit: Option<Exit>,
+    _connection: &'a mut Client,
+}
+
+impl Client {
+    /// Starts a command with no input, as `user` or the sandbox's default.
+    pub async fn start(
+        &mut self,
+        access_token: &str,
+        user: Option<&str>,
+        process: Config,
+    ) -> Result<Running<'_>, Error> {
+        let mut head = post(process::START, connect::STREAM_CONTENT_TYPE)
+            .header(envd_proto::ACCESS_TOKEN_HEADER, access_token);
+        if let Some(user) = user {
+            let credentials = STANDARD.encode(format!("{user}:"));
+            head = head.header(AUTHORIZATION, format!("Basic {credentials}"));
+        }
+        let request = StartRequest { process, stdin: Some(false), ..StartRequest::default() };
+        let body = self.send(head, connect::encode(&request)?).await?;
+        Ok(Running { body, decoder: Decoder::new(MAX_FRAME), exit: None, _connection: self })
+    }
+
+    /// Runs `script` with `/bin/bash -l -c`, and [waits](Running::output) for it.
+    pub async fn run(
+        &mut self,
+        access_token: &str,
+        user: Option<&str>,
+        script: &str,
+    ) -> Result<Output, Error> {
+        self.start(access_token, user, Config::shell(script)).await?.output().await
+    }
+}
+
+impl Running<'_> {
+    /// The exit comes at the stream's very end, which leaves the connection fit for the next call.
+    /// Cancelling this loses nothing.
+    pub async fn next(&mut self) -> Result<Progress, Error> {
+        loop {
+            match self.decoder.next_frame()? {
+                Some(Frame::Message(EventResponse { event })) => match event {
+                    Event::Data(process::Output::Stdout(bytes)) => {
+                        return Ok(Progress::Stdout(bytes));
+                    }
+                    Event::Data(process::Output::Stderr(bytes)) => {
+                        return Ok(Progress::Stderr(bytes));
+                    }
+                    Event::Start { pid } => return Ok(Progress::Start(pid)),
+                    Event::End(exit) => self.exit = Some(exit),
+                    _ => {}
+                },
+                Some(Frame::End(outcome)) => outcome?,
+                None => match next_chunk(&mut self.body).await? {
+                    Some(chunk) => self.decoder.push(&chunk),
+                    None => {
+                        self.decoder.finish()?;
+                        return self.exit.take().map(Progress::Exit).ok_or(Error::NoExit);
+                    }
+                },
+            }
+        }
+    }
+
+    /// Waits for its end. More than 16 MiB of output is [`Error::TooLarge`].
+    pub async fn output(mut self) -> Result<Output, Error> {
+        let mut output = Output::default();
+        while output.stdout.len() + output.stderr.len() <= MAX_OUTPUT {
+            match self.next().await? {
+                Progress::Start(_) => {}
+                Progress::Stdout(bytes) => output.stdout.extend(bytes),
+                Progress::Stderr(bytes) => output.stderr.extend(bytes),
+                Progress::Exit(exit) => return Ok(Output { exit_code: exit.exit_code, ..output }),
+            }
+        }
+        Err(Error::TooLarge { limit: MAX_OUTPUT })
+    }
+}

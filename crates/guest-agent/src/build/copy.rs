@@ -1,0 +1,57 @@
+//! Unpacks what a build's `COPY` brings, by Docker's rules.
+
+use std::io::Read;
+use std::path::Path;
+
+use envd_proto::build::Destination;
+
+use super::archive::Archive;
+use super::from_workdir;
+use super::place::{Placer, make_folders};
+use crate::error::{Context, Result, invalid};
+use crate::sandbox::{Caller, Sandbox};
+
+pub(super) fn unpack(input: impl Read, to: &Destination, sandbox: &Sandbox) -> Result<()> {
+    // The default user need not exist yet, unless the files are to be that user's.
+    let caller = sandbox.caller("").or_else(|error| match to.owner.as_deref() {
+        Some("") => Err(error),
+        _ => sandbox.caller("root"),
+    })?;
+    let owner = to.owner.as_deref().map(|text| owner_of(&caller, text)).transpose()?;
+    let root = from_workdir(&caller, &to.path);
+    let mut is_folder = root.is_dir() || to.path.ends_with('/') || to.path.ends_with("/.");
+
+    let (mut archive, mut placer) = (Archive::new(input), Placer::new(root.clone()));
+    while let Some(mut member) = archive.next().doing("read the files")? {
+        if member.path.as_os_str().is_empty() {
+            is_folder = true;
+            make_folders(&root, owner).at("make the folder", &root)?;
+            continue;
+        }
+        let path = if is_folder { root.join(&member.path) } else { root.clone() };
+        match (member.kind.is_dir(), path.is_dir(), path.is_symlink()) {
+            // As `/bin` is on most images.
+            (true, true, true) => continue,
+            (false, true, false) => {
+                return Err(invalid(format!("cannot replace the folder {path:?} with a file")));
+            }
+            _ => {}
+        }
+        member.owner = owner.unwrap_or(member.owner);
+        member.mode = to.mode.unwrap_or(member.mode);
+        let folder = path.parent().unwrap_or(Path::new("/"));
+        make_folders(folder, owner).at("make the folder", folder)?;
+        placer.place(&path, &member, archive.content()).at("write", &path)?;
+    }
+    placer.finish();
+    Ok(())
+}
+
+fn owner_of(caller: &Caller, text: &str) -> Result<(u32, u32)> {
+    if text.is_empty() {
+        return Ok((caller.user.uid, caller.user.gid));
+    }
+    // A bare number is the group's too.
+    let user = caller.accounts.identity(text)?;
+    Ok((user.uid, text.parse().unwrap_or(user.gid)))
+}

@@ -1,0 +1,139 @@
+//! The host's calls for making templates.
+
+mod archive;
+mod copy;
+mod layer;
+mod pack;
+mod place;
+mod users;
+
+use std::ffi::c_int;
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::response::IntoResponse;
+use axum::routing::post;
+use bytes::Bytes;
+use envd_proto::build::{self as proto, Task};
+use envd_proto::connect::Empty;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use rustix::ioctl::{NoArg, Opcode, ioctl, opcode};
+use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
+
+use crate::agent::Agent;
+use crate::error::{Code, Context, Result, invalid};
+use crate::runtime::blocking;
+use crate::sandbox::Caller;
+use crate::{boot, rpc};
+
+const BUFFER: usize = 256 << 10;
+const POLL: Duration = Duration::from_millis(5);
+
+pub(crate) fn routes() -> Router<Arc<Agent>> {
+    Router::new()
+        .route(
+            proto::APPLY_LAYER,
+            post(async |State(agent), it| rpc::answer(apply_layer(agent, it).await)),
+        )
+        .route(proto::COPY_IN, post(async |State(agent), it| rpc::answer(copy_in(agent, it).await)))
+        .route(proto::TASK, post(async |State(agent), it| rpc::answer(task(agent, it).await)))
+        .route(
+            proto::COPY_OUT,
+            post(async |State(agent), it| {
+                copy_out(agent, it)
+                    .await
+                    .map_or_else(|error| rpc::refusal(&error), Body::into_response)
+            }),
+        )
+}
+
+async fn apply_layer(agent: Arc<Agent>, request: Request) -> Result<Empty> {
+    agent.control.admit_stream(request.headers())?;
+    if !agent.control.is_blank() {
+        return Err(Code::FailedPrecondition.because("only a blank guest takes a layer"));
+    }
+    let archive = reader_of(request);
+    blocking(|| boot::with_disk_as_root(|| layer::apply(archive))?).await.map(|()| Empty {})
+}
+
+async fn copy_in(agent: Arc<Agent>, request: Request) -> Result<Empty> {
+    let sandbox = agent.control.admit_stream(request.headers())?;
+    let query = percent_encoding::percent_decode_str(request.uri().query().unwrap_or_default());
+    let destination = serde_json::from_slice(&Vec::from_iter(query)).map_err(invalid)?;
+    let archive = reader_of(request);
+    blocking(move || copy::unpack(archive, &destination, &sandbox)).await.map(|()| Empty {})
+}
+
+async fn copy_out(agent: Arc<Agent>, request: Request) -> Result<Body> {
+    let patterns: Vec<String> = agent.control.admit(request).await?;
+    let sources = blocking(move || pack::find(&patterns)).await?;
+    let (ours, theirs) = tokio::io::duplex(BUFFER);
+    let mut archive = BufWriter::with_capacity(BUFFER, SyncIoBridge::new(theirs));
+    let packing = blocking(move || {
+        pack::pack(&sources, &mut archive).and_then(|()| archive.flush().doing("send the archive"))
+    });
+    // A failure breaks the connection, so that a part cannot pass for the whole.
+    let end = async { packing.await.map(|()| Bytes::new()).map_err(io::Error::other) };
+    Ok(Body::from_stream(ReaderStream::with_capacity(ours, BUFFER).chain(stream::once(end))))
+}
+
+async fn task(agent: Arc<Agent>, request: Request) -> Result<bool> {
+    let task = agent.control.admit(request).await?;
+    let sandbox = agent.control.sandbox()?;
+    blocking(move || {
+        let groups = || agent.groups.as_ref().ok_or_else(|| invalid("the machine is not envd's"));
+        match task {
+            Task::AddUser(name) => users::add(&name)?,
+            Task::MakeFolder(path) if Path::new(&path).is_dir() => {}
+            Task::MakeFolder(path) => {
+                let caller = sandbox.caller("")?;
+                let (path, user) = (from_workdir(&caller, &path), caller.user);
+                place::make_folders(&path, Some((user.uid, user.gid))).at("make", &path)?;
+            }
+            Task::Exists(path) => return Ok(Path::new(&path).exists()),
+            Task::IsIdle => return groups()?.is_idle().doing("look for processes"),
+            Task::KillAll => {
+                while !groups()?.is_idle().doing("look for processes")? {
+                    groups()?.kill_all().doing("kill the processes")?;
+                    std::thread::sleep(POLL);
+                }
+            }
+            Task::Checkpoint => {
+                groups().and_then(|_| checkpoint().doing("write out the filesystem"))?
+            }
+            other => return Err(Code::Unimplemented.because(format!("cannot do {other:?}"))),
+        }
+        Ok(true)
+    })
+    .await
+}
+
+/// A request's body, for a thread that may block.
+fn reader_of(request: Request) -> impl Read + Send + 'static {
+    let chunks = request.into_body().into_data_stream().map_err(io::Error::other);
+    BufReader::with_capacity(BUFFER, SyncIoBridge::new(StreamReader::new(chunks)))
+}
+
+/// In a build, relative paths start where commands do.
+fn from_workdir(caller: &Caller, path: &str) -> PathBuf {
+    caller.resolve("").join(path).components().collect()
+}
+
+/// Freezing a filesystem empties its journal.
+#[expect(unsafe_code, reason = "these ioctls have no safe wrapper")]
+fn checkpoint() -> io::Result<()> {
+    const FIFREEZE: Opcode = opcode::read_write::<c_int>(b'X', 119);
+    const FITHAW: Opcode = opcode::read_write::<c_int>(b'X', 120);
+    let root = File::open("/")?;
+    // SAFETY: neither call looks at its argument.
+    unsafe {
+        ioctl(&root, NoArg::<FIFREEZE>::new())?;
+        Ok(ioctl(&root, NoArg::<FITHAW>::new())?)
+    }
+}

@@ -1,0 +1,167 @@
+//! Gives one member of an archive its place in the filesystem.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::{PermissionsExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags, makedev};
+use rustix::io::Errno;
+use tar::EntryType;
+
+use super::archive::{Member, confined, cut_short};
+
+/// These speak of the machine on which the archive was made.
+const FOREIGN_ATTRIBUTES: [&str; 3] = ["security.selinux", "system.nfs4_acl", "trusted.overlay."];
+
+pub(super) struct Placer {
+    /// Where hard links' targets start.
+    root: PathBuf,
+    /// Filling a folder changes its time, so those are set last.
+    folders: Vec<(PathBuf, Timespec)>,
+    buffer: Vec<u8>,
+}
+
+impl Placer {
+    pub(super) fn new(root: PathBuf) -> Self {
+        Self { root, folders: Vec::new(), buffer: vec![0; super::BUFFER] }
+    }
+
+    /// A folder merges with one that is at `path`. All else takes the place of what is there.
+    pub(super) fn place(
+        &mut self,
+        path: &Path,
+        member: &Member,
+        content: &mut impl Read,
+    ) -> io::Result<()> {
+        match self.create(path, member, content) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                if member.kind.is_dir() && fs::symlink_metadata(path)?.is_dir() {
+                    clear_attributes(path)?;
+                } else {
+                    remove(path)?;
+                    self.create(path, member, content)?;
+                }
+            }
+            outcome => outcome?,
+        }
+        if member.kind.is_hard_link() {
+            return Ok(());
+        }
+        // In this order, since a change of owner clears the set-id bits and the capabilities.
+        lchown(path, Some(member.owner.0), Some(member.owner.1))?;
+        if !member.kind.is_symlink() {
+            fs::set_permissions(path, Permissions::from_mode(member.mode))?;
+        }
+        set_attributes(path, member)?;
+        match member.kind.is_dir() {
+            true => self.folders.push((path.to_owned(), member.modified)),
+            false => set_time(path, member.modified)?,
+        }
+        Ok(())
+    }
+
+    fn create(&mut self, path: &Path, member: &Member, content: &mut impl Read) -> io::Result<()> {
+        let device = makedev(member.device.0, member.device.1);
+        let node = |kind| Ok(rustix::fs::mknodat(CWD, path, kind, Mode::empty(), device)?);
+        match member.kind {
+            EntryType::Regular | EntryType::Continuous => {
+                self.fill(File::create_new(path)?, content, member.size)
+            }
+            EntryType::Directory => fs::create_dir(path),
+            EntryType::Symlink => symlink(&member.link, path),
+            EntryType::Link => fs::hard_link(self.root.join(confined(&member.link)), path),
+            EntryType::Char => node(FileType::CharacterDevice),
+            EntryType::Block => node(FileType::BlockDevice),
+            EntryType::Fifo => node(FileType::Fifo),
+            other => Err(io::Error::new(
+                ErrorKind::InvalidInput,
+                format!("members of the type {other:?} are not supported"),
+            )),
+        }
+    }
+
+    fn fill(&mut self, mut file: File, content: &mut impl Read, mut left: u64) -> io::Result<()> {
+        while left > 0 {
+            let length = usize::try_from(left).unwrap_or(usize::MAX).min(self.buffer.len());
+            content.read_exact(&mut self.buffer[..length]).map_err(|error| match error.kind() {
+                ErrorKind::UnexpectedEof => cut_short(),
+                _ => error,
+            })?;
+            io::Write::write_all(&mut file, &self.buffer[..length])?;
+            left -= length as u64;
+        }
+        Ok(())
+    }
+
+    pub(super) fn finish(self) {
+        // A later member may have taken a folder away.
+        self.folders.into_iter().for_each(|(path, time)| _ = set_time(&path, time));
+    }
+}
+
+/// Removes whatever is at `path`, and follows no link there.
+pub(super) fn remove(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::IsADirectory => fs::remove_dir_all(path),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
+/// Makes the folders that `path` lacks, also where a link leads to none.
+pub(super) fn make_folders(path: &Path, owner: Option<(u32, u32)>) -> io::Result<()> {
+    match fs::metadata(path) {
+        Ok(found) if found.is_dir() => return Ok(()),
+        Ok(_) => return Err(ErrorKind::NotADirectory.into()),
+        Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+        Err(_) => {}
+    }
+    let parent = path.parent().ok_or(ErrorKind::NotFound)?;
+    make_folders(parent, owner)?;
+    if let Ok(target) = fs::read_link(path) {
+        return make_folders(&parent.join(target), owner);
+    }
+    if !path.is_dir() {
+        fs::create_dir(path)?;
+        lchown(path, owner.map(|ids| ids.0), owner.map(|ids| ids.1))?;
+    }
+    Ok(())
+}
+
+fn set_attributes(path: &Path, member: &Member) -> io::Result<()> {
+    for (name, value) in &member.attributes {
+        if FOREIGN_ATTRIBUTES.iter().any(|it| name.as_encoded_bytes().starts_with(it.as_bytes())) {
+            continue;
+        }
+        match rustix::fs::lsetxattr(path, name, value, XattrFlags::empty()) {
+            // Another system's, or a user's on what Linux allows none on.
+            Ok(()) | Err(Errno::OPNOTSUPP | Errno::PERM) => {}
+            Err(errno) => {
+                return Err(io::Error::other(format!(
+                    "its attribute {name:?} is refused: {errno}"
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn clear_attributes(path: &Path) -> io::Result<()> {
+    attribute_names(path)?
+        .iter()
+        .try_for_each(|name| Ok(rustix::fs::lremovexattr(path, &name[..])?))
+}
+
+pub(super) fn attribute_names(path: &Path) -> io::Result<Vec<Vec<u8>>> {
+    let mut list = vec![0; rustix::fs::llistxattr_query(path)?];
+    rustix::fs::llistxattr(path, &mut list[..])?;
+    Ok(list.split(|byte| *byte == 0).filter(|name| !name.is_empty()).map(Vec::from).collect())
+}
+
+fn set_time(path: &Path, time: Timespec) -> io::Result<()> {
+    let times = Timestamps { last_access: time, last_modification: time };
+    Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+}

@@ -1,0 +1,111 @@
+//! gzip and zstd, known by their content, since media types often lie.
+
+use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read};
+
+use flate2::bufread::MultiGzDecoder;
+use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
+use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
+
+/// The `zstd` command's own limit, and so the most that a frame can make us allocate.
+const MAX_WINDOW: u64 = 128 << 20;
+
+/// Reads `input` through gzip or zstd if it starts as those do, and otherwise as it is.
+pub fn decompress<'a>(mut input: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    let mut magic = Vec::new();
+    input.by_ref().take(6).read_to_end(&mut magic)?;
+    let whole = BufReader::with_capacity(256 << 10, Cursor::new(magic.clone()).chain(input));
+    Ok(match magic[..] {
+        [0x1f, 0x8b, 8, ..] => Box::new(MultiGzDecoder::new(whole)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            let mut frame = FrameDecoder::new();
+            frame.set_max_window_size(MAX_WINDOW);
+            Box::new(Zstd { input: whole, frame, is_open: false })
+        }
+        [0xfd, b'7', b'z', b'X', b'Z', 0] | [b'B', b'Z', b'h', b'1'..=b'9', 0x31, 0x41] => {
+            return Err(io::Error::new(
+                ErrorKind::Unsupported,
+                "it is compressed with xz or bzip2: use gzip or zstd",
+            ));
+        }
+        _ => Box::new(whole),
+    })
+}
+
+/// Any number of frames. `zstd:chunked` layers have one for each file, and their index in skippable ones.
+struct Zstd<R> {
+    input: R,
+    frame: FrameDecoder,
+    is_open: bool,
+}
+
+impl<R: BufRead> Zstd<R> {
+    fn open_frame(&mut self) -> io::Result<()> {
+        match self.frame.reset(&mut self.input) {
+            Ok(()) => self.is_open = true,
+            Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame {
+                length,
+                ..
+            })) => {
+                io::copy(&mut self.input.by_ref().take(length.into()), &mut io::sink())?;
+            }
+            Err(error) => return Err(damaged(error)),
+        }
+        Ok(())
+    }
+}
+
+impl<R: BufRead> Read for Zstd<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            if !self.is_open {
+                if self.input.fill_buf()?.is_empty() {
+                    return Ok(0);
+                }
+                self.open_frame()?;
+            } else if self.frame.can_collect() > 0 {
+                return self.frame.read(buffer);
+            } else if self.frame.is_finished() {
+                self.is_open = false;
+            } else {
+                self.frame
+                    .decode_blocks(&mut self.input, BlockDecodingStrategy::UptoBlocks(1))
+                    .map_err(damaged)?;
+            }
+        }
+    }
+}
+
+fn damaged(error: FrameDecoderError) -> io::Error {
+    io::Error::new(
+        ErrorKind::InvalidData,
+        format!("its zstd stream is truncated or corrupt: {error}"),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use ruzstd::encoding::{CompressionLevel, compress_to_vec};
+
+    use super::*;
+
+    fn read(bytes: &[u8]) -> io::Result<String> {
+        io::read_to_string(decompress(bytes)?)
+    }
+
+    #[test]
+    fn zstd_frames_are_joined_and_skippable_ones_left_out() {
+        let frame = |text: &str| compress_to_vec(text.as_bytes(), CompressionLevel::Fastest);
+        let skipped = b"\x50\x2a\x4d\x18\x02\0\0\0no".to_vec();
+        let stream = [frame("one "), skipped.clone(), frame("two"), skipped].concat();
+        assert_eq!(read(&stream).unwrap(), "one two");
+        assert!(read(&frame("one two")[..10]).unwrap_err().to_string().contains("truncated"));
+    }
+
+    #[test]
+    fn anything_else_is_read_as_it_is() {
+        assert_eq!(
+            ["", "a", "plain text"].map(|it| read(it.as_bytes()).unwrap()),
+            ["", "a", "plain text"]
+        );
+    }
+}

@@ -1,0 +1,204 @@
+//! What an image is, out of its manifest and its configuration.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+
+use serde::Deserialize;
+
+use crate::spec::{self, Descriptor, Manifest, Platform};
+use crate::{Digest, Error, Hashing, Result, decompress};
+
+const OVERLAYBD: &str = "containerd.io/snapshot/overlaybd/";
+
+/// An image for x86-64 Linux.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Image {
+    /// Of its manifest.
+    pub digest: Digest,
+    /// How its commands run.
+    pub config: Config,
+    /// Bottom first.
+    pub layers: Vec<Layer>,
+    /// Whether its manifest says that the layers are overlaybd's, and can be read in place.
+    pub is_native: bool,
+}
+
+/// How an image's commands run.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    /// Their variables.
+    pub env: BTreeMap<String, String>,
+    /// `USER[:GROUP]`, if not root.
+    pub user: Option<String>,
+    /// Their folder, if not the root.
+    pub workdir: Option<String>,
+    /// What a Dockerfile's `RUN` uses, if not `/bin/sh -c`.
+    pub shell: Option<Vec<String>>,
+    /// Instructions that a Dockerfile which starts from it is meant to begin with.
+    pub on_build: Vec<String>,
+}
+
+/// One layer of an image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Layer {
+    /// Of its blob.
+    pub digest: Digest,
+    /// Of its blob, in bytes.
+    pub size: u64,
+    /// Of its blob once that is decompressed.
+    pub diff_id: Digest,
+}
+
+#[derive(Deserialize)]
+struct Document {
+    #[serde(flatten)]
+    platform: Platform,
+    config: Option<Runtime>,
+    rootfs: RootFs,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Runtime {
+    env: Option<Vec<String>>,
+    user: Option<String>,
+    working_dir: Option<String>,
+    shell: Option<Vec<String>>,
+    on_build: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+struct RootFs {
+    diff_ids: Option<Vec<Digest>>,
+}
+
+impl Image {
+    /// The most bytes that a manifest or a configuration may have.
+    pub const MAX_DOCUMENT: usize = spec::MAX_DOCUMENT;
+
+    /// The digest of the configuration that a manifest names.
+    pub fn config_of(manifest: &[u8]) -> Result<Digest> {
+        Ok(Manifest::parse(manifest)?.config.digest)
+    }
+
+    /// Reads a manifest, and the configuration that it names.
+    pub fn parse(manifest: &[u8], config: &[u8]) -> Result<Self> {
+        let (digest, manifest) = (Digest::of(manifest), Manifest::parse(manifest)?);
+        check_digest("the configuration", manifest.config.digest, Digest::of(config))?;
+        let Document { platform, config, rootfs } = spec::parse("configuration", config)?;
+        if !platform.fits() {
+            return Err(Error::Platform(platform.to_string()));
+        }
+        let (described, diff_ids) =
+            (manifest.layers.unwrap_or_default(), rootfs.diff_ids.unwrap_or_default());
+        if described.len() != diff_ids.len() {
+            return Err(Error::Unusable(
+                "its manifest and its configuration list different layers".into(),
+            ));
+        }
+        described.iter().try_for_each(check_kind)?;
+        // That one only holds a trace of what to fetch ahead.
+        let mut layers = Vec::from_iter(described.iter().zip(diff_ids));
+        layers.retain(|(it, _)| note(it, "acceleration-layer") != Some("yes"));
+        Ok(Self {
+            digest,
+            config: config.unwrap_or_default().into(),
+            is_native: !layers.is_empty() && layers.iter().all(|(it, _)| is_native(it)),
+            layers: Vec::from_iter(layers.into_iter().map(|(it, diff_id)| Layer {
+                digest: it.digest,
+                size: it.size,
+                diff_id,
+            })),
+        })
+    }
+}
+
+impl From<Runtime> for Config {
+    fn from(runtime: Runtime) -> Self {
+        let pair =
+            |entry: &String| entry.split_once('=').map(|(name, value)| (name.into(), value.into()));
+        Self {
+            env: runtime.env.iter().flatten().filter_map(pair).collect(),
+            user: runtime.user.filter(|user| !user.is_empty()),
+            workdir: runtime.working_dir.filter(|folder| !folder.is_empty()),
+            shell: runtime.shell.filter(|shell| !shell.is_empty()),
+            on_build: runtime.on_build.unwrap_or_default(),
+        }
+    }
+}
+
+impl Layer {
+    /// An overlaybd layer, which is its own blob.
+    pub fn native(digest: Digest, size: u64) -> Self {
+        Self { digest, size, diff_id: digest }
+    }
+
+    /// Decompresses its `blob` into `output`, up to `limit` bytes. What that got is only right if
+    /// this succeeds.
+    pub fn unpack(&self, blob: impl Read, limit: u64, output: impl Write) -> io::Result<()> {
+        let mut output = Hashing::new(io::BufWriter::with_capacity(256 << 10, output));
+        let size = io::copy(&mut decompress(blob)?.take(limit.saturating_add(1)), &mut output)?;
+        if size > limit {
+            return Err(io::Error::other(format!(
+                "it unpacks to more than the limit of {} MiB",
+                limit >> 20
+            )));
+        }
+        check_digest("its content", self.diff_id, output.digest()).map_err(io::Error::other)?;
+        output.flush()
+    }
+
+    pub(crate) fn describe_native(&self) -> Descriptor {
+        let mut it = Descriptor::new(spec::PLAIN_LAYER, self.digest, self.size);
+        let notes = [
+            ("blob-digest", self.digest.to_string()),
+            ("blob-size", self.size.to_string()),
+            ("blob-fs-type", "ext4".into()),
+            ("version", "0.1.0".into()),
+        ];
+        it.annotations.extend(notes.map(|(key, value)| (format!("{OVERLAYBD}{key}"), value)));
+        it
+    }
+}
+
+fn note<'a>(layer: &'a Descriptor, key: &str) -> Option<&'a str> {
+    layer.annotations.get(&format!("{OVERLAYBD}{key}")).map(String::as_str)
+}
+
+/// A tool that compresses a layer on the way may leave its annotations, which are then wrong.
+fn is_native(layer: &Descriptor) -> bool {
+    match note(layer, "blob-digest") {
+        Some(digest) => digest == layer.digest.to_string(),
+        None => {
+            layer.media_type.split(['.', '+']).any(|part| ["overlaybd", "zfile"].contains(&part))
+        }
+    }
+}
+
+fn check_kind(layer: &Descriptor) -> Result<()> {
+    let kind = if ["turbo-oci/target-digest", "fastoci/target-digest"]
+        .iter()
+        .any(|key| note(layer, key).is_some())
+    {
+        "a TurboOCI index"
+    } else if layer.media_type.ends_with("+encrypted") {
+        "encrypted"
+    } else if note(layer, "blob-fs-type").is_some_and(|kind| kind != "ext4") {
+        "of another filesystem than ext4"
+    } else {
+        return Ok(());
+    };
+    Err(Error::Unusable(format!("its layer {} is {kind}, which is not supported", layer.digest)))
+}
+
+pub(crate) fn check_digest(what: &str, expected: Digest, actual: Digest) -> Result<()> {
+    match expected == actual {
+        true => Ok(()),
+        false => Err(Error::Unusable(format!(
+            "{what} has the digest {actual}, and should have {expected}"
+        ))),
+    }
+}

@@ -1,0 +1,170 @@
+//! One request to one repository of one host, with its authentication and its redirects.
+//!
+//! A login goes only to its own host and to the token service that this names, and never from
+//! HTTPS to plain HTTP.
+
+use std::net::IpAddr;
+
+use http::header::{LOCATION, WWW_AUTHENTICATE};
+use http::{StatusCode, Uri};
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::challenge::Challenge;
+use super::fault::Fault;
+use super::wire::{
+    self, CONNECT_LIMIT, MAX_SMALL_ANSWER, Pool, Request, Response, collect, exchange, resolve,
+    succeeded, text_of, with_query,
+};
+use super::{Client, remembered};
+use crate::Login;
+use crate::reference::{DOCKER_HUB, canonical};
+
+const MAX_REDIRECTS: usize = 8;
+
+#[derive(Clone)]
+pub(super) struct Host {
+    client: Client,
+    key: Key,
+    may_be_plain: bool,
+}
+
+/// All that a token is for.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    host: String,
+    repository: String,
+    to_write: bool,
+    login: Option<Login>,
+}
+
+/// What has worked before.
+#[derive(Clone)]
+pub(super) struct Session {
+    is_plain: bool,
+    authorization: Option<String>,
+}
+
+impl Host {
+    pub(super) fn new(
+        client: &Client,
+        host: String,
+        repository: String,
+        is_plain: bool,
+        to_write: bool,
+    ) -> Self {
+        let name = host
+            .parse::<Uri>()
+            .ok()
+            .and_then(|it| Some(it.host()?.trim_matches(['[', ']']).to_owned()));
+        let is_loopback = name.is_some_and(|it| {
+            it == "localhost" || it.parse().is_ok_and(|it: IpAddr| it.is_loopback())
+        });
+        let may_be_plain = is_plain
+            || is_loopback
+            || client.shared.settings.plain_http.iter().any(|it| canonical(it) == host);
+        let login = client.logins.get(&host).cloned();
+        Self {
+            client: client.clone(),
+            key: Key { host, repository, to_write, login },
+            may_be_plain,
+        }
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.key.host
+    }
+
+    fn pool(&self) -> &Pool {
+        self.client.shared.pool.get_or_init(wire::connect)
+    }
+
+    /// Returns at the head of the answer, if that tells of success.
+    pub(super) async fn send(&self, request: &Request) -> Result<Response, Fault> {
+        let known = remembered(&self.client.shared.sessions).get(&self.key).cloned();
+        let mut session =
+            known.clone().unwrap_or(Session { is_plain: self.may_be_plain, authorization: None });
+        let mut answer = self.follow(request, &session).await;
+        // That is how a port with TLS answers plain HTTP.
+        if known.is_none()
+            && session.is_plain
+            && answer.as_ref().map_or(true, |it| it.status() == StatusCode::BAD_REQUEST)
+        {
+            let secure = Session { is_plain: false, authorization: None };
+            if let Ok(Ok(second)) = timeout(CONNECT_LIMIT, self.follow(request, &secure)).await {
+                (session, answer) = (secure, Ok(second));
+            }
+        }
+        let mut answer = answer?;
+        let challenge = text_of(&answer, &WWW_AUTHENTICATE).and_then(Challenge::parse);
+        if let Some(challenge) = challenge.filter(|_| answer.status() == StatusCode::UNAUTHORIZED) {
+            session.authorization = self.authorize(challenge, session.is_plain).await?;
+            if session.authorization.is_some() {
+                answer = self.follow(request, &session).await?;
+            }
+        }
+        remembered(&self.client.shared.sessions).insert(self.key.clone(), session);
+        succeeded(answer).await
+    }
+
+    async fn follow(&self, request: &Request, session: &Session) -> Result<Response, Fault> {
+        let host =
+            if self.key.host == DOCKER_HUB { "registry-1.docker.io" } else { &self.key.host };
+        let scheme = if session.is_plain { "http" } else { "https" };
+        let own =
+            resolve(&Uri::default(), &format!("{scheme}://{host}/v2/{}/", self.key.repository))?;
+        let mut url = resolve(&own, &request.path)?;
+        for _ in 0..MAX_REDIRECTS {
+            let is_own = (url.scheme(), url.authority()) == (own.scheme(), own.authority());
+            let answer = exchange(
+                self.pool(),
+                request,
+                &url,
+                session.authorization.as_deref().filter(|_| is_own),
+            )
+            .await?;
+            match text_of(&answer, &LOCATION).filter(|_| answer.status().is_redirection()) {
+                Some(location) => url = resolve(&url, location)?,
+                None => return Ok(answer),
+            }
+        }
+        Err(Fault::Wrong("redirects without end".into()))
+    }
+
+    async fn authorize(
+        &self,
+        challenge: Challenge,
+        is_plain: bool,
+    ) -> Result<Option<String>, Fault> {
+        let (host, config) =
+            (self.key.host.clone(), self.client.shared.settings.docker_config.clone());
+        let login = match self.key.login.clone() {
+            None => tokio::task::spawn_blocking(move || Login::saved(&host, config.as_deref()))
+                .await
+                .map_err(|it| Fault::broken(&it))??,
+            given => given,
+        };
+        let basic = login.map(|login| login.basic());
+        let Challenge::Bearer { realm, service } = challenge else { return Ok(basic) };
+        if !is_plain && !realm.starts_with("https://") {
+            return Err(Fault::Wrong("names a token service without TLS".into()));
+        }
+        let scope = format!(
+            "repository:{}:pull{}",
+            self.key.repository,
+            if self.key.to_write { ",push" } else { "" }
+        );
+        let pairs = service.map(|it| ("service", it)).into_iter().chain([("scope", scope)]);
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+        let url = resolve(&Uri::default(), &with_query(&realm, &query))?;
+        let answer =
+            succeeded(exchange(self.pool(), &Request::default(), &url, basic.as_deref()).await?)
+                .await?;
+        let grant: Value =
+            serde_json::from_slice(&collect(answer, MAX_SMALL_ANSWER).await?).unwrap_or_default();
+        let token = grant["token"].as_str().or(grant["access_token"].as_str());
+        token
+            .map(|token| Some(format!("Bearer {token}")))
+            .ok_or_else(|| Fault::Wrong("gives no token".into()))
+    }
+}

@@ -1,0 +1,167 @@
+//! A client for registries: which hosts are asked for an image, and how often.
+//!
+//! A read asks each mirror and then the registry. While any of them has failed in a way that may
+//! pass, all are asked again after a growing wait.
+
+mod challenge;
+mod fault;
+mod host;
+mod pull;
+mod push;
+mod wire;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use self::fault::Fault;
+use self::host::{Host, Session};
+use self::wire::Pool;
+use crate::reference::{canonical, is_host};
+use crate::{Digest, Error, Image, Login, Reference, Result};
+
+const ROUNDS: u32 = 5;
+const FIRST_WAIT: Duration = Duration::from_millis(500);
+/// A registry that asks for a longer wait has a quota, which is better reported.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// How many images, and how many tokens, are remembered.
+const MEMORY: usize = 1024;
+
+/// How registries are reached.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Settings {
+    /// For a registry, the mirrors to ask first, each as `[http[s]://]HOST[/PREFIX]`.
+    pub mirrors: BTreeMap<String, Vec<String>>,
+    /// The registries that may speak plain HTTP. Those on loopback always may.
+    pub plain_http: Vec<String>,
+    /// The file of [saved logins](Login::saved), if not Docker's own.
+    pub docker_config: Option<PathBuf>,
+}
+
+impl Settings {
+    /// Names the first entry that is not a host, or not a mirror.
+    pub fn check(&self) -> Result<()> {
+        let mirrors = self.mirrors.values().flatten().filter(|it| !is_host(&parse_mirror(it).host));
+        let hosts = self.mirrors.keys().chain(&self.plain_http).filter(|it| !is_host(it));
+        match hosts.chain(mirrors).next() {
+            Some(text) => {
+                Err(Error::Unusable(format!("{text:?} is not a host, with an optional port")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// A client for any number of registries. Clones share their connections and tokens.
+#[derive(Clone)]
+pub struct Client {
+    shared: Arc<Shared>,
+    logins: Arc<BTreeMap<String, Login>>,
+}
+
+struct Shared {
+    settings: Settings,
+    /// The host's authorities are slow to load.
+    pool: OnceLock<Pool>,
+    sessions: Mutex<HashMap<host::Key, Session>>,
+    images: Mutex<HashMap<Digest, Image>>,
+}
+
+struct Mirror {
+    host: String,
+    prefix: String,
+    is_plain: bool,
+}
+
+fn parse_mirror(text: &str) -> Mirror {
+    let rest = text.strip_prefix("https://").or(text.strip_prefix("http://")).unwrap_or(text);
+    let (host, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+    Mirror {
+        host: canonical(host),
+        prefix: prefix.trim_matches('/').into(),
+        is_plain: text.starts_with("http://"),
+    }
+}
+
+impl Client {
+    /// Makes a client, which connects at its first call.
+    pub fn new(settings: Settings) -> Self {
+        let (pool, sessions, images) = Default::default();
+        Self {
+            shared: Arc::new(Shared { settings, pool, sessions, images }),
+            logins: Arc::default(),
+        }
+    }
+
+    /// This client, with logins by registry that come before the saved ones. No mirror gets them.
+    #[must_use]
+    pub fn with_logins(&self, logins: impl IntoIterator<Item = (String, Login)>) -> Self {
+        let logins = logins.into_iter().map(|(host, login)| (canonical(&host), login)).collect();
+        Self { shared: Arc::clone(&self.shared), logins: Arc::new(logins) }
+    }
+
+    fn hosts(&self, image: &Reference, to_write: bool) -> Vec<Host> {
+        let mirrors = self
+            .shared
+            .settings
+            .mirrors
+            .iter()
+            .filter(|(of, _)| canonical(of) == image.registry() && !to_write);
+        let own = Mirror { host: image.registry().into(), prefix: String::new(), is_plain: false };
+        let host = |Mirror { host, prefix, is_plain }| {
+            let repository =
+                format!("{prefix}/{}", image.repository()).trim_start_matches('/').to_owned();
+            Host::new(self, host, repository, is_plain, to_write)
+        };
+        mirrors.flat_map(|(_, all)| all).map(|it| parse_mirror(it)).chain([own]).map(host).collect()
+    }
+
+    /// Gives the first success of `attempt`.
+    async fn persist<T, F: Future<Output = Result<T, Fault>>>(
+        &self,
+        action: String,
+        hosts: Vec<Host>,
+        attempt: impl Fn(Host) -> F,
+    ) -> Result<T> {
+        let mut round = 0;
+        loop {
+            let mut faults = Vec::new();
+            for host in &hosts {
+                match attempt(host.clone()).await {
+                    Ok(done) => return Ok(done),
+                    Err(Fault::Ours(error)) => return Err(error),
+                    Err(fault) => faults.push((host, fault)),
+                }
+            }
+            round = if faults.iter().any(|(_, it)| matches!(it, Fault::Interrupted)) {
+                0
+            } else {
+                round + 1
+            };
+            let wait = faults.iter().filter_map(|(_, fault)| fault.least_wait()).min();
+            match wait.filter(|wait| *wait <= LONGEST_WAIT && round < ROUNDS) {
+                Some(wait) => tokio::time::sleep(wait.max(FIRST_WAIT * (1 << round) / 2)).await,
+                None => {
+                    let causes =
+                        faults.iter().map(|(host, fault)| format!("{} {fault}", host.name()));
+                    let cause = Vec::from_iter(causes).join("; ");
+                    return Err(Error::Registry { action, cause, passing: wait.is_some() });
+                }
+            }
+        }
+    }
+}
+
+/// Locks a map of what is remembered, and keeps it small.
+fn remembered<K, V>(map: &Mutex<HashMap<K, V>>) -> MutexGuard<'_, HashMap<K, V>> {
+    let mut map = map.lock().expect("not poisoned");
+    if map.len() > MEMORY {
+        map.clear();
+    }
+    map
+}

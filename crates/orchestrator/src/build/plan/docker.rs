@@ -1,0 +1,158 @@
+//! A Dockerfile's stages.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use dockerfile::{Action, Origin, Scope};
+
+use super::{Command, Files, Operation, Planner, Root, Stage, Text};
+use crate::build::context::{Context, Parcel};
+use crate::build::record::{At, BASE, Failure};
+use crate::build::source::Source;
+use crate::build::{Dockerfile, Upload};
+use crate::error::{Error, Result};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+struct Stages<'a> {
+    planner: &'a Planner<'a>,
+    context: Option<Arc<Context>>,
+    done: HashMap<usize, (Stage, Scope)>,
+}
+
+pub(super) async fn stage(planner: &Planner<'_>, given: Dockerfile) -> Result<Stage, Failure> {
+    let malformed = |error: dockerfile::Error| {
+        Failure::new(BASE, format!("the Dockerfile cannot be built: {error}"))
+    };
+    let file = dockerfile::Dockerfile::parse(&given.text, &given.args).map_err(malformed)?;
+    let target = file.target(given.target.as_deref()).map_err(malformed)?;
+    let open = move |node: &_| {
+        given
+            .context
+            .map(|key| Context::open(Upload::Files(key).open(node)?).map(Arc::new))
+            .transpose()
+    };
+    let mut stages = Stages {
+        planner,
+        context: planner.node.blocking(open).await.at(BASE)?,
+        done: HashMap::new(),
+    };
+
+    let mut numbers = 1..;
+    for index in file.needs(target).map_err(malformed)?.0 {
+        let (mut stage, mut scope) =
+            on_line(stages.begin(file.origin(index)).await, file.line(index)).at(BASE)?;
+        for (step, number) in
+            file.steps(index, &mut scope).map_err(malformed)?.into_iter().zip(&mut numbers)
+        {
+            let label = format!("{number}");
+            let operation = on_line(stages.operation(step.action).await, step.line).at(&label)?;
+            stage.push(label, format!("line {}, {}", step.line, step.text), operation);
+        }
+        stages.done.insert(index, (stage, scope));
+    }
+    Ok(stages.done[&target].0.clone())
+}
+
+fn on_line<T>(outcome: Result<T>, line: usize) -> Result<T> {
+    outcome.map_err(|error| Error::Invalid(format!("line {line}: {}", error.with_causes())))
+}
+
+impl Stages<'_> {
+    /// A template comes before an image of the same name, as one that Docker has built does.
+    async fn begin(&self, origin: &Origin) -> Result<(Stage, Scope)> {
+        let Planner { node, shape, force, .. } = self.planner;
+        let mut stage = match origin {
+            Origin::Stage(earlier) => return Ok(self.done[earlier].clone()),
+            Origin::Scratch => {
+                Stage::new(Root::Image(Source::scratch(node, *shape).into()), *force)
+            }
+            Origin::Image(text) => {
+                let own = text.strip_suffix(":latest").unwrap_or(text).parse().ok();
+                match futures_util::future::OptionFuture::from(
+                    own.as_ref().map(|it| crate::templates::look_up(node, it)),
+                )
+                .await
+                {
+                    Some(Ok(Some(version))) => {
+                        self.planner.template(&version.tag.name.to_string()).await?
+                    }
+                    Some(Err(error)) => return Err(error),
+                    _ => self.planner.image(text.parse()?).await?,
+                }
+            }
+        };
+        let (mut env, shell) = match stage.root.clone() {
+            Root::Image(source) if !source.config.on_build.is_empty() => {
+                return Err(Error::Invalid(
+                    "the image has ONBUILD instructions, which are not supported".into(),
+                ));
+            }
+            Root::Image(source) => (source.config.env.clone(), source.config.shell.clone()),
+            Root::Template(_, parent) => {
+                if parent.guest.user.is_none() {
+                    stage.push(
+                        BASE.into(),
+                        "USER root".into(),
+                        Operation::User { name: Text::literal("root".into()), adds: false },
+                    );
+                }
+                if parent.guest.workdir.is_none() {
+                    stage.push(
+                        BASE.into(),
+                        "WORKDIR /".into(),
+                        Operation::Workdir(Text::literal("/".into())),
+                    );
+                }
+                (parent.guest.env_vars.clone(), None)
+            }
+        };
+        env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
+        Ok((stage, Scope::new(env, shell)))
+    }
+
+    async fn operation(&self, action: Action) -> Result<Operation> {
+        Ok(match action {
+            Action::Run { argv, args } => {
+                Operation::Run { command: Command::Program(argv), user: None, args }
+            }
+            Action::Copy(copy) => Operation::Copy {
+                files: self.files(copy.files).await?,
+                to: Text::literal(copy.destination),
+                owner: copy.owner,
+                mode: copy.mode,
+            },
+            Action::Env(variables) => Operation::Env(
+                variables.into_iter().map(|(name, it)| (name, Text::literal(it))).collect(),
+            ),
+            Action::Workdir(folder) => Operation::Workdir(Text::literal(folder)),
+            Action::User(name) => Operation::User { name: Text::literal(name), adds: false },
+            Action::Notice(text) => Operation::Notice(text),
+        })
+    }
+
+    async fn files(&self, files: dockerfile::Files) -> Result<Files> {
+        if let dockerfile::Files::From(origin, patterns) = files {
+            return Ok(Files::Stage(self.begin(&origin).await?.0, patterns));
+        }
+        let context = self
+            .context
+            .clone()
+            .ok_or_else(|| Error::Invalid("the build has no context to copy from".into()));
+        let choose = move |_: &_| {
+            let parcels = match files {
+                dockerfile::Files::Text { name, content } => vec![Parcel::text(name, content)],
+                dockerfile::Files::Unpacked(patterns) => context?.matching(&patterns, true)?,
+                dockerfile::Files::Context(patterns) | dockerfile::Files::From(_, patterns) => {
+                    context?.matching(&patterns, false)?
+                }
+            };
+            let digests = parcels.iter().map(Parcel::digest).collect::<Result<_, _>>();
+            Ok(Files::Parcels(
+                parcels,
+                digests.map_err(|source| Error::Io { action: "read the files".into(), source })?,
+            ))
+        };
+        self.planner.node.blocking(choose).await
+    }
+}

@@ -1,0 +1,115 @@
+//! Reads of a file that has no table of checksums, such as a layer in a registry.
+//!
+//! The cache trusts nothing on its disk. So what it keeps of such a file is in *frames*, each some of
+//! the file's bytes and then their CRC-32C, which is taken as they arrive.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use overlaybd_lite::Source;
+use sha2::{Digest, Sha256};
+
+use super::shelf::Key;
+use super::{CHUNK, Object, Origin, Shared, chunks_of};
+use crate::blob::to_usize;
+use crate::error::Result;
+
+const FRAME: u64 = 8 << 10;
+const CHECKSUM: u64 = size_of::<u32>() as u64;
+const CONTENT: u64 = FRAME - CHECKSUM;
+const TRIES: usize = 3;
+
+/// A file that never changes, and is kept somewhere else than in the repository.
+#[async_trait]
+pub trait Foreign: Send + Sync {
+    /// A name that no other content has, such as its digest.
+    fn name(&self) -> &str;
+
+    /// Its size in bytes.
+    fn size(&self) -> u64;
+
+    /// Fetches exactly `range`. An [outage](crate::Error::is_outage) is waited out.
+    async fn read(&self, range: Range<u64>) -> Result<Bytes>;
+}
+
+/// A [`Foreign`] file, read through a [`Cache`](super::Cache).
+pub struct ForeignFile {
+    cache: Arc<Shared>,
+    file: Arc<dyn Foreign>,
+    object: Object,
+}
+
+impl ForeignFile {
+    pub(super) fn new(cache: Arc<Shared>, file: Arc<dyn Foreign>) -> Self {
+        const { assert!(CHUNK.is_multiple_of(FRAME)) };
+        let key = Sha256::digest(format!("{} in frames of {FRAME}", file.name())).into();
+        let len = file.size().saturating_add(file.size().div_ceil(CONTENT) * CHECKSUM);
+        Self {
+            cache,
+            object: Object { key, len, origin: Origin::Foreign(Arc::clone(&file)) },
+            file,
+        }
+    }
+
+    /// Starts to fetch its two ends, which opening it as a layer reads.
+    pub fn expect_layer(&self) {
+        let len = self.object.len;
+        let tail = len - (len / 512).min(4 << 20).max(len.min(FRAME))..len;
+        self.cache.request(&self.object, [0].into_iter().chain(chunks_of(&tail)).collect());
+    }
+
+    fn discard(&self, range: &Range<u64>) {
+        chunks_of(range).for_each(|chunk| self.cache.shelf.discard(Key(self.object.key, chunk)));
+    }
+}
+
+/// `range` is of whole frames.
+pub(super) async fn read_framed(file: &dyn Foreign, range: Range<u64>) -> Result<Bytes> {
+    let bytes = file
+        .read(range.start / FRAME * CONTENT..file.size().min(range.end.div_ceil(FRAME) * CONTENT))
+        .await?;
+    let frames =
+        bytes.chunks(to_usize(CONTENT)).map(|it| [it, &crc32c::crc32c(it).to_le_bytes()].concat());
+    Ok(Vec::from_iter(frames).concat().into())
+}
+
+fn unframed(bytes: &[u8]) -> Option<Vec<u8>> {
+    let contents = bytes.chunks(to_usize(FRAME)).map(|frame| {
+        let (content, sum) = frame.split_last_chunk()?;
+        (crc32c::crc32c(content).to_le_bytes() == *sum).then_some(content)
+    });
+    contents.collect::<Option<Vec<_>>>().map(|all| all.concat())
+}
+
+impl Source for ForeignFile {
+    fn name(&self) -> &str {
+        self.file.name()
+    }
+
+    fn size(&self) -> u64 {
+        self.file.size()
+    }
+
+    fn read_exact_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
+        let end = offset.checked_add(buf.len() as u64).filter(|end| *end <= self.size());
+        let end = end.ok_or(io::ErrorKind::UnexpectedEof)?;
+        let frames = offset / CONTENT * FRAME..self.object.len.min(end.div_ceil(CONTENT) * FRAME);
+        let mut bytes = vec![0; to_usize(frames.end - frames.start)];
+        for _ in 0..TRIES {
+            self.cache.read(&self.object, frames.start, &mut bytes, false)?;
+            if let Some(content) = unframed(&bytes) {
+                buf.copy_from_slice(&content[to_usize(offset % CONTENT)..][..buf.len()]);
+                return Ok(());
+            }
+            self.discard(&frames);
+        }
+        Err(io::Error::other("the cache's disk keeps damaging it"))
+    }
+
+    fn distrust(&self) {
+        self.cache.shelf.discard_all(self.object.key);
+    }
+}

@@ -1,0 +1,45 @@
+//! What the `images` suite makes its images of. The tests have no network, so it is fetched beforehand.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use guest_assets::Assets;
+
+use crate::progress::step;
+use crate::workspace::Workspace;
+use crate::{packages, process};
+
+const OPTIONS: [&str; 5] = [
+    "--quiet",
+    "--keyring=/usr/share/keyrings/debian-archive-keyring.gpg",
+    "--dpkgopt=path-exclude=/usr/share/doc/*",
+    "--dpkgopt=path-exclude=/usr/share/locale/*",
+    "--variant=essential",
+];
+
+pub(crate) fn install(workspace: &Workspace) -> Result<()> {
+    packages::install_unstarted(workspace, packages::FOR_IMAGES)?;
+    make_root(workspace, "debian", "busybox-static")?;
+    // Only the tuned kernel runs Docker.
+    match Assets::open(&workspace.assets) {
+        Ok(assets) if assets.kernel_release().ends_with("-aenv") => {
+            make_root(workspace, "docker", "docker.io,busybox-static")
+        }
+        _ => Ok(()),
+    }
+}
+
+fn make_root(workspace: &Workspace, name: &str, packages: &str) -> Result<()> {
+    let root = workspace.clients.join(format!("{name}.tar"));
+    if root.exists() {
+        return Ok(());
+    }
+    step(&format!("Make the root of the image `{name}`"), || {
+        let draft = root.with_extension("new.tar");
+        let mut command = process::as_root(Path::new("unshare"));
+        command.args(["--mount", "mmdebstrap"]).args(OPTIONS).arg(format!("--include={packages}"));
+        workspace.signals.run(command.arg("bookworm").arg(&draft))?;
+        Ok(fs::rename(draft, &root)?)
+    })
+}
