@@ -4,6 +4,7 @@
 //! only ever added, and unknown fields are ignored.
 
 use std::fs::File;
+use std::io;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -115,6 +116,17 @@ pub(crate) enum Request {
     WorkingSet { memory: String, disk: String },
     Fault { name: String },
     Shutdown,
+}
+
+/// The version is looked at first, so that a request of another is not called malformed.
+pub(crate) fn parse(line: &[u8]) -> io::Result<Request> {
+    let Envelope { version, request } = serde_json::from_slice(line)?;
+    if version != VERSION {
+        return Err(io::Error::other(format!(
+            "it is of protocol version {version}, and this storage process speaks {VERSION}"
+        )));
+    }
+    Ok(serde_json::from_value(request)?)
 }
 
 impl Request {

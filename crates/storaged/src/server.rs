@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::error::{Error, cannot, with_causes};
 use crate::exports::Exports;
-use crate::protocol::{Envelope, LOCK, MOUNT, Request, VERSION, socket_in};
+use crate::protocol::{self, LOCK, MOUNT, Request, socket_in};
 
 const MAX_REQUEST: u64 = 16 << 20;
 
@@ -121,13 +121,7 @@ impl Server {
 
 fn read_request(stream: &UnixStream) -> io::Result<Request> {
     stream.set_read_timeout(Some(Duration::from_secs(60)))?;
-    let mut line = String::new();
-    BufReader::new(stream.take(MAX_REQUEST)).read_line(&mut line)?;
-    let Envelope { version, request } = serde_json::from_str::<Envelope<Value>>(&line)?;
-    if version != VERSION {
-        return Err(io::Error::other(format!(
-            "it is of protocol version {version}, and this storage process speaks {VERSION}"
-        )));
-    }
-    Ok(serde_json::from_value(request)?)
+    let mut line = Vec::new();
+    BufReader::new(stream.take(MAX_REQUEST)).read_until(b'\n', &mut line)?;
+    protocol::parse(&line)
 }
