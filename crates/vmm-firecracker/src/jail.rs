@@ -133,8 +133,11 @@ impl Jail {
         }
     }
 
-    pub(crate) fn remove(&self, name: &str) -> io::Result<()> {
-        Ok(rustix::fs::unlinkat(&self.root, name, AtFlags::empty())?)
+    pub(crate) fn remove_if_present(&self, name: &str) -> io::Result<()> {
+        match rustix::fs::unlinkat(&self.root, name, AtFlags::empty()) {
+            Err(rustix::io::Errno::NOENT) => Ok(()),
+            other => Ok(other?),
+        }
     }
 }
 

@@ -130,6 +130,6 @@ impl Vm for FirecrackerVm {
     }
 
     fn acknowledge(&mut self) -> Result<(), Error> {
-        self.jail.remove(CAPTURED_MEMORY).cannot("remove Firecracker's snapshot")
+        self.jail.remove_if_present(CAPTURED_MEMORY).cannot("remove Firecracker's snapshot")
     }
 }
