@@ -22,7 +22,7 @@ pub(crate) struct Shape {
 
 #[derive(Args)]
 pub(crate) struct Pull {
-    /// A reference, or PATH[:NAME] of an OCI layout or an archive, as in ./image.tar
+    /// A reference, or the PATH or PATH:NAME of an OCI layout or an archive, as in ./image.tar
     #[arg(value_name = "IMAGE", required_unless_present = "file")]
     pub(crate) images: Vec<String>,
     /// A file with an image on each line, or - for standard input
