@@ -28,6 +28,7 @@ pub(crate) fn run(settings: &Settings) -> Result<()> {
         ("engine", engine(settings)),
         ("disk export", disk_export(settings)),
         ("network", network()),
+        ("cgroups", cgroups(settings)),
         ("guest assets", assets(settings)),
     ];
     for (name, finding) in &checks {
@@ -82,6 +83,18 @@ fn disk_export(settings: &Settings) -> Result<Finding> {
 fn network() -> Result<Finding> {
     sandbox_net::check()?;
     Finding::new("namespaces, tun, veth and nftables work", None)
+}
+
+fn cgroups(settings: &Settings) -> Result<Finding> {
+    let parent = settings.node.config()?.cgroup;
+    match vmm::Cgroups::find(parent.as_deref()) {
+        Ok(found) => Finding::new(format!("version {}", found.version()), None),
+        Err(error) if parent.is_some() => Err(error.into()),
+        Err(error) => Finding::new(
+            error.to_string(),
+            Some("VMs run without limits on their VMMs. Production wants /sys/fs/cgroup writable."),
+        ),
+    }
 }
 
 fn assets(settings: &Settings) -> Result<Finding> {

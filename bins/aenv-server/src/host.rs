@@ -77,7 +77,7 @@ pub(crate) fn choose_export(setting: ExportSetting) -> Result<Choice> {
     blockdev_fuse::check().context("guest memory needs FUSE, and /dev/fuse cannot be opened")?;
     let (kind, reason) = match setting {
         ExportSetting::Fuse => (Kind::Fuse, "it was asked for".into()),
-        _ => match blockdev_ublk::exporter() {
+        _ => match blockdev_ublk::exporter(0) {
             Ok(_) => (Kind::Ublk, "the ublk driver answers".into()),
             Err(why) if setting == ExportSetting::Auto => (Kind::Fuse, why.to_string()),
             Err(why) => return Err(anyhow!(why).context("ublk cannot be used here")),

@@ -1,5 +1,6 @@
 //! The AgentENV server: its arguments, and the wiring of its parts.
 
+mod crash;
 mod doctor;
 mod host;
 mod key;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use api_types::Choice;
 use guest_assets::Assets;
 use orchestrator::{Error, Home, Orchestrator};
@@ -11,7 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::listen::{Listener, Server};
 use crate::settings::{ExportSetting, Settings};
 use crate::stop::Launch;
-use crate::{host, key, storage};
+use crate::{crash, host, key, storage};
 
 pub(crate) async fn run(settings: Settings) -> Result<()> {
     crate::require_root("serve")?;
@@ -21,6 +21,7 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     config.assets = Some(Assets::open(&settings.assets)?);
     // This very program, even after an upgrade has replaced its file.
     config.diff_command = vec!["/proc/self/exe".into(), "diff".into()];
+    config.after_step = crash::hook();
     let repository = config.repository.clone();
     let (program, engine_reason) = host::choose_engine(&settings)?;
     let engine = program.engine()?;
@@ -43,7 +44,7 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     }
     options.engine_reason = engine_reason;
 
-    let (path, storage) = (home.path().to_owned(), storaged::Client::new(&home.run_dir()));
+    let path = home.path().to_owned();
     let node = Orchestrator::open(home, engine, config).await.map_err(|error| match error {
         Error::WrongEngine { .. } => anyhow::Error::new(error)
             .context("serve with the engine used before, or run `aenv-server stop` first"),
@@ -72,10 +73,7 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     };
     let outcome = tokio::select! {
         Err(error) = prepare => Err(error).context("cannot prepare the template `base`"),
-        Ok(()) = storage.ended() => Err(anyhow!(
-            "the storage process died, and the running sandboxes with it: see {}, and serve again",
-            path.join(storage::LOG).display()
-        )),
+        Err(error) = storage::keep_alive(&node, settings.disk_export) => Err(error),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };

@@ -1,5 +1,6 @@
 //! The operator's settings. Flags beat the environment, which beats the file, which beats defaults.
 
+mod capacity;
 mod images;
 mod tables;
 
@@ -12,6 +13,7 @@ use clap::{Args, ValueEnum};
 use guest_assets::Assets;
 use serde::Deserialize;
 
+use self::capacity::Capacity;
 use self::images::{Builds, Images};
 pub(crate) use self::tables::NodeSettings;
 use self::tables::{Base, Cache, Limits, Network, Repository, Sandboxes};
@@ -84,6 +86,7 @@ struct File {
     tls: Option<Tls>,
     sandboxes: Sandboxes,
     limits: Limits,
+    capacity: Capacity,
     base: Base,
     network: Network,
     repository: Repository,
@@ -121,6 +124,7 @@ impl Flags {
         let node = NodeSettings {
             sandboxes: file.sandboxes,
             limits: file.limits,
+            capacity: file.capacity,
             base: file.base,
             network: file.network,
             repository: file.repository,
@@ -244,6 +248,10 @@ mod tests {
             ("[images.mirrors]\n'docker.io' = ['a b']", "\"a b\" is not a host"),
             ("[images]\ndisk_size_mib = 16", "images.disk_size_mib"),
             ("[builds]\nconcurrency = 0", "concurrency"),
+            ("[capacity]\nmax_starts = 0", "max_starts"),
+            ("[limits]\ncgroup = '/a/../..'", "limits.cgroup"),
+            ("[limits]\nnetwork_mbit_per_second = 99999", "limits.network_mbit_per_second"),
+            ("[sandboxes]\nkeep_final_disk_seconds = 90000", "sandboxes.history_seconds"),
             ("[limits]\nmax_cpus = 33", "limits.max_cpus"),
             ("[limits]\nmax_connections = 0", "max_connections"),
             ("[sandboxes]\nmax_lifetime_seconds = 0", "max_lifetime_seconds"),

@@ -1,20 +1,21 @@
 //! The storage process: this same binary, started by the server and left running when it ends.
 
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
-use orchestrator::Home;
+use orchestrator::{Home, Orchestrator};
 use storaged::{Client, Server, Status};
 
 use crate::settings::ExportSetting;
 
 /// Its log's name in the home.
-pub(crate) const LOG: &str = "storage.log";
+const LOG: &str = "storage.log";
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -27,16 +28,43 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    // Tells this home's ublk devices from those of others on the host.
+    let folder = arguments.dir.metadata()?;
+    let owner = folder.dev().rotate_left(40) ^ folder.ino();
     let exporter = match arguments.disk_export {
         ExportSetting::Fuse => None,
-        ExportSetting::Ublk => Some((blockdev_ublk::exporter()?, false)),
-        ExportSetting::Auto => blockdev_ublk::exporter().ok().map(|exporter| (exporter, true)),
+        ExportSetting::Ublk => Some((blockdev_ublk::exporter(owner)?, false)),
+        ExportSetting::Auto => blockdev_ublk::exporter(owner).ok().map(|exporter| (exporter, true)),
     };
     let mut server = Server::bind(&arguments.dir, &arguments.layers)?;
+    blockdev_ublk::remove_leftovers(owner);
     if let Some((exporter, fall_back)) = exporter {
         server = server.with_disk_exporter(exporter, fall_back);
     }
     Ok(server.serve()?)
+}
+
+/// Starts another whenever the storage process dies. It returns only if it cannot watch it.
+pub(crate) async fn keep_alive(node: &Orchestrator, export: ExportSetting) -> Result<()> {
+    let (home, client) = (node.home(), Client::new(&node.home().run_dir()));
+    loop {
+        client.ended().await?;
+        node.storage_died();
+        let log = home.path().join(LOG);
+        tracing::error!(
+            "the storage process died, and the running sandboxes with it: see {}",
+            log.display()
+        );
+        let restart = async || {
+            ensure_running(home, export).await?;
+            anyhow::Ok(node.storage_restarted().await?)
+        };
+        while let Err(error) = restart().await {
+            tracing::error!("cannot restart the storage process yet: {error:#}");
+            tokio::time::sleep(Duration::from_secs(2)).await;
+        }
+        tracing::info!("restarted the storage process");
+    }
 }
 
 /// Starts the home's storage process, unless it has one.
@@ -47,7 +75,11 @@ pub(crate) async fn ensure_running(home: &Home, export: ExportSetting) -> Result
     }
     let log_path = home.path().join(LOG);
     let log = File::options().append(true).create(true).open(&log_path)?;
-    let mut command = Command::new(std::env::current_exe()?);
+    // An upgrade may have replaced this program's file.
+    let program = std::env::current_exe()?;
+    let mut command =
+        Command::new(if program.exists() { &program } else { Path::new("/proc/self/exe") });
+    command.arg0(program);
     command.arg("storage").arg("--dir").arg(home.run_dir()).arg("--layers").arg(home.store_dir());
     command
         .arg("--disk-export")

@@ -1,15 +1,17 @@
 //! The command line's grammar. Scripts depend on these names.
 
 mod images;
+mod values;
 
 use std::path::PathBuf;
 
-use api_types::State;
-use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use api_types::{Blame, State};
+use clap::builder::NonEmptyStringValueParser;
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 
 pub(crate) use self::images::{Build, Pull, Shape, Template};
+use self::values::{mebibytes, one_of, pair, seconds, state};
 use crate::output::Format;
 
 /// Start, use, pause and fork AgentENV sandboxes.
@@ -76,14 +78,32 @@ pub(crate) enum Command {
         #[arg(value_parser = seconds)]
         time: u32,
     },
-    /// Save sandboxes and stop their VMs
-    Pause {
+    /// Tell why a sandbox ended, and what it did before
+    Explain {
+        /// The sandbox
+        id: String,
+    },
+    /// Run lost sandboxes again, from their last durable snapshots
+    Restore {
         /// The sandboxes
         #[arg(value_name = "ID", required = true)]
         ids: Vec<String>,
-        /// Save only their files, so that a resume boots them
+        #[command(flatten)]
+        timeout: Timeout,
+        /// Boot them from those snapshots' disks
         #[arg(long)]
+        reboot: bool,
+    },
+    /// Save sandboxes and stop their VMs
+    Pause {
+        /// The sandboxes
+        #[arg(value_name = "ID", required_unless_present = "filter", conflicts_with_all = ["filter", "dry_run"])]
+        ids: Vec<String>,
+        /// Save only their files, so that a resume boots them
+        #[arg(long, conflicts_with = "filter")]
         filesystem_only: bool,
+        #[command(flatten)]
+        matching: Matching,
     },
     /// Let paused sandboxes run on from where they were
     Resume {
@@ -155,11 +175,16 @@ pub(crate) enum Command {
     /// Delete sandboxes or snapshots for good
     Delete {
         /// The sandboxes, or with --snapshot the snapshots' whole names
-        #[arg(value_name = "ID", required = true)]
+        #[arg(value_name = "ID", required_unless_present = "filter", conflicts_with_all = ["filter", "dry_run"])]
         ids: Vec<String>,
         /// Delete snapshots instead
-        #[arg(long)]
+        #[arg(long, conflicts_with = "state")]
         snapshot: bool,
+        /// Delete what is kept of ended sandboxes instead
+        #[arg(long, conflicts_with_all = ["snapshot", "filter"])]
+        ended: bool,
+        #[command(flatten)]
+        matching: Matching,
     },
     /// Print the variables that point an E2B SDK at the server: eval "$(aenv env)"
     Env,
@@ -196,7 +221,7 @@ pub(crate) struct Size {
 
 #[derive(Args)]
 pub(crate) struct Start {
-    /// A template or a snapshot, as NAME or NAME:TAG, or a pulled image
+    /// A template or a snapshot, as NAME or NAME:TAG, a pulled image, or the id of an ended sandbox whose disk is kept
     #[arg(default_value = "base")]
     pub(crate) template: String,
     /// Take TEMPLATE for an image, and pull it first unless it is there
@@ -234,9 +259,42 @@ pub(crate) struct List {
     /// Only sandboxes with this label
     #[arg(long, value_name = "K=V", value_parser = pair)]
     pub(crate) metadata: Vec<(String, String)>,
+    /// Only sandboxes that came from this template or snapshot
+    #[arg(long, value_name = "NAME")]
+    pub(crate) template: Option<String>,
+    /// List the sandboxes that have ended instead, each with the reason
+    #[arg(long, conflicts_with = "state")]
+    pub(crate) ended: bool,
+    /// Only those whose end was the doing of this
+    #[arg(long, requires = "ended", value_parser = one_of::<Blame>(["workload", "infrastructure"]))]
+    pub(crate) blame: Option<Blame>,
     /// List snapshots instead
-    #[arg(long, conflicts_with_all = ["state", "metadata"])]
+    #[arg(long, conflicts_with_all = ["state", "metadata", "template", "ended"])]
     pub(crate) snapshots: bool,
+}
+
+#[derive(Args)]
+#[group(skip)]
+#[command(next_help_heading = "In place of ids, all that match", group(ArgGroup::new("filter").multiple(true)))]
+pub(crate) struct Matching {
+    /// With this label
+    #[arg(long, group = "filter", value_name = "K=V", value_parser = pair)]
+    pub(crate) metadata: Vec<(String, String)>,
+    /// From this template or snapshot
+    #[arg(long, group = "filter", value_name = "NAME")]
+    pub(crate) template: Option<String>,
+    /// In this state
+    #[arg(long, group = "filter", value_parser = state())]
+    pub(crate) state: Option<State>,
+    /// Made at least this long ago, as in 90s, 5m, 2h or 1d
+    #[arg(long, group = "filter", value_name = "TIME", value_parser = seconds)]
+    pub(crate) older_than: Option<u32>,
+    /// Every one
+    #[arg(long, group = "filter")]
+    pub(crate) all: bool,
+    /// Only print what matches
+    #[arg(long)]
+    pub(crate) dry_run: bool,
 }
 
 #[derive(Args)]
@@ -299,63 +357,9 @@ pub(crate) struct Download {
     pub(crate) user: User,
 }
 
-fn state() -> impl TypedValueParser<Value = State> {
-    PossibleValuesParser::new(["running", "paused"])
-        .try_map(|name| serde_json::from_value::<State>(name.into()))
-}
-
-fn pair(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) =
-        text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("expected KEY=VALUE")?;
-    Ok((key.to_owned(), value.to_owned()))
-}
-
-fn seconds(text: &str) -> Result<u32, &'static str> {
-    let (count, unit) = [('s', 1), ('m', 60), ('h', 3600), ('d', 86_400)]
-        .into_iter()
-        .find_map(|(suffix, unit)| Some((text.strip_suffix(suffix)?, unit)))
-        .unwrap_or((text, 1));
-    let count: u32 = count.parse().map_err(|_| "expected a time such as 300, 90s, 5m or 2h")?;
-    count.checked_mul(unit).ok_or("that is too long")
-}
-
-fn mebibytes(text: &str) -> Result<u32, &'static str> {
-    let (count, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let unit = match unit.to_ascii_lowercase().as_str() {
-        "" | "m" | "mb" | "mib" => Some(1),
-        "g" | "gb" | "gib" => Some(1024),
-        _ => None,
-    };
-    let size = count.parse().ok().zip(unit).and_then(|(count, unit)| u32::checked_mul(count, unit));
-    size.ok_or("expected a size such as 2048, 512M or 4G")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_time_is_a_whole_number_of_one_unit() {
-        assert_eq!(["300", "90s", "5m", "2h"].map(seconds), [300, 90, 300, 7200].map(Ok));
-        for text in ["", "m", "-1", "1.5h", "5ms", "1h30m", "9999999h"] {
-            assert!(seconds(text).is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn a_size_is_in_mebibytes_unless_it_says_otherwise() {
-        assert_eq!(["768", "512M", "4G", "2GiB"].map(mebibytes), [768, 512, 4096, 2048].map(Ok));
-        for text in ["", "G", "1.5G", "4T", "-1", "9999999G"] {
-            assert!(mebibytes(text).is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn a_pair_is_cut_at_its_first_equals_sign() {
-        assert_eq!(pair("a=b=c"), Ok(("a".into(), "b=c".into())));
-        assert!(pair("a").is_err() && pair("=b").is_err());
-    }
 
     #[test]
     fn everything_from_the_program_on_is_the_commands() {

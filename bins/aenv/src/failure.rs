@@ -38,7 +38,10 @@ fn advice(error: &Error) -> Option<String> {
         Error::Broken(_) | Error::Api { status: 502, .. } => {
             "A sandbox or the server may have stopped: `aenv list` shows what runs."
         }
-        Error::NoSuchSandbox(_) => "`aenv list` shows the sandboxes.",
+        Error::NoSuchSandbox(_) => {
+            "`aenv list` shows the sandboxes, and with --ended those that were."
+        }
+        Error::Ended { .. } => "`aenv explain` tells more.",
         Error::Ambiguous { .. } => "Give more of the id: `aenv list` shows them.",
         Error::Api { status: 404, .. } => {
             "`aenv list`, `aenv list --snapshots` and `aenv template list` show what exists."
@@ -52,7 +55,9 @@ fn advice(error: &Error) -> Option<String> {
 pub(crate) fn require_running(detail: &SandboxDetail) -> Result<()> {
     let id = &detail.sandbox.sandbox_id;
     match detail.state {
-        State::Paused => Err(anyhow!("sandbox {id} is paused\nRun `aenv resume {id}` first.")),
+        State::Paused if detail.paused_by.is_none() => {
+            Err(anyhow!("sandbox {id} is paused\nRun `aenv resume {id}` first."))
+        }
         _ => Ok(()),
     }
 }

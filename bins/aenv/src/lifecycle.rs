@@ -32,6 +32,7 @@ impl Lifecycle {
     pub(crate) async fn list(&self, args: List) -> Result<ExitCode> {
         let mut filter = Filter::default();
         (filter.state, filter.metadata) = (args.state, args.metadata.into_iter().collect());
+        filter.template = args.template;
         self.output.print(&self.client.list(&filter).await?, |list| tables::sandboxes(list))
     }
 

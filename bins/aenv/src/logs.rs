@@ -7,6 +7,7 @@ use aenv_client::{Client, Error};
 use anyhow::Result;
 use api_types::{LogEntry, LogLevel, State};
 
+use crate::endings::any_id;
 use crate::output::{self, Format};
 use crate::tables::printable;
 
@@ -20,18 +21,15 @@ pub(crate) async fn run(
     follow: bool,
     format: Format,
 ) -> Result<ExitCode> {
-    let id = client.find(id).await?.sandbox.sandbox_id;
+    let id = any_id(client, id).await?;
     let (mut since, mut shown) = (0, Vec::new());
     loop {
-        // The state comes first, so that the last round has the entry of the pause.
-        let round = async { Ok((client.get(&id).await?.state, client.log(&id, since).await?)) };
-        let (state, entries) = match round.await {
-            Err(Error::Api { status: 404, .. }) if follow => {
-                output::note("the sandbox has ended");
-                return Ok(ExitCode::SUCCESS);
-            }
-            outcome => outcome?,
+        // The state comes first, so that the last round has the entry of the pause or the end.
+        let runs = match client.get(&id).await {
+            Err(Error::Ended { .. }) => false,
+            found => found.map(|it| it.state == State::Running || it.paused_by.is_some())?,
         };
+        let entries = client.log(&id, since).await?;
         let mut text = String::new();
         for entry in entries.iter().filter(|entry| !shown.contains(*entry)) {
             text += &match format {
@@ -40,7 +38,7 @@ pub(crate) async fn run(
             };
             text.push('\n');
         }
-        if !output::offer(text.as_bytes())? || !follow || state != State::Running {
+        if !output::offer(text.as_bytes())? || !follow || !runs {
             return Ok(ExitCode::SUCCESS);
         }
         since = entries

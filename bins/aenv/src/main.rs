@@ -2,9 +2,11 @@
 
 mod args;
 mod auth;
+mod cleanup;
 #[cfg(unix)]
 mod connect;
 mod copy;
+mod endings;
 mod exec;
 mod failure;
 mod images;
@@ -20,6 +22,7 @@ use std::process::ExitCode;
 
 use aenv_client::Client;
 use anyhow::Result;
+use api_types::CleanupAction;
 use clap::{CommandFactory, Parser};
 
 use crate::args::{Cli, Command, Template};
@@ -90,8 +93,18 @@ async fn run(Cli { command, server, output }: Cli) -> Result<ExitCode> {
             lifecycle()?.start(args).await
         }
         Command::List(args) if args.snapshots => lifecycle()?.list_snapshots().await,
+        Command::List(args) if args.ended => endings::list(&client()?, args, output).await,
         Command::List(args) => lifecycle()?.list(args).await,
-        Command::Pause { ids, filesystem_only } => lifecycle()?.pause(&ids, filesystem_only).await,
+        Command::Explain { id } => endings::explain(&client()?, &id, output).await,
+        Command::Restore { ids, timeout, reboot } => {
+            endings::restore(&client()?, &ids, timeout, reboot, output).await
+        }
+        Command::Pause { ids, matching, .. } if ids.is_empty() => {
+            cleanup::sandboxes(&client()?, CleanupAction::Pause, matching, output).await
+        }
+        Command::Pause { ids, filesystem_only, .. } => {
+            lifecycle()?.pause(&ids, filesystem_only).await
+        }
         Command::Resume { ids, timeout, reboot, size } => {
             lifecycle()?.resume(&ids, timeout, reboot, size).await
         }
@@ -107,7 +120,14 @@ async fn run(Cli { command, server, output }: Cli) -> Result<ExitCode> {
         Command::Gc { dry_run, forget_node } => {
             state::collect(&client()?, dry_run, forget_node, output).await
         }
-        Command::Delete { ids, snapshot: false } => lifecycle()?.delete(&ids).await,
-        Command::Delete { ids, snapshot: true } => lifecycle()?.delete_snapshots(&ids).await,
+        Command::Delete { ids, ended: true, .. } => endings::forget(&client()?, &ids, output).await,
+        Command::Delete { ids, snapshot, matching, .. } => match (ids.is_empty(), snapshot) {
+            (false, false) => lifecycle()?.delete(&ids).await,
+            (false, true) => lifecycle()?.delete_snapshots(&ids).await,
+            (true, false) => {
+                cleanup::sandboxes(&client()?, CleanupAction::Kill, matching, output).await
+            }
+            (true, true) => cleanup::snapshots(&client()?, matching, output).await,
+        },
     }
 }

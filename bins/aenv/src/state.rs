@@ -7,6 +7,7 @@ use anyhow::Result;
 use api_types::{Change, ChangeKind, Collect, Garbage, Rollback};
 
 use crate::args::Diff;
+use crate::endings::any_id;
 use crate::output::{self, Format};
 use crate::tables::{printable, size};
 
@@ -30,9 +31,9 @@ pub(crate) async fn diff(client: &Client, args: Diff, output: Format) -> Result<
         if names.iter().any(|name| *name == text || name.split(':').next() == Some(&text)) {
             return Ok(text);
         }
-        match client.find(&text).await {
+        match any_id(client, &text).await {
             Err(Error::NoSuchSandbox(_)) => Ok(text),
-            found => found.map(|it| it.sandbox.sandbox_id),
+            found => found,
         }
     };
     let diff = client

@@ -1,24 +1,26 @@
 //! Lists for people: a heading and one line an item, whatever its labels hold.
 
+use std::collections::BTreeMap;
+
 use api_types::{OnTimeout, SandboxDetail, Snapshot, State};
 use jiff::Timestamp;
 
 pub(crate) fn sandboxes(list: &[SandboxDetail]) -> Vec<String> {
     let now = Timestamp::now();
     let rows = list.iter().map(|detail| {
-        let (state, timeout) = match (detail.state, detail.lifecycle.on_timeout) {
-            (State::Paused, _) => ("paused", "-".to_owned()),
-            (_, OnTimeout::Kill) => ("running", format!("kill in {}", span(now, detail.end_at))),
-            _ => ("running", format!("pause in {}", span(now, detail.end_at))),
+        let state = if detail.state == State::Paused { "paused" } else { "running" };
+        let timeout = match detail.lifecycle.on_timeout {
+            _ if detail.state == State::Paused && detail.paused_by.is_none() => "-".to_owned(),
+            OnTimeout::Kill => format!("kill in {}", span(now, detail.end_at)),
+            _ => format!("pause in {}", span(now, detail.end_at)),
         };
-        let labels = detail.metadata.iter().map(|(key, value)| format!("{key}={value}"));
         [
             detail.sandbox.sandbox_id.clone(),
             detail.sandbox.template_id.clone(),
             state.to_owned(),
             span(detail.started_at, now),
             timeout,
-            labels.collect::<Vec<_>>().join(", "),
+            labels(&detail.metadata),
         ]
     });
     align(["ID", "TEMPLATE", "STATE", "AGE", "TIMEOUT", "METADATA"], rows)
@@ -30,6 +32,10 @@ pub(crate) fn snapshots(list: &[Snapshot]) -> Vec<String> {
         .iter()
         .map(|it| [it.snapshot_id.clone(), it.sandbox_id.clone(), span(it.created_at, now)]);
     align(["NAME", "SANDBOX", "AGE"], rows)
+}
+
+pub(crate) fn labels(metadata: &BTreeMap<String, String>) -> String {
+    Vec::from_iter(metadata.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")
 }
 
 pub(crate) fn size(bytes: u64) -> String {

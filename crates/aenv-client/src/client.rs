@@ -33,6 +33,8 @@ pub struct Filter {
     pub state: Option<State>,
     /// Only those with all of these labels.
     pub metadata: BTreeMap<String, String>,
+    /// Only those that came from this template or snapshot.
+    pub template: Option<String>,
 }
 
 impl Client {
@@ -80,7 +82,12 @@ impl Client {
 
     /// Every sandbox that passes `filter`, newest first.
     pub async fn list(&self, filter: &Filter) -> Result<Vec<SandboxDetail>> {
-        self.all_pages("/v2/sandboxes", filter.query()?).await
+        let parts = [
+            word_query("state", filter.state),
+            metadata_query(&filter.metadata),
+            word_query("template", filter.template.as_ref()),
+        ];
+        self.all_pages("/v2/sandboxes", parts.into_iter().flatten().collect()).await
     }
 
     /// Saves a running sandbox and stops its VM. The status is 409 if it is already paused.
@@ -189,21 +196,16 @@ impl Client {
     }
 }
 
-impl Filter {
-    fn query(&self) -> Result<Vec<String>> {
-        let mut query = Vec::new();
-        if let Some(state) = self.state {
-            let name = to_json(&state)?;
-            query.push(format!("state={}", String::from_utf8_lossy(&name).trim_matches('"')));
-        }
-        if !self.metadata.is_empty() {
-            // E2B's form: each text is encoded, then put in a form, and the form in the query.
-            let field = |text| encode(encode(text));
-            let form = self.metadata.iter().map(|(k, v)| format!("{}={}", field(k), field(v)));
-            query.push(format!("metadata={}", encode(form.collect::<Vec<_>>().join("&"))));
-        }
-        Ok(query)
-    }
+/// The part of a query for a text or a plain enum, if there is one.
+pub(crate) fn word_query(name: &str, value: Option<impl Serialize>) -> Option<String> {
+    Some(format!("{name}={}", encode(serde_json::to_value(value).ok()?.as_str()?)))
+}
+
+/// E2B's form: each text is encoded, then put in a form, and the form in the query.
+pub(crate) fn metadata_query(metadata: &BTreeMap<String, String>) -> Option<String> {
+    let field = |text| encode(encode(text));
+    let form: Vec<_> = metadata.iter().map(|(k, v)| format!("{}={}", field(k), field(v))).collect();
+    word_query("metadata", (!form.is_empty()).then(|| form.join("&")))
 }
 
 fn sandbox_path(id: &str, action: &str) -> String {

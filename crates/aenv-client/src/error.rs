@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use api_types::EndReason;
+
 use crate::ServerUrl;
 
 /// The outcome of a client's operation.
@@ -81,6 +83,14 @@ pub enum Error {
         /// The HTTP status.
         status: u16,
         /// The server's reason.
+        message: String,
+    },
+    /// The sandbox has ended.
+    #[error("{message}")]
+    Ended {
+        /// Why.
+        reason: EndReason,
+        /// The same in words.
         message: String,
     },
     /// The agent in a sandbox refused or failed.

@@ -25,6 +25,7 @@
 
 mod client;
 mod credentials;
+mod endings;
 mod envd;
 mod error;
 mod process;
@@ -34,6 +35,7 @@ mod url;
 
 pub use client::{Client, Filter};
 pub use credentials::{Credentials, CredentialsFile};
+pub use endings::EndedFilter;
 pub use error::{Error, Result};
 pub use process::{Command, Event, Events, Process, TerminalSize};
 pub use url::ServerUrl;

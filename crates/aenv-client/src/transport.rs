@@ -97,6 +97,9 @@ impl Transport {
         }
         match serde_json::from_slice::<api_types::Error>(&body) {
             _ if status == StatusCode::UNAUTHORIZED => Error::Unauthorized(self.url.clone()),
+            Ok(api_types::Error { end_reason: Some(reason), message, .. }) => {
+                Error::Ended { reason, message }
+            }
             Ok(error) => Error::Api { status: status.as_u16(), message: error.message },
             Err(_) => Error::malformed(format!("it has the status {status}")),
         }

@@ -5,8 +5,14 @@
 
 use axum::Json;
 use axum::http::StatusCode;
+use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
-use orchestrator::Error;
+use orchestrator::{Error, Reason};
+
+use crate::endings;
+
+/// How long a client is told to wait after a 429. SDKs try three more times.
+const RETRY_SECONDS: &str = "2";
 
 #[derive(Debug)]
 pub(crate) struct ApiError {
@@ -24,6 +30,12 @@ impl ApiError {
     pub(crate) fn bad_request(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
+
+    pub(crate) fn ended_for(mut self, reason: Reason) -> Self {
+        self.body.end_reason = Some(endings::end_reason(reason));
+        self.body.blame = Some(endings::blame(reason));
+        self
+    }
 }
 
 impl From<Error> for ApiError {
@@ -36,19 +48,28 @@ impl From<Error> for ApiError {
             Error::SavedUnresponsive(_) => Some("sandbox_snapshot_guest_agent_unresponsive"),
             Error::KeyReused(_) => Some("idempotency_request_mismatch"),
             Error::OutcomeUnknown(_) => Some("idempotency_outcome_unknown"),
+            Error::AtCapacity(_) => Some("at_capacity"),
             _ => None,
         };
         let status = match error {
+            Error::AtCapacity(_) => StatusCode::TOO_MANY_REQUESTS,
             _ if code.is_some() => StatusCode::CONFLICT,
             Error::Invalid(_)
             | Error::Incompatible(_)
             | Error::Unflushed(_)
             | Error::Filesystem(_) => StatusCode::BAD_REQUEST,
             Error::NoSuchSandbox(_)
+            | Error::Ended { .. }
+            | Error::NoFinalDisk(_)
             | Error::NoSuchTemplate(_)
             | Error::NoSuchState(_)
             | Error::NoSuchBuild(_) => StatusCode::NOT_FOUND,
-            Error::Paused(_) | Error::Running(_) => StatusCode::CONFLICT,
+            Error::Paused(_)
+            | Error::Running(_)
+            | Error::NotEnded(_)
+            | Error::NotRestorable { .. } => StatusCode::CONFLICT,
+            _ if error.is_disk_full() => StatusCode::INSUFFICIENT_STORAGE,
+            _ if error.is_storage_down() => StatusCode::SERVICE_UNAVAILABLE,
             Error::ShuttingDown | Error::Unresponsive(_) | Error::Stalled => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
@@ -61,14 +82,16 @@ impl From<Error> for ApiError {
                 StatusCode::INTERNAL_SERVER_ERROR
             }
         };
-        let mut error = Self::new(status, message);
-        error.body.error_code = code.map(String::from);
-        error
+        let mut answer = Self::new(status, message);
+        answer.body.error_code = code.map(String::from);
+        if let Error::Ended { reason, .. } = error { answer.ended_for(reason) } else { answer }
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(self.body)).into_response()
+        let wait = (self.status == StatusCode::TOO_MANY_REQUESTS)
+            .then_some([(RETRY_AFTER, RETRY_SECONDS)]);
+        (self.status, wait, Json(self.body)).into_response()
     }
 }

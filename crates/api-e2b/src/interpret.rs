@@ -40,6 +40,13 @@ pub(crate) fn resume_for(seconds: Option<u32>, memory: Option<bool>) -> orchestr
     how
 }
 
+pub(crate) fn connect_for(body: &api_types::Connect) -> Result<orchestrator::Resume, ApiError> {
+    refuse_unsupported(&body.other)?;
+    let mut how = resume_for(body.timeout, body.memory);
+    (how.size.cpus, how.size.memory_mib) = (body.cpu_count, body.memory_mb);
+    Ok(how)
+}
+
 pub(crate) fn new_sandbox(
     body: NewSandbox,
     defaults: &Options,

@@ -15,6 +15,8 @@
 
 mod auth;
 mod builds;
+mod cleanup;
+mod endings;
 mod error;
 mod extract;
 mod idempotency;

@@ -100,7 +100,7 @@ fn parse_state(text: &str) -> Result<api_types::State, ApiError> {
 }
 
 /// SDKs percent-encode each key and value, and then put those in a form.
-fn decode_metadata(form: &str) -> Vec<(String, String)> {
+pub(crate) fn decode_metadata(form: &str) -> Vec<(String, String)> {
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     form_urlencoded::parse(form.as_bytes())
         .map(|(key, value)| (decode(&key), decode(&value)))

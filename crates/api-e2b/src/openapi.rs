@@ -50,8 +50,9 @@ fn complete(operation: &mut Operation, path: &str, keyed: bool) {
         ("401", keyed, "The API key is missing or wrong"),
         ("404", path.contains('{'), "What the path names does not exist"),
         ("413", operation.request_body.is_some(), "The body is too large"),
-        ("429", true, "The server has too many connections"),
+        ("429", true, "The node has no room, or the server too many connections"),
         ("500", keyed, "The node failed"),
+        ("507", keyed && operation.request_body.is_some(), "The host's disk is full"),
         ("503", true, "Nothing was done, and the request may be repeated"),
     ];
     let responses = &mut operation.responses.responses;

@@ -36,21 +36,30 @@ pub(crate) struct Page<T> {
 }
 
 impl Paging {
+    pub(crate) fn limit(&self) -> Result<usize, ApiError> {
+        match self.limit.unwrap_or(MAX_LIMIT) {
+            limit @ 1..=MAX_LIMIT => Ok(limit),
+            other => Err(ApiError::bad_request(format!(
+                "limit must be from 1 to {MAX_LIMIT}, not {other}"
+            ))),
+        }
+    }
+
+    /// The place of the last page's last item.
+    pub(crate) fn last(&self) -> Result<Option<Place>, ApiError> {
+        let foreign = || ApiError::bad_request("nextToken is not one of this server's");
+        let token = self.next_token.as_deref().filter(|token| !token.is_empty());
+        token.map(|token| decode(token).ok_or_else(foreign)).transpose()
+    }
+
     pub(crate) fn cut<T>(
         &self,
         mut items: Vec<T>,
         order: Order,
         place: impl Fn(&T) -> Place,
     ) -> Result<Page<T>, ApiError> {
-        let limit = self.limit.unwrap_or(MAX_LIMIT);
-        if !(1..=MAX_LIMIT).contains(&limit) {
-            return Err(ApiError::bad_request(format!(
-                "limit must be from 1 to {MAX_LIMIT}, not {limit}"
-            )));
-        }
-        if let Some(token) = self.next_token.as_deref().filter(|token| !token.is_empty()) {
-            let last = decode(token)
-                .ok_or_else(|| ApiError::bad_request("nextToken is not one of this server's"))?;
+        let limit = self.limit()?;
+        if let Some(last) = self.last()? {
             items.retain(
                 |item| if order == Order::Asc { place(item) > last } else { place(item) < last },
             );

@@ -1,7 +1,7 @@
 //! The node's types as the API's.
 
-use api_types::{Choice, Node, PauseMode, SandboxDetail, Snapshot};
-use orchestrator::{OnTimeout, Sandbox, Scope, Stage, State, Tag};
+use api_types::{Choice, Node, PauseMode, PausedBy, SandboxDetail, Snapshot};
+use orchestrator::{OnTimeout, Rest, Sandbox, Scope, Stage, State, Tag};
 
 use crate::{Api, network};
 
@@ -44,6 +44,11 @@ impl Api {
             _ => api_types::Stage::Captured,
         };
         body.pause_mode = (sandbox.lifecycle.state == State::Paused).then_some(saved);
+        body.paused_by = sandbox.lifecycle.resting.map(|rest| match rest {
+            Rest::MemoryPressure => PausedBy::MemoryPressure,
+            _ => PausedBy::Unknown,
+        });
+        (body.parent_id, body.restores) = (sandbox.parent.clone(), sandbox.restores);
         body.envd_unresponsive_at_pause = sandbox.unresponsive_at_pause.then_some(true);
         let (largest, own) = (self.node.largest(), sandbox.machine);
         body.max_cpu_count = Some(largest.cpus.max(own.cpus));

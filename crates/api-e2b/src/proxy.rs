@@ -18,7 +18,7 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use envd_proto::net::ENVD_PORT;
-use orchestrator::{Connection, Error};
+use orchestrator::{Connection, Error, Lifecycle};
 use subtle::ConstantTimeEq;
 
 use self::connections::Connections;
@@ -76,7 +76,7 @@ async fn forward(
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, message)
     })?;
     let connection = match node.dial(id, *port).await {
-        Err(Error::Paused(_)) if sandbox.lifecycle.auto_resume.is_some() => {
+        Err(Error::Paused(_)) if node.get(id).is_ok_and(|now| wakes(now.lifecycle)) => {
             access::admit_to_wake(&request, &sandbox, *port)?;
             node.wake(id).await.map_err(unreachable)?;
             node.dial(id, *port).await
@@ -102,11 +102,18 @@ async fn forward(
         },
     };
     relayed.map_err(|cause| match ended.is_cancelled() {
-        true => bad_gateway("The sandbox was not found: it stopped running"),
+        true => match node.get(id) {
+            Ok(_) => bad_gateway("The sandbox was not found: it stopped running"),
+            Err(error) => unreachable(error),
+        },
         false => {
             bad_gateway(format!("The server on port {port} of the sandbox broke off: {cause}"))
         }
     })
+}
+
+fn wakes(lifecycle: Lifecycle) -> bool {
+    lifecycle.auto_resume.is_some() || lifecycle.resting.is_some()
 }
 
 /// No guest gets the key to all the others. Its own web app may use the header for other keys.
@@ -130,6 +137,12 @@ pub(crate) fn masked_host(mask: &str, port: u16) -> Option<HeaderValue> {
 fn unreachable(error: Error) -> ApiError {
     match error {
         Error::NoSuchSandbox(_) => bad_gateway(NOT_FOUND),
+        Error::Ended { reason, .. } => {
+            let message =
+                format!("{NOT_FOUND}: it has ended, because {reason} ({})", reason.name());
+            bad_gateway(message).ended_for(reason)
+        }
+        Error::AtCapacity(_) => error.into(),
         Error::Paused(_) => {
             bad_gateway("The sandbox was not found running: it is paused, so connect to it first")
         }

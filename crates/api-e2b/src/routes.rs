@@ -9,8 +9,8 @@ use utoipa_axum::routes;
 
 use crate::error::ApiError;
 use crate::{
-    Api, builds, images, list, logs, network, node, openapi, sandboxes, snapshots, state,
-    templates, uploads, usage,
+    Api, builds, cleanup, endings, images, list, logs, network, node, openapi, sandboxes,
+    snapshots, state, templates, uploads, usage,
 };
 
 /// Those that need the API key.
@@ -27,6 +27,11 @@ pub(crate) fn keyed() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(sandboxes::refresh))
         .routes(routes!(sandboxes::set_retention))
         .routes(routes!(sandboxes::fork))
+        .routes(routes!(endings::list))
+        .routes(routes!(endings::get, endings::forget))
+        .routes(routes!(endings::restore))
+        .routes(routes!(cleanup::sandboxes))
+        .routes(routes!(cleanup::snapshots))
         .routes(routes!(network::replace))
         .routes(routes!(usage::series))
         .routes(routes!(usage::latest))

@@ -14,7 +14,9 @@ use crate::Shared;
 use crate::error::ApiError;
 use crate::extract::{Body, SandboxId, refuse_unsupported};
 use crate::idempotency::IdempotencyKey;
-use crate::interpret::{new_sandbox, on_timeout, resume_for, retention, scope, timeout};
+use crate::interpret::{
+    connect_for, new_sandbox, on_timeout, resume_for, retention, scope, timeout,
+};
 
 type Answer<T> = Result<(StatusCode, Json<T>), ApiError>;
 
@@ -104,10 +106,7 @@ pub(crate) async fn connect(
     SandboxId(id): SandboxId,
     Body(body): Body<Connect>,
 ) -> Answer<Sandbox> {
-    refuse_unsupported(&body.other)?;
-    let mut how = resume_for(body.timeout, body.memory);
-    (how.size.cpus, how.size.memory_mib) = (body.cpu_count, body.memory_mb);
-    let (sandbox, was) = api.node.connect(&id, how).await?;
+    let (sandbox, was) = api.node.connect(&id, connect_for(&body)?).await?;
     let status =
         if was == orchestrator::State::Running { StatusCode::OK } else { StatusCode::CREATED };
     Ok((status, Json(api.summary(&sandbox))))

@@ -10,6 +10,8 @@
 //! ```
 
 mod builds;
+mod cleanup;
+mod endings;
 mod images;
 mod insight;
 mod network;
@@ -22,6 +24,8 @@ pub use builds::{
     BuildFailure, BuildLogEntry, BuildProgress, BuildStatus, BuildStep, Dockerfile, FileUpload,
     NewBuild, RegistryLogin, RequestedBuild, StartBuild,
 };
+pub use cleanup::{CleanSandboxes, CleanSnapshots, Cleaned, CleanupAction, Selection};
+pub use endings::{Blame, CommandRun, EndReason, EndedSandbox, EndedSandboxDetail, OomKill};
 pub use images::{Login, MissingLayers, Pull, Pulled, Push, Pushed};
 pub use insight::{LatestMetrics, LogEntries, LogEntry, LogLevel, LogLine, Logs, Metric};
 pub use network::{Egress, Network, SetNetwork};
@@ -30,8 +34,8 @@ pub use requests::{
     SetTimeout,
 };
 pub use responses::{
-    Choice, Error, ForkResult, Lifecycle, Node, OnTimeout, PauseMode, Sandbox, SandboxDetail,
-    Snapshot, State,
+    Choice, Error, ForkResult, Lifecycle, Node, OnTimeout, PauseMode, PausedBy, Sandbox,
+    SandboxDetail, Snapshot, State,
 };
 pub use state::{
     Change, ChangeKind, Collect, Diff, Garbage, Relative, RelativeKind, Rollback, Stage,

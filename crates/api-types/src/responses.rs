@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Network, Stage};
+use crate::{Blame, EndReason, Network, Stage};
 
 /// The body of every failure.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -25,6 +25,12 @@ pub struct Error {
     /// The port on which nothing listened.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
+    /// Why the sandbox has ended, if it has.
+    #[serde(rename = "endReason", skip_serializing_if = "Option::is_none")]
+    pub end_reason: Option<EndReason>,
+    /// Whose doing that was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blame: Option<Blame>,
 }
 
 /// What a client needs to use a sandbox.
@@ -82,6 +88,15 @@ pub struct SandboxDetail {
     /// What its pause saved, while it is paused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_mode: Option<PauseMode>,
+    /// Why the server paused it, if nobody asked for that. Its deadline stands, and any use wakes it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paused_by: Option<PausedBy>,
+    /// The sandbox of which it is a fork.
+    #[serde(rename = "parentID", skip_serializing_if = "Option::is_none")]
+    pub parent_id: Option<String>,
+    /// How often it was lost, and restored to an earlier state.
+    #[serde(default)]
+    pub restores: u32,
     /// True while it is paused, if its agent did not answer just before that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub envd_unresponsive_at_pause: Option<bool>,
@@ -120,6 +135,18 @@ pub enum State {
     Running,
     /// It is saved, and can be resumed.
     Paused,
+}
+
+/// Why a server paused a sandbox that was meant to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum PausedBy {
+    /// Its host was short of memory.
+    MemoryPressure,
+    /// A cause that a later server has, and this client does not know. No server sends this name.
+    #[serde(other)]
+    Unknown,
 }
 
 /// What a pause saved.

@@ -138,10 +138,16 @@ impl Filesystem for Files {
             Role::Disk => node.device.write_at(data, offset),
             Role::Memory => Err(rustix::io::Errno::ROFS.into()),
         });
-        match written.and_then(|()| u32::try_from(data.len()).map_err(|_| Errno::EINVAL)) {
-            Ok(length) => reply.written(length),
-            Err(errno) => reply.error(errno),
+        if written != Err(Errno::ENOSPC) {
+            return answer_write(reply, written, data);
         }
+        // The wait would take one of the threads that all guests' reads need. If no other can be
+        // had, the reply is dropped, which answers with an error.
+        let (files, data) = (Self::new(Arc::clone(&self.table)), data.to_vec());
+        let _ = std::thread::Builder::new().name("await-room".into()).spawn(move || {
+            let written = files.with(inode, |node| node.device.write_patiently(&data, offset));
+            answer_write(reply, written, &data);
+        });
     }
 
     fn fallocate(
@@ -171,6 +177,13 @@ impl Filesystem for Files {
 
     fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         reply.ok();
+    }
+}
+
+fn answer_write(reply: ReplyWrite, written: Result<(), Errno>, data: &[u8]) {
+    match written.and_then(|()| u32::try_from(data.len()).map_err(|_| Errno::EINVAL)) {
+        Ok(length) => reply.written(length),
+        Err(errno) => reply.error(errno),
     }
 }
 

@@ -24,13 +24,15 @@ const BUFFER_BYTES: u32 = 256 << 10;
 /// A VMM writes through the host's cache, which a capture must flush while the guest is frozen.
 const MAX_DIRTY_BYTES: u64 = 16 << 20;
 
-pub(crate) struct Ublk;
+pub(crate) struct Ublk {
+    owner: u64,
+}
 
 impl Ublk {
-    pub(crate) fn new() -> io::Result<Self> {
+    pub(crate) fn new(owner: u64) -> io::Result<Self> {
         // On a thread of its own, because libublk leaves a ring open on each thread that calls it.
         let features = thread::spawn(UblkCtrl::get_features).join().ok().flatten();
-        features.map(|_| Self).ok_or_else(|| {
+        features.map(|_| Self { owner }).ok_or_else(|| {
             io::Error::other("the ublk driver does not answer; it needs Linux 6.5 and io_uring")
         })
     }
@@ -45,10 +47,10 @@ impl Exporter for Ublk {
         let lost_write = Arc::new(AtomicBool::new(false));
         let served = queue::Served { device, lost_write: Arc::clone(&lost_write) };
         let (started, path) = mpsc::channel();
-        let (stop, stopped) = mpsc::channel();
+        let (owner, (stop, stopped)) = (self.owner, mpsc::channel());
         let thread = thread::Builder::new()
             .name("ublk".into())
-            .spawn(move || run(served, started, stopped).map_err(io::Error::other))?;
+            .spawn(move || run(owner, served, started, stopped).map_err(io::Error::other))?;
         let Ok(path) = path.recv() else {
             return Err(join(thread)
                 .err()
@@ -63,12 +65,14 @@ impl Exporter for Ublk {
 
 /// Adds a device, tells `started` its path, and deletes it when the sender of `stop` is dropped.
 fn run(
+    owner: u64,
     served: queue::Served,
     started: mpsc::Sender<PathBuf>,
     stop: mpsc::Receiver<()>,
 ) -> Result<(), UblkError> {
     let control = UblkCtrlBuilder::default()
         .name("aenv")
+        .ctrl_target_flags(owner)
         .nr_queues(1_u16)
         .depth(DEPTH)
         .io_buf_bytes(BUFFER_BYTES)

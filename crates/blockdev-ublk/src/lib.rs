@@ -3,7 +3,7 @@
 //! The exporter itself is behind the cargo feature `ublk`, since building it needs libclang.
 //!
 //! ```
-//! match blockdev_ublk::exporter() {
+//! match blockdev_ublk::exporter(7) {
 //!     Ok(exporter) => println!("disks are exported through {}", exporter.kind()),
 //!     Err(reason) => println!("no ublk here: {reason}"),
 //! }
@@ -12,6 +12,8 @@
 #[cfg(feature = "ublk")]
 mod export;
 #[cfg(feature = "ublk")]
+mod leftovers;
+#[cfg(feature = "ublk")]
 mod queue;
 
 use std::{fs, io};
@@ -19,14 +21,28 @@ use std::{fs, io};
 use blockdev::Exporter;
 
 /// The ublk exporter, or why this host or this build has none.
-pub fn exporter() -> io::Result<Box<dyn Exporter>> {
+///
+/// Its devices bear the number `owner`, for [`remove_leftovers`].
+pub fn exporter(owner: u64) -> io::Result<Box<dyn Exporter>> {
     const CONTROL: &str = "/dev/ublk-control";
     fs::OpenOptions::new().read(true).write(true).open(CONTROL).map_err(|error| {
         io::Error::new(error.kind(), format!("{CONTROL} cannot be opened: {error}"))
     })?;
     cfg_select! {
-        feature = "ublk" => { Ok(Box::new(export::Ublk::new()?)) }
-        _ => { Err(io::Error::other("this build lacks the cargo feature `ublk`")) }
+        feature = "ublk" => { Ok(Box::new(export::Ublk::new(owner)?)) }
+        _ => {
+            let _ = owner;
+            Err(io::Error::other("this build lacks the cargo feature `ublk`"))
+        }
+    }
+}
+
+/// Finds the devices that a dead process of this `owner` has left, and deletes them in the
+/// background, each once nothing has it open. Call it before the first export.
+pub fn remove_leftovers(owner: u64) {
+    cfg_select! {
+        feature = "ublk" => { leftovers::remove(owner) }
+        _ => { let _ = owner; }
     }
 }
 

@@ -54,7 +54,7 @@ impl Served {
                 return self.device.read_at(data, offset).map(|()| moved);
             }
             (sys::UBLK_IO_OP_WRITE, Some(data)) => {
-                self.device.write_at(data, offset).map(|()| moved)
+                self.device.write_patiently(data, offset).map(|()| moved)
             }
             (sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES, _) => {
                 self.device.discard(offset, length).map(|()| 0)

@@ -77,6 +77,13 @@ impl Client {
         Ok(())
     }
 
+    /// Has the guest free its clean caches, which gives their memory back to the host.
+    pub async fn reclaim(&mut self, control_key: &str) -> Result<(), Error> {
+        let Empty {} =
+            self.control(control::RECLAIM, control_key, &Empty {}, MAX_UNARY_ANSWER).await?;
+        Ok(())
+    }
+
     pub(crate) async fn control<T: DeserializeOwned>(
         &mut self,
         path: &str,

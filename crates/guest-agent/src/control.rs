@@ -102,6 +102,18 @@ impl Control {
         .await
     }
 
+    /// The balloon reports only large runs of free pages, which is what compaction makes.
+    async fn reclaim(&self) -> Result<()> {
+        if self.kernel.is_none() {
+            return Ok(());
+        }
+        blocking(|| {
+            std::fs::write("/proc/sys/vm/drop_caches", "3").doing("drop the caches")?;
+            std::fs::write("/proc/sys/vm/compact_memory", "1").doing("compact memory")
+        })
+        .await
+    }
+
     fn set_clock(&self, clock: Clock) -> Result<()> {
         let Some(kernel) = &self.kernel else { return Ok(()) };
         kernel.set_clock(clock.since_epoch).doing("set the clock")
@@ -166,6 +178,13 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         };
         rpc::answer(flushed.await)
     };
+    let reclaim = async |State(agent): State<Arc<Agent>>, request: Request| {
+        let reclaimed = async {
+            let Empty {} = agent.control.admit(request).await?;
+            agent.control.reclaim().await.map(|()| Empty {})
+        };
+        rpc::answer(reclaimed.await)
+    };
     let tunnel =
         async |State(agent): State<Arc<Agent>>, Extension::<FarEnd>(far_end), request: Request| {
             let opened = async {
@@ -179,5 +198,6 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         .route(control::CLOCK, post(clock))
         .route(control::REPORT, post(report))
         .route(control::FLUSH, post(flush))
+        .route(control::RECLAIM, post(reclaim))
         .route(control::TUNNEL, post(tunnel))
 }

@@ -28,6 +28,20 @@ pub(crate) enum Loss {
     Accepted,
 }
 
+/// What to start for a client, who may ask for a `reboot`.
+pub(crate) async fn origin(
+    node: &Arc<Node>,
+    source: &Snapshot,
+    machine: Machine,
+    record: &Record,
+    reboot: bool,
+) -> Result<Snapshot> {
+    match reboot {
+        true => disk_of(node, source.clone(), machine, record, Loss::Accepted).await,
+        false => fitted(node, source.clone(), machine, record).await,
+    }
+}
+
 /// What to start so as to get `source` as a `machine`: `source` itself, wherever its memory fits.
 pub(crate) async fn fitted(
     node: &Arc<Node>,

@@ -70,6 +70,12 @@ impl Instance {
         node.metrics.step("freeze", freeze).await
     }
 
+    /// Takes the disk as a VMM that is gone has left it.
+    pub(crate) async fn salvage(&self, node: &Node) -> Result<Frozen> {
+        node.storage.freeze_disk(&self.slot.id).await?;
+        Ok(Frozen { memory: None, flushed: true })
+    }
+
     /// Tells a guest that was frozen what time it is. A guest that does not listen runs on late.
     pub(crate) async fn correct_clock(&self) {
         let corrected = greet::correct_clock(&self.slot.link, &self.origin.guest.control_key).await;
@@ -128,7 +134,7 @@ impl Instance {
             node.storage.rebase_disk(&self.slot.id, prefetch::disk_of(&snapshot)).await?;
             Ok(())
         };
-        warn_if_failed("tidy up after a capture", settled.await);
+        warn_if_failed("tidy up after a capture", node.metrics.step("settle", settled).await);
     }
 }
 

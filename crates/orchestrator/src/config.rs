@@ -2,13 +2,14 @@
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use guest_assets::Assets;
 use sandbox_net::Ipv4Net;
 use snapshot_repo::Location;
-use vmm::Machine;
+use vmm::{DiskRate, Machine};
 
 use crate::limits;
 
@@ -24,6 +25,21 @@ pub struct Config {
     pub largest: Machine,
     /// The age at which a sandbox is deleted, running or paused. It is fixed for each at its creation.
     pub max_lifetime: Option<Duration>,
+    /// How much may run at once.
+    pub capacity: Capacity,
+    /// The cgroup under which each VM gets its own. With `None` the node picks one, or on a host
+    /// that has none to give, does without.
+    pub cgroup: Option<PathBuf>,
+    /// How fast each guest may use its disk.
+    pub disk_rate: DiskRate,
+    /// The most bytes that each guest may send in a second, and the most that it may receive.
+    pub network_rate: Option<NonZeroU32>,
+    /// How long a sandbox that has ended is remembered.
+    pub history: Duration,
+    /// For how much of that time its last disk is kept, if at all.
+    pub keep_final_disk: Option<Duration>,
+    /// Called with its name after each step of an operation, which lets a test crash there.
+    pub after_step: Option<fn(&str)>,
     /// How often each running guest is asked for its usage and its events. With `None`, it is asked
     /// only when somebody wants those.
     pub sample_interval: Option<Duration>,
@@ -51,6 +67,38 @@ pub struct Config {
     pub open_ranges: Vec<Ipv4Net>,
     /// How images are pulled and templates built.
     pub builds: BuildConfig,
+}
+
+/// How much a node runs at once. Sizes are in bytes. Paused sandboxes count against none of it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Capacity {
+    /// The most running sandboxes.
+    pub max_sandboxes: Option<u32>,
+    /// The most memory that they may have been promised in all, whatever they use of it.
+    pub total_memory: Option<u64>,
+    /// With less free memory on the host, none starts. With less than half, some are paused.
+    pub min_free_memory: u64,
+    /// With less free space in the home, none starts.
+    pub min_free_disk: u64,
+    /// The most VMs that start at a time.
+    pub max_starts: usize,
+    /// How long a start waits for its turn.
+    pub queue_limit: Duration,
+}
+
+impl Default for Capacity {
+    fn default() -> Self {
+        Self {
+            max_sandboxes: None,
+            total_memory: None,
+            min_free_memory: (limits::host_size().memory_bytes() / 10).clamp(256 << 20, 16 << 30),
+            min_free_disk: 1 << 30,
+            max_starts: 4 * std::thread::available_parallelism().map_or(1, usize::from),
+            // SDKs give a whole request a minute.
+            queue_limit: Duration::from_secs(45),
+        }
+    }
 }
 
 /// How images are pulled and templates built.
@@ -90,6 +138,13 @@ impl Default for Config {
             base: Machine { cpus: 1, memory_mib: 512 },
             largest: limits::host_size(),
             max_lifetime: None,
+            capacity: Capacity::default(),
+            cgroup: None,
+            disk_rate: DiskRate::default(),
+            network_rate: None,
+            history: Duration::from_secs(24 * 3600),
+            keep_final_disk: None,
+            after_step: None,
             sample_interval: Some(Duration::from_secs(10)),
             repository: None,
             patience: Duration::from_secs(600),

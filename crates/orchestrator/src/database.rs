@@ -1,85 +1,39 @@
-//! The node's SQLite database: its sandboxes and their logs, which files each snapshot in the store
+//! The node's SQLite database: its sandboxes, living and ended, their logs, which files each snapshot in the store
 //! needs, its builds, and the receipts of repeatable requests.
 //!
 //! Every write survives a crash of the process. Only [`Database::sync`] makes writes survive the
-//! host's, since a running sandbox would not survive that anyway.
+//! host's.
 
 mod builds;
+mod endings;
 mod logs;
 mod published;
 mod receipts;
+mod schema;
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use rusqlite::{Connection, OptionalExtension, Params, params};
+use rustix::fs::{FallocateFlags, fallocate};
 use snapshot_repo::{Manifest, SnapshotId};
 
+pub(crate) use self::endings::BATCH;
 pub(crate) use self::published::Epochs;
 pub(crate) use self::receipts::Receipt;
+use self::schema::MIGRATIONS;
 use crate::error::{Error, Result, cannot};
 use crate::sandbox::Record;
 
-/// Each entry takes the schema one version further. They are never edited, only added.
-const MIGRATIONS: [&str; 4] = [
-    "
-    CREATE TABLE snapshots (id TEXT PRIMARY KEY, manifest TEXT NOT NULL) STRICT;
-    CREATE TABLE files (
-        name TEXT NOT NULL,
-        snapshot TEXT NOT NULL REFERENCES snapshots ON DELETE CASCADE,
-        PRIMARY KEY (name, snapshot)
-    ) STRICT;
-    CREATE TABLE sandboxes (
-        id TEXT PRIMARY KEY,
-        record TEXT NOT NULL,
-        head TEXT NOT NULL REFERENCES snapshots,
-        origin TEXT REFERENCES snapshots
-    ) STRICT;
-    CREATE INDEX files_by_snapshot ON files (snapshot);
-    CREATE INDEX sandboxes_by_head ON sandboxes (head);
-    CREATE INDEX sandboxes_by_origin ON sandboxes (origin);
-",
-    "
-    CREATE TABLE logs (
-        number INTEGER PRIMARY KEY,
-        sandbox TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
-        entry TEXT NOT NULL
-    ) STRICT;
-    CREATE INDEX logs_by_sandbox ON logs (sandbox);
-    ALTER TABLE sandboxes ADD COLUMN last_event INTEGER NOT NULL DEFAULT 0;
-    CREATE TABLE receipts (
-        key TEXT PRIMARY KEY,
-        digest TEXT NOT NULL,
-        outcome TEXT,
-        created_at INTEGER NOT NULL
-    ) STRICT;
-    CREATE INDEX receipts_by_age ON receipts (created_at);
-",
-    "
-    ALTER TABLE logs ADD COLUMN of_guest INTEGER NOT NULL DEFAULT 0;
-    CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL) STRICT;
-    CREATE TABLE published (
-        sandbox TEXT PRIMARY KEY,
-        begun INTEGER NOT NULL,
-        finished INTEGER NOT NULL
-    ) STRICT;
-",
-    "
-    CREATE TABLE builds (
-        id TEXT PRIMARY KEY,
-        template TEXT NOT NULL,
-        record TEXT NOT NULL,
-        updated_at INTEGER NOT NULL,
-        log TEXT NOT NULL
-    ) STRICT;
-    CREATE INDEX builds_by_template ON builds (template);
-    CREATE INDEX builds_by_age ON builds (updated_at);
-",
-];
+/// Space that is set aside for each of the database's two files, so that sandboxes can still be
+/// killed when the disk is full.
+const RESERVE: u64 = 8 << 20;
 
 pub(crate) struct Database {
     connection: Connection,
+    /// Closing this would drop SQLite's locks, so it lasts as long as the connection.
+    file: File,
     log: PathBuf,
 }
 
@@ -87,7 +41,7 @@ impl Database {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         // It holds tokens. SQLite gives its other files the mode of this one.
         let created = File::options().append(true).create(true).mode(0o600).open(path);
-        drop(created.map_err(cannot("create", path))?);
+        let file = created.map_err(cannot("create", path))?;
         let connection = Connection::open(path).map_err(failed)?;
         let settings =
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON";
@@ -104,7 +58,22 @@ impl Database {
         }
         let mut log = path.as_os_str().to_owned();
         log.push("-wal");
-        Ok(Self { connection, log: log.into() })
+        let database = Self { connection, file, log: log.into() };
+        database.reserve();
+        Ok(database)
+    }
+
+    /// Renews the [`RESERVE`], where the filesystem can and has the room.
+    pub(crate) fn reserve(&self) {
+        let set_aside =
+            |file: &File, from| _ = fallocate(file, FallocateFlags::KEEP_SIZE, from, RESERVE);
+        if let (Ok(main), Ok(log)) =
+            (self.file.metadata(), File::options().write(true).open(&self.log))
+        {
+            set_aside(&self.file, main.len());
+            // It starts over after each checkpoint.
+            set_aside(&log, 0);
+        }
     }
 
     /// Gives the work that makes every write so far durable, to be done without the database.
@@ -118,14 +87,12 @@ impl Database {
     pub(crate) fn put_sandbox(&self, record: &Record) -> Result<()> {
         let json = serde_json::to_string(record).map_err(failed)?;
         let origin = record.placement.as_ref().map(|placement| placement.origin.to_string());
-        let row = params![record.sandbox.id, json, record.head.to_string(), origin];
-        let statement = "INSERT INTO sandboxes (id, record, head, origin) VALUES (?1, ?2, ?3, ?4)
-            ON CONFLICT DO UPDATE SET record = ?2, head = ?3, origin = ?4";
+        let durable = record.durable.map(|durable| durable.snapshot.to_string());
+        let row = params![record.sandbox.id, json, record.head.to_string(), origin, durable];
+        let statement = "INSERT INTO sandboxes (id, record, head, origin, durable)
+            VALUES (?1, ?2, ?3, ?4, ?5)
+            ON CONFLICT DO UPDATE SET record = ?2, head = ?3, origin = ?4, durable = ?5";
         self.execute(statement, row)
-    }
-
-    pub(crate) fn delete_sandbox(&self, id: &str) -> Result<()> {
-        self.execute("DELETE FROM sandboxes WHERE id = ?", [id])
     }
 
     pub(crate) fn sandboxes(&self) -> Result<Vec<Record>> {
@@ -169,11 +136,14 @@ impl Database {
             .transpose()
     }
 
-    /// The snapshots that no sandbox stands on.
+    /// The snapshots that no sandbox stands on, or could go back to.
     pub(crate) fn unused_snapshots(&self) -> Result<Vec<SnapshotId>> {
         let query = "SELECT id FROM snapshots
             WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id)
-              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE origin = snapshots.id)";
+              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE origin = snapshots.id)
+              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE durable = snapshots.id)
+              AND NOT EXISTS (SELECT 1 FROM endings WHERE durable = snapshots.id)
+              AND NOT EXISTS (SELECT 1 FROM endings WHERE final_disk = snapshots.id)";
         self.column(query, [])?.iter().map(|id| id.parse().map_err(failed)).collect()
     }
 

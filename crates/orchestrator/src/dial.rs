@@ -29,7 +29,11 @@ pub struct Connection {
 
 pub(crate) async fn dial(node: &Node, id: &str, port: u16) -> Result<Connection> {
     loop {
-        let view = node.handle(id)?.view();
+        let sandbox = node.handle(id)?;
+        let view = sandbox.view();
+        if port == ENVD_PORT {
+            sandbox.monitor.used.notify_one();
+        }
         let link = view.link.as_ref().ok_or_else(|| Error::Paused(id.to_owned()))?;
         let outcome =
             link.ended.run_until_cancelled(timeout(LIMIT, reach(&view, link, port))).await;

@@ -83,7 +83,10 @@ pub(crate) async fn diff(node: &Arc<Node>, from: &str, to: &str, how: Comparison
 /// `text` is a sandbox's id, or else a snapshot's name.
 async fn flushed_disk(node: &Arc<Node>, text: &str) -> Result<Snapshot> {
     let (record, snapshot) = match node.handle(text) {
-        Ok(sandbox) => sandbox.capture(node, Purpose::Comparison).await?,
+        Ok(sandbox) => {
+            let (record, snapshot, _) = sandbox.capture(node, Purpose::Comparison).await?;
+            (record, snapshot)
+        }
         Err(_) => {
             let (name, snapshot) =
                 names::resolve(node, text).await.map_err(|error| match error {

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use vmm::EngineInfo;
 
+use crate::{Limit, Reason};
+
 /// The outcome of an operation on a node.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -12,9 +14,37 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// There is no such sandbox, or it has ended.
+    /// There is no such sandbox, or it ended long ago.
     #[error("sandbox {0:?} was not found")]
     NoSuchSandbox(String),
+    /// The sandbox has ended.
+    #[error("sandbox {sandbox:?} was not found: it has ended, because {reason} ({})", reason.name())]
+    Ended {
+        /// Its id.
+        sandbox: String,
+        /// Why.
+        reason: Reason,
+    },
+    /// The operation is for sandboxes that have ended.
+    #[error("sandbox {0} has not ended")]
+    NotEnded(String),
+    /// Nothing is kept from which an ended sandbox could run again.
+    #[error("sandbox {sandbox} cannot be restored: {why}")]
+    NotRestorable {
+        /// Its id.
+        sandbox: String,
+        /// Why not.
+        why: String,
+    },
+    /// The last disk of an ended sandbox is not there.
+    #[error(
+        "the final disk of sandbox {0} does not exist: see sandboxes.keep_final_disk_seconds in the server's settings"
+    )]
+    NoFinalDisk(String),
+    /// The node has no room now. Nothing was done.
+    // Harbor waits for room when it reads `maximum number of concurrent`.
+    #[error("this node has reached its maximum number of concurrent sandboxes (capacity.{0})")]
+    AtCapacity(Limit),
     /// There is no template or snapshot of this name.
     #[error("template or snapshot {0:?} does not exist")]
     NoSuchTemplate(String),
@@ -178,6 +208,19 @@ impl Error {
     pub fn with_causes(&self) -> String {
         let chain = std::iter::successors(Some(self as &dyn std::error::Error), |e| e.source());
         chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    }
+
+    /// Whether it came of a full disk on the host.
+    pub fn is_disk_full(&self) -> bool {
+        // The VMMs, the storage process and SQLite pass on the words, and not the number.
+        let text = self.with_causes();
+        let is_guests = matches!(self, Self::Command { .. } | Self::Guest(_) | Self::Invalid(_));
+        !is_guests && ["No space left on device", "disk is full"].iter().any(|it| text.contains(it))
+    }
+
+    /// Whether the storage process is down. The server starts another.
+    pub fn is_storage_down(&self) -> bool {
+        matches!(self, Self::Storage(storaged::Error::Unreachable { .. }))
     }
 }
 

@@ -8,12 +8,13 @@ use snapshot_repo::{Name, SnapshotId};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
+use vmm::Process;
 
 use crate::error::{Error, Result};
 use crate::lifecycle::{Event, Scope, State};
 use crate::monitor::Monitor;
 use crate::node::Node;
-use crate::sandbox::{Record, Sandbox};
+use crate::sandbox::{Durable, Record, Sandbox};
 use crate::slot::Link;
 use crate::store::{Progress, Snapshot, Stage};
 
@@ -34,6 +35,7 @@ pub(crate) struct Handle {
 pub(crate) struct View {
     pub(crate) sandbox: Sandbox,
     pub(crate) link: Option<Link>,
+    pub(crate) process: Option<Process>,
     pub(crate) control_key: String,
     pub(crate) epoch: u64,
     pub(crate) head: Progress,
@@ -43,8 +45,9 @@ pub(crate) struct View {
 
 pub(crate) enum Request {
     Apply(Event, oneshot::Sender<Result<Applied>>),
-    Capture(Purpose, oneshot::Sender<Result<(Record, Snapshot)>>),
+    Capture(Purpose, oneshot::Sender<Result<Captured>>),
     RollBack(Name, Snapshot, oneshot::Sender<Result<()>>),
+    Anchor(Durable, oneshot::Sender<Result<()>>),
     SetEgress(Policy, oneshot::Sender<Result<()>>),
 }
 
@@ -56,12 +59,25 @@ pub(crate) enum Purpose {
     Comparison,
 }
 
+/// A sandbox's record, with the two snapshots that it names: its head, and its durable one.
+pub(crate) type Captured = (Record, Snapshot, Option<Snapshot>);
+
 pub(crate) struct Applied {
     pub(crate) was: State,
     pub(crate) sandbox: Sandbox,
 }
 
 impl Handle {
+    pub(crate) fn id(&self) -> String {
+        self.view.borrow().sandbox.id.clone()
+    }
+
+    /// What a pause would free on the host, if it runs.
+    pub(crate) fn private_memory(&self) -> Option<u64> {
+        let process = self.view.borrow().process.clone();
+        process.as_ref().map(Process::private_memory)
+    }
+
     pub(crate) fn view(&self) -> View {
         let mut view = self.view.borrow().clone();
         view.sandbox.stage = match view.link {
@@ -77,11 +93,7 @@ impl Handle {
     }
 
     /// The sandbox's present state, as a snapshot. A running sandbox goes on running.
-    pub(crate) async fn capture(
-        &self,
-        node: &Node,
-        purpose: Purpose,
-    ) -> Result<(Record, Snapshot)> {
+    pub(crate) async fn capture(&self, node: &Node, purpose: Purpose) -> Result<Captured> {
         self.ask(node, |reply| Request::Capture(purpose, reply)).await
     }
 
@@ -92,6 +104,11 @@ impl Handle {
         snapshot: Snapshot,
     ) -> Result<()> {
         self.ask(node, |reply| Request::RollBack(name, snapshot, reply)).await
+    }
+
+    /// The caller holds the snapshot until this returns.
+    pub(crate) async fn anchor(&self, node: &Node, durable: Durable) -> Result<()> {
+        self.ask(node, |reply| Request::Anchor(durable, reply)).await
     }
 
     pub(crate) async fn set_egress(&self, node: &Node, policy: Policy) -> Result<()> {
@@ -108,7 +125,7 @@ impl Handle {
         let _ = self.requests.send((request(reply), Span::current())).await;
         answer.await.unwrap_or_else(|_| match node.closing.is_cancelled() {
             true => Err(Error::ShuttingDown),
-            false => Err(Error::NoSuchSandbox(self.view().sandbox.id)),
+            false => Err(node.absence(&self.id())),
         })
     }
 }

@@ -9,13 +9,16 @@ use futures_util::future::OptionFuture;
 use sandbox_net::Policy;
 use snapshot_repo::SnapshotId;
 use storaged::Image;
+use tokio_util::sync::CancellationToken;
 use vmm::{Context, EngineInfo, Origin, Spec, Vm};
 
+use crate::admission::Seat;
+use crate::ending::Cause;
 use crate::error::{Error, Result, warn_if_failed};
 use crate::node::Node;
 use crate::prefetch::{self, Recording};
 use crate::sandbox::{Placement, Record};
-use crate::slot::Slot;
+use crate::slot::{self, Slot};
 use crate::store::Snapshot;
 use crate::turn::Turn;
 use crate::{compact, greet};
@@ -27,6 +30,9 @@ pub(crate) struct Instance {
     /// What the VM started from. It has that snapshot's memory file mapped until it ends.
     pub(crate) origin: Snapshot,
     pub(crate) recording: Option<Recording>,
+    pub(crate) seat: Option<Seat>,
+    /// Cancelled if the process that serves its disk and its memory dies.
+    pub(crate) storage: CancellationToken,
 }
 
 impl Instance {
@@ -57,7 +63,7 @@ impl Instance {
     /// The same on any disk, which only a [blank](Init::blank) guest can bear.
     pub(crate) async fn start_on(
         node: &Arc<Node>,
-        turn: Turn,
+        mut turn: Turn,
         snapshot: &Snapshot,
         disk: Image,
         identity: &Init,
@@ -68,6 +74,7 @@ impl Instance {
         {
             return Err(Error::Incompatible(reason));
         }
+        let (seat, storage) = (turn.seat.take(), node.storage_life().clone());
         let slot = node.metrics.step("network", Slot::create(node)).await?;
         let vm = match start_vm(node, &slot, snapshot, disk, egress).await {
             Ok(vm) => vm,
@@ -78,7 +85,7 @@ impl Instance {
             }
         };
         let (engine, origin) = (node.engine.info().clone(), snapshot.clone());
-        let mut instance = Self { slot, vm, engine, origin, recording: None };
+        let mut instance = Self { slot, vm, engine, origin, recording: None, seat, storage };
         let greeting = greet::introduce(&instance.slot.link, &snapshot.guest.control_key, identity);
         let greeting =
             instance.vm.process().watch("reach the guest's agent", turn.patience, greeting);
@@ -106,16 +113,37 @@ impl Instance {
         }
     }
 
+    /// Waits until the VM has exited, or has lost its storage.
+    pub(crate) fn lost(&self) -> impl Future<Output = ()> + use<> {
+        let (process, storage) = (self.vm.process().clone(), self.storage.clone());
+        async move { _ = storage.run_until_cancelled(process.exited()).await }
+    }
+
+    /// Why it is [lost](Instance::lost).
+    pub(crate) async fn cause_of_loss(&self, node: &Node) -> Cause {
+        let fault = storage_fault(node, &self.slot.id, self.origin.id).await;
+        // A VM can fall a moment before its storage is seen to have.
+        if node.storage.fault(&self.slot.id).await.is_err() || self.storage.is_cancelled() {
+            return Cause::storage_died();
+        }
+        Cause::of_exit(self.vm.process().exit(), fault)
+    }
+
+    pub(crate) async fn kill(&self, node: &Node) -> Result<()> {
+        slot::kill(node, &self.slot.id, self.vm.process()).await
+    }
+
     /// Ends the VM. Its slot is taken apart in the background, since nobody needs to wait for that.
     pub(crate) async fn end(self, node: &Arc<Node>) {
-        let Self { slot, vm, origin, recording, .. } = self;
-        slot.link.ended.cancel();
-        warn_if_failed("end a VM", vm.process().kill().await.map_err(Into::into));
+        self.slot.link.ended.cancel();
+        warn_if_failed("end a VM", node.metrics.step("end_vm", self.kill(node)).await);
+        let Self { slot, vm, origin, recording, seat, .. } = self;
+        drop(seat);
         let shared = Arc::clone(node);
         node.tasks.spawn(async move {
             drop(vm);
             OptionFuture::from(recording).await;
-            slot.destroy(&shared).await;
+            shared.metrics.step("clear", slot.destroy(&shared)).await;
             drop(origin);
         });
     }
@@ -160,7 +188,7 @@ async fn explained(node: &Node, slot: &Slot, origin: &Snapshot, error: Error) ->
 }
 
 async fn start_vm(
-    node: &Node,
+    node: &Arc<Node>,
     slot: &Slot,
     snapshot: &Snapshot,
     disk: Image,
@@ -168,7 +196,12 @@ async fn start_vm(
 ) -> Result<Box<dyn Vm>> {
     // A restored guest's processes run from the first instant.
     slot.link.namespace.set_policy(egress).await?;
-    let origin = origin_of(node, slot, snapshot).await?;
+    if let Some(rate) = node.config.network_rate {
+        slot.link.namespace.limit_rate(rate).await?;
+    }
+    let (origin, cgroup) =
+        tokio::join!(origin_of(node, slot, snapshot), slot.confine(node, snapshot.machine));
+    let (origin, cgroup) = (origin?, cgroup?);
     let network = slot.link.namespace.as_fd().try_clone_to_owned();
     let disk = node.storage.export_disk(&slot.id, disk, &slot.dir);
     let spec = Spec {
@@ -180,6 +213,8 @@ async fn start_vm(
         tap: sandbox_net::TAP_NAME.to_owned(),
         mac: GUEST_MAC,
         uid: slot.uid(),
+        cgroup,
+        disk_rate: node.config.disk_rate,
     };
     Ok(node.metrics.step("vmm", node.engine.start(spec)).await?)
 }

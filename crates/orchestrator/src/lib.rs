@@ -24,6 +24,7 @@
 //! # }
 //! ```
 
+mod admission;
 mod base;
 mod boot;
 mod build;
@@ -33,9 +34,11 @@ mod config;
 mod database;
 mod dial;
 mod diff;
+mod ending;
 mod error;
 mod greet;
 mod handle;
+mod history;
 mod home;
 mod instance;
 mod lifecycle;
@@ -51,10 +54,13 @@ mod options;
 mod orchestrator;
 mod owner;
 mod prefetch;
+mod pressure;
 mod publish;
 mod random;
 mod recover;
 mod remote;
+mod room;
+mod rounds;
 mod sandbox;
 mod slot;
 mod store;
@@ -62,17 +68,19 @@ mod templates;
 mod tidy;
 mod turn;
 
+pub use admission::Limit;
 pub use build::{
     Action, Base, Build, BuildEntry, BuildStatus, Dockerfile, Failure, NewBuild, Plan, Pull,
     Recipe, Shape, Step, Upload,
 };
-pub use config::{BuildConfig, Config};
+pub use config::{BuildConfig, Capacity, Config};
 pub use dial::Connection;
 pub use diff::{Change, ChangeKind, Comparison, Diff, serve_diff};
+pub use ending::{Account, Ended, Reason};
 pub use error::{Error, Result};
 pub use home::Home;
 pub use image_oci::{Digest, Login, Reference};
-pub use lifecycle::{Lifecycle, OnTimeout, Scope, State};
+pub use lifecycle::{Lifecycle, OnTimeout, Rest, Scope, State};
 pub use lineage::{Relative, Role};
 pub use log::{Level, LogEntry};
 pub use monitor::Sample;

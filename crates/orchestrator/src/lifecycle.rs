@@ -13,6 +13,9 @@
 //!
 //! The end of its lifetime, if it has one, ends it in either state.
 //!
+//! The node may also pause a sandbox of its own accord, for a [`Rest`]. To its owner, that one still
+//! runs: its deadline stands, and any use of it wakes it.
+//!
 //! A step that fails leaves the sandbox where it was. There are no states in between, because a
 //! sandbox's owner finishes one step before it looks at the next event.
 
@@ -21,6 +24,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::ending::Reason;
 use crate::options::{Pause, Resume};
 
 /// Whether a sandbox has a VM.
@@ -57,6 +61,15 @@ pub enum Scope {
     Filesystem,
 }
 
+/// Why the node paused a sandbox that was meant to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Rest {
+    /// The host was short of memory.
+    MemoryPressure,
+}
+
 /// Where a sandbox is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -80,6 +93,9 @@ pub struct Lifecycle {
     /// When it will be deleted, whatever else happens.
     #[serde(default)]
     pub end_of_life: Option<Timestamp>,
+    /// Why it is paused, if that was the node's idea.
+    #[serde(default)]
+    pub resting: Option<Rest>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -97,9 +113,13 @@ pub(crate) enum Event {
     SetRetention(Option<Duration>),
     /// A request for the guest is waiting.
     Traffic,
+    /// The node wants it paused for a while.
+    Rest(Rest),
+    /// That while is over.
+    Rouse,
     /// Time has passed.
     Tick,
-    /// It was killed, or its VM exited.
+    /// It was killed.
     End,
 }
 
@@ -110,24 +130,38 @@ pub(crate) struct Refused(pub(crate) State);
 impl Lifecycle {
     /// When a paused sandbox will be deleted, if ever.
     pub fn expires_at(self) -> Option<Timestamp> {
-        let retained = self.retention.and_then(|time| self.deadline.checked_add(time).ok());
+        let retention = self.retention.filter(|_| self.resting.is_none());
+        let retained = retention.and_then(|time| self.deadline.checked_add(time).ok());
         retained.into_iter().chain(self.end_of_life).min().filter(|_| self.state == State::Paused)
     }
 
     /// When the passing of time will next change something.
     pub(crate) fn next_change(self) -> Option<Timestamp> {
-        if self.state == State::Running { Some(self.deadline) } else { self.expires_at() }
+        let is_meant_to_run = self.state == State::Running || self.resting.is_some();
+        if is_meant_to_run { Some(self.deadline) } else { self.expires_at() }
+    }
+
+    /// Why it ends, if `event` ends it. Time that it was not allowed to use is not held against it.
+    pub(crate) fn reason(self, event: Event) -> Reason {
+        match (event, self.resting) {
+            (Event::End, _) => Reason::Killed,
+            (_, Some(Rest::MemoryPressure)) => Reason::HostOutOfMemory,
+            (_, None) => Reason::TimedOut,
+        }
     }
 
     pub(crate) fn run_for(self, timeout: Duration, now: Timestamp) -> Self {
         let deadline = now.checked_add(timeout).unwrap_or(Timestamp::MAX);
         let deadline = deadline.min(self.end_of_life.unwrap_or(Timestamp::MAX));
-        Self { state: State::Running, deadline, ..self }
+        Self { state: State::Running, deadline, resting: None, ..self }
     }
 
     /// What follows `event`; `None` is the end.
     pub(crate) fn after(self, event: Event, now: Timestamp) -> Result<Option<Self>, Refused> {
         use State::{Paused, Running};
+        if self.resting.is_some() {
+            return self.after_resting(event, now);
+        }
         let is_due = self.next_change().is_some_and(|time| now >= time);
         let paused = |saved| Self { state: Paused, deadline: now, saved, ..self };
         Ok(Some(match (self.state, event) {
@@ -140,7 +174,10 @@ impl Lifecycle {
             }
             (_, Event::Tick) => return Ok(None),
             (_, Event::SetRetention(retention)) => Self { retention, ..self },
-            (Running, Event::Traffic) => self,
+            (Running, Event::Rest(why)) => {
+                Self { state: Paused, saved: Scope::Full, resting: Some(why), ..self }
+            }
+            (Running, Event::Traffic) | (_, Event::Rouse) => self,
             // A stray request should cause neither a reboot, nor a kill some time later.
             (Paused, Event::Traffic) => {
                 let timeout = self
@@ -157,9 +194,30 @@ impl Lifecycle {
                     .run_for(resume.timeout, now)
             }
             (Running, Event::Resume(_))
-            | (Paused, Event::Pause(_) | Event::Extend(_) | Event::SetTimeout(_)) => {
+            | (
+                Paused,
+                Event::Pause(_) | Event::Rest(_) | Event::Extend(_) | Event::SetTimeout(_),
+            ) => {
                 return Err(Refused(self.state));
             }
+        }))
+    }
+
+    /// As if it ran, except that only what needs its guest wakes it.
+    fn after_resting(self, event: Event, now: Timestamp) -> Result<Option<Self>, Refused> {
+        let awake = Self { state: State::Running, resting: None, ..self };
+        let next = match event {
+            Event::Rest(_) => return Err(Refused(State::Paused)),
+            Event::Resume(_) => Self { resting: None, ..self }.after(event, now)?,
+            _ => awake.after(event, now)?,
+        };
+        let wakes =
+            matches!(event, Event::Resume(_) | Event::Connect(_) | Event::Traffic | Event::Rouse);
+        Ok(next.map(|next| match next.state {
+            // Its memory is saved already, whatever this pause asks for.
+            State::Paused => Self { saved: self.saved, ..next },
+            State::Running if wakes => next,
+            State::Running => Self { state: State::Paused, resting: self.resting, ..next },
         }))
     }
 }

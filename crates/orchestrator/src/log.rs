@@ -72,6 +72,15 @@ impl LogEntry {
 
 /// Adds the node's own entry to a sandbox's log, and to the server's.
 pub(crate) async fn note(node: &Arc<Node>, id: &str, entry: LogEntry) {
+    announce(&entry);
+    let id = id.to_owned();
+    let added =
+        node.blocking(move |node| node.store.database(|db| db.add_to_log(&id, &[entry], None)));
+    warn_if_failed("add to a sandbox's log", added.await);
+}
+
+/// Adds it to the server's alone.
+pub(crate) fn announce(entry: &LogEntry) {
     // The server's log takes only fields whose names are known when it is compiled.
     let field = |name| entry.fields.get(name).map(String::as_str);
     let [template, parent, snapshot, mode, cause, agent, error] =
@@ -80,8 +89,4 @@ pub(crate) async fn note(node: &Arc<Node>, id: &str, entry: LogEntry) {
         Level::Info => tracing::info!(template, parent, snapshot, mode, cause, "{}", entry.message),
         Level::Warn => tracing::warn!(mode, cause, agent, error, "{}", entry.message),
     }
-    let id = id.to_owned();
-    let added =
-        node.blocking(move |node| node.store.database(|db| db.add_to_log(&id, &[entry], None)));
-    warn_if_failed("add to a sandbox's log", added.await);
 }

@@ -5,10 +5,13 @@ use std::time::Instant;
 
 use futures_util::FutureExt;
 use prometheus_client::encoding::text::encode_registry;
+use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Registry, Unit};
+
+use crate::{Limit, Reason};
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
@@ -17,10 +20,13 @@ pub(crate) struct Metrics {
     operations: Family<Labels<2>, Histogram>,
     steps: Family<Labels<1>, Histogram>,
     sandboxes: Family<Labels<1>, Gauge>,
+    endings: Family<Labels<2>, Counter>,
+    refusals: Family<Labels<1>, Counter>,
+    after_step: Option<fn(&str)>,
 }
 
 impl Metrics {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(after_step: Option<fn(&str)>) -> Self {
         // From a millisecond to two minutes.
         let latency: fn() -> Histogram = || Histogram::new(exponential_buckets(0.001, 2.0, 18));
         let operations = Family::new_with_constructor(latency);
@@ -33,7 +39,20 @@ impl Metrics {
         let help = "Time that one step of an operation took";
         registry.register_with_unit("step", help, Unit::Seconds, steps.clone());
         registry.register("sandboxes", "Sandboxes on this node", sandboxes.clone());
-        Self { registry, operations, steps, sandboxes }
+        let (endings, refusals) = (Family::default(), Family::default());
+        registry.register("sandboxes_ended", "Sandboxes that have ended", endings.clone());
+        registry.register("refusals", "Starts for which there was no room", refusals.clone());
+        // An alert on an increase misses the first, unless the series starts at zero.
+        Reason::ALL.into_iter().for_each(|reason| drop(endings.get_or_create(&labels_of(reason))));
+        Self { registry, operations, steps, sandboxes, endings, refusals, after_step }
+    }
+
+    pub(crate) fn count_ending(&self, reason: Reason) {
+        self.endings.get_or_create(&labels_of(reason)).inc();
+    }
+
+    pub(crate) fn count_refusal(&self, limit: Limit) {
+        self.refusals.get_or_create(&[("limit", limit.name())]).inc();
     }
 
     pub(crate) fn operation<T, E>(
@@ -57,6 +76,7 @@ impl Metrics {
     ) -> impl Future<Output = T> {
         timed(work).map(move |(result, seconds)| {
             self.steps.get_or_create(&[("step", name)]).observe(seconds);
+            self.after_step.inspect(|hook| hook(name));
             result
         })
     }
@@ -68,6 +88,11 @@ impl Metrics {
         }
         encode_registry(out, &self.registry)
     }
+}
+
+fn labels_of(reason: Reason) -> Labels<2> {
+    let blame = if reason.is_infrastructure() { "infrastructure" } else { "workload" };
+    [("reason", reason.name()), ("blame", blame)]
 }
 
 /// Each `async fn` that takes a future doubles its size, and a few such layers overflow the stack.

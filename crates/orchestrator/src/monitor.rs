@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use envd_proto::report::Report;
 use jiff::Timestamp;
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use crate::error::{Error, Result, warn_if_failed};
@@ -18,6 +19,9 @@ use crate::slot::Link;
 
 /// An agent that takes longer than this to answer counts as unresponsive.
 const LIMIT: Duration = Duration::from_secs(5);
+
+/// How soon after a request to envd it is polled, so that a sudden end loses few of its commands.
+const AFTER_USE: Duration = Duration::from_secs(1);
 
 /// How many reports one poll takes, which bounds what a guest can make the node write.
 const MAX_PAGES: usize = 4;
@@ -52,6 +56,8 @@ pub(crate) struct Monitor {
     samples: Mutex<Vec<Sample>>,
     /// The last failure of its storage that is in the log.
     fault: Mutex<Option<String>>,
+    /// Told of each request to envd.
+    pub(crate) used: Notify,
 }
 
 impl Monitor {
@@ -71,6 +77,15 @@ impl Monitor {
                 true
             }
             _ => false,
+        }
+    }
+
+    /// Polls a guest, and ends its VMM if it has halted. Not every VMM exits by itself then.
+    pub(crate) async fn check(&self, node: &Arc<Node>, view: &View) {
+        if !self.poll(node, view).await
+            && let Some(process) = view.process.as_ref().filter(|process| process.has_halted())
+        {
+            warn_if_failed("end a halted VM", process.kill().await.map_err(Into::into));
         }
     }
 
@@ -138,13 +153,21 @@ impl Monitor {
 pub(crate) async fn watch(node: Arc<Node>, mut sandbox: Handle, interval: Duration) {
     while sandbox.view.wait_for(|view| view.link.is_some()).await.is_ok() {
         let Some(link) = sandbox.view().link else { continue };
-        while link.ended.run_until_cancelled(sleep(interval)).await.is_some() {
-            sandbox.monitor.poll(&node, &sandbox.view()).await;
+        while link.ended.run_until_cancelled(due(&sandbox.monitor, interval)).await.is_some() {
+            sandbox.monitor.check(&node, &sandbox.view()).await;
         }
         if sandbox.view.changed().await.is_err() {
             return;
         }
     }
+}
+
+async fn due(monitor: &Monitor, interval: Duration) {
+    let after_use = async {
+        monitor.used.notified().await;
+        sleep(AFTER_USE).await;
+    };
+    let _ = timeout(interval, after_use).await;
 }
 
 fn sample_of(Report { usage, .. }: &Report, cpus: u32) -> Sample {

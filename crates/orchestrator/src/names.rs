@@ -11,7 +11,7 @@ use snapshot_repo::{Name, Named, Tag};
 use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::store::{Snapshot, Stage};
-use crate::{base, prefetch};
+use crate::{base, history, prefetch};
 
 /// Until then, a collection on any node spares a snapshot that another has deleted.
 const KEPT_FOR: Duration = Duration::from_secs(600);
@@ -73,7 +73,7 @@ pub(crate) fn meanings(text: &str) -> impl Iterator<Item = Name> + use<> {
     text.parse().ok().into_iter().chain(text.parse().ok().as_ref().map(of_image))
 }
 
-/// The snapshot that `text` names, ready to be restored.
+/// The snapshot that `text` names, ready to be restored. An ended sandbox's id names its final disk.
 pub(crate) async fn resolve(node: &Arc<Node>, text: &str) -> Result<(Name, Snapshot)> {
     for name in meanings(text) {
         let snapshot = match name == base::name() {
@@ -84,7 +84,8 @@ pub(crate) async fn resolve(node: &Arc<Node>, text: &str) -> Result<(Name, Snaps
             return Ok((name, snapshot));
         }
     }
-    Err(Error::NoSuchTemplate(text.to_owned()))
+    let found = text.parse().ok().zip(Box::pin(history::final_disk(node, text)).await?);
+    found.ok_or_else(|| Error::NoSuchTemplate(text.to_owned()))
 }
 
 pub(crate) async fn check_out(node: &Arc<Node>, name: &Name) -> Result<Option<Snapshot>> {

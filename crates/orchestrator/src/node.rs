@@ -1,21 +1,22 @@
 //! The parts that all of a node's sandboxes share.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use futures_util::FutureExt;
 use sandbox_net::Network;
 use snapshot_repo::Provenance;
-use tokio::sync::{Notify, OnceCell, Semaphore};
+use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
-use vmm::Engine;
+use vmm::{Cgroups, Engine};
 
+use crate::admission::Seats;
 use crate::build::Builds;
 use crate::compact::Compactor;
 use crate::error::{Error, Result};
-use crate::handle::Handle;
+use crate::handle::{Handle, View};
 use crate::metrics::Metrics;
 use crate::names::Recent;
 use crate::once::Keys;
@@ -32,7 +33,12 @@ pub(crate) struct Node {
     pub(crate) engine: Arc<dyn Engine>,
     pub(crate) provenance: Provenance,
     pub(crate) storage: storaged::Client,
+    /// Cancelled when the storage process dies, and replaced once there is another.
+    storage_life: Mutex<CancellationToken>,
     pub(crate) network: Network,
+    pub(crate) cgroups: Option<Cgroups>,
+    /// Those of the slots.
+    uids: Mutex<HashSet<u32>>,
     pub(crate) remote: Remote,
     pub(crate) recent: Recent,
     /// Held while snapshots are freed, so that none is brought back before its export has gone.
@@ -45,6 +51,9 @@ pub(crate) struct Node {
     pub(crate) metrics: Metrics,
     pub(crate) keys: Keys,
     pub(crate) builds: Builds,
+    /// A lock for each ended sandbox that is being restored or forgotten.
+    pub(crate) endings: Keys,
+    pub(crate) seats: Seats,
     turns: Turns,
     pub(crate) base: OnceCell<Option<Snapshot>>,
     /// Everything that changes state runs here, so that a shutdown can wait for it.
@@ -69,6 +78,9 @@ impl Node {
         Ok(Arc::new(Self {
             provenance: Provenance::of_this_host(engine.info().clone()),
             storage: storaged::Client::new(&home.run_dir()),
+            storage_life: Mutex::default(),
+            cgroups: open_cgroups(&config)?,
+            uids: Mutex::default(),
             remote: Remote::new(&home, &config),
             recent: Recent::default(),
             freeing: tokio::sync::Mutex::default(),
@@ -77,10 +89,12 @@ impl Node {
             untidy: Notify::new(),
             store: Store::open(home.store_dir(), &home.database(), home.instance())?,
             network: Network::start(network).await?,
-            metrics: Metrics::new(),
+            metrics: Metrics::new(config.after_step),
             keys: Keys::default(),
             builds: Builds::new(&config.builds),
-            turns: Turns::new(),
+            endings: Keys::default(),
+            seats: Seats::default(),
+            turns: Turns::new(config.capacity.max_starts),
             base: OnceCell::new(),
             tasks: TaskTracker::new(),
             closing: CancellationToken::new(),
@@ -97,7 +111,36 @@ impl Node {
     }
 
     pub(crate) fn handle(&self, id: &str) -> Result<Handle> {
-        self.sandboxes().get(id).cloned().ok_or_else(|| Error::NoSuchSandbox(id.to_owned()))
+        let found = self.sandboxes().get(id).cloned();
+        found.ok_or_else(|| self.absence(id))
+    }
+
+    pub(crate) fn handles(&self) -> Vec<Handle> {
+        self.sandboxes().values().cloned().collect()
+    }
+
+    /// Takes the sandbox `id` off the list, if `view` is still the one listed.
+    pub(crate) fn unlist(&self, id: &str, view: &watch::Receiver<View>) {
+        let mut sandboxes = self.sandboxes();
+        if sandboxes.get(id).is_some_and(|listed| listed.view.same_channel(view)) {
+            sandboxes.remove(id);
+        }
+    }
+
+    /// Why there is no sandbox `id`.
+    pub(crate) fn absence(&self, id: &str) -> Error {
+        match self.store.database(|db| db.ending(id)) {
+            Ok(Some(ending)) => Error::Ended { sandbox: id.to_owned(), reason: ending.reason },
+            _ => Error::NoSuchSandbox(id.to_owned()),
+        }
+    }
+
+    pub(crate) fn storage_life(&self) -> MutexGuard<'_, CancellationToken> {
+        self.storage_life.lock().expect("not poisoned")
+    }
+
+    pub(crate) fn uids(&self) -> MutexGuard<'_, HashSet<u32>> {
+        self.uids.lock().expect("not poisoned")
     }
 
     /// Waits for leave to start a VM.
@@ -136,6 +179,17 @@ impl Node {
     /// Runs `work` until it is done or the node closes, which may cut it off anywhere.
     pub(crate) fn in_background(&self, work: impl Future<Output = ()> + Send + 'static) {
         self.tasks.spawn(self.closing.clone().run_until_cancelled_owned(Box::pin(work)));
+    }
+}
+
+/// An operator who names a cgroup relies on it. Without a name, a host that has none still serves.
+fn open_cgroups(config: &Config) -> Result<Option<Cgroups>> {
+    match Cgroups::open(config.cgroup.as_deref()).map_err(Error::from) {
+        Err(error) if config.cgroup.is_none() => {
+            tracing::warn!(error = error.with_causes(), "VMs run without cgroup limits");
+            Ok(None)
+        }
+        opened => opened.map(Some),
     }
 }
 

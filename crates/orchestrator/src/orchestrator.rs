@@ -1,5 +1,6 @@
 //! What can be asked of a node.
 
+mod endings;
 mod snapshots;
 mod templates;
 
@@ -8,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use sandbox_net::{Network, Policy};
+use tokio_util::sync::CancellationToken;
 use vmm::{Engine, EngineInfo, Machine};
 
-use crate::boot::Loss;
 use crate::dial::{self, Connection};
 use crate::error::{Error, Result};
 use crate::handle::{Applied, Handle, Purpose};
@@ -22,7 +23,9 @@ use crate::options::{NewSandbox, Pause, Resume};
 use crate::owner::Owner;
 use crate::sandbox::{Record, Sandbox};
 use crate::store::Stage;
-use crate::{Config, Home, base, boot, build, limits, names, once, recover, tidy};
+use crate::{
+    Config, Home, base, boot, build, limits, names, once, pressure, recover, rounds, tidy,
+};
 
 /// How long a stop waits for the next commit.
 const STALL: Duration = Duration::from_secs(60);
@@ -47,7 +50,26 @@ impl Orchestrator {
         recover::recover(&node).await?;
         build::fail_abandoned(&node)?;
         tidy::start(&node);
+        rounds::start(&node);
+        node.in_background(pressure::relieve(Arc::clone(&node)));
         Ok(Self { node })
+    }
+
+    /// The home that it has open.
+    pub fn home(&self) -> &Home {
+        &self.node.home
+    }
+
+    /// Tells the node that its storage process has died, which ends every running sandbox.
+    pub fn storage_died(&self) {
+        self.node.storage_life().cancel();
+    }
+
+    /// Tells the node that another has taken its place.
+    pub async fn storage_restarted(&self) -> Result<()> {
+        self.node.connect_storage().await?;
+        *self.node.storage_life() = CancellationToken::new();
+        Ok(())
     }
 
     /// Builds the template `base`, if it is missing or out of date. Creating a sandbox from it does
@@ -88,11 +110,9 @@ impl Orchestrator {
                 (request.timeout, LogEntry::lifecycle("created").with("template", &name));
             let (reboot, record) = (request.reboot, Record::new(name, &snapshot, request));
             limits::check_variables(&record.env_vars)?;
-            let snapshot = match reboot {
-                true => boot::disk_of(&node, snapshot, machine, &record, Loss::Accepted).await?,
-                false => boot::fitted(&node, snapshot, machine, &record).await?,
-            };
-            Owner::create(&node, node.next_turn().await, record, snapshot, timeout, entry).await
+            let seat = node.admit(machine)?;
+            let origin = boot::origin(&node, &snapshot, machine, &record, reboot).await?;
+            Owner::create(&node, node.turn_for(seat).await?, record, origin, timeout, entry).await
         })
         .await
     }
@@ -100,7 +120,7 @@ impl Orchestrator {
     /// Starts `count` copies of a sandbox as it is now, each running for `timeout`.
     ///
     /// Each has an id and tokens of its own, and the parent's files, processes and settings. Each
-    /// succeeds or fails by itself. The parent stays as it was.
+    /// succeeds or fails by itself, unless the node has room for none. The parent stays as it was.
     pub async fn fork(
         &self,
         id: &str,
@@ -112,15 +132,19 @@ impl Orchestrator {
         }
         let parent = self.node.handle(id)?;
         self.operate("fork", |node| async move {
-            let (parent, snapshot) = parent.capture(&node, Purpose::Fork).await?;
+            let machine = parent.view().sandbox.machine;
+            let first = node.admit(machine)?;
+            let seats: Vec<_> =
+                [Ok(first)].into_iter().chain((1..count).map(|_| node.admit(machine))).collect();
+            let (parent, snapshot, _durable) = parent.capture(&node, Purpose::Fork).await?;
             let snapshot = boot::fitted(&node, snapshot, parent.sandbox.machine, &parent).await?;
             let mut children = Vec::new();
-            for _ in 0..count {
-                let turn = node.next_turn().await;
+            for seat in seats {
+                let turn = async { node.turn_for(seat?).await }.await;
                 let (shared, child, snapshot) = (node.clone(), parent.child(), snapshot.clone());
                 let entry = LogEntry::lifecycle("created").with("parent", &parent.sandbox.id);
                 children.push(node.spawn(async move {
-                    Owner::create(&shared, turn, child, snapshot, timeout, entry).await
+                    Owner::create(&shared, turn?, child, snapshot, timeout, entry).await
                 }));
             }
             Ok(join_all(children).await)
@@ -160,8 +184,8 @@ impl Orchestrator {
 
     /// Some sandbox that is `wanted`, without copying the others.
     pub fn find(&self, wanted: impl Fn(&Sandbox) -> bool) -> Option<Sandbox> {
-        let handles: Vec<_> = self.node.sandboxes().values().cloned().collect();
-        let found = handles.into_iter().find(|handle| wanted(&handle.view.borrow().sandbox));
+        let found =
+            self.node.handles().into_iter().find(|handle| wanted(&handle.view.borrow().sandbox));
         found.map(|handle| handle.view().sandbox)
     }
 
@@ -170,9 +194,12 @@ impl Orchestrator {
         self.node.sandboxes().values().map(|handle| handle.view().sandbox).collect()
     }
 
-    /// The latest entries of a sandbox's log, oldest first and up to this moment.
+    /// The latest entries of a sandbox's log, oldest first and up to this moment or its end.
     pub async fn log(&self, id: &str) -> Result<Vec<LogEntry>> {
-        let id = self.polled(id).await?.view().sandbox.id;
+        let id = match self.polled(id).await {
+            Err(Error::Ended { sandbox, .. }) => sandbox,
+            polled => polled?.id(),
+        };
         self.node.blocking(move |node| node.store.database(|db| db.log(&id))).await
     }
 
@@ -241,7 +268,8 @@ impl Orchestrator {
         self.node.handle(id)?.set_egress(&self.node, policy).await
     }
 
-    /// Resumes a paused sandbox for the sake of a request, if it [allows](NewSandbox::auto_resume) that.
+    /// Resumes a paused sandbox for the sake of a request, if it [allows](NewSandbox::auto_resume) that
+    /// or only [rests](crate::Rest).
     pub async fn wake(&self, id: &str) -> Result<()> {
         self.apply(id, Event::Traffic).await.map(drop)
     }
@@ -282,7 +310,7 @@ impl Orchestrator {
         self.await_commits().await;
         self.close().await;
         paused.into_iter().try_for_each(|outcome| match outcome {
-            Err(Error::Paused(_) | Error::NoSuchSandbox(_)) => Ok(()),
+            Err(Error::Paused(_) | Error::Ended { .. } | Error::NoSuchSandbox(_)) => Ok(()),
             other => other,
         })?;
         self.node.storage.shut_down().await?;

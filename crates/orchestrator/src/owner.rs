@@ -4,6 +4,7 @@
 //! changes a sandbox, so requests that arrive at once need no locks to end in one consistent state.
 //! Each change is saved first, then shown to readers, and only then is a VM ended.
 
+mod end;
 mod pause;
 mod resume;
 mod rollback;
@@ -19,9 +20,10 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span};
 
+use crate::ending::Cause;
 use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::{Applied, Handle, Request, View};
-use crate::instance::{Instance, storage_fault};
+use crate::instance::Instance;
 use crate::lifecycle::{Event, Lifecycle, Refused, State};
 use crate::log::{self, LogEntry};
 use crate::monitor::{self, Monitor};
@@ -51,7 +53,9 @@ pub(crate) struct Owner {
 }
 
 impl Owner {
-    /// Starts a new sandbox from `snapshot`. Its time counts from when it runs.
+    /// Starts a new sandbox from `snapshot`, or one that was lost. Its time counts from when it runs.
+    ///
+    /// The caller holds the record's durable snapshot until this returns.
     pub(crate) async fn create(
         node: &Arc<Node>,
         turn: Turn,
@@ -62,14 +66,21 @@ impl Owner {
     ) -> Result<Sandbox> {
         let instance = Instance::launch(node, turn, &snapshot, &record).await?;
         let (lifecycle, now) = (&mut record.sandbox.lifecycle, Timestamp::now());
-        lifecycle.end_of_life = node.config.max_lifetime.and_then(|age| now.checked_add(age).ok());
+        let longest = node.config.max_lifetime.and_then(|age| now.checked_add(age).ok());
+        lifecycle.end_of_life = lifecycle.end_of_life.or(longest);
         *lifecycle = lifecycle.run_for(timeout, now);
         record.place(&instance);
-        if let Err(error) = save(node, &record).await {
+        let is_restored = record.sandbox.restores > 0;
+        if let Err(error) = save(node, &record, is_restored).await {
             instance.end(node).await;
             return Err(error);
         }
         let sandbox = record.sandbox.clone();
+        if is_restored {
+            let (monitor, key) = (Monitor::default(), &snapshot.guest.control_key);
+            let skipped = monitor.skip_past(node, &sandbox.id, &instance.slot.link, key).await;
+            warn_if_failed("find the log's place", skipped);
+        }
         log::note(node, &sandbox.id, first_entry).instrument(span_of(&sandbox.id)).await;
         Self::spawn(node, record, snapshot, Some(instance));
         Ok(sandbox)
@@ -120,17 +131,12 @@ impl Owner {
     async fn run(mut self, mut inbox: mpsc::Receiver<(Request, Span)>) {
         let id = self.record.sandbox.id.clone();
         while !self.ended {
-            let process = self.instance.as_ref().map(|instance| instance.vm.process().clone());
-            let exit = async {
-                let process = process.as_ref()?;
-                process.exited().await;
-                Some(process.last_output())
-            };
+            let lost = OptionFuture::from(self.instance.as_ref().map(Instance::lost));
             tokio::select! {
                 biased;
                 // The VM stays as it is, for the next server to adopt.
                 () = self.node.closing.cancelled() => return,
-                Some(output) = exit => self.bury(output).instrument(span_of(&id)).await,
+                Some(()) = lost => Box::pin(self.bury()).instrument(span_of(&id)).await,
                 Some(()) = OptionFuture::from(self.next_tick().map(sleep_until)) => {
                     self.tick().instrument(span_of(&id)).await;
                 }
@@ -149,18 +155,9 @@ impl Owner {
             Request::RollBack(name, target, reply) => {
                 _ = reply.send(self.roll_back(name, target).await)
             }
+            Request::Anchor(durable, reply) => _ = reply.send(self.anchor(durable).await),
             Request::SetEgress(policy, reply) => _ = reply.send(self.set_egress(policy).await),
         }
-    }
-
-    async fn bury(&mut self, last_output: String) {
-        let fault =
-            self.instance.as_ref().map(|it| storage_fault(&self.node, &it.slot.id, it.origin.id));
-        let storage_fault = OptionFuture::from(fault).await.flatten();
-        tracing::warn!(output = last_output, storage_fault, "the VM exited");
-        warn_if_failed("end the sandbox", self.end().await);
-        // Even if its record lingers until the next start, there is nothing to own.
-        self.unlist().await;
     }
 
     async fn tick(&mut self) {
@@ -188,7 +185,10 @@ impl Owner {
     async fn apply(&mut self, event: Event) -> Result<Applied> {
         let (node, before) = (Arc::clone(&self.node), self.record.sandbox.lifecycle);
         match self.after(event)? {
-            None => node.metrics.operation("kill", self.end()).await?,
+            None => {
+                let cause = Cause(before.reason(event), None);
+                node.metrics.operation("kill", self.end(cause)).await?
+            }
             Some(next) if next == before => {}
             Some(next) => match (before.state, next.state) {
                 (State::Running, State::Paused) => {
@@ -217,20 +217,21 @@ impl Owner {
         let mut record = self.record.clone();
         change(&mut record);
         record.epoch += u64::from(record.placement.is_none());
-        save(&self.node, &record).await?;
+        // Or a power cut would undo a change to a paused sandbox, or pass off a lost one as paused.
+        let lasts = self.record.placement.is_none() || record.durable != self.record.durable;
+        save(&self.node, &record, lasts).await?;
         self.record = record;
         Ok(())
     }
 }
 
-/// A paused sandbox survives a power cut, so what is changed of it must too.
-async fn save(node: &Arc<Node>, record: &Record) -> Result<()> {
+async fn save(node: &Arc<Node>, record: &Record, durably: bool) -> Result<()> {
     let record = record.clone();
-    node.blocking(move |node| {
+    let saved = node.blocking(move |node| {
         node.store.save(&record)?;
-        if record.placement.is_none() { node.store.sync_records() } else { Ok(()) }
-    })
-    .await
+        if durably { node.store.sync_records() } else { Ok(()) }
+    });
+    node.metrics.step("record", saved).await
 }
 
 fn span_of(id: &str) -> Span {
@@ -241,6 +242,7 @@ fn view_of(record: &Record, head: &Snapshot, instance: Option<&Instance>) -> Vie
     View {
         sandbox: record.sandbox.clone(),
         link: instance.map(|instance| instance.slot.link.clone()),
+        process: instance.map(|instance| instance.vm.process().clone()),
         control_key: head.guest.control_key.clone(),
         epoch: record.epoch,
         head: head.progress.clone(),

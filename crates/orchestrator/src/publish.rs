@@ -88,9 +88,14 @@ fn begin(node: &Node, id: &str) -> Result<Option<(Record, Snapshot)>> {
 /// Removes from the repository a sandbox that has ended.
 pub(crate) async fn withdraw(node: Arc<Node>, id: String) {
     let attempt = async || {
-        if let Some(Epochs { begun, .. }) = node.store.database(|db| db.epochs(&id))? {
+        // It may have been restored since.
+        let epochs = node.store.database(|db| match db.sandbox(&id)? {
+            Some(_) => Ok(None),
+            None => db.epochs(&id),
+        });
+        if let Some(Epochs { begun, .. }) = epochs? {
             node.patient_repository().await?.forget_paused(&id, begun).await?;
-            node.store.database(|db| db.delete_epochs(&id))?;
+            node.store.database(|db| db.delete_epochs(&id, begun))?;
             node.untidy.notify_one();
         }
         Ok::<_, Error>(())

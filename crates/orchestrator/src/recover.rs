@@ -4,16 +4,17 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use storaged::Status;
-use vmm::Process;
+use vmm::{Exit, Process};
 
+use crate::ending::{Cause, Ending, Reason};
 use crate::error::{Error, Result, warn_if_failed};
-use crate::instance::Instance;
+use crate::instance::{Instance, storage_fault};
 use crate::node::Node;
 use crate::owner::Owner;
-use crate::publish;
 use crate::sandbox::{Placement, Record};
 use crate::slot::Slot;
 use crate::store::{self, Snapshot};
+use crate::{greet, history, log, publish, rounds};
 
 pub(crate) async fn recover(node: &Arc<Node>) -> Result<()> {
     let exports = node.storage.status().await?;
@@ -25,11 +26,7 @@ pub(crate) async fn recover(node: &Arc<Node>) -> Result<()> {
                 Some(instance) => Some(instance),
                 // Its head is older than what its client last saw, so it is not passed off as paused.
                 None => {
-                    tracing::warn!(
-                        sandbox = record.sandbox.id,
-                        "ended: its VM or its disk is gone"
-                    );
-                    node.store.forget(&record.sandbox.id)?;
+                    bury(node, &record, placement, &exports).await?;
                     continue;
                 }
             },
@@ -42,18 +39,40 @@ pub(crate) async fn recover(node: &Arc<Node>) -> Result<()> {
     for slot in store::list(&node.home.slots_dir())?.iter().filter(|slot| !in_use.contains(slot)) {
         warn_if_failed("clear an abandoned slot", Slot::clear(node, slot).await);
     }
-    for name in &exports.memories {
-        if name.parse().is_ok_and(|id| matches!(node.store.get(id), Ok(None))) {
-            node.storage.remove(name).await?;
-        }
-    }
+    rounds::remove_stray_exports(node).await?;
     // Only now that nothing can fail does anything start to act on its own.
     for id in node.store.database(|db| db.published_and_ended())? {
         node.in_background(publish::withdraw(Arc::clone(node), id));
     }
     for (head, record, instance) in found {
+        if let Some(Instance { slot, origin, .. }) = &instance {
+            // It may have been frozen for as long as there was no server.
+            let (link, key) = (slot.link.clone(), origin.guest.control_key.clone());
+            node.in_background(async move {
+                let corrected = link.ended.run_until_cancelled(greet::correct_clock(&link, &key));
+                warn_if_failed("correct a guest's clock", corrected.await.transpose());
+            });
+        }
         Owner::spawn(node, record, head, instance);
     }
+    Ok(())
+}
+
+/// Ends a sandbox that was lost while there was no server. What is left of it tells why.
+async fn bury(node: &Node, record: &Record, placement: &Placement, exports: &Status) -> Result<()> {
+    let dir = node.home.slots_dir().join(&placement.slot);
+    let cause = if exports.disks.contains(&placement.slot) {
+        let fault = storage_fault(node, &placement.slot, placement.origin).await;
+        Cause::of_exit(Exit::found_in(&dir), fault)
+    } else if Process::find(&dir)?.is_some() {
+        Cause::storage_died()
+    } else {
+        Cause(Reason::NodeLost, None)
+    };
+    let ending = Ending::new(record.clone(), cause);
+    history::record(node, &ending, &vmm::last_output(&dir))?;
+    tracing::error_span!("sandbox", sandbox_id = record.sandbox.id)
+        .in_scope(|| log::announce(&ending.entry()));
     Ok(())
 }
 
@@ -87,6 +106,8 @@ async fn adopt(
             engine: placement.engine.clone(),
             origin: held(node, placement.origin)?,
             recording: None,
+            seat: Some(node.seats.occupy(record.sandbox.machine)),
+            storage: node.storage_life().clone(),
         })
     };
     match adopted.await {

@@ -66,7 +66,9 @@ impl Node {
         let (hasty, known) =
             (Repository::new(location, patience.min(SHORT_PATIENCE))?, self.fact("repository")?);
         if known.is_some() && hasty.id().await? != known {
-            if !self.store.records()?.is_empty() {
+            if !self.store.records()?.is_empty()
+                || self.store.database(|db| db.endings_keep_snapshots())?
+            {
                 let used = self.fact("repository location")?.unwrap_or_default();
                 return Err(Error::WrongRepository { given: location.to_string(), used });
             }

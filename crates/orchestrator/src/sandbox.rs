@@ -46,6 +46,12 @@ pub struct Sandbox {
     pub id: String,
     /// What it, or the first of its ancestors, was created from.
     pub template: Name,
+    /// The sandbox of which it is a fork.
+    #[serde(default)]
+    pub parent: Option<String>,
+    /// How often it was lost, and [restored](crate::Orchestrator::restore) to an earlier state.
+    #[serde(default)]
+    pub restores: u32,
     /// What its envd demands of callers. It lasts for the sandbox's life.
     pub access_token: String,
     /// What a proxy demands for its other ports, unless they are public.
@@ -74,6 +80,13 @@ pub struct Sandbox {
     pub envd_version: String,
 }
 
+impl Sandbox {
+    pub(crate) fn drop_tokens(&mut self) {
+        self.access_token.clear();
+        self.traffic_token.clear();
+    }
+}
+
 impl fmt::Debug for Sandbox {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut sandbox = f.debug_struct("Sandbox");
@@ -90,6 +103,9 @@ pub(crate) struct Record {
     pub(crate) env_vars: BTreeMap<String, String>,
     /// Its latest capture, or else what it started from. A paused sandbox is exactly this.
     pub(crate) head: SnapshotId,
+    /// What it goes back to, if it is lost and then restored.
+    #[serde(default)]
+    pub(crate) durable: Option<Durable>,
     /// The named snapshots and forks in its past, oldest first.
     #[serde(default)]
     pub(crate) lineage: Vec<SnapshotId>,
@@ -101,6 +117,20 @@ pub(crate) struct Record {
     pub(crate) rolled_back: bool,
     /// Where it runs, if it does.
     pub(crate) placement: Option<Placement>,
+}
+
+/// The latest state of a sandbox that survives a power cut.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Durable {
+    pub(crate) snapshot: SnapshotId,
+    /// When the sandbox, or the ancestor that it was forked from, had that state.
+    pub(crate) since: Timestamp,
+}
+
+impl Durable {
+    pub(crate) fn now(snapshot: SnapshotId) -> Self {
+        Self { snapshot, since: Timestamp::now() }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -126,10 +156,13 @@ impl Record {
             timeout_scope: request.timeout_scope,
             saved: Scope::Full,
             end_of_life: None,
+            resting: None,
         };
         let sandbox = Sandbox {
             id: random::id(),
             template,
+            parent: None,
+            restores: 0,
             access_token: random::secret(),
             traffic_token: random::secret(),
             ingress: request.ingress,
@@ -150,6 +183,7 @@ impl Record {
             sandbox,
             env_vars,
             head: snapshot.id,
+            durable: Some(Durable::now(snapshot.id)),
             lineage,
             epoch: 0,
             rolled_back: false,
@@ -177,6 +211,9 @@ impl Record {
             access_token: random::secret(),
             traffic_token: random::secret(),
             created_at: Timestamp::now(),
+            parent: Some(self.sandbox.id.clone()),
+            restores: 0,
+            lifecycle: Lifecycle { end_of_life: None, ..self.sandbox.lifecycle },
             ..self.sandbox.clone()
         };
         Self { sandbox, epoch: 0, placement: None, ..self.clone() }

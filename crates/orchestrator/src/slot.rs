@@ -1,17 +1,20 @@
-//! The place where one VM runs: a folder, a uid, a network namespace and an exported disk.
+//! The place where one VM runs: a folder, a uid, a cgroup, a network namespace and an exported disk.
 //!
 //! A slot has an id of its own, and knows nothing of the sandbox in it. So one sandbox can be leaving
 //! one slot while it starts in the next. The folder is made first and removed last: whatever a crash
 //! leaves of a slot can be found from it.
 
 use std::fs::{self, File};
+use std::io;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use sandbox_net::Namespace;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use vmm::Process;
+use vmm::{Cgroup, Machine, Process};
 
 use crate::error::{Result, cannot, warn_if_failed};
 use crate::node::Node;
@@ -35,14 +38,22 @@ pub(crate) struct Slot {
 
 impl Slot {
     pub(crate) async fn create(node: &Arc<Node>) -> Result<Self> {
-        let id = hex::encode(random::bytes::<8>());
+        let id = loop {
+            let id = hex::encode(random::bytes::<8>());
+            if node.uids().insert(uid_of(&id)) {
+                break id;
+            }
+        };
         let dir = node.home.slots_dir().join(&id);
-        fs::create_dir(&dir).map_err(cannot("create", &dir))?;
-        match node.network.create(uid_of(&id)).await {
+        let namespace = async {
+            fs::create_dir(&dir).map_err(cannot("create", &dir))?;
+            Ok(node.network.create(uid_of(&id)).await?)
+        };
+        match namespace.await {
             Ok(namespace) => Ok(Self::new(id, dir, namespace)),
             Err(error) => {
-                warn_if_failed("clear a slot", Self::clear(node, &id).await);
-                Err(error.into())
+                Self::release(node, &id).await;
+                Err(error)
             }
         }
     }
@@ -52,6 +63,7 @@ impl Slot {
         let path = process.proc_path("ns/net");
         let namespace = File::open(&path).map_err(cannot("open", &path))?;
         let namespace = node.network.adopt(namespace.into()).await?;
+        node.uids().insert(uid_of(id));
         Ok(Self::new(id.to_owned(), node.home.slots_dir().join(id), namespace))
     }
 
@@ -65,23 +77,66 @@ impl Slot {
         uid_of(&self.id)
     }
 
+    /// Makes the cgroup for a VM of that size, if the host has cgroups.
+    pub(crate) async fn confine(&self, node: &Arc<Node>, size: Machine) -> Result<Option<Cgroup>> {
+        let (name, dir) = (format!("aenv-{}", self.id), self.dir.clone());
+        node.blocking(move |node| {
+            Ok(node.cgroups.as_ref().map(|it| it.create(&name, &dir, size)).transpose()?)
+        })
+        .await
+    }
+
     /// Removes the slot and all that is in it. What cannot be removed is left for the next start.
     pub(crate) async fn destroy(self, node: &Arc<Node>) {
         self.link.ended.cancel();
         let disconnected = self.link.namespace.destroy().await;
         warn_if_failed("remove a slot's network", disconnected.map_err(Into::into));
-        warn_if_failed("clear a slot", Self::clear(node, &self.id).await);
+        Self::release(node, &self.id).await;
+    }
+
+    async fn release(node: &Arc<Node>, id: &str) {
+        let cleared = Self::clear(node, id).await;
+        warn_if_failed("clear a slot", cleared.map(|()| node.uids().remove(&uid_of(id))));
     }
 
     /// Removes whatever exists of the slot `id`. Its namespace goes with its last holder.
     pub(crate) async fn clear(node: &Arc<Node>, id: &str) -> Result<()> {
         let dir = node.home.slots_dir().join(id);
         if let Some(process) = Process::find(&dir)? {
-            process.kill().await?;
+            kill(node, id, &process).await?;
         }
-        node.storage.remove(id).await?;
-        node.blocking(move |_| fs::remove_dir_all(&dir).map_err(cannot("remove", &dir))).await
+        remove_export(node, id).await?;
+        node.blocking(move |_| {
+            Cgroup::remove(&dir)?;
+            match fs::remove_dir_all(&dir) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+                other => other.map_err(cannot("remove", &dir)),
+            }
+        })
+        .await
     }
+}
+
+/// Kills the VMM in the slot `id`. It cannot die while one of its writes waits for room on the host.
+pub(crate) async fn kill(node: &Node, id: &str, process: &Process) -> Result<()> {
+    const USUAL: Duration = Duration::from_millis(200);
+    if let Ok(killed) = timeout(USUAL, process.kill()).await {
+        return Ok(killed?);
+    }
+    warn_if_failed("fail a disk's writes", node.storage.abandon(id).await.map_err(Into::into));
+    Ok(process.kill().await?)
+}
+
+/// A storage process that has died has no exports, and its successor takes a moment to listen.
+pub(crate) async fn remove_export(node: &Node, name: &str) -> Result<()> {
+    for _ in 0..10 {
+        match node.storage.remove(name).await {
+            Err(storaged::Error::Unreachable { .. }) if !node.storage.is_running() => return Ok(()),
+            Err(storaged::Error::Unreachable { .. }) => sleep(Duration::from_millis(500)).await,
+            outcome => return Ok(outcome?),
+        }
+    }
+    Ok(node.storage.remove(name).await?)
 }
 
 /// A folder for work that needs no VM. As a slot, it is cleared away even after a crash.

@@ -1,6 +1,6 @@
 //! The snapshots and sandboxes on this node: their rows in the database, and their files.
 //!
-//! A snapshot is kept while a sandbox's record names it, or a [`Snapshot`] handle is alive. A file,
+//! A snapshot is kept while a sandbox's record or ending names it, or a [`Snapshot`] handle is alive. A file,
 //! or the [pointer](Staging) that stands for it once it is committed, is kept while a kept snapshot lists it. Rows are written before files
 //! arrive, and removed for good before files go, so a collection never takes a file that is needed.
 //!
@@ -21,6 +21,7 @@ use self::lease::Lease;
 pub use self::lease::Stage;
 pub(crate) use self::lease::{Progress, Snapshot};
 use crate::database::Database;
+use crate::ending::Ending;
 use crate::error::{Result, cannot, warn_if_failed};
 use crate::random;
 use crate::sandbox::Record;
@@ -32,6 +33,8 @@ pub(crate) struct Store {
     pub(crate) node_id: String,
     /// Told whenever a collection may find something.
     pub(crate) released: Arc<Notify>,
+    /// Told whenever a record has changed.
+    pub(crate) changed: Notify,
     state: Mutex<State>,
 }
 
@@ -54,7 +57,8 @@ impl Store {
         database.put_fact("home", home)?;
         let staging = Staging::new(dir.clone(), node_id.clone());
         let state = State { database, leases: HashMap::new(), synced: HashMap::new() };
-        let store = Self { dir, staging, node_id, released: Arc::default(), state: state.into() };
+        let (released, changed) = Default::default();
+        let store = Self { dir, staging, node_id, released, changed, state: state.into() };
         let files = store.staging.files()?;
         // What is committed was never synced here, and a crash may have torn it.
         files.iter().try_for_each(|file| store.staging.unstage(file))?;
@@ -76,11 +80,11 @@ impl Store {
     }
 
     pub(crate) fn save(&self, record: &Record) -> Result<()> {
-        self.state().database.put_sandbox(record)
+        self.state().database.put_sandbox(record).inspect(|()| self.changed.notify_one())
     }
 
-    pub(crate) fn forget(&self, id: &str) -> Result<()> {
-        self.state().database.delete_sandbox(id)
+    pub(crate) fn bury(&self, ending: &Ending, console: &str) -> Result<()> {
+        self.state().database.put_ending(ending, console).inspect(|()| self.changed.notify_one())
     }
 
     /// Makes all that was saved so far survive a power cut.

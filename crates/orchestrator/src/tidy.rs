@@ -8,15 +8,13 @@ use tokio::time::sleep;
 
 use crate::error::{Result, warn_if_failed};
 use crate::node::Node;
-use crate::{build, store};
+use crate::slot;
 
-const ROUND: Duration = Duration::from_secs(10);
 /// How often holds are released, on a node that does not collect by itself.
 const RELEASE_INTERVAL: Duration = Duration::from_secs(300);
 
 pub(crate) fn start(node: &Arc<Node>) {
     node.in_background(free_snapshots(Arc::clone(node)));
-    node.in_background(make_rounds(Arc::clone(node)));
     node.in_background(free_blobs(Arc::clone(node)));
     // The last server may not have got to it.
     node.untidy.notify_one();
@@ -40,26 +38,9 @@ async fn collect_locally(node: &Arc<Node>) -> Result<()> {
     let _freeing = node.freeing.lock().await;
     for id in node.blocking(collect).await? {
         node.untidy.notify_one();
-        node.storage.remove(&id.to_string()).await?;
+        slot::remove_export(node, &id.to_string()).await?;
     }
     Ok(())
-}
-
-async fn make_rounds(node: Arc<Node>) {
-    loop {
-        sleep(ROUND).await;
-        node.recent.drop_idle();
-        node.builds.steps.drop_idle();
-        warn_if_failed("remove old uploads", node.blocking(build::remove_old_uploads).await);
-        // A guest could otherwise fill the host's disk through its console.
-        let trim = |node: &Node| {
-            let slots = node.home.slots_dir();
-            let trimmed =
-                store::list(&slots)?.into_iter().map(|id| vmm::trim_console(&slots.join(id)));
-            Ok(trimmed.fold(Ok(()), Result::and)?)
-        };
-        warn_if_failed("trim the consoles", node.blocking(trim).await);
-    }
 }
 
 async fn free_blobs(node: Arc<Node>) {

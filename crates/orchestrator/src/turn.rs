@@ -7,6 +7,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use crate::admission::Seat;
+
 /// A guest that has not answered by then may never, and keeps nobody else waiting any longer.
 const LONGEST_TURN: Duration = Duration::from_secs(10);
 
@@ -18,6 +20,8 @@ pub(crate) struct Turns(Arc<Semaphore>);
 /// Leave to start one VM.
 pub(crate) struct Turn {
     _permit: OwnedSemaphorePermit,
+    /// It goes to the VM, if that is a sandbox's.
+    pub(crate) seat: Option<Seat>,
     /// Cancelled if the VM is no longer wanted.
     pub(crate) abandoned: CancellationToken,
     /// How long its guest may take to answer.
@@ -25,15 +29,19 @@ pub(crate) struct Turn {
 }
 
 impl Turns {
-    pub(crate) fn new() -> Self {
-        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-        Self(Semaphore::new(4 * cpus).into())
+    pub(crate) fn new(count: usize) -> Self {
+        Self(Semaphore::new(count).into())
     }
 
     /// Turns are given in order. So whoever needs many should ask for one at a time.
     pub(crate) async fn next(&self) -> Turn {
         let permit = Arc::clone(&self.0).acquire_owned().await.expect("it is never closed");
-        Turn { _permit: permit, abandoned: CancellationToken::new(), patience: PATIENCE }
+        Turn {
+            _permit: permit,
+            seat: None,
+            abandoned: CancellationToken::new(),
+            patience: PATIENCE,
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::num::NonZeroU32;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use crate::egress::Egress;
 use crate::error::{Context, Error};
 use crate::netlink::route::Routing;
 use crate::netns::{self, unblock};
-use crate::slot::DIAL_RANGE;
+use crate::slot::{DIAL_RANGE, UPLINK};
 use crate::{Policy, TAP_NAME, dns};
 
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(10);
@@ -52,6 +53,17 @@ impl Namespace {
         policy.check()?;
         let (egress, policy) = (self.egress.clone(), policy.clone());
         unblock(move || egress.set(policy)).await.context("set the egress policy")
+    }
+
+    /// Limits what the guest receives, and what it sends out of the namespace, to so many bytes a
+    /// second each. Its answers on a connection from [`connect`](Self::connect) are not held back.
+    pub async fn limit_rate(&self, bytes: NonZeroU32) -> Result<(), Error> {
+        let limit = move || {
+            let inside = Routing::open()?;
+            let limit = |name| inside.set_rate(inside.link(name)?.index, bytes.get());
+            [TAP_NAME, UPLINK].into_iter().try_for_each(limit)
+        };
+        self.egress.slot.inside(limit).await.context("limit the guest's rate, which needs sch_tbf")
     }
 
     /// Connects to a TCP port of the guest, with `TCP_NODELAY` set.

@@ -26,7 +26,7 @@ pub(crate) const DIAL_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 25
 
 const LOOPBACK: u32 = 1;
 /// The namespace's end of the veth.
-const UPLINK: &str = "uplink";
+pub(crate) const UPLINK: &str = "uplink";
 const UPLINK_MAC: Mac = [0x02, 0xae, 0, 0, 1, 2];
 const HOST_MAC: Mac = [0x02, 0xae, 0, 0, 1, 1];
 /// Stands for the host in the namespace's default route. The host's end has no address.

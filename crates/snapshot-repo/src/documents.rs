@@ -27,6 +27,12 @@ pub struct Tag {
     pub name: Name,
     /// The sandbox that the snapshot was taken of, if any.
     pub sandbox: Option<String>,
+    /// What that sandbox was created from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub template: Option<Name>,
+    /// That sandbox's labels.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub metadata: BTreeMap<String, String>,
     /// When the name was given to this snapshot.
     pub created_at: Timestamp,
     /// The build that made the snapshot, if one did.
@@ -37,7 +43,14 @@ pub struct Tag {
 impl Tag {
     /// A name that is given now, and says nothing more.
     pub fn new(name: Name) -> Self {
-        Self { name, sandbox: None, created_at: Timestamp::now(), built: None }
+        Self {
+            name,
+            sandbox: None,
+            template: None,
+            metadata: BTreeMap::new(),
+            created_at: Timestamp::now(),
+            built: None,
+        }
     }
 }
 

@@ -70,6 +70,11 @@ impl Client {
         self.call(Request::ExportMemory { name: name.into(), image }).await
     }
 
+    /// Fails the writes to a disk that wait for room on the host. Its VMM cannot die before that.
+    pub async fn abandon(&self, name: &str) -> Result<(), Error> {
+        self.call(Request::Abandon { name: name.into() }).await
+    }
+
     /// Removes a disk or a memory file, if there is one of that name.
     pub async fn remove(&self, name: &str) -> Result<(), Error> {
         self.call(Request::Remove { name: name.into() }).await
@@ -91,7 +96,7 @@ impl Client {
         self.call(Request::Unstage { file: file.into(), seed }).await
     }
 
-    /// Whether a read of a disk or a memory file has been waiting for seconds.
+    /// Whether a read of a disk or a memory file has been waiting for seconds, or a write waits for room.
     pub async fn is_stalled(&self, name: &str) -> Result<bool, Error> {
         self.call(Request::IsStalled { name: name.into() }).await
     }

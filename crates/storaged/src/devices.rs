@@ -1,6 +1,7 @@
 //! Layer stacks as [`Device`]s, which remember what was read first, what is being read, and what failed last.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,8 @@ use crate::touched::Touched;
 
 /// No local disk takes this long.
 const STALL: Duration = Duration::from_secs(3);
+/// How soon a write that found no room is tried again.
+const RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(crate) struct History {
@@ -19,6 +22,9 @@ pub(crate) struct History {
     fault: Mutex<Option<String>>,
     /// When each read that is under way began.
     reading: Mutex<Vec<Instant>>,
+    /// When a write last found no room.
+    full: Mutex<Option<Instant>>,
+    abandoned: AtomicBool,
 }
 
 impl History {
@@ -27,7 +33,16 @@ impl History {
     }
 
     pub(crate) fn is_stalled(&self) -> bool {
-        self.reading.lock().expect("not poisoned").iter().any(|start| start.elapsed() > STALL)
+        self.lacks_room()
+            || self.reading.lock().expect("not poisoned").iter().any(|it| it.elapsed() > STALL)
+    }
+
+    fn lacks_room(&self) -> bool {
+        self.full.lock().expect("not poisoned").is_some_and(|last| last.elapsed() < 5 * RETRY)
+    }
+
+    pub(crate) fn abandon(&self) {
+        self.abandoned.store(true, Ordering::Relaxed);
     }
 
     fn read(
@@ -68,7 +83,21 @@ impl Device for DiskDevice {
     }
 
     fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        self.0.write_at(data, offset).map_err(|error| self.1.report(&error))
+        self.0.write_at(data, offset).map_err(|error| {
+            match io::Error::from_raw_os_error(error.raw_os_error()) {
+                full if full.kind() == io::ErrorKind::StorageFull => full,
+                _ => self.1.report(&error),
+            }
+        })
+    }
+
+    fn await_room(&self) -> bool {
+        if !self.1.lacks_room() {
+            tracing::warn!("the host's disk is full, and a guest's writes wait for room");
+        }
+        *self.1.full.lock().expect("not poisoned") = Some(Instant::now());
+        std::thread::sleep(RETRY);
+        !self.1.abandoned.load(Ordering::Relaxed)
     }
 
     fn discard(&self, offset: u64, length: u64) -> io::Result<()> {

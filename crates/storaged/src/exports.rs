@@ -186,7 +186,12 @@ impl Exports {
         self.history(name)?.fault()
     }
 
+    pub(crate) fn abandon(&self, name: &str) {
+        self.history(name).inspect(|history| history.abandon());
+    }
+
     pub(crate) fn remove(&self, name: &str) -> Result<(), Error> {
+        self.abandon(name);
         let (disk, memory) = (lock(&self.disks).remove(name), lock(&self.memories).remove(name));
         let mut exports =
             disk.iter().map(|disk| &disk.export).chain(memory.iter().map(|it| &it.export));

@@ -105,6 +105,7 @@ pub(crate) enum Request {
     SealDisk { name: String },
     RebaseDisk { name: String, image: Image },
     ExportMemory { name: String, image: Image },
+    Abandon { name: String },
     Remove { name: String },
     Connect { remote: Remote },
     Copy { file: String, to: PathBuf },

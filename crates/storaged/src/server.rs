@@ -98,6 +98,7 @@ impl Server {
             Request::SealDisk { name } => json!(exports.disk(&name)?.seal()?),
             Request::RebaseDisk { name, image } => json!(exports.rebase_disk(&name, &image)?),
             Request::ExportMemory { name, image } => json!(exports.add_memory(name, &image)?),
+            Request::Abandon { name } => json!(exports.abandon(&name)),
             Request::Remove { name } => json!(exports.remove(&name)?),
             Request::Connect { remote } => json!(exports.files.connect(&remote)?),
             Request::Copy { file, to } => json!(exports.files.copy(&file, &to)?),

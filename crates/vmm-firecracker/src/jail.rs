@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, mpsc};
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, FileType, Mode};
 use rustix::mount::{self, MountFlags, MountPropagationFlags};
 use rustix::thread::UnshareFlags;
 use vmm::{Context, Error, Origin, Process, Spec};
@@ -53,8 +53,7 @@ impl Jailer {
             let _ = sender.send(File::open(&root).cannot("open the jail")?);
             Ok(jailer.command(&base, uid))
         };
-        let network = spec.network.try_clone().cannot("share the network namespace")?;
-        let process = Process::spawn(&spec.dir, network, prepare).await?;
+        let process = Process::spawn(spec, prepare).await?;
         let root = receiver.try_recv().expect("the jail is sent before the process starts");
         Ok((process, Jail { root: root.into() }))
     }
@@ -121,16 +120,6 @@ pub(crate) struct Jail {
 impl Jail {
     pub(crate) fn of(process: &Process) -> Result<Self, Error> {
         Ok(Self { root: File::open(process.proc_path("root")).cannot("open the jail")?.into() })
-    }
-
-    /// Opens a regular file, and nothing that merely has its name.
-    pub(crate) fn open(&self, name: &str) -> io::Result<File> {
-        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file = File::from(rustix::fs::openat(&self.root, name, flags, Mode::empty())?);
-        match file.metadata()?.is_file() {
-            true => Ok(file),
-            false => Err(io::Error::other(format!("{name} is not a regular file"))),
-        }
     }
 
     pub(crate) fn remove_if_present(&self, name: &str) -> io::Result<()> {

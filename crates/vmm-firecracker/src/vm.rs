@@ -4,20 +4,20 @@
 //! file that it finds. So that file is kept until a capture is acknowledged, and gathers the pages
 //! of any that were not.
 
-use std::io::{self, Read};
+use std::io;
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use hyper::Method;
 use serde_json::{Value, json};
-use vmm::{Capture, Context, Error, GUEST_ARGUMENTS, Origin, Process, Spec, Vm};
+use vmm::{Capture, Context, DiskRate, Error, GUEST_ARGUMENTS, Origin, Process, Spec, Vm};
 
 use crate::api;
 use crate::jail::{self, CAPTURED_MEMORY, CAPTURED_STATE, Jail};
 
 /// Long enough to write out all the memory of a large guest.
 const LIMIT: Duration = Duration::from_secs(120);
-const MAX_DEVICE_STATE: u64 = 16 << 20;
 
 pub(crate) struct FirecrackerVm {
     process: Process,
@@ -29,7 +29,7 @@ pub(crate) struct FirecrackerVm {
 impl FirecrackerVm {
     pub(crate) fn new(process: Process, jail: Jail) -> Self {
         // In an adopted jail, nobody knows how the capture that left this file ended.
-        let lost_track = jail.open(CAPTURED_MEMORY).is_ok();
+        let lost_track = vmm::open_jailed(&jail, CAPTURED_MEMORY).is_ok();
         Self { process, jail, lost_track }
     }
 
@@ -45,7 +45,10 @@ impl FirecrackerVm {
                     "track_dirty_pages": true,
                     "resume_vm": true,
                 });
-                self.call(Method::PUT, "/snapshot/load", load).await
+                self.call(Method::PUT, "/snapshot/load", load).await?;
+                // A snapshot brings along the limits of the node that made it.
+                let disk = json!({"drive_id": "root", "rate_limiter": limiter(spec.disk_rate)});
+                self.call(Method::PATCH, "/drives/root", disk).await
             }
         }
     }
@@ -68,6 +71,7 @@ impl FirecrackerVm {
             "is_root_device": false,
             "is_read_only": false,
             "cache_type": "Unsafe",
+            "rate_limiter": limiter(spec.disk_rate),
         });
         let network =
             json!({"iface_id": "eth0", "host_dev_name": spec.tap, "guest_mac": spec.mac_text()});
@@ -91,16 +95,18 @@ impl FirecrackerVm {
     }
 
     fn read_capture(&self) -> io::Result<Capture> {
-        let mut device_state = Vec::new();
-        self.jail
-            .open(CAPTURED_STATE)?
-            .take(MAX_DEVICE_STATE + 1)
-            .read_to_end(&mut device_state)?;
-        if device_state.len() as u64 > MAX_DEVICE_STATE {
-            return Err(io::ErrorKind::FileTooLarge.into());
-        }
-        Ok(Capture { device_state, memory: self.jail.open(CAPTURED_MEMORY)? })
+        Ok(Capture {
+            device_state: vmm::read_device_state(&self.jail, CAPTURED_STATE)?,
+            memory: vmm::open_jailed(&self.jail, CAPTURED_MEMORY)?,
+        })
     }
+}
+
+/// A bucket of size zero is no limit.
+fn limiter(rate: DiskRate) -> Value {
+    let bucket =
+        |size: Option<NonZeroU64>| json!({"size": size.map_or(0, u64::from), "refill_time": 1000});
+    json!({"bandwidth": bucket(rate.bytes), "ops": bucket(rate.operations)})
 }
 
 #[async_trait]

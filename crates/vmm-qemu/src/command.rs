@@ -3,10 +3,10 @@
 //! The devices and their order are part of every stored snapshot: they must not change.
 
 use std::ffi::OsString;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, chown};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -14,6 +14,11 @@ use std::time::{Duration, Instant};
 use vmm::{Context, EngineInfo, Error, GUEST_ARGUMENTS, Origin, Spec};
 
 use crate::qmp;
+
+/// In the VM's folder: all the filesystem that QEMU sees once it runs.
+pub(crate) const JAIL: &str = "jail";
+/// The id of the guest's disk.
+pub(crate) const DISK: &str = "root";
 
 /// A QEMU binary, and what depends on its version and accelerator.
 #[derive(Debug)]
@@ -59,6 +64,7 @@ impl Program {
         command.args(["-chardev", "file,id=console,path=console.log,append=on"]);
         command.args(["-serial", "chardev:console"]).stdin(Stdio::null());
         add_devices(&mut command, spec)?;
+        self.confine(&mut command, spec)?;
 
         let ram = format!("id=ram,size={}M,share=off", spec.machine.memory_mib);
         match &spec.origin {
@@ -77,6 +83,26 @@ impl Program {
             }
         }
         Ok(command)
+    }
+
+    /// QEMU opens its files as root. Before the guest runs, it moves into an empty folder and takes
+    /// the VM's uid, which is why its filter has to allow that.
+    fn confine(&self, command: &mut Command, spec: &Spec) -> Result<(), Error> {
+        let (jail, uid) = (spec.dir.join(JAIL), spec.uid);
+        let made = fs::create_dir(&jail).and_then(|()| chown(&jail, Some(uid), Some(uid)));
+        made.cannot("make QEMU's jail")?;
+        command.args(["-sandbox", "on,obsolete=deny,spawn=deny,resourcecontrol=deny"]);
+        match self.is_at_least(9, 1) {
+            true => command.args(["-run-with", &format!("chroot={JAIL},user={uid}:{uid}")]),
+            false if self.is_at_least(8, 1) => command.args([
+                "-run-with",
+                &format!("chroot={JAIL}"),
+                "-runas",
+                &format!("{uid}:{uid}"),
+            ]),
+            false => command.args(["-chroot", JAIL, "-runas", &format!("{uid}:{uid}")]),
+        };
+        Ok(())
     }
 
     fn kernel_arguments(&self) -> String {
@@ -105,7 +131,7 @@ fn add_devices(command: &mut Command, spec: &Spec) -> Result<(), Error> {
     command.arg("-blockdev").arg(with_path(&format!("{driver},{options},filename="), &spec.disk));
     command.args(["-netdev", &format!("tap,id=net,ifname={},script=no,downscript=no", spec.tap)]);
     command.args(["-global", "virtio-mmio.force-legacy=off"]);
-    command.args(["-device", "virtio-blk-device,drive=disk,werror=report"]);
+    command.args(["-device", &format!("virtio-blk-device,id={DISK},drive=disk,werror=report")]);
     // The gateway knows the guest's address, so a restored guest need not announce it.
     let network =
         format!("virtio-net-device,netdev=net,guest_announce=off,mac={}", spec.mac_text());

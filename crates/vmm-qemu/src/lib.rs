@@ -51,9 +51,10 @@ impl Engine for Qemu {
     async fn start(&self, spec: Spec) -> Result<Box<dyn Vm>, Error> {
         let command = self.program.command(&spec)?;
         let prepare = || command::decline_huge_pages().map(|()| command);
-        let process = Process::spawn(&spec.dir, spec.network, prepare).await?;
+        let process = Process::spawn(&spec, prepare).await?;
         let started = async {
             let mut vm = QemuVm::connect(&spec.dir, process.clone()).await?;
+            vm.limit_disk(spec.disk_rate).await?;
             vm.run().await?;
             Ok(vm)
         };

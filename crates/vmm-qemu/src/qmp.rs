@@ -5,15 +5,19 @@ use std::io;
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use vmm::{Context, Error, Process};
 
 /// The socket's name in the VM's folder.
 pub(crate) const SOCKET: &str = "qmp.sock";
 
+const MAX_LINE: u64 = 1 << 20;
+
 pub(crate) struct Qmp {
-    lines: Lines<BufReader<OwnedReadHalf>>,
+    reader: BufReader<OwnedReadHalf>,
+    /// What has come of the next line, which a call that timed out leaves for the next.
+    line: Vec<u8>,
     writer: OwnedWriteHalf,
     last_id: u64,
     resumed: bool,
@@ -23,8 +27,13 @@ impl Qmp {
     pub(crate) async fn connect(dir: &Path) -> Result<Self, Error> {
         let dir = File::open(dir).cannot("open the VM's folder")?;
         let (reader, writer) = Process::connect(dir, SOCKET).await?.into_split();
-        let mut qmp =
-            Self { lines: BufReader::new(reader).lines(), writer, last_id: 0, resumed: false };
+        let mut qmp = Self {
+            reader: BufReader::new(reader),
+            line: Vec::new(),
+            writer,
+            last_id: 0,
+            resumed: false,
+        };
         qmp.call("qmp_capabilities", json!({})).await?;
         Ok(qmp)
     }
@@ -59,8 +68,9 @@ impl Qmp {
 
     async fn next(&mut self) -> Result<Value, Error> {
         let read = async {
-            let line = self.lines.next_line().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
-            io::Result::Ok(serde_json::from_str::<Value>(&line)?)
+            let room = MAX_LINE.saturating_sub(self.line.len() as u64);
+            (&mut self.reader).take(room).read_until(b'\n', &mut self.line).await?;
+            io::Result::Ok(serde_json::from_slice::<Value>(&std::mem::take(&mut self.line))?)
         };
         let message = read.await.cannot("read from QEMU")?;
         self.resumed |= message["event"] == "RESUME";

@@ -1,6 +1,6 @@
 //! One running QEMU.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use serde_json::{Value, json};
-use vmm::{Capture, Context, Error, Process, Vm};
+use vmm::{Capture, Context, DiskRate, Error, Process, Vm};
 
+use crate::command::{DISK, JAIL};
 use crate::memory::{Hashes, Mapping, sparse_file};
 use crate::qmp::Qmp;
 
@@ -33,6 +34,18 @@ impl QemuVm {
         Ok(Self { dir: dir.to_owned(), process, qmp, stored, unacknowledged })
     }
 
+    pub(crate) async fn limit_disk(&mut self, rate: DiskRate) -> Result<(), Error> {
+        if rate == DiskRate::default() {
+            return Ok(());
+        }
+        let [bps, iops] = [rate.bytes, rate.operations].map(|limit| limit.map_or(0, u64::from));
+        let limits = json!({
+            "id": DISK, "bps": bps, "iops": iops,
+            "bps_rd": 0, "bps_wr": 0, "iops_rd": 0, "iops_wr": 0,
+        });
+        self.call("block_set_io_throttle", limits).await.map(drop)
+    }
+
     /// Starts a new VM's vCPUs. While a snapshot is loading, `cont` only says to start afterwards.
     pub(crate) async fn run(&mut self) -> Result<(), Error> {
         self.thaw().await?;
@@ -47,9 +60,8 @@ impl QemuVm {
     async fn device_state(&mut self) -> Result<Vec<u8>, Error> {
         // Despite its name, this needs no Xen. It is the one command that saves all but memory.
         self.call("xen-save-devices-state", json!({"filename": STATE_FILE, "live": false})).await?;
-        let path = self.dir.join(STATE_FILE);
-        let state = fs::read(&path).and_then(|state| fs::remove_file(&path).map(|()| state));
-        state.cannot("read the device state")
+        let jail = File::open(self.dir.join(JAIL)).cannot("open QEMU's jail")?;
+        vmm::read_device_state(jail, STATE_FILE).cannot("read the device state")
     }
 
     async fn mapping(&mut self) -> Result<Mapping, Error> {

@@ -9,7 +9,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::{Context, Error};
 
-const FILE: &str = "console.log";
+pub(crate) const FILE: &str = "console.log";
 const KEPT: u64 = 1 << 20;
 const QUOTED: u64 = 4096;
 
@@ -17,7 +17,8 @@ pub(crate) fn create(dir: &Path) -> io::Result<File> {
     File::options().append(true).create(true).open(dir.join(FILE))
 }
 
-pub(crate) fn tail(dir: &Path) -> String {
+/// The end of what the guest and the VMM in `dir` have printed.
+pub fn last_output(dir: &Path) -> String {
     let read = || {
         let mut file = File::open(dir.join(FILE))?;
         file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(QUOTED)))?;
@@ -64,6 +65,6 @@ mod tests {
         console.write_all(b"after").unwrap();
 
         assert!(console.metadata().unwrap().blocks() * 512 < 2 * KEPT);
-        assert_eq!(tail(dir.path()), "before after");
+        assert_eq!(last_output(dir.path()), "before after");
     }
 }

@@ -2,13 +2,14 @@
 
 use std::fmt;
 use std::fs::File;
+use std::num::NonZeroU64;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Process};
+use crate::{Cgroup, Error, Process};
 
 /// The kernel arguments that suit a guest under any engine.
 ///
@@ -120,8 +121,22 @@ pub struct Spec {
     pub tap: String,
     /// The guest's hardware address.
     pub mac: [u8; 6],
-    /// The user and group id to run under, if the engine drops its privileges.
+    /// The user and group id to run under.
     pub uid: u32,
+    /// The cgroup to run in.
+    pub cgroup: Option<Cgroup>,
+    /// How fast the guest may use its disk.
+    pub disk_rate: DiskRate,
+}
+
+/// Limits on a disk's reads and writes together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DiskRate {
+    /// The most bytes in a second.
+    pub bytes: Option<NonZeroU64>,
+    /// The most requests in a second.
+    pub operations: Option<NonZeroU64>,
 }
 
 impl Spec {

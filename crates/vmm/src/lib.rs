@@ -14,14 +14,23 @@
 //! # }
 //! ```
 
+mod cgroup;
 mod console;
 mod engine;
 mod error;
+mod exit;
+mod identity;
+mod jailed;
 mod probe;
 mod process;
 
-pub use console::trim_console;
-pub use engine::{Capture, Engine, EngineInfo, GUEST_ARGUMENTS, Machine, Origin, Spec, Vm};
+pub use cgroup::{Cgroup, Cgroups};
+pub use console::{last_output, trim_console};
+pub use engine::{
+    Capture, DiskRate, Engine, EngineInfo, GUEST_ARGUMENTS, Machine, Origin, Spec, Vm,
+};
 pub use error::{Context, Error};
+pub use exit::Exit;
+pub use jailed::{open_jailed, read_device_state};
 pub use probe::{KvmError, probe_kvm};
 pub use process::{Process, version_of};

@@ -1,28 +1,27 @@
 //! A VMM's process: started in a sandbox's namespace, and found again from its folder.
-//!
-//! It is held by a pidfd and recorded with its start time, so a reused pid is never taken for it.
 
-use std::fs::{self};
-use std::io::{self};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+use std::{fs, io};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use rustix::thread::LinkNameSpaceType;
-use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
-use crate::{Context, Error, console};
+use crate::exit::{self, Status};
+use crate::identity::Identity;
+use crate::{Cgroup, Context, Error, Exit, Spec, console};
 
-const IDENTITY_FILE: &str = "process.json";
+/// Has the kernel kill a VMM before the processes on which all of them depend.
+const OOM_SCORE: &str = "500";
 
 /// A handle on a VMM's process. Dropping it does not end the process.
 #[derive(Clone, Debug)]
@@ -30,18 +29,20 @@ pub struct Process {
     pid: i32,
     pidfd: Arc<AsyncFd<OwnedFd>>,
     dir: PathBuf,
+    status: Arc<OnceLock<Status>>,
 }
 
 impl Process {
-    /// Starts the command that `prepare` returns, in the namespace `network` and the folder `dir`.
+    /// Starts the command that `prepare` returns, in the namespace, cgroup and folder of `spec`.
     ///
     /// `prepare` runs on a thread of its own that ends with the call. Whatever it does to that
     /// thread (a mount namespace, a seccomp filter) the VMM inherits, and nothing else sees.
     pub async fn spawn(
-        dir: &Path,
-        network: OwnedFd,
+        spec: &Spec,
         prepare: impl FnOnce() -> Result<Command, Error> + Send + 'static,
     ) -> Result<Self, Error> {
+        let (dir, cgroup) = (&spec.dir, spec.cgroup.clone());
+        let network = spec.network.try_clone().cannot("share the network namespace")?;
         let console = console::create(dir).cannot("create the console log")?;
         let (sender, receiver) = tokio::sync::oneshot::channel();
         let folder = dir.to_owned();
@@ -54,12 +55,15 @@ impl Process {
             command.current_dir(&folder).env_clear().process_group(0);
             command.stdout(console.try_clone().cannot("share the console log")?).stderr(console);
             let program = command.get_program().display().to_string();
+            cgroup.iter().try_for_each(Cgroup::enter)?;
             let mut child = command.spawn().cannot(format!("start {program}"))?;
             let pid = child.id().cast_signed();
-            Identity::record(pid, &folder).cannot("record the VMM's pid").inspect_err(|_| {
-                // Nobody could ever find it again.
-                let _ = child.kill().and_then(|()| child.wait());
-            })?;
+            // This fails only if it has exited, which whoever waits for it finds out.
+            let _ = fs::write(format!("/proc/{pid}/oom_score_adj"), OOM_SCORE);
+            Identity::record(pid, &folder)
+                .cannot("record the VMM's pid")
+                .and_then(|()| cgroup.iter().try_for_each(|cgroup| cgroup.take(pid)))
+                .inspect_err(|_| _ = child.kill().and_then(|()| child.wait()))?;
             Ok(pid)
         };
         std::thread::Builder::new()
@@ -73,12 +77,7 @@ impl Process {
     /// Finds the process that was started in `dir`, if it still runs.
     pub fn find(dir: &Path) -> Result<Option<Self>, Error> {
         let found = || {
-            // A record that cannot be parsed was cut short by a power loss, as was the process.
-            let Ok(recorded) =
-                serde_json::from_slice::<Identity>(&fs::read(dir.join(IDENTITY_FILE))?)
-            else {
-                return Ok(None);
-            };
+            let recorded = Identity::started_in(dir)?;
             let process = Self::open(recorded.pid, dir)?;
             let same = Identity::of(recorded.pid)? == recorded;
             io::Result::Ok((same && !process.has_exited()).then_some(process))
@@ -95,7 +94,7 @@ impl Process {
         let pidfd = rustix::process::pidfd_open(raw, PidfdFlags::empty())?;
         // SAFETY: an `OwnedFd` stays open and the same for as long as its holder has it.
         let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?;
-        Ok(Self { pid, pidfd: pidfd.into(), dir: dir.to_owned() })
+        Ok(Self { pid, pidfd: pidfd.into(), dir: dir.to_owned(), status: Arc::default() })
     }
 
     /// The process's id.
@@ -121,7 +120,28 @@ impl Process {
         }
         // Reaps it. That fails for an adopted process, which init reaps.
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
-        let _ = rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options);
+        let reaped = rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options);
+        if let Some(status) = reaped.ok().flatten().as_ref().and_then(Status::of) {
+            self.status.get_or_init(|| status);
+        }
+    }
+
+    /// How the process ended, once it [has](Process::exited).
+    pub fn exit(&self) -> Exit {
+        Exit::of(&self.dir, self.status.get().copied())
+    }
+
+    /// Whether its guest says that it has stopped for good. Not every VMM exits then.
+    pub fn has_halted(&self) -> bool {
+        exit::has_halted(&self.last_output())
+    }
+
+    /// The bytes of memory that it alone has, and that its end would free.
+    pub fn private_memory(&self) -> u64 {
+        let status = fs::read_to_string(self.proc_path("status")).unwrap_or_default();
+        let size =
+            status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
+        size.and_then(|kib| kib.trim().parse::<u64>().ok()).unwrap_or(0) << 10
     }
 
     /// Kills the process and waits until it is gone.
@@ -183,7 +203,7 @@ impl Process {
 
     /// The end of what the guest's console and the VMM itself have printed.
     pub fn last_output(&self) -> String {
-        console::tail(&self.dir)
+        console::last_output(&self.dir)
     }
 }
 
@@ -192,31 +212,6 @@ fn is_gone(error: &io::Error) -> bool {
     // `pidfd_open` answers EINVAL when the pid now belongs to some process's thread.
     error.kind() == io::ErrorKind::NotFound
         || matches!(Errno::from_io_error(error), Some(Errno::SRCH | Errno::INVAL))
-}
-
-/// What tells a process from every other that has had its pid.
-#[derive(PartialEq, Serialize, Deserialize)]
-struct Identity {
-    pid: i32,
-    boot_id: String,
-    start_ticks: String,
-}
-
-impl Identity {
-    fn of(pid: i32) -> io::Result<Self> {
-        let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
-        // The start time is the twentieth field after the name, which may hold anything.
-        let ticks = stat.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(19));
-        Ok(Self {
-            pid,
-            boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned(),
-            start_ticks: ticks.ok_or(io::ErrorKind::InvalidData)?.to_owned(),
-        })
-    }
-
-    fn record(pid: i32, dir: &Path) -> io::Result<()> {
-        fs::write(dir.join(IDENTITY_FILE), serde_json::to_vec(&Self::of(pid)?)?)
-    }
 }
 
 /// The version number that `program --version` prints, such as `1.16.1`.
@@ -249,11 +244,24 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_process_that_was_never_recorded_is_found_by_its_console() {
+        let dir = tempfile::tempdir().unwrap();
+        let console = console::create(dir.path()).unwrap();
+        let mut child = Command::new("sleep").arg("600").stdout(console).spawn().unwrap();
+        let process = Process::find(dir.path()).unwrap().expect("it runs");
+        process.kill().await.unwrap();
+
+        assert_eq!(process.exit(), Exit::Crash("signal 9 ended it".into()));
+        assert!(child.wait().is_err(), "kill has reaped it");
+    }
+
+    #[tokio::test]
     async fn a_reused_pid_is_not_taken_for_the_vmm() {
         let dir = tempfile::tempdir().unwrap();
         let ours = Identity::of(std::process::id().cast_signed()).unwrap();
         let earlier = Identity { start_ticks: "1".into(), ..ours };
-        fs::write(dir.path().join(IDENTITY_FILE), serde_json::to_vec(&earlier).unwrap()).unwrap();
+        fs::write(dir.path().join(crate::identity::FILE), serde_json::to_vec(&earlier).unwrap())
+            .unwrap();
         assert!(Process::find(dir.path()).unwrap().is_none());
     }
 }

@@ -1,8 +1,8 @@
 //! The tables of the settings file that say how sandboxes are run.
 
 use std::net::IpAddr;
-use std::num::NonZeroU32;
-use std::path::PathBuf;
+use std::num::{NonZeroU32, NonZeroU64};
+use std::path::{Component, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,6 +11,7 @@ use orchestrator::{Bucket, Location, OnTimeout};
 use serde::{Deserialize, Serialize};
 use vmm::Machine;
 
+use super::capacity::Capacity;
 use super::images::{self, Builds, Images};
 
 /// These are saved in the home, for `stop`.
@@ -19,6 +20,7 @@ use super::images::{self, Builds, Images};
 pub(crate) struct NodeSettings {
     pub(super) sandboxes: Sandboxes,
     pub(super) limits: Limits,
+    pub(super) capacity: Capacity,
     pub(super) base: Base,
     pub(super) network: Network,
     pub(super) repository: Repository,
@@ -34,6 +36,8 @@ pub(super) struct Sandboxes {
     paused_retention_seconds: Option<NonZeroU32>,
     max_lifetime_seconds: Option<NonZeroU32>,
     metrics_interval_seconds: Option<u32>,
+    history_seconds: Option<u32>,
+    keep_final_disk_seconds: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -43,6 +47,29 @@ pub(super) struct Limits {
     max_memory_mib: Option<u32>,
     max_connections: Option<NonZeroU32>,
     max_connections_per_sandbox: Option<NonZeroU32>,
+    cgroup: Option<PathBuf>,
+    disk_mib_per_second: Option<NonZeroU32>,
+    disk_operations_per_second: Option<NonZeroU32>,
+    network_mbit_per_second: Option<NonZeroU32>,
+}
+
+impl Limits {
+    fn confine(&self, config: &mut orchestrator::Config) -> Result<()> {
+        let stays_inside = |path: &PathBuf| path.components().all(|it| it != Component::ParentDir);
+        ensure!(self.cgroup.iter().all(stays_inside), "limits.cgroup must be a path such as /aenv");
+        config.cgroup.clone_from(&self.cgroup);
+        config.disk_rate.bytes =
+            self.disk_mib_per_second.and_then(|mib| NonZeroU64::new(u64::from(mib.get()) << 20));
+        config.disk_rate.operations = self.disk_operations_per_second.map(Into::into);
+        if let Some(megabits) = self.network_mbit_per_second {
+            ensure!(
+                megabits.get() <= 30_000,
+                "limits.network_mbit_per_second must be at most 30000"
+            );
+            config.network_rate = NonZeroU32::new(megabits.get() * 125_000);
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -136,6 +163,17 @@ impl NodeSettings {
         ensure!(
             max_memory_mib.is_none_or(|most| memory_mib <= most),
             "base.memory_mib is above limits.max_memory_mib"
+        );
+        self.limits.confine(&mut config)?;
+        self.capacity.apply_to(&mut config.capacity);
+        if let Some(history) = self.sandboxes.history_seconds {
+            config.history = Duration::from_secs(history.into());
+        }
+        config.keep_final_disk =
+            self.sandboxes.keep_final_disk_seconds.and_then(NonZeroU32::new).map(seconds);
+        ensure!(
+            config.keep_final_disk.is_none_or(|time| time <= config.history),
+            "sandboxes.keep_final_disk_seconds is above sandboxes.history_seconds"
         );
         config.max_lifetime = self.sandboxes.max_lifetime_seconds.map(seconds);
         if let Some(interval) = self.sandboxes.metrics_interval_seconds {

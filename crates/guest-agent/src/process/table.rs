@@ -1,4 +1,4 @@
-//! The processes that envd started, kept a little past their end.
+//! The processes that envd started, kept for a while past their end.
 //!
 //! A client that lost its stream can reconnect and still learn the exit code. Old entries go
 //! whenever the table is used, so that forgetting takes no timer.
@@ -12,7 +12,9 @@ use super::running::{Phase, Process};
 use crate::error::{Code, Result, invalid};
 use crate::runtime::lock;
 
-const RETENTION: Duration = Duration::from_secs(30);
+/// Long enough for a server's restart, or its upgrade.
+const RETENTION: Duration = Duration::from_secs(3600);
+const MAX_ENDED: usize = 256;
 
 /// Oldest first.
 #[derive(Default)]
@@ -47,8 +49,12 @@ impl Table {
     fn current(&self) -> MutexGuard<'_, Vec<Arc<Process>>> {
         let mut processes = lock(&self.0);
         let now = tokio::time::Instant::now();
+        let mut ended = processes.iter().filter(|process| !is_running(process)).count();
         processes.retain(|process| match *process.phase.borrow() {
-            Phase::Ended(_, at) => now < at + RETENTION,
+            Phase::Ended(_, at) if ended > MAX_ENDED || now >= at + RETENTION => {
+                ended = ended.saturating_sub(1);
+                false
+            }
             _ => true,
         });
         processes

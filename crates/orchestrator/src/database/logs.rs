@@ -1,4 +1,4 @@
-//! Each sandbox's [log](crate::log), which goes when the sandbox does.
+//! Each sandbox's [log](crate::log), which goes when its [ending](crate::ending) does.
 
 use rusqlite::{OptionalExtension, params};
 
@@ -19,11 +19,7 @@ impl Database {
         let transaction = self.connection.unchecked_transaction().map_err(failed)?;
         let of_guest = last_event.is_some();
         for entry in entries {
-            let insert = "INSERT INTO logs (sandbox, entry, of_guest) SELECT id, ?, ? FROM sandboxes WHERE id = ?";
-            self.execute(
-                insert,
-                params![serde_json::to_string(entry).map_err(failed)?, of_guest, id],
-            )?;
+            self.append_to_log(id, entry, of_guest)?;
         }
         let trim = "DELETE FROM logs WHERE number IN (SELECT number FROM logs
             WHERE sandbox = ? AND of_guest = ? ORDER BY number DESC LIMIT -1 OFFSET ?)";
@@ -33,6 +29,11 @@ impl Database {
             self.execute(update, params![number.cast_signed(), id])?;
         }
         transaction.commit().map_err(failed)
+    }
+
+    pub(super) fn append_to_log(&self, id: &str, entry: &LogEntry, of_guest: bool) -> Result<()> {
+        let insert = "INSERT INTO logs (sandbox, entry, of_guest) SELECT id, ?, ? FROM sandboxes WHERE id = ?";
+        self.execute(insert, params![serde_json::to_string(entry).map_err(failed)?, of_guest, id])
     }
 
     pub(crate) fn last_event(&self, id: &str) -> Result<u64> {

@@ -28,8 +28,10 @@ impl Database {
         self.execute("INSERT OR REPLACE INTO published VALUES (?, ?, ?)", row)
     }
 
-    pub(crate) fn delete_epochs(&self, id: &str) -> Result<()> {
-        self.execute("DELETE FROM published WHERE sandbox = ?", [id])
+    /// Unless a later one than `begun` has begun.
+    pub(crate) fn delete_epochs(&self, id: &str, begun: u64) -> Result<()> {
+        let row = params![id, begun.cast_signed()];
+        self.execute("DELETE FROM published WHERE sandbox = ? AND begun = ?", row)
     }
 
     /// The sandboxes that have ended, and may still be in the repository.

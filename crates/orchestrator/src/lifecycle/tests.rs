@@ -6,6 +6,7 @@ use super::*;
 const START: Timestamp = Timestamp::UNIX_EPOCH;
 const MINUTE: Duration = Duration::from_secs(60);
 const PAUSE: Event = Event::Pause(Pause { scope: Scope::Full, require_healthy: false });
+const REST: Event = Event::Rest(Rest::MemoryPressure);
 
 fn lasting(timeout: Duration) -> Resume {
     Resume { timeout, ..Resume::default() }
@@ -22,6 +23,7 @@ fn running(on_timeout: OnTimeout) -> Lifecycle {
         timeout_scope: Scope::Full,
         saved: Scope::Full,
         end_of_life: None,
+        resting: None,
     }
 }
 
@@ -106,6 +108,31 @@ fn nothing_outlasts_the_end_of_life() {
 
     let paused = step(sandbox, Event::Tick, START + MINUTE);
     assert_eq!((paused.expires_at(), paused.after(Event::Tick, end)), (Some(end), Ok(None)));
+}
+
+#[test]
+fn a_resting_sandbox_keeps_its_deadline_and_wakes_for_any_use() {
+    let sandbox = Lifecycle { retention: Some(Duration::ZERO), ..running(OnTimeout::Kill) };
+    let resting = step(sandbox, REST, START);
+    assert_eq!((resting.state, resting.expires_at()), (State::Paused, None));
+    for event in [Event::Traffic, Event::Rouse, Event::Connect(lasting(Duration::ZERO))] {
+        assert_eq!(step(resting, event, START), sandbox);
+    }
+    let extended = step(resting, Event::SetTimeout(2 * MINUTE), START);
+    assert_eq!(extended, Lifecycle { deadline: START + 2 * MINUTE, ..resting });
+}
+
+#[test]
+fn a_rest_that_outlasts_the_deadline_is_blamed_on_the_host() {
+    let resting = step(running(OnTimeout::Kill), REST, START);
+    assert_eq!(resting.after(Event::Tick, START + MINUTE), Ok(None));
+    assert_eq!(resting.reason(Event::Tick), Reason::HostOutOfMemory);
+}
+
+#[test]
+fn a_resting_sandbox_that_is_asked_to_pause_is_not_roused() {
+    let paused = step(step(running(OnTimeout::Pause), REST, START), PAUSE, START);
+    assert_eq!((step(paused, Event::Rouse, START), paused.resting), (paused, None));
 }
 
 fn event() -> impl Strategy<Value = Event> {

@@ -5,11 +5,12 @@ use snapshot_repo::{Garbage, Name, Tag};
 use super::Orchestrator;
 use crate::boot::Loss;
 use crate::diff::{self, Comparison, Diff};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::Purpose;
 use crate::lifecycle::Scope;
 use crate::lineage::{self, Relative};
-use crate::{boot, names, random, tidy};
+use crate::sandbox::Durable;
+use crate::{boot, history, names, random, tidy};
 
 impl Orchestrator {
     /// Every template and named snapshot, in no particular order.
@@ -29,7 +30,9 @@ impl Orchestrator {
         names::check_not_base(&name)?;
         let sandbox = self.node.handle(id)?;
         self.operate("snapshot", |node| async move {
-            let (record, mut snapshot) = sandbox.capture(&node, Purpose::Snapshot(scope)).await?;
+            let (record, mut snapshot, _) =
+                sandbox.capture(&node, Purpose::Snapshot(scope)).await?;
+            let since = snapshot.created_at;
             if scope == Scope::Filesystem {
                 snapshot =
                     boot::disk_of(&node, snapshot, record.sandbox.machine, &record, Loss::Refused)
@@ -37,7 +40,19 @@ impl Orchestrator {
             }
             let mut tag = Tag::new(name);
             tag.sandbox = Some(record.sandbox.id);
-            names::commit(&node, snapshot, tag).await
+            (tag.template, tag.metadata) = (Some(record.sandbox.template), record.sandbox.metadata);
+            let tag = names::commit(&node, snapshot.clone(), tag).await?;
+            let durable = Durable { snapshot: snapshot.id, since };
+            let anchored = match sandbox.anchor(&node, durable).await {
+                Err(Error::Ended { sandbox, .. }) => {
+                    history::anchor(&node, &sandbox, durable).await
+                }
+                other => other,
+            };
+            if !matches!(anchored, Err(Error::NoSuchSandbox(_))) {
+                warn_if_failed("note a sandbox's durable snapshot", anchored);
+            }
+            Ok(tag)
         })
         .await
     }

@@ -5,7 +5,7 @@ use crate::compact;
 use crate::error::{Error, Result, warn_if_failed};
 use crate::lifecycle::{Event, Lifecycle, Scope};
 use crate::log::LogEntry;
-use crate::sandbox::Record;
+use crate::sandbox::{Durable, Record};
 use crate::store::Snapshot;
 
 impl Owner {
@@ -41,7 +41,11 @@ impl Owner {
         self.show();
         instance.end(&self.node).await;
         let saved = if paused.saved == Scope::Full { "full" } else { "filesystem" };
-        let cause = if matches!(event, Event::Tick) { "timeout" } else { "request" };
+        let cause = match event {
+            Event::Tick => "timeout",
+            Event::Rest(_) => "memory_pressure",
+            _ => "request",
+        };
         let entry = LogEntry::lifecycle("paused").with("mode", saved).with("cause", cause);
         self.note(if healthy { entry } else { entry.with("agent", "unresponsive").warning() })
             .await;
@@ -54,6 +58,7 @@ impl Owner {
         let (running, files) = (self.record.clone(), head.clone());
         let mut record =
             Record { head: head.id, epoch: running.epoch + 1, placement: None, ..running.clone() };
+        record.durable = Some(Durable::now(head.id));
         (record.sandbox.lifecycle, record.sandbox.unresponsive_at_pause) = (paused, !healthy);
         let saved = self.node.blocking(move |node| {
             node.store.sync_files(&files)?;

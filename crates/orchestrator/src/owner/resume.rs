@@ -1,6 +1,7 @@
 //! From paused to running. If any of it fails, the sandbox stays paused, with all that it had.
 
 use tokio::time::Instant;
+use vmm::Machine;
 
 use super::{Owner, RETRY};
 use crate::boot::{self, DOUBTFUL_LIMIT, Loss};
@@ -12,6 +13,7 @@ use crate::options::Resume;
 use crate::prefetch;
 use crate::sandbox::Record;
 use crate::store::Snapshot;
+use crate::turn::Turn;
 
 impl Owner {
     pub(super) async fn resume(&mut self, event: Event) -> Result<()> {
@@ -21,11 +23,15 @@ impl Owner {
             _ if Instant::now() < self.retry_after => {
                 return Err(Error::Paused(self.record.sandbox.id.clone()));
             }
+            Event::Rouse => (Resume::default(), "room"),
             _ => (Resume::default(), "traffic"),
         };
-        let origin = self.origin_for(asked).await?;
+        let machine = asked.size.applied_to(self.head.machine, self.node.config.largest)?;
+        let seat = self.node.admit(machine)?;
+        let origin = self.origin_for(asked, machine).await?;
         prefetch::alongside(&self.node, &origin);
-        let started = self.start(&origin, &self.record).await;
+        let turn = self.unless_killed(self.node.turn_for(seat)).await??;
+        let started = self.start(turn, &origin, &self.record).await;
         let instance = started.inspect_err(|_| self.retry_after = Instant::now() + RETRY)?;
         if let Err(error) = self.record_as_running(event, &instance).await {
             instance.end(&self.node).await;
@@ -37,9 +43,8 @@ impl Owner {
         Ok(())
     }
 
-    async fn origin_for(&self, asked: Resume) -> Result<Snapshot> {
+    async fn origin_for(&self, asked: Resume, machine: Machine) -> Result<Snapshot> {
         let head = self.head.clone();
-        let machine = asked.size.applied_to(head.machine, self.node.config.largest)?;
         if asked.reboot || !head.has_memory() {
             return boot::disk_of(&self.node, head, machine, &self.record, Loss::Accepted).await;
         }
@@ -47,10 +52,12 @@ impl Owner {
         (machine == head.machine).then_some(head).ok_or_else(|| Error::Invalid(reason.into()))
     }
 
-    pub(super) async fn start(&self, origin: &Snapshot, record: &Record) -> Result<Instance> {
-        let id = || self.record.sandbox.id.clone();
-        let turn = self.doomed.run_until_cancelled(self.node.next_turn()).await;
-        let mut turn = turn.ok_or_else(|| Error::NoSuchSandbox(id()))?;
+    pub(super) async fn start(
+        &self,
+        mut turn: Turn,
+        origin: &Snapshot,
+        record: &Record,
+    ) -> Result<Instance> {
         turn.abandoned = self.doomed.clone();
         // It may only have been slow, so it gets its chance before its memory is called useless.
         let doubtful = record.sandbox.unresponsive_at_pause && origin.has_memory();
@@ -59,7 +66,7 @@ impl Owner {
         }
         match Instance::launch(&self.node, turn, origin, record).await {
             Err(Error::Engine(vmm::Error::Timeout { .. }) | Error::Guest(_)) if doubtful => {
-                Err(Error::SavedUnresponsive(id()))
+                Err(Error::SavedUnresponsive(record.sandbox.id.clone()))
             }
             outcome => outcome,
         }

@@ -11,7 +11,7 @@ use super::Owner;
 use crate::error::{Error, Result, warn_if_failed};
 use crate::lifecycle::Scope;
 use crate::log::LogEntry;
-use crate::sandbox::Record;
+use crate::sandbox::{Durable, Record};
 use crate::store::Snapshot;
 use crate::{boot, limits, lineage};
 
@@ -19,6 +19,7 @@ impl Owner {
     pub(super) async fn roll_back(&mut self, name: Name, target: Snapshot) -> Result<()> {
         let mut next = self.record.clone();
         next.stand_on(&target);
+        next.durable = Some(Durable::now(target.id));
         next.lineage = lineage::extended(&target.lineage, target.id);
         next.env_vars = target.guest.env_vars.clone().into_iter().chain(next.env_vars).collect();
         limits::check_variables(&next.env_vars)?;
@@ -32,9 +33,11 @@ impl Owner {
 
     async fn replace_vm(&mut self, mut next: Record, target: Snapshot) -> Result<()> {
         let node = Arc::clone(&self.node);
-        let origin = boot::fitted(&node, target, next.sandbox.machine, &next).await?;
+        let origin = boot::fitted(&node, target.clone(), next.sandbox.machine, &next).await?;
+        let mut turn = self.unless_killed(node.next_turn()).await?;
+        turn.seat = Some(node.seats.occupy(origin.machine));
         // What the old guest has done stays in the log.
-        let (new, _) = tokio::join!(self.start(&origin, &next), self.check_in());
+        let (new, _) = tokio::join!(self.start(turn, &origin, &next), self.check_in());
         let new = new?;
         next.place(&new);
         if let Err(error) = self.update(|record| *record = next).await {

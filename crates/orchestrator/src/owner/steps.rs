@@ -4,16 +4,14 @@ use std::time::Duration;
 
 use sandbox_net::Policy;
 use snapshot_repo::Guest;
-use tokio_util::sync::CancellationToken;
 
 use super::Owner;
 use crate::capture::Stored;
 use crate::error::{Error, Result, warn_if_failed};
-use crate::handle::Purpose;
+use crate::handle::{Captured, Purpose};
 use crate::lifecycle::Scope;
 use crate::log::LogEntry;
-use crate::sandbox::Record;
-use crate::store::Snapshot;
+use crate::sandbox::Durable;
 use crate::{compact, lineage};
 
 /// A guest chooses how long a flush takes, and all else that is asked of its sandbox waits meanwhile.
@@ -44,8 +42,13 @@ impl Owner {
 
     async fn flush_within(&self, limit: Duration) -> Result<()> {
         let Some(instance) = &self.instance else { return Ok(()) };
-        let flushed = self.doomed.run_until_cancelled(instance.flush(&self.node, limit)).await;
-        flushed.unwrap_or_else(|| Err(Error::NoSuchSandbox(self.record.sandbox.id.clone())))
+        self.unless_killed(instance.flush(&self.node, limit)).await?
+    }
+
+    /// Cuts a wait short for the sake of a kill.
+    pub(super) async fn unless_killed<T>(&self, wait: impl Future<Output = T>) -> Result<T> {
+        let outcome = self.doomed.run_until_cancelled(wait).await;
+        outcome.ok_or_else(|| Error::NoSuchSandbox(self.record.sandbox.id.clone()))
     }
 
     pub(super) fn guest(&self) -> Guest {
@@ -55,7 +58,7 @@ impl Owner {
     }
 
     /// Captures memory whatever the purpose, since the next capture builds on this one.
-    pub(super) async fn capture(&mut self, purpose: Purpose) -> Result<(Record, Snapshot)> {
+    pub(super) async fn capture(&mut self, purpose: Purpose) -> Result<Captured> {
         // A named snapshot may one day be booted, at another size or on another engine.
         let flushed = match purpose {
             _ if self.instance.is_none() => false,
@@ -95,7 +98,8 @@ impl Owner {
             Purpose::Comparison => "a comparison",
         };
         self.note(LogEntry::lifecycle(&format!("captured for {purpose}"))).await;
-        Ok((self.record.clone(), self.head.clone()))
+        let durable = self.record.durable.map(|it| self.node.store.get(it.snapshot)).transpose()?;
+        Ok((self.record.clone(), self.head.clone(), durable.flatten()))
     }
 
     /// Makes a capture the sandbox's head.
@@ -107,6 +111,16 @@ impl Owner {
             instance.settle(&self.node, stored).await;
         }
         Ok(())
+    }
+
+    /// Notes that a state which the running sandbox once had is safe, unless a later one is.
+    pub(super) async fn anchor(&mut self, durable: Durable) -> Result<()> {
+        if self.instance.is_none()
+            || self.record.durable.is_some_and(|it| it.since >= durable.since)
+        {
+            return Ok(());
+        }
+        self.update(|record| record.durable = Some(durable)).await
     }
 
     /// If the server dies half-way, the next one enforces whichever policy was saved.
@@ -128,30 +142,5 @@ impl Owner {
     async fn enforce(&self, policy: &Policy) -> Result<()> {
         let Some(instance) = &self.instance else { return Ok(()) };
         Ok(instance.slot.link.namespace.set_policy(policy).await?)
-    }
-
-    pub(super) async fn end(&mut self) -> Result<()> {
-        let id = self.record.sandbox.id.clone();
-        if let Err(error) = self.node.blocking(move |node| node.store.forget(&id)).await {
-            // It lives on, so it must be able to resume.
-            self.doomed = CancellationToken::new();
-            let id = self.record.sandbox.id.clone();
-            self.node
-                .sandboxes()
-                .entry(id)
-                .and_modify(|handle| handle.doomed = self.doomed.clone());
-            return Err(error);
-        }
-        self.unlist().await;
-        tracing::info!("ended");
-        Ok(())
-    }
-
-    pub(super) async fn unlist(&mut self) {
-        self.ended = true;
-        self.node.sandboxes().remove(&self.record.sandbox.id);
-        if let Some(instance) = self.instance.take() {
-            instance.end(&self.node).await;
-        }
     }
 }

@@ -7,7 +7,10 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use ipnet::Ipv4Net;
 use rustix::io::Errno;
 
-use super::{AF_INET, CREATE, Message, NLM_F_ACK, NLM_F_DUMP, Socket, field, fixed, text, unless};
+use super::{
+    AF_INET, CREATE, Message, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, Socket, field,
+    fixed, text, unless,
+};
 
 const RTM_NEWLINK: u16 = 16;
 const RTM_DELLINK: u16 = 17;
@@ -166,6 +169,26 @@ impl Routing {
             Message::new(RTM_NEWQDISC, CREATE, tcmsg.as_flattened())
                 .text(libc::TCA_KIND, "noqueue"),
         )
+    }
+
+    /// Has a link send at most `rate` bytes a second, in bursts of a tenth of that.
+    pub(crate) fn set_rate(&self, link: u32, rate: u32) -> io::Result<()> {
+        const TCA_TBF_PARMS: u16 = 1;
+        const TCA_TBF_BURST: u16 = 6;
+        const TC_LINKLAYER_ETHERNET: u8 = 1;
+        // It has to fit the largest packet that an offload makes.
+        let burst = (rate / 10).max(128 << 10);
+        // A `tc_tbf_qopt`: a `tc_ratespec`, another for the peak, and the length of the queue.
+        let mut options = [[0; 4]; 9];
+        options[0][1] = TC_LINKLAYER_ETHERNET;
+        (options[2], options[6]) = (rate.to_ne_bytes(), (2 * burst).to_ne_bytes());
+        let tcmsg = [0, link, 0, TC_H_ROOT, 0].map(u32::to_ne_bytes);
+        let flags = NLM_F_ACK | NLM_F_CREATE | NLM_F_REPLACE;
+        let message = Message::new(RTM_NEWQDISC, flags, tcmsg.as_flattened());
+        self.apply(message.text(libc::TCA_KIND, "tbf").nested(libc::TCA_OPTIONS, |tbf| {
+            tbf.attribute(TCA_TBF_PARMS, options.as_flattened())
+                .attribute(TCA_TBF_BURST, burst.to_ne_bytes())
+        }))
     }
 
     /// Every address, after the index of its link.

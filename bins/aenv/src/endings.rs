@@ -1,0 +1,154 @@
+//! The commands for sandboxes that have ended: `aenv list --ended`, `explain`, `restore` and
+//! `delete --ended`.
+
+use std::process::ExitCode;
+
+use aenv_client::{Client, EndedFilter, Error};
+use anyhow::{Context, Result};
+use api_types::{CommandRun, Connect, EndedSandbox, EndedSandboxDetail};
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::args::{List, Timeout};
+use crate::failure::Tally;
+use crate::output::{self, Format};
+use crate::tables::{align, labels, printable, span};
+
+/// The whole id of a sandbox that is alive, or else of one that has ended.
+pub(crate) async fn any_id(client: &Client, prefix: &str) -> Result<String, Error> {
+    match client.find(prefix).await {
+        Err(Error::NoSuchSandbox(_) | Error::Ended { .. }) => {
+            Ok(client.find_ended(prefix).await?.ended.sandbox_id)
+        }
+        found => Ok(found?.sandbox.sandbox_id),
+    }
+}
+
+async fn find(client: &Client, prefix: &str) -> Result<EndedSandboxDetail, Error> {
+    match client.find_ended(prefix).await {
+        // If it is alive, the server says so.
+        Err(Error::NoSuchSandbox(_)) => client.find_ended(&any_id(client, prefix).await?).await,
+        found => found,
+    }
+}
+
+pub(crate) async fn list(client: &Client, args: List, output: Format) -> Result<ExitCode> {
+    let mut filter = EndedFilter::default();
+    filter.metadata = args.metadata.into_iter().collect();
+    (filter.template, filter.blame) = (args.template, args.blame);
+    let row = |it: &EndedSandbox| {
+        [
+            it.sandbox_id.clone(),
+            it.template_id.clone(),
+            name(it.end_reason),
+            name(it.blame),
+            format!("{} ago", span(it.ended_at, Timestamp::now())),
+            labels(&it.metadata),
+        ]
+    };
+    let heading = ["ID", "TEMPLATE", "REASON", "BLAME", "ENDED", "METADATA"];
+    output.print(&client.ended(&filter).await?, |list| align(heading, list.iter().map(row)))
+}
+
+pub(crate) async fn explain(client: &Client, id: &str, output: Format) -> Result<ExitCode> {
+    output.print(&find(client, id).await?, |it| story(it).into_iter().map(|line| printable(&line)))
+}
+
+fn story(
+    EndedSandboxDetail { ended, console, oom_kills, commands, .. }: &EndedSandboxDetail,
+) -> Vec<String> {
+    let id = &ended.sandbox_id;
+    let facts = [
+        ("Sandbox", Some(id.clone())),
+        ("Reason", Some(format!("{} ({})", name(ended.end_reason), name(ended.blame)))),
+        ("Detail", ended.detail.clone()),
+        ("Started", Some(format!("{:.0}", ended.started_at))),
+        ("Ended", Some(format!("{:.0}", ended.ended_at))),
+        ("Template", Some(ended.template_id.clone())),
+        ("Parent", ended.parent_id.clone()),
+        ("Metadata", Some(labels(&ended.metadata)).filter(|text| !text.is_empty())),
+        ("Restores", (ended.restores > 0).then(|| ended.restores.to_string())),
+        (
+            "Restore",
+            ended.restore_point.map(|at| format!("`aenv restore {id}` takes it back to {at:.0}")),
+        ),
+        ("Disk", ended.final_disk.then(|| format!("`aenv start {id}` boots a copy"))),
+    ];
+    let fact = |(name, text): (&str, Option<String>)| Some(format!("{name:<10}{}", text?));
+    let mut lines: Vec<_> = facts.into_iter().filter_map(fact).collect();
+    let kills = oom_kills.iter().map(|kill| format!("{:.0}  {}", kill.timestamp, kill.message));
+    let sections = [
+        ("Commands", Vec::from_iter(commands.iter().flat_map(command))),
+        ("Killed in the guest for lack of memory", kills.collect()),
+        ("End of the console", console.lines().map(String::from).collect()),
+    ];
+    for (title, body) in sections.into_iter().filter(|(_, body)| !body.is_empty()) {
+        lines.extend([String::new(), format!("{title}:")]);
+        lines.extend(body.iter().map(|line| format!("  {line}")));
+    }
+    lines
+}
+
+fn command(run: &CommandRun) -> impl Iterator<Item = String> {
+    let outcome = match (run.exit_code, run.signal, &run.error) {
+        _ if run.timed_out => "timed out".to_owned(),
+        (Some(code), ..) => format!("exit {code}"),
+        (_, Some(signal), _) => format!("signal {signal}"),
+        (.., Some(error)) => error.clone(),
+        _ => "not seen to end".to_owned(),
+    };
+    let took = run.duration_ms.map(|time| format!(", {time} ms")).unwrap_or_default();
+    let head = format!("{:.0}  $ {}  [{outcome}{took}]", run.started_at, run.command);
+    [head].into_iter().chain(run.output.lines().map(|line| format!("  | {line}")))
+}
+
+/// As the API spells it.
+fn name(value: impl Serialize) -> String {
+    serde_json::json!(value).as_str().unwrap_or_default().to_owned()
+}
+
+pub(crate) async fn restore(
+    client: &Client,
+    ids: &[String],
+    timeout: Timeout,
+    reboot: bool,
+    output: Format,
+) -> Result<ExitCode> {
+    let mut request = Connect::default();
+    (request.timeout, request.memory) = (timeout.seconds, reboot.then_some(false));
+    let restore = async |EndedSandbox { sandbox_id: id, restore_point, .. }: &EndedSandbox| {
+        client.restore(id, &request).await?;
+        let point = restore_point.unwrap_or_default();
+        output::note(format_args!(
+            "{id} is as it was at {point:.0}, and what it did since is gone"
+        ));
+        Ok(())
+    };
+    for_each(client, "restore", ids, output, restore).await
+}
+
+pub(crate) async fn forget(client: &Client, ids: &[String], output: Format) -> Result<ExitCode> {
+    for_each(client, "delete", ids, output, async |it| client.forget(&it.sandbox_id).await).await
+}
+
+/// Finds them all first, and goes on past failures. In JSON it prints the ids that did not fail.
+async fn for_each(
+    client: &Client,
+    verb: &str,
+    prefixes: &[String],
+    output: Format,
+    act: impl AsyncFn(&EndedSandbox) -> Result<(), Error>,
+) -> Result<ExitCode> {
+    let (mut tally, mut found, mut done) = (Tally::default(), Vec::new(), Vec::new());
+    for prefix in prefixes {
+        let ended = tally.check(find(client, prefix).await.map(|it| it.ended).map_err(Into::into));
+        found.extend(ended.filter(|it| !found.contains(it)));
+    }
+    for ended in &found {
+        let outcome =
+            act(ended).await.with_context(|| format!("cannot {verb} {}", ended.sandbox_id));
+        done.extend(tally.check(outcome).map(|()| &ended.sandbox_id));
+    }
+    output.print(&done, |_| [])?;
+    Ok(tally.status())
+}

@@ -1,0 +1,136 @@
+//! AgentENV's own routes for acting on all that matches a filter.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use api_types::{CleanSandboxes, CleanSnapshots, Cleaned, CleanupAction, Selection};
+use axum::Json;
+use axum::extract::State;
+use futures_util::{StreamExt, stream};
+use jiff::Timestamp;
+use orchestrator::{Error, Name, Pause};
+use serde_json::{Map, Value};
+use tracing::Instrument;
+
+use crate::error::ApiError;
+use crate::extract::Body;
+use crate::snapshots::is_named;
+use crate::{Shared, present};
+
+/// A pause holds a copy of what its guest has changed in memory, so not all may run at once.
+const PAUSES: usize = 8;
+const DELETIONS: usize = 64;
+
+/// Kills or pauses every sandbox that matches.
+#[utoipa::path(
+    post, path = "/cleanup/sandboxes", operation_id = "cleanUpSandboxes", request_body = CleanSandboxes,
+    responses((status = 200, description = "What was done, or would be", body = Cleaned)),
+)]
+pub(crate) async fn sandboxes(
+    State(api): Shared,
+    Body(CleanSandboxes { action, state, selection, other, .. }): Body<CleanSandboxes>,
+) -> Result<Json<Cleaned>, ApiError> {
+    check(&selection, state.is_some(), &other)?;
+    let kills = action == CleanupAction::Kill;
+    let mut found = api.node.list();
+    found.retain(|it| {
+        let is_paused = it.lifecycle.state == orchestrator::State::Paused;
+        state.is_none_or(|state| state == present::state(it.lifecycle.state))
+            && (kills || !is_paused || it.lifecycle.resting.is_some())
+            && matches(&selection, &it.metadata, Some(&it.template), it.created_at)
+    });
+    let act = move |id: String| {
+        let node = api.node.clone();
+        async move { if kills { node.kill(&id).await } else { node.pause(&id, Pause::default()).await } }
+    };
+    let targets = found.into_iter().map(|it| (it.created_at, it.id)).collect();
+    carry_out(targets, &selection, if kills { DELETIONS } else { PAUSES }, act).await
+}
+
+/// Deletes every snapshot that matches. Sandboxes started from them go on.
+#[utoipa::path(
+    post, path = "/cleanup/snapshots", operation_id = "cleanUpSnapshots", request_body = CleanSnapshots,
+    responses((status = 200, description = "What was deleted, or would be", body = Cleaned)),
+)]
+pub(crate) async fn snapshots(
+    State(api): Shared,
+    Body(CleanSnapshots { selection, other, .. }): Body<CleanSnapshots>,
+) -> Result<Json<Cleaned>, ApiError> {
+    check(&selection, false, &other)?;
+    let mut found = api.node.tags().await?;
+    found.retain(|it| {
+        it.sandbox.is_some()
+            && matches(&selection, &it.metadata, it.template.as_ref(), it.created_at)
+    });
+    let act = move |name: String| {
+        let node = api.node.clone();
+        async move { node.delete_snapshot(&name).await }
+    };
+    let targets = found.into_iter().map(|it| (it.created_at, it.name.to_string())).collect();
+    carry_out(targets, &selection, DELETIONS, act).await
+}
+
+/// A field that is misspelt or empty must not widen the choice.
+fn check(
+    selection: &Selection,
+    has_more: bool,
+    other: &Map<String, Value>,
+) -> Result<(), ApiError> {
+    if let Some(name) = other.keys().next() {
+        return Err(ApiError::bad_request(format!("a clean-up has no field {name:?}")));
+    }
+    let Selection { metadata, template, older_than_seconds, all, .. } = selection;
+    let narrows = !metadata.is_empty() || template.is_some() || older_than_seconds.is_some();
+    let message = "the filter is empty: to act on everything, set `all` to true";
+    (narrows || has_more || *all).then_some(()).ok_or_else(|| ApiError::bad_request(message))
+}
+
+fn matches(
+    selection: &Selection,
+    metadata: &BTreeMap<String, String>,
+    template: Option<&Name>,
+    created_at: Timestamp,
+) -> bool {
+    let age = Duration::try_from(Timestamp::now().duration_since(created_at)).unwrap_or_default();
+    selection.metadata.iter().all(|(key, value)| metadata.get(key) == Some(value))
+        && selection
+            .template
+            .as_ref()
+            .is_none_or(|text| template.is_some_and(|it| is_named(it, text)))
+        && selection.older_than_seconds.is_none_or(|least| age.as_secs() >= least.into())
+}
+
+/// Goes on past failures, and to the end even if the client hangs up.
+async fn carry_out<F: Future<Output = orchestrator::Result<()>> + Send + 'static>(
+    mut targets: Vec<(Timestamp, String)>,
+    selection: &Selection,
+    at_a_time: usize,
+    act: impl Fn(String) -> F + Send + 'static,
+) -> Result<Json<Cleaned>, ApiError> {
+    targets.sort();
+    let mut body = Cleaned::default();
+    body.done = targets.into_iter().map(|(_, name)| name).collect();
+    if selection.dry_run {
+        return Ok(Json(body));
+    }
+    let attempt = move |name: String| {
+        let outcome = act(name.clone());
+        async move { failure(outcome.await).map(|cause| (name, cause)) }
+    };
+    let work = stream::iter(body.done.clone()).map(attempt).buffer_unordered(at_a_time);
+    let failures = tokio::spawn(work.collect::<Vec<_>>().in_current_span()).await;
+    body.failed = failures.map_err(|_| Error::ShuttingDown)?.into_iter().flatten().collect();
+    body.done.retain(|name| !body.failed.contains_key(name));
+    Ok(Json(body))
+}
+
+/// That somebody else got there first is none.
+fn failure(outcome: orchestrator::Result<()>) -> Option<String> {
+    match outcome.err()? {
+        Error::Ended { .. }
+        | Error::NoSuchSandbox(_)
+        | Error::NoSuchTemplate(_)
+        | Error::Paused(_) => None,
+        error => Some(error.with_causes()),
+    }
+}

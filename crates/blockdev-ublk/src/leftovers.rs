@@ -1,0 +1,23 @@
+//! A ublk device outlives the process that served it, until somebody deletes it.
+
+use std::sync::mpsc;
+use std::thread;
+
+use libublk::ctrl::UblkCtrl;
+
+pub(crate) fn remove(owner: u64) {
+    let (listed, wait) = mpsc::channel::<()>();
+    thread::spawn(move || {
+        let (sender, ids) = mpsc::channel();
+        UblkCtrl::for_each_dev_id(move |id| _ = sender.send(id));
+        let devices = ids.into_iter().filter_map(|id| UblkCtrl::new_simple(id.cast_signed()).ok());
+        let own: Vec<_> = devices.filter(|it| it.dev_info().ublksrv_flags == owner).collect();
+        drop(listed);
+        for device in own {
+            if let Err(error) = device.del_dev() {
+                tracing::warn!(%error, "cannot delete a dead ublk device");
+            }
+        }
+    });
+    let _ = wait.recv();
+}

@@ -1,0 +1,163 @@
+//! Decides whether the node has room for one more running sandbox.
+//!
+//! A request takes a [`Seat`] at once or is refused at once, so only what will fit waits for a
+//! [turn](crate::turn). The node's own short-lived VMs, such as a build's, take turns but no seats.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use tokio::time::timeout;
+use vmm::Machine;
+
+use crate::config::Capacity;
+use crate::error::{Error, Result};
+use crate::node::Node;
+use crate::room;
+use crate::turn::Turn;
+
+/// One of the limits in a node's [`Capacity`]. It displays as the name of its setting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Limit {
+    /// [`Capacity::max_sandboxes`].
+    Sandboxes,
+    /// [`Capacity::total_memory`].
+    TotalMemory,
+    /// [`Capacity::min_free_memory`].
+    FreeMemory,
+    /// [`Capacity::min_free_disk`].
+    FreeDisk,
+    /// [`Capacity::max_starts`].
+    Starts,
+}
+
+impl Limit {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Sandboxes => "max_sandboxes",
+            Self::TotalMemory => "total_memory_mib",
+            Self::FreeMemory => "min_free_memory_mib",
+            Self::FreeDisk => "min_free_disk_mib",
+            Self::Starts => "max_starts",
+        }
+    }
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Seats(Arc<Mutex<Taken>>);
+
+#[derive(Default)]
+struct Taken {
+    count: u32,
+    memory: u64,
+}
+
+/// One sandbox's share of the node, from its admission to its VM's end.
+pub(crate) struct Seat {
+    seats: Seats,
+    memory: u64,
+}
+
+impl Seats {
+    fn taken(&self) -> MutexGuard<'_, Taken> {
+        self.0.lock().expect("not poisoned")
+    }
+
+    fn reserve(&self, machine: Machine, capacity: &Capacity) -> Result<Seat, Limit> {
+        let mut taken = self.taken();
+        if capacity.max_sandboxes.is_some_and(|most| taken.count >= most) {
+            return Err(Limit::Sandboxes);
+        }
+        if capacity.total_memory.is_some_and(|most| taken.memory + machine.memory_bytes() > most) {
+            return Err(Limit::TotalMemory);
+        }
+        Ok(self.add(&mut taken, machine))
+    }
+
+    /// Takes a seat whatever the limits say, for a sandbox that runs already.
+    pub(crate) fn occupy(&self, machine: Machine) -> Seat {
+        self.add(&mut self.taken(), machine)
+    }
+
+    fn add(&self, taken: &mut Taken, machine: Machine) -> Seat {
+        let memory = machine.memory_bytes();
+        (taken.count, taken.memory) = (taken.count + 1, taken.memory + memory);
+        Seat { seats: self.clone(), memory }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut taken = self.seats.taken();
+        (taken.count, taken.memory) = (taken.count - 1, taken.memory - self.memory);
+    }
+}
+
+impl Node {
+    pub(crate) fn admit(&self, machine: Machine) -> Result<Seat> {
+        let capacity = &self.config.capacity;
+        // Whoever is told to wait for this would wait for ever.
+        if let Some(total) = capacity.total_memory.filter(|total| machine.memory_bytes() > *total) {
+            return Err(Error::Invalid(format!(
+                "{} MiB of memory are more than all of this node's {} (capacity.{})",
+                machine.memory_mib,
+                total >> 20,
+                Limit::TotalMemory
+            )));
+        }
+        let seat = self.seats.reserve(machine, capacity).map_err(|limit| self.refusal(limit))?;
+        self.check_room().map(|()| seat)
+    }
+
+    /// Waits for leave to start the VM that `seat` is for.
+    pub(crate) async fn turn_for(&self, seat: Seat) -> Result<Turn> {
+        let turn = timeout(self.config.capacity.queue_limit, self.next_turn()).await;
+        let mut turn = turn.map_err(|_| self.refusal(Limit::Starts))?;
+        // Those that were ahead in the queue have taken their share by now.
+        self.check_room()?;
+        turn.seat = Some(seat);
+        Ok(turn)
+    }
+
+    fn check_room(&self) -> Result<()> {
+        let capacity = &self.config.capacity;
+        if room::free_memory(self) < capacity.min_free_memory {
+            return Err(self.refusal(Limit::FreeMemory));
+        }
+        if room::free_disk(self) < capacity.min_free_disk {
+            return Err(self.refusal(Limit::FreeDisk));
+        }
+        Ok(())
+    }
+
+    fn refusal(&self, limit: Limit) -> Error {
+        self.metrics.count_refusal(limit);
+        Error::AtCapacity(limit)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seat_counts_against_both_limits_until_it_is_dropped() {
+        let capacity =
+            Capacity { max_sandboxes: Some(2), total_memory: Some(1 << 30), ..Capacity::default() };
+        let seats = Seats::default();
+        let reserve = |memory_mib| seats.reserve(Machine { cpus: 1, memory_mib }, &capacity);
+
+        let large = reserve(768).unwrap();
+        assert_eq!(reserve(512).err(), Some(Limit::TotalMemory));
+        let _small = reserve(256).unwrap();
+        assert_eq!(reserve(256).err(), Some(Limit::Sandboxes));
+        drop(large);
+        assert!(reserve(768).is_ok());
+    }
+}

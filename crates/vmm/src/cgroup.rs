@@ -1,0 +1,256 @@
+//! A cgroup for each VM, which bounds its CPU time, its memory and its threads.
+//!
+//! The limits are not the guest's own: its machine bounds that. They hold a VMM that has gone wrong,
+//! or been taken over. A cgroup is written down in the VM's folder before it is made, so whatever a
+//! crash leaves can be found from there.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::{Context, Error, Machine};
+
+const MOUNT: &str = "/sys/fs/cgroup";
+const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+/// In a VM's folder: the folders of its cgroup, one a line.
+const RECORD: &str = "cgroups";
+
+const PERIOD_MICROS: u64 = 100_000;
+const MAX_THREADS: u32 = 256;
+/// What a VMM needs for itself.
+const VMM_MEMORY: u64 = 256 << 20;
+
+/// The place on this host where VMs get their cgroups.
+#[derive(Clone, Debug)]
+pub struct Cgroups(Folders);
+
+/// The cgroup of one VM.
+#[derive(Clone, Debug)]
+pub struct Cgroup(Folders);
+
+#[derive(Clone, Debug)]
+enum Folders {
+    V2(PathBuf),
+    /// One for each of [`CONTROLLERS`].
+    V1([PathBuf; 3]),
+}
+
+impl Folders {
+    fn all(&self) -> &[PathBuf] {
+        match self {
+            Self::V2(dir) => std::slice::from_ref(dir),
+            Self::V1(dirs) => dirs,
+        }
+    }
+}
+
+impl Cgroups {
+    /// Prepares the cgroup `parent`, a path such as `/proc/self/cgroup` shows.
+    ///
+    /// Without one it takes the root under v2, where a cgroup that has processes cannot have limited
+    /// children, and this process's own under v1.
+    pub fn open(parent: Option<&Path>) -> Result<Self, Error> {
+        let found = Self::find(parent)?;
+        for dir in found.0.all() {
+            fs::create_dir_all(dir).cannot(format!("create the cgroup {}", dir.display()))?;
+        }
+        if let Folders::V2(dir) = &found.0 {
+            let above: Vec<_> = dir.ancestors().take_while(|dir| dir.starts_with(MOUNT)).collect();
+            above.into_iter().rev().try_for_each(delegate)?;
+        }
+        Ok(found)
+    }
+
+    /// Finds the place that [`Cgroups::open`] would prepare, and changes nothing.
+    pub fn find(parent: Option<&Path>) -> Result<Self, Error> {
+        let under = |root: &Path, path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
+        let refused = |message| Error::Refused { action: "use cgroups".into(), message };
+        let mount = Path::new(MOUNT);
+        let folders = if mount.join("cgroup.controllers").exists() {
+            Folders::V2(under(mount, parent.unwrap_or("/".as_ref())))
+        } else {
+            let own = fs::read_to_string("/proc/self/cgroup").cannot("read /proc/self/cgroup")?;
+            Folders::V1(CONTROLLERS.map(|controller| {
+                let root = mount.join(controller);
+                // A container may have its own cgroup mounted as the root.
+                let own = own_path(&own, controller).map(|path| under(&root, path));
+                let own = own.filter(|dir| dir.exists()).unwrap_or_else(|| root.clone());
+                parent.map_or(own, |parent| under(&root, parent))
+            }))
+        };
+        let roots = match folders {
+            Folders::V2(_) => vec![mount.to_owned()],
+            Folders::V1(_) => CONTROLLERS.map(|controller| mount.join(controller)).into(),
+        };
+        let is_usable = |root: &&PathBuf| {
+            rustix::fs::access(root.join("cgroup.procs"), rustix::fs::Access::WRITE_OK).is_ok()
+        };
+        match roots.iter().find(|root| !is_usable(root)) {
+            Some(root) => Err(refused(format!("{} is missing or read-only", root.display()))),
+            None => Ok(Self(folders)),
+        }
+    }
+
+    /// 1 or 2.
+    pub fn version(&self) -> u8 {
+        if matches!(self.0, Folders::V2(_)) { 2 } else { 1 }
+    }
+
+    /// Makes the cgroup `name` for a `machine` that is to run in the folder `dir`.
+    ///
+    /// It may take half a CPU more than the guest has, for I/O, and twice the guest's memory, since a
+    /// capture is a copy.
+    pub fn create(&self, name: &str, dir: &Path, machine: Machine) -> Result<Cgroup, Error> {
+        let folders = match &self.0 {
+            Folders::V2(parent) => Folders::V2(parent.join(name)),
+            Folders::V1(parents) => Folders::V1(parents.each_ref().map(|it| it.join(name))),
+        };
+        let lines = folders.all().iter().map(|folder| format!("{}\n", folder.display()));
+        fs::write(dir.join(RECORD), String::from_iter(lines)).cannot("record the VM's cgroup")?;
+        for folder in folders.all() {
+            fs::create_dir_all(folder).cannot(format!("create {}", folder.display()))?;
+        }
+        let quota = u64::from(machine.cpus) * PERIOD_MICROS + PERIOD_MICROS / 2;
+        let bytes = 2 * machine.memory_bytes() + VMM_MEMORY;
+        match &folders {
+            Folders::V2(folder) => {
+                set(folder, "cpu.max", format!("{quota} {PERIOD_MICROS}"))?;
+                set(folder, "memory.max", bytes)?;
+                set(folder, "pids.max", MAX_THREADS)?;
+            }
+            Folders::V1([cpu, memory, pids]) => {
+                match set(cpu, "cpu.cfs_quota_us", quota) {
+                    // A cgroup above has a lower quota, which then holds.
+                    Err(Error::Io { source, .. }) if source.kind() == ErrorKind::InvalidInput => {}
+                    other => other?,
+                }
+                set(memory, "memory.limit_in_bytes", bytes)?;
+                set(pids, "pids.max", MAX_THREADS)?;
+            }
+        }
+        Ok(Cgroup(folders))
+    }
+
+    /// How many more bytes all VMs together can take before they meet a limit, if there is one.
+    pub fn spare_memory(&self) -> Option<u64> {
+        let (parent, limit, usage, prefix) = match &self.0 {
+            Folders::V2(dir) => (dir, "memory.max", "memory.current", ""),
+            Folders::V1([_, dir, _]) => {
+                (dir, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+            }
+        };
+        let spare = |dir: &Path| {
+            // v1 has a huge number for no limit.
+            let limit = number(&dir.join(limit)).filter(|limit| *limit < 1 << 60)?;
+            let stat = fs::read_to_string(dir.join("memory.stat")).ok()?;
+            let lists = ["active_file", "inactive_file"].into_iter();
+            let cached: u64 = lists.filter_map(|it| entry(&stat, &format!("{prefix}{it}"))).sum();
+            Some((limit + cached).saturating_sub(number(&dir.join(usage))?))
+        };
+        parent.ancestors().take_while(|dir| dir.starts_with(MOUNT)).filter_map(spare).min()
+    }
+}
+
+impl Cgroup {
+    /// Has what this thread starts be born in the cgroup, where the host allows that. It is far
+    /// quicker than moving a process.
+    pub(crate) fn enter(&self) -> Result<(), Error> {
+        let Folders::V1(folders) = &self.0 else { return Ok(()) };
+        folders.iter().try_for_each(|folder| set(folder, "tasks", 0))
+    }
+
+    /// Moves in a process that was started after [`Cgroup::enter`].
+    pub(crate) fn take(&self, pid: i32) -> Result<(), Error> {
+        let Folders::V2(folder) = &self.0 else { return Ok(()) };
+        set(folder, "cgroup.procs", pid)
+    }
+
+    /// Removes whatever exists of the cgroup of the VM in `dir`, whose process must have ended. Blocks.
+    pub fn remove(dir: &Path) -> Result<(), Error> {
+        for folder in recorded(dir) {
+            // The last of a process's threads leave a moment after it is seen to have ended.
+            for patience in (0..500).rev() {
+                match fs::remove_dir(&folder) {
+                    Err(error) if error.kind() == ErrorKind::NotFound => break,
+                    Err(error) if error.kind() == ErrorKind::ResourceBusy && patience > 0 => {
+                        std::thread::sleep(Duration::from_millis(10));
+                    }
+                    other => {
+                        other.cannot(format!("remove {}", folder.display()))?;
+                        break;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether the kernel has killed anything in the cgroup of the VM in `dir`, for lack of memory.
+pub(crate) fn ran_out_of_memory(dir: &Path) -> bool {
+    let counters =
+        |folder: PathBuf| ["memory.events", "memory.oom_control"].map(|it| folder.join(it));
+    let kills = |file| entry(&fs::read_to_string(file).ok()?, "oom_kill");
+    recorded(dir).into_iter().flat_map(counters).filter_map(kills).any(|count| count > 0)
+}
+
+/// A line without its end was cut short by a crash, and may name some other cgroup.
+fn recorded(dir: &Path) -> Vec<PathBuf> {
+    let text = fs::read_to_string(dir.join(RECORD)).unwrap_or_default();
+    text.split_inclusive('\n')
+        .filter_map(|line| line.strip_suffix('\n'))
+        .map(PathBuf::from)
+        .collect()
+}
+
+/// Lets the children of the v2 cgroup `dir` have limits.
+fn delegate(dir: &Path) -> Result<(), Error> {
+    const FILE: &str = "cgroup.subtree_control";
+    let given = fs::read_to_string(dir.join(FILE)).unwrap_or_default();
+    let mut missing =
+        CONTROLLERS.iter().filter(|it| !given.split_whitespace().any(|of| of == **it));
+    missing.try_for_each(|controller| set(dir, FILE, format!("+{controller}")))
+}
+
+fn own_path<'a>(memberships: &'a str, controller: &str) -> Option<&'a Path> {
+    memberships.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        controllers.split(',').any(|it| it == controller).then_some(Path::new(path))
+    })
+}
+
+fn set(folder: &Path, file: &str, value: impl ToString) -> Result<(), Error> {
+    let (path, value) = (folder.join(file), value.to_string());
+    let opened = fs::File::options().write(true).open(&path);
+    opened
+        .and_then(|mut file| io::Write::write_all(&mut file, value.as_bytes()))
+        .cannot(format!("write {value} to {}", path.display()))
+}
+
+fn number(file: &Path) -> Option<u64> {
+    fs::read_to_string(file).ok()?.trim().parse().ok()
+}
+
+fn entry(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_controller_is_found_among_those_that_share_its_hierarchy() {
+        let memberships = "4:cpuset:/a\n3:cpu,cpuacct:/b:c\n0::/\n";
+        assert_eq!(own_path(memberships, "cpu"), Some(Path::new("/b:c")));
+        assert_eq!(own_path(memberships, "pids"), None);
+    }
+
+    #[test]
+    fn a_record_that_was_cut_short_does_not_name_the_parent() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join(RECORD), "/cpu/parent/vm\n/memory/parent").unwrap();
+        assert_eq!(recorded(dir.path()), [Path::new("/cpu/parent/vm")]);
+    }
+}
