@@ -21,6 +21,10 @@ FIGURES = pytest.StashKey()
 def pytest_addoption(parser):
     parser.addoption("--engine", choices=["qemu", "firecracker"], default="qemu")
     parser.addoption("--disk-export", choices=["fuse", "ublk"], default="fuse")
+    parser.addoption("--limits", action="store_true", help="turn on the limits that are optional")
+    parser.addoption("--seed", type=int, default=1, help="of the chaos test")
+    parser.addoption("--kills", type=int, default=8, help="of the server, in each chaos test")
+    parser.addoption("--cycles", type=int, default=60, help="of create and kill, in the leak test")
 
 
 def pytest_configure(config):
@@ -44,12 +48,9 @@ def report(pytestconfig):
 @pytest.fixture(scope="session")
 def running_server(pytestconfig, tmp_path_factory):
     options = pytestconfig.option
-    server = Server(tmp_path_factory.mktemp("server"), options.engine, options.disk_export)
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.upper().endswith("_PROXY")]:
-            patch.delenv(name)
-        for name, value in server.sdk_variables.items():
-            patch.setenv(name, value)
+    folder = tmp_path_factory.mktemp("server")
+    server = Server(folder, options.engine, options.disk_export, limits=options.limits)
+    with server.as_the_sdks():
         try:
             server.start()
             settle(lambda: not server.files("slots"))
@@ -65,7 +66,7 @@ def server(running_server):
     server, idle = running_server
     logged = server.log.stat().st_size
     yield server
-    print(server.log.read_bytes()[logged:].decode())
+    print(server.log.read_bytes()[logged:][-200_000:].decode(errors="replace"))
     if server.process.poll() is not None:
         server.start()
     server.delete_all()

@@ -91,10 +91,15 @@ def guest_memory(pids):
     return total
 
 
+def status_of(pid):
+    """The words of each line in a process's or a thread's `status`."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return {name: rest.split() for name, _, rest in (line.partition(":") for line in lines)}
+
+
 def private_bytes(pid):
     """A process's resident memory that no file backs."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.split("RssAnon:")[1].split()[0]) << 10
+    return int(status_of(pid)["RssAnon"][0]) << 10
 
 
 def cached_bytes(path):

@@ -5,13 +5,27 @@ import os
 import secrets
 import signal
 import subprocess
+import tomllib
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
 import httpx
+import pytest
 
 from harness import PATIENCE, host, wait_for
+from harness.cgroups import Cgroup
+
+# Every limit that is off by default, each too wide to be in a test's way.
+ALL_LIMITS = {
+    "limits": {
+        "disk_mib_per_second": 2000,
+        "disk_operations_per_second": 200_000,
+        "network_mbit_per_second": 10_000,
+    },
+    "capacity": {"max_sandboxes": 64, "total_memory_mib": 65536},
+}
 
 
 def assert_refused(answer, status, cause):
@@ -20,9 +34,10 @@ def assert_refused(answer, status, cause):
 
 
 class Server:
-    def __init__(self, folder, engine, disk_export, always=""):
+    def __init__(self, folder, engine, disk_export, always="", limits=False):
         """`always` has tables of settings that hold for every start."""
-        self.always = always
+        self.always, self.limits, self.cgroup = always, limits, Cgroup.unused()
+        self.crash_file = folder / "crash"
         self.bin = Path(os.environ["AENV_BIN"])
         # With characters that break whatever pastes a path into a list of options.
         self.home = folder / "home, of a server"
@@ -37,7 +52,7 @@ class Server:
             base_url=self.url,
             headers={"X-API-Key": self.key},
             timeout=PATIENCE,
-            limits=httpx.Limits(max_keepalive_connections=0),
+            limits=httpx.Limits(max_keepalive_connections=0, max_connections=None),
             trust_env=False,
         )
         self.process = None
@@ -51,11 +66,28 @@ class Server:
         """What points one call of the SDK at this server."""
         return {"api_key": self.key, "api_url": self.url, "sandbox_url": self.url}
 
+    @contextmanager
+    def as_the_sdks(self):
+        """Points every call of the SDK at this server, and past any proxy."""
+        with pytest.MonkeyPatch.context() as patch:
+            for name in [name for name in os.environ if name.upper().endswith("_PROXY")]:
+                patch.delenv(name)
+            for name, value in self.sdk_variables.items():
+                patch.setenv(name, value)
+            yield
+
     def configure(self, settings="", top=""):
         """Writes the file for the next start. `settings` may go on with its network table."""
-        self.config.write_text(
-            f'{top}\n[network]\nname_servers = ["127.0.0.1"]\n{settings}\n{self.always}'
-        )
+        text = f'{top}\n[network]\nname_servers = ["127.0.0.1"]\n{settings}\n{self.always}\n'
+        given = tomllib.loads(text)
+        defaults = {table: dict(keys) for table, keys in ALL_LIMITS.items() if self.limits}
+        defaults.setdefault("limits", {})["cgroup"] = str(self.cgroup.path)
+        for table, keys in defaults.items():
+            missing = [key for key in keys if key not in given.get(table, {})]
+            header = f"[{table}]\n"
+            lines = "".join(f"{key} = {json.dumps(keys[key])}\n" for key in missing)
+            text = (text if table in given else text + header).replace(header, header + lines)
+        self.config.write_text(text)
 
     @contextmanager
     def configured(self, settings="", top=""):
@@ -74,14 +106,17 @@ class Server:
         return [self.bin / "aenv-server", verb, "--home", self.home, *more]
 
     def start(self):
+        self.spawn()
+        wait_for("the server to be ready", self.is_healthy)
+
+    def spawn(self):
         flags = ["--config", self.config, f"--listen=127.0.0.1:{self.port}"]
         flags += [f"--engine={self.engine}", f"--disk-export={self.disk_export}"]
         with self.log.open("a") as log:
-            variables = os.environ | {"AENV_API_KEY": self.key}
+            variables = os.environ | {"AENV_API_KEY": self.key, "AENV_CRASH_FILE": self.crash_file}
             self.process = subprocess.Popen(
                 self.command("serve", *flags), env=variables, stdout=log, stderr=log
             )
-        wait_for("the server to be ready", self.is_healthy)
 
     def is_healthy(self):
         assert self.process.poll() is None, f"the server ended:\n{self.log.read_text()}"
@@ -99,6 +134,26 @@ class Server:
         """Ends everything."""
         subprocess.run(self.command("stop"), check=True, timeout=PATIENCE)
         self.process.wait(PATIENCE)
+        self.cgroup.remove()
+
+    def storage(self):
+        """The storage process's pid, if there is one."""
+        folder = str(self.home / "run")
+        return next((pid for pid, (words, _) in host.processes().items() if folder in words), None)
+
+    def ending(self, sandbox):
+        """Waits for it to end, and gives all that is known of that."""
+        wait_for("it to end", lambda: self.state_of(sandbox) is None)
+        return self.api.get(f"/ended-sandboxes/{sandbox.sandbox_id}").raise_for_status().json()
+
+    def restore(self, sandbox):
+        return self.api.post(f"/sandboxes/{sandbox.sandbox_id}/restore", json={"timeout": 3600})
+
+    def metrics(self):
+        """Each value, by its name with its labels."""
+        lines = self.api.get("/metrics").raise_for_status().text.splitlines()
+        pairs = (line.rpartition(" ")[::2] for line in lines if not line.startswith("#"))
+        return Counter({name: float(value) for name, value in pairs})
 
     def state_of(self, sandbox):
         """`running`, `paused`, or None once it has ended."""
@@ -109,6 +164,9 @@ class Server:
         while sandboxes := self.api.get("/v2/sandboxes").json():
             for sandbox in sandboxes:
                 self.api.delete(f"/sandboxes/{sandbox['sandboxID']}")
+        while endings := self.api.get("/ended-sandboxes").json():
+            for ended in endings:
+                self.api.delete(f"/ended-sandboxes/{ended['sandboxID']}").raise_for_status()
         while snapshots := self.api.get("/snapshots").json():
             for snapshot in snapshots:
                 self.api.delete(f"/templates/{quote(snapshot['snapshotID'])}").raise_for_status()
@@ -148,6 +206,7 @@ class Server:
         return {
             "processes": sorted(words[1] for words in ours),
             "vmms": self.vmms(),
+            "cgroups": self.cgroup.children(),
             "mounts": host.mounts_under(self.home),
             "links": {name for name in host.links() if name.startswith("aenv")},
             "namespaces": host.namespaces_held_by(self.process.pid) if alive else set(),

@@ -95,9 +95,10 @@ def test_operations_sent_at_once_end_in_one_consistent_state(server, seed):
 @contextmanager
 def engine_cannot_save(server):
     """Puts a folder where the engine writes its state."""
-    ((pid, slot),) = server.vmms().items()
-    jailed = Path(f"/proc/{pid}/root/captured-memory")
-    obstacle = jailed if server.engine == "firecracker" else slot / "device-state"
+    (pid,) = server.vmms()
+    name = "captured-memory" if server.engine == "firecracker" else "device-state"
+    obstacle = Path(f"/proc/{pid}/root/{name}")
+    obstacle.unlink(missing_ok=True)
     obstacle.mkdir()
     yield
     obstacle.rmdir()

@@ -2,10 +2,12 @@
 
 import os
 import signal
+import subprocess
 
 import pytest
+from e2b import CommandExitException
 
-from harness import PATIENCE, host, wait_for
+from harness import PATIENCE, wait_for
 from harness.guest import ask, connect, create, fork, start, start_keeper
 
 
@@ -51,21 +53,42 @@ def test_running_sandboxes_outlive_their_server(server, how):
     wait_for("its deadline to be kept", lambda: server.state_of(sandbox) == "paused")
 
 
-def test_a_server_whose_storage_dies_says_so_and_the_next_has_what_was_paused(server):
+def test_a_command_can_be_reconnected_to_after_a_restart_and_gives_its_exit_code(server):
+    sandbox = create()
+    waiting = start(sandbox, "until [ -e go ]; do sleep 0.2; done; echo done; exit 3")
+    finished = start(sandbox, "until [ -e soon ]; do sleep 0.2; done; exit 4")
+    server.end(signal.SIGKILL)
+    server.start()
+    sandbox.files.write("soon", "")
+    wait_for("one to end", lambda: len(sandbox.commands.list()) == 1)
+
+    handles = [sandbox.commands.connect(job.pid, timeout=0) for job in [waiting, finished]]
+    sandbox.files.write("go", "")
+    for handle, outcome in zip(handles, [(3, "done\n"), (4, "")], strict=True):
+        with pytest.raises(CommandExitException) as failure:
+            handle.wait()
+        assert (failure.value.exit_code, failure.value.stdout) == outcome
+
+
+def test_a_second_server_on_the_home_is_refused(server):
+    sandbox = create()
+    command = server.command("serve", "--listen=127.0.0.1:0")
+    second = subprocess.run(command, check=False, capture_output=True, text=True, timeout=PATIENCE)
+    assert second.returncode == 1 and str(server.process.pid) in second.stderr
+    assert sandbox.is_running()
+
+
+def test_when_storage_dies_what_ran_says_so_and_what_was_durable_is_there(server):
     paused, running = create(), create()
-    paused.files.write("note", "durable")
-    paused.pause()
-    wait_for("its slot to go", lambda: len(list((server.home / "slots").iterdir())) == 1)
-    run_dir = str(server.home / "run")
-    (storage,) = [pid for pid, (words, _) in host.processes().items() if run_dir in words]
-    if server.disk_export == "ublk":
-        running.kill()
-        wait_for("its device to go", lambda: not host.ublk_devices())
+    for sandbox in [paused, running]:
+        sandbox.files.write("note", "durable")
+        sandbox.pause()
+    connect(running).files.write("note", "later")
+    storage = server.storage()
 
     os.kill(storage, signal.SIGKILL)
 
-    assert server.process.wait(PATIENCE) == 1
-    assert "the storage process died" in server.log.read_text()
-    server.start()
-    assert server.state_of(running) is None
-    assert connect(paused).files.read("note") == "durable"
+    ending = server.ending(running)
+    assert (ending["endReason"], ending["blame"]) == ("storage_failure", "infrastructure")
+    wait_for("another storage process", lambda: server.restore(running).status_code != 503)
+    assert [connect(it).files.read("note") for it in [paused, running]] == ["durable"] * 2

@@ -27,12 +27,13 @@ Usage: cargo xtask COMMAND
   setup                         Install packages; build the binaries, guest assets and Python venv
   setup --all                   The same, and install E2B's other clients, an S3 server and a registry, for tests
   demo                          Fork a sandbox into rollouts through the E2B SDK
-  test [SUITE...] [-- ARG...]   Run unit, root, api, images, repository, lifecycle, sdk and lab; ARGs go to pytest
+  test [SUITE...] [-- ARG...]   Run unit, root, resilience, api, images, repository, lifecycle, sdk and lab; ARGs go to pytest
+  chaos [--seed N] [--kills N]  Kill the server, its storage and VMMs at random, and check every guest; 200 kills by default
   lab -- CMD [ARG...]           Run CMD as root in an emulated machine that has KVM and ublk
   kernel                        Compile the tuned guest kernel, and have guests boot it from now on
   rootfs                        Make the base root anew
 
-demo, test and lab run setup first, and kernel last, unless they are given --no-setup.";
+demo, test, chaos and lab run setup first, and kernel last, unless they are given --no-setup.";
 
 fn main() -> ExitCode {
     let args: Vec<_> = env::args_os().skip(1).collect();
@@ -69,6 +70,12 @@ fn run(workspace: &Workspace, args: &[OsString]) -> Result<ExitCode> {
             let suites = suites::named(names)?;
             set_up(suites::clients(&suites))?;
             suites::run(workspace, &suites, pytest_args)?;
+        }
+        (["chaos", options @ ..], pytest_args) => {
+            set_up(Clients::Unwanted)?;
+            let options = ["--kills=200"].iter().chain(options).map(OsString::from);
+            let args = Vec::from_iter(options.chain(pytest_args.iter().cloned()));
+            suites::run(workspace, &[suites::CHAOS_ALONE], &args)?;
         }
         (["lab"], command @ [_, ..]) => {
             return set_up(Clients::Unwanted).and_then(|()| lab::run(workspace, command));

@@ -16,10 +16,15 @@ use crate::skips::{Libtest, NEEDS_ROOT, Skip};
 use crate::workspace::{self, FEATURES, Workspace};
 
 const LIFECYCLE: &str = "tests/lifecycle";
+const CHAOS: &str = "tests/resilience/test_chaos.py";
 
-const SUITES: [Suite; 8] = [
+/// The chaos test alone.
+pub(crate) const CHAOS_ALONE: Suite = Suite { name: "chaos", run: chaos, shares: false };
+
+const SUITES: [Suite; 9] = [
     Suite { name: "unit", run: unit, shares: false },
     Suite { name: "root", run: root, shares: false },
+    Suite { name: "resilience", run: resilience, shares: true },
     Suite { name: "api", run: api, shares: true },
     Suite { name: "images", run: images, shares: true },
     Suite { name: "repository", run: repository, shares: true },
@@ -176,7 +181,19 @@ fn lifecycle(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome>
     on_qemu(workspace, "lifecycle", pytest_args)
 }
 
+fn resilience(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    part_on_qemu(workspace, ("resilience", &["tests/resilience", "--limits"]), pytest_args)
+}
+
+fn chaos(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    part_on_qemu(workspace, ("chaos", &[CHAOS, "--limits", "--timeout=0"]), pytest_args)
+}
+
 fn on_qemu(workspace: &Workspace, name: &str, pytest_args: &[OsString]) -> Result<Outcome> {
+    part_on_qemu(workspace, (name, &[&format!("tests/{name}")]), pytest_args)
+}
+
+fn part_on_qemu(workspace: &Workspace, part: Part, pytest_args: &[OsString]) -> Result<Outcome> {
     let python = || {
         let mut python = workspace.as_root(&workspace.python());
         python.env("AENV_CLIENTS", &workspace.clients);
@@ -184,7 +201,7 @@ fn on_qemu(workspace: &Workspace, name: &str, pytest_args: &[OsString]) -> Resul
         python
     };
     let options = ["--engine=qemu", "--disk-export=fuse"];
-    pytest(workspace, python, &options, &[(name, &[&format!("tests/{name}")])], pytest_args)
+    pytest(workspace, python, &options, &[part], pytest_args)
 }
 
 fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
@@ -205,8 +222,8 @@ fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     // A lab has one CPU, so two of them share the suite. Its memory tests are about half of it.
     let (memory, rest) =
         (format!("{LIFECYCLE}/test_memory.py"), format!("--ignore={LIFECYCLE}/test_memory.py"));
-    let options = ["--engine=firecracker", "--disk-export=ublk"];
-    let parts: [Part; 2] = [("lab 1", &[&memory]), ("lab 2", &[LIFECYCLE, &rest])];
+    let options = ["--engine=firecracker", "--disk-export=ublk", "--limits"];
+    let parts: [Part; 2] = [("lab 1", &[&memory, CHAOS]), ("lab 2", &[LIFECYCLE, &rest])];
     pytest(workspace, python, &options, &parts, pytest_args)
 }
 
@@ -254,7 +271,7 @@ fn pytest(
         let mut skips = Vec::new();
         let status =
             workspace.signals.lines(pytest.args(options).args(part).args(args), |line| {
-                println!("{label:<9} | {line}");
+                println!("{label:<10} | {line}");
                 skips.extend(Skip::from_pytest(line));
             })?;
         anyhow::Ok((status, skips))

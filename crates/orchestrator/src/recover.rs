@@ -34,11 +34,12 @@ pub(crate) async fn recover(node: &Arc<Node>) -> Result<()> {
         found.push((held(node, record.head)?, record, instance));
     }
 
-    let in_use: HashSet<_> =
-        found.iter().flat_map(|(.., instance)| instance).map(|i| &i.slot.id).collect();
+    let slots = Vec::from_iter(found.iter().flat_map(|(.., instance)| instance).map(|it| &it.slot));
+    let in_use: HashSet<_> = slots.iter().map(|slot| &slot.id).collect();
     for slot in store::list(&node.home.slots_dir())?.iter().filter(|slot| !in_use.contains(slot)) {
         warn_if_failed("clear an abandoned slot", Slot::clear(node, slot).await);
     }
+    node.network.keep_only(&Vec::from_iter(slots.iter().map(|it| &*it.link.namespace))).await?;
     rounds::remove_stray_exports(node).await?;
     // Only now that nothing can fail does anything start to act on its own.
     for id in node.store.database(|db| db.published_and_ended())? {

@@ -66,6 +66,10 @@ impl Namespace {
         self.egress.slot.inside(limit).await.context("limit the guest's rate, which needs sch_tbf")
     }
 
+    pub(crate) fn link(&self) -> u32 {
+        self.egress.slot.link
+    }
+
     /// Connects to a TCP port of the guest, with `TCP_NODELAY` set.
     ///
     /// Neither of two things that would cost a second's retransmission can happen. The first SYN is

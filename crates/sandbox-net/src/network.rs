@@ -91,6 +91,14 @@ impl Network {
         .await
     }
 
+    /// Cuts off the namespaces of earlier runs that were not adopted. None may be created meanwhile.
+    ///
+    /// A namespace outlasts its last process for as long as a connection in it is still closing.
+    pub async fn keep_only(&self, adopted: &[&Namespace]) -> Result<(), Error> {
+        let (slots, links) = (self.slots.clone(), adopted.iter().map(|it| it.link()).collect());
+        unblock(move || slots.keep_only(&links)).await
+    }
+
     /// Removes whatever `instance` has on the host: its links, its routes and its table.
     pub async fn remove(instance: &str) -> Result<(), Error> {
         let instance = Instance::new(instance)?;

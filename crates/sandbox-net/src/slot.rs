@@ -3,6 +3,7 @@
 //! Nothing here starts a program. A slot that fails half-way needs no undoing: its namespace goes
 //! with the last descriptor, and takes the links along.
 
+use std::collections::HashSet;
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, OwnedFd};
@@ -45,7 +46,7 @@ pub(crate) struct Slots {
 pub(crate) struct Slot {
     pub(crate) namespace: OwnedFd,
     /// The index of the host's end of the veth. Unlike a name, it is not reused.
-    link: u32,
+    pub(crate) link: u32,
     address: Ipv4Addr,
 }
 
@@ -66,21 +67,13 @@ impl Slots {
 
     /// Deletes all that `instance` has on the host: the links first, so that none is left unfiltered.
     pub(crate) fn remove(instance: &Instance) -> Result<(), Error> {
-        let host = open_host()?;
-        // A listing can miss links while others come and go, so go on until one finds none.
-        loop {
-            let mut links = host.links().context("list the host's links")?;
-            links.retain(|link| link.name.starts_with(instance.name()));
-            if links.is_empty() {
-                break;
-            }
-            links
-                .iter()
-                .try_for_each(|link| host.delete_link(link.index))
-                .context("delete a veth pair")?;
-        }
-        pool::sweep(&host).context("clear the addresses of past sandboxes")?;
+        unlink_all(instance, &HashSet::new())?;
         firewall::remove(instance)
+    }
+
+    /// Cuts off every slot but those whose [links](Slot::link) are given.
+    pub(crate) fn keep_only(&self, links: &HashSet<u32>) -> Result<(), Error> {
+        unlink_all(&self.instance, links)
     }
 
     pub(crate) fn create(&self, tap_owner: u32) -> Result<Slot, Error> {
@@ -156,6 +149,23 @@ impl Slot {
         let host = open_host()?;
         host.delete_link(self.link).context("delete the veth pair")?;
         pool::clean(&host, self.address).context("forget the sandbox's connections")
+    }
+}
+
+fn unlink_all(instance: &Instance, spared: &HashSet<u32>) -> Result<(), Error> {
+    let host = open_host()?;
+    // A listing can miss links while others come and go, so go on until one finds none.
+    loop {
+        let mut links = host.links().context("list the host's links")?;
+        links
+            .retain(|link| link.name.starts_with(instance.name()) && !spared.contains(&link.index));
+        if links.is_empty() {
+            return pool::sweep(&host).context("clear the addresses of past sandboxes");
+        }
+        links
+            .iter()
+            .try_for_each(|link| host.delete_link(link.index))
+            .context("delete a veth pair")?;
     }
 }
 

@@ -1,7 +1,7 @@
 //! One running QEMU.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -59,7 +59,13 @@ impl QemuVm {
 
     async fn device_state(&mut self) -> Result<Vec<u8>, Error> {
         // Despite its name, this needs no Xen. It is the one command that saves all but memory.
-        self.call("xen-save-devices-state", json!({"filename": STATE_FILE, "live": false})).await?;
+        let arguments = json!({"filename": STATE_FILE, "live": false});
+        if let Err(error) = self.call("xen-save-devices-state", arguments).await {
+            // QEMU does not say why it could not write.
+            let probe =
+                tempfile::tempfile_in(&self.dir).and_then(|mut it| it.write_all(&[0; 1 << 16]));
+            return probe.cannot("save the device state").and(Err(error));
+        }
         let jail = File::open(self.dir.join(JAIL)).cannot("open QEMU's jail")?;
         vmm::read_device_state(jail, STATE_FILE).cannot("read the device state")
     }

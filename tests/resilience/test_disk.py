@@ -1,0 +1,143 @@
+"""A server whose home is on a filesystem of its own, which loses power or fills up."""
+
+import fcntl
+import os
+import signal
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+from e2b import Sandbox
+
+from harness import PATIENCE, host, wait_for
+from harness.guest import ask, checksum, connect, create, snapshot, start_keeper, write_random
+from harness.server import Server, assert_refused
+
+# ext4 stops at once, and writes neither its journal nor any data.
+SHUTDOWN, WITHOUT_FLUSH = 0x8004587D, struct.pack("I", 2)
+SETTINGS = "[capacity]\nmin_free_disk_mib = 64\n[repository]\ncommit_delay_seconds = 3600"
+
+
+class Disk:
+    def __init__(self, folder):
+        self.image, self.folder = folder / "image", folder / "mount"
+        self.folder.mkdir()
+        host.run("mkfs.ext4", "-q", "-m0", self.image, "4G")
+
+    def mount(self):
+        # With no commit by the clock, only what was synced is on the disk.
+        host.run("mount", "-o", "loop,commit=3600", self.image, self.folder)
+
+    def unmount(self):
+        host.run("umount", "--recursive", "--lazy", self.folder)
+        wait_for("the image to be free", lambda: not host.run("losetup", "-j", self.image))
+
+    def cut_power(self):
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        fcntl.ioctl(descriptor, SHUTDOWN, WITHOUT_FLUSH)
+        os.close(descriptor)
+
+    def fill(self):
+        filler = self.folder / "filler"
+        with filler.open("wb") as file:
+            for size in [1 << 28, 1 << 20, 1 << 12]:
+                with suppress(OSError):
+                    while True:
+                        os.posix_fallocate(file.fileno(), filler.stat().st_size, size)
+        return filler
+
+
+@pytest.fixture(scope="module")
+def node(pytestconfig, tmp_path_factory):
+    folder, options = tmp_path_factory.mktemp("disk"), pytestconfig.option
+    disk = Disk(folder)
+    server = Server(folder, options.engine, options.disk_export, SETTINGS, options.limits)
+    server.home = disk.folder / "home"
+    disk.mount()
+    with server.as_the_sdks():
+        try:
+            server.start()
+            yield server, disk
+        finally:
+            print(server.log.read_text()[-20_000:])
+            server.stop()
+            disk.unmount()
+            disk.image.unlink()
+
+
+class Rollout:
+    """A sandbox with something in memory and something on its disk."""
+
+    def __init__(self):
+        self.sandbox = create()
+        start_keeper(self.sandbox)
+        self.change()
+
+    def change(self):
+        self.memory = ask(self.sandbox, "zlib.crc32(data := os.urandom(4 << 20))")
+        self.disk = write_random(self.sandbox, "file", 4)
+
+    def is_in(self, sandbox: Sandbox):
+        found = ask(sandbox, "zlib.crc32(data)"), checksum(sandbox, "file")
+        return found == (self.memory, self.disk)
+
+
+def test_what_was_acknowledged_survives_a_power_cut(node):
+    server, disk = node
+    paused, resumed, saved = Rollout(), Rollout(), Rollout()
+    snapshot(saved.sandbox, "saved")
+    resumed.sandbox.pause()
+    ask(connect(resumed.sandbox), "(data := b'after the pause')")
+    paused.sandbox.pause()
+    assert server.detail(paused.sandbox)["snapshotStage"] == "durable"
+    unsynced = disk.folder / "unsynced"
+    unsynced.write_text("in the page cache")
+
+    disk.cut_power()
+    for pid in [server.process.pid, server.storage(), *server.vmms()]:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    server.process.wait(PATIENCE)
+    disk.unmount()
+    disk.mount()
+    server.start()
+
+    assert not unsynced.exists() or not unsynced.read_text()
+    assert paused.is_in(connect(paused.sandbox))
+    assert saved.is_in(create("saved"))
+    for lost in [resumed, saved]:
+        assert server.state_of(lost.sandbox) is None, "it was silently rewound"
+        assert server.ending(lost.sandbox)["endReason"] == "node_lost"
+        assert server.restore(lost.sandbox).status_code == 201
+        assert lost.is_in(connect(lost.sandbox))
+    server.delete_all()
+
+
+def test_a_full_disk_fails_what_needs_room_and_harms_nothing(node):
+    server, disk = node
+    paused, running, writing, spare = Rollout(), Rollout(), Rollout(), create()
+    paused.sandbox.pause()
+    wait_for("its slot to go", lambda: len(list((server.home / "slots").iterdir())) == 3)
+
+    filler = disk.fill()
+    with ThreadPoolExecutor() as pool:
+        try:
+            written = pool.submit(writing.change)
+            refusal = server.api.post("/sandboxes", json={"templateID": "base"})
+            assert_refused(refusal, 429, "capacity.min_free_disk_mib")
+            for verb in ["pause", "snapshots"]:
+                answer = server.api.post(f"/sandboxes/{running.sandbox.sandbox_id}/{verb}")
+                assert_refused(answer, 507, "disk")
+            assert server.state_of(running.sandbox) == "running"
+            assert server.state_of(paused.sandbox) == "paused"
+            assert server.is_healthy()
+            assert spare.kill()
+        finally:
+            filler.unlink()
+        written.result()
+
+    running.sandbox.pause()
+    for rollout in [paused, running, writing]:
+        assert rollout.is_in(connect(rollout.sandbox))
+    server.delete_all()
