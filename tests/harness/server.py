@@ -217,6 +217,8 @@ class Server:
                 path.with_suffix("")
                 for folder in ["blobs", "names", "steps", "sandboxes", "holds", "condemned"]
                 for path in self.files(f"repository/{folder}")
+                # What a killed server had half written is collected only after a day.
+                if "#" not in path.name
             },
             # The memory file of `base` stays once it has been used.
             "exports": {

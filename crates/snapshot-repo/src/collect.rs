@@ -1,7 +1,6 @@
 //! Frees what no name, paused sandbox or node refers to. [`crate::holds`] says why that is safe.
 
 use std::collections::HashSet;
-use std::fs;
 use std::time::{Duration, SystemTime};
 
 use object_store::ObjectMeta;
@@ -9,7 +8,7 @@ use object_store::path::Path;
 use tokio::time::{Instant, timeout_at};
 use uuid::Uuid;
 
-use crate::error::{Result, blocking};
+use crate::error::Result;
 use crate::holds::{Condemned, parse_hold};
 use crate::objects::encode;
 use crate::repository::{
@@ -158,25 +157,15 @@ impl Repository {
         })
     }
 
-    /// Removes the notices of collections that died and, in a folder, the files of uploads that did.
+    /// Removes the notices of collections that died and, in a folder, the files of writes that did.
     async fn clear_abandoned(&self) -> Result<()> {
         let notices = self.objects.list(CONDEMNED).await?.into_iter();
         let notices = notices.filter(|it| is_old(it.last_modified.into())).map(|it| it.location);
         self.objects.delete_all(notices.collect()).await?;
 
-        let Some(blobs) = self.folder.as_ref().map(|root| root.join(BLOBS)) else { return Ok(()) };
-        // `object_store` writes to `<name>#<number>`, and hides such files from its own lists.
-        blocking(move || {
-            for entry in fs::read_dir(blobs).into_iter().flatten().flatten() {
-                let written = entry.metadata().and_then(|it| it.modified());
-                if entry.file_name().as_encoded_bytes().contains(&b'#') && written.is_ok_and(is_old)
-                {
-                    // The next collection tries again.
-                    let _ = fs::remove_file(entry.path());
-                }
-            }
-        })
-        .await;
+        for folder in [BLOBS, CONDEMNED, HOLDS, NAMES, SANDBOXES, STEPS, WORKING_SETS] {
+            self.remove_unfinished(folder, |_, written| is_old(written)).await;
+        }
         Ok(())
     }
 }

@@ -41,6 +41,7 @@ mod repository;
 mod staging;
 #[cfg(test)]
 mod tests;
+mod unfinished;
 
 pub use blob::Blob;
 pub use cache::{Cache, CachedFile, Foreign, ForeignFile};

@@ -157,6 +157,9 @@ impl Repository {
         for path in paths.iter().filter(|path| **path <= last) {
             self.objects.delete(path).await?;
         }
+        // A record has the sandbox's tokens, so half of one does not wait for a collection.
+        let last = last.filename().unwrap_or_default().to_owned();
+        self.remove_unfinished(&folder, move |name, _| *name <= *last).await;
         self.remove_if_empty(folder).await;
         Ok(())
     }

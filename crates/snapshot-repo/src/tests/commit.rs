@@ -144,3 +144,24 @@ async fn a_node_that_was_wrongly_forgotten_holds_again_or_at_least_breaks_no_nam
     assert!(matches!(node.commit(&lost, "kept").await, Err(Error::Missing(_))));
     assert_eq!(node.read(&top(&node.check_out("kept").await.unwrap())).await.unwrap(), b"kept");
 }
+
+#[tokio::test]
+async fn half_written_files_go_after_a_day_and_a_sandboxs_record_goes_with_it() {
+    let shared = tempfile::tempdir().unwrap();
+    let node = Node::join(&shared, 1).await;
+    let leave = |name: &str, hours_ago: u64| {
+        let path = shared.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        let written = std::time::SystemTime::now() - Duration::from_secs(3600 * hours_ago);
+        fs::File::create(&path).unwrap().set_modified(written).unwrap();
+        path
+    };
+    let old = ["blobs/a#1", "holds/node/a.b#1", "names/a/b.json#2"].map(|name| leave(name, 25));
+    let (recent, record) =
+        (leave("blobs/b#1", 1), leave("sandboxes/box/00000000000000000001.json#1", 0));
+
+    node.repository.collect(false).await.unwrap();
+    assert!(old.iter().all(|path| !path.exists()) && recent.exists() && record.exists());
+    node.repository.forget_paused("box", 1).await.unwrap();
+    assert!(!record.parent().unwrap().exists());
+}
