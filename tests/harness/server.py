@@ -9,10 +9,10 @@ import tomllib
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 from urllib.parse import quote
 
 import httpx
-import pytest
 
 from harness import PATIENCE, host, wait_for
 from harness.cgroups import Cgroup
@@ -34,8 +34,12 @@ def assert_refused(answer, status, cause):
 
 
 class Server:
-    def __init__(self, folder, engine, disk_export, always="", limits=False):
-        """`always` has tables of settings that hold for every start."""
+    def __init__(self, folder, engine, disk_export, always="", limits=False, pool=False):
+        """`always` has tables of settings that hold for every start.
+
+        Without `pool` there are no spare VMs, so that each VMM is some sandbox's.
+        """
+        self.pool = pool
         self.always, self.limits, self.cgroup = always, limits, Cgroup.unused()
         self.crash_file = folder / "crash"
         self.bin = Path(os.environ["AENV_BIN"])
@@ -69,11 +73,8 @@ class Server:
     @contextmanager
     def as_the_sdks(self):
         """Points every call of the SDK at this server, and past any proxy."""
-        with pytest.MonkeyPatch.context() as patch:
-            for name in [name for name in os.environ if name.upper().endswith("_PROXY")]:
-                patch.delenv(name)
-            for name, value in self.sdk_variables.items():
-                patch.setenv(name, value)
+        direct = {name: it for name, it in os.environ.items() if name.upper()[-6:] != "_PROXY"}
+        with mock.patch.dict(os.environ, direct | self.sdk_variables, clear=True):
             yield
 
     def configure(self, settings="", top=""):
@@ -82,6 +83,8 @@ class Server:
         given = tomllib.loads(text)
         defaults = {table: dict(keys) for table, keys in ALL_LIMITS.items() if self.limits}
         defaults.setdefault("limits", {})["cgroup"] = str(self.cgroup.path)
+        if not self.pool and "pool" not in given:
+            defaults["pool"] = {"max_spares": 0}
         for table, keys in defaults.items():
             missing = [key for key in keys if key not in given.get(table, {})]
             header = f"[{table}]\n"

@@ -45,8 +45,8 @@ STEPS = {
     "create": ["resolve", *START],
     "pause": ["check", *CAPTURE, "sync", *END, "commit"],
     "resume": START,
-    "fork": [*CAPTURE, *START],
-    "snapshot": ["check", *CAPTURE, "commit", "record"],
+    "fork": [*CAPTURE, "thaw", *START],
+    "snapshot": ["check", *CAPTURE, "thaw", "commit", "record"],
     "delete": END,
 }
 

@@ -1,5 +1,6 @@
-//! Set-up, tests, demo and lab for the AgentENV workspace.
+//! Set-up, tests, benchmark, demo and lab for the AgentENV workspace.
 
+mod bench;
 mod clients;
 mod demo;
 mod images;
@@ -29,11 +30,12 @@ Usage: cargo xtask COMMAND
   demo                          Fork a sandbox into rollouts through the E2B SDK
   test [SUITE...] [-- ARG...]   Run unit, root, resilience, api, images, repository, lifecycle, sdk and lab; ARGs go to pytest
   chaos [--seed N] [--kills N]  Kill the server, its storage and VMMs at random, and check every guest; 200 kills by default
+  bench [--json] [--lab] [ROW...]  Measure the product beside the bare engine, here or in the lab
   lab -- CMD [ARG...]           Run CMD as root in an emulated machine that has KVM and ublk
   kernel                        Compile the tuned guest kernel, and have guests boot it from now on
   rootfs                        Make the base root anew
 
-demo, test, chaos and lab run setup first, and kernel last, unless they are given --no-setup.";
+demo, test, chaos, bench and lab run setup first, and kernel last, unless they are given --no-setup.";
 
 fn main() -> ExitCode {
     let args: Vec<_> = env::args_os().skip(1).collect();
@@ -77,6 +79,7 @@ fn run(workspace: &Workspace, args: &[OsString]) -> Result<ExitCode> {
             let args = Vec::from_iter(options.chain(pytest_args.iter().cloned()));
             suites::run(workspace, &[suites::CHAOS_ALONE], &args)?;
         }
+        (["bench", args @ ..], []) => set_up(Clients::Unwanted).and_then(|()| bench::run(workspace, args))?,
         (["lab"], command @ [_, ..]) => {
             return set_up(Clients::Unwanted).and_then(|()| lab::run(workspace, command));
         }

@@ -18,6 +18,8 @@ use crate::workspace::{self, FEATURES, Workspace};
 const LIFECYCLE: &str = "tests/lifecycle";
 const CHAOS: &str = "tests/resilience/test_chaos.py";
 
+pub(crate) const NO_FIRECRACKER: &str = "there is no Firecracker in AENV_FIRECRACKER, on PATH or in the assets";
+
 /// The chaos test alone.
 pub(crate) const CHAOS_ALONE: Suite = Suite { name: "chaos", run: chaos, shares: false };
 
@@ -206,9 +208,7 @@ fn part_on_qemu(workspace: &Workspace, part: Part, pytest_args: &[OsString]) -> 
 
 fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     let Some(firecracker) = firecracker(workspace)? else {
-        return Ok(Outcome::Skipped(
-            "there is no Firecracker in AENV_FIRECRACKER, on PATH or in the assets",
-        ));
+        return Ok(Outcome::Skipped(NO_FIRECRACKER));
     };
     for binary in [&firecracker, &firecracker.with_file_name("jailer")] {
         ensure!(binary.is_file(), "{} does not exist", binary.display());
@@ -227,7 +227,7 @@ fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     pytest(workspace, python, &options, &parts, pytest_args)
 }
 
-fn firecracker(workspace: &Workspace) -> Result<Option<PathBuf>> {
+pub(crate) fn firecracker(workspace: &Workspace) -> Result<Option<PathBuf>> {
     let path = process::root_path();
     let on_path =
         || env::split_paths(&path).map(|dir| dir.join("firecracker")).find(|file| file.is_file());

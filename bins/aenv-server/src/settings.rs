@@ -13,7 +13,7 @@ use clap::{Args, ValueEnum};
 use guest_assets::Assets;
 use serde::Deserialize;
 
-use self::capacity::Capacity;
+use self::capacity::{Capacity, Pool};
 use self::images::{Builds, Images};
 pub(crate) use self::tables::NodeSettings;
 use self::tables::{Base, Cache, Limits, Network, Repository, Sandboxes};
@@ -87,6 +87,7 @@ struct File {
     sandboxes: Sandboxes,
     limits: Limits,
     capacity: Capacity,
+    pool: Pool,
     base: Base,
     network: Network,
     repository: Repository,
@@ -125,6 +126,7 @@ impl Flags {
             sandboxes: file.sandboxes,
             limits: file.limits,
             capacity: file.capacity,
+            pool: file.pool,
             base: file.base,
             network: file.network,
             repository: file.repository,

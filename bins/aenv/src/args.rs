@@ -237,6 +237,9 @@ pub(crate) struct Start {
     /// What happens when the time is up [default: pause]
     #[arg(long, value_name = "ACTION")]
     pub(crate) on_timeout: Option<OnTimeout>,
+    /// Pause it after this long with nothing to do, until its next request; 0 is never
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    pub(crate) idle_timeout: Option<u32>,
     /// Set a variable for all of its commands
     #[arg(short, long, value_name = "K=V", value_parser = pair)]
     pub(crate) env: Vec<(String, String)>,

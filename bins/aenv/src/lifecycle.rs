@@ -24,6 +24,7 @@ impl Lifecycle {
         (request.cpu_count, request.memory_mb) = (args.size.cpus, args.size.memory_mib);
         request.memory = args.reboot.then_some(false);
         request.auto_pause = args.on_timeout.map(|action| action == OnTimeout::Pause);
+        request.idle_timeout = args.idle_timeout;
         request.env_vars = Some(args.env.into_iter().collect());
         request.metadata = Some(args.metadata.into_iter().collect());
         self.output.print(&self.client.create(&request).await?, |it| [it.sandbox_id.clone()])

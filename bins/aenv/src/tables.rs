@@ -8,7 +8,11 @@ use jiff::Timestamp;
 pub(crate) fn sandboxes(list: &[SandboxDetail]) -> Vec<String> {
     let now = Timestamp::now();
     let rows = list.iter().map(|detail| {
-        let state = if detail.state == State::Paused { "paused" } else { "running" };
+        let state = match (detail.state, detail.paused_by) {
+            (State::Paused, _) => "paused",
+            (_, Some(_)) => "idle",
+            _ => "running",
+        };
         let timeout = match detail.lifecycle.on_timeout {
             _ if detail.state == State::Paused && detail.paused_by.is_none() => "-".to_owned(),
             OnTimeout::Kill => format!("kill in {}", span(now, detail.end_at)),

@@ -35,7 +35,7 @@ pub(crate) async fn sandboxes(
     let mut found = api.node.list();
     found.retain(|it| {
         let is_paused = it.lifecycle.state == orchestrator::State::Paused;
-        state.is_none_or(|state| state == present::state(it.lifecycle.state))
+        state.is_none_or(|state| state == present::state(it.lifecycle.apparent_state()))
             && (kills || !is_paused || it.lifecycle.resting.is_some())
             && matches(&selection, &it.metadata, Some(&it.template), it.created_at)
     });

@@ -63,6 +63,9 @@ pub(crate) fn new_sandbox(
     request.timeout_scope = scope(body.auto_pause_memory);
     request.auto_resume = body.auto_resume.is_some_and(|resume| resume.enabled);
     request.retention = body.paused_retention_seconds.map_or(Ok(defaults.retention), retention)?;
+    request.idle_timeout = body.idle_timeout.map_or(defaults.idle_timeout, |seconds| {
+        (seconds > 0).then(|| Duration::from_secs(seconds.into()))
+    });
     let settings = body.network.unwrap_or_default();
     request.ingress = network::ingress(&settings)?;
     request.egress = network::policy(body.allow_internet_access, &settings.egress)?;

@@ -62,6 +62,8 @@ pub struct Options {
     pub on_timeout: OnTimeout,
     /// For how long such a sandbox is kept once paused, if not for ever.
     pub retention: Option<Duration>,
+    /// After how long with nothing to do such a sandbox is paused until its next request, if ever.
+    pub idle_timeout: Option<Duration>,
     /// The key of metadata under which a create that names no template may name a pulled image.
     pub image_key: Option<String>,
     /// The most requests that the proxy has open to one sandbox at a time.
@@ -80,6 +82,7 @@ impl Options {
             domain: "localhost".into(),
             on_timeout: OnTimeout::Pause,
             retention: None,
+            idle_timeout: None,
             image_key: None,
             max_connections_per_sandbox: 2048,
             engine_reason: String::new(),

@@ -85,7 +85,7 @@ impl Filter {
         let states = states.map(parse_state).collect::<Result<Vec<_>, _>>()?;
         sandboxes.retain(|sandbox| {
             metadata.iter().all(|(key, value)| sandbox.metadata.get(key) == Some(value))
-                && (states.is_empty() || states.contains(&present::state(sandbox.lifecycle.state)))
+                && (states.is_empty() || states.contains(&present::state(sandbox.lifecycle.apparent_state())))
                 && self.started_after.is_none_or(|time| sandbox.created_at >= time)
                 && self.template.as_ref().is_none_or(|text| is_named(&sandbox.template, text))
         });

@@ -24,7 +24,7 @@ impl Api {
     pub(crate) fn detail(&self, sandbox: Sandbox) -> SandboxDetail {
         let mut body = SandboxDetail::default();
         body.sandbox = self.summary(&sandbox);
-        body.state = state(sandbox.lifecycle.state);
+        body.state = state(sandbox.lifecycle.apparent_state());
         (body.started_at, body.end_at) = (sandbox.created_at, sandbox.lifecycle.deadline);
         body.lifecycle.on_timeout = match sandbox.lifecycle.on_timeout {
             OnTimeout::Kill => api_types::OnTimeout::Kill,
@@ -32,6 +32,7 @@ impl Api {
         };
         body.lifecycle.auto_resume = sandbox.lifecycle.auto_resume.is_some();
         body.paused_retention_seconds = sandbox.lifecycle.retention.map(|time| time.as_secs());
+        body.idle_timeout = sandbox.lifecycle.idle_timeout.map(|time| time.as_secs());
         body.expires_at = sandbox.lifecycle.expires_at();
         let saved = if sandbox.lifecycle.saved == Scope::Full {
             PauseMode::Full
@@ -43,9 +44,10 @@ impl Api {
             Stage::Durable => api_types::Stage::Durable,
             _ => api_types::Stage::Captured,
         };
-        body.pause_mode = (sandbox.lifecycle.state == State::Paused).then_some(saved);
+        body.pause_mode = (sandbox.lifecycle.apparent_state() == State::Paused).then_some(saved);
         body.paused_by = sandbox.lifecycle.resting.map(|rest| match rest {
             Rest::MemoryPressure => PausedBy::MemoryPressure,
+            Rest::Idle => PausedBy::Idle,
             _ => PausedBy::Unknown,
         });
         (body.parent_id, body.restores) = (sandbox.parent.clone(), sandbox.restores);

@@ -75,15 +75,16 @@ async fn forward(
         );
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, message)
     })?;
-    let connection = match node.dial(id, *port).await {
-        Err(Error::Paused(_)) if node.get(id).is_ok_and(|now| wakes(now.lifecycle)) => {
-            access::admit_to_wake(&request, &sandbox, *port)?;
-            node.wake(id).await.map_err(unreachable)?;
-            node.dial(id, *port).await
+    let connection = loop {
+        match node.dial(id, *port).await {
+            Err(Error::Paused(_)) if node.get(id).is_ok_and(|now| wakes(now.lifecycle)) => {
+                access::admit_to_wake(&request, &sandbox, *port)?;
+                node.wake(id).await.map_err(unreachable)?;
+            }
+            outcome => break outcome,
         }
-        outcome => outcome,
     };
-    let Connection { stream, ended, .. } = connection.map_err(unreachable)?;
+    let Connection { stream, ended, in_use, .. } = connection.map_err(unreachable)?;
 
     relay::to_http1(&mut request);
     drop_credentials(request.headers_mut(), &api.options.api_key);
@@ -93,7 +94,7 @@ async fn forward(
     {
         request.headers_mut().insert("x-forwarded-host", original);
     }
-    let tether = Tether { ended: ended.clone(), _counted: counted };
+    let tether = Tether { ended: ended.clone(), _counted: counted, _in_use: in_use };
     let relayed = match sandbox.ingress.https_ports.contains(port) {
         false => relay(request, stream, tether).await.map_err(|error| error.to_string()),
         true => match api.proxy.tls.over(stream).await {
@@ -112,8 +113,9 @@ async fn forward(
     })
 }
 
+/// Another request may have woken it already.
 fn wakes(lifecycle: Lifecycle) -> bool {
-    lifecycle.auto_resume.is_some() || lifecycle.resting.is_some()
+    lifecycle.auto_resume.is_some() || lifecycle.resting.is_some() || lifecycle.state == orchestrator::State::Running
 }
 
 /// No guest gets the key to all the others. Its own web app may use the header for other keys.

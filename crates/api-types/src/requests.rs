@@ -44,6 +44,10 @@ pub struct NewSandbox {
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<u64>)]
     pub paused_retention_seconds: Option<Option<u64>>,
+    /// After how many seconds with nothing to do it is paused until its next request. Zero is never,
+    /// and absent is up to the server.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_timeout: Option<u32>,
     /// False denies everything that `network` does not allow.
     #[serde(rename = "allow_internet_access", skip_serializing_if = "Option::is_none")]
     pub allow_internet_access: Option<bool>,

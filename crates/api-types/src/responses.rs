@@ -91,6 +91,9 @@ pub struct SandboxDetail {
     /// Why the server paused it, if nobody asked for that. Its deadline stands, and any use wakes it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub paused_by: Option<PausedBy>,
+    /// After how many seconds with nothing to do it is paused until its next request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_timeout: Option<u64>,
     /// The sandbox of which it is a fork.
     #[serde(rename = "parentID", skip_serializing_if = "Option::is_none")]
     pub parent_id: Option<String>,
@@ -144,6 +147,8 @@ pub enum State {
 pub enum PausedBy {
     /// Its host was short of memory.
     MemoryPressure,
+    /// It had nothing to do. Its `state` is `running` all the same.
+    Idle,
     /// A cause that a later server has, and this client does not know. No server sends this name.
     #[serde(other)]
     Unknown,

@@ -84,6 +84,11 @@ impl Client {
         Ok(())
     }
 
+    /// Asks whether the guest is at work.
+    pub async fn activity(&mut self, control_key: &str) -> Result<report::Activity, Error> {
+        self.control(control::ACTIVITY, control_key, &Empty {}, MAX_UNARY_ANSWER).await
+    }
+
     pub(crate) async fn control<T: DeserializeOwned>(
         &mut self,
         path: &str,

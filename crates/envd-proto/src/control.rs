@@ -33,6 +33,9 @@ pub const FLUSH: &str = "/control/v1/flush";
 /// Frees the guest's clean caches, for the host to have: [`Empty`](crate::connect::Empty) to the same.
 pub const RECLAIM: &str = "/control/v1/reclaim";
 
+/// Asks whether the guest is at work: [`Empty`](crate::connect::Empty) to [`Activity`](crate::report::Activity).
+pub const ACTIVITY: &str = "/control/v1/activity";
+
 /// The header that carries the control key. The first init after boot decides the key for good, so
 /// it belongs to a snapshot and all that descend from it.
 pub const KEY_HEADER: &str = "x-control-key";

@@ -56,6 +56,19 @@ pub struct Usage {
     pub disk_used: u64,
 }
 
+/// What keeps a guest from being idle.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Activity {
+    /// The commands that envd has started, and that still run.
+    pub commands: usize,
+    /// Its TCP connections with the world outside, open or opening.
+    pub connections: usize,
+    /// How long its CPUs have been busy since it booted, in all.
+    pub busy: Duration,
+}
+
 /// Something that happened in a guest.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

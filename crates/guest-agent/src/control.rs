@@ -185,6 +185,12 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         };
         rpc::answer(reclaimed.await)
     };
+    let activity = async |State(agent): State<Arc<Agent>>, request: Request| {
+        rpc::answer(agent.control.admit(request).await.and_then(|Empty {}| {
+            crate::report::activity(agent.processes.live().len()).doing("look for activity")
+        }))
+    };
+
     let tunnel =
         async |State(agent): State<Arc<Agent>>, Extension::<FarEnd>(far_end), request: Request| {
             let opened = async {
@@ -199,5 +205,6 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         .route(control::REPORT, post(report))
         .route(control::FLUSH, post(flush))
         .route(control::RECLAIM, post(reclaim))
+        .route(control::ACTIVITY, post(activity))
         .route(control::TUNNEL, post(tunnel))
 }

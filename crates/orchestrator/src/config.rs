@@ -27,6 +27,10 @@ pub struct Config {
     pub max_lifetime: Option<Duration>,
     /// How much may run at once.
     pub capacity: Capacity,
+    /// How many VMs are restored ahead of time.
+    pub pool: PoolConfig,
+    /// After how long with nothing to do a guest that has grown gives up its caches, if ever.
+    pub reclaim_after: Option<Duration>,
     /// The cgroup under which each VM gets its own. With `None` the node picks one, or on a host
     /// that has none to give, does without.
     pub cgroup: Option<PathBuf>,
@@ -101,6 +105,23 @@ impl Default for Capacity {
     }
 }
 
+/// How many VMs a node restores ahead of time, for the templates that are in demand.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct PoolConfig {
+    /// The most for one template.
+    pub spares_per_template: usize,
+    /// The most in all. By default that is four for each CPU.
+    pub max_spares: usize,
+}
+
+impl Default for PoolConfig {
+    fn default() -> Self {
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        Self { spares_per_template: cpus.clamp(2, 8), max_spares: 4 * cpus }
+    }
+}
+
 /// How images are pulled and templates built.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -139,6 +160,8 @@ impl Default for Config {
             largest: limits::host_size(),
             max_lifetime: None,
             capacity: Capacity::default(),
+            pool: PoolConfig::default(),
+            reclaim_after: Some(Duration::from_secs(60)),
             cgroup: None,
             disk_rate: DiskRate::default(),
             network_rate: None,

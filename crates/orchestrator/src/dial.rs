@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::error::{Error, Result};
 use crate::handle::View;
+use crate::idle::InUse;
 use crate::node::Node;
 use crate::slot::Link;
 
@@ -25,11 +26,14 @@ pub struct Connection {
     pub stream: TcpStream,
     /// Cancelled when the sandbox pauses or ends. The stream itself just falls silent.
     pub ended: CancellationToken,
+    /// To be kept for as long as the stream is.
+    pub in_use: InUse,
 }
 
 pub(crate) async fn dial(node: &Node, id: &str, port: u16) -> Result<Connection> {
     loop {
         let sandbox = node.handle(id)?;
+        let in_use = sandbox.gate.enter().await;
         let view = sandbox.view();
         if port == ENVD_PORT {
             sandbox.monitor.used.notify_one();
@@ -40,7 +44,7 @@ pub(crate) async fn dial(node: &Node, id: &str, port: u16) -> Result<Connection>
         // If that VM has ended, the sandbox now is paused, gone, or in another.
         if let Some(stream) = outcome.filter(|_| !link.ended.is_cancelled()) {
             let stream = stream.map_err(|elapsed| failed(port, elapsed.into())).flatten()?;
-            return Ok(Connection { stream, ended: link.ended.child_token() });
+            return Ok(Connection { stream, ended: link.ended.child_token(), in_use });
         }
     }
 }

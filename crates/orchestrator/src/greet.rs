@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use envd_client::Client;
 use envd_proto::control::Init;
 use envd_proto::net::ENVD_PORT;
+use snapshot_repo::Guest;
 use tokio::time::{sleep, timeout};
 
 use crate::error::{Error, Result};
@@ -14,12 +15,13 @@ use crate::sandbox::Record;
 use crate::slot::Link;
 
 /// Who a guest is told that it is, with entropy that no other guest gets.
-pub(crate) fn identity(record: &Record) -> Init {
+pub(crate) fn identity(record: &Record, guest: &Guest) -> Init {
     let sandbox = &record.sandbox;
     let (template, entropy) =
         (sandbox.template.template().to_owned(), random::bytes::<64>().into());
     let mut init = Init::new(sandbox.id.clone(), template, sandbox.access_token.clone(), entropy);
     init.env_vars.clone_from(&record.env_vars);
+    (init.default_user, init.default_workdir) = (guest.user.clone(), guest.workdir.clone());
     init
 }
 

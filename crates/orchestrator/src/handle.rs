@@ -11,6 +11,7 @@ use tracing::Span;
 use vmm::Process;
 
 use crate::error::{Error, Result};
+use crate::idle::Gate;
 use crate::lifecycle::{Event, Scope, State};
 use crate::monitor::Monitor;
 use crate::node::Node;
@@ -24,6 +25,7 @@ pub(crate) struct Handle {
     /// Each comes with its requester's span, so that what it causes is logged under that.
     pub(crate) requests: mpsc::Sender<(Request, Span)>,
     pub(crate) monitor: Arc<Monitor>,
+    pub(crate) gate: Arc<Gate>,
     /// The last of its epochs that is in the repository.
     pub(crate) published: Arc<AtomicU64>,
     pub(crate) view: watch::Receiver<View>,

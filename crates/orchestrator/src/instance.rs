@@ -43,9 +43,7 @@ impl Instance {
         snapshot: &Snapshot,
         record: &Record,
     ) -> Result<Self> {
-        let mut identity = greet::identity(record);
-        identity.default_user.clone_from(&snapshot.guest.user);
-        identity.default_workdir.clone_from(&snapshot.guest.workdir);
+        let identity = greet::identity(record, &snapshot.guest);
         Self::start(node, turn, snapshot, &identity, &record.sandbox.egress).await
     }
 
@@ -57,17 +55,19 @@ impl Instance {
         identity: &Init,
         egress: &Policy,
     ) -> Result<Self> {
-        Self::start_on(node, turn, snapshot, prefetch::disk_of(snapshot), identity, egress).await
+        let disk = prefetch::disk_of(snapshot);
+        Self::start_on(node, turn, snapshot, disk, identity, Some(egress)).await
     }
 
-    /// The same on any disk, which only a [blank](Init::blank) guest can bear.
+    /// The same on any disk, which only a [blank](Init::blank) guest can bear. With no policy,
+    /// its traffic is held back until it gets one.
     pub(crate) async fn start_on(
         node: &Arc<Node>,
         mut turn: Turn,
         snapshot: &Snapshot,
         disk: Image,
         identity: &Init,
-        egress: &Policy,
+        egress: Option<&Policy>,
     ) -> Result<Self> {
         if let Some(reason) =
             node.provenance.objection_to(&snapshot.provenance).filter(|_| snapshot.has_memory())
@@ -192,10 +192,13 @@ async fn start_vm(
     slot: &Slot,
     snapshot: &Snapshot,
     disk: Image,
-    egress: &Policy,
+    egress: Option<&Policy>,
 ) -> Result<Box<dyn Vm>> {
     // A restored guest's processes run from the first instant.
-    slot.link.namespace.set_policy(egress).await?;
+    match egress {
+        Some(policy) => slot.link.namespace.set_policy(policy).await?,
+        None => slot.link.namespace.hold().await?,
+    }
     if let Some(rate) = node.config.network_rate {
         slot.link.namespace.limit_rate(rate).await?;
     }

@@ -40,6 +40,7 @@ mod greet;
 mod handle;
 mod history;
 mod home;
+mod idle;
 mod instance;
 mod lifecycle;
 mod limits;
@@ -53,6 +54,7 @@ mod once;
 mod options;
 mod orchestrator;
 mod owner;
+mod pool;
 mod prefetch;
 mod pressure;
 mod publish;
@@ -73,12 +75,13 @@ pub use build::{
     Action, Base, Build, BuildEntry, BuildStatus, Dockerfile, Failure, NewBuild, Plan, Pull,
     Recipe, Shape, Step, Upload,
 };
-pub use config::{BuildConfig, Capacity, Config};
+pub use config::{BuildConfig, Capacity, Config, PoolConfig};
 pub use dial::Connection;
 pub use diff::{Change, ChangeKind, Comparison, Diff, serve_diff};
 pub use ending::{Account, Ended, Reason};
 pub use error::{Error, Result};
 pub use home::Home;
+pub use idle::InUse;
 pub use image_oci::{Digest, Login, Reference};
 pub use lifecycle::{Lifecycle, OnTimeout, Rest, Scope, State};
 pub use lineage::{Relative, Role};

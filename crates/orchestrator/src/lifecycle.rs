@@ -68,6 +68,8 @@ pub enum Scope {
 pub enum Rest {
     /// The host was short of memory.
     MemoryPressure,
+    /// It had nothing to do. It keeps its share of the node's [`Capacity`](crate::Capacity).
+    Idle,
 }
 
 /// Where a sandbox is in its life.
@@ -96,6 +98,9 @@ pub struct Lifecycle {
     /// Why it is paused, if that was the node's idea.
     #[serde(default)]
     pub resting: Option<Rest>,
+    /// After how long with nothing to do it rests, if it does.
+    #[serde(default)]
+    pub idle_timeout: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -128,6 +133,15 @@ pub(crate) enum Event {
 pub(crate) struct Refused(pub(crate) State);
 
 impl Lifecycle {
+    /// The state that clients should be told. One that is paused only for being idle runs, to them.
+    pub fn apparent_state(self) -> State {
+        if self.is_idle() { State::Running } else { self.state }
+    }
+
+    pub(crate) fn is_idle(self) -> bool {
+        self.resting == Some(Rest::Idle)
+    }
+
     /// When a paused sandbox will be deleted, if ever.
     pub fn expires_at(self) -> Option<Timestamp> {
         let retention = self.retention.filter(|_| self.resting.is_none());
@@ -146,7 +160,7 @@ impl Lifecycle {
         match (event, self.resting) {
             (Event::End, _) => Reason::Killed,
             (_, Some(Rest::MemoryPressure)) => Reason::HostOutOfMemory,
-            (_, None) => Reason::TimedOut,
+            (_, None | Some(Rest::Idle)) => Reason::TimedOut,
         }
     }
 
@@ -208,11 +222,13 @@ impl Lifecycle {
         let awake = Self { state: State::Running, resting: None, ..self };
         let next = match event {
             Event::Rest(_) => return Err(Refused(State::Paused)),
-            Event::Resume(_) => Self { resting: None, ..self }.after(event, now)?,
+            Event::Resume(_) if !self.is_idle() => Self { resting: None, ..self }.after(event, now)?,
             _ => awake.after(event, now)?,
         };
-        let wakes =
-            matches!(event, Event::Resume(_) | Event::Connect(_) | Event::Traffic | Event::Rouse);
+        let wakes = match event {
+            Event::Resume(_) | Event::Connect(_) => !self.is_idle(),
+            other => matches!(other, Event::Traffic | Event::Rouse),
+        };
         Ok(next.map(|next| match next.state {
             // Its memory is saved already, whatever this pause asks for.
             State::Paused => Self { saved: self.saved, ..next },

@@ -22,6 +22,8 @@ pub(crate) struct Metrics {
     sandboxes: Family<Labels<1>, Gauge>,
     endings: Family<Labels<2>, Counter>,
     refusals: Family<Labels<1>, Counter>,
+    spares: Gauge,
+    pool_uses: Family<Labels<1>, Counter>,
     after_step: Option<fn(&str)>,
 }
 
@@ -44,7 +46,14 @@ impl Metrics {
         registry.register("refusals", "Starts for which there was no room", refusals.clone());
         // An alert on an increase misses the first, unless the series starts at zero.
         Reason::ALL.into_iter().for_each(|reason| drop(endings.get_or_create(&labels_of(reason))));
-        Self { registry, operations, steps, sandboxes, endings, refusals, after_step }
+        let (spares, pool_uses) = (Gauge::default(), Family::default());
+        registry.register("pool_spares", "VMs that wait for a create", spares.clone());
+        registry.register("pool_requests", "Creates that asked for a spare VM", pool_uses.clone());
+        Self { registry, operations, steps, sandboxes, endings, refusals, spares, pool_uses, after_step }
+    }
+
+    pub(crate) fn count_pool_use(&self, hit: bool) {
+        self.pool_uses.get_or_create(&[("outcome", if hit { "hit" } else { "miss" })]).inc();
     }
 
     pub(crate) fn count_ending(&self, reason: Reason) {
@@ -81,10 +90,11 @@ impl Metrics {
         })
     }
 
-    pub(crate) fn write(&self, out: &mut String, running: usize, paused: usize) -> fmt::Result {
+    pub(crate) fn write(&self, out: &mut String, running: usize, paused: usize, spares: usize) -> fmt::Result {
+        let signed = |count: usize| count.try_into().unwrap_or(i64::MAX);
+        self.spares.set(signed(spares));
         for (state, count) in [("running", running), ("paused", paused)] {
-            let count = count.try_into().unwrap_or(i64::MAX);
-            self.sandboxes.get_or_create(&[("state", state)]).set(count);
+            self.sandboxes.get_or_create(&[("state", state)]).set(signed(count));
         }
         encode_registry(out, &self.registry)
     }

@@ -11,7 +11,7 @@ use snapshot_repo::{Name, Named, Tag};
 use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::store::{Snapshot, Stage};
-use crate::{base, history, prefetch};
+use crate::{base, history, pool, prefetch};
 
 /// Until then, a collection on any node spares a snapshot that another has deleted.
 const KEPT_FOR: Duration = Duration::from_secs(600);
@@ -176,6 +176,7 @@ pub(crate) async fn remove(
     for name in &names {
         deleted |= repository.untag(name).await?;
         node.recent.all().remove(name);
+        pool::drain(node, |other| other == name);
         node.untidy.notify_one();
     }
     Ok(deleted)

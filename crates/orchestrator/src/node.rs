@@ -20,6 +20,7 @@ use crate::handle::{Handle, View};
 use crate::metrics::Metrics;
 use crate::names::Recent;
 use crate::once::Keys;
+use crate::pool::Pool;
 use crate::remote::Remote;
 use crate::store::{Snapshot, Store};
 use crate::turn::{Turn, Turns};
@@ -54,7 +55,8 @@ pub(crate) struct Node {
     /// A lock for each ended sandbox that is being restored or forgotten.
     pub(crate) endings: Keys,
     pub(crate) seats: Seats,
-    turns: Turns,
+    pub(crate) turns: Turns,
+    pub(crate) pool: Pool,
     pub(crate) base: OnceCell<Option<Snapshot>>,
     /// Everything that changes state runs here, so that a shutdown can wait for it.
     pub(crate) tasks: TaskTracker,
@@ -95,6 +97,7 @@ impl Node {
             endings: Keys::default(),
             seats: Seats::default(),
             turns: Turns::new(config.capacity.max_starts),
+            pool: Pool::default(),
             base: OnceCell::new(),
             tasks: TaskTracker::new(),
             closing: CancellationToken::new(),

@@ -33,6 +33,8 @@ pub struct NewSandbox {
     pub auto_resume: bool,
     /// For how long it is kept once paused. By default it is kept for ever.
     pub retention: Option<Duration>,
+    /// After how long with nothing to do it is paused until its next request. By default it never is.
+    pub idle_timeout: Option<Duration>,
     /// Who reaches its ports, and how.
     pub ingress: Ingress,
     /// What it may reach.
@@ -55,6 +57,7 @@ impl NewSandbox {
             timeout_scope: Scope::Full,
             auto_resume: false,
             retention: None,
+            idle_timeout: None,
             ingress: Ingress::default(),
             egress: Policy::default(),
             metadata: BTreeMap::new(),
@@ -74,6 +77,9 @@ impl NewSandbox {
             return Err(Error::Invalid(
                 "a filesystem-only pause at timeout needs a pause at timeout, not a kill".into(),
             ));
+        }
+        if self.idle_timeout.is_some_and(|time| time < Duration::from_secs(1)) {
+            return Err(Error::Invalid("an idle timeout must be at least a second".into()));
         }
         self.egress.check().map_err(|error| Error::Invalid(error.to_string()))?;
         limits::check_metadata(&self.metadata)

@@ -24,7 +24,7 @@ use crate::owner::Owner;
 use crate::sandbox::{Record, Sandbox};
 use crate::store::Stage;
 use crate::{
-    Config, Home, base, boot, build, limits, names, once, pressure, recover, rounds, tidy,
+    Config, Home, base, boot, build, limits, names, once, pool, pressure, recover, rounds, tidy,
 };
 
 /// How long a stop waits for the next commit.
@@ -112,6 +112,12 @@ impl Orchestrator {
             limits::check_variables(&record.env_vars)?;
             let seat = node.admit(machine)?;
             let origin = boot::origin(&node, &snapshot, machine, &record, reboot).await?;
+            if origin.has_memory()
+                && let Some(mut spare) = pool::take(&node, &origin, &record).await
+            {
+                spare.seat = Some(seat);
+                return Owner::create_in(&node, spare, record, timeout, entry).await;
+            }
             Owner::create(&node, node.turn_for(seat).await?, record, origin, timeout, entry).await
         })
         .await
@@ -227,7 +233,7 @@ impl Orchestrator {
         let running = sandboxes.values().filter(|it| it.view.borrow().link.is_some()).count();
         let paused = sandboxes.len() - running;
         drop(sandboxes);
-        self.node.metrics.write(out, running, paused).expect("a string takes any text");
+        self.node.metrics.write(out, running, paused, self.node.pool.size()).expect("a string takes any text");
     }
 
     /// Saves a running sandbox durably, and ends its VM. If this fails, it runs on.
@@ -297,6 +303,7 @@ impl Orchestrator {
     /// the home next.
     pub async fn close(&self) {
         self.node.closing.cancel();
+        pool::drain(&self.node, |_| true);
         self.node.tasks.close();
         self.node.tasks.wait().await;
     }

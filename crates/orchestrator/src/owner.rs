@@ -20,6 +20,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span};
 
+use crate::admission::Seat;
 use crate::ending::Cause;
 use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::{Applied, Handle, Request, View};
@@ -28,10 +29,10 @@ use crate::lifecycle::{Event, Lifecycle, Refused, State};
 use crate::log::{self, LogEntry};
 use crate::monitor::{self, Monitor};
 use crate::node::Node;
-use crate::publish;
 use crate::sandbox::{Record, Sandbox};
 use crate::store::Snapshot;
 use crate::turn::Turn;
+use crate::{idle, publish};
 
 /// How soon what nobody asked for, such as a pause at the deadline, is tried again after a failure.
 const RETRY: Duration = Duration::from_secs(10);
@@ -45,6 +46,8 @@ pub(crate) struct Owner {
     head: Snapshot,
     /// There is one exactly while the sandbox runs.
     instance: Option<Instance>,
+    /// Kept while it is idle, so that it can always be woken.
+    seat: Option<Seat>,
     view: watch::Sender<View>,
     monitor: Arc<Monitor>,
     doomed: CancellationToken,
@@ -59,12 +62,24 @@ impl Owner {
     pub(crate) async fn create(
         node: &Arc<Node>,
         turn: Turn,
-        mut record: Record,
+        record: Record,
         snapshot: Snapshot,
         timeout: Duration,
         first_entry: LogEntry,
     ) -> Result<Sandbox> {
         let instance = Instance::launch(node, turn, &snapshot, &record).await?;
+        Self::create_in(node, instance, record, timeout, first_entry).await
+    }
+
+    /// The same, in a VM whose guest has just been told who it is.
+    pub(crate) async fn create_in(
+        node: &Arc<Node>,
+        instance: Instance,
+        mut record: Record,
+        timeout: Duration,
+        first_entry: LogEntry,
+    ) -> Result<Sandbox> {
+        let snapshot = instance.origin.clone();
         let (lifecycle, now) = (&mut record.sandbox.lifecycle, Timestamp::now());
         let longest = node.config.max_lifetime.and_then(|age| now.checked_add(age).ok());
         lifecycle.end_of_life = lifecycle.end_of_life.or(longest);
@@ -103,12 +118,14 @@ impl Owner {
             requests,
             view: viewer,
             monitor: monitor.clone(),
+            gate: Arc::default(),
             published,
             doomed: doomed.clone(),
         };
         if let Some(interval) = node.config.sample_interval {
             node.in_background(monitor::watch(node.clone(), handle.clone(), interval));
         }
+        node.in_background(idle::watch(node.clone(), handle.clone()));
         let follow = publish::follow(node.clone(), handle.clone());
         node.in_background(follow.instrument(
             tracing::error_span!(parent: None, "sandbox", sandbox_id = record.sandbox.id),
@@ -116,6 +133,7 @@ impl Owner {
         node.sandboxes().insert(record.sandbox.id.clone(), handle);
         let owner = Self {
             node: node.clone(),
+            seat: record.sandbox.lifecycle.is_idle().then(|| node.seats.occupy(head.machine)),
             record,
             head,
             instance,
@@ -200,8 +218,9 @@ impl Owner {
                 _ => self.update(|record| record.sandbox.lifecycle = next).await?,
             },
         }
+        self.seat.take_if(|_| self.ended || !self.record.sandbox.lifecycle.is_idle());
         self.show();
-        Ok(Applied { was: before.state, sandbox: self.record.sandbox.clone() })
+        Ok(Applied { was: before.apparent_state(), sandbox: self.record.sandbox.clone() })
     }
 
     fn after(&self, event: Event) -> Result<Option<Lifecycle>> {

@@ -15,7 +15,7 @@ use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::Handle;
 use crate::lifecycle::{Event, Rest};
 use crate::node::Node;
-use crate::{greet, room};
+use crate::{greet, pool, room};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// Caches that are dropped more often than this only have to be read again.
@@ -40,6 +40,7 @@ pub(crate) async fn relieve(node: Arc<Node>) {
         if free < floor && now >= next_reclaim {
             next_reclaim = now + RECLAIM_INTERVAL;
             tracing::warn!(free_mib = free >> 20, "memory is short, so guests drop their caches");
+            pool::drain(&node, |_| true);
             node.handles().into_iter().for_each(|sandbox| node.in_background(reclaim(sandbox)));
         }
         let expected = chosen.iter().fold(free, |sum, (_, bytes)| sum.saturating_add(*bytes));
@@ -66,7 +67,7 @@ fn choose<T>(mut sizes: Vec<(u64, T)>, free: u64) -> Option<(u64, T)> {
 }
 
 /// A guest that does not do as it is asked is paused the sooner.
-async fn reclaim(sandbox: Handle) {
+pub(crate) async fn reclaim(sandbox: Handle) {
     let view = sandbox.view();
     let Some(link) = &view.link else { return };
     let ask =

@@ -12,6 +12,7 @@ use tokio::time::{sleep, timeout};
 use crate::database::Epochs;
 use crate::error::{Error, Result};
 use crate::handle::Handle;
+use crate::lifecycle::State;
 use crate::log::{self, LogEntry};
 use crate::node::Node;
 use crate::sandbox::Record;
@@ -25,7 +26,9 @@ pub(crate) async fn follow(node: Arc<Node>, mut sandbox: Handle) {
     loop {
         sandbox.view.mark_unchanged();
         let view = sandbox.view();
-        let is_due = view.link.is_none() && view.sandbox.stage != Stage::Committed;
+        // An idle one would be uploaded between any two of its commands.
+        let is_paused = view.sandbox.lifecycle.apparent_state() == State::Paused;
+        let is_due = is_paused && view.sandbox.stage != Stage::Committed;
         let delay = async {
             match is_due {
                 true => drop(timeout(node.config.commit_delay, node.stopping.cancelled()).await),

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use crate::database::Database;
 use crate::error::{Result, warn_if_failed};
 use crate::node::Node;
-use crate::{build, history, store};
+use crate::{build, history, pool, store};
 
 const ROUND: Duration = Duration::from_secs(10);
 /// How long a change to a running sandbox's record may go unsynced.
@@ -23,6 +23,7 @@ async fn make_rounds(node: Arc<Node>) {
     loop {
         sleep(ROUND).await;
         node.recent.drop_idle();
+        pool::replenish(&node);
         node.builds.steps.drop_idle();
         warn_if_failed("remove old uploads", node.blocking(build::remove_old_uploads).await);
         warn_if_failed("forget old endings", node.blocking(history::expire).await);

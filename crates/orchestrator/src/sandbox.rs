@@ -157,6 +157,7 @@ impl Record {
             saved: Scope::Full,
             end_of_life: None,
             resting: None,
+            idle_timeout: request.idle_timeout,
         };
         let sandbox = Sandbox {
             id: random::id(),

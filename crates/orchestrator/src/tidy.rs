@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use crate::error::{Result, warn_if_failed};
 use crate::node::Node;
-use crate::slot;
+use crate::{pool, slot};
 
 /// How often holds are released, on a node that does not collect by itself.
 const RELEASE_INTERVAL: Duration = Duration::from_secs(300);
@@ -68,6 +68,7 @@ async fn free_blobs(node: Arc<Node>) {
 pub(crate) async fn collect_now(node: &Arc<Node>, dry_run: bool) -> Result<Garbage> {
     let repository = node.repository().await?;
     node.recent.clear();
+    pool::drain(node, |_| !dry_run);
     if !dry_run {
         node.builds.steps.clear();
     }

@@ -35,17 +35,20 @@ impl Turns {
 
     /// Turns are given in order. So whoever needs many should ask for one at a time.
     pub(crate) async fn next(&self) -> Turn {
-        let permit = Arc::clone(&self.0).acquire_owned().await.expect("it is never closed");
-        Turn {
-            _permit: permit,
-            seat: None,
-            abandoned: CancellationToken::new(),
-            patience: PATIENCE,
-        }
+        Turn::new(Arc::clone(&self.0).acquire_owned().await.expect("it is never closed"))
+    }
+
+    /// One that nobody waits for.
+    pub(crate) fn free_one(&self) -> Option<Turn> {
+        Arc::clone(&self.0).try_acquire_owned().ok().map(Turn::new)
     }
 }
 
 impl Turn {
+    fn new(permit: OwnedSemaphorePermit) -> Self {
+        Self { _permit: permit, seat: None, abandoned: CancellationToken::new(), patience: PATIENCE }
+    }
+
     /// Spends the turn on `wait`, which may go on without it. `None` means abandoned.
     pub(crate) async fn spend<T>(self, wait: impl Future<Output = T>) -> Option<T> {
         let mut wait = std::pin::pin!(self.abandoned.clone().run_until_cancelled_owned(wait));

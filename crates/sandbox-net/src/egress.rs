@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use envd_proto::net::GUEST_ADDRESS;
@@ -33,10 +34,11 @@ const MAX_ANSWERS: usize = 1024;
 #[derive(Debug)]
 pub(crate) struct Egress {
     pub(crate) slot: Arc<Slot>,
-    /// `None` while the kernel holds a policy that an earlier server set.
+    /// `None` while the kernel holds a policy that an earlier server set, or the guest is held.
     policy: watch::Sender<Option<Arc<Policy>>>,
     /// Oldest first. Also the lock under which the policy and the table change.
     answers: Mutex<VecDeque<Answer>>,
+    is_held: AtomicBool,
 }
 
 /// Names that are not allowed are remembered too, since the next policy may allow them.
@@ -63,7 +65,20 @@ impl Egress {
     }
 
     fn with(slot: Slot, policy: Option<Arc<Policy>>, answers: VecDeque<Answer>) -> Self {
-        Self { slot: Arc::new(slot), policy: watch::Sender::new(policy), answers: answers.into() }
+        let (slot, policy) = (Arc::new(slot), watch::Sender::new(policy));
+        Self { slot, policy, answers: answers.into(), is_held: false.into() }
+    }
+
+    /// For a slot that has had no policy. Nothing is refused, so what is sent again later gets through.
+    pub(crate) fn hold(&self) -> io::Result<()> {
+        self.forward(false)?;
+        self.is_held.store(true, Ordering::Relaxed);
+        self.policy.send_replace(None);
+        Ok(())
+    }
+
+    fn forward(&self, on: bool) -> io::Result<()> {
+        netns::within(self.slot.namespace.as_fd(), || netns::set_sysctl("ipv4/ip_forward", on))
     }
 
     pub(crate) fn watch(&self) -> watch::Receiver<Option<Arc<Policy>>> {
@@ -88,7 +103,14 @@ impl Egress {
             change.add(RESOLVED, reachable(&next).into_iter());
             add_rules(&mut change);
         }
-        self.commit(change)?;
+        let is_held = self.is_held.load(Ordering::Relaxed);
+        if !is_held || policy != Policy::default() {
+            self.commit(change)?;
+        }
+        if is_held {
+            self.forward(true)?;
+            self.is_held.store(false, Ordering::Relaxed);
+        }
         *answers = next;
         self.policy.send_replace(Some(Arc::new(policy)));
         Ok(())

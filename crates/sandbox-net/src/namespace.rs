@@ -55,6 +55,13 @@ impl Namespace {
         unblock(move || egress.set(policy)).await.context("set the egress policy")
     }
 
+    /// Has a new namespace drop all that its guest sends out, and answer no DNS query, until it
+    /// gets its first [policy](Self::set_policy).
+    pub async fn hold(&self) -> Result<(), Error> {
+        let egress = self.egress.clone();
+        unblock(move || egress.hold()).await.context("hold back the guest's traffic")
+    }
+
     /// Limits what the guest receives, and what it sends out of the namespace, to so many bytes a
     /// second each. Its answers on a connection from [`connect`](Self::connect) are not held back.
     pub async fn limit_rate(&self, bytes: NonZeroU32) -> Result<(), Error> {

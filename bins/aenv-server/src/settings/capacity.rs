@@ -1,4 +1,4 @@
-//! The table of the settings file that says how much runs at once.
+//! The tables of the settings file that say how much runs at once.
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
@@ -27,5 +27,19 @@ impl Capacity {
         if let Some(seconds) = self.queue_seconds {
             config.queue_limit = Duration::from_secs(seconds.into());
         }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Pool {
+    spares_per_template: Option<u16>,
+    max_spares: Option<u16>,
+}
+
+impl Pool {
+    pub(super) fn apply_to(&self, config: &mut orchestrator::PoolConfig) {
+        config.spares_per_template = self.spares_per_template.map_or(config.spares_per_template, usize::from);
+        config.max_spares = self.max_spares.map_or(config.max_spares, usize::from);
     }
 }

@@ -11,7 +11,7 @@ use orchestrator::{Bucket, Location, OnTimeout};
 use serde::{Deserialize, Serialize};
 use vmm::Machine;
 
-use super::capacity::Capacity;
+use super::capacity::{Capacity, Pool};
 use super::images::{self, Builds, Images};
 
 /// These are saved in the home, for `stop`.
@@ -21,6 +21,7 @@ pub(crate) struct NodeSettings {
     pub(super) sandboxes: Sandboxes,
     pub(super) limits: Limits,
     pub(super) capacity: Capacity,
+    pub(super) pool: Pool,
     pub(super) base: Base,
     pub(super) network: Network,
     pub(super) repository: Repository,
@@ -38,6 +39,8 @@ pub(super) struct Sandboxes {
     metrics_interval_seconds: Option<u32>,
     history_seconds: Option<u32>,
     keep_final_disk_seconds: Option<u32>,
+    idle_timeout_seconds: Option<u32>,
+    reclaim_after_seconds: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -166,6 +169,10 @@ impl NodeSettings {
         );
         self.limits.confine(&mut config)?;
         self.capacity.apply_to(&mut config.capacity);
+        self.pool.apply_to(&mut config.pool);
+        if let Some(quiet) = self.sandboxes.reclaim_after_seconds {
+            config.reclaim_after = NonZeroU32::new(quiet).map(seconds);
+        }
         if let Some(history) = self.sandboxes.history_seconds {
             config.history = Duration::from_secs(history.into());
         }
@@ -204,6 +211,7 @@ impl NodeSettings {
         options.on_timeout = self.sandboxes.on_timeout.unwrap_or(options.on_timeout);
         options.image_key.clone_from(&self.images.metadata_key);
         options.retention = self.sandboxes.paused_retention_seconds.map(seconds);
+        options.idle_timeout = self.sandboxes.idle_timeout_seconds.and_then(NonZeroU32::new).map(seconds);
         if let Some(limit) = self.limits.max_connections_per_sandbox {
             options.max_connections_per_sandbox = limit.get() as usize;
         }

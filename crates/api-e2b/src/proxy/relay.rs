@@ -20,6 +20,7 @@ pub(super) struct Tether {
     /// Cancelled when the sandbox stops running.
     pub(super) ended: CancellationToken,
     pub(super) _counted: Counted,
+    pub(super) _in_use: orchestrator::InUse,
 }
 
 impl Tether {

@@ -42,7 +42,7 @@ impl Table {
         }
     }
 
-    pub(super) fn live(&self) -> Vec<Info> {
+    pub(crate) fn live(&self) -> Vec<Info> {
         self.current().iter().filter(|p| is_running(p)).map(|p| p.info.clone()).collect()
     }
 

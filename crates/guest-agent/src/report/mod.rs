@@ -3,6 +3,7 @@
 //! The host takes a report as proof that the guest is well. So making one reads only memory and
 //! descriptors that were opened at the start, and waits for neither the disk nor the workload.
 
+mod activity;
 mod gauges;
 mod journal;
 mod kernel_log;
@@ -13,6 +14,7 @@ use std::time::{Duration, SystemTime};
 
 use envd_proto::report::Report;
 
+pub(crate) use self::activity::activity;
 use self::gauges::Gauges;
 use self::journal::Journal;
 pub(crate) use self::journal::Level;

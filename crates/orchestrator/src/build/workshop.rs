@@ -68,7 +68,7 @@ impl Workshop {
                 &origin,
                 prefetch::disk_of(&disk),
                 &identity,
-                &egress,
+                Some(&egress),
             )
             .await?;
             Ok(Self { node: shared, instance: Some(instance), identity, head, disk })

@@ -24,6 +24,7 @@ fn running(on_timeout: OnTimeout) -> Lifecycle {
         saved: Scope::Full,
         end_of_life: None,
         resting: None,
+        idle_timeout: None,
     }
 }
 
@@ -173,4 +174,17 @@ proptest! {
             }
         }
     }
+}
+
+#[test]
+fn an_idle_sandbox_answers_as_a_running_one_and_only_traffic_wakes_it() {
+    let awake = running(OnTimeout::Kill);
+    let idle = step(awake, Event::Rest(Rest::Idle), START);
+    assert_eq!((idle.state, idle.apparent_state()), (State::Paused, State::Running));
+
+    assert_eq!(idle.after(Event::Resume(Resume::default()), START), Err(Refused(State::Running)));
+    assert!(step(idle, Event::Connect(Resume::default()), START).is_idle());
+    assert_eq!(step(idle, Event::Traffic, START), awake);
+    assert_eq!(idle.after(Event::Tick, START + MINUTE), Ok(None));
+    assert_eq!(idle.reason(Event::Tick), Reason::TimedOut);
 }

@@ -3,7 +3,7 @@
 use super::Owner;
 use crate::compact;
 use crate::error::{Error, Result, warn_if_failed};
-use crate::lifecycle::{Event, Lifecycle, Scope};
+use crate::lifecycle::{Event, Lifecycle, Rest, Scope};
 use crate::log::LogEntry;
 use crate::sandbox::{Durable, Record};
 use crate::store::Snapshot;
@@ -38,12 +38,14 @@ impl Owner {
             self.instance = Some(instance);
             return outcome;
         }
+        self.seat = instance.seat.take_if(|_| paused.is_idle());
         self.show();
         instance.end(&self.node).await;
         let saved = if paused.saved == Scope::Full { "full" } else { "filesystem" };
         let cause = match event {
             Event::Tick => "timeout",
-            Event::Rest(_) => "memory_pressure",
+            Event::Rest(Rest::MemoryPressure) => "memory_pressure",
+            Event::Rest(Rest::Idle) => "idle",
             _ => "request",
         };
         let entry = LogEntry::lifecycle("paused").with("mode", saved).with("cause", cause);

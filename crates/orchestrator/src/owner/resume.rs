@@ -27,16 +27,20 @@ impl Owner {
             _ => (Resume::default(), "traffic"),
         };
         let machine = asked.size.applied_to(self.head.machine, self.node.config.largest)?;
-        let seat = self.node.admit(machine)?;
+        let seat = self.seat.is_none().then(|| self.node.admit(machine)).transpose()?;
         let origin = self.origin_for(asked, machine).await?;
         prefetch::alongside(&self.node, &origin);
-        let turn = self.unless_killed(self.node.turn_for(seat)).await??;
+        let turn = match seat {
+            Some(seat) => self.unless_killed(self.node.turn_for(seat)).await??,
+            None => self.unless_killed(self.node.next_turn()).await?,
+        };
         let started = self.start(turn, &origin, &self.record).await;
-        let instance = started.inspect_err(|_| self.retry_after = Instant::now() + RETRY)?;
+        let mut instance = started.inspect_err(|_| self.retry_after = Instant::now() + RETRY)?;
         if let Err(error) = self.record_as_running(event, &instance).await {
             instance.end(&self.node).await;
             return Err(error);
         }
+        instance.seat = instance.seat.or(self.seat.take());
         let message = if origin.has_memory() { "resumed" } else { "booted from its disk" };
         (self.head, self.instance) = (origin, Some(instance));
         self.note(LogEntry::lifecycle(message).with("cause", cause)).await;

@@ -78,7 +78,7 @@ impl Owner {
                 Err(Error::Stalled) => return Err(Error::Stalled),
                 other => other,
             };
-            instance.vm.thaw().await?;
+            self.node.metrics.step("thaw", instance.vm.thaw()).await?;
             let storing = async {
                 let mut frozen = frozen?;
                 frozen.flushed = flushed;

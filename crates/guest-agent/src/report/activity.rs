@@ -1,0 +1,56 @@
+//! Whether anything goes on in the guest that a pause would disturb.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+use std::{fs, io};
+
+use envd_proto::report::Activity;
+
+use crate::procfs::Stat;
+
+const TICK: Duration = Duration::from_millis(10);
+
+pub(crate) fn activity(commands: usize) -> io::Result<Activity> {
+    let mut activity = Activity::default();
+    activity.commands = commands;
+    activity.busy = TICK.mul_f64(Stat::open()?.read()?.busy as f64);
+    // A guest has no IPv6 address, but a socket of that family can still reach an IPv4 one.
+    for table in ["/proc/net/tcp", "/proc/net/tcp6"] {
+        let rows = fs::read_to_string(table).unwrap_or_default();
+        activity.connections += rows.lines().filter_map(peer).filter(leads_out).count();
+    }
+    Ok(activity)
+}
+
+/// The far end of the connection in a row of the kernel's table, if it is open or opening.
+fn peer(row: &str) -> Option<Ipv4Addr> {
+    const ESTABLISHED: &str = "01";
+    const SYN_SENT: &str = "02";
+    let mut fields = row.split_whitespace().skip(2);
+    let (address, state) = (fields.next()?.split_once(':')?.0, fields.next()?);
+    let ipv4 = address.strip_prefix("0000000000000000FFFF0000").unwrap_or(address);
+    let is_open = [ESTABLISHED, SYN_SENT].contains(&state) && ipv4.len() == 8;
+    Some(u32::from_str_radix(ipv4, 16).ok().filter(|_| is_open)?.to_ne_bytes().into())
+}
+
+/// The host's own connections come from link-local addresses.
+fn leads_out(peer: &Ipv4Addr) -> bool {
+    !peer.is_loopback() && !peer.is_link_local()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_open_connections_to_the_outside_count() {
+        let counts = |far_end, state| {
+            peer(&format!("  0: 024DFEA9:C350 {far_end}:01BB {state} 0:0")).is_some_and(|it| leads_out(&it))
+        };
+        assert!(counts("0A7100CB", "01") && counts("0000000000000000FFFF00000A7100CB", "02"));
+        assert!(!counts("0A7100CB", "06"));
+        for local in ["0100007F", "05C8FEA9", "00000000000000000000000001000000"] {
+            assert!(!counts(local, "01"), "{local}");
+        }
+    }
+}

@@ -1,0 +1,86 @@
+"""Whole rollouts: each edits a repository, runs its tests, and waits for a model in between."""
+
+import os
+import shutil
+import time
+
+from bench.bare import copy_disk
+from bench.latency import restore
+from bench.memory import cached, stored_files
+from bench.rig import warm
+from bench.sampling import interleave, row, timed
+from harness import MIB, host
+from harness.guest import each
+
+IMAGES, ROLLOUTS_EACH, THINKING_SECONDS = 4, 8, 2
+TESTS = "cd project && python3 -m unittest -q 2>&1"
+STEPS = [
+    f"! ({TESTS})",
+    "cd project && sed -i 's/a - b/a + b/' lib.py && git diff --stat",
+    f"{TESTS} && git commit -qam Fix",
+]
+
+
+def image(number):
+    """A repository with one bug, and 32 MiB of files that no other image has."""
+    return f"""git init -q project && cd project && head -c 32M /dev/urandom >.git/data &&
+        echo 'def add(a, b): return a - b' >lib.py &&
+        printf '%s\\n' 'import unittest, lib' 'class Test(unittest.TestCase):' \\
+            '  def test(self): self.assertEqual(lib.add({number}, 2), {number + 2})' >test_lib.py &&
+        git config user.name agent && git config user.email agent@localhost &&
+        git add . && git commit -qm Start && cd && {STEPS[0]} && rm -r project/__pycache__"""
+
+
+def play(guest):
+    for step in STEPS:
+        time.sleep(THINKING_SECONDS)
+        guest.sh(step)
+
+
+def on_disk(paths):
+    return sum(path.stat().st_blocks * 512 for path in paths)
+
+
+def rollouts(rig):
+    """What each holds, in private memory and in files of its own, is measured when all are done."""
+    templates = [rig.template(f"image-{n}", image(n)) for n in range(IMAGES)] * ROLLOUTS_EACH
+    snapshots = [rig.bare_template(image(n)) for n in range(IMAGES)] * ROLLOUTS_EACH
+    costs = {}
+
+    def per_minute(milliseconds):
+        return len(templates) / milliseconds * 60_000
+
+    def note_costs(side, pids, files):
+        memory = sum(map(host.private_bytes, pids)) + sum(cached(files).values())
+        costs[f"{side}_memory_mib"] = round(memory / len(templates) / MIB)
+        costs[f"{side}_disk_mib"] = round(on_disk(files) / len(templates) / MIB, 1)
+
+    def our_rollout(template):
+        play((sandbox := rig.create(template)).envd)
+        return sandbox
+
+    def ours():
+        before = set(stored_files(rig))
+        running, sandboxes = timed(each, our_rollout, templates)
+        note_costs("ours", rig.server.vmms(), set(stored_files(rig)) - before)
+        return per_minute(running + timed(each, lambda it: it.kill(), sandboxes)[0])
+
+    def bare_rollout(pair):
+        vm, snapshot = pair
+        copy_disk(snapshot / "disk", vm.folder / "disk")
+        play(restore(vm, snapshot).envd)
+
+    def baseline():
+        vms = [rig.bare_vm(network) for network in range(len(snapshots))]
+        for snapshot in snapshots[:IMAGES]:
+            warm(snapshot)
+        running, _ = timed(each, bare_rollout, list(zip(vms, snapshots, strict=True)))
+        note_costs("baseline", [vm.process.pid for vm in vms], [vm.folder / "disk" for vm in vms])
+        ending, _ = timed(each, lambda vm: vm.remove(), vms)
+        os.sync()
+        return per_minute(running + ending)
+
+    samples = interleave(rig.samples(2), ours, baseline)
+    for snapshot in snapshots[:IMAGES]:
+        shutil.rmtree(snapshot)
+    return row("/min", *samples, **costs)

@@ -1,0 +1,47 @@
+"""Taking samples of two sides in turn, and making a row of them."""
+
+import math
+import statistics
+import time
+from pathlib import Path
+
+WINDOW, LONGEST_WAIT = 0.15, 5
+
+
+def busy_seconds():
+    ticks = [int(it) for it in Path("/proc/stat").read_text().split(maxsplit=9)[1:9]]
+    return (sum(ticks) - ticks[3]) / 100
+
+
+def await_calm():
+    """So that neither side pays for the other's clean-up. Waiting for the disk counts as busy."""
+    deadline, calm = time.monotonic() + LONGEST_WAIT, 0
+    while calm < 2 and time.monotonic() < deadline:
+        before = busy_seconds()
+        time.sleep(WINDOW)
+        calm = calm + 1 if busy_seconds() - before < WINDOW / 3 else 0
+
+
+def timed(work, *arguments):
+    """Gives its milliseconds and its result."""
+    await_calm()
+    start = time.perf_counter()
+    result = work(*arguments)
+    return (time.perf_counter() - start) * 1000, result
+
+
+def interleave(count, ours, baseline):
+    """Each side goes first in every other round. A first round, which warms caches, is not kept."""
+    samples = {ours: [], baseline: []}
+    for number in range(count + 1):
+        for side in [ours, baseline][:: 1 if number % 2 else -1]:
+            samples[side].append(side())
+    return samples[ours][1:], samples[baseline][1:]
+
+
+def row(unit, ours, baseline, **notes):
+    made = {"unit": unit, "notes": notes}
+    for side, samples in {"ours": ours, "baseline": baseline}.items():
+        made[side], made[f"{side}_samples"] = statistics.median(samples), len(samples)
+        made[f"{side}_p99"] = sorted(samples)[math.ceil(len(samples) * 0.99) - 1]
+    return made | {"ratio": made["ours"] / made["baseline"]}
