@@ -24,7 +24,7 @@ ALL_LIMITS = {
         "disk_operations_per_second": 200_000,
         "network_mbit_per_second": 10_000,
     },
-    "capacity": {"max_sandboxes": 64, "total_memory_mib": 65536},
+    "capacity": {"max_sandboxes": 64, "max_total_memory_mib": 65536},
 }
 
 

@@ -75,7 +75,7 @@ def test_a_real_dockerfile_builds_and_however_it_was_saved_is_the_same_build(
     files |= {"bundle.tar.gz": gzip.compress(archive([file("in/side")]), mtime=0)}
     context = write(tmp_path / "My.App", files)
     (context / "alias").symlink_to("src/main")
-    command = ["build", context, f"--build-arg=BASE={busybox}", "--build-arg=VERSION=2"]
+    command = ["build", context, f"--build-arg=BASE={busybox}", "--build-arg=VERSION=2", "--tag=my-app"]
     done = aenv.run(*command)
     assert done.stdout == b"my-app:default\n"
     assert 'line 40, CMD ["serve"]: CMD is not run' in done.stderr.decode()
@@ -143,8 +143,9 @@ def test_what_fails_is_named_with_its_line(aenv, busybox, tmp_path):
         (f"FROM {busybox}0", "line 3: cannot pull"),
     ]:
         write(tmp_path, {"outside": "", "context/Dockerfile": f"FROM {busybox}\n\n{body}"})
-        assert cause in aenv.complaint("build", tmp_path / "context")
+        assert cause in aenv.complaint("build", tmp_path / "context", "--tag=context")
     assert [it["status"] for it in aenv.json("template", "builds", "context")] == ["error"] * 7
     assert "cannot pull" in aenv.complaint("template", "logs", "context")
     write(tmp_path, {"context/Dockerfile": "FROM a".encode("utf-16")})
-    assert "not UTF-8" in aenv.complaint("build", tmp_path / "context")
+    assert "not UTF-8" in aenv.complaint("build", tmp_path / "context", "--tag=context")
+    assert "--tag" in aenv.complaint("build", tmp_path / "context", status=2)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import MIB, cgroups, host
+from harness import MIB, cgroups, host, wait_for
 from harness.guest import create, sh, write_random
 
 
@@ -56,6 +56,36 @@ def test_a_vmm_that_is_killed_is_not_the_guests_fault(server, watched):
         server.start()
     ending = server.ending(sandbox)
     assert (ending["endReason"], ending["blame"]) == ("vmm_crash", "infrastructure")
+
+    server.restore(sandbox).raise_for_status()
+    sandbox.kill()
+    (incident,) = server.ending(sandbox)["incidents"]
+    assert incident["kind"] == "lost" and "vmm_crash" in incident["message"]
+
+
+@pytest.mark.parametrize("watched", [True, False], ids=["watched", "adopted"])
+def test_a_guest_cannot_pass_off_its_reboot_as_a_crash(server, watched):
+    sandbox = create()
+    if not watched:
+        server.end()
+        server.start()
+    forge = "echo 0 >/proc/sys/kernel/printk; echo terminating on signal >/dev/console"
+    later(sandbox, f"{forge}; python3 -c 'import ctypes; ctypes.CDLL(None).reboot(0x1234567)'")
+    assert server.ending(sandbox)["endReason"] == "guest_shutdown"
+
+
+def test_a_vmm_that_hangs_keeps_no_server_from_starting(server):
+    hung = create()
+    (vmm,) = server.vmms()
+    healthy = create()
+    server.end()
+    os.kill(vmm, signal.SIGSTOP)
+    server.start()
+
+    assert sh(healthy, "echo here") == "here"
+    wait_for("a note", lambda: "its VMM does not answer" in server.log.read_text())
+    assert hung.kill()
+    assert [it["kind"] for it in server.ending(hung)["incidents"]] == ["vmm_hung"]
 
 
 def test_a_vmm_that_the_kernel_kills_for_memory_says_so(server):

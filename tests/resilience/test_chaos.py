@@ -11,6 +11,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import pytest
 from model import SEED, CutOffError, Model, make_seed
 
 from harness import wait_for
@@ -114,7 +115,15 @@ def run(server, options, kill, excuses):
     done = sum((client.done for client in clients), Counter())
     losses = sum((client.model.losses for client in clients), Counter())
     assert done["answered"]
+    assert losses["vmm_crash"] <= kills["VMM"]
+    assert kills["storage"] or not losses["storage_failure"] + losses["node_lost"]
     return f"seed {options.seed}: kills {dict(kills)}; operations {dict(done)}; lost {dict(losses)}"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _with_spares(running_server):
+    with running_server[0].configured("[pool]\nspares_per_template = 1\nmax_spares = 2"):
+        yield
 
 
 def test_killing_the_server_loses_nothing(server, pytestconfig, report):

@@ -39,6 +39,9 @@ def test_sandboxes_are_paused_and_killed_by_filter(server, tmp_path):
     aenv.run("pause", "--template", "other")
     assert states() == [None, None, "running", "paused"]
 
+    assert aenv.lines("delete", "--ended", "--metadata", "run=7") == ids
+    assert server.api.get("/ended-sandboxes").json() == []
+
 
 def test_snapshots_are_deleted_by_the_labels_of_their_sandboxes(server, tmp_path):
     for run in ["7", "8"]:

@@ -66,7 +66,6 @@ def test_a_crash_at_each_step_is_recovered_from(server, operation, report):
     getattr(model, operation)(*arguments)
     await_rest(server, model)
     taken = steps_so_far(server) - before
-    report(f"DRY {operation} {dict(taken)}")
     assert set(taken) <= set(STEPS[operation]), "a step is not tested"
     model.open_everything()
 

@@ -120,7 +120,7 @@ def test_a_full_disk_fails_what_needs_room_and_harms_nothing(node):
     paused.sandbox.pause()
     wait_for("its slot to go", lambda: len(list((server.home / "slots").iterdir())) == 3)
 
-    filler = disk.fill()
+    filler, logs = disk.fill(), f"/v2/sandboxes/{writing.sandbox.sandbox_id}/logs"
     with ThreadPoolExecutor() as pool:
         try:
             written = pool.submit(writing.change)
@@ -129,6 +129,9 @@ def test_a_full_disk_fails_what_needs_room_and_harms_nothing(node):
             for verb in ["pause", "snapshots"]:
                 answer = server.api.post(f"/sandboxes/{running.sandbox.sandbox_id}/{verb}")
                 assert_refused(answer, 507, "disk")
+            wait_for("its write to wait", lambda: "disk_full" in server.api.get(logs).text)
+            answer = server.api.post(f"/sandboxes/{writing.sandbox.sandbox_id}/pause")
+            assert_refused(answer, 507, "waiting to write")
             assert server.state_of(running.sandbox) == "running"
             assert server.state_of(paused.sandbox) == "paused"
             assert server.is_healthy()
@@ -140,4 +143,6 @@ def test_a_full_disk_fails_what_needs_room_and_harms_nothing(node):
     running.sandbox.pause()
     for rollout in [paused, running, writing]:
         assert rollout.is_in(connect(rollout.sandbox))
+    writing.sandbox.kill()
+    assert [it["kind"] for it in server.ending(writing.sandbox)["incidents"]] == ["disk_full"]
     server.delete_all()

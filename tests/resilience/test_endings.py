@@ -105,7 +105,7 @@ def test_a_final_disk_can_be_started_and_compared(server, aenv):
         panic(lost)
 
         for sandbox, answer in [(killed, "not synced"), (lost, "synced")]:
-            assert server.ending(sandbox)["finalDisk"]
+            assert server.ending(sandbox)["hasFinalDisk"]
             assert "/home/user/answer" in "".join(aenv.lines("diff", "base", sandbox.sandbox_id))
             assert sh(create(sandbox.sandbox_id), "cat answer") == answer
 

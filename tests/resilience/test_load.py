@@ -15,6 +15,7 @@ HARBOR_WAITS_ON = "maximum number of concurrent"
 
 def assert_at_capacity(answer, limit):
     assert_refused(answer, 429, f"capacity.{limit}")
+    assert answer.json()["limit"] == limit
     assert HARBOR_WAITS_ON in answer.json()["message"]
     assert int(answer.headers["Retry-After"]) > 0
 
@@ -53,16 +54,16 @@ def test_memory_that_is_promised_counts_and_a_fork_gets_what_fits(server):
         parent = create()
         children = server.api.post(f"/sandboxes/{parent.sandbox_id}/fork", json={"count": 3}).json()
         assert sorted(it.get("error", {"code": 201})["code"] for it in children) == [201, 429, 429]
-        assert_at_capacity(server.api.post("/sandboxes", json=BASE), "total_memory_mib")
+        assert_at_capacity(server.api.post("/sandboxes", json=BASE), "max_total_memory_mib")
         never = server.api.post("/sandboxes", json=BASE | {"memoryMB": 2048})
-        assert_refused(never, 400, "capacity.total_memory_mib")
+        assert_refused(never, 400, "capacity.max_total_memory_mib")
 
 
 def test_a_start_that_would_queue_for_too_long_is_refused(server):
     with server.configured("[capacity]\nmax_starts = 1\nqueue_seconds = 0"):
         answers = each(lambda _: server.api.post("/sandboxes", json=BASE), range(12))
         assert {it.status_code for it in answers} == {201, 429}
-        assert_at_capacity(next(it for it in answers if it.is_error), "max_starts")
+        assert_at_capacity(next(it for it in answers if it.is_error), "max_concurrent_starts")
 
 
 def test_when_memory_is_short_a_sandbox_is_paused_and_later_goes_on(server):
@@ -84,6 +85,8 @@ def test_when_memory_is_short_a_sandbox_is_paused_and_later_goes_on(server):
         wait_for("it to go on", lambda: server.state_of(sandbox) == "running")
         assert ask(sandbox, "zlib.crc32(data)") == checksum
         assert server.detail(sandbox)["endAt"] == deadline
+        sandbox.kill()
+        assert [it["kind"] for it in server.ending(sandbox)["incidents"]] == ["memory_pressure"]
 
 
 def test_cycles_of_create_and_kill_leave_both_processes_flat(server, pytestconfig, report):
@@ -113,4 +116,5 @@ def test_cycles_of_create_and_kill_leave_both_processes_flat(server, pytestconfi
     for name in pids:
         for what, slack in {"KiB": 6 << 10, "files": 8, "threads": 12}.items():
             assert late[name][what] <= warm[name][what] + slack, (name, what)
+    # The fixture compares the host's mounts, namespaces, devices and cgroups.
     assert host.run("nft", "--stateless", "list", "ruleset") == host_before

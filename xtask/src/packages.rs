@@ -30,6 +30,7 @@ const PACKAGES: &[&str] = &[
     "kmod",
     "mount",
     "python3-venv",
+    "strace",
 ];
 
 pub(crate) const FOR_IMAGES: &[&str] = &["docker-registry", "openssl", "skopeo", "umoci"];

@@ -181,7 +181,7 @@ pub(crate) enum Command {
         #[arg(long, conflicts_with = "state")]
         snapshot: bool,
         /// Delete what is kept of ended sandboxes instead
-        #[arg(long, conflicts_with_all = ["snapshot", "filter"])]
+        #[arg(long, conflicts_with_all = ["snapshot", "state"])]
         ended: bool,
         #[command(flatten)]
         matching: Matching,

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use aenv_client::{Client, EndedFilter, Error};
 use anyhow::{Context, Result};
-use api_types::{CommandRun, Connect, EndedSandbox, EndedSandboxDetail};
+use api_types::{CommandRun, Connect, EndedSandbox, EndedSandboxDetail, Incident};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -55,7 +55,7 @@ pub(crate) async fn explain(client: &Client, id: &str, output: Format) -> Result
 }
 
 fn story(
-    EndedSandboxDetail { ended, console, oom_kills, commands, .. }: &EndedSandboxDetail,
+    EndedSandboxDetail { ended, console, oom_kills, commands, incidents, .. }: &EndedSandboxDetail,
 ) -> Vec<String> {
     let id = &ended.sandbox_id;
     let facts = [
@@ -72,12 +72,14 @@ fn story(
             "Restore",
             ended.restore_point.map(|at| format!("`aenv restore {id}` takes it back to {at:.0}")),
         ),
-        ("Disk", ended.final_disk.then(|| format!("`aenv start {id}` boots a copy"))),
+        ("Disk", ended.has_final_disk.then(|| format!("`aenv start {id}` boots a copy"))),
     ];
     let fact = |(name, text): (&str, Option<String>)| Some(format!("{name:<10}{}", text?));
     let mut lines: Vec<_> = facts.into_iter().filter_map(fact).collect();
     let kills = oom_kills.iter().map(|kill| format!("{:.0}  {}", kill.timestamp, kill.message));
+    let incident = |it: &Incident| format!("{:.0}  {}  {}", it.timestamp, it.kind, it.message);
     let sections = [
+        ("Disturbed by the platform", incidents.iter().map(incident).collect()),
         ("Commands", Vec::from_iter(commands.iter().flat_map(command))),
         ("Killed in the guest for lack of memory", kills.collect()),
         ("End of the console", console.lines().map(String::from).collect()),

@@ -36,12 +36,12 @@ fn advice(error: &Error) -> Option<String> {
         Error::Load { .. } => "Run `aenv auth --url URL` to replace it.",
         Error::Tls(_) => "Set SSL_CERT_FILE to a file of trusted certificates.",
         Error::Broken(_) | Error::Api { status: 502, .. } => {
-            "A sandbox or the server may have stopped: `aenv list` shows what runs."
+            "A sandbox or the server may have stopped: `aenv list` shows what runs, and `aenv explain ID` why one ended."
         }
         Error::NoSuchSandbox(_) => {
             "`aenv list` shows the sandboxes, and with --ended those that were."
         }
-        Error::Ended { .. } => "`aenv explain` tells more.",
+        Error::Ended { .. } => "`aenv explain` tells more, and `aenv delete --ended` forgets it.",
         Error::Ambiguous { .. } => "Give more of the id: `aenv list` shows them.",
         Error::Api { status: 404, .. } => {
             "`aenv list`, `aenv list --snapshots` and `aenv template list` show what exists."

@@ -120,6 +120,9 @@ async fn run(Cli { command, server, output }: Cli) -> Result<ExitCode> {
         Command::Gc { dry_run, forget_node } => {
             state::collect(&client()?, dry_run, forget_node, output).await
         }
+        Command::Delete { ids, ended: true, matching, .. } if ids.is_empty() => {
+            cleanup::sandboxes(&client()?, CleanupAction::Forget, matching, output).await
+        }
         Command::Delete { ids, ended: true, .. } => endings::forget(&client()?, &ids, output).await,
         Command::Delete { ids, snapshot, matching, .. } => match (ids.is_empty(), snapshot) {
             (false, false) => lifecycle()?.delete(&ids).await,

@@ -91,6 +91,13 @@ impl Client {
         self.all_pages(&format!("/templates/{}/builds", encode(template)), Vec::new()).await
     }
 
+    /// The template that a name with a tag, or a pulled image's reference, belongs to.
+    pub async fn template_id(&self, name: &str) -> Result<String> {
+        let path = format!("/templates/aliases/{}", encode(name));
+        let alias: api_types::TemplateAlias = read_json(self.call(Method::GET, &path).await?).await?;
+        Ok(alias.template_id)
+    }
+
     /// Every template, by name.
     pub async fn templates(&self) -> Result<Vec<Template>> {
         read_json(self.call(Method::GET, "/templates").await?).await

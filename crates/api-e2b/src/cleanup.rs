@@ -8,20 +8,20 @@ use axum::Json;
 use axum::extract::State;
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
-use orchestrator::{Error, Name, Pause};
+use orchestrator::{Ended, Error, Name, Orchestrator, Pause};
 use serde_json::{Map, Value};
 use tracing::Instrument;
 
 use crate::error::ApiError;
 use crate::extract::Body;
-use crate::snapshots::is_named;
+use orchestrator::is_named;
 use crate::{Shared, present};
 
 /// A pause holds a copy of what its guest has changed in memory, so not all may run at once.
 const PAUSES: usize = 8;
 const DELETIONS: usize = 64;
 
-/// Kills or pauses every sandbox that matches.
+/// Kills, pauses or forgets every sandbox that matches.
 #[utoipa::path(
     post, path = "/cleanup/sandboxes", operation_id = "cleanUpSandboxes", request_body = CleanSandboxes,
     responses((status = 200, description = "What was done, or would be", body = Cleaned)),
@@ -31,6 +31,9 @@ pub(crate) async fn sandboxes(
     Body(CleanSandboxes { action, state, selection, other, .. }): Body<CleanSandboxes>,
 ) -> Result<Json<Cleaned>, ApiError> {
     check(&selection, state.is_some(), &other)?;
+    if action == CleanupAction::Forget {
+        return forget(api.node.clone(), state, &selection).await;
+    }
     let kills = action == CleanupAction::Kill;
     let mut found = api.node.list();
     found.retain(|it| {
@@ -45,6 +48,23 @@ pub(crate) async fn sandboxes(
     };
     let targets = found.into_iter().map(|it| (it.created_at, it.id)).collect();
     carry_out(targets, &selection, if kills { DELETIONS } else { PAUSES }, act).await
+}
+
+async fn forget(node: Orchestrator, state: Option<api_types::State>, selection: &Selection) -> Result<Json<Cleaned>, ApiError> {
+    if state.is_some() {
+        return Err(ApiError::bad_request("a sandbox that has ended has no state to filter by"));
+    }
+    let chosen = selection.clone();
+    let wanted = move |Ended { sandbox: it, .. }: &Ended| {
+        matches(&chosen, &it.metadata, Some(&it.template), it.created_at)
+    };
+    let found = node.ended(None, usize::MAX, wanted).await?;
+    let targets = found.into_iter().map(|it| (it.sandbox.created_at, it.sandbox.id)).collect();
+    let act = move |id: String| {
+        let node = node.clone();
+        async move { node.forget(&id).await }
+    };
+    carry_out(targets, selection, DELETIONS, act).await
 }
 
 /// Deletes every snapshot that matches. Sandboxes started from them go on.
@@ -110,7 +130,8 @@ async fn carry_out<F: Future<Output = orchestrator::Result<()>> + Send + 'static
     targets.sort();
     let mut body = Cleaned::default();
     body.done = targets.into_iter().map(|(_, name)| name).collect();
-    if selection.dry_run {
+    body.dry_run = selection.dry_run;
+    if body.dry_run {
         return Ok(Json(body));
     }
     let attempt = move |name: String| {

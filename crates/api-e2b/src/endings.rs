@@ -17,7 +17,7 @@ use crate::extract::{Body, Query, SandboxId};
 use crate::interpret::connect_for;
 use crate::list::decode_metadata;
 use crate::paging::{Order, Page, Paging};
-use crate::snapshots::is_named;
+use orchestrator::is_named;
 
 #[derive(Deserialize, IntoParams)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -85,6 +85,7 @@ pub(crate) async fn get(
     let (account, mut body) = (api.node.account(&id).await?, EndedSandboxDetail::default());
     (body.commands, body.oom_kills) =
         (commands::runs(&account.log), commands::oom_kills(&account.log));
+    body.incidents = commands::incidents(&account.log);
     (body.ended, body.console) = (summary(account.ended), account.console);
     Ok(Json(body))
 }
@@ -130,7 +131,7 @@ fn summary(ended: Ended) -> EndedSandbox {
     (body.started_at, body.ended_at) = (sandbox.created_at, ended.at);
     (body.end_reason, body.blame) = (end_reason(ended.reason), blame(ended.reason));
     (body.restores, body.restore_point) = (sandbox.restores, ended.restore_point);
-    (body.detail, body.final_disk) = (ended.detail, ended.has_final_disk);
+    (body.detail, body.has_final_disk) = (ended.detail, ended.has_final_disk);
     body
 }
 

@@ -68,6 +68,7 @@ impl From<Error> for ApiError {
             | Error::Running(_)
             | Error::NotEnded(_)
             | Error::NotRestorable { .. } => StatusCode::CONFLICT,
+            Error::AwaitsRoom => StatusCode::INSUFFICIENT_STORAGE,
             _ if error.is_disk_full() => StatusCode::INSUFFICIENT_STORAGE,
             _ if error.is_storage_down() => StatusCode::SERVICE_UNAVAILABLE,
             Error::ShuttingDown | Error::Unresponsive(_) | Error::Stalled => {
@@ -84,6 +85,9 @@ impl From<Error> for ApiError {
         };
         let mut answer = Self::new(status, message);
         answer.body.error_code = code.map(String::from);
+        if let Error::AtCapacity(limit) = error {
+            answer.body.limit = Some(limit.to_string());
+        }
         if let Error::Ended { reason, .. } = error { answer.ended_for(reason) } else { answer }
     }
 }

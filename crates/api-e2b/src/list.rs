@@ -12,7 +12,7 @@ use utoipa::IntoParams;
 use crate::error::ApiError;
 use crate::extract::Query;
 use crate::paging::{Order, Page, Paging};
-use crate::snapshots::is_named;
+use orchestrator::is_named;
 use crate::{Shared, present};
 
 #[derive(Default, Deserialize, IntoParams)]

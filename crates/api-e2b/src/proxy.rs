@@ -140,9 +140,7 @@ fn unreachable(error: Error) -> ApiError {
     match error {
         Error::NoSuchSandbox(_) => bad_gateway(NOT_FOUND),
         Error::Ended { reason, .. } => {
-            let message =
-                format!("{NOT_FOUND}: it has ended, because {reason} ({})", reason.name());
-            bad_gateway(message).ended_for(reason)
+            bad_gateway(format!("{NOT_FOUND}: it has ended, because {reason}")).ended_for(reason)
         }
         Error::AtCapacity(_) => error.into(),
         Error::Paused(_) => {

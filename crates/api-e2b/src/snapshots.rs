@@ -4,6 +4,7 @@ use api_types::{NewSnapshot, Snapshot};
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
+use orchestrator::is_named;
 use orchestrator::Name;
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -74,11 +75,6 @@ pub(crate) async fn list(
     let paging = Paging { limit: filter.limit, next_token: filter.next_token };
     let page = paging.cut(tags, Order::Desc, |tag| (tag.created_at, tag.name.to_string()))?;
     Ok(page.map(present::snapshot))
-}
-
-/// Whether `text` is `name`, with or without its tag.
-pub(crate) fn is_named(name: &Name, text: &str) -> bool {
-    text == name.template() || text == name.to_string()
 }
 
 /// Deletes a template, a snapshot or a pulled image, or without a tag, all of that name. Sandboxes started from it go on.

@@ -38,6 +38,8 @@ pub enum CleanupAction {
     Pause,
     /// End it.
     Kill,
+    /// Forget it, if it has ended, and so free what it could be restored from.
+    Forget,
 }
 
 /// `POST /cleanup/sandboxes`.
@@ -77,6 +79,9 @@ pub struct CleanSnapshots {
 pub struct Cleaned {
     /// The ids or names of those to which it was done, or in a dry run would be. Oldest first.
     pub done: Vec<String>,
+    /// Whether nothing was really done.
+    #[serde(rename = "dryRun")]
+    pub dry_run: bool,
     /// The others that matched, each with the cause.
     pub failed: BTreeMap<String, String>,
 }

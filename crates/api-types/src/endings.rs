@@ -43,6 +43,9 @@ pub enum Blame {
     Workload,
     /// The platform's. The rollout says nothing about the agent.
     Infrastructure,
+    /// One that a later server has, and this client does not know. No server sends this name.
+    #[serde(other)]
+    Unknown,
 }
 
 /// One item of `GET /ended-sandboxes`.
@@ -78,10 +81,10 @@ pub struct EndedSandbox {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restore_point: Option<Timestamp>,
     /// Whether its id names its last disk, for a create or a diff.
-    pub final_disk: bool,
+    pub has_final_disk: bool,
 }
 
-/// `GET /ended-sandboxes/{id}`. What it tells of the guest is the guest's own word.
+/// `GET /ended-sandboxes/{id}`. Its console, kills and commands are the guest's own word.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -89,12 +92,26 @@ pub struct EndedSandboxDetail {
     /// What it was, and why it ended.
     #[serde(flatten)]
     pub ended: EndedSandbox,
+    /// How the platform disturbed it during its life, whatever ended that. Oldest first.
+    pub incidents: Vec<Incident>,
     /// The last of what its console and its VMM printed.
     pub console: String,
     /// The processes that its kernel killed for lack of memory, oldest first.
     pub oom_kills: Vec<OomKill>,
     /// The latest commands that it ran, oldest first.
     pub commands: Vec<CommandRun>,
+}
+
+/// A way in which the platform disturbed a sandbox.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Incident {
+    /// When the server noticed.
+    pub timestamp: Timestamp,
+    /// Such as `lost`, `disk_full` or `memory_pressure`.
+    pub kind: String,
+    /// What happened.
+    pub message: String,
 }
 
 /// A process that a guest's kernel killed for lack of memory.

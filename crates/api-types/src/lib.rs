@@ -25,7 +25,7 @@ pub use builds::{
     NewBuild, RegistryLogin, RequestedBuild, StartBuild,
 };
 pub use cleanup::{CleanSandboxes, CleanSnapshots, Cleaned, CleanupAction, Selection};
-pub use endings::{Blame, CommandRun, EndReason, EndedSandbox, EndedSandboxDetail, OomKill};
+pub use endings::{Blame, CommandRun, EndReason, EndedSandbox, EndedSandboxDetail, Incident, OomKill};
 pub use images::{Login, MissingLayers, Pull, Pulled, Push, Pushed};
 pub use insight::{LatestMetrics, LogEntries, LogEntry, LogLevel, LogLine, Logs, Metric};
 pub use network::{Egress, Network, SetNetwork};

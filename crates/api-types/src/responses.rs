@@ -19,6 +19,9 @@ pub struct Error {
     /// A name for the cause, where a client can act on it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error_code: Option<String>,
+    /// The setting whose limit was met, with the `error_code` `at_capacity`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<String>,
     /// The sandbox that the proxy could not reach.
     #[serde(rename = "sandboxId", skip_serializing_if = "Option::is_none")]
     pub sandbox_id: Option<String>,

@@ -27,7 +27,7 @@ pub enum Limit {
     FreeMemory,
     /// [`Capacity::min_free_disk`].
     FreeDisk,
-    /// [`Capacity::max_starts`].
+    /// [`Capacity::max_concurrent_starts`].
     Starts,
 }
 
@@ -35,10 +35,10 @@ impl Limit {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Sandboxes => "max_sandboxes",
-            Self::TotalMemory => "total_memory_mib",
+            Self::TotalMemory => "max_total_memory_mib",
             Self::FreeMemory => "min_free_memory_mib",
             Self::FreeDisk => "min_free_disk_mib",
-            Self::Starts => "max_starts",
+            Self::Starts => "max_concurrent_starts",
         }
     }
 }

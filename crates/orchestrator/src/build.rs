@@ -59,7 +59,7 @@ pub(crate) struct Builds {
     runs: run::Runs,
     room: Semaphore,
     /// Whoever holds a key's lock is making that.
-    locks: Keys,
+    pub(crate) locks: Keys,
     registries: image_oci::Client,
     starts: Mutex<HashMap<String, (u64, Timestamp)>>,
 }
@@ -144,17 +144,22 @@ pub(crate) async fn request(node: &Arc<Node>, request: NewBuild) -> Result<Build
 
 pub(crate) async fn pull(node: &Arc<Node>, pull: Pull) -> Result<(Name, Option<Build>)> {
     let name = names::of_image(&pull.image);
-    let is_current = |had: templates::Version| {
-        let digest = had.tag.built.and_then(|built| built.digest);
-        !pull.update
-            && pull.shape.allows(had.machine, had.disk_size)
-            && pull.manifest.is_none_or(|it| digest == Some(it.to_string()))
-    };
-    if templates::look_up(node, &name).await?.is_some_and(is_current) {
-        return Ok((name, None));
+    let mut shape = pull.shape;
+    if let Some(had) = node.repository().await?.resolve(&name).await? {
+        let (digest, had) = (had.tag.built.and_then(|built| built.digest), had.snapshot.manifest);
+        let is_same = pull.manifest.is_none_or(|it| digest == Some(it.to_string()));
+        if !pull.update && is_same && shape.allows(had.machine, had.disk_size) {
+            return Ok((name, None));
+        }
+        shape.cpus.get_or_insert(had.machine.cpus);
+        shape.memory_mib.get_or_insert(had.machine.memory_mib);
+        // The client has chosen what to upload by the size that it gave.
+        if pull.manifest.is_none() && had.guest.remote_layers.is_empty() {
+            shape.disk_mib = shape.disk_mib.or(u32::try_from(had.disk_size >> 20).ok());
+        }
     }
     let build =
-        request(node, NewBuild { name: name.clone(), more_tags: Vec::new(), shape: pull.shape })
+        request(node, NewBuild { name: name.clone(), more_tags: Vec::new(), shape })
             .await?;
     let mut recipe = Recipe::new(Plan::Image { image: pull.image, manifest: pull.manifest });
     recipe.logins = pull.logins;
@@ -214,7 +219,8 @@ async fn see_through(node: Arc<Node>, job: Arc<Job>, recipe: Recipe) {
 async fn make(node: &Arc<Node>, job: &Job, recipe: Recipe) -> Result<(Snapshot, Built), Failure> {
     let plan = plan::plan(node, job.build.shape, recipe).await?;
     let mut built = Built::default();
-    built.id = job.build.id;
+    (built.id, built.requested_at) = (job.build.id, Some(job.build.created_at));
+    built.basis = plan.pulled.as_ref().and(plan.stage.basis.clone());
     (built.image, built.digest) =
         plan.pulled.clone().map(|(image, digest)| (image.into(), digest.into())).unzip();
     let made = run::share(node, plan, &job.journal).await?;

@@ -18,9 +18,9 @@ use overlaybd_lite::LayerId;
 use snapshot_repo::{Guest, Manifest, SnapshotId};
 use vmm::Capture;
 
-use crate::error::{Error, Result, cannot, warn_if_failed};
+use crate::error::{Result, cannot, warn_if_failed};
 use crate::greet;
-use crate::instance::Instance;
+use crate::instance::{Instance, check_flow};
 use crate::lifecycle::Scope;
 use crate::node::Node;
 use crate::prefetch;
@@ -52,9 +52,7 @@ impl Instance {
     /// Whether or not this succeeds, the guest may be frozen afterwards.
     pub(crate) async fn freeze(&mut self, node: &Node, scope: Scope) -> Result<Frozen> {
         // An engine finishes the disk's reads before it stops.
-        if node.storage.is_stalled(&self.slot.id).await? {
-            return Err(Error::Stalled);
-        }
+        check_flow(node.storage.stalls(&self.slot.id).await?)?;
         // Tidies up after failed captures. While that fails too, no more layers are added.
         node.storage.seal_disk(&self.slot.id).await?;
         let freeze = async {

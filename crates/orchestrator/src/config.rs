@@ -86,7 +86,7 @@ pub struct Capacity {
     /// With less free space in the home, none starts.
     pub min_free_disk: u64,
     /// The most VMs that start at a time.
-    pub max_starts: usize,
+    pub max_concurrent_starts: usize,
     /// How long a start waits for its turn.
     pub queue_limit: Duration,
 }
@@ -98,7 +98,7 @@ impl Default for Capacity {
             total_memory: None,
             min_free_memory: (limits::host_size().memory_bytes() / 10).clamp(256 << 20, 16 << 30),
             min_free_disk: 1 << 30,
-            max_starts: 4 * std::thread::available_parallelism().map_or(1, usize::from),
+            max_concurrent_starts: 4 * std::thread::available_parallelism().map_or(1, usize::from),
             // SDKs give a whole request a minute.
             queue_limit: Duration::from_secs(45),
         }

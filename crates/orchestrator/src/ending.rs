@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use snapshot_repo::SnapshotId;
 use vmm::Exit;
 
-use crate::log::LogEntry;
+use crate::log::{Incident, LogEntry};
 use crate::sandbox::{Record, Sandbox};
 
 /// Why a sandbox ended. It displays as a clause, such as `its VMM crashed`.
@@ -158,7 +158,11 @@ impl Ending {
 
     /// The last entry of its log.
     pub(crate) fn entry(&self) -> LogEntry {
-        let mut entry = LogEntry::lifecycle("ended").with("cause", self.reason.name());
+        let entry = match self.reason.is_infrastructure() {
+            true => LogEntry::incident(Incident::Lost, "ended"),
+            false => LogEntry::lifecycle("ended"),
+        };
+        let mut entry = entry.with("cause", self.reason.name());
         entry.fields.extend(self.detail.clone().map(|detail| ("error".into(), detail)));
         if self.reason.was_ordered() { entry } else { entry.warning() }
     }

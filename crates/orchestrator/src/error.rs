@@ -18,7 +18,7 @@ pub enum Error {
     #[error("sandbox {0:?} was not found")]
     NoSuchSandbox(String),
     /// The sandbox has ended.
-    #[error("sandbox {sandbox:?} was not found: it has ended, because {reason} ({})", reason.name())]
+    #[error("sandbox {sandbox:?} was not found: it has ended, because {reason}")]
     Ended {
         /// Its id.
         sandbox: String,
@@ -29,7 +29,7 @@ pub enum Error {
     #[error("sandbox {0} has not ended")]
     NotEnded(String),
     /// Nothing is kept from which an ended sandbox could run again.
-    #[error("sandbox {sandbox} cannot be restored: {why}")]
+    #[error("sandbox {sandbox} has no restore point, because {why}")]
     NotRestorable {
         /// Its id.
         sandbox: String,
@@ -110,6 +110,9 @@ pub enum Error {
     /// A guest waits for the repository, and cannot be stopped until it has its data. Nothing was done.
     #[error("the guest is waiting for the repository, and cannot be captured until that answers")]
     Stalled,
+    /// A guest's write waits for room, and the guest cannot be stopped before that. Nothing was done.
+    #[error("the host's disk is full, and the guest is waiting to write to it")]
+    AwaitsRoom,
     /// A guest's filesystem cannot be read.
     #[error("cannot compare the filesystems: {0}")]
     Filesystem(String),

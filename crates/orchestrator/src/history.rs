@@ -39,7 +39,7 @@ pub(crate) async fn restore(node: &Arc<Node>, id: &str, how: Resume) -> Result<S
     let _only_one = node.endings.lock(id).await;
     let Ending { mut record, reason, .. } = find(node, id).await?;
     let refused = |why: String| Error::NotRestorable { sandbox: id.to_owned(), why };
-    let durable = record.durable.ok_or_else(|| refused(format!("it ended because {reason}")))?;
+    let durable = record.durable.ok_or_else(|| refused(reason.to_string()))?;
     if record.sandbox.lifecycle.end_of_life.is_some_and(|end| end <= Timestamp::now()) {
         return Err(refused("its lifetime is over".into()));
     }

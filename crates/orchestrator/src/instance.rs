@@ -8,7 +8,7 @@ use envd_proto::net::GUEST_MAC;
 use futures_util::future::OptionFuture;
 use sandbox_net::Policy;
 use snapshot_repo::SnapshotId;
-use storaged::Image;
+use storaged::{Image, Stalls};
 use tokio_util::sync::CancellationToken;
 use vmm::{Context, EngineInfo, Origin, Spec, Vm};
 
@@ -176,6 +176,15 @@ async fn origin_of(node: &Node, slot: &Slot, snapshot: &Snapshot) -> Result<Orig
 pub(crate) async fn storage_fault(node: &Node, slot: &str, origin: SnapshotId) -> Option<String> {
     let of_disk = node.storage.fault(slot).await.ok()?;
     if of_disk.is_some() { of_disk } else { node.storage.fault(&origin.to_string()).await.ok()? }
+}
+
+/// Fails if a guest is waiting for its storage.
+pub(crate) fn check_flow(stalls: Stalls) -> Result<()> {
+    match stalls {
+        Stalls { write: true, .. } => Err(Error::AwaitsRoom),
+        Stalls { read: true, .. } => Err(Error::Stalled),
+        _ => Ok(()),
+    }
 }
 
 async fn explained(node: &Node, slot: &Slot, origin: &Snapshot, error: Error) -> Error {

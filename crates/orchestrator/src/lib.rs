@@ -87,6 +87,7 @@ pub use lifecycle::{Lifecycle, OnTimeout, Rest, Scope, State};
 pub use lineage::{Relative, Role};
 pub use log::{Level, LogEntry};
 pub use monitor::Sample;
+pub use names::is_named;
 pub use options::{NewSandbox, Pause, Resume, Size};
 pub use orchestrator::{MAX_FORK, Orchestrator};
 pub use sandbox::{Ingress, Sandbox};

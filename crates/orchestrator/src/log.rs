@@ -41,7 +41,39 @@ pub struct LogEntry {
     pub fields: BTreeMap<String, String>,
 }
 
+/// A way in which the platform can disturb a sandbox, and so its rollout.
+#[derive(Clone, Copy)]
+pub(crate) enum Incident {
+    DiskFull,
+    IoError,
+    Lost,
+    MemoryPressure,
+    RepositoryStall,
+    ServerDown,
+    VmmHung,
+}
+
+const INCIDENT: &str = "incident";
+
 impl LogEntry {
+    /// If it tells of a way in which the platform disturbed the sandbox, that way's name.
+    pub fn incident_kind(&self) -> Option<&str> {
+        self.fields.get(INCIDENT).filter(|_| self.source == "lifecycle").map(String::as_str)
+    }
+
+    pub(crate) fn incident(kind: Incident, message: &str) -> Self {
+        let name = match kind {
+            Incident::DiskFull => "disk_full",
+            Incident::IoError => "io_error",
+            Incident::Lost => "lost",
+            Incident::MemoryPressure => "memory_pressure",
+            Incident::RepositoryStall => "repository_stall",
+            Incident::ServerDown => "server_down",
+            Incident::VmmHung => "vmm_hung",
+        };
+        Self::lifecycle(message).with(INCIDENT, name).warning()
+    }
+
     pub(crate) fn lifecycle(message: &str) -> Self {
         let (source, message) = ("lifecycle".into(), message.into());
         Self { at: Timestamp::now(), level: Level::Info, source, message, fields: BTreeMap::new() }

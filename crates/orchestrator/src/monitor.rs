@@ -1,6 +1,7 @@
 //! Asks a running guest how it is. The answer feeds the sandbox's log and its history of usage,
 //! and that there is one shows that the guest is alive.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -12,8 +13,8 @@ use tokio::time::{sleep, timeout};
 use crate::error::{Error, Result, warn_if_failed};
 use crate::greet;
 use crate::handle::{Handle, View};
-use crate::instance::storage_fault;
-use crate::log::{self, LogEntry};
+use crate::instance::{check_flow, storage_fault};
+use crate::log::{self, Incident, LogEntry};
 use crate::node::Node;
 use crate::slot::Link;
 
@@ -54,8 +55,8 @@ pub(crate) struct Monitor {
     /// Held from a question until its answer is stored, so that no event is taken twice.
     asking: tokio::sync::Mutex<()>,
     samples: Mutex<Vec<Sample>>,
-    /// The last failure of its storage that is in the log.
-    fault: Mutex<Option<String>>,
+    /// The kinds of incident that are in the log.
+    incidents: Mutex<HashSet<String>>,
     /// Told of each request to envd.
     pub(crate) used: Notify,
 }
@@ -82,21 +83,40 @@ impl Monitor {
 
     /// Polls a guest, and ends its VMM if it has halted. Not every VMM exits by itself then.
     pub(crate) async fn check(&self, node: &Arc<Node>, view: &View) {
-        if !self.poll(node, view).await
-            && let Some(process) = view.process.as_ref().filter(|process| process.has_halted())
-        {
+        if self.poll(node, view).await {
+            return;
+        }
+        self.note_storage(node, view).await;
+        if let Some(process) = view.process.as_ref().filter(|process| process.has_halted()) {
             warn_if_failed("end a halted VM", process.kill().await.map_err(Into::into));
         }
     }
 
-    /// Puts in the log why the guest got an I/O error, if it did.
-    pub(crate) async fn note_fault(&self, node: &Arc<Node>, view: &View) {
-        let (Some(link), Some(origin)) = (&view.link, view.origin) else { return };
-        let Some(fault) = storage_fault(node, &link.slot, origin).await else { return };
-        if self.fault.lock().expect("not poisoned").replace(fault.clone()).as_ref() != Some(&fault)
-        {
-            let entry = LogEntry::lifecycle("its storage failed").with("error", fault);
-            log::note(node, &view.sandbox.id, entry.warning()).await;
+    /// Puts in the log how its storage has failed the guest, and gives what it is waiting for now.
+    pub(crate) async fn note_storage(&self, node: &Arc<Node>, view: &View) -> Option<Error> {
+        let (link, origin, id) = (view.link.as_ref()?, view.origin?, &view.sandbox.id);
+        if let Some(fault) = storage_fault(node, &link.slot, origin).await {
+            let entry = LogEntry::incident(Incident::IoError, "its storage failed");
+            self.note_once(node, id, entry.with("error", fault)).await;
+        }
+        let mut stalls = node.storage.stalls(&link.slot).await.ok()?;
+        stalls.read |= node.storage.stalls(&origin.to_string()).await.ok()?.read;
+        if stalls.has_lacked_room {
+            let entry = LogEntry::incident(Incident::DiskFull, "it waited for room on the host");
+            self.note_once(node, id, entry).await;
+        }
+        if stalls.read {
+            let entry = LogEntry::incident(Incident::RepositoryStall, "it waited for a read");
+            self.note_once(node, id, entry).await;
+        }
+        check_flow(stalls).err()
+    }
+
+    /// Logs an incident, unless one of its kind has been logged.
+    pub(crate) async fn note_once(&self, node: &Arc<Node>, id: &str, incident: LogEntry) {
+        let kind = incident.incident_kind().unwrap_or_default().to_owned();
+        if self.incidents.lock().expect("not poisoned").insert(kind) {
+            log::note(node, id, incident).await;
         }
     }
 

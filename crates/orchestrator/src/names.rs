@@ -68,6 +68,12 @@ pub(crate) fn of_image(image: &Reference) -> Name {
     .expect("it has only what a name may")
 }
 
+/// Whether `text` stands for `name`: as itself, as its template, or as the image that it was pulled of.
+pub fn is_named(name: &Name, text: &str) -> bool {
+    let is_image = || text.parse().is_ok_and(|image| of_image(&image) == *name);
+    text == name.template() || text == name.to_string() || is_image()
+}
+
 /// What `text` may stand for: a name, or else a pulled image.
 pub(crate) fn meanings(text: &str) -> impl Iterator<Item = Name> + use<> {
     text.parse().ok().into_iter().chain(text.parse().ok().as_ref().map(of_image))

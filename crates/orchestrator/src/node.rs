@@ -96,7 +96,7 @@ impl Node {
             builds: Builds::new(&config.builds),
             endings: Keys::default(),
             seats: Seats::default(),
-            turns: Turns::new(config.capacity.max_starts),
+            turns: Turns::new(config.capacity.max_concurrent_starts),
             pool: Pool::default(),
             base: OnceCell::new(),
             tasks: TaskTracker::new(),

@@ -220,7 +220,7 @@ impl Orchestrator {
             let view = sandbox.view();
             tokio::join!(
                 sandbox.monitor.poll(&node, &view),
-                sandbox.monitor.note_fault(&node, &view)
+                sandbox.monitor.note_storage(&node, &view)
             );
             Ok(sandbox)
         };

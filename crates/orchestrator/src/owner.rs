@@ -21,7 +21,6 @@ use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span};
 
 use crate::admission::Seat;
-use crate::ending::Cause;
 use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::{Applied, Handle, Request, View};
 use crate::instance::Instance;
@@ -52,6 +51,8 @@ pub(crate) struct Owner {
     monitor: Arc<Monitor>,
     doomed: CancellationToken,
     retry_after: Instant,
+    /// When to make sure that an adopted VM is not frozen, until that has worked.
+    thaw_at: Option<Instant>,
     ended: bool,
 }
 
@@ -97,16 +98,22 @@ impl Owner {
             warn_if_failed("find the log's place", skipped);
         }
         log::note(node, &sandbox.id, first_entry).instrument(span_of(&sandbox.id)).await;
-        Self::spawn(node, record, snapshot, Some(instance));
+        Self::spawn(node, record, snapshot, Some(instance), None);
         Ok(sandbox)
     }
 
+    /// Takes over a sandbox from the last server, which may have died in the middle of a capture.
+    pub(crate) fn adopt(node: &Arc<Node>, record: Record, head: Snapshot, instance: Option<Instance>) {
+        Self::spawn(node, record, head, instance, Some(Instant::now()));
+    }
+
     /// Gives a sandbox that is already saved an owner, and lists it.
-    pub(crate) fn spawn(
+    fn spawn(
         node: &Arc<Node>,
         record: Record,
         head: Snapshot,
         instance: Option<Instance>,
+        thaw_at: Option<Instant>,
     ) {
         let (requests, inbox) = mpsc::channel(16);
         let (view, viewer) = watch::channel(view_of(&record, &head, instance.as_ref()));
@@ -141,6 +148,7 @@ impl Owner {
             monitor,
             doomed,
             retry_after: Instant::now(),
+            thaw_at,
             ended: false,
         };
         node.tasks.spawn(owner.run(inbox));
@@ -155,6 +163,9 @@ impl Owner {
                 // The VM stays as it is, for the next server to adopt.
                 () = self.node.closing.cancelled() => return,
                 Some(()) = lost => Box::pin(self.bury()).instrument(span_of(&id)).await,
+                Some(()) = OptionFuture::from(self.thaw_at.map(reached)) => {
+                    self.thaw_adopted().instrument(span_of(&id)).await;
+                }
                 Some(()) = OptionFuture::from(self.next_tick().map(sleep_until)) => {
                     self.tick().instrument(span_of(&id)).await;
                 }
@@ -204,8 +215,7 @@ impl Owner {
         let (node, before) = (Arc::clone(&self.node), self.record.sandbox.lifecycle);
         match self.after(event)? {
             None => {
-                let cause = Cause(before.reason(event), None);
-                node.metrics.operation("kill", self.end(cause)).await?
+                node.metrics.operation("kill", self.end(before.reason(event))).await?
             }
             Some(next) if next == before => {}
             Some(next) => match (before.state, next.state) {
@@ -251,6 +261,13 @@ async fn save(node: &Arc<Node>, record: &Record, durably: bool) -> Result<()> {
         if durably { node.store.sync_records() } else { Ok(()) }
     });
     node.metrics.step("record", saved).await
+}
+
+/// Unlike a timer, this is ready at once if the time has passed.
+async fn reached(time: Instant) {
+    if time > Instant::now() {
+        sleep_until(time).await;
+    }
 }
 
 fn span_of(id: &str) -> Span {

@@ -14,7 +14,8 @@ use crate::owner::Owner;
 use crate::sandbox::{Placement, Record};
 use crate::slot::Slot;
 use crate::store::{self, Snapshot};
-use crate::{greet, history, log, publish, rounds};
+use crate::log::{Incident, LogEntry};
+use crate::{history, log, publish, rounds};
 
 pub(crate) async fn recover(node: &Arc<Node>) -> Result<()> {
     let exports = node.storage.status().await?;
@@ -46,15 +47,11 @@ pub(crate) async fn recover(node: &Arc<Node>) -> Result<()> {
         node.in_background(publish::withdraw(Arc::clone(node), id));
     }
     for (head, record, instance) in found {
-        if let Some(Instance { slot, origin, .. }) = &instance {
-            // It may have been frozen for as long as there was no server.
-            let (link, key) = (slot.link.clone(), origin.guest.control_key.clone());
-            node.in_background(async move {
-                let corrected = link.ended.run_until_cancelled(greet::correct_clock(&link, &key));
-                warn_if_failed("correct a guest's clock", corrected.await.transpose());
-            });
+        if instance.is_some() && record.sandbox.lifecycle.deadline <= jiff::Timestamp::now() {
+            let entry = LogEntry::incident(Incident::ServerDown, "its deadline passed while no server ran");
+            log::note(node, &record.sandbox.id, entry).await;
         }
-        Owner::spawn(node, record, head, instance);
+        Owner::adopt(node, record, head, instance);
     }
     Ok(())
 }
@@ -98,9 +95,7 @@ async fn adopt(
     let adopted = async {
         let slot = Slot::adopt(node, &placement.slot, &process).await?;
         slot.link.namespace.set_policy(&record.sandbox.egress).await?;
-        let mut vm = node.engine.adopt(&dir, process.clone()).await?;
-        // The last server may have died in the middle of a capture.
-        vm.thaw().await?;
+        let vm = node.engine.adopt(&dir, process.clone()).await?;
         Result::<_>::Ok(Instance {
             slot,
             vm,

@@ -98,7 +98,7 @@ pub(crate) fn tagged(template: &Name, tags: &[String]) -> Result<Vec<Name>> {
     tags.iter().map(name).collect()
 }
 
-/// Gives what a build made its own name, and then its tags.
+/// Gives what a build made its own name, and then each of its tags that no later build has taken.
 pub(crate) async fn publish(
     node: &Arc<Node>,
     snapshot: &Snapshot,
@@ -106,7 +106,12 @@ pub(crate) async fn publish(
     built: Built,
 ) -> Result<()> {
     let own = tags[0].with_tag(&built.id.to_string()).expect("an id is a valid tag");
+    let _in_turn = node.builds.locks.lock(own.template()).await;
     for name in [&own].into_iter().chain(tags) {
+        let holder = look_up(node, name).await.ok().flatten().and_then(|it| it.tag.built);
+        if holder.is_some_and(|holder| holder.requested_at > built.requested_at) {
+            continue;
+        }
         let mut tag = Tag::new(name.clone());
         tag.built = Some(built.clone());
         names::commit(node, snapshot.clone(), tag).await?;
@@ -133,6 +138,11 @@ pub(crate) async fn assign(node: &Arc<Node>, target: &str, tags: &[String]) -> R
     let new = tagged(&name, tags)?;
     let version =
         look_up(node, &name).await?.ok_or_else(|| Error::NoSuchTemplate(target.into()))?;
+    if version.tag.built.as_ref().is_some_and(|built| built.image.is_some()) {
+        return Err(Error::Invalid(format!(
+            "{target} is a pulled image, whose tags are its registry's: build a template from it"
+        )));
+    }
     for name in new {
         let mut tag = version.tag.clone();
         tag.name = name;

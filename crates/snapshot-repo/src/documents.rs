@@ -54,6 +54,19 @@ impl Tag {
     }
 }
 
+/// What lets a build on a pulled image go as it would on that image in its registry.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Basis {
+    /// What the keys of the steps on top of it start from.
+    pub key: String,
+    /// Its `SHELL`.
+    pub shell: Option<Vec<String>>,
+    /// Whether it has `ONBUILD` instructions.
+    pub has_triggers: bool,
+}
+
 /// The build behind a template.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -64,6 +77,12 @@ pub struct Built {
     pub image: Option<String>,
     /// That image's digest.
     pub digest: Option<String>,
+    /// What a build on that image needs of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub basis: Option<Basis>,
+    /// When it was requested.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requested_at: Option<Timestamp>,
     /// The keys of its [steps](Step), which are kept for as long as it is.
     pub steps: Vec<String>,
 }

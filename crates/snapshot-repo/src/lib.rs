@@ -46,7 +46,7 @@ mod unfinished;
 pub use blob::Blob;
 pub use cache::{Cache, CachedFile, Foreign, ForeignFile};
 pub use collect::Garbage;
-pub use documents::{Built, Committed, Named, Paused, Step, Tag, WorkingSet};
+pub use documents::{Basis, Built, Committed, Named, Paused, Step, Tag, WorkingSet};
 pub use error::{Error, Result};
 pub use location::{Bucket, Location};
 pub use manifest::{Guest, Manifest, RemoteLayer, SnapshotId};

@@ -96,9 +96,9 @@ impl Client {
         self.call(Request::Unstage { file: file.into(), seed }).await
     }
 
-    /// Whether a read of a disk or a memory file has been waiting for seconds, or a write waits for room.
-    pub async fn is_stalled(&self, name: &str) -> Result<bool, Error> {
-        self.call(Request::IsStalled { name: name.into() }).await
+    /// What has kept the guests of the export `name` waiting.
+    pub async fn stalls(&self, name: &str) -> Result<crate::Stalls, Error> {
+        self.call(Request::Stalls { name: name.into() }).await
     }
 
     /// Writes in the folder `into` the fewest layers that do what `layers` do, and gives their ids.

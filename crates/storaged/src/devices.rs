@@ -9,6 +9,7 @@ use blockdev::Device;
 use overlaybd_lite::{Disk, Stack};
 
 use crate::error::with_causes;
+use crate::protocol::Stalls;
 use crate::touched::Touched;
 
 /// No local disk takes this long.
@@ -32,9 +33,10 @@ impl History {
         self.fault.lock().expect("not poisoned").clone()
     }
 
-    pub(crate) fn is_stalled(&self) -> bool {
-        self.lacks_room()
-            || self.reading.lock().expect("not poisoned").iter().any(|it| it.elapsed() > STALL)
+    pub(crate) fn stalls(&self) -> Stalls {
+        let read = self.reading.lock().expect("not poisoned").iter().any(|it| it.elapsed() > STALL);
+        let has_lacked_room = self.full.lock().expect("not poisoned").is_some();
+        Stalls { read, write: self.lacks_room(), has_lacked_room }
     }
 
     fn lacks_room(&self) -> bool {

@@ -13,7 +13,7 @@ use snapshot_repo::WorkingSet;
 use crate::devices::{DiskDevice, History, MemoryDevice};
 use crate::error::{Error, cannot};
 use crate::files::{Caching, Files};
-use crate::protocol::{Image, Status};
+use crate::protocol::{Image, Stalls, Status};
 use crate::stacks::Stacks;
 
 /// How many sealed layers may wait in a disk's scratch folder before they are merged.
@@ -178,8 +178,8 @@ impl Exports {
         set
     }
 
-    pub(crate) fn is_stalled(&self, name: &str) -> bool {
-        self.history(name).is_some_and(|history| history.is_stalled())
+    pub(crate) fn stalls(&self, name: &str) -> Stalls {
+        self.history(name).map(|history| history.stalls()).unwrap_or_default()
     }
 
     pub(crate) fn fault(&self, name: &str) -> Option<String> {

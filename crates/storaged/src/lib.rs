@@ -33,5 +33,5 @@ mod touched;
 
 pub use client::Client;
 pub use error::Error;
-pub use protocol::{Image, Remote, Status};
+pub use protocol::{Image, Remote, Stalls, Status};
 pub use server::Server;

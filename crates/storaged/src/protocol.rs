@@ -89,6 +89,19 @@ pub struct Status {
     pub cache_size: u64,
 }
 
+/// What has kept an export's guests waiting.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Stalls {
+    /// A read has been waiting for seconds, as for a repository that does not answer.
+    pub read: bool,
+    /// A write is waiting for room on the host's disk.
+    pub write: bool,
+    /// One is, or once was.
+    pub has_lacked_room: bool,
+}
+
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Envelope<T> {
     pub(crate) version: u32,
@@ -110,7 +123,7 @@ pub(crate) enum Request {
     Connect { remote: Remote },
     Copy { file: String, to: PathBuf },
     Unstage { file: String, seed: bool },
-    IsStalled { name: String },
+    Stalls { name: String },
     Merge { layers: Vec<LayerId>, into: PathBuf },
     Measure { image: Image },
     Prefetch { memory: Image, disk: Image, working_set: WorkingSet },

@@ -103,7 +103,7 @@ impl Server {
             Request::Connect { remote } => json!(exports.files.connect(&remote)?),
             Request::Copy { file, to } => json!(exports.files.copy(&file, &to)?),
             Request::Unstage { file, seed } => json!(exports.files.unstage(&file, seed)?),
-            Request::IsStalled { name } => json!(exports.is_stalled(&name)),
+            Request::Stalls { name } => json!(exports.stalls(&name)),
             Request::Merge { layers, into } => json!(exports.merge(&layers, &into)?),
             Request::Measure { image } => json!(exports.measure(&image)?),
             Request::Prefetch { memory, disk, working_set } => {

@@ -20,6 +20,7 @@ use rustix::thread::UnshareFlags;
 use vmm::{Context, Error, Origin, Process, Spec};
 
 pub(crate) const SOCKET: &str = "api.sock";
+const LOG: &str = "log";
 pub(crate) const DISK: &str = "disk";
 pub(crate) const KERNEL: &str = "kernel";
 pub(crate) const INITRAMFS: &str = "initramfs";
@@ -41,7 +42,7 @@ impl Jailer {
     /// Makes a jail with the files that `spec` names, and starts Firecracker in it.
     pub(crate) async fn spawn(self: &Arc<Self>, spec: &Spec) -> Result<(Process, Jail), Error> {
         let (jailer, base, uid) = (Arc::clone(self), spec.dir.join("jail"), spec.uid);
-        let (disk, origin) = (spec.disk.clone(), spec.origin.clone());
+        let (disk, origin, log) = (spec.disk.clone(), spec.origin.clone(), spec.dir.join(vmm::VMM_LOG));
         // Room for a capture of all memory, the binary and two device states.
         let capacity = spec.machine.memory_bytes() + (128 << 20);
         let (sender, receiver) = mpsc::channel();
@@ -50,6 +51,8 @@ impl Jailer {
             let root = base.join(name).join(ID).join("root");
             mount_privately(&base, capacity).cannot("mount the jail")?;
             furnish(&root, &disk, &origin, uid).cannot("fill the jail")?;
+            let given = chown(&log, Some(uid), Some(uid));
+            given.and_then(|()| bind(&log, &root.join(LOG), MountFlags::empty())).cannot("share the log")?;
             let _ = sender.send(File::open(&root).cannot("open the jail")?);
             Ok(jailer.command(&base, uid))
         };
@@ -62,7 +65,9 @@ impl Jailer {
         let mut command = Command::new(&self.program);
         command.arg("--exec-file").arg(&self.firecracker).arg("--chroot-base-dir").arg(base);
         command.args(["--id", ID, "--uid", &uid.to_string(), "--gid", &uid.to_string()]);
-        command.args(["--", "--api-sock", SOCKET, "--level", "Warning"]).stdin(Stdio::null());
+        // At this level its log shows an orderly exit, even if no server saw that.
+        command.args(["--", "--api-sock", SOCKET, "--log-path", LOG, "--level", "Info"]);
+        command.arg("--show-level").stdin(Stdio::null());
         command
     }
 }

@@ -63,6 +63,8 @@ impl Program {
         command.args(["-qmp", &format!("unix:{},server=on,wait=off", qmp::SOCKET)]);
         command.args(["-chardev", "file,id=console,path=console.log,append=on"]);
         command.args(["-serial", "chardev:console"]).stdin(Stdio::null());
+        // Its log then shows an orderly exit, even if no server saw that.
+        command.args(["-trace", "runstate_set"]);
         add_devices(&mut command, spec)?;
         self.confine(&mut command, spec)?;
 

@@ -53,7 +53,7 @@ impl Engine for Qemu {
         let prepare = || command::decline_huge_pages().map(|()| command);
         let process = Process::spawn(&spec, prepare).await?;
         let started = async {
-            let mut vm = QemuVm::connect(&spec.dir, process.clone()).await?;
+            let mut vm = QemuVm::new(&spec.dir, process.clone());
             vm.limit_disk(spec.disk_rate).await?;
             vm.run().await?;
             Ok(vm)
@@ -65,6 +65,6 @@ impl Engine for Qemu {
     }
 
     async fn adopt(&self, dir: &Path, process: Process) -> Result<Box<dyn Vm>, Error> {
-        Ok(Box::new(QemuVm::connect(dir, process).await?))
+        Ok(Box::new(QemuVm::new(dir, process)))
     }
 }

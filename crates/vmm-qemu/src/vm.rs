@@ -20,7 +20,8 @@ const STATE_FILE: &str = "device-state";
 pub(crate) struct QemuVm {
     dir: PathBuf,
     process: Process,
-    qmp: Qmp,
+    /// Opened at the first command, so that even a QEMU that hangs can be adopted.
+    qmp: Option<Qmp>,
     /// The pages in acknowledged captures. An adopted VM starts without them, which only makes its
     /// next capture larger.
     stored: Arc<Hashes>,
@@ -28,10 +29,17 @@ pub(crate) struct QemuVm {
 }
 
 impl QemuVm {
-    pub(crate) async fn connect(dir: &Path, process: Process) -> Result<Self, Error> {
-        let qmp = process.watch("connect to QEMU", LIMIT, Qmp::connect(dir)).await?;
+    pub(crate) fn new(dir: &Path, process: Process) -> Self {
         let (stored, unacknowledged) = Default::default();
-        Ok(Self { dir: dir.to_owned(), process, qmp, stored, unacknowledged })
+        Self { dir: dir.to_owned(), process, qmp: None, stored, unacknowledged }
+    }
+
+    async fn connected(&mut self) -> Result<(&mut Qmp, &Process), Error> {
+        let qmp = match self.qmp.take() {
+            Some(qmp) => qmp,
+            None => self.process.watch("connect to QEMU", LIMIT, Qmp::connect(&self.dir)).await?,
+        };
+        Ok((self.qmp.insert(qmp), &self.process))
     }
 
     pub(crate) async fn limit_disk(&mut self, rate: DiskRate) -> Result<(), Error> {
@@ -49,12 +57,14 @@ impl QemuVm {
     /// Starts a new VM's vCPUs. While a snapshot is loading, `cont` only says to start afterwards.
     pub(crate) async fn run(&mut self) -> Result<(), Error> {
         self.thaw().await?;
-        self.process.watch("load the VM", LIMIT, self.qmp.resumed()).await
+        let (qmp, process) = self.connected().await?;
+        process.watch("load the VM", LIMIT, qmp.resumed()).await
     }
 
     async fn call(&mut self, command: &str, arguments: Value) -> Result<Value, Error> {
         let action = format!("run {command} in QEMU");
-        self.process.watch(&action, LIMIT, self.qmp.call(command, arguments)).await
+        let (qmp, process) = self.connected().await?;
+        process.watch(&action, LIMIT, qmp.call(command, arguments)).await
     }
 
     async fn device_state(&mut self) -> Result<Vec<u8>, Error> {

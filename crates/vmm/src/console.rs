@@ -1,4 +1,5 @@
-//! The file that a guest's console and its VMM print to. The guest decides what is in it.
+//! The two files that a VM prints to: its guest's console, which says whatever the guest likes, and
+//! its VMM's own log.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -10,17 +11,30 @@ use rustix::fs::{FallocateFlags, fallocate};
 use crate::{Context, Error};
 
 pub(crate) const FILE: &str = "console.log";
+/// In a VM's folder: the VMM's standard error, and whatever else it logs.
+pub const VMM_LOG: &str = "vmm.log";
 const KEPT: u64 = 1 << 20;
 const QUOTED: u64 = 4096;
 
-pub(crate) fn create(dir: &Path) -> io::Result<File> {
-    File::options().append(true).create(true).open(dir.join(FILE))
+pub(crate) fn create(path: &Path) -> io::Result<File> {
+    File::options().append(true).create(true).open(path)
 }
 
 /// The end of what the guest and the VMM in `dir` have printed.
 pub fn last_output(dir: &Path) -> String {
+    let (console, log) = (tail(&dir.join(FILE)), tail(&dir.join(VMM_LOG)));
+    let complaints = log.lines().filter(|line| !is_routine(line));
+    Vec::from_iter(console.lines().chain(complaints)).join("\n")
+}
+
+/// QEMU's trace of its states, and what Firecracker logs when all is well.
+fn is_routine(line: &str) -> bool {
+    line.contains("runstate_set ") || line.contains(":INFO]")
+}
+
+pub(crate) fn tail(path: &Path) -> String {
     let read = || {
-        let mut file = File::open(dir.join(FILE))?;
+        let mut file = File::open(path)?;
         file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(QUOTED)))?;
         let mut bytes = Vec::new();
         file.take(QUOTED).read_to_end(&mut bytes)?;
@@ -32,10 +46,10 @@ pub fn last_output(dir: &Path) -> String {
     text
 }
 
-/// Frees all but the last MiB of the console of the VM in `dir`, if it has grown to twice that.
+/// Frees all but the last MiB of each file that the VM in `dir` prints to, if it has grown to twice that.
 pub fn trim_console(dir: &Path) -> Result<(), Error> {
-    let trim = || {
-        let file = File::options().write(true).open(dir.join(FILE))?;
+    let trim = |name| {
+        let file = File::options().write(true).open(dir.join(name))?;
         let metadata = file.metadata()?;
         if metadata.blocks() * 512 > 2 * KEPT {
             let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
@@ -43,7 +57,7 @@ pub fn trim_console(dir: &Path) -> Result<(), Error> {
         }
         io::Result::Ok(())
     };
-    match trim() {
+    match [FILE, VMM_LOG].into_iter().try_for_each(trim) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         other => other.cannot(format!("trim the console in {}", dir.display())),
     }
@@ -58,7 +72,7 @@ mod tests {
     #[test]
     fn a_flooded_console_shrinks_to_its_end_and_goes_on() {
         let dir = tempfile::tempdir().unwrap();
-        let mut console = create(dir.path()).unwrap();
+        let mut console = create(&dir.path().join(FILE)).unwrap();
         console.write_all(&vec![b' '; 8 << 20]).unwrap();
         console.write_all(b"before \x1b").unwrap();
         trim_console(dir.path()).unwrap();

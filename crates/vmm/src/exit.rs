@@ -9,6 +9,9 @@ use rustix::process::WaitIdStatus;
 
 use crate::{cgroup, console};
 
+/// What QEMU and Firecracker log before an orderly exit. An adopted one's status is not to be had.
+const FAREWELLS: [&str; 2] = ["(shutdown)", "exiting successfully"];
+
 /// How a VMM's process ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -43,25 +46,27 @@ impl Exit {
     }
 
     pub(crate) fn of(dir: &Path, status: Option<Status>) -> Self {
+        let [console, log] = [console::FILE, console::VMM_LOG].map(|it| console::tail(&dir.join(it)));
         match cgroup::ran_out_of_memory(dir) {
             true => Self::OutOfMemory,
-            false => Self::told_by(&console::last_output(dir), status),
+            false => Self::told_by(&console, &log, status),
         }
     }
 
-    fn told_by(output: &str, status: Option<Status>) -> Self {
-        let last = |count| output.lines().rev().take(count);
-        let says = |count, words: &str| last(count).any(|line| line.contains(words));
+    fn told_by(console: &str, log: &str, status: Option<Status>) -> Self {
+        let last_lines = |count| console.lines().rev().take(count);
         match status {
-            _ if has_halted(output) => Self::Shutdown,
+            _ if has_halted(console) => Self::Shutdown,
             Some(Status::Signal(signal)) => Self::Crash(format!("signal {signal} ended it")),
             Some(Status::Code(code @ 1..)) => Self::Crash(format!("it exited with {code}")),
             // QEMU exits with 0 then.
-            _ if says(1, "terminating on signal") => Self::Crash("a signal ended it".into()),
-            _ if says(usize::MAX, "Kernel panic") || says(4, "Kernel Offset:") => Self::Panic,
-            Some(_) => Self::Shutdown,
-            None if says(4, "] reboot: ") || says(4, "sysrq: Resetting") => Self::Shutdown,
-            None => Self::Crash("it ended without a word".into()),
+            _ if log.contains("terminating on signal") => Self::Crash("a signal ended it".into()),
+            None if !FAREWELLS.iter().any(|words| log.contains(words)) => {
+                Self::Crash("it ended without a word".into())
+            }
+            _ if console.contains("Kernel panic") => Self::Panic,
+            _ if last_lines(4).any(|line| line.contains("Kernel Offset:")) => Self::Panic,
+            _ => Self::Shutdown,
         }
     }
 }
@@ -79,27 +84,29 @@ mod tests {
 
     const PANIC: &str = "[ 9.1] Kernel panic - not syncing: sysrq triggered crash\n[ 9.2] </TASK>";
 
+    const FAREWELL: &str = "runstate_set current_run_state 9 (running) new_state 11 (shutdown)";
+    const TERMINATED: &str = "qemu-system-x86_64: terminating on signal 15 from pid 7";
+
     #[test]
     fn a_guests_words_count_only_if_its_vmm_did_not_crash() {
-        assert_eq!(Exit::told_by(PANIC, Some(Code(0))), Exit::Panic);
-        assert_eq!(Exit::told_by(PANIC, None), Exit::Panic);
-        for status in [Signal(9), Code(1)] {
-            assert!(matches!(Exit::told_by(PANIC, Some(status)), Exit::Crash(_)));
+        assert_eq!(Exit::told_by(PANIC, "", Some(Code(0))), Exit::Panic);
+        assert_eq!(Exit::told_by(PANIC, FAREWELL, None), Exit::Panic);
+        for (log, status) in [("", Some(Signal(9))), ("", Some(Code(1))), ("", None), (TERMINATED, Some(Code(0)))] {
+            assert!(matches!(Exit::told_by(PANIC, log, status), Exit::Crash(_)));
         }
     }
 
     #[test]
-    fn silence_is_a_shutdown_only_with_a_clean_exit() {
-        assert_eq!(Exit::told_by("", Some(Code(0))), Exit::Shutdown);
-        assert_eq!(Exit::told_by("[ 3.0] reboot: Restarting system", None), Exit::Shutdown);
-        assert!(matches!(Exit::told_by("", None), Exit::Crash(_)));
-        let terminated = "qemu-system-x86_64: terminating on signal 15 from pid 7";
-        assert!(matches!(Exit::told_by(terminated, Some(Code(0))), Exit::Crash(_)));
+    fn a_guest_cannot_pass_off_its_shutdown_as_a_crash() {
+        for console in ["", TERMINATED] {
+            assert_eq!(Exit::told_by(console, "", Some(Code(0))), Exit::Shutdown);
+            assert_eq!(Exit::told_by(console, FAREWELL, None), Exit::Shutdown);
+        }
     }
 
     #[test]
     fn a_halted_guest_has_shut_down_however_its_vmm_is_ended() {
-        assert_eq!(Exit::told_by("[ 3.0] reboot: System halted", Some(Signal(9))), Exit::Shutdown);
+        assert_eq!(Exit::told_by("[ 3.0] reboot: System halted", "", Some(Signal(9))), Exit::Shutdown);
         assert!(!has_halted("[ 3.0] reboot: System halted\nand yet it runs"));
     }
 }

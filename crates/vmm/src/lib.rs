@@ -25,7 +25,7 @@ mod probe;
 mod process;
 
 pub use cgroup::{Cgroup, Cgroups};
-pub use console::{last_output, trim_console};
+pub use console::{VMM_LOG, last_output, trim_console};
 pub use engine::{
     Capture, DiskRate, Engine, EngineInfo, GUEST_ARGUMENTS, Machine, Origin, Spec, Vm,
 };

@@ -43,7 +43,8 @@ impl Process {
     ) -> Result<Self, Error> {
         let (dir, cgroup) = (&spec.dir, spec.cgroup.clone());
         let network = spec.network.try_clone().cannot("share the network namespace")?;
-        let console = console::create(dir).cannot("create the console log")?;
+        let create = |name| console::create(&dir.join(name)).cannot(format!("create {name}"));
+        let (console, log) = (create(console::FILE)?, create(console::VMM_LOG)?);
         let (sender, receiver) = tokio::sync::oneshot::channel();
         let folder = dir.to_owned();
         let launch = move || {
@@ -53,7 +54,7 @@ impl Process {
             let mut command = prepare()?;
             // Its own process group keeps the VMM from the Ctrl-C that ends the server.
             command.current_dir(&folder).env_clear().process_group(0);
-            command.stdout(console.try_clone().cannot("share the console log")?).stderr(console);
+            command.stdout(console).stderr(log);
             let program = command.get_program().display().to_string();
             cgroup.iter().try_for_each(Cgroup::enter)?;
             let mut child = command.spawn().cannot(format!("start {program}"))?;
@@ -133,7 +134,7 @@ impl Process {
 
     /// Whether its guest says that it has stopped for good. Not every VMM exits then.
     pub fn has_halted(&self) -> bool {
-        exit::has_halted(&self.last_output())
+        exit::has_halted(&console::tail(&self.dir.join(console::FILE)))
     }
 
     /// The bytes of memory that it alone has, and that its end would free.

@@ -46,8 +46,8 @@ pub(crate) struct Build {
     /// The folder that COPY and ADD take from
     #[arg(default_value = ".")]
     pub(crate) context: PathBuf,
-    /// NAME or NAME:TAG. Repeat it for more tags [default: the folder's name]
-    #[arg(short, long = "tag", value_name = "NAME")]
+    /// NAME or NAME:TAG. Repeat it for more tags
+    #[arg(short, long = "tag", value_name = "NAME", required = true)]
     pub(crate) tags: Vec<String>,
     /// The Dockerfile, or - for standard input [default: the one in the folder]
     #[arg(short, long)]

@@ -82,19 +82,7 @@ fn request(args: &Build) -> Result<NewBuild> {
         names.iter().all(|name| *name == names[0]),
         "all the tags of a build must be of one name"
     );
-    request.name = Some(match names.first() {
-        Some(name) => (*name).to_owned(),
-        None => {
-            let folder = args
-                .context
-                .canonicalize()?
-                .file_name()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .to_lowercase();
-            folder.replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-")
-        }
-    });
+    request.name = names.first().map(|name| (*name).to_owned());
     request.tags = Some(tags.into_iter().map(String::from).collect());
     Ok(request)
 }

@@ -1,7 +1,9 @@
 //! `aenv pull`. The server reads a registry itself. Of a local image, it is sent the layers that it lacks.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Mutex;
 
 use aenv_client::{Client, Error};
 use anyhow::{Context, Result, ensure};
@@ -19,6 +21,8 @@ use crate::tables::{align, printable, size};
 /// skopeo's names for local files.
 const TRANSPORTS: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
 
+const ARCHIVES: [&str; 4] = [".tar", ".tgz", ".tar.gz", ".tar.zst"];
+
 #[derive(Serialize)]
 struct Row {
     image: String,
@@ -35,6 +39,8 @@ struct Puller<'a> {
     shape: Shape,
     reference: Option<Reference>,
     bars: MultiProgress,
+    /// The digest and the path of the local image that has each reference.
+    taken: Mutex<HashMap<String, (Digest, String)>>,
 }
 
 pub(crate) async fn run(client: &Client, args: Pull, output: Format) -> Result<ExitCode> {
@@ -57,6 +63,7 @@ pub(crate) async fn run(client: &Client, args: Pull, output: Format) -> Result<E
         shape: args.shape,
         reference,
         bars: MultiProgress::new(),
+        taken: Mutex::default(),
     };
     let pulls = stream::iter(images.into_iter().enumerate())
         .map(async |(place, image)| (place, puller.row(image).await));
@@ -79,14 +86,18 @@ pub(crate) async fn one(client: &Client, image: &str) -> Result<String> {
         shape: Shape::default(),
         reference: None,
         bars: MultiProgress::new(),
+        taken: Mutex::default(),
     };
     Ok(puller.pull(image).await?.template_id)
 }
 
 fn entries(list: &str) -> impl Iterator<Item = &str> {
-    let lines =
-        list.split(['\n', '\r']).map(|line| line.split(" #").next().unwrap_or_default().trim());
-    lines.filter(|line| !line.is_empty() && !line.starts_with('#'))
+    list.split(['\n', '\r']).map(without_comment).filter(|line| !line.is_empty())
+}
+
+fn without_comment(line: &str) -> &str {
+    let starts_word = |at: &usize| line[..*at].chars().last().is_none_or(char::is_whitespace);
+    line[..line.match_indices('#').map(|(at, _)| at).find(starts_word).unwrap_or(line.len())].trim()
 }
 
 fn cells(row: &Row) -> [String; 3] {
@@ -103,7 +114,7 @@ fn local(text: &str) -> Option<(PathBuf, Option<&str>)> {
         Some((path, name)) if !Path::new(rest).exists() => (path, Some(name)),
         _ => (rest, None),
     };
-    let is_archive = [".tar", ".tgz", ".tar.gz", ".tar.zst"].iter().any(|end| path.ends_with(end));
+    let is_archive = ARCHIVES.iter().any(|end| path.ends_with(end));
     (marked.is_some() || is_archive || text.starts_with(['.', '/'])).then(|| (path.into(), name))
 }
 
@@ -148,6 +159,7 @@ impl Puller<'_> {
                         .await??;
                 request.image =
                     self.reference.clone().map_or_else(|| reference_of(&image, &path), Ok)?.into();
+                self.claim(&request.image, image.image.digest, text)?;
                 request.manifest = Some(image.image.digest.into());
                 self.upload(&image, &tell).await?;
             }
@@ -158,6 +170,13 @@ impl Puller<'_> {
             follow(self.client, template, build, |entry| tell(&entry.message)).await?;
         }
         Ok(pulled)
+    }
+
+    fn claim(&self, reference: &str, digest: Digest, path: &str) -> Result<()> {
+        let mut taken = self.taken.lock().expect("not poisoned");
+        let (first, other) = taken.entry(reference.into()).or_insert((digest, path.into()));
+        ensure!(*first == digest, "{other} is another image of the name {reference}: pull this one alone, with --as");
+        Ok(())
     }
 
     async fn upload(&self, local: &Local, tell: &impl Fn(&str)) -> Result<()> {
@@ -190,7 +209,8 @@ fn reference_of(local: &Local, path: &Path) -> Result<Reference> {
         Some(full) if full.contains([':', '/']) => full.to_owned(),
         tag => {
             let whole = std::fs::canonicalize(path)?;
-            let stem = whole.file_prefix().unwrap_or_default().to_string_lossy().to_lowercase();
+            let name = whole.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+            let stem = ARCHIVES.iter().find_map(|end| name.strip_suffix(end)).unwrap_or(&name);
             format!("{stem}:{}", tag.unwrap_or("latest"))
         }
     };
@@ -204,7 +224,7 @@ mod tests {
     #[test]
     fn a_list_may_have_comments_blank_lines_and_any_line_ends() {
         assert_eq!(
-            Vec::from_iter(entries("# all\r\n\r\n a:1 \r\nb # second\n\t\nc")),
+            Vec::from_iter(entries("# all\r\n\r\n a:1 \r\nb\t# second\n\t\nc")),
             ["a:1", "b", "c"]
         );
     }

@@ -30,6 +30,7 @@ pub(crate) async fn list(client: &Client, output: Format) -> Result<ExitCode> {
 }
 
 pub(crate) async fn builds(client: &Client, name: &str, output: Format) -> Result<ExitCode> {
+    let template = template_of(client, name).await;
     let row = |it: &TemplateBuild| {
         let (status, size) = (
             format!("{:?}", it.status).to_lowercase(),
@@ -43,16 +44,17 @@ pub(crate) async fn builds(client: &Client, name: &str, output: Format) -> Resul
             it.tags.join(", "),
         ]
     };
-    output.print(&client.builds(template_in(name)).await?, |all| {
+    output.print(&client.builds(&template).await?, |all| {
         align(["BUILD", "STATUS", "AGE", "SIZE", "TAGS"], all.iter().map(row))
     })
 }
 
 pub(crate) async fn logs(client: &Client, name: &str, build: Option<String>) -> Result<ExitCode> {
+    let template = template_of(client, name).await;
     let build = match build {
         Some(build) => build,
         None => client
-            .builds(template_in(name))
+            .builds(&template)
             .await?
             .first()
             .context("it has no build")?
@@ -63,7 +65,7 @@ pub(crate) async fn logs(client: &Client, name: &str, build: Option<String>) -> 
     let show = |entry: &api_types::BuildLogEntry| {
         _ = output::print(format!("{}\n", printable(&entry.message)).as_bytes())
     };
-    follow(client, template_in(name), &build, show).await.map(|()| ExitCode::SUCCESS)
+    follow(client, &template, &build, show).await.map(|()| ExitCode::SUCCESS)
 }
 
 pub(crate) async fn tag(
@@ -77,6 +79,8 @@ pub(crate) async fn tag(
     output.print(&client.assign_tags(&request).await?, |_| [])
 }
 
-fn template_in(name: &str) -> &str {
-    name.split_once(':').map_or(name, |(template, _)| template)
+/// A template whose builds have all failed has no name to look up.
+async fn template_of(client: &Client, name: &str) -> String {
+    let found = client.template_id(name).await;
+    found.unwrap_or_else(|_| name.split(':').next().unwrap_or_default().to_owned())
 }

@@ -1,10 +1,10 @@
-//! What a sandbox's log tells of its commands and of its kernel's kills.
+//! What a sandbox's log tells of its commands, its kernel's kills and its incidents.
 
 use std::collections::HashMap;
 use std::str::FromStr;
 use std::time::Duration;
 
-use api_types::{CommandRun, OomKill};
+use api_types::{CommandRun, Incident, OomKill};
 use orchestrator::LogEntry;
 
 /// Joins each start with its end. The log may have lost either.
@@ -56,6 +56,17 @@ pub(super) fn oom_kills(log: &[LogEntry]) -> Vec<OomKill> {
         kill
     };
     log.iter().filter(is_kill).map(kill).collect()
+}
+
+pub(super) fn incidents(log: &[LogEntry]) -> Vec<Incident> {
+    let incident = |entry: &LogEntry| {
+        let mut incident = Incident::default();
+        (incident.timestamp, incident.kind) = (entry.at, entry.incident_kind()?.to_owned());
+        let details = ["cause", "error"].into_iter().filter_map(|name| entry.fields.get(name));
+        incident.message = details.fold(entry.message.clone(), |all, it| format!("{all}: {it}"));
+        Some(incident)
+    };
+    log.iter().filter_map(incident).collect()
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use image_oci::{Client, Digest, Reference};
 use serde::Serialize;
-use snapshot_repo::{Guest, Name};
+use snapshot_repo::{Basis, Guest, Name};
 use vmm::Machine;
 
 use super::context::Parcel;
@@ -19,13 +19,14 @@ use super::{Recipe, Shape, recipe};
 use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::store::Snapshot;
-use crate::{base, names};
+use crate::{base, names, templates};
 
 pub(super) struct Plan {
     pub(super) stage: Stage,
     pub(super) machine: Machine,
     pub(super) start: Option<String>,
     pub(super) ready: Option<String>,
+    pub(super) disk_mib: Option<u32>,
     pub(super) min_free_mib: Option<u32>,
     /// The kernel and the envd that the template gets, and nothing else.
     pub(super) guest: Guest,
@@ -39,6 +40,10 @@ pub(super) struct Plan {
 #[derive(Clone)]
 pub(super) struct Stage {
     pub(super) root: Root,
+    /// What is known of its root, if that is an image, pulled or not.
+    pub(super) basis: Option<Basis>,
+    /// The size of its root, if that has one.
+    machine: Option<Machine>,
     pub(super) steps: Vec<Arc<Planned>>,
     /// After the last of them.
     pub(super) key: Key,
@@ -120,11 +125,11 @@ impl Operation {
 
 impl Stage {
     fn new(root: Root, is_forced: bool) -> Self {
-        let key = match &root {
-            Root::Template(_, snapshot) => Key::of(snapshot.id),
-            Root::Image(source) => source.key(),
+        let (key, machine, basis) = match &root {
+            Root::Template(_, snapshot) => (Key::of(snapshot.id), Some(snapshot.machine), None),
+            Root::Image(source) => (Key::of(source.basis().key), None, Some(source.basis())),
         };
-        Self { root, steps: Vec::new(), key, is_forced }
+        Self { root, basis, machine, steps: Vec::new(), key, is_forced }
     }
 
     fn push(&mut self, label: String, title: String, operation: Operation) {
@@ -170,7 +175,11 @@ impl Planner<'_> {
                 "{name} has a disk of {size} MiB, which a build on it cannot change"
             )));
         }
-        Ok(Stage::new(Root::Template(name, snapshot), self.force))
+        let built = templates::look_up(self.node, &name).await?.and_then(|it| it.tag.built);
+        let mut stage = Stage::new(Root::Template(name, snapshot), self.force);
+        stage.basis = built.and_then(|built| built.basis);
+        stage.key = stage.basis.as_ref().map_or(stage.key, |basis| Key::of(&basis.key));
+        Ok(stage)
     }
 
     /// As for Docker, one that was pulled is not looked up again.
@@ -182,7 +191,13 @@ impl Planner<'_> {
             return Ok(stage.clone());
         }
         match Source::in_registry(self.node, &self.client, image, self.shape).await {
-            Ok((source, _)) => Ok(Stage::new(Root::Image(source.into()), self.force)),
+            Ok((mut source, _)) => {
+                let mut machine = None;
+                if let Ok(Stage { root: Root::Template(_, pulled), .. }) = &pulled {
+                    (source.disk_size, machine) = (pulled.disk_size, Some(pulled.machine));
+                }
+                Ok(Stage { machine, ..Stage::new(Root::Image(source.into()), self.force) })
+            }
             // It may have come from a file.
             Err(error) => pulled.map_err(|_| error),
         }
@@ -221,24 +236,22 @@ pub(super) async fn plan(node: &Arc<Node>, shape: Shape, recipe: Recipe) -> Resu
         .await
         .at(BASE)?
         .ok_or_else(|| Failure::new(BASE, "this node has no guest assets"))?;
-    let (default, inherited) = match &stage.root {
-        Root::Template(_, parent) => (
-            parent.machine,
-            (parent.guest.start_command.clone(), parent.guest.ready_command.clone()),
-        ),
-        Root::Image(_) => (node.config.base, (None, None)),
+    let inherited = match &stage.root {
+        Root::Template(_, it) => (it.guest.start_command.clone(), it.guest.ready_command.clone()),
+        Root::Image(_) => (None, None),
     };
     let (start, ready) = match recipe.start {
         None => (inherited.0, recipe.ready.or(inherited.1)),
         start => (start, recipe.ready),
     };
-    let machine = shape.machine(default, &node.config).at(BASE)?;
+    let machine = shape.machine(stage.machine.unwrap_or(node.config.base), &node.config).at(BASE)?;
     let key = Key::of((stage.key, kind_of(node, &base.guest, machine), &start, &ready));
     Ok(Plan {
         stage,
         machine,
         start,
         ready,
+        disk_mib: shape.disk_mib,
         min_free_mib: shape.min_free_mib,
         guest: base.guest.clone(),
         key,

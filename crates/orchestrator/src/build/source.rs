@@ -4,7 +4,7 @@ use std::io::Read;
 use std::sync::Arc;
 
 use image_oci::{Client, Config, Digest, Image, Layer, Reference};
-use snapshot_repo::{Guest, RemoteLayer};
+use snapshot_repo::{Basis, Guest, RemoteLayer};
 use uuid::Uuid;
 
 use super::Shape;
@@ -107,10 +107,12 @@ impl Source {
         keys
     }
 
-    /// Of its disk and its configuration.
-    pub(super) fn key(&self) -> Key {
-        let Config { env, user, workdir, .. } = &self.config;
-        Key::of((self.chain().last(), self.remote_layers(), env, user, workdir))
+    /// Its key is of its disk and its configuration.
+    pub(super) fn basis(&self) -> Basis {
+        let (Config { env, user, workdir, shell, on_build, .. }, mut basis) = (&self.config, Basis::default());
+        basis.key = Key::of((self.chain().last(), self.remote_layers(), env, user, workdir)).hex();
+        (basis.shell, basis.has_triggers) = (shell.clone(), !on_build.is_empty());
+        basis
     }
 
     pub(super) fn remote_layers(&self) -> Vec<RemoteLayer> {

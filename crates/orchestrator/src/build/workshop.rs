@@ -175,12 +175,7 @@ impl Workshop {
 
     /// Puts the guest's variables into `text`. It runs nothing that `text` says.
     pub(super) async fn expand(&self, text: &str) -> Result<String> {
-        let quoted = text
-            .replace('\\', r"\\")
-            .replace('"', "\\\"")
-            .replace('`', r"\`")
-            .replace("$(", r"\$(")
-            .replace("$[", r"\$[");
+        let quoted = quoted(text);
         let (process, mut envd) =
             (self.shell(&format!("printf %s \"{quoted}\""), false).await?, self.connect().await?);
         let output = self.watch(self.start(&mut envd, process).await?.0.output()).await?;
@@ -244,5 +239,28 @@ pub(super) fn succeeded(exit: &Exit, tail: &str) -> Result<()> {
         0 => Ok(()),
         -1 => Err(Error::Invalid(format!("{:.40}{hint}{tail}", exit.status))),
         code => Err(Error::Invalid(format!("exit status {code}{tail}"))),
+    }
+}
+
+/// `text` for the inside of a shell's double quotes, where only `$NAME` and `${…}` are left to expand.
+fn quoted(text: &str) -> String {
+    let mut quoted = String::new();
+    for (at, c) in text.char_indices() {
+        let starts_name = |next: char| next.is_ascii_alphabetic() || matches!(next, '_' | '{');
+        let is_variable = c == '$' && text[at + 1..].starts_with(starts_name) && !text[..at].ends_with('$');
+        if matches!(c, '\\' | '"' | '`' | '$') && !is_variable {
+            quoted.push('\\');
+        }
+        quoted.push(c);
+    }
+    quoted
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_variables_are_left_to_the_shell() {
+        assert_eq!(super::quoted("$A/${B:-c}"), "$A/${B:-c}");
+        assert_eq!(super::quoted("pa$$word $1 $(x) `y`"), r"pa\$\$word \$1 \$(x) \`y\`");
     }
 }

@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Owner, RETRY};
 use crate::capture::Frozen;
-use crate::ending::{Cause, Ending};
+use crate::ending::{Cause, Ending, Reason};
 use crate::error::{Error, Result, warn_if_failed};
 use crate::instance::Instance;
 use crate::lifecycle::Scope;
@@ -22,10 +22,13 @@ const LAST_FLUSH: Duration = Duration::from_secs(10);
 
 impl Owner {
     /// Ends a sandbox whose VM, if it has one, is alive. If this fails, it goes on.
-    pub(super) async fn end(&mut self, cause: Cause) -> Result<()> {
+    pub(super) async fn end(&mut self, reason: Reason) -> Result<()> {
         let answered = timeout(LAST_WORDS, self.check_in()).await.unwrap_or(false);
         let view = self.view.borrow().clone();
-        self.monitor.note_fault(&self.node, &view).await;
+        let cause = match (reason, self.monitor.note_storage(&self.node, &view).await) {
+            (Reason::TimedOut, Some(stall)) => Cause(Reason::StorageFailure, Some(stall.to_string())),
+            _ => Cause(reason, None),
+        };
         let disk = self.final_disk(if answered { Vm::Answers } else { Vm::Silent }).await;
         if let Err(error) = self.record_end(&Ending::new(self.record.clone(), cause), &disk).await {
             if let Some(instance) = &mut self.instance {
@@ -116,8 +119,10 @@ async fn freeze(node: &Node, instance: &mut Instance, vm: Vm) -> Result<Frozen> 
     if vm == Vm::Answers {
         warn_if_failed("flush the final disk", instance.flush(node, LAST_FLUSH).await);
     }
-    match vm {
-        Vm::Dead => instance.salvage(node).await,
-        _ => instance.freeze(node, Scope::Filesystem).await,
+    if vm != Vm::Dead
+        && let Ok(frozen) = timeout(LAST_FLUSH, instance.freeze(node, Scope::Filesystem)).await
+    {
+        return frozen;
     }
+    instance.salvage(node).await
 }

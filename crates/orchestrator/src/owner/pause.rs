@@ -3,18 +3,18 @@
 use super::Owner;
 use crate::compact;
 use crate::error::{Error, Result, warn_if_failed};
+use crate::instance::check_flow;
 use crate::lifecycle::{Event, Lifecycle, Rest, Scope};
-use crate::log::LogEntry;
+use crate::log::{Incident, LogEntry};
 use crate::sandbox::{Durable, Record};
 use crate::store::Snapshot;
 
 impl Owner {
     pub(super) async fn pause(&mut self, event: Event, mut paused: Lifecycle) -> Result<()> {
-        let healthy = self.check_in().await;
-        if let Some(instance) = self.instance.as_ref().filter(|_| !healthy)
-            && self.node.storage.is_stalled(&instance.origin.id.to_string()).await?
-        {
-            return Err(Error::Stalled);
+        let view = self.view.borrow().clone();
+        let (healthy, _) = tokio::join!(self.check_in(), self.monitor.note_storage(&self.node, &view));
+        if let Some(instance) = self.instance.as_ref().filter(|_| !healthy) {
+            check_flow(self.node.storage.stalls(&instance.origin.id.to_string()).await?)?;
         }
         let disk_only = paused.saved == Scope::Filesystem;
         match event {
@@ -31,7 +31,7 @@ impl Owner {
         let Some(mut instance) = self.instance.take() else { return outcome };
         if outcome.is_err() {
             // A stalled guest was never frozen, and its engine may not answer.
-            if !matches!(outcome, Err(Error::Stalled)) {
+            if !matches!(outcome, Err(Error::Stalled | Error::AwaitsRoom)) {
                 warn_if_failed("thaw the guest", instance.vm.thaw().await.map_err(Into::into));
                 instance.correct_clock().await;
             }
@@ -48,7 +48,11 @@ impl Owner {
             Event::Rest(Rest::Idle) => "idle",
             _ => "request",
         };
-        let entry = LogEntry::lifecycle("paused").with("mode", saved).with("cause", cause);
+        let entry = match event {
+            Event::Rest(Rest::MemoryPressure) => LogEntry::incident(Incident::MemoryPressure, "paused"),
+            _ => LogEntry::lifecycle("paused"),
+        };
+        let entry = entry.with("mode", saved).with("cause", cause);
         self.note(if healthy { entry } else { entry.with("agent", "unresponsive").warning() })
             .await;
         Ok(())

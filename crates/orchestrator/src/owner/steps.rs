@@ -4,25 +4,46 @@ use std::time::Duration;
 
 use sandbox_net::Policy;
 use snapshot_repo::Guest;
+use tokio::time::{Instant, timeout};
 
-use super::Owner;
+use super::{Owner, RETRY};
 use crate::capture::Stored;
 use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::{Captured, Purpose};
 use crate::lifecycle::Scope;
-use crate::log::LogEntry;
+use crate::log::{Incident, LogEntry};
 use crate::sandbox::Durable;
-use crate::{compact, lineage};
+use crate::{compact, greet, lineage};
 
 /// A guest chooses how long a flush takes, and all else that is asked of its sandbox waits meanwhile.
 const NEEDED_FLUSH: Duration = Duration::from_secs(30);
 const OPTIONAL_FLUSH: Duration = Duration::from_secs(5);
+const THAW_LIMIT: Duration = Duration::from_secs(5);
 
 impl Owner {
     /// Takes what the guest has to tell, and says whether it answered.
     pub(super) async fn check_in(&self) -> bool {
         let view = self.view.borrow().clone();
         self.node.metrics.step("check", self.monitor.poll(&self.node, &view)).await
+    }
+
+    /// A VMM that hangs holds up nothing but its own sandbox, and not a kill of that.
+    pub(super) async fn thaw_adopted(&mut self) {
+        self.thaw_at = None;
+        let Some(instance) = &mut self.instance else { return };
+        let thawed = self.doomed.run_until_cancelled(timeout(THAW_LIMIT, instance.vm.thaw())).await;
+        if let Some(Ok(Ok(()))) = thawed {
+            // It may have been frozen for as long as there was no server.
+            let (link, key) = (instance.slot.link.clone(), self.head.guest.control_key.clone());
+            self.node.in_background(async move {
+                let corrected = link.ended.run_until_cancelled(greet::correct_clock(&link, &key));
+                warn_if_failed("correct a guest's clock", corrected.await.transpose());
+            });
+        } else {
+            self.thaw_at = Some(Instant::now() + RETRY);
+            let incident = LogEntry::incident(Incident::VmmHung, "its VMM does not answer");
+            self.monitor.note_once(&self.node, &self.record.sandbox.id, incident).await;
+        }
     }
 
     /// For a request that is of no use without it.
@@ -75,7 +96,7 @@ impl Owner {
         if let Some(instance) = &mut self.instance {
             compact::make_room(&self.node, &self.head).await;
             let frozen = match instance.freeze(&self.node, Scope::Full).await {
-                Err(Error::Stalled) => return Err(Error::Stalled),
+                Err(stalled @ (Error::Stalled | Error::AwaitsRoom)) => return Err(stalled),
                 other => other,
             };
             self.node.metrics.step("thaw", instance.vm.thaw()).await?;

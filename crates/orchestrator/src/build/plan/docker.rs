@@ -67,28 +67,18 @@ impl Stages<'_> {
             Origin::Scratch => {
                 Stage::new(Root::Image(Source::scratch(node, *shape).into()), *force)
             }
-            Origin::Image(text) => {
-                let own = text.strip_suffix(":latest").unwrap_or(text).parse().ok();
-                match futures_util::future::OptionFuture::from(
-                    own.as_ref().map(|it| crate::templates::look_up(node, it)),
-                )
-                .await
-                {
-                    Some(Ok(Some(version))) => {
-                        self.planner.template(&version.tag.name.to_string()).await?
-                    }
-                    Some(Err(error)) => return Err(error),
-                    _ => self.planner.image(text.parse()?).await?,
-                }
-            }
+            Origin::Image(text) => match self.own_template(text).await? {
+                Some(name) => self.planner.template(name).await?,
+                None => self.planner.image(text.parse()?).await?,
+            },
         };
-        let (mut env, shell) = match stage.root.clone() {
-            Root::Image(source) if !source.config.on_build.is_empty() => {
-                return Err(Error::Invalid(
-                    "the image has ONBUILD instructions, which are not supported".into(),
-                ));
-            }
-            Root::Image(source) => (source.config.env.clone(), source.config.shell.clone()),
+        let basis = stage.basis.clone().unwrap_or_default();
+        if basis.has_triggers {
+            let message = "the image has ONBUILD instructions, which are not supported";
+            return Err(Error::Invalid(message.into()));
+        }
+        let mut env = match stage.root.clone() {
+            Root::Image(source) => source.config.env.clone(),
             Root::Template(_, parent) => {
                 if parent.guest.user.is_none() {
                     stage.push(
@@ -104,11 +94,23 @@ impl Stages<'_> {
                         Operation::Workdir(Text::literal("/".into())),
                     );
                 }
-                (parent.guest.env_vars.clone(), None)
+                parent.guest.env_vars.clone()
             }
         };
         env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
-        Ok((stage, Scope::new(env, shell)))
+        Ok((stage, Scope::new(env, basis.shell)))
+    }
+
+    /// Where a template has no tag `latest`, that stands for `default`.
+    async fn own_template<'t>(&self, text: &'t str) -> Result<Option<&'t str>> {
+        for text in [text].into_iter().chain(text.strip_suffix(":latest")) {
+            if let Ok(name) = text.parse()
+                && crate::templates::look_up(self.planner.node, &name).await?.is_some()
+            {
+                return Ok(Some(text));
+            }
+        }
+        Ok(None)
     }
 
     async fn operation(&self, action: Action) -> Result<Operation> {

@@ -1,0 +1,81 @@
+"""Sandboxes that are paused while they wait, unseen by their clients."""
+
+from types import SimpleNamespace
+
+from harness import MIB, host, wait_for
+from harness.guest import connect, create, each, sh, start
+from harness.server import assert_refused
+from harness.world import PORT, PUBLIC
+
+
+def create_idling(server):
+    body = {"templateID": "base", "timeout": 3600, "idleTimeout": 1}
+    made = server.api.post("/sandboxes", json=body).raise_for_status().json()
+    return connect(SimpleNamespace(sandbox_id=made["sandboxID"]))
+
+
+def await_rest(server, sandbox):
+    wait_for("its idle pause", lambda: server.detail(sandbox).get("pausedBy") == "idle")
+
+
+def idle_pauses(server, sandbox):
+    return server.api.get(f"/v2/sandboxes/{sandbox.sandbox_id}/logs").text.count('"idle"')
+
+
+def test_an_idle_sandbox_has_no_vm_and_still_counts_as_running(server):
+    with server.configured("[sandboxes]\nidle_timeout_seconds = 1\n[capacity]\nmax_sandboxes = 1"):
+        sandbox = create()
+        deadline = server.detail(sandbox)["endAt"]
+        sh(sandbox, "echo kept >/dev/shm/note")
+        await_rest(server, sandbox)
+        wait_for("its VM to go", lambda: not server.vmms())
+        server.end()
+        server.start()
+
+        assert [it["endAt"] for it in server.api.get("/sandboxes").json()] == [deadline]
+        assert_refused(server.api.post("/sandboxes", json={"templateID": "base"}), 429, "max_")
+        assert sh(sandbox, "cat /dev/shm/note") == "kept"
+
+        await_rest(server, sandbox)
+        assert sandbox.pause() and server.state_of(sandbox) == "paused"
+        assert not sandbox.is_running() and create().is_running()
+
+
+def test_requests_that_race_an_idle_pause_all_succeed(server):
+    sandbox, steps = create_idling(server), 'aenv_step_seconds_count{step="%s"}'
+    # The first two are under way while the guest is still captured, and the last when it is gone.
+    for step in ["check", "freeze", "end_vm"] * 2:
+        done = server.metrics()[steps % step]
+        while server.metrics()[steps % step] == done:
+            continue
+        each(lambda n: sh(sandbox, f"echo {n} >>/dev/shm/lines"), range(4))
+    assert sh(sandbox, "wc -l </dev/shm/lines") == "24"
+    assert idle_pauses(server, sandbox) >= 6
+
+
+def test_a_command_cpu_use_or_an_open_connection_keeps_it_awake(server, world):
+    detach = "setsid bash -c '{}' >/dev/null 2>&1 &"
+    busy = [create_idling(server) for _ in range(3)]
+    start(busy[0], "sleep 1d").disconnect()
+    sh(busy[1], detach.format("while :; do :; done"))
+    sh(busy[2], detach.format(f"exec 3<>/dev/tcp/{PUBLIC}/{PORT}; sleep 1d"))
+    before = [idle_pauses(server, it) for it in busy]
+
+    # The others have as long to go idle as this one takes to do so twice.
+    sleeper = create_idling(server)
+    for _ in range(2):
+        sh(sleeper, detach.format("sleep 1d"))
+        await_rest(server, sleeper)
+    assert [idle_pauses(server, it) for it in busy] == before
+
+
+def test_a_quiet_guest_gives_its_caches_back(server):
+    with server.configured("[sandboxes]\nreclaim_after_seconds = 1"):
+        sandbox = create()
+        (vmm,) = server.vmms()
+        job = start(sandbox, "head -c 200M /dev/zero >file; sync; touch written; sleep 1d")
+        wait_for("the write", lambda: sandbox.files.exists("written"))
+        grown = host.private_bytes(vmm)
+        job.kill()
+        wait_for("its memory to return", lambda: host.private_bytes(vmm) < grown - 128 * MIB)
+        assert sh(sandbox, "stat -c %s file") == str(200 * MIB)

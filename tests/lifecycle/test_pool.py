@@ -1,0 +1,104 @@
+"""VMs that are restored ahead of time, and what any restore costs."""
+
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from harness import MIB, host, wait_for
+from harness.guest import ask, create, sh, snapshot, start_keeper
+from harness.world import PUBLIC, greetings
+
+HITS = 'aenv_pool_requests_total{outcome="hit"}'
+
+
+@pytest.fixture
+def pool(server):
+    with server.configured("[pool]\nspares_per_template = 2\nmax_spares = 2"):
+        yield
+
+
+def await_spares(server, count):
+    wait_for(f"{count} spares", lambda: server.metrics()["aenv_pool_spares"] == count)
+
+
+def demand(server, template):
+    for _ in range(2):
+        create(template).kill()
+    await_spares(server, 2)
+
+
+def test_a_sandbox_from_the_pool_is_as_fresh_as_any_other(server, pool, world):
+    parent = create(envs={"FROM": "the template"})
+    start_keeper(parent)
+    snapshot(parent, "wanted")
+    demand(server, "wanted")
+
+    asked = time.time()
+    free, shut = create("wanted", envs={"OWN": "1"}), create("wanted", allow_internet_access=False)
+
+    assert server.metrics()[HITS] == 2
+    for sandbox, own in [(free, "1"), (shut, "")]:
+        assert asked - 0.25 < float(ask(sandbox, "__import__('time').time()")) < time.time() + 1
+        assert sh(sandbox, "echo $E2B_SANDBOX_ID,$FROM,$OWN") == f"{sandbox.sandbox_id},the template,{own}"
+    assert len({ask(it, "os.urandom(16).hex()") for it in [parent, free, shut]}) == 3
+    token = server.detail(free)["envdAccessToken"]
+    headers = {"E2b-Sandbox-Id": shut.sandbox_id, "X-Access-Token": token}
+    assert server.api.get("/files?path=/etc/hostname", headers=headers).status_code == 401
+    assert [bool(greetings(it, [PUBLIC])[PUBLIC]) for it in [free, shut]] == [True, False]
+
+
+def test_spares_follow_their_name_and_one_that_died_is_passed_over(server, pool):
+    source = create()
+    (own,) = server.vmms()
+    snapshot(source, "wanted")
+    demand(server, "wanted")
+    for pid in server.vmms().keys() - {own}:
+        os.kill(pid, signal.SIGKILL)
+    create("wanted").kill()
+
+    sh(source, "echo moved >note")
+    snapshot(source, "wanted")
+    assert sh(sandbox := create("wanted"), "cat note") == "moved"
+    sandbox.kill()
+
+    demand(server, "wanted")
+    server.api.delete("/templates/wanted").raise_for_status()
+    wait_for("its spares to go", lambda: server.vmms().keys() == {own})
+
+
+def moved_by(pid):
+    lines = Path(f"/proc/{pid}/io").read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith(("rchar", "wchar")))
+
+
+def test_a_restore_starts_only_its_vmm_and_costs_the_same_for_any_size(server, tmp_path, report):
+    def restore(memory_mib):
+        made = server.api.post("/sandboxes", json={"templateID": "base", "memoryMB": memory_mib})
+        path = f"/sandboxes/{made.raise_for_status().json()['sandboxID']}"
+        server.api.post(f"{path}/pause").raise_for_status()
+        wait_for("its commit", lambda: server.api.get(path).json()["snapshotStage"] == "committed")
+        pids, trace = [server.process.pid, server.storage()], tmp_path / "trace"
+        command = ["strace", "-f", "-e", "trace=execve,execveat", "-o", trace]
+        with subprocess.Popen([*command, *(f"-p{pid}" for pid in pids)]) as tracer:
+            threads = [it.name for pid in pids for it in Path(f"/proc/{pid}/task").iterdir()]
+            wait_for("the tracer", lambda: all(map(is_traced, threads)))
+            before = sum(map(moved_by, pids))
+            server.api.post(f"{path}/resume").raise_for_status()
+            moved = sum(map(moved_by, [*pids, *server.vmms()])) - before
+            tracer.terminate()
+        server.api.delete(path)
+        lines = trace.read_text().splitlines()
+        return [Path(line.split('"')[1]).name for line in lines if 'execve("' in line], moved
+
+    def is_traced(thread):
+        return not Path(f"/proc/{thread}").exists() or host.status_of(thread)["TracerPid"] != ["0"]
+
+    (programs, small), (_, large) = restore(256), restore(2048)
+    expected = {"qemu": ["qemu-system-x86_64"], "firecracker": ["jailer", "firecracker"]}
+    assert programs == expected[server.engine]
+    report(f"a restore moved {small / MIB:.1f} MiB at 256 MiB, and {large / MIB:.1f} MiB at 2048")
+    assert large - small < (2048 - 256) * MIB / 100
