@@ -10,7 +10,7 @@ import pytest
 
 from harness import MIB, host, wait_for
 from harness.guest import ask, create, sh, snapshot, start_keeper
-from harness.world import PUBLIC, greetings
+from harness.world import PORT, PUBLIC, greetings
 
 HITS = 'aenv_pool_requests_total{outcome="hit"}'
 
@@ -48,7 +48,8 @@ def test_a_sandbox_from_the_pool_is_as_fresh_as_any_other(server, pool, world):
     token = server.detail(free)["envdAccessToken"]
     headers = {"E2b-Sandbox-Id": shut.sandbox_id, "X-Access-Token": token}
     assert server.api.get("/files?path=/etc/hostname", headers=headers).status_code == 401
-    assert [bool(greetings(it, [PUBLIC])[PUBLIC]) for it in [free, shut]] == [True, False]
+    heard = [greetings(it, [f"{PUBLIC}/{PORT}"])[0].split()[0] for it in [free, shut]]
+    assert heard == ["hello", "refused"]
 
 
 def test_spares_follow_their_name_and_one_that_died_is_passed_over(server, pool):

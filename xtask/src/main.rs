@@ -79,7 +79,9 @@ fn run(workspace: &Workspace, args: &[OsString]) -> Result<ExitCode> {
             let args = Vec::from_iter(options.chain(pytest_args.iter().cloned()));
             suites::run(workspace, &[suites::CHAOS_ALONE], &args)?;
         }
-        (["bench", args @ ..], []) => set_up(Clients::Unwanted).and_then(|()| bench::run(workspace, args))?,
+        (["bench", args @ ..], []) => {
+            set_up(Clients::Unwanted).and_then(|()| bench::run(workspace, args))?
+        }
         (["lab"], command @ [_, ..]) => {
             return set_up(Clients::Unwanted).and_then(|()| lab::run(workspace, command));
         }

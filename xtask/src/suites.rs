@@ -18,7 +18,8 @@ use crate::workspace::{self, FEATURES, Workspace};
 const LIFECYCLE: &str = "tests/lifecycle";
 const CHAOS: &str = "tests/resilience/test_chaos.py";
 
-pub(crate) const NO_FIRECRACKER: &str = "there is no Firecracker in AENV_FIRECRACKER, on PATH or in the assets";
+pub(crate) const NO_FIRECRACKER: &str =
+    "there is no Firecracker in AENV_FIRECRACKER, on PATH or in the assets";
 
 /// The chaos test alone.
 pub(crate) const CHAOS_ALONE: Suite = Suite { name: "chaos", run: chaos, shares: false };

@@ -94,7 +94,8 @@ impl Client {
     /// The template that a name with a tag, or a pulled image's reference, belongs to.
     pub async fn template_id(&self, name: &str) -> Result<String> {
         let path = format!("/templates/aliases/{}", encode(name));
-        let alias: api_types::TemplateAlias = read_json(self.call(Method::GET, &path).await?).await?;
+        let alias: api_types::TemplateAlias =
+            read_json(self.call(Method::GET, &path).await?).await?;
         Ok(alias.template_id)
     }
 

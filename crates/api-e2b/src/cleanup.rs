@@ -14,8 +14,8 @@ use tracing::Instrument;
 
 use crate::error::ApiError;
 use crate::extract::Body;
-use orchestrator::is_named;
 use crate::{Shared, present};
+use orchestrator::is_named;
 
 /// A pause holds a copy of what its guest has changed in memory, so not all may run at once.
 const PAUSES: usize = 8;
@@ -50,7 +50,11 @@ pub(crate) async fn sandboxes(
     carry_out(targets, &selection, if kills { DELETIONS } else { PAUSES }, act).await
 }
 
-async fn forget(node: Orchestrator, state: Option<api_types::State>, selection: &Selection) -> Result<Json<Cleaned>, ApiError> {
+async fn forget(
+    node: Orchestrator,
+    state: Option<api_types::State>,
+    selection: &Selection,
+) -> Result<Json<Cleaned>, ApiError> {
     if state.is_some() {
         return Err(ApiError::bad_request("a sandbox that has ended has no state to filter by"));
     }

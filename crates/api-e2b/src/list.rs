@@ -12,8 +12,8 @@ use utoipa::IntoParams;
 use crate::error::ApiError;
 use crate::extract::Query;
 use crate::paging::{Order, Page, Paging};
-use orchestrator::is_named;
 use crate::{Shared, present};
+use orchestrator::is_named;
 
 #[derive(Default, Deserialize, IntoParams)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -85,7 +85,8 @@ impl Filter {
         let states = states.map(parse_state).collect::<Result<Vec<_>, _>>()?;
         sandboxes.retain(|sandbox| {
             metadata.iter().all(|(key, value)| sandbox.metadata.get(key) == Some(value))
-                && (states.is_empty() || states.contains(&present::state(sandbox.lifecycle.apparent_state())))
+                && (states.is_empty()
+                    || states.contains(&present::state(sandbox.lifecycle.apparent_state())))
                 && self.started_after.is_none_or(|time| sandbox.created_at >= time)
                 && self.template.as_ref().is_none_or(|text| is_named(&sandbox.template, text))
         });

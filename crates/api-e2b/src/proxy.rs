@@ -115,7 +115,9 @@ async fn forward(
 
 /// Another request may have woken it already.
 fn wakes(lifecycle: Lifecycle) -> bool {
-    lifecycle.auto_resume.is_some() || lifecycle.resting.is_some() || lifecycle.state == orchestrator::State::Running
+    lifecycle.auto_resume.is_some()
+        || lifecycle.resting.is_some()
+        || lifecycle.state == orchestrator::State::Running
 }
 
 /// No guest gets the key to all the others. Its own web app may use the header for other keys.

@@ -12,6 +12,7 @@
 mod builds;
 mod cleanup;
 mod endings;
+mod host;
 mod images;
 mod insight;
 mod network;
@@ -26,6 +27,7 @@ pub use builds::{
 };
 pub use cleanup::{CleanSandboxes, CleanSnapshots, Cleaned, CleanupAction, Selection};
 pub use endings::{Blame, CommandRun, EndReason, EndedSandbox, EndedSandboxDetail, Incident, OomKill};
+pub use host::{SandboxHost, parse_port};
 pub use images::{Login, MissingLayers, Pull, Pulled, Push, Pushed};
 pub use insight::{LatestMetrics, LogEntries, LogEntry, LogLevel, LogLine, Logs, Metric};
 pub use network::{Egress, Network, SetNetwork};

@@ -159,8 +159,7 @@ pub(crate) async fn pull(node: &Arc<Node>, pull: Pull) -> Result<(Name, Option<B
         }
     }
     let build =
-        request(node, NewBuild { name: name.clone(), more_tags: Vec::new(), shape })
-            .await?;
+        request(node, NewBuild { name: name.clone(), more_tags: Vec::new(), shape }).await?;
     let mut recipe = Recipe::new(Plan::Image { image: pull.image, manifest: pull.manifest });
     recipe.logins = pull.logins;
     start(node, name.template(), build.id, recipe).await.map(|()| (name, Some(build)))

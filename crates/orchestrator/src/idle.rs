@@ -116,7 +116,9 @@ async fn quiet(sandbox: &Handle, span: Duration) -> u64 {
         let seen = if unvisited.is_some() { look(&sandbox.view()).await } else { None };
         let now = Instant::now();
         match (unvisited, last, seen) {
-            (Some(tally), Some((then, earlier)), Some(seen)) if is_calm(earlier, seen, now - then) => {
+            (Some(tally), Some((then, earlier)), Some(seen))
+                if is_calm(earlier, seen, now - then) =>
+            {
                 if now - since >= span {
                     return tally;
                 }
@@ -135,6 +137,7 @@ fn is_calm(earlier: Activity, later: Activity, between: Duration) -> bool {
 /// A guest that does not answer may well be busy.
 async fn look(view: &View) -> Option<Activity> {
     let link = view.link.as_ref()?;
-    let ask = async { Result::<_>::Ok(greet::connect(link).await?.activity(&view.control_key).await?) };
+    let ask =
+        async { Result::<_>::Ok(greet::connect(link).await?.activity(&view.control_key).await?) };
     timeout(ANSWER_LIMIT, ask).await.ok()?.ok()
 }

@@ -222,7 +222,9 @@ impl Lifecycle {
         let awake = Self { state: State::Running, resting: None, ..self };
         let next = match event {
             Event::Rest(_) => return Err(Refused(State::Paused)),
-            Event::Resume(_) if !self.is_idle() => Self { resting: None, ..self }.after(event, now)?,
+            Event::Resume(_) if !self.is_idle() => {
+                Self { resting: None, ..self }.after(event, now)?
+            }
             _ => awake.after(event, now)?,
         };
         let wakes = match event {

@@ -49,7 +49,17 @@ impl Metrics {
         let (spares, pool_uses) = (Gauge::default(), Family::default());
         registry.register("pool_spares", "VMs that wait for a create", spares.clone());
         registry.register("pool_requests", "Creates that asked for a spare VM", pool_uses.clone());
-        Self { registry, operations, steps, sandboxes, endings, refusals, spares, pool_uses, after_step }
+        Self {
+            registry,
+            operations,
+            steps,
+            sandboxes,
+            endings,
+            refusals,
+            spares,
+            pool_uses,
+            after_step,
+        }
     }
 
     pub(crate) fn count_pool_use(&self, hit: bool) {
@@ -90,7 +100,13 @@ impl Metrics {
         })
     }
 
-    pub(crate) fn write(&self, out: &mut String, running: usize, paused: usize, spares: usize) -> fmt::Result {
+    pub(crate) fn write(
+        &self,
+        out: &mut String,
+        running: usize,
+        paused: usize,
+        spares: usize,
+    ) -> fmt::Result {
         let signed = |count: usize| count.try_into().unwrap_or(i64::MAX);
         self.spares.set(signed(spares));
         for (state, count) in [("running", running), ("paused", paused)] {

@@ -233,7 +233,10 @@ impl Orchestrator {
         let running = sandboxes.values().filter(|it| it.view.borrow().link.is_some()).count();
         let paused = sandboxes.len() - running;
         drop(sandboxes);
-        self.node.metrics.write(out, running, paused, self.node.pool.size()).expect("a string takes any text");
+        self.node
+            .metrics
+            .write(out, running, paused, self.node.pool.size())
+            .expect("a string takes any text");
     }
 
     /// Saves a running sandbox durably, and ends its VM. If this fails, it runs on.

@@ -103,7 +103,12 @@ impl Owner {
     }
 
     /// Takes over a sandbox from the last server, which may have died in the middle of a capture.
-    pub(crate) fn adopt(node: &Arc<Node>, record: Record, head: Snapshot, instance: Option<Instance>) {
+    pub(crate) fn adopt(
+        node: &Arc<Node>,
+        record: Record,
+        head: Snapshot,
+        instance: Option<Instance>,
+    ) {
         Self::spawn(node, record, head, instance, Some(Instant::now()));
     }
 
@@ -214,9 +219,7 @@ impl Owner {
     async fn apply(&mut self, event: Event) -> Result<Applied> {
         let (node, before) = (Arc::clone(&self.node), self.record.sandbox.lifecycle);
         match self.after(event)? {
-            None => {
-                node.metrics.operation("kill", self.end(before.reason(event))).await?
-            }
+            None => node.metrics.operation("kill", self.end(before.reason(event))).await?,
             Some(next) if next == before => {}
             Some(next) => match (before.state, next.state) {
                 (State::Running, State::Paused) => {

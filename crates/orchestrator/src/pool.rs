@@ -50,19 +50,25 @@ impl Pool {
 }
 
 /// A running VM of `snapshot` as the sandbox of `record`, if there is a spare one.
-pub(crate) async fn take(node: &Arc<Node>, snapshot: &Snapshot, record: &Record) -> Option<Instance> {
+pub(crate) async fn take(
+    node: &Arc<Node>,
+    snapshot: &Snapshot,
+    record: &Record,
+) -> Option<Instance> {
     let spare = note_demand(node, &record.sandbox.template, snapshot);
     replenish(node);
     let instance = match spare {
         None => None,
-        Some(mut spare) => match node.metrics.step("hand_out", hand_out(&mut spare, record)).await {
-            Ok(()) => Some(spare),
-            failed => {
-                warn_if_failed("use a spare VM", failed);
-                spare.end(node).await;
-                None
+        Some(mut spare) => {
+            match node.metrics.step("hand_out", hand_out(&mut spare, record)).await {
+                Ok(()) => Some(spare),
+                failed => {
+                    warn_if_failed("use a spare VM", failed);
+                    spare.end(node).await;
+                    None
+                }
             }
-        },
+        }
     };
     node.metrics.count_pool_use(instance.is_some());
     instance

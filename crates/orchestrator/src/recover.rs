@@ -9,12 +9,12 @@ use vmm::{Exit, Process};
 use crate::ending::{Cause, Ending, Reason};
 use crate::error::{Error, Result, warn_if_failed};
 use crate::instance::{Instance, storage_fault};
+use crate::log::{Incident, LogEntry};
 use crate::node::Node;
 use crate::owner::Owner;
 use crate::sandbox::{Placement, Record};
 use crate::slot::Slot;
 use crate::store::{self, Snapshot};
-use crate::log::{Incident, LogEntry};
 use crate::{history, log, publish, rounds};
 
 pub(crate) async fn recover(node: &Arc<Node>) -> Result<()> {
@@ -48,7 +48,8 @@ pub(crate) async fn recover(node: &Arc<Node>) -> Result<()> {
     }
     for (head, record, instance) in found {
         if instance.is_some() && record.sandbox.lifecycle.deadline <= jiff::Timestamp::now() {
-            let entry = LogEntry::incident(Incident::ServerDown, "its deadline passed while no server ran");
+            let entry =
+                LogEntry::incident(Incident::ServerDown, "its deadline passed while no server ran");
             log::note(node, &record.sandbox.id, entry).await;
         }
         Owner::adopt(node, record, head, instance);

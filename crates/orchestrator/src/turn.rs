@@ -46,7 +46,12 @@ impl Turns {
 
 impl Turn {
     fn new(permit: OwnedSemaphorePermit) -> Self {
-        Self { _permit: permit, seat: None, abandoned: CancellationToken::new(), patience: PATIENCE }
+        Self {
+            _permit: permit,
+            seat: None,
+            abandoned: CancellationToken::new(),
+            patience: PATIENCE,
+        }
     }
 
     /// Spends the turn on `wait`, which may go on without it. `None` means abandoned.

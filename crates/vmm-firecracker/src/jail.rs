@@ -42,7 +42,8 @@ impl Jailer {
     /// Makes a jail with the files that `spec` names, and starts Firecracker in it.
     pub(crate) async fn spawn(self: &Arc<Self>, spec: &Spec) -> Result<(Process, Jail), Error> {
         let (jailer, base, uid) = (Arc::clone(self), spec.dir.join("jail"), spec.uid);
-        let (disk, origin, log) = (spec.disk.clone(), spec.origin.clone(), spec.dir.join(vmm::VMM_LOG));
+        let (disk, origin, log) =
+            (spec.disk.clone(), spec.origin.clone(), spec.dir.join(vmm::VMM_LOG));
         // Room for a capture of all memory, the binary and two device states.
         let capacity = spec.machine.memory_bytes() + (128 << 20);
         let (sender, receiver) = mpsc::channel();
@@ -52,7 +53,9 @@ impl Jailer {
             mount_privately(&base, capacity).cannot("mount the jail")?;
             furnish(&root, &disk, &origin, uid).cannot("fill the jail")?;
             let given = chown(&log, Some(uid), Some(uid));
-            given.and_then(|()| bind(&log, &root.join(LOG), MountFlags::empty())).cannot("share the log")?;
+            given
+                .and_then(|()| bind(&log, &root.join(LOG), MountFlags::empty()))
+                .cannot("share the log")?;
             let _ = sender.send(File::open(&root).cannot("open the jail")?);
             Ok(jailer.command(&base, uid))
         };

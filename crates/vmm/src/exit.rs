@@ -46,7 +46,8 @@ impl Exit {
     }
 
     pub(crate) fn of(dir: &Path, status: Option<Status>) -> Self {
-        let [console, log] = [console::FILE, console::VMM_LOG].map(|it| console::tail(&dir.join(it)));
+        let [console, log] =
+            [console::FILE, console::VMM_LOG].map(|it| console::tail(&dir.join(it)));
         match cgroup::ran_out_of_memory(dir) {
             true => Self::OutOfMemory,
             false => Self::told_by(&console, &log, status),
@@ -91,7 +92,9 @@ mod tests {
     fn a_guests_words_count_only_if_its_vmm_did_not_crash() {
         assert_eq!(Exit::told_by(PANIC, "", Some(Code(0))), Exit::Panic);
         assert_eq!(Exit::told_by(PANIC, FAREWELL, None), Exit::Panic);
-        for (log, status) in [("", Some(Signal(9))), ("", Some(Code(1))), ("", None), (TERMINATED, Some(Code(0)))] {
+        for (log, status) in
+            [("", Some(Signal(9))), ("", Some(Code(1))), ("", None), (TERMINATED, Some(Code(0)))]
+        {
             assert!(matches!(Exit::told_by(PANIC, log, status), Exit::Crash(_)));
         }
     }
@@ -106,7 +109,10 @@ mod tests {
 
     #[test]
     fn a_halted_guest_has_shut_down_however_its_vmm_is_ended() {
-        assert_eq!(Exit::told_by("[ 3.0] reboot: System halted", "", Some(Signal(9))), Exit::Shutdown);
+        assert_eq!(
+            Exit::told_by("[ 3.0] reboot: System halted", "", Some(Signal(9))),
+            Exit::Shutdown
+        );
         assert!(!has_halted("[ 3.0] reboot: System halted\nand yet it runs"));
     }
 }

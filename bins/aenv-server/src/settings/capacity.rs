@@ -23,7 +23,9 @@ impl Capacity {
         config.total_memory = self.max_total_memory_mib.map(|mib| bytes(mib.get()));
         config.min_free_memory = self.min_free_memory_mib.map_or(config.min_free_memory, bytes);
         config.min_free_disk = self.min_free_disk_mib.map_or(config.min_free_disk, bytes);
-        config.max_concurrent_starts = self.max_concurrent_starts.map_or(config.max_concurrent_starts, |count| count.get().into());
+        config.max_concurrent_starts = self
+            .max_concurrent_starts
+            .map_or(config.max_concurrent_starts, |count| count.get().into());
         if let Some(seconds) = self.max_queue_seconds {
             config.queue_limit = Duration::from_secs(seconds.into());
         }
@@ -39,7 +41,8 @@ pub(super) struct Pool {
 
 impl Pool {
     pub(super) fn apply_to(&self, config: &mut orchestrator::PoolConfig) {
-        config.spares_per_template = self.spares_per_template.map_or(config.spares_per_template, usize::from);
+        config.spares_per_template =
+            self.spares_per_template.map_or(config.spares_per_template, usize::from);
         config.max_spares = self.max_spares.map_or(config.max_spares, usize::from);
     }
 }

@@ -211,7 +211,8 @@ impl NodeSettings {
         options.on_timeout = self.sandboxes.on_timeout.unwrap_or(options.on_timeout);
         options.image_key.clone_from(&self.images.metadata_key);
         options.retention = self.sandboxes.paused_retention_seconds.map(seconds);
-        options.idle_timeout = self.sandboxes.idle_timeout_seconds.and_then(NonZeroU32::new).map(seconds);
+        options.idle_timeout =
+            self.sandboxes.idle_timeout_seconds.and_then(NonZeroU32::new).map(seconds);
         if let Some(limit) = self.limits.max_connections_per_sandbox {
             options.max_connections_per_sandbox = limit.get() as usize;
         }

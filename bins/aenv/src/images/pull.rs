@@ -175,7 +175,10 @@ impl Puller<'_> {
     fn claim(&self, reference: &str, digest: Digest, path: &str) -> Result<()> {
         let mut taken = self.taken.lock().expect("not poisoned");
         let (first, other) = taken.entry(reference.into()).or_insert((digest, path.into()));
-        ensure!(*first == digest, "{other} is another image of the name {reference}: pull this one alone, with --as");
+        ensure!(
+            *first == digest,
+            "{other} is another image of the name {reference}: pull this one alone, with --as"
+        );
         Ok(())
     }
 

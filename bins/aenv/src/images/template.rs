@@ -53,13 +53,9 @@ pub(crate) async fn logs(client: &Client, name: &str, build: Option<String>) -> 
     let template = template_of(client, name).await;
     let build = match build {
         Some(build) => build,
-        None => client
-            .builds(&template)
-            .await?
-            .first()
-            .context("it has no build")?
-            .build_id
-            .clone(),
+        None => {
+            client.builds(&template).await?.first().context("it has no build")?.build_id.clone()
+        }
     };
     // A reader that has left needs no more.
     let show = |entry: &api_types::BuildLogEntry| {

@@ -1,6 +1,6 @@
 //! Which port of which sandbox a request is for.
 
-use api_types::{API_KEY_HEADER, SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER};
+use api_types::{API_KEY_HEADER, SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER, SandboxHost, parse_port};
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::HOST;
@@ -25,9 +25,9 @@ impl Target {
             request.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()))
         };
         let host = request.uri().host().map(Into::into).or_else(|| header(HOST.as_str()));
-        let by_host = host.and_then(|host| Self::of_host(&host, &api.options.domain));
-        if by_host.is_some() {
-            return Ok(by_host);
+        let by_host = host.and_then(|host| SandboxHost::parse(&host, &api.options.domain));
+        if let Some(SandboxHost { id, port }) = by_host {
+            return Ok(Some(Self { id, port }));
         }
         if let Some(id) = header(SANDBOX_ID_HEADER) {
             // Python's SDK 2.14 puts envd's headers on this one call to the API too.
@@ -54,46 +54,6 @@ impl Target {
         match api.node.find(|sandbox| url.is_for(sandbox)) {
             Some(sandbox) => Ok(Some(Self { id: sandbox.id, port: ENVD_PORT })),
             None => Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid signature")),
-        }
-    }
-
-    /// Reads `<port>-<id>.<domain>`. The port at the end of either name does not matter.
-    fn of_host(host: &str, domain: &str) -> Option<Self> {
-        let name =
-            |text: &str| Some(text.split(':').next()?.trim_end_matches('.').to_ascii_lowercase());
-        let host = name(host)?;
-        let (label, rest) = host.split_once('.')?;
-        let (port, id) = label.split_once('-').filter(|_| Some(rest) == name(domain).as_deref())?;
-        Some(Self { id: id.to_owned(), port: parse_port(port)? })
-    }
-}
-
-fn parse_port(text: &str) -> Option<u16> {
-    text.parse().ok().filter(|port| *port != 0)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_host_names_a_sandbox_only_directly_under_the_domain() {
-        let target = |host| Target::of_host(host, "sandboxes.test:8000");
-        for host in ["80-abc.sandboxes.test", "80-abc.sandboxes.test:1", "80-ABC.Sandboxes.Test."] {
-            assert_eq!(target(host), Some(Target { id: "abc".into(), port: 80 }), "{host}");
-        }
-        for host in [
-            "",
-            "[::1]:8000",
-            "127.0.0.1",
-            "api.sandboxes.test",
-            "my-api.sandboxes.test",
-            "80-abc.other.test",
-            "80-abc.more.sandboxes.test",
-            "0-abc.sandboxes.test",
-            "65536-abc.sandboxes.test",
-        ] {
-            assert_eq!(target(host), None, "{host}");
         }
     }
 }

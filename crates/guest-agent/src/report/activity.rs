@@ -45,7 +45,8 @@ mod tests {
     #[test]
     fn only_open_connections_to_the_outside_count() {
         let counts = |far_end, state| {
-            peer(&format!("  0: 024DFEA9:C350 {far_end}:01BB {state} 0:0")).is_some_and(|it| leads_out(&it))
+            peer(&format!("  0: 024DFEA9:C350 {far_end}:01BB {state} 0:0"))
+                .is_some_and(|it| leads_out(&it))
         };
         assert!(counts("0A7100CB", "01") && counts("0000000000000000FFFF00000A7100CB", "02"));
         assert!(!counts("0A7100CB", "06"));

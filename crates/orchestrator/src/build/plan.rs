@@ -244,7 +244,8 @@ pub(super) async fn plan(node: &Arc<Node>, shape: Shape, recipe: Recipe) -> Resu
         None => (inherited.0, recipe.ready.or(inherited.1)),
         start => (start, recipe.ready),
     };
-    let machine = shape.machine(stage.machine.unwrap_or(node.config.base), &node.config).at(BASE)?;
+    let machine =
+        shape.machine(stage.machine.unwrap_or(node.config.base), &node.config).at(BASE)?;
     let key = Key::of((stage.key, kind_of(node, &base.guest, machine), &start, &ready));
     Ok(Plan {
         stage,

@@ -214,7 +214,9 @@ impl Run {
                 let mut state = self.state_of(self.convert(source).await?);
                 let size = state.disk.disk_size >> 20;
                 if self.plan.disk_mib.is_some_and(|mib| u64::from(mib) != size) {
-                    let message = format!("this overlaybd image has a disk of {size} MiB, which cannot be changed");
+                    let message = format!(
+                        "this overlaybd image has a disk of {size} MiB, which cannot be changed"
+                    );
                     return Err(crate::Error::Invalid(message));
                 }
                 state.guest.image_layers = state.disk.disk.len();

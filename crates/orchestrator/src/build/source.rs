@@ -109,7 +109,8 @@ impl Source {
 
     /// Its key is of its disk and its configuration.
     pub(super) fn basis(&self) -> Basis {
-        let (Config { env, user, workdir, shell, on_build, .. }, mut basis) = (&self.config, Basis::default());
+        let (Config { env, user, workdir, shell, on_build, .. }, mut basis) =
+            (&self.config, Basis::default());
         basis.key = Key::of((self.chain().last(), self.remote_layers(), env, user, workdir)).hex();
         (basis.shell, basis.has_triggers) = (shell.clone(), !on_build.is_empty());
         basis

@@ -247,7 +247,8 @@ fn quoted(text: &str) -> String {
     let mut quoted = String::new();
     for (at, c) in text.char_indices() {
         let starts_name = |next: char| next.is_ascii_alphabetic() || matches!(next, '_' | '{');
-        let is_variable = c == '$' && text[at + 1..].starts_with(starts_name) && !text[..at].ends_with('$');
+        let is_variable =
+            c == '$' && text[at + 1..].starts_with(starts_name) && !text[..at].ends_with('$');
         if matches!(c, '\\' | '"' | '`' | '$') && !is_variable {
             quoted.push('\\');
         }

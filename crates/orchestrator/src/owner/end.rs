@@ -26,7 +26,9 @@ impl Owner {
         let answered = timeout(LAST_WORDS, self.check_in()).await.unwrap_or(false);
         let view = self.view.borrow().clone();
         let cause = match (reason, self.monitor.note_storage(&self.node, &view).await) {
-            (Reason::TimedOut, Some(stall)) => Cause(Reason::StorageFailure, Some(stall.to_string())),
+            (Reason::TimedOut, Some(stall)) => {
+                Cause(Reason::StorageFailure, Some(stall.to_string()))
+            }
             _ => Cause(reason, None),
         };
         let disk = self.final_disk(if answered { Vm::Answers } else { Vm::Silent }).await;

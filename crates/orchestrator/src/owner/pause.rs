@@ -12,7 +12,8 @@ use crate::store::Snapshot;
 impl Owner {
     pub(super) async fn pause(&mut self, event: Event, mut paused: Lifecycle) -> Result<()> {
         let view = self.view.borrow().clone();
-        let (healthy, _) = tokio::join!(self.check_in(), self.monitor.note_storage(&self.node, &view));
+        let (healthy, _) =
+            tokio::join!(self.check_in(), self.monitor.note_storage(&self.node, &view));
         if let Some(instance) = self.instance.as_ref().filter(|_| !healthy) {
             check_flow(self.node.storage.stalls(&instance.origin.id.to_string()).await?)?;
         }
@@ -49,7 +50,9 @@ impl Owner {
             _ => "request",
         };
         let entry = match event {
-            Event::Rest(Rest::MemoryPressure) => LogEntry::incident(Incident::MemoryPressure, "paused"),
+            Event::Rest(Rest::MemoryPressure) => {
+                LogEntry::incident(Incident::MemoryPressure, "paused")
+            }
             _ => LogEntry::lifecycle("paused"),
         };
         let entry = entry.with("mode", saved).with("cause", cause);

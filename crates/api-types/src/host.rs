@@ -1,0 +1,53 @@
+//! The host names under which a sandbox's ports are reached.
+
+/// What `<port>-<id>.<domain>` names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SandboxHost {
+    /// The sandbox's id, in lower case.
+    pub id: String,
+    /// The port in the sandbox.
+    pub port: u16,
+}
+
+impl SandboxHost {
+    /// Reads a `host` that is directly under `domain`. The port at the end of either does not matter.
+    pub fn parse(host: &str, domain: &str) -> Option<Self> {
+        let name =
+            |text: &str| Some(text.split(':').next()?.trim_end_matches('.').to_ascii_lowercase());
+        let host = name(host)?;
+        let (label, rest) = host.split_once('.')?;
+        let (port, id) = label.split_once('-').filter(|_| Some(rest) == name(domain).as_deref())?;
+        Some(Self { id: id.to_owned(), port: parse_port(port)? })
+    }
+}
+
+/// Reads a sandbox's port, from 1 to 65535.
+pub fn parse_port(text: &str) -> Option<u16> {
+    text.parse().ok().filter(|port| *port != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_names_a_sandbox_only_directly_under_the_domain() {
+        let parse = |host| SandboxHost::parse(host, "sandboxes.test:8000");
+        for host in ["80-abc.sandboxes.test", "80-abc.sandboxes.test:1", "80-ABC.Sandboxes.Test."] {
+            assert_eq!(parse(host), Some(SandboxHost { id: "abc".into(), port: 80 }), "{host}");
+        }
+        for host in [
+            "",
+            "[::1]:8000",
+            "127.0.0.1",
+            "api.sandboxes.test",
+            "my-api.sandboxes.test",
+            "80-abc.other.test",
+            "80-abc.more.sandboxes.test",
+            "0-abc.sandboxes.test",
+            "65536-abc.sandboxes.test",
+        ] {
+            assert_eq!(parse(host), None, "{host}");
+        }
+    }
+}
