@@ -33,6 +33,7 @@ const PARTS_AT_ONCE: usize = 4;
 pub struct Blob {
     #[serde(with = "hex")]
     pub(crate) sha256: [u8; 32],
+    #[serde(deserialize_with = "crate::checked::size")]
     size: u64,
     /// Of the table.
     crc32c: u32,

@@ -114,14 +114,16 @@ impl Cache {
     }
 
     /// Opens a file that is not the repository's, to be read in the same way.
-    pub fn foreign(&self, file: impl Foreign + 'static) -> ForeignFile {
+    pub fn foreign(&self, file: impl Foreign + 'static) -> Result<ForeignFile> {
         ForeignFile::new(Arc::clone(&self.0), Arc::new(file))
     }
 
     /// Starts to fetch what opening a layer reads: its header, and its index, trailer and checksums.
     pub fn expect_layer(&self, blob: Blob) {
         let likely_index = (blob.size() / 256).min(4 << 20);
-        let tail = blob.size().saturating_sub(likely_index + 4096)..blob.table().end;
+        // The size is only a document's word so far.
+        let end = blob.table().end.min(blob.size() + LONGEST_RUN * CHUNK);
+        let tail = blob.size().saturating_sub(likely_index + 4096)..end;
         self.0.request(&blob.into(), [0].into_iter().chain(chunks_of(&tail)).collect());
     }
 
@@ -132,7 +134,10 @@ impl Cache {
             (HashMap::<Blob, BTreeSet<u64>>::new(), self.0.shelf.limit() / 2 / CHUNK);
         for (blob, range) in wanted {
             for chunk in chunks_of(&range) {
-                room -= u64::from(room > 0 && chunks.entry(blob).or_default().insert(chunk));
+                if room == 0 {
+                    break;
+                }
+                room -= u64::from(chunks.entry(blob).or_default().insert(chunk));
             }
         }
         let flights: Vec<_> = chunks

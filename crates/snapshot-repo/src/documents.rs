@@ -16,6 +16,7 @@ pub struct Committed {
     /// What it is made of.
     pub manifest: Manifest,
     /// Each of its [files](Manifest::file_names), by name.
+    #[serde(deserialize_with = "crate::checked::files")]
     pub files: BTreeMap<String, Blob>,
 }
 

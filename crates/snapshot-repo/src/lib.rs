@@ -27,6 +27,7 @@
 
 mod blob;
 mod cache;
+mod checked;
 mod collect;
 mod documents;
 mod error;

@@ -129,6 +129,7 @@ pub struct Guest {
     /// The version that its envd reports.
     pub envd_version: String,
     /// The fingerprint of the kernel, initramfs and root that it was first booted from.
+    #[serde(deserialize_with = "crate::checked::stem")]
     pub assets: String,
     /// The secret that lets the host, and not the workload, give envd an identity.
     pub control_key: String,

@@ -113,7 +113,7 @@ impl Files {
     }
 
     pub(crate) fn remote(&self, layer: &RemoteLayer) -> Result<ForeignFile, Error> {
-        Ok(self.cache_for(&layer.digest)?.foreign(self.registries.open(layer)?))
+        Ok(self.cache_for(&layer.digest)?.foreign(self.registries.open(layer)?)?)
     }
 
     fn committed(&self, name: &str, blob: Blob, uncached: bool) -> Result<CachedFile, Error> {

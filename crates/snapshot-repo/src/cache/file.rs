@@ -31,10 +31,15 @@ impl CachedFile {
         blob: Blob,
         uncached: bool,
     ) -> io::Result<Self> {
+        let table = blob.table();
+        // Room for a large table is made only once the object is seen to be that long.
+        if table.end - table.start > CHUNK {
+            cache.read(&blob.into(), table.end - 1, &mut [0], uncached)?;
+        }
         let mut file =
             Self { cache, name: name.to_owned(), blob, table: Table::default(), uncached };
         let check = |bytes: &[u8]| (!blob.has_table(&Table(bytes.into()))).then(|| blob.table());
-        file.table = Table(file.read_checked(blob.table(), check)?);
+        file.table = Table(file.read_checked(table, check)?);
         Ok(file)
     }
 

@@ -15,7 +15,8 @@ use sha2::{Digest, Sha256};
 use super::shelf::Key;
 use super::{CHUNK, Object, Origin, Shared, chunks_of};
 use crate::blob::to_usize;
-use crate::error::Result;
+use crate::checked::MAX_FILE_SIZE;
+use crate::error::{Error, Result};
 
 const FRAME: u64 = 8 << 10;
 const CHECKSUM: u64 = size_of::<u32>() as u64;
@@ -43,15 +44,19 @@ pub struct ForeignFile {
 }
 
 impl ForeignFile {
-    pub(super) fn new(cache: Arc<Shared>, file: Arc<dyn Foreign>) -> Self {
+    pub(super) fn new(cache: Arc<Shared>, file: Arc<dyn Foreign>) -> Result<Self> {
         const { assert!(CHUNK.is_multiple_of(FRAME)) };
+        if file.size() > MAX_FILE_SIZE {
+            let cause = format!("{} cannot have {} bytes", file.name(), file.size());
+            return Err(Error::Foreign { cause, passing: false });
+        }
         let key = Sha256::digest(format!("{} in frames of {FRAME}", file.name())).into();
-        let len = file.size().saturating_add(file.size().div_ceil(CONTENT) * CHECKSUM);
-        Self {
+        let len = file.size() + file.size().div_ceil(CONTENT) * CHECKSUM;
+        Ok(Self {
             cache,
             object: Object { key, len, origin: Origin::Foreign(Arc::clone(&file)) },
             file,
-        }
+        })
     }
 
     /// Starts to fetch its two ends, which opening it as a layer reads.

@@ -5,6 +5,7 @@ mod commit;
 mod faulty;
 mod formats;
 mod race;
+mod untrusted;
 
 use std::fs;
 use std::sync::Arc;
