@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from harness import MIB, host, wait_for
 from harness.guest import connect, create, each, sh, start
 from harness.server import assert_refused
-from harness.world import PORT, PUBLIC
+from harness.world import PUBLIC, SILENT_PORT
 
 
 def create_idling(server):
@@ -58,7 +58,7 @@ def test_a_command_cpu_use_or_an_open_connection_keeps_it_awake(server, world):
     busy = [create_idling(server) for _ in range(3)]
     start(busy[0], "sleep 1d").disconnect()
     sh(busy[1], detach.format("while :; do :; done"))
-    sh(busy[2], detach.format(f"exec 3<>/dev/tcp/{PUBLIC}/{PORT}; sleep 1d"))
+    sh(busy[2], detach.format(f"exec 3<>/dev/tcp/{PUBLIC}/{SILENT_PORT}; sleep 1d"))
     before = [idle_pauses(server, it) for it in busy]
 
     # The others have as long to go idle as this one takes to do so twice.

@@ -41,7 +41,9 @@ def cached(paths):
 
 
 def stored_files(rig):
-    return [it for name in ["store", "cache", "repository", "slots"] for it in rig.server.files(name)]
+    return [
+        it for name in ["store", "cache", "repository", "slots"] for it in rig.server.files(name)
+    ]
 
 
 def meminfo(name):

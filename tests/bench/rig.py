@@ -34,7 +34,9 @@ class Sandbox:
         self.envd.ping()
 
     def fork(self, count):
-        return [Sandbox(self.rig, it["sandbox"]) for it in self.do("fork", count=count, **FOR_A_DAY)]
+        return [
+            Sandbox(self.rig, it["sandbox"]) for it in self.do("fork", count=count, **FOR_A_DAY)
+        ]
 
     def kill(self):
         self.rig.call("DELETE", f"/sandboxes/{self.id}")
@@ -105,10 +107,8 @@ class Rig:
     def bare_template(self, script="true", memory_mib=512):
         """Boots the server's own guest, and saves it once it has run the same commands."""
         assets = Path(os.environ["AENV_ASSETS"])
-        kernel, initramfs, root = (
-            max(assets.glob(f"*/{name}"), key=lambda path: path.stat().st_mtime)
-            for name in ["vmlinux", "initramfs.cpio", "root.ext4"]
-        )
+        parts = [assets / part for part in (assets / "current").read_text().split()]
+        kernel, initramfs, root = map(Path.joinpath, parts, ["vmlinux", "initramfs.cpio", "root.ext4"])
         vm, snapshot = self.bare_vm(memory_mib=memory_mib), self.new_folder()
         copy_disk(root, vm.folder / "disk")
         vm.boot(kernel, initramfs, self.kernel_arguments)

@@ -5,6 +5,7 @@ import os
 import secrets
 import signal
 import subprocess
+import sys
 import tomllib
 from collections import Counter
 from contextlib import contextmanager
@@ -135,7 +136,7 @@ class Server:
 
     def stop(self):
         """Ends everything."""
-        subprocess.run(self.command("stop"), check=True, timeout=PATIENCE)
+        subprocess.run(self.command("stop"), check=True, timeout=PATIENCE, stdout=sys.stderr)
         self.process.wait(PATIENCE)
         self.cgroup.remove()
 

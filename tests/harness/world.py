@@ -13,6 +13,8 @@ from harness.guest import sh
 HOST, PUBLIC, OTHER = "203.0.113.1", "203.0.113.10", "203.0.113.20"
 FORBIDDEN = ["10.9.9.9", "172.16.9.9", "192.168.9.9", "100.64.9.9", "169.254.9.9"]
 PORT = 8080
+# Takes connections, and neither answers nor closes them.
+SILENT_PORT = 8081
 
 
 class Server(socketserver.TCPServer):
@@ -49,13 +51,14 @@ def make_outside():
     for address in [f"{PUBLIC}/24", f"{OTHER}/24", *FORBIDDEN]:
         host.run("ip", "address", "add", address, "dev", "outside")
     host.run("ip", "link", "set", "outside", "up")
-    return Server(("", PORT), Greeter)
+    return Server(("", PORT), Greeter), socket.create_server(("", SILENT_PORT))
 
 
 @contextmanager
 def make_world():
     with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
-        services = [thread.submit(make_outside).result()]
+        *services, silent = thread.submit(make_outside).result()
+        stack.enter_context(silent)
         host.run("ip", "address", "add", f"{HOST}/24", "dev", "world")
         host.run("ip", "link", "set", "world", "up")
         for address in FORBIDDEN:

@@ -75,7 +75,13 @@ def test_a_real_dockerfile_builds_and_however_it_was_saved_is_the_same_build(
     files |= {"bundle.tar.gz": gzip.compress(archive([file("in/side")]), mtime=0)}
     context = write(tmp_path / "My.App", files)
     (context / "alias").symlink_to("src/main")
-    command = ["build", context, f"--build-arg=BASE={busybox}", "--build-arg=VERSION=2", "--tag=my-app"]
+    command = [
+        "build",
+        context,
+        f"--build-arg=BASE={busybox}",
+        "--build-arg=VERSION=2",
+        "--tag=my-app",
+    ]
     done = aenv.run(*command)
     assert done.stdout == b"my-app:default\n"
     assert 'line 40, CMD ["serve"]: CMD is not run' in done.stderr.decode()

@@ -43,7 +43,10 @@ def test_a_sandbox_from_the_pool_is_as_fresh_as_any_other(server, pool, world):
     assert server.metrics()[HITS] == 2
     for sandbox, own in [(free, "1"), (shut, "")]:
         assert asked - 0.25 < float(ask(sandbox, "__import__('time').time()")) < time.time() + 1
-        assert sh(sandbox, "echo $E2B_SANDBOX_ID,$FROM,$OWN") == f"{sandbox.sandbox_id},the template,{own}"
+        assert (
+            sh(sandbox, "echo $E2B_SANDBOX_ID,$FROM,$OWN")
+            == f"{sandbox.sandbox_id},the template,{own}"
+        )
     assert len({ask(it, "os.urandom(16).hex()") for it in [parent, free, shut]}) == 3
     token = server.detail(free)["envdAccessToken"]
     headers = {"E2b-Sandbox-Id": shut.sandbox_id, "X-Access-Token": token}
@@ -63,7 +66,8 @@ def test_spares_follow_their_name_and_one_that_died_is_passed_over(server, pool)
 
     sh(source, "echo moved >note")
     snapshot(source, "wanted")
-    assert sh(sandbox := create("wanted"), "cat note") == "moved"
+    sandbox = create("wanted")
+    assert sh(sandbox, "cat note") == "moved"
     sandbox.kill()
 
     demand(server, "wanted")

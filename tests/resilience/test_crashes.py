@@ -46,8 +46,8 @@ STEPS = {
     "pause": ["check", *CAPTURE, "sync", *END, "commit"],
     "resume": START,
     "fork": [*CAPTURE, "thaw", *START],
-    "snapshot": ["check", *CAPTURE, "thaw", "commit", "record"],
-    "delete": END,
+    "snapshot": ["check", "flush", *CAPTURE, "thaw", "commit", "record"],
+    "delete": ["check", *END],
 }
 
 

@@ -128,7 +128,7 @@ def test_a_full_disk_fails_what_needs_room_and_harms_nothing(node):
             assert_refused(refusal, 429, "capacity.min_free_disk_mib")
             for verb in ["pause", "snapshots"]:
                 answer = server.api.post(f"/sandboxes/{running.sandbox.sandbox_id}/{verb}")
-                assert_refused(answer, 507, "disk")
+                assert_refused(answer, 507, "the node's disk is full")
             wait_for("its write to wait", lambda: "disk_full" in server.api.get(logs).text)
             answer = server.api.post(f"/sandboxes/{writing.sandbox.sandbox_id}/pause")
             assert_refused(answer, 507, "waiting to write")

@@ -21,7 +21,7 @@ def assert_at_capacity(answer, limit):
 
 
 def test_500_creates_on_a_node_that_fits_20(server, report):
-    with server.configured("[capacity]\nmax_sandboxes = 20\nqueue_seconds = 1200"):
+    with server.configured("[capacity]\nmax_sandboxes = 20\nmax_queue_seconds = 1200"):
         resident, together = create(), threading.Barrier(500)
 
         def ask_for_one(_):
@@ -50,7 +50,7 @@ def test_500_creates_on_a_node_that_fits_20(server, report):
 
 
 def test_memory_that_is_promised_counts_and_a_fork_gets_what_fits(server):
-    with server.configured("[capacity]\ntotal_memory_mib = 1100"):
+    with server.configured("[capacity]\nmax_total_memory_mib = 1100"):
         parent = create()
         children = server.api.post(f"/sandboxes/{parent.sandbox_id}/fork", json={"count": 3}).json()
         assert sorted(it.get("error", {"code": 201})["code"] for it in children) == [201, 429, 429]
@@ -60,7 +60,7 @@ def test_memory_that_is_promised_counts_and_a_fork_gets_what_fits(server):
 
 
 def test_a_start_that_would_queue_for_too_long_is_refused(server):
-    with server.configured("[capacity]\nmax_starts = 1\nqueue_seconds = 0"):
+    with server.configured("[capacity]\nmax_concurrent_starts = 1\nmax_queue_seconds = 0"):
         answers = each(lambda _: server.api.post("/sandboxes", json=BASE), range(12))
         assert {it.status_code for it in answers} == {201, 429}
         assert_at_capacity(next(it for it in answers if it.is_error), "max_concurrent_starts")

@@ -250,7 +250,7 @@ mod tests {
             ("[images.mirrors]\n'docker.io' = ['a b']", "\"a b\" is not a host"),
             ("[images]\ndisk_size_mib = 16", "images.disk_size_mib"),
             ("[builds]\nconcurrency = 0", "concurrency"),
-            ("[capacity]\nmax_starts = 0", "max_concurrent_starts"),
+            ("[capacity]\nmax_concurrent_starts = 0", "max_concurrent_starts"),
             ("[limits]\ncgroup = '/a/../..'", "limits.cgroup"),
             ("[limits]\nnetwork_mbit_per_second = 99999", "limits.network_mbit_per_second"),
             ("[sandboxes]\nkeep_final_disk_seconds = 90000", "sandboxes.history_seconds"),

@@ -44,6 +44,9 @@ impl From<Error> for ApiError {
         if matches!(&error, Error::NoSuchTemplate(text) if text.contains(['/', '@'])) {
             message += ": an image has to be pulled first, as with `aenv pull`";
         }
+        if error.is_disk_full() {
+            message = format!("the node's disk is full: {message}");
+        }
         let code = match error {
             Error::SavedUnresponsive(_) => Some("sandbox_snapshot_guest_agent_unresponsive"),
             Error::KeyReused(_) => Some("idempotency_request_mismatch"),
@@ -68,7 +71,6 @@ impl From<Error> for ApiError {
             | Error::Running(_)
             | Error::NotEnded(_)
             | Error::NotRestorable { .. } => StatusCode::CONFLICT,
-            Error::AwaitsRoom => StatusCode::INSUFFICIENT_STORAGE,
             _ if error.is_disk_full() => StatusCode::INSUFFICIENT_STORAGE,
             _ if error.is_storage_down() => StatusCode::SERVICE_UNAVAILABLE,
             Error::ShuttingDown | Error::Unresponsive(_) | Error::Stalled => {

@@ -4,7 +4,6 @@ use api_types::{NewSnapshot, Snapshot};
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
-use orchestrator::Name;
 use orchestrator::is_named;
 use serde::Deserialize;
 use utoipa::IntoParams;

@@ -26,7 +26,9 @@ pub use builds::{
     NewBuild, RegistryLogin, RequestedBuild, StartBuild,
 };
 pub use cleanup::{CleanSandboxes, CleanSnapshots, Cleaned, CleanupAction, Selection};
-pub use endings::{Blame, CommandRun, EndReason, EndedSandbox, EndedSandboxDetail, Incident, OomKill};
+pub use endings::{
+    Blame, CommandRun, EndReason, EndedSandbox, EndedSandboxDetail, Incident, OomKill,
+};
 pub use host::{SandboxHost, parse_port};
 pub use images::{Login, MissingLayers, Pull, Pulled, Push, Pushed};
 pub use insight::{LatestMetrics, LogEntries, LogEntry, LogLevel, LogLine, Logs, Metric};

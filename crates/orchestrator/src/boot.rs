@@ -111,7 +111,8 @@ async fn flush(node: &Arc<Node>, source: &Snapshot, record: &Record) -> Result<S
     let mut offline = Policy::default();
     offline.internet = false;
     let mut instance =
-        Instance::start(node, turn, source, &greet::identity(record), &offline).await?;
+        Instance::start(node, turn, source, &greet::identity(record, &source.guest), &offline)
+            .await?;
     let stored = async {
         instance.flush(node, DOUBTFUL_LIMIT).await?;
         let frozen = instance.freeze(node, Scope::Filesystem).await?;

@@ -111,7 +111,7 @@ pub enum Error {
     #[error("the guest is waiting for the repository, and cannot be captured until that answers")]
     Stalled,
     /// A guest's write waits for room, and the guest cannot be stopped before that. Nothing was done.
-    #[error("the host's disk is full, and the guest is waiting to write to it")]
+    #[error("the guest is waiting to write, and cannot be captured until there is room")]
     AwaitsRoom,
     /// A guest's filesystem cannot be read.
     #[error("cannot compare the filesystems: {0}")]
@@ -218,7 +218,9 @@ impl Error {
         // The VMMs, the storage process and SQLite pass on the words, and not the number.
         let text = self.with_causes();
         let is_guests = matches!(self, Self::Command { .. } | Self::Guest(_) | Self::Invalid(_));
-        !is_guests && ["No space left on device", "disk is full"].iter().any(|it| text.contains(it))
+        let says_so =
+            ["No space left on device", "disk is full"].iter().any(|it| text.contains(it));
+        matches!(self, Self::AwaitsRoom) || says_so && !is_guests
     }
 
     /// Whether the storage process is down. The server starts another.

@@ -83,7 +83,7 @@ fn requests() -> Vec<Request> {
         connect(Location::Oss(bucket)),
         Request::Copy { file: name(), to: "copy".into() },
         Request::Unstage { file: name(), seed: true },
-        Request::IsStalled { name: name() },
+        Request::Stalls { name: name() },
         Request::Merge { layers: layers.clone(), into: "merged".into() },
         Request::Measure { image: image() },
         Request::Prefetch { memory: image(), disk: image(), working_set: samples::working_set() },
