@@ -108,7 +108,9 @@ class Rig:
         """Boots the server's own guest, and saves it once it has run the same commands."""
         assets = Path(os.environ["AENV_ASSETS"])
         parts = [assets / part for part in (assets / "current").read_text().split()]
-        kernel, initramfs, root = map(Path.joinpath, parts, ["vmlinux", "initramfs.cpio", "root.ext4"])
+        kernel, initramfs, root = map(
+            Path.joinpath, parts, ["vmlinux", "initramfs.cpio", "root.ext4"]
+        )
         vm, snapshot = self.bare_vm(memory_mib=memory_mib), self.new_folder()
         copy_disk(root, vm.folder / "disk")
         vm.boot(kernel, initramfs, self.kernel_arguments)
