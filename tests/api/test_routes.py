@@ -56,6 +56,7 @@ def test_an_unknown_id_template_or_route_is_named(server):
         assert_refused(answer, 404, f'"{template}" does not exist')
     assert_refused(server.api.get("/nowhere"), 404, "GET /nowhere")
     assert_refused(server.api.put("/sandboxes"), 405, "PUT")
+    assert_refused(server.api.patch("/v2/templates/base"), 405, "none is published")
     assert_refused(server.api.delete("/templates/base"), 400, "built in")
     assert not Sandbox.kill("nobody")
     with pytest.raises(SandboxNotFoundException):

@@ -75,13 +75,8 @@ def test_a_real_dockerfile_builds_and_however_it_was_saved_is_the_same_build(
     files |= {"bundle.tar.gz": gzip.compress(archive([file("in/side")]), mtime=0)}
     context = write(tmp_path / "My.App", files)
     (context / "alias").symlink_to("src/main")
-    command = [
-        "build",
-        context,
-        f"--build-arg=BASE={busybox}",
-        "--build-arg=VERSION=2",
-        "--tag=my-app",
-    ]
+    untagged = ["build", context, f"--build-arg=BASE={busybox}", "--build-arg=VERSION=2"]
+    command = [*untagged, "--tag=my-app"]
     done = aenv.run(*command)
     assert done.stdout == b"my-app:default\n"
     assert 'line 40, CMD ["serve"]: CMD is not run' in done.stderr.decode()
@@ -110,7 +105,7 @@ def test_a_real_dockerfile_builds_and_however_it_was_saved_is_the_same_build(
     aenv.run("gc")
     write(context, {"src/main": "changed"})
     assert steps_run(aenv.run(*command))[0] == "COPY . ."
-    assert steps_run(aenv.run(*command, "--target=tools", "--tag=tools:a", "--tag=tools:b")) == []
+    assert steps_run(aenv.run(*untagged, "--target=tools", "--tag=tools:a", "--tag=tools:b")) == []
     write(context, {"Dockerfile": "FROM tools:b\nRUN echo $OUT >/seen"})
     aenv.run("build", context, "--tag=heir", "--start-cmd=sleep 1000", "--ready-cmd=ls /seen")
     assert aenv.lines("exec", *aenv.lines("start", "heir"), "cat", "/seen") == ["/out"]

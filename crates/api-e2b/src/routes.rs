@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use axum::http::{Method, StatusCode, Uri};
-use axum::routing::patch;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -60,7 +59,6 @@ pub(crate) fn keyed() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(images::pull))
         .routes(routes!(images::missing_layers))
         .routes(routes!(images::push))
-        .route("/v2/templates/{name}", patch(unknown))
 }
 
 /// Those for probes, scrapers and uploads, which should not have to hold the key to every sandbox.
@@ -75,12 +73,9 @@ pub(crate) fn open() -> OpenApiRouter<Arc<Api>> {
 /// SDKs take a 404 to mean that one volume or template is missing, so a whole feature is a 501.
 pub(crate) async fn unknown(method: Method, uri: Uri) -> ApiError {
     let path = uri.path();
-    let feature = match path.split('/').find(|part| !matches!(*part, "" | "v2" | "v3")) {
+    let feature = match resource(path) {
         Some("volumes" | "volumecontent") => "volumes",
         Some("secrets") => "secrets",
-        Some("templates") if method == Method::PATCH => {
-            "publishing a template: all of its clients see it"
-        }
         Some("default-templates") => "default templates",
         Some("teams") => "teams",
         _ => {
@@ -92,5 +87,16 @@ pub(crate) async fn unknown(method: Method, uri: Uri) -> ApiError {
 }
 
 pub(crate) async fn wrong_method(method: Method, uri: Uri) -> ApiError {
-    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+    let path = uri.path();
+    let hint = match (&method, resource(path)) {
+        (&Method::PATCH, Some("templates")) => {
+            ": every client sees a template, so none is published"
+        }
+        _ => "",
+    };
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{path} does not take {method}{hint}"))
+}
+
+fn resource(path: &str) -> Option<&str> {
+    path.split('/').find(|part| !matches!(*part, "" | "v2" | "v3"))
 }

@@ -35,20 +35,10 @@ pub trait Device: Send + Sync {
     /// Makes whole sectors read as zeros.
     fn discard(&self, offset: u64, length: u64) -> io::Result<()>;
 
-    /// Waits a little after a write has failed for lack of room, and says whether to try it again.
-    fn await_room(&self) -> bool {
-        false
-    }
-
-    /// Writes, and goes on trying for as long as the device [expects](Device::await_room) room. A
-    /// guest takes a failed write for a broken disk, and gives up its filesystem.
+    /// Like [`write_at`](Device::write_at), but it may wait for room where that fails for lack of
+    /// it. A guest takes a failed write for a broken disk, and gives up its filesystem.
     fn write_patiently(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        loop {
-            match self.write_at(data, offset) {
-                Err(error) if error.kind() == io::ErrorKind::StorageFull && self.await_room() => {}
-                outcome => return outcome,
-            }
-        }
+        self.write_at(data, offset)
     }
 }
 

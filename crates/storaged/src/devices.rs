@@ -1,7 +1,6 @@
 //! Layer stacks as [`Device`]s, which remember what was read first, what is being read, and what failed last.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -10,12 +9,11 @@ use overlaybd_lite::{Disk, Stack};
 
 use crate::error::with_causes;
 use crate::protocol::Stalls;
+use crate::room::Waiters;
 use crate::touched::Touched;
 
 /// No local disk takes this long.
 const STALL: Duration = Duration::from_secs(3);
-/// How soon a write that found no room is tried again.
-const RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(crate) struct History {
@@ -23,9 +21,7 @@ pub(crate) struct History {
     fault: Mutex<Option<String>>,
     /// When each read that is under way began.
     reading: Mutex<Vec<Instant>>,
-    /// When a write last found no room.
-    full: Mutex<Option<Instant>>,
-    abandoned: AtomicBool,
+    waiters: Waiters,
 }
 
 impl History {
@@ -35,16 +31,15 @@ impl History {
 
     pub(crate) fn stalls(&self) -> Stalls {
         let read = self.reading.lock().expect("not poisoned").iter().any(|it| it.elapsed() > STALL);
-        let has_lacked_room = self.full.lock().expect("not poisoned").is_some();
-        Stalls { read, write: self.lacks_room(), has_lacked_room }
-    }
-
-    fn lacks_room(&self) -> bool {
-        self.full.lock().expect("not poisoned").is_some_and(|last| last.elapsed() < 5 * RETRY)
+        Stalls {
+            read,
+            write: self.waiters.are_stuck(),
+            has_lacked_room: self.waiters.have_waited(),
+        }
     }
 
     pub(crate) fn abandon(&self) {
-        self.abandoned.store(true, Ordering::Relaxed);
+        self.waiters.abandon();
     }
 
     fn read(
@@ -93,13 +88,8 @@ impl Device for DiskDevice {
         })
     }
 
-    fn await_room(&self) -> bool {
-        if !self.1.lacks_room() {
-            tracing::warn!("the host's disk is full, and a guest's writes wait for room");
-        }
-        *self.1.full.lock().expect("not poisoned") = Some(Instant::now());
-        std::thread::sleep(RETRY);
-        !self.1.abandoned.load(Ordering::Relaxed)
+    fn write_patiently(&self, data: &[u8], offset: u64) -> io::Result<()> {
+        self.1.waiters.persist(|| self.write_at(data, offset))
     }
 
     fn discard(&self, offset: u64, length: u64) -> io::Result<()> {

@@ -26,6 +26,7 @@ mod exports;
 mod files;
 mod protocol;
 mod registry;
+mod room;
 mod server;
 mod stacks;
 mod staged;

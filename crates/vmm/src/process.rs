@@ -247,7 +247,7 @@ mod tests {
     #[tokio::test]
     async fn a_process_that_was_never_recorded_is_found_by_its_console() {
         let dir = tempfile::tempdir().unwrap();
-        let console = console::create(dir.path()).unwrap();
+        let console = console::create(&dir.path().join(console::FILE)).unwrap();
         let mut child = Command::new("sleep").arg("600").stdout(console).spawn().unwrap();
         let process = Process::find(dir.path()).unwrap().expect("it runs");
         process.kill().await.unwrap();
