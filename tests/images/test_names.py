@@ -18,7 +18,11 @@ def size_of(aenv, template):
     return detail["memoryMB"], detail["diskSizeMB"]
 
 
-def test_a_pulled_image_keeps_its_size_and_a_forced_build_on_it_stays(aenv, busybox, tmp_path):
+def test_a_pulled_image_keeps_its_size_and_a_forced_build_on_it_stays(
+    aenv, registry, layout, tmp_path
+):
+    # Under a name of its own, because the record of a failed pull outlasts its test.
+    busybox = registry.push(layout.busybox, "sized:1")
     aenv.run("pull", busybox, "--memory=256M", "--disk=2G")
     aenv.run("pull", busybox, "--update")
     assert size_of(aenv, busybox) == (256, 2048)
