@@ -70,8 +70,9 @@ fn detail(line: &str) {
 
 fn build(workspace: &Workspace) -> Result<()> {
     let mut cargo = workspace.cargo("build");
-    cargo.args(["--release", "--package=aenv-server", "--package=aenv", "--package=envd"]);
-    step("Build the release binaries", || {
+    cargo.args(["--profile", workspace.profile]);
+    cargo.args(["--package=aenv-server", "--package=aenv", "--package=envd"]);
+    step(&format!("Build the {} binaries", workspace.profile), || {
         workspace.signals.run(cargo.args(["--features", FEATURES]))
     })
 }

@@ -27,10 +27,11 @@ pub(crate) const CHAOS_ALONE: Suite = Suite { name: "chaos", run: chaos, shares:
 const SUITES: [Suite; 9] = [
     Suite { name: "unit", run: unit, shares: false },
     Suite { name: "root", run: root, shares: false },
-    Suite { name: "resilience", run: resilience, shares: true },
+    // The longest first, so that the lanes end together.
     Suite { name: "api", run: api, shares: true },
     Suite { name: "images", run: images, shares: true },
     Suite { name: "repository", run: repository, shares: true },
+    Suite { name: "resilience", run: resilience, shares: true },
     Suite { name: "lifecycle", run: lifecycle, shares: true },
     Suite { name: "sdk", run: sdk, shares: true },
     Suite { name: "lab", run: lab, shares: false },

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use guest_assets::Assets;
 
 use crate::process::{self, Signals};
@@ -23,7 +23,9 @@ pub(crate) struct Workspace {
     pub(crate) clients: PathBuf,
     /// Cargo's target folder.
     pub(crate) target: PathBuf,
-    /// The folder of the release binaries.
+    /// The Cargo profile of the binaries.
+    pub(crate) profile: &'static str,
+    /// The folder of the binaries.
     pub(crate) bin: PathBuf,
     pub(crate) signals: Signals,
     xtask: PathBuf,
@@ -45,13 +47,20 @@ impl Workspace {
         // Made now, as the user, lest a step that runs as root make it first.
         fs::create_dir_all(&cache).with_context(|| format!("cannot create {}", cache.display()))?;
 
+        let profile = match env::var_os("AENV_PROFILE").unwrap_or_default().to_str() {
+            Some("" | "release") => "release",
+            Some("quick") => "quick",
+            _ => bail!("AENV_PROFILE must be `release` or `quick`"),
+        };
+
         Ok(Self {
             checkout,
             assets: path_in("AENV_ASSETS")?.unwrap_or(default_assets),
             venv: cache.join("venv"),
             clients: cache.join("clients"),
             cache,
-            bin: target.join("release"),
+            profile,
+            bin: target.join(profile),
             target,
             signals: Signals::catch()?,
             xtask,
