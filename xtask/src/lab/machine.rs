@@ -22,11 +22,13 @@ const SCRATCH_SIZE: u64 = 256 << 30;
 /// Paths are relative to the job's folder. `-cpu max` emulates AMD's virtualization extensions; left
 /// out are five-level paging and the "fast" string copies, which the emulator does a byte at a time,
 /// and `cmpxchg16b`, after which QEMU 7.2 leaves junk in EFLAGS that now and then panics a kernel.
+/// AVX is out too: nested guests are told a wrong size for its state, so their kernels do not enable
+/// it, and a program that trusts CPUID alone dies of an illegal instruction.
 /// There is one CPU because with two, nested guests now and then hang after a restore.
 const QEMU_OPTIONS: &str = "
     -nodefaults -no-user-config -no-reboot -display none
     -machine q35,memory-backend=ram,sata=off,smbus=off,i8042=off -accel tcg
-    -cpu max,la57=off,erms=off,fsrm=off,cx16=off -smp 1
+    -cpu max,la57=off,erms=off,fsrm=off,cx16=off,avx=off,avx2=off,fma=off,f16c=off,vaes=off -smp 1
     -m 8G -object memory-backend-memfd,id=ram,size=8G,share=on
     -serial file:console.log
     -device virtio-serial-pci,max_ports=3
