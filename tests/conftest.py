@@ -5,6 +5,7 @@ After each test everything is deleted, and the server must hold exactly what it 
 
 import os
 import shutil
+import signal
 import time
 from pathlib import Path
 
@@ -22,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption("--engine", choices=["qemu", "firecracker"], default="qemu")
     parser.addoption("--disk-export", choices=["fuse", "ublk"], default="fuse")
     parser.addoption("--limits", action="store_true", help="turn on the limits that are optional")
+    parser.addoption("--full", action="store_true", help="give the slowest tests their full sizes")
     parser.addoption("--seed", type=int, default=1, help="of the chaos test")
     parser.addoption("--kills", type=int, default=8, help="of the server, in each chaos test")
     parser.addoption("--cycles", type=int, default=60, help="of create and kill, in the leak test")
@@ -30,6 +32,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if os.geteuid() != 0 or "AENV_BIN" not in os.environ:
         raise pytest.UsageError("these tests need root and AENV_BIN: run `cargo xtask test`")
+    # Servers and VMs outlive their parent, so it has to get to its clean-up.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     host.isolate()
     config.stash[FIGURES] = []
 

@@ -181,14 +181,16 @@ def test_base_has_the_tools_and_the_account_that_e2b_code_expects(server):
     assert sandbox.files.read("a b/%c+é", format="bytes") == data
 
 
-def test_a_fork_makes_a_hundred_children(server):
-    parent = create()
-    answer = server.api.post(f"/sandboxes/{parent.sandbox_id}/fork", json={"count": 100})
+def test_a_fork_makes_more_children_than_a_page_of_the_list_holds(server, pytestconfig):
+    # A hundred is the most for a fork, and a page's default.
+    parent, count = create(), 100 if pytestconfig.option.full else 10
+    body = {"count": count, "timeout": 3600}
+    answer = server.api.post(f"/sandboxes/{parent.sandbox_id}/fork", json=body)
     ids = {child["sandbox"]["sandboxID"] for child in answer.json()}
-    assert (answer.status_code, len(ids)) == (201, 100)
-    assert all(Sandbox.connect(child).is_running() for child in ids)
+    assert (answer.status_code, len(ids)) == (201, count)
+    assert all(Sandbox.connect(child, request_timeout=PATIENCE).is_running() for child in ids)
 
-    pages = Sandbox.list()
+    pages = Sandbox.list(limit=None if pytestconfig.option.full else count)
     listed = [sandbox.sandbox_id for _ in range(2) for sandbox in pages.next_items()]
     assert not pages.has_next
     assert sorted(listed) == sorted([*ids, parent.sandbox_id])

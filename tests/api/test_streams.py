@@ -15,7 +15,6 @@ from pathlib import Path
 from harness import MIB, PATIENCE, wait_for
 from harness.guest import create, sh
 
-SIZE = 1024 * MIB
 MAX_GROWTH = 64 * MIB
 
 # The SDK reads its limit on connections when it is imported, so this needs a process of its own.
@@ -40,11 +39,11 @@ print(*(command.wait().stdout.strip() for command in held))
 """
 
 
-def content():
+def content(size):
     """Numbered blocks of noise, whose length shares no factor with any buffer's."""
     noise = random.Random(0).randbytes(999_975)
-    for offset in range(0, SIZE, len(noise) + 8):
-        yield (offset.to_bytes(8, "big") + noise)[: SIZE - offset]
+    for offset in range(0, size, len(noise) + 8):
+        yield (offset.to_bytes(8, "big") + noise)[: size - offset]
 
 
 def summary(chunks):
@@ -76,7 +75,7 @@ def in_bounded_memory(what, server, sandbox, report):
     seconds = time.monotonic() - began
     ours, envd = (max(after - start, 0) for start, after in zip(before, take_peaks(), strict=True))
     report(
-        f"{what} of {SIZE // MIB} MiB: {seconds:.0f} s; at its peak the server had grown by "
+        f"{what}: {seconds:.0f} s; at its peak the server had grown by "
         f"{ours / MIB:.1f} MiB, and envd by {envd / MIB:.1f} MiB"
     )
     assert max(ours, envd) <= MAX_GROWTH
@@ -112,9 +111,9 @@ def wait_until_blocked(sandbox, pid):
     return int(seen[-1][1])
 
 
-def read_slowly(sandbox, events):
+def read_slowly(sandbox, events, size):
     """Gives a process's output, but stops at the start and half way until that has blocked it."""
-    pid, received, stops = next(events)["start"]["pid"], 0, [0, SIZE // 2]
+    pid, received, stops = next(events)["start"]["pid"], 0, [0, size // 2]
     for event in events:
         if "data" in event:
             chunk = base64.b64decode(event["data"]["stdout"])
@@ -126,15 +125,16 @@ def read_slowly(sandbox, events):
     assert event["end"]["exitCode"] == 0
 
 
-def test_a_gibibyte_is_uploaded_downloaded_and_printed_in_bounded_memory(server, report):
-    sandbox, expected = create(), summary(content())
-    with in_bounded_memory("an upload", server, sandbox, report):
-        sandbox.files.write("big", content())
-    with in_bounded_memory("a download", server, sandbox, report):
+def test_much_is_uploaded_downloaded_and_printed_in_bounded_memory(server, report, pytestconfig):
+    size = (1024 if pytestconfig.option.full else 256) * MIB
+    sandbox, expected = create(), summary(content(size))
+    with in_bounded_memory(f"an upload of {size // MIB} MiB", server, sandbox, report):
+        sandbox.files.write("big", content(size))
+    with in_bounded_memory("its download", server, sandbox, report):
         assert summary(sandbox.files.read("big", "stream", request_timeout=PATIENCE)) == expected
-    with in_bounded_memory("output to a slow reader", server, sandbox, report):
+    with in_bounded_memory("its output to a slow reader", server, sandbox, report):
         events = events_of(server, sandbox, "cat", "big")
-        assert summary(read_slowly(sandbox, events)) == expected
+        assert summary(read_slowly(sandbox, events, size)) == expected
 
 
 def test_one_sdk_process_holds_512_commands_open_while_a_create_goes_through(server, tmp_path):
