@@ -5,7 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 from bench.bare import copy_disk
-from bench.rig import NO_POOL, warm
+from bench.rig import NO_SPARES, warm
 from bench.sampling import await_calm, interleave, row, timed
 from harness.guest import each
 
@@ -52,7 +52,7 @@ def create(rig):
 
 
 def create_unpooled(rig):
-    with rig.server.configured(NO_POOL):
+    with rig.server.configured(NO_SPARES):
         return row("ms", *interleave(rig.samples(30), lambda: time_create(rig), bare_restores(rig)))
 
 

@@ -17,7 +17,8 @@ from harness.server import Server
 # What the server has `base` do before it captures it.
 WARM_UP = "python3 -c 'import json, os, subprocess' && git --version && sudo true && bash -lic true"
 FOR_A_DAY = {"timeout": 86400}
-NO_POOL = "[pool]\nmax_spares = 0"
+NO_SPARES = "[pool]\nmax_spares = 0"
+NO_POOL = f"{NO_SPARES}\nstandby_vmms = 0"
 
 
 class Sandbox:
@@ -66,7 +67,12 @@ class Rig:
         while self.vms:
             self.vms.pop().remove()
         self.server.delete_all()
-        wait_for("slots to go", lambda: self.server.collect() and not self.server.files("slots"))
+        wait_for("slots to go", self.is_clear)
+
+    def is_clear(self):
+        self.server.collect()
+        slots = list((self.server.home / "slots").iterdir())
+        return len(slots) == self.server.metrics()["aenv_pool_standby_vmms"]
 
     def samples(self, wanted):
         return min(wanted, self.options.samples)

@@ -38,7 +38,7 @@ class Server:
     def __init__(self, folder, engine, disk_export, always="", limits=False, pool=False):
         """`always` has tables of settings that hold for every start.
 
-        Without `pool` there are no spare VMs, so that each VMM is some sandbox's.
+        Without `pool` there are no spare VMs or standby VMMs, so that each VMM is some sandbox's.
         """
         self.pool = pool
         self.always, self.limits, self.cgroup = always, limits, Cgroup.unused()
@@ -84,8 +84,8 @@ class Server:
         given = tomllib.loads(text)
         defaults = {table: dict(keys) for table, keys in ALL_LIMITS.items() if self.limits}
         defaults.setdefault("limits", {})["cgroup"] = str(self.cgroup.path)
-        if not self.pool and "pool" not in given:
-            defaults["pool"] = {"max_spares": 0}
+        if not self.pool:
+            defaults["pool"] = {"max_spares": 0, "standby_vmms": 0}
         for table, keys in defaults.items():
             missing = [key for key in keys if key not in given.get(table, {})]
             header = f"[{table}]\n"

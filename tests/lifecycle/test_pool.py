@@ -1,4 +1,4 @@
-"""VMs that are restored ahead of time, and what any restore costs."""
+"""VMs and VMMs that are made ahead of time, and what any restore costs."""
 
 import os
 import signal
@@ -73,6 +73,38 @@ def test_spares_follow_their_name_and_one_that_died_is_passed_over(server, pool)
     demand(server, "wanted")
     server.api.delete("/templates/wanted").raise_for_status()
     wait_for("its spares to go", lambda: server.vmms().keys() == {own})
+
+
+def test_any_start_takes_a_standby_vmm_and_one_that_died_is_passed_over(server):
+    def standbys(*others):
+        wait_for("standbys", lambda: server.metrics()["aenv_pool_standby_vmms"] == 2)
+        wait_for("other VMMs to go", lambda: len(server.vmms().keys() - set(others)) == 2)
+        return server.vmms().keys() - set(others)
+
+    def vmm_with_a_guest():
+        return max(server.vmms(), key=host.private_bytes)
+
+    with server.configured("[pool]\nstandby_vmms = 2"):
+        ready, sandbox = standbys(), create()
+        own = vmm_with_a_guest()
+        assert own in ready
+        sh(sandbox, "echo kept >note")
+
+        ready = standbys(own)
+        sandbox.pause()
+        sandbox.connect()
+        assert sh(sandbox, "cat note") == "kept"
+        own = vmm_with_a_guest()
+        assert own in ready
+
+        for pid in standbys(own):
+            os.kill(pid, signal.SIGKILL)
+        wait_for("their end", lambda: server.vmms().keys() == {own})
+        booted = server.api.post("/sandboxes", json={"templateID": "base", "memoryMB": 256})
+        assert booted.status_code == 201, booted.text
+        standbys_and_sandboxes = 4
+        wait_for("others", lambda: len(server.vmms()) == standbys_and_sandboxes)
+    assert len(server.vmms()) == 2
 
 
 def moved_by(pid):

@@ -120,9 +120,10 @@ def run(server, options, kill, excuses):
     return f"seed {options.seed}: kills {dict(kills)}; operations {dict(done)}; lost {dict(losses)}"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _with_spares(running_server):
-    with running_server[0].configured("[pool]\nspares_per_template = 1\nmax_spares = 2"):
+@pytest.fixture(autouse=True)
+def _with_a_pool(server):
+    pool = "[pool]\nspares_per_template = 1\nmax_spares = 2\nstandby_vmms = 1"
+    with server.configured(pool):
         yield
 
 

@@ -38,7 +38,7 @@ def prepare(server, model, operation):
     return ids
 
 
-START = ["queue", "export_memory", "export_disk", "network", "vmm", "greet", "record"]
+START = ["queue", "export_memory", "export_disk", "network", "launch", "vmm", "greet", "record"]
 CAPTURE = ["freeze", "store", "settle"]
 END = ["record", "end_vm", "clear"]
 STEPS = {

@@ -105,7 +105,7 @@ impl Default for Capacity {
     }
 }
 
-/// How many VMs a node restores ahead of time, for the templates that are in demand.
+/// What a node makes ahead of time: VMs of the templates that are in demand, and VMMs for any.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct PoolConfig {
@@ -113,12 +113,18 @@ pub struct PoolConfig {
     pub spares_per_template: usize,
     /// The most in all. By default that is four for each CPU.
     pub max_spares: usize,
+    /// How many VMMs wait for a VM, each in a network namespace of its own.
+    pub standby_vmms: usize,
 }
 
 impl Default for PoolConfig {
     fn default() -> Self {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { spares_per_template: cpus.clamp(2, 8), max_spares: 4 * cpus }
+        Self {
+            spares_per_template: cpus.clamp(2, 8),
+            max_spares: 4 * cpus,
+            standby_vmms: cpus.clamp(4, 32),
+        }
     }
 }
 

@@ -1,16 +1,14 @@
 //! A VM in its slot, from its start to its end. [`crate::capture`] has the way back to a snapshot.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use envd_proto::control::Init;
-use envd_proto::net::GUEST_MAC;
 use futures_util::future::OptionFuture;
 use sandbox_net::Policy;
 use snapshot_repo::SnapshotId;
 use storaged::{Image, Stalls};
 use tokio_util::sync::CancellationToken;
-use vmm::{Context, EngineInfo, Origin, Spec, Vm};
+use vmm::{Cgroup, EngineInfo, Origin, Spec, Vm};
 
 use crate::admission::Seat;
 use crate::ending::Cause;
@@ -19,6 +17,7 @@ use crate::node::Node;
 use crate::prefetch::{self, Recording};
 use crate::sandbox::{Placement, Record};
 use crate::slot::{self, Slot};
+use crate::standby::{self, Standby};
 use crate::store::Snapshot;
 use crate::turn::Turn;
 use crate::{compact, greet};
@@ -75,10 +74,16 @@ impl Instance {
             return Err(Error::Incompatible(reason));
         }
         let (seat, storage) = (turn.seat.take(), node.storage_life().clone());
-        let slot = node.metrics.step("network", Slot::create(node)).await?;
-        let vm = match start_vm(node, &slot, snapshot, disk, egress).await {
+        let Standby { slot, cgroup, vmm } = standby::take(node).await?;
+        let process = vmm.process().clone();
+        let started = async {
+            let spec = fit_out(node, &slot, cgroup, snapshot, disk, egress).await?;
+            Ok(node.metrics.step("vmm", vmm.start(spec)).await?)
+        };
+        let vm = match started.await {
             Ok(vm) => vm,
             Err(error) => {
+                warn_if_failed("end a VMM", slot::kill(node, &slot.id, &process).await);
                 let error = explained(node, &slot, snapshot, error).await;
                 slot.destroy(node).await;
                 return Err(error);
@@ -95,6 +100,7 @@ impl Instance {
             Ok(()) => {
                 instance.recording = prefetch::record(node, &instance.slot, snapshot);
                 compact::look_ahead(node, snapshot);
+                standby::replenish(node);
                 Ok(instance)
             }
             Err(error) => {
@@ -196,37 +202,30 @@ async fn explained(node: &Node, slot: &Slot, origin: &Snapshot, error: Error) ->
     }
 }
 
-async fn start_vm(
+/// Gives a slot all that depends on the VM which is to run in it.
+async fn fit_out(
     node: &Arc<Node>,
     slot: &Slot,
+    cgroup: Option<Cgroup>,
     snapshot: &Snapshot,
     disk: Image,
     egress: Option<&Policy>,
-) -> Result<Box<dyn Vm>> {
+) -> Result<Spec> {
+    let (machine, namespace) = (snapshot.machine, &slot.link.namespace);
     // A restored guest's processes run from the first instant.
-    match egress {
-        Some(policy) => slot.link.namespace.set_policy(policy).await?,
-        None => slot.link.namespace.hold().await?,
-    }
-    if let Some(rate) = node.config.network_rate {
-        slot.link.namespace.limit_rate(rate).await?;
-    }
-    let (origin, cgroup) =
-        tokio::join!(origin_of(node, slot, snapshot), slot.confine(node, snapshot.machine));
-    let (origin, cgroup) = (origin?, cgroup?);
-    let network = slot.link.namespace.as_fd().try_clone_to_owned();
-    let disk = node.storage.export_disk(&slot.id, disk, &slot.dir);
-    let spec = Spec {
-        dir: slot.dir.clone(),
-        machine: snapshot.machine,
-        origin,
-        disk: node.metrics.step("export_disk", disk).await?,
-        network: network.cannot("share the network namespace")?,
-        tap: sandbox_net::TAP_NAME.to_owned(),
-        mac: GUEST_MAC,
-        uid: slot.uid(),
-        cgroup,
-        disk_rate: node.config.disk_rate,
+    let policy = async {
+        match egress {
+            Some(policy) => namespace.set_policy(policy).await,
+            None => namespace.hold().await,
+        }
     };
-    Ok(node.metrics.step("vmm", node.engine.start(spec)).await?)
+    let limits = node.blocking(move |_| Ok(cgroup.iter().try_for_each(|it| it.limit(machine))?));
+    let disk =
+        node.metrics.step("export_disk", node.storage.export_disk(&slot.id, disk, &slot.dir));
+    // Each runs to its end, so that nothing is made after the slot has been cleared.
+    let (origin, disk, policy, limits) =
+        tokio::join!(origin_of(node, slot, snapshot), disk, policy, limits);
+    policy?;
+    limits?;
+    Ok(Spec { machine, origin: origin?, disk: disk?, disk_rate: node.config.disk_rate })
 }

@@ -65,6 +65,7 @@ mod room;
 mod rounds;
 mod sandbox;
 mod slot;
+mod standby;
 mod store;
 mod templates;
 mod tidy;

@@ -15,6 +15,15 @@ use crate::{Limit, Reason};
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
+/// How many of each a node has now.
+#[derive(Clone, Copy)]
+pub(crate) struct Census {
+    pub(crate) running: usize,
+    pub(crate) paused: usize,
+    pub(crate) spares: usize,
+    pub(crate) standbys: usize,
+}
+
 pub(crate) struct Metrics {
     registry: Registry,
     operations: Family<Labels<2>, Histogram>,
@@ -23,6 +32,7 @@ pub(crate) struct Metrics {
     endings: Family<Labels<2>, Counter>,
     refusals: Family<Labels<1>, Counter>,
     spares: Gauge,
+    standbys: Gauge,
     pool_uses: Family<Labels<1>, Counter>,
     after_step: Option<fn(&str)>,
 }
@@ -46,7 +56,8 @@ impl Metrics {
         registry.register("refusals", "Starts for which there was no room", refusals.clone());
         // An alert on an increase misses the first, unless the series starts at zero.
         Reason::ALL.into_iter().for_each(|reason| drop(endings.get_or_create(&labels_of(reason))));
-        let (spares, pool_uses) = (Gauge::default(), Family::default());
+        let (spares, standbys, pool_uses) = (Gauge::default(), Gauge::default(), Family::default());
+        registry.register("pool_standby_vmms", "VMMs that wait for a VM", standbys.clone());
         registry.register("pool_spares", "VMs that wait for a create", spares.clone());
         registry.register("pool_requests", "Creates that asked for a spare VM", pool_uses.clone());
         Self {
@@ -57,6 +68,7 @@ impl Metrics {
             endings,
             refusals,
             spares,
+            standbys,
             pool_uses,
             after_step,
         }
@@ -100,16 +112,11 @@ impl Metrics {
         })
     }
 
-    pub(crate) fn write(
-        &self,
-        out: &mut String,
-        running: usize,
-        paused: usize,
-        spares: usize,
-    ) -> fmt::Result {
+    pub(crate) fn write(&self, out: &mut String, census: Census) -> fmt::Result {
         let signed = |count: usize| count.try_into().unwrap_or(i64::MAX);
-        self.spares.set(signed(spares));
-        for (state, count) in [("running", running), ("paused", paused)] {
+        self.spares.set(signed(census.spares));
+        self.standbys.set(signed(census.standbys));
+        for (state, count) in [("running", census.running), ("paused", census.paused)] {
             self.sandboxes.get_or_create(&[("state", state)]).set(signed(count));
         }
         encode_registry(out, &self.registry)

@@ -22,6 +22,7 @@ use crate::names::Recent;
 use crate::once::Keys;
 use crate::pool::Pool;
 use crate::remote::Remote;
+use crate::standby::Standbys;
 use crate::store::{Snapshot, Store};
 use crate::turn::{Turn, Turns};
 use crate::{Config, Home};
@@ -57,6 +58,7 @@ pub(crate) struct Node {
     pub(crate) seats: Seats,
     pub(crate) turns: Turns,
     pub(crate) pool: Pool,
+    pub(crate) standbys: Standbys,
     pub(crate) base: OnceCell<Option<Snapshot>>,
     /// Everything that changes state runs here, so that a shutdown can wait for it.
     pub(crate) tasks: TaskTracker,
@@ -98,6 +100,7 @@ impl Node {
             seats: Seats::default(),
             turns: Turns::new(config.capacity.max_concurrent_starts),
             pool: Pool::default(),
+            standbys: Standbys::default(),
             base: OnceCell::new(),
             tasks: TaskTracker::new(),
             closing: CancellationToken::new(),

@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::handle::{Applied, Handle, Purpose};
 use crate::lifecycle::{Event, State};
 use crate::log::LogEntry;
+use crate::metrics::Census;
 use crate::monitor::Sample;
 use crate::node::Node;
 use crate::options::{NewSandbox, Pause, Resume};
@@ -24,7 +25,8 @@ use crate::owner::Owner;
 use crate::sandbox::{Record, Sandbox};
 use crate::store::Stage;
 use crate::{
-    Config, Home, base, boot, build, limits, names, once, pool, pressure, recover, rounds, tidy,
+    Config, Home, base, boot, build, limits, names, once, pool, pressure, recover, rounds, standby,
+    tidy,
 };
 
 /// How long a stop waits for the next commit.
@@ -233,10 +235,9 @@ impl Orchestrator {
         let running = sandboxes.values().filter(|it| it.view.borrow().link.is_some()).count();
         let paused = sandboxes.len() - running;
         drop(sandboxes);
-        self.node
-            .metrics
-            .write(out, running, paused, self.node.pool.size())
-            .expect("a string takes any text");
+        let (spares, standbys) = (self.node.pool.size(), self.node.standbys.size());
+        let census = Census { running, paused, spares, standbys };
+        self.node.metrics.write(out, census).expect("a string takes any text");
     }
 
     /// Saves a running sandbox durably, and ends its VM. If this fails, it runs on.
@@ -307,6 +308,7 @@ impl Orchestrator {
     pub async fn close(&self) {
         self.node.closing.cancel();
         pool::drain(&self.node, |_| true);
+        standby::drain(&self.node);
         self.node.tasks.close();
         self.node.tasks.wait().await;
     }

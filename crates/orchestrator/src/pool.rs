@@ -22,8 +22,8 @@ use crate::{greet, prefetch, random, room};
 
 /// A template is in demand from its second create, until it has had none for this long.
 const DEMAND_LASTS: Duration = Duration::from_secs(300);
-/// How long a new sandbox has the CPUs before its successor is made.
-const HEAD_START: Duration = Duration::from_millis(100);
+/// How long a new sandbox has the CPUs before whatever it took is replaced.
+pub(crate) const HEAD_START: Duration = Duration::from_millis(100);
 /// A spare answered a moment before it was frozen. If it takes longer now, another VM is quicker.
 const ANSWER_LIMIT: Duration = Duration::from_secs(10);
 
@@ -60,7 +60,7 @@ pub(crate) async fn take(
     let instance = match spare {
         None => None,
         Some(mut spare) => {
-            match node.metrics.step("hand_out", hand_out(&mut spare, record)).await {
+            match node.metrics.step("hand_out", hand_out(node, &mut spare, record)).await {
                 Ok(()) => Some(spare),
                 failed => {
                     warn_if_failed("use a spare VM", failed);
@@ -91,10 +91,11 @@ fn note_demand(node: &Arc<Node>, name: &Name, snapshot: &Snapshot) -> Option<Ins
     None
 }
 
-async fn hand_out(spare: &mut Instance, record: &Record) -> Result<()> {
+async fn hand_out(node: &Node, spare: &mut Instance, record: &Record) -> Result<()> {
     let process = spare.vm.process().clone();
     let bind = async {
-        spare.slot.link.namespace.set_policy(&record.sandbox.egress).await?;
+        let policy = spare.slot.link.namespace.set_policy(&record.sandbox.egress);
+        tokio::try_join!(node.network.check_firewall(), policy)?;
         spare.vm.thaw().await?;
         let (guest, link) = (&spare.origin.guest, &spare.slot.link);
         greet::introduce(link, &guest.control_key, &greet::identity(record, guest)).await
@@ -106,9 +107,7 @@ async fn hand_out(spare: &mut Instance, record: &Record) -> Result<()> {
 pub(crate) fn replenish(node: &Arc<Node>) {
     forget(node, |_, demand| demand.last_create.elapsed() > DEMAND_LASTS);
     let config = &node.config;
-    // Spares are the first thing to go when memory is short.
-    let has_room = room::free_memory(node) / 2 >= config.capacity.min_free_memory;
-    let mut left = if has_room { config.pool.max_spares } else { 0 };
+    let mut left = if has_room(node) { config.pool.max_spares } else { 0 };
     let mut demands = node.pool.demands();
     let mut latest_first = Vec::from_iter(demands.iter_mut().filter(|(_, it)| it.is_repeated));
     latest_first.sort_by_key(|(_, demand)| Reverse(demand.last_create));
@@ -121,6 +120,11 @@ pub(crate) fn replenish(node: &Arc<Node>) {
             node.tasks.spawn(add(Arc::clone(node), name.clone(), snapshot.clone(), coming.clone()));
         }
     }
+}
+
+/// What is made ahead of time is the first thing to go when memory is short.
+pub(crate) fn has_room(node: &Node) -> bool {
+    room::free_memory(node) / 2 >= node.config.capacity.min_free_memory
 }
 
 async fn add(node: Arc<Node>, name: Name, snapshot: Snapshot, coming: Arc<()>) {

@@ -15,7 +15,7 @@ use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::Handle;
 use crate::lifecycle::{Event, Rest};
 use crate::node::Node;
-use crate::{greet, pool, room};
+use crate::{greet, pool, room, standby};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// Caches that are dropped more often than this only have to be read again.
@@ -41,6 +41,7 @@ pub(crate) async fn relieve(node: Arc<Node>) {
             next_reclaim = now + RECLAIM_INTERVAL;
             tracing::warn!(free_mib = free >> 20, "memory is short, so guests drop their caches");
             pool::drain(&node, |_| true);
+            standby::drain(&node);
             node.handles().into_iter().for_each(|sandbox| node.in_background(reclaim(sandbox)));
         }
         let expected = chosen.iter().fold(free, |sum, (_, bytes)| sum.saturating_add(*bytes));

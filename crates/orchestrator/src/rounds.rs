@@ -8,13 +8,14 @@ use tokio::time::sleep;
 use crate::database::Database;
 use crate::error::{Result, warn_if_failed};
 use crate::node::Node;
-use crate::{build, history, pool, store};
+use crate::{build, history, pool, standby, store};
 
 const ROUND: Duration = Duration::from_secs(10);
 /// How long a change to a running sandbox's record may go unsynced.
 const SYNC_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(crate) fn start(node: &Arc<Node>) {
+    standby::replenish(node);
     node.in_background(make_rounds(Arc::clone(node)));
     node.in_background(sync_records(Arc::clone(node)));
 }
@@ -24,6 +25,7 @@ async fn make_rounds(node: Arc<Node>) {
         sleep(ROUND).await;
         node.recent.drop_idle();
         pool::replenish(&node);
+        standby::replenish(&node);
         node.builds.steps.drop_idle();
         warn_if_failed("remove old uploads", node.blocking(build::remove_old_uploads).await);
         warn_if_failed("forget old endings", node.blocking(history::expire).await);

@@ -14,7 +14,7 @@ use std::time::Duration;
 use sandbox_net::Namespace;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use vmm::{Cgroup, Machine, Process};
+use vmm::{Cgroup, Process};
 
 use crate::error::{Result, cannot, warn_if_failed};
 use crate::node::Node;
@@ -77,11 +77,11 @@ impl Slot {
         uid_of(&self.id)
     }
 
-    /// Makes the cgroup for a VM of that size, if the host has cgroups.
-    pub(crate) async fn confine(&self, node: &Arc<Node>, size: Machine) -> Result<Option<Cgroup>> {
+    /// Makes the cgroup for its VMM, if the host has cgroups.
+    pub(crate) async fn confine(&self, node: &Arc<Node>) -> Result<Option<Cgroup>> {
         let (name, dir) = (format!("aenv-{}", self.id), self.dir.clone());
         node.blocking(move |node| {
-            Ok(node.cgroups.as_ref().map(|it| it.create(&name, &dir, size)).transpose()?)
+            Ok(node.cgroups.as_ref().map(|it| it.create(&name, &dir)).transpose()?)
         })
         .await
     }

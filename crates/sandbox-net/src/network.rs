@@ -77,6 +77,13 @@ impl Network {
         unblock(move || Namespace::serve(Egress::new(slots.create(tap_owner)?), name_servers)).await
     }
 
+    /// Fails, as [`create`](Self::create) would, if somebody has removed the instance's table. Ask
+    /// before a guest moves into a namespace that was made ahead of time.
+    pub async fn check_firewall(&self) -> Result<(), Error> {
+        let slots = self.slots.clone();
+        unblock(move || slots.check_firewall()).await
+    }
+
     /// Takes over a namespace that an earlier run of this instance made, and serves its DNS again.
     ///
     /// `namespace` is usually `/proc/PID/ns/net` of the VMM that lives in it. If it has a policy, that

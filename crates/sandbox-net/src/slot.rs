@@ -76,10 +76,15 @@ impl Slots {
         unlink_all(&self.instance, links)
     }
 
-    pub(crate) fn create(&self, tap_owner: u32) -> Result<Slot, Error> {
-        if !firewall::is_installed(&self.instance)? {
-            return Err(Error::TableMissing(self.instance.name().to_owned()));
+    pub(crate) fn check_firewall(&self) -> Result<(), Error> {
+        match firewall::is_installed(&self.instance)? {
+            true => Ok(()),
+            false => Err(Error::TableMissing(self.instance.name().to_owned())),
         }
+    }
+
+    pub(crate) fn create(&self, tap_owner: u32) -> Result<Slot, Error> {
+        self.check_firewall()?;
         let host = open_host()?;
         let namespace = netns::within_new(|| {
             set_sysctls().context("set the namespace's sysctls")?;

@@ -4,8 +4,12 @@
 //! the process, allows device nodes wherever the VM's folder lies, and makes free the sync that
 //! Firecracker does on a snapshot while the guest is frozen.
 //!
+//! It is made empty. The VM's files are put in once Firecracker waits there, before it has run any
+//! guest.
+//!
 //! Every jail has the same names, because a snapshot holds its disk's path.
 
+use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,9 +19,9 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, mpsc};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode};
-use rustix::mount::{self, MountFlags, MountPropagationFlags};
-use rustix::thread::UnshareFlags;
-use vmm::{Context, Error, Origin, Process, Spec};
+use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags};
+use vmm::{Context, Error, Origin, Place, Process, Spec};
 
 pub(crate) const SOCKET: &str = "api.sock";
 const LOG: &str = "log";
@@ -31,6 +35,8 @@ pub(crate) const CAPTURED_STATE: &str = "captured-state";
 
 /// The jailer wants an id, but each jail has a base folder of its own.
 const ID: &str = "vm";
+/// Room for the binary and two device states.
+const OWN_ROOM: u64 = 128 << 20;
 
 #[derive(Debug)]
 pub(crate) struct Jailer {
@@ -39,27 +45,23 @@ pub(crate) struct Jailer {
 }
 
 impl Jailer {
-    /// Makes a jail with the files that `spec` names, and starts Firecracker in it.
-    pub(crate) async fn spawn(self: &Arc<Self>, spec: &Spec) -> Result<(Process, Jail), Error> {
-        let (jailer, base, uid) = (Arc::clone(self), spec.dir.join("jail"), spec.uid);
-        let (disk, origin, log) =
-            (spec.disk.clone(), spec.origin.clone(), spec.dir.join(vmm::VMM_LOG));
-        // Room for a capture of all memory, the binary and two device states.
-        let capacity = spec.machine.memory_bytes() + (128 << 20);
+    /// Makes a jail, and starts Firecracker in it.
+    pub(crate) async fn spawn(self: &Arc<Self>, place: &Place) -> Result<(Process, Jail), Error> {
+        let (jailer, base, uid) = (Arc::clone(self), place.dir.join("jail"), place.uid);
+        let log = place.dir.join(vmm::VMM_LOG);
         let (sender, receiver) = mpsc::channel();
         let prepare = move || {
             let name = jailer.firecracker.file_name().unwrap_or_default();
             let root = base.join(name).join(ID).join("root");
-            mount_privately(&base, capacity).cannot("mount the jail")?;
-            furnish(&root, &disk, &origin, uid).cannot("fill the jail")?;
+            mount_privately(&base, &root).cannot("mount the jail")?;
             let given = chown(&log, Some(uid), Some(uid));
             given
-                .and_then(|()| bind(&log, &root.join(LOG), MountFlags::empty()))
+                .and_then(|()| attach(&detached(&log)?, &root.join(LOG), MountFlags::empty()))
                 .cannot("share the log")?;
             let _ = sender.send(File::open(&root).cannot("open the jail")?);
             Ok(jailer.command(&base, uid))
         };
-        let process = Process::spawn(spec, prepare).await?;
+        let process = Process::spawn(place, prepare).await?;
         let root = receiver.try_recv().expect("the jail is sent before the process starts");
         Ok((process, Jail { root: root.into() }))
     }
@@ -75,46 +77,81 @@ impl Jailer {
     }
 }
 
-/// Moves this thread to a new mount namespace, with a tmpfs at `base`.
-#[expect(unsafe_code, reason = "rustix has no safe call that unshares only the mount namespace")]
-fn mount_privately(base: &Path, capacity: u64) -> io::Result<()> {
+/// Moves this thread to a new mount namespace, with a tmpfs at `base` that has the folder `root`.
+fn mount_privately(base: &Path, root: &Path) -> io::Result<()> {
     fs::create_dir(base)?;
-    // SAFETY: only unsharing the table of descriptors is unsound, and that is not asked for.
-    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::FS) }?;
+    unshare(UnshareFlags::NEWNS)?;
     mount::mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE)?;
     // In a diff, the untouched rest of a huge page would read as memory that was zeroed.
-    let options = std::ffi::CString::new(format!("size={capacity},mode=0700,huge=never"))?;
-    Ok(mount::mount("jail", base, "tmpfs", MountFlags::NOSUID, options.as_c_str())?)
+    let options = CString::new(format!("size={OWN_ROOM},mode=0700,huge=never"))?;
+    mount::mount("jail", base, "tmpfs", MountFlags::NOSUID, options.as_c_str())?;
+    fs::create_dir_all(root)
 }
 
-fn furnish(root: &Path, disk: &Path, origin: &Origin, uid: u32) -> io::Result<()> {
-    fs::create_dir_all(root)?;
-    let own = |name| chown(root.join(name), Some(uid), Some(uid));
-    let device = disk.metadata()?;
-    if device.file_type().is_block_device() {
-        let mode = Mode::RUSR | Mode::WUSR;
-        rustix::fs::mknodat(CWD, root.join(DISK), FileType::BlockDevice, mode, device.rdev())?;
-        own(DISK)?;
-    } else {
-        bind(disk, &root.join(DISK), MountFlags::empty())?;
+/// Gives this thread a root and a working folder of its own, and `more`.
+#[expect(unsafe_code, reason = "rustix has no safe call that leaves the descriptors shared")]
+fn unshare(more: UnshareFlags) -> io::Result<()> {
+    // SAFETY: only unsharing the table of descriptors is unsound, and that is not asked for.
+    Ok(unsafe { rustix::thread::unshare_unsafe((more | UnshareFlags::FS) - UnshareFlags::FILES) }?)
+}
+
+/// Puts the files that `spec` names in the jail of `process`, which must have entered it.
+pub(crate) async fn furnish(process: &Process, spec: &Spec, uid: u32) -> Result<(), Error> {
+    let namespace = File::open(process.proc_path("ns/mnt")).cannot("find the jail")?;
+    let (spec, (sender, receiver)) = (spec.clone(), tokio::sync::oneshot::channel());
+    std::thread::Builder::new()
+        .name("vmm-jail".into())
+        .spawn(move || sender.send(carry_in(&namespace, &spec, uid)))
+        .cannot("start a thread")?;
+    receiver.await.map_err(io::Error::other).flatten().cannot("fill the jail")
+}
+
+/// Leaves this thread in the jail.
+fn carry_in(namespace: &File, spec: &Spec, uid: u32) -> io::Result<()> {
+    let (mut mounts, mut state) = (Vec::new(), None);
+    let disk = spec.disk.metadata()?;
+    let is_device = disk.file_type().is_block_device();
+    if !is_device {
+        mounts.push((DISK, detached(&spec.disk)?, MountFlags::empty()));
     }
-    match origin {
+    match &spec.origin {
         Origin::Boot { kernel, initramfs } => {
-            bind(kernel, &root.join(KERNEL), MountFlags::RDONLY)?;
-            bind(initramfs, &root.join(INITRAMFS), MountFlags::RDONLY)
+            mounts.push((KERNEL, detached(kernel)?, MountFlags::RDONLY));
+            mounts.push((INITRAMFS, detached(initramfs)?, MountFlags::RDONLY));
         }
         Origin::Snapshot { memory, device_state } => {
             // Even a write that the file refuses would reach the cache that siblings share.
-            bind(memory, &root.join(MEMORY), MountFlags::RDONLY)?;
-            fs::copy(device_state, root.join(STATE))?;
-            own(STATE)
+            mounts.push((MEMORY, detached(memory)?, MountFlags::RDONLY));
+            state = Some(fs::read(device_state)?);
         }
     }
+
+    unshare(UnshareFlags::empty())?;
+    rustix::thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))?;
+    // A capture may hold all of memory.
+    let room = OWN_ROOM + spec.machine.memory_bytes();
+    mount::mount_remount("/", MountFlags::NOSUID, format!("size={room}"))?;
+    if is_device {
+        let mode = Mode::RUSR | Mode::WUSR;
+        rustix::fs::mknodat(CWD, DISK, FileType::BlockDevice, mode, disk.rdev())?;
+        chown(DISK, Some(uid), Some(uid))?;
+    }
+    if let Some(state) = state {
+        fs::write(STATE, state)?;
+        chown(STATE, Some(uid), Some(uid))?;
+    }
+    mounts.iter().try_for_each(|(name, file, flags)| attach(file, name.as_ref(), *flags))
 }
 
-fn bind(source: &Path, target: &Path, flags: MountFlags) -> io::Result<()> {
-    File::create(target)?;
-    mount::mount_bind(source, target)?;
+/// A mount of one file, which is in no namespace yet.
+fn detached(file: &Path) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    Ok(mount::open_tree(CWD, file, flags)?)
+}
+
+fn attach(file: &OwnedFd, target: &Path, flags: MountFlags) -> io::Result<()> {
+    File::create_new(target)?;
+    mount::move_mount(file, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     let flags = flags | MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV;
     Ok(mount::mount_remount(target, flags, "")?)
 }

@@ -11,15 +11,17 @@
 
 mod api;
 mod jail;
+mod launch;
 mod vm;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use vmm::{Context, Engine, EngineInfo, Error, Process, Spec, Vm};
+use vmm::{Context, Engine, EngineInfo, Error, Place, Process, Vm, Vmm};
 
 use crate::jail::{Jail, Jailer};
+use crate::launch::Waiting;
 use crate::vm::FirecrackerVm;
 
 /// Starts VMs with Firecracker. It needs root and a working KVM.
@@ -56,13 +58,9 @@ impl Engine for Firecracker {
         &self.info
     }
 
-    async fn start(&self, spec: Spec) -> Result<Box<dyn Vm>, Error> {
-        let (process, jail) = self.jailer.spawn(&spec).await?;
-        let vm = FirecrackerVm::new(process.clone(), jail);
-        match vm.start(&spec).await {
-            Ok(()) => Ok(Box::new(vm)),
-            Err(error) => process.kill().await.and(Err(error)),
-        }
+    async fn launch(&self, place: Place) -> Result<Box<dyn Vmm>, Error> {
+        let (process, jail) = self.jailer.spawn(&place).await?;
+        Ok(Box::new(Waiting { place, vm: FirecrackerVm::new(process, jail) }))
     }
 
     async fn adopt(&self, _dir: &Path, process: Process) -> Result<Box<dyn Vm>, Error> {

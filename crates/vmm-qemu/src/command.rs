@@ -2,26 +2,24 @@
 //!
 //! The devices and their order are part of every stored snapshot: they must not change.
 
-use std::ffi::OsString;
-use std::fs::{self, File};
 use std::io;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{FileTypeExt, chown};
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::PathBuf;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
-use vmm::{Context, EngineInfo, Error, GUEST_ARGUMENTS, Origin, Spec};
+use vmm::{Context, EngineInfo, Error, GUEST_ARGUMENTS, Origin, Place};
 
 use crate::qmp;
 
 /// In the VM's folder: all the filesystem that QEMU sees once it runs.
 pub(crate) const JAIL: &str = "jail";
+/// In the VM's folder: the socket on which QEMU takes a snapshot's device state.
+pub(crate) const INCOMING: &str = "incoming.sock";
 /// The id of the guest's disk.
 pub(crate) const DISK: &str = "root";
 
 /// A QEMU binary, and what depends on its version and accelerator.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Program {
     path: PathBuf,
     kvm: bool,
@@ -44,8 +42,9 @@ impl Program {
         self.release >= vec![major, minor]
     }
 
-    /// The command for a VM that waits, stopped, for `cont`.
-    pub(crate) fn command(&self, spec: &Spec) -> Result<Command, Error> {
+    /// The command for a VM that waits, stopped, for `cont`. Its size, its memory and its drive
+    /// are read from standard input. It is restored, unless `origin` is a boot.
+    pub(crate) fn command(&self, place: &Place, origin: Option<&Origin>) -> Command {
         let mut command = Command::new(&self.path);
         command.args(["-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
         command.args(["-M", "microvm,acpi=on,suppress-vmdesc=on,memory-backend=ram"]);
@@ -58,41 +57,26 @@ impl Program {
             // levels of paging and "fast" string instructions are slower to emulate than the old ways.
             false => ["-accel", "tcg,tb-size=64", "-cpu", "max,la57=off,erms=off,fsrm=off"],
         });
-        command.args(["-smp", &spec.machine.cpus.to_string()]);
-        command.args(["-m", &spec.machine.memory_mib.to_string()]);
         command.args(["-qmp", &format!("unix:{},server=on,wait=off", qmp::SOCKET)]);
         command.args(["-chardev", "file,id=console,path=console.log,append=on"]);
-        command.args(["-serial", "chardev:console"]).stdin(Stdio::null());
+        command.args(["-serial", "chardev:console"]);
         // Its log then shows an orderly exit, even if no server saw that.
         command.args(["-trace", "runstate_set"]);
-        add_devices(&mut command, spec)?;
-        self.confine(&mut command, spec)?;
-
-        let ram = format!("id=ram,size={}M,share=off", spec.machine.memory_mib);
-        match &spec.origin {
-            Origin::Boot { kernel, initramfs } => {
-                command.args(["-object", &format!("memory-backend-ram,{ram}")]);
-                command.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs);
-                command.args(["-append", &self.kernel_arguments()]);
-            }
-            Origin::Snapshot { memory, device_state } => {
-                command.arg("-object");
-                command.arg(with_path(&format!("memory-backend-file,{ram},mem-path="), memory));
-                command.stdin(File::open(device_state).cannot("open the device state")?);
-                // `file:` came with 8.2, and `fd:` then stopped taking files.
-                let source = if self.is_at_least(8, 2) { "file:/dev/stdin" } else { "fd:0" };
-                command.args(["-incoming", source]);
-            }
+        add_devices(&mut command, place);
+        self.confine(&mut command, place.uid);
+        if let Some(Origin::Boot { kernel, initramfs }) = origin {
+            command.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs);
+            command.args(["-append", &self.kernel_arguments()]);
+        } else {
+            command.args(["-incoming", &format!("unix:{INCOMING}")]);
         }
-        Ok(command)
+        command.args(["-readconfig", "/dev/stdin"]);
+        command
     }
 
     /// QEMU opens its files as root. Before the guest runs, it moves into an empty folder and takes
     /// the VM's uid, which is why its filter has to allow that.
-    fn confine(&self, command: &mut Command, spec: &Spec) -> Result<(), Error> {
-        let (jail, uid) = (spec.dir.join(JAIL), spec.uid);
-        let made = fs::create_dir(&jail).and_then(|()| chown(&jail, Some(uid), Some(uid)));
-        made.cannot("make QEMU's jail")?;
+    fn confine(&self, command: &mut Command, uid: u32) {
         command.args(["-sandbox", "on,obsolete=deny,spawn=deny,resourcecontrol=deny"]);
         match self.is_at_least(9, 1) {
             true => command.args(["-run-with", &format!("chroot={JAIL},user={uid}:{uid}")]),
@@ -104,7 +88,6 @@ impl Program {
             ]),
             false => command.args(["-chroot", JAIL, "-runas", &format!("{uid}:{uid}")]),
         };
-        Ok(())
     }
 
     fn kernel_arguments(&self) -> String {
@@ -125,27 +108,15 @@ impl Program {
     }
 }
 
-fn add_devices(command: &mut Command, spec: &Spec) -> Result<(), Error> {
-    let kind = spec.disk.metadata().cannot(format!("find {}", spec.disk.display()))?.file_type();
-    let driver = if kind.is_block_device() { "host_device" } else { "file" };
-    // A guest's flush stops here: durability is what captures are for.
-    let options = "node-name=disk,discard=unmap,cache.no-flush=on,locking=off";
-    command.arg("-blockdev").arg(with_path(&format!("{driver},{options},filename="), &spec.disk));
-    command.args(["-netdev", &format!("tap,id=net,ifname={},script=no,downscript=no", spec.tap)]);
+fn add_devices(command: &mut Command, place: &Place) {
+    command.args(["-netdev", &format!("tap,id=net,ifname={},script=no,downscript=no", place.tap)]);
     command.args(["-global", "virtio-mmio.force-legacy=off"]);
     command.args(["-device", &format!("virtio-blk-device,id={DISK},drive=disk,werror=report")]);
     // The gateway knows the guest's address, so a restored guest need not announce it.
     let network =
-        format!("virtio-net-device,netdev=net,guest_announce=off,mac={}", spec.mac_text());
+        format!("virtio-net-device,netdev=net,guest_announce=off,mac={}", place.mac_text());
     command.args(["-device", &network]);
     command.args(["-device", "virtio-balloon-device,free-page-reporting=on"]);
-    Ok(())
-}
-
-/// Appends `path` to a list of options, in which a comma is written twice.
-fn with_path(options: &str, path: &Path) -> OsString {
-    let parts: Vec<_> = path.as_os_str().as_bytes().split(|byte| *byte == b',').collect();
-    OsString::from_vec([options.as_bytes(), &parts.join(&b",,"[..])].concat())
 }
 
 /// The rate of the host's time-stamp counter, which the emulator passes on to its guests.
@@ -187,11 +158,6 @@ pub(crate) fn decline_huge_pages() -> Result<(), Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_comma_in_a_path_does_not_start_an_option() {
-        assert_eq!(with_path("file,filename=", Path::new("/a,b/c")), "file,filename=/a,,b/c");
-    }
 
     #[test]
     fn versions_compare_as_numbers() {

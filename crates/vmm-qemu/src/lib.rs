@@ -12,6 +12,7 @@
 //! ```
 
 mod command;
+mod launch;
 mod memory;
 mod qmp;
 mod vm;
@@ -19,9 +20,10 @@ mod vm;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
-use vmm::{Engine, EngineInfo, Error, Process, Spec, Vm};
+use vmm::{Engine, EngineInfo, Error, Place, Process, Vm, Vmm};
 
 use crate::command::Program;
+use crate::launch::Waiting;
 use crate::vm::QemuVm;
 
 /// Starts VMs with `qemu-system-x86_64`, 7.2 or later.
@@ -48,20 +50,8 @@ impl Engine for Qemu {
         &self.info
     }
 
-    async fn start(&self, spec: Spec) -> Result<Box<dyn Vm>, Error> {
-        let command = self.program.command(&spec)?;
-        let prepare = || command::decline_huge_pages().map(|()| command);
-        let process = Process::spawn(&spec, prepare).await?;
-        let started = async {
-            let mut vm = QemuVm::new(&spec.dir, process.clone());
-            vm.limit_disk(spec.disk_rate).await?;
-            vm.run().await?;
-            Ok(vm)
-        };
-        match started.await {
-            Ok(vm) => Ok(Box::new(vm)),
-            Err(error) => process.kill().await.and(Err(error)),
-        }
+    async fn launch(&self, place: Place) -> Result<Box<dyn Vmm>, Error> {
+        Ok(Box::new(Waiting::launch(self.program.clone(), place).await?))
     }
 
     async fn adopt(&self, dir: &Path, process: Process) -> Result<Box<dyn Vm>, Error> {

@@ -14,7 +14,7 @@ use crate::command::{DISK, JAIL};
 use crate::memory::{Hashes, Mapping, sparse_file};
 use crate::qmp::Qmp;
 
-const LIMIT: Duration = Duration::from_secs(60);
+pub(crate) const LIMIT: Duration = Duration::from_secs(60);
 const STATE_FILE: &str = "device-state";
 
 pub(crate) struct QemuVm {

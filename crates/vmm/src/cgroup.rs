@@ -97,11 +97,8 @@ impl Cgroups {
         if matches!(self.0, Folders::V2(_)) { 2 } else { 1 }
     }
 
-    /// Makes the cgroup `name` for a `machine` that is to run in the folder `dir`.
-    ///
-    /// It may take half a CPU more than the guest has, for I/O, and twice the guest's memory, since a
-    /// capture is a copy.
-    pub fn create(&self, name: &str, dir: &Path, machine: Machine) -> Result<Cgroup, Error> {
+    /// Makes the cgroup `name` for a VMM that is to run in the folder `dir`.
+    pub fn create(&self, name: &str, dir: &Path) -> Result<Cgroup, Error> {
         let folders = match &self.0 {
             Folders::V2(parent) => Folders::V2(parent.join(name)),
             Folders::V1(parents) => Folders::V1(parents.each_ref().map(|it| it.join(name))),
@@ -111,24 +108,8 @@ impl Cgroups {
         for folder in folders.all() {
             fs::create_dir_all(folder).cannot(format!("create {}", folder.display()))?;
         }
-        let quota = u64::from(machine.cpus) * PERIOD_MICROS + PERIOD_MICROS / 2;
-        let bytes = 2 * machine.memory_bytes() + VMM_MEMORY;
-        match &folders {
-            Folders::V2(folder) => {
-                set(folder, "cpu.max", format!("{quota} {PERIOD_MICROS}"))?;
-                set(folder, "memory.max", bytes)?;
-                set(folder, "pids.max", MAX_THREADS)?;
-            }
-            Folders::V1([cpu, memory, pids]) => {
-                match set(cpu, "cpu.cfs_quota_us", quota) {
-                    // A cgroup above has a lower quota, which then holds.
-                    Err(Error::Io { source, .. }) if source.kind() == ErrorKind::InvalidInput => {}
-                    other => other?,
-                }
-                set(memory, "memory.limit_in_bytes", bytes)?;
-                set(pids, "pids.max", MAX_THREADS)?;
-            }
-        }
+        let (Folders::V2(pids) | Folders::V1([_, _, pids])) = &folders;
+        set(pids, "pids.max", MAX_THREADS)?;
         Ok(Cgroup(folders))
     }
 
@@ -153,6 +134,29 @@ impl Cgroups {
 }
 
 impl Cgroup {
+    /// Bounds a VMM that is about to run `machine`.
+    ///
+    /// It may take half a CPU more than the guest has, for I/O, and twice the guest's memory, since a
+    /// capture is a copy.
+    pub fn limit(&self, machine: Machine) -> Result<(), Error> {
+        let quota = u64::from(machine.cpus) * PERIOD_MICROS + PERIOD_MICROS / 2;
+        let bytes = 2 * machine.memory_bytes() + VMM_MEMORY;
+        match &self.0 {
+            Folders::V2(folder) => {
+                set(folder, "cpu.max", format!("{quota} {PERIOD_MICROS}"))?;
+                set(folder, "memory.max", bytes)
+            }
+            Folders::V1([cpu, memory, _]) => {
+                match set(cpu, "cpu.cfs_quota_us", quota) {
+                    // A cgroup above has a lower quota, which then holds.
+                    Err(Error::Io { source, .. }) if source.kind() == ErrorKind::InvalidInput => {}
+                    other => other?,
+                }
+                set(memory, "memory.limit_in_bytes", bytes)
+            }
+        }
+    }
+
     /// Has what this thread starts be born in the cgroup, where the host allows that. It is far
     /// quicker than moving a process.
     pub(crate) fn enter(&self) -> Result<(), Error> {

@@ -25,11 +25,21 @@ pub trait Engine: Send + Sync {
     /// Which engine this is.
     fn info(&self) -> &EngineInfo;
 
-    /// Starts a VM and lets it run. If this fails, no process is left.
-    async fn start(&self, spec: Spec) -> Result<Box<dyn Vm>, Error>;
+    /// Starts a VMM, which does what it can before it knows its VM. If this fails, no process is left.
+    async fn launch(&self, place: Place) -> Result<Box<dyn Vmm>, Error>;
 
     /// Takes control of a VM that an earlier process started in `dir`. It may be frozen.
     async fn adopt(&self, dir: &Path, process: Process) -> Result<Box<dyn Vm>, Error>;
+}
+
+/// A process that waits to be given a VM.
+#[async_trait]
+pub trait Vmm: Send + Sync {
+    /// That process. The VM may come to run in another.
+    fn process(&self) -> &Process;
+
+    /// Starts the VM and lets it run. If this fails, no process is left.
+    async fn start(self: Box<Self>, spec: Spec) -> Result<Box<dyn Vm>, Error>;
 }
 
 /// A started VM. Dropping it leaves the VM as it is; end it through its [`Process`].
@@ -104,17 +114,11 @@ impl Machine {
     }
 }
 
-/// All that an engine needs to start one VM. Paths are absolute.
+/// Where a VMM runs.
 #[derive(Debug)]
-pub struct Spec {
-    /// A folder for this VM alone. Its console is written to `console.log` there.
+pub struct Place {
+    /// The absolute path of a folder for it alone. Its console is written to `console.log` there.
     pub dir: PathBuf,
-    /// The VM's size.
-    pub machine: Machine,
-    /// What the VM starts from.
-    pub origin: Origin,
-    /// The root disk: a block device or a file.
-    pub disk: PathBuf,
     /// The network namespace to run in.
     pub network: OwnedFd,
     /// The name of the tap device in that namespace.
@@ -125,6 +129,17 @@ pub struct Spec {
     pub uid: u32,
     /// The cgroup to run in.
     pub cgroup: Option<Cgroup>,
+}
+
+/// The VM that a VMM is to run. Paths are absolute.
+#[derive(Clone, Debug)]
+pub struct Spec {
+    /// Its size.
+    pub machine: Machine,
+    /// What it starts from.
+    pub origin: Origin,
+    /// The root disk: a block device or a file.
+    pub disk: PathBuf,
     /// How fast the guest may use its disk.
     pub disk_rate: DiskRate,
 }
@@ -139,7 +154,7 @@ pub struct DiskRate {
     pub operations: Option<NonZeroU64>,
 }
 
-impl Spec {
+impl Place {
     /// The guest's hardware address, as engines take it.
     pub fn mac_text(&self) -> String {
         self.mac.map(|byte| format!("{byte:02x}")).join(":")

@@ -37,6 +37,13 @@ impl Identity {
         fs::write(dir.join(FILE), serde_json::to_vec(&Self::of(pid)?)?)
     }
 
+    pub(crate) fn forget(dir: &Path) -> io::Result<()> {
+        match fs::remove_file(dir.join(FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            other => other,
+        }
+    }
+
     /// The process that was started in `dir`. If its parent died before it could record that, it is
     /// the one that prints to the console there.
     pub(crate) fn started_in(dir: &Path) -> io::Result<Self> {

@@ -1,7 +1,8 @@
 //! The interface that AgentENV's virtual machine engines share, and a probe for working KVM.
 //!
-//! An [`Engine`] starts a [`Vm`] from a kernel or from a snapshot. The VM is a [`Process`] of its
-//! own that outlives its parent, and can be found again from its folder alone.
+//! An [`Engine`] launches a [`Vmm`], which then starts a [`Vm`] from a kernel or from a snapshot. The
+//! first step can be taken ahead of time. The VM is a [`Process`] of its own that outlives its
+//! parent, and can be found again from its folder alone.
 //!
 //! ```no_run
 //! # async fn example(vm: &mut dyn vmm::Vm) -> Result<(), vmm::Error> {
@@ -27,7 +28,7 @@ mod process;
 pub use cgroup::{Cgroup, Cgroups};
 pub use console::{VMM_LOG, last_output, trim_console};
 pub use engine::{
-    Capture, DiskRate, Engine, EngineInfo, GUEST_ARGUMENTS, Machine, Origin, Spec, Vm,
+    Capture, DiskRate, Engine, EngineInfo, GUEST_ARGUMENTS, Machine, Origin, Place, Spec, Vm, Vmm,
 };
 pub use error::{Context, Error};
 pub use exit::Exit;

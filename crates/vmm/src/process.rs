@@ -18,7 +18,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::exit::{self, Status};
 use crate::identity::Identity;
-use crate::{Cgroup, Context, Error, Exit, Spec, console};
+use crate::{Cgroup, Context, Error, Exit, Place, console};
 
 /// Has the kernel kill a VMM before the processes on which all of them depend.
 const OOM_SCORE: &str = "500";
@@ -33,16 +33,16 @@ pub struct Process {
 }
 
 impl Process {
-    /// Starts the command that `prepare` returns, in the namespace, cgroup and folder of `spec`.
+    /// Starts the command that `prepare` returns, in the namespace, cgroup and folder of `place`.
     ///
     /// `prepare` runs on a thread of its own that ends with the call. Whatever it does to that
     /// thread (a mount namespace, a seccomp filter) the VMM inherits, and nothing else sees.
     pub async fn spawn(
-        spec: &Spec,
+        place: &Place,
         prepare: impl FnOnce() -> Result<Command, Error> + Send + 'static,
     ) -> Result<Self, Error> {
-        let (dir, cgroup) = (&spec.dir, spec.cgroup.clone());
-        let network = spec.network.try_clone().cannot("share the network namespace")?;
+        let (dir, cgroup) = (&place.dir, place.cgroup.clone());
+        let network = place.network.try_clone().cannot("share the network namespace")?;
         let create = |name| console::create(&dir.join(name)).cannot(format!("create {name}"));
         let (console, log) = (create(console::FILE)?, create(console::VMM_LOG)?);
         let (sender, receiver) = tokio::sync::oneshot::channel();
@@ -52,6 +52,7 @@ impl Process {
             rustix::thread::move_into_link_name_space(network.as_fd(), kind)
                 .cannot("enter the sandbox's network namespace")?;
             let mut command = prepare()?;
+            Identity::forget(&folder).cannot("forget the last VMM's pid")?;
             // Its own process group keeps the VMM from the Ctrl-C that ends the server.
             command.current_dir(&folder).env_clear().process_group(0);
             command.stdout(console).stderr(log);
@@ -108,7 +109,8 @@ impl Process {
         format!("/proc/{}/{entry}", self.pid).into()
     }
 
-    fn has_exited(&self) -> bool {
+    /// Whether it has ended.
+    pub fn has_exited(&self) -> bool {
         use rustix::event::{PollFd, PollFlags, Timespec, poll};
         poll(&mut [PollFd::new(&*self.pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     }

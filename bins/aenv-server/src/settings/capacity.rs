@@ -37,6 +37,7 @@ impl Capacity {
 pub(super) struct Pool {
     spares_per_template: Option<u16>,
     max_spares: Option<u16>,
+    standby_vmms: Option<u16>,
 }
 
 impl Pool {
@@ -44,5 +45,6 @@ impl Pool {
         config.spares_per_template =
             self.spares_per_template.map_or(config.spares_per_template, usize::from);
         config.max_spares = self.max_spares.map_or(config.max_spares, usize::from);
+        config.standby_vmms = self.standby_vmms.map_or(config.standby_vmms, usize::from);
     }
 }

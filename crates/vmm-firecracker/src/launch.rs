@@ -1,0 +1,104 @@
+//! A Firecracker that waits in an empty jail to be given its VM.
+//!
+//! Dirty pages are tracked from the start, so that even the first capture is a diff. That setting is
+//! not saved in a snapshot.
+
+use std::num::NonZeroU64;
+
+use async_trait::async_trait;
+use hyper::Method;
+use serde_json::{Value, json};
+use vmm::{DiskRate, Error, GUEST_ARGUMENTS, Origin, Place, Process, Spec, Vm, Vmm};
+
+use crate::jail;
+use crate::vm::{FirecrackerVm, LIMIT};
+
+pub(crate) struct Waiting {
+    pub(crate) place: Place,
+    pub(crate) vm: FirecrackerVm,
+}
+
+impl Waiting {
+    async fn run(&self, spec: &Spec) -> Result<(), Error> {
+        let furnish = async {
+            // Once it listens, the jailer is done.
+            Process::connect(&self.vm.jail, jail::SOCKET).await?;
+            jail::furnish(self.process(), spec, self.place.uid).await
+        };
+        self.process().watch("start Firecracker", LIMIT, furnish).await?;
+        match spec.origin {
+            Origin::Boot { .. } => self.boot(spec).await,
+            Origin::Snapshot { .. } => self.restore(spec).await,
+        }
+    }
+
+    async fn restore(&self, spec: &Spec) -> Result<(), Error> {
+        let load = json!({
+            "snapshot_path": jail::STATE,
+            "mem_backend": {"backend_type": "File", "backend_path": jail::MEMORY},
+            "track_dirty_pages": true,
+            "resume_vm": true,
+        });
+        self.vm.call(Method::PUT, "/snapshot/load", load).await?;
+        // A snapshot brings along the limits of the node that made it.
+        let disk = json!({"drive_id": "root", "rate_limiter": limiter(spec.disk_rate)});
+        self.vm.call(Method::PATCH, "/drives/root", disk).await
+    }
+
+    async fn boot(&self, spec: &Spec) -> Result<(), Error> {
+        let machine = json!({
+            "vcpu_count": spec.machine.cpus,
+            "mem_size_mib": spec.machine.memory_mib,
+            "track_dirty_pages": true,
+        });
+        let kernel = json!({
+            "kernel_image_path": jail::KERNEL,
+            "initrd_path": jail::INITRAMFS,
+            "boot_args": format!("{GUEST_ARGUMENTS} reboot=k"),
+        });
+        // With `Unsafe` a guest's flush stops here: durability is what captures are for.
+        let disk = json!({
+            "drive_id": "root",
+            "path_on_host": jail::DISK,
+            "is_root_device": false,
+            "is_read_only": false,
+            "cache_type": "Unsafe",
+            "rate_limiter": limiter(spec.disk_rate),
+        });
+        let (tap, mac) = (&self.place.tap, self.place.mac_text());
+        let network = json!({"iface_id": "eth0", "host_dev_name": tap, "guest_mac": mac});
+        let balloon = json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true});
+        for (path, body) in [
+            ("/machine-config", machine),
+            ("/boot-source", kernel),
+            ("/drives/root", disk),
+            ("/network-interfaces/eth0", network),
+            ("/balloon", balloon),
+            ("/actions", json!({"action_type": "InstanceStart"})),
+        ] {
+            self.vm.call(Method::PUT, path, body).await?;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Vmm for Waiting {
+    fn process(&self) -> &Process {
+        self.vm.process()
+    }
+
+    async fn start(self: Box<Self>, spec: Spec) -> Result<Box<dyn Vm>, Error> {
+        match self.run(&spec).await {
+            Ok(()) => Ok(Box::new(self.vm)),
+            Err(error) => self.process().kill().await.and(Err(error)),
+        }
+    }
+}
+
+/// A bucket of size zero is no limit.
+fn limiter(rate: DiskRate) -> Value {
+    let bucket =
+        |size: Option<NonZeroU64>| json!({"size": size.map_or(0, u64::from), "refill_time": 1000});
+    json!({"bandwidth": bucket(rate.bytes), "ops": bucket(rate.operations)})
+}

@@ -1,0 +1,129 @@
+//! A QEMU that waits to be given its VM.
+//!
+//! Loading the program takes a good part of a restore. So QEMU is started with what all VMs have in
+//! common, and blocks while it reads the rest of its configuration from a pipe. If that pipe closes
+//! empty, as when its parent dies, it exits.
+
+use std::fs::{self, File};
+use std::io::{self, PipeWriter, Write};
+use std::os::unix::fs::{FileTypeExt, chown, symlink};
+use std::path::Path;
+
+use async_trait::async_trait;
+use tokio::io::AsyncWriteExt;
+use vmm::{Context, Error, Origin, Place, Process, Spec, Vm, Vmm};
+
+use crate::command::{self, INCOMING, JAIL, Program};
+use crate::vm::{LIMIT, QemuVm};
+
+/// A configuration has no way to quote a path, so it names these links in the VM's folder.
+const DISK_LINK: &str = "disk";
+const MEMORY_LINK: &str = "memory";
+
+pub(crate) struct Waiting {
+    program: Program,
+    place: Place,
+    process: Process,
+    configuration: PipeWriter,
+}
+
+impl Waiting {
+    pub(crate) async fn launch(program: Program, place: Place) -> Result<Self, Error> {
+        let (jail, uid) = (place.dir.join(JAIL), Some(place.uid));
+        fs::create_dir(&jail).and_then(|()| chown(&jail, uid, uid)).cannot("make QEMU's jail")?;
+        Self::spawn(program, place, None).await
+    }
+
+    async fn spawn(program: Program, place: Place, origin: Option<&Origin>) -> Result<Self, Error> {
+        let (reader, configuration) = io::pipe().cannot("make a pipe")?;
+        let mut command = program.command(&place, origin);
+        command.stdin(reader);
+        let prepare = || command::decline_huge_pages().map(|()| command);
+        let process = Process::spawn(&place, prepare).await?;
+        Ok(Self { program, place, process, configuration })
+    }
+
+    async fn run(self, spec: &Spec) -> Result<QemuVm, Error> {
+        let Self { place: Place { dir, .. }, process, mut configuration, .. } = self;
+        let text = configure(&dir, spec).cannot(format!("give QEMU {}", spec.disk.display()))?;
+        let load = async {
+            configuration.write_all(text.as_bytes()).cannot("write to QEMU")?;
+            drop(configuration);
+            match &spec.origin {
+                Origin::Boot { .. } => Ok(()),
+                Origin::Snapshot { device_state, .. } => send_state(&dir, device_state).await,
+            }
+        };
+        process.watch("load the VM", LIMIT, load).await?;
+        let mut vm = QemuVm::new(&dir, process);
+        vm.limit_disk(spec.disk_rate).await?;
+        vm.run().await?;
+        Ok(vm)
+    }
+}
+
+#[async_trait]
+impl Vmm for Waiting {
+    fn process(&self) -> &Process {
+        &self.process
+    }
+
+    async fn start(self: Box<Self>, spec: Spec) -> Result<Box<dyn Vm>, Error> {
+        let mut waiting = *self;
+        // One that expects a snapshot loads no kernel.
+        if matches!(spec.origin, Origin::Boot { .. }) {
+            waiting.process.kill().await?;
+            waiting = Self::spawn(waiting.program, waiting.place, Some(&spec.origin)).await?;
+        }
+        let (dir, process) = (waiting.place.dir.clone(), waiting.process.clone());
+        let started = waiting.run(&spec).await;
+        // Those that stay go with the folder.
+        let _ = [DISK_LINK, MEMORY_LINK].map(|link| fs::remove_file(dir.join(link)));
+        match started {
+            Ok(vm) => Ok(Box::new(vm)),
+            Err(error) => process.kill().await.and(Err(error)),
+        }
+    }
+}
+
+/// Makes the links, and gives the configuration that uses them.
+fn configure(dir: &Path, spec: &Spec) -> io::Result<String> {
+    let is_device = spec.disk.metadata()?.file_type().is_block_device();
+    let driver = if is_device { "host_device" } else { "file" };
+    symlink(&spec.disk, dir.join(DISK_LINK))?;
+    let backend = match &spec.origin {
+        Origin::Boot { .. } => r#"qom-type = "memory-backend-ram""#.to_owned(),
+        Origin::Snapshot { memory, .. } => {
+            symlink(memory, dir.join(MEMORY_LINK))?;
+            format!("qom-type = \"memory-backend-file\"\nmem-path = \"{MEMORY_LINK}\"")
+        }
+    };
+    let (cpus, mib) = (spec.machine.cpus, spec.machine.memory_mib);
+    // A guest's flush stops at this drive: durability is what captures are for.
+    Ok(format!(
+        r#"[smp-opts]
+cpus = "{cpus}"
+[memory]
+size = "{mib}M"
+[object "ram"]
+{backend}
+size = "{mib}M"
+share = "off"
+[drive "disk"]
+if = "none"
+driver = "{driver}"
+filename = "{DISK_LINK}"
+discard = "unmap"
+cache.no-flush = "on"
+locking = "off"
+auto-read-only = "off"
+"#
+    ))
+}
+
+async fn send_state(dir: &Path, file: &Path) -> Result<(), Error> {
+    let state = fs::read(file).cannot("read the device state")?;
+    let dir = File::open(dir).cannot("open the VM's folder")?;
+    let mut socket = Process::connect(dir, INCOMING).await?;
+    socket.write_all(&state).await.cannot("send the device state")
+}
