@@ -9,6 +9,7 @@ from e2b import CommandExitException
 
 from harness import PATIENCE, wait_for
 from harness.guest import ask, connect, create, fork, start, start_keeper
+from harness.server import assert_refused
 
 
 def test_stop_leaves_nothing_running_and_the_next_server_has_everything(server):
@@ -78,17 +79,25 @@ def test_a_second_server_on_the_home_is_refused(server):
     assert sandbox.is_running()
 
 
-def test_when_storage_dies_what_ran_says_so_and_what_was_durable_is_there(server):
+def test_when_storage_dies_what_ran_says_so_and_what_was_durable_is_there(server, tmp_path):
     paused, running = create(), create()
     for sandbox in [paused, running]:
         sandbox.files.write("note", "durable")
         sandbox.pause()
     connect(running).files.write("note", "later")
-    storage = server.storage()
+    storage, cache = server.storage(), server.home / "cache"
+    # The next one then listens, but does not get ready.
+    cache.rename(tmp_path / "cache")
+    cache.touch()
 
     os.kill(storage, signal.SIGKILL)
 
-    ending = server.ending(running)
-    assert (ending["endReason"], ending["blame"]) == ("storage_failure", "infrastructure")
+    try:
+        ending = server.ending(running)
+        assert (ending["endReason"], ending["blame"]) == ("storage_failure", "infrastructure")
+        wait_for("a try", lambda: "cannot restart the storage process" in server.log.read_text())
+        assert_refused(server.restore(running), 503, "the storage process is being restarted")
+    finally:
+        cache.unlink()
     wait_for("another storage process", lambda: server.restore(running).status_code != 503)
     assert [connect(it).files.read("note") for it in [paused, running]] == ["durable"] * 2

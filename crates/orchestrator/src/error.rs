@@ -181,6 +181,9 @@ pub enum Error {
     /// The engine failed.
     #[error(transparent)]
     Engine(#[from] vmm::Error),
+    /// The storage process died, and the next one is not ready.
+    #[error("the storage process is being restarted")]
+    StorageRestarting,
     /// The storage process failed.
     #[error(transparent)]
     Storage(#[from] storaged::Error),
@@ -225,7 +228,7 @@ impl Error {
 
     /// Whether the storage process is down. The server starts another.
     pub fn is_storage_down(&self) -> bool {
-        matches!(self, Self::Storage(storaged::Error::Unreachable { .. }))
+        matches!(self, Self::StorageRestarting | Self::Storage(storaged::Error::Unreachable { .. }))
     }
 }
 

@@ -74,6 +74,9 @@ impl Instance {
             return Err(Error::Incompatible(reason));
         }
         let (seat, storage) = (turn.seat.take(), node.storage_life().clone());
+        if storage.is_cancelled() {
+            return Err(Error::StorageRestarting);
+        }
         let Standby { slot, cgroup, vmm } = standby::take(node).await?;
         let process = vmm.process().clone();
         let started = async {
@@ -86,7 +89,7 @@ impl Instance {
                 warn_if_failed("end a VMM", slot::kill(node, &slot.id, &process).await);
                 let error = explained(node, &slot, snapshot, error).await;
                 slot.destroy(node).await;
-                return Err(error);
+                return Err(if storage.is_cancelled() { Error::StorageRestarting } else { error });
             }
         };
         let (engine, origin) = (node.engine.info().clone(), snapshot.clone());
