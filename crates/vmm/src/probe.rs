@@ -5,17 +5,18 @@
 //! 64-bit ring 0, as a kernel would, and times it.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use kvm_bindings::{kvm_regs, kvm_segment, kvm_userspace_memory_region};
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};
+use rustix::time::{ClockId, clock_gettime};
 
 /// The loop has two instructions. Hardware runs them all in well under a millisecond, and KVM
 /// nested in an emulator in a few.
 const ITERATIONS: u64 = 200_000;
 const LIMIT: Duration = Duration::from_millis(25);
-/// A busy host may delay one run, but an interpreter is slow every time.
-const ATTEMPTS: usize = 3;
+/// A busy hypervisor above this host may slow many runs, but an interpreter is slow every time.
+const TRY_FOR: Duration = Duration::from_secs(1);
 
 /// `again: dec rcx; jnz again; hlt`
 const CODE: [u8; 6] = [0x48, 0xff, 0xc9, 0x75, 0xfb, 0xf4];
@@ -79,8 +80,8 @@ pub fn probe_kvm() -> Result<(), KvmError> {
     vcpu.set_cpuid2(&kvm.get_supported_cpuid(kvm_bindings::KVM_MAX_CPUID_ENTRIES)?)?;
     enter_long_mode(&vcpu)?;
 
-    let mut best = Duration::MAX;
-    for _ in 0..ATTEMPTS {
+    let (mut best, start) = (Duration::MAX, cpu_time());
+    while cpu_time() < start + TRY_FOR {
         best = best.min(time_loop(&mut vcpu)?);
         if best < LIMIT {
             return Ok(());
@@ -102,12 +103,17 @@ fn enter_long_mode(vcpu: &VcpuFd) -> Result<(), KvmError> {
     Ok(vcpu.set_sregs(&sregs)?)
 }
 
+/// Stands still while this thread waits for a CPU, as it does on a node that is full of guests.
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().expect("it is not negative")
+}
+
 fn time_loop(vcpu: &mut VcpuFd) -> Result<Duration, KvmError> {
     vcpu.set_regs(&kvm_regs { rcx: ITERATIONS, rflags: 2, ..Default::default() })?;
-    let start = Instant::now();
+    let start = cpu_time();
     loop {
         match vcpu.run() {
-            Ok(VcpuExit::Hlt) => return Ok(start.elapsed()),
+            Ok(VcpuExit::Hlt) => return Ok(cpu_time().saturating_sub(start)),
             Ok(exit) => {
                 return Err(KvmError::Run(io::Error::other(format!("it left with {exit:?}"))));
             }
