@@ -68,7 +68,7 @@ async fn free_blobs(node: Arc<Node>) {
 pub(crate) async fn collect_now(node: &Arc<Node>, dry_run: bool) -> Result<Garbage> {
     let repository = node.repository().await?;
     node.recent.clear();
-    pool::drain(node, |_| !dry_run);
+    pool::drain(node, |_| true);
     if !dry_run {
         node.builds.steps.clear();
     }
