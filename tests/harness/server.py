@@ -17,6 +17,7 @@ import httpx
 
 from harness import PATIENCE, host, wait_for
 from harness.cgroups import Cgroup
+from harness.clients import client
 
 # Every limit that is off by default, each too wide to be in a test's way.
 ALL_LIMITS = {
@@ -53,13 +54,7 @@ class Server:
         self.key = "e2b_" + secrets.token_hex(20)
         self.port = host.free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.api = httpx.Client(
-            base_url=self.url,
-            headers={"X-API-Key": self.key},
-            timeout=PATIENCE,
-            limits=httpx.Limits(max_keepalive_connections=0, max_connections=None),
-            trust_env=False,
-        )
+        self.api = client(self.url, headers={"X-API-Key": self.key})
         self.process = None
 
     @property

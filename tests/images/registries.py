@@ -13,6 +13,7 @@ from urllib.parse import parse_qs, urlsplit
 import httpx
 
 from harness import host, wait_for
+from harness.clients import client
 from harness.gate import Gate
 
 USER, PASSWORD = "ann", "p: w@rd"
@@ -37,7 +38,7 @@ class Registry:
     def __init__(self, folder, port, gate):
         self.folder, self.gate = folder, gate
         self.address, self.direct = f"127.0.0.1:{gate.port}", f"127.0.0.1:{port}"
-        self.api = httpx.Client(base_url=f"http://{self.direct}/v2", trust_env=False)
+        self.api = client(f"http://{self.direct}/v2")
 
     def push(self, image, name, *options):
         """Gives the image's reference."""

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import httpx
 
-from harness import PATIENCE, host, wait_for
+from harness import host, wait_for
+from harness.clients import client
 from harness.gate import Gate
 
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "not a secret"}
@@ -39,9 +40,7 @@ class Bucket:
 
     def __init__(self, process, filer, gate):
         self.process, self.gate = process, gate
-        self.filer = httpx.Client(
-            base_url=f"http://127.0.0.1:{filer}/buckets/snapshots/", timeout=PATIENCE
-        )
+        self.filer = client(f"http://127.0.0.1:{filer}/buckets/snapshots/")
         self.settings = f"""
             backend = "oss"
             endpoint = "http://127.0.0.1:{gate.port}"
