@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from harness import MIB, host, wait_for
 from harness.guest import ask, create, each, sh, start_keeper
@@ -101,7 +102,9 @@ def test_cycles_of_create_and_kill_leave_both_processes_flat(server, pytestconfi
         return {name: use_of(pid) for name, pid in pids.items()}
 
     def use_of(pid):
-        threads, files = int(host.status_of(pid)["Threads"][0]), len(host.open_files_of(pid))
+        # The cache keeps open what was read last, up to a limit of its own.
+        files = sum(Path(it).parent != server.home / "cache" for it in host.open_files_of(pid))
+        threads = int(host.status_of(pid)["Threads"][0])
         return {"KiB": host.private_bytes(pid) >> 10, "files": files, "threads": threads}
 
     pids = {"server": server.process.pid, "storage": server.storage()}

@@ -16,6 +16,7 @@ use fuser::{
 };
 use rustix::fs::FallocateFlags;
 
+use crate::crew::Crew;
 use crate::table::{Node, Role, Table};
 
 const FOREVER: Duration = Duration::from_secs(1 << 30);
@@ -24,13 +25,15 @@ const FOREVER: Duration = Duration::from_secs(1 << 30);
 /// less makes more faults wait, and under KVM each of those costs a private copy of the page.
 const READAHEAD: u32 = 64 << 10;
 
+#[derive(Clone)]
 pub(crate) struct Files {
     table: Arc<Table>,
+    crew: Arc<Crew>,
 }
 
 impl Files {
-    pub(crate) fn new(table: Arc<Table>) -> Self {
-        Self { table }
+    pub(crate) fn new(table: Arc<Table>, crew: Arc<Crew>) -> Self {
+        Self { table, crew }
     }
 
     /// Runs `operation` on a file, and turns its failure into the kernel's terms.
@@ -41,6 +44,38 @@ impl Files {
     ) -> Result<T, Errno> {
         let node = self.table.get(inode.0).ok_or(Errno::ESTALE)?;
         operation(&node).map_err(|error| error.raw_os_error().map_or(Errno::EIO, Errno::from_i32))
+    }
+
+    fn answer_read(&self, inode: INodeNo, offset: u64, size: u32, reply: ReplyData) {
+        thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        BUFFER.with_borrow_mut(|buffer| {
+            let read = self.with(inode, |node| {
+                let rest = node.device.size().saturating_sub(offset);
+                buffer.resize(u32::try_from(rest).map_or(size, |rest| rest.min(size)) as usize, 0);
+                if buffer.is_empty() { Ok(()) } else { node.device.read_at(buffer, offset) }
+            });
+            match read {
+                Ok(()) => reply.data(buffer),
+                Err(errno) => reply.error(errno),
+            }
+        });
+    }
+
+    fn answer_write(&self, inode: INodeNo, offset: u64, data: &[u8], reply: ReplyWrite) {
+        let written = self.with(inode, |node| match node.role {
+            Role::Disk => node.device.write_at(data, offset),
+            Role::Memory => Err(rustix::io::Errno::ROFS.into()),
+        });
+        if written != Err(Errno::ENOSPC) {
+            return confirm(reply, written, data);
+        }
+        // The wait would take one of the threads that all guests' reads need. If no other can be
+        // had, the reply is dropped, which answers with an error.
+        let (files, data) = (self.clone(), data.to_vec());
+        let _ = std::thread::Builder::new().name("await-room".into()).spawn(move || {
+            let written = files.with(inode, |node| node.device.write_patiently(&data, offset));
+            confirm(reply, written, &data);
+        });
     }
 }
 
@@ -108,18 +143,7 @@ impl Filesystem for Files {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
-        BUFFER.with_borrow_mut(|buffer| {
-            let read = self.with(inode, |node| {
-                let rest = node.device.size().saturating_sub(offset);
-                buffer.resize(u32::try_from(rest).map_or(size, |rest| rest.min(size)) as usize, 0);
-                if buffer.is_empty() { Ok(()) } else { node.device.read_at(buffer, offset) }
-            });
-            match read {
-                Ok(()) => reply.data(buffer),
-                Err(errno) => reply.error(errno),
-            }
-        });
+        self.crew.serve(|| self.answer_read(inode, offset, size, reply));
     }
 
     fn write(
@@ -134,20 +158,7 @@ impl Filesystem for Files {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let written = self.with(inode, |node| match node.role {
-            Role::Disk => node.device.write_at(data, offset),
-            Role::Memory => Err(rustix::io::Errno::ROFS.into()),
-        });
-        if written != Err(Errno::ENOSPC) {
-            return answer_write(reply, written, data);
-        }
-        // The wait would take one of the threads that all guests' reads need. If no other can be
-        // had, the reply is dropped, which answers with an error.
-        let (files, data) = (Self::new(Arc::clone(&self.table)), data.to_vec());
-        let _ = std::thread::Builder::new().name("await-room".into()).spawn(move || {
-            let written = files.with(inode, |node| node.device.write_patiently(&data, offset));
-            answer_write(reply, written, &data);
-        });
+        self.crew.serve(|| self.answer_write(inode, offset, data, reply));
     }
 
     fn fallocate(
@@ -180,7 +191,7 @@ impl Filesystem for Files {
     }
 }
 
-fn answer_write(reply: ReplyWrite, written: Result<(), Errno>, data: &[u8]) {
+fn confirm(reply: ReplyWrite, written: Result<(), Errno>, data: &[u8]) {
     match written.and_then(|()| u32::try_from(data.len()).map_err(|_| Errno::EINVAL)) {
         Ok(length) => reply.written(length),
         Err(errno) => reply.error(errno),

@@ -16,6 +16,7 @@
 //! # }
 //! ```
 
+mod crew;
 mod filesystem;
 mod table;
 
@@ -29,6 +30,7 @@ use fuser::{BackgroundSession, Config, INodeNo, MountOption, Notifier, SessionAC
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 
+use crate::crew::Crew;
 use crate::filesystem::Files;
 use crate::table::{Role, Table};
 
@@ -36,6 +38,7 @@ use crate::table::{Role, Table};
 pub struct Mount {
     dir: PathBuf,
     table: Arc<Table>,
+    crew: Arc<Crew>,
     session: BackgroundSession,
 }
 
@@ -52,11 +55,13 @@ impl Mount {
         ];
         // A jailed VMM has a uid of its own, and is given its files by bind mounts.
         config.acl = SessionACL::All;
-        // These threads wait for a remote store, and a read that need not wait should find one free.
-        config.n_threads = Some((2 * std::thread::available_parallelism()?.get()).clamp(32, 128));
-        let table = Arc::<Table>::default();
-        let session = fuser::spawn_mount(Files::new(Arc::clone(&table)), dir, &config)?;
-        Ok(Self { dir: dir.to_owned(), table, session })
+        let cpus = std::thread::available_parallelism()?.get();
+        let threads = (2 * cpus).clamp(32, 128);
+        config.n_threads = Some(threads);
+        let (table, crew) = (Arc::<Table>::default(), Arc::new(Crew::new(threads, cpus + 6)));
+        let files = Files::new(Arc::clone(&table), Arc::clone(&crew));
+        let session = fuser::spawn_mount(files, dir, &config)?;
+        Ok(Self { dir: dir.to_owned(), table, crew, session })
     }
 
     /// Exports `device` as a memory file. It is only ever read.
@@ -76,6 +81,12 @@ impl Mount {
             table: Arc::clone(&self.table),
             notifier: self.session.notifier(),
         }))
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        self.crew.dismiss();
     }
 }
 

@@ -1,17 +1,21 @@
 //! An object store, in this crate's terms: its errors, and versioned JSON documents.
 
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
+use object_store::{
+    GetOptions, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode,
+};
+use rustix::fs::{Advice, fadvise};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::FORMAT_VERSION;
-use crate::error::{Error, Result, if_found};
+use crate::error::{Error, Result, blocking, if_found};
 
 /// How many small requests are under way at once.
 pub(crate) const FAN_OUT: usize = 32;
@@ -68,8 +72,23 @@ impl Objects {
         async { self.0.get(path).await?.bytes().await }.await.map_err(failed("read", path))
     }
 
+    /// The caller keeps a copy, so a folder's file is not left in the page cache as well.
     pub(crate) async fn range(&self, path: &Path, range: Range<u64>) -> Result<Bytes> {
-        self.0.get_range(path, range).await.map_err(failed("read", path))
+        let read = async {
+            let found = self.0.get_opts(path, GetOptions::new().with_range(Some(range))).await?;
+            let GetResultPayload::File(file, _) = &found.payload else {
+                return found.bytes().await;
+            };
+            // The read does not depend on either advice.
+            let _ = fadvise(file, 0, None, Advice::Random);
+            let (file, Range { start, end }) = (file.try_clone(), found.range.clone());
+            let bytes = found.bytes().await;
+            let length = NonZeroU64::new(end - start);
+            blocking(move || drop(file.map(|it| fadvise(it, start, length, Advice::DontNeed))))
+                .await;
+            bytes
+        };
+        read.await.map_err(failed("read", path))
     }
 
     pub(crate) async fn size(&self, path: &Path) -> Result<Option<u64>> {

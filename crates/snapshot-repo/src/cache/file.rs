@@ -1,5 +1,6 @@
 //! Reads of one committed file. Every byte is checked at every read, wherever it came from.
 
+use std::cell::RefCell;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -39,21 +40,23 @@ impl CachedFile {
         let mut file =
             Self { cache, name: name.to_owned(), blob, table: Table::default(), uncached };
         let check = |bytes: &[u8]| (!blob.has_table(&Table(bytes.into()))).then(|| blob.table());
-        file.table = Table(file.read_checked(table, check)?);
+        let mut bytes = vec![0; to_usize(table.end - table.start)];
+        file.read_checked(&mut bytes, table.start, check)?;
+        file.table = Table(bytes);
         Ok(file)
     }
 
-    /// Reads a range of the object, in which `find_damage` finds none.
+    /// Fills `bytes` with a part of the object in which `find_damage` finds none.
     fn read_checked(
         &self,
-        range: Range<u64>,
+        bytes: &mut [u8],
+        offset: u64,
         find_damage: impl Fn(&[u8]) -> Option<Range<u64>>,
-    ) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; to_usize(range.end - range.start)];
+    ) -> io::Result<()> {
         let mut damaged: Vec<u64> = Vec::new();
         loop {
-            self.cache.read(&self.blob.into(), range.start, &mut bytes, self.uncached)?;
-            let Some(damage) = find_damage(&bytes) else { return Ok(bytes) };
+            self.cache.read(&self.blob.into(), offset, bytes, self.uncached)?;
+            let Some(damage) = find_damage(bytes) else { return Ok(()) };
             chunks_of(&damage)
                 .for_each(|chunk| self.cache.shelf.discard(Key(self.blob.sha256, chunk)));
             damaged.push(damage.start);
@@ -89,8 +92,16 @@ impl Source for CachedFile {
         let end = end.ok_or(io::ErrorKind::UnexpectedEof)?;
         let pieces = offset / PIECE * PIECE..end.next_multiple_of(PIECE).min(self.size());
         let check = |bytes: &[u8]| self.table.find_damage(bytes, pieces.start).map(|at| at..at + 1);
-        let bytes = self.read_checked(pieces.clone(), check)?;
-        buf.copy_from_slice(&bytes[to_usize(offset - pieces.start)..][..buf.len()]);
-        Ok(())
+        let mut read_through = |bytes: &mut Vec<u8>| {
+            bytes.resize(to_usize(pieces.end - pieces.start), 0);
+            self.read_checked(bytes, pieces.start, check)?;
+            buf.copy_from_slice(&bytes[to_usize(offset - pieces.start)..][..buf.len()]);
+            Ok(())
+        };
+        thread_local!(static SMALL: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        match pieces.end - pieces.start {
+            ..=CHUNK => SMALL.with_borrow_mut(read_through),
+            _ => read_through(&mut Vec::new()),
+        }
     }
 }

@@ -3,20 +3,26 @@
 //! Nothing here is synced or trusted. A chunk that is torn, damaged or missing is noticed by its
 //! reader, and fetched again.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{Advice, fadvise};
+use rustix::fs::{Advice, Mode, OFlags, fadvise};
+use rustix::process::{Resource, getrlimit};
+
+use crate::blob::to_usize;
 
 /// What a filesystem spends on a file is a multiple of this.
 const BLOCK: u64 = 4096;
 /// A file's time is its rank after a restart, and is brought up to date this seldom.
 const TOUCH_EVERY: Duration = Duration::from_secs(600);
+/// Opening a chunk costs as much as reading from it. So this many stay open, or a quarter of the
+/// files that the process may have.
+const MAX_OPEN: u64 = 8192;
 
 /// A blob's digest, and the number of a chunk of its object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,6 +30,7 @@ pub(super) struct Key(pub(super) [u8; 32], pub(super) u64);
 
 pub(super) struct Shelf {
     dir: PathBuf,
+    max_open: usize,
     index: Mutex<Index>,
 }
 
@@ -34,13 +41,18 @@ struct Index {
     bytes: u64,
     clock: u64,
     entries: HashMap<Key, Entry>,
-    by_use: BTreeMap<u64, Key>,
+    /// By the `rank` of each. A read leaves this alone, and an eviction brings it up to date.
+    ranking: BTreeMap<u64, Key>,
+    /// Each chunk that is open, oldest first, among some that have gone.
+    opened: VecDeque<Key>,
 }
 
 struct Entry {
     bytes: u64,
     used: u64,
+    rank: u64,
     touched: SystemTime,
+    file: Option<Arc<File>>,
 }
 
 impl Key {
@@ -53,14 +65,36 @@ impl Key {
 impl Index {
     fn insert(&mut self, key: Key, bytes: u64, touched: SystemTime) {
         self.clock += 1;
-        self.by_use.insert(self.clock, key);
-        self.entries.insert(key, Entry { bytes, used: self.clock, touched });
+        let used = self.clock;
+        self.ranking.insert(used, key);
+        self.entries.insert(key, Entry { bytes, used, rank: used, touched, file: None });
         self.bytes += bytes;
+    }
+
+    /// Makes a chunk the one that was used last.
+    fn promote(&mut self, key: Key) -> Option<&mut Entry> {
+        let entry = self.entries.get_mut(&key)?;
+        self.clock += 1;
+        entry.used = self.clock;
+        Some(entry)
+    }
+
+    fn coldest(&mut self) -> Option<Key> {
+        loop {
+            let first = self.ranking.first_entry()?;
+            let entry = self.entries.get_mut(first.get())?;
+            if entry.rank == entry.used {
+                return Some(*first.get());
+            }
+            let key = first.remove();
+            entry.rank = entry.used;
+            self.ranking.insert(entry.rank, key);
+        }
     }
 
     fn remove(&mut self, key: Key) -> Option<Entry> {
         let entry = self.entries.remove(&key)?;
-        self.by_use.remove(&entry.used);
+        self.ranking.remove(&entry.rank);
         self.bytes -= entry.bytes;
         Some(entry)
     }
@@ -83,7 +117,9 @@ impl Shelf {
         for (touched, key, length) in found {
             index.insert(key, length.next_multiple_of(BLOCK), touched);
         }
-        let shelf = Self { dir, index: index.into() };
+        let allowed = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let shelf =
+            Self { dir, max_open: to_usize(MAX_OPEN.min(allowed / 4)), index: index.into() };
         shelf.set_limit(limit);
         Ok(shelf)
     }
@@ -117,12 +153,14 @@ impl Shelf {
     /// Fills `buffer` from `offset` in a chunk, and says whether it could.
     pub(super) fn read(&self, key: Key, offset: u64, buffer: &mut [u8], uncached: bool) -> bool {
         let (mut index, now) = (self.index(), SystemTime::now());
-        let Some(Entry { bytes, touched, .. }) = index.remove(key) else { return false };
-        let is_stale = touched + TOUCH_EVERY < now;
-        index.insert(key, bytes, if is_stale { now } else { touched });
+        let Some(entry) = index.promote(key) else { return false };
+        let (is_stale, file) = (entry.touched + TOUCH_EVERY < now, entry.file.clone());
+        if is_stale {
+            entry.touched = now;
+        }
         drop(index);
 
-        let read = File::open(self.path(key)).and_then(|file| {
+        let read = file.map_or_else(|| self.open_chunk(key, !uncached), Ok).and_then(|file| {
             file.read_exact_at(buffer, offset)?;
             // The read has succeeded, whatever becomes of these.
             let _ = is_stale.then(|| file.set_modified(now));
@@ -130,6 +168,23 @@ impl Shelf {
             Ok(())
         });
         read.inspect_err(|_| self.discard(key)).is_ok()
+    }
+
+    fn open_chunk(&self, key: Key, keep: bool) -> io::Result<Arc<File>> {
+        let file =
+            rustix::fs::open(self.path(key), OFlags::NOATIME | OFlags::CLOEXEC, Mode::empty());
+        let file = Arc::new(File::from(file?));
+        let Index { entries, opened, .. } = &mut *self.index();
+        if let Some(entry) = entries.get_mut(&key).filter(|entry| keep && entry.file.is_none()) {
+            entry.file = Some(Arc::clone(&file));
+            opened.push_back(key);
+        }
+        if opened.len() > self.max_open
+            && let Some(oldest) = opened.pop_front().and_then(|key| entries.get_mut(&key))
+        {
+            oldest.file = None;
+        }
+        Ok(file)
     }
 
     /// Keeps a chunk if there is a way to. Its readers have it in memory anyway.
@@ -171,9 +226,53 @@ impl Shelf {
 
     fn make_room(&self, index: &mut Index, bytes: u64) -> bool {
         while index.bytes + bytes > index.limit {
-            let Some((_, &coldest)) = index.by_use.first_key_value() else { return false };
+            let Some(coldest) = index.coldest() else { return false };
             self.evict(index, coldest);
         }
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(number: u8) -> Key {
+        Key([0; 32], number.into())
+    }
+
+    fn full_shelf(dir: &tempfile::TempDir) -> Shelf {
+        let shelf = Shelf::open(dir.path().into(), 4 * BLOCK).unwrap();
+        (0..4).for_each(|number| shelf.put(key(number), &[number]));
+        Shelf { max_open: 2, ..shelf }
+    }
+
+    fn read(shelf: &Shelf, number: u8) -> Option<u8> {
+        let mut byte = [0];
+        shelf.read(key(number), 0, &mut byte, false).then_some(byte[0])
+    }
+
+    #[test]
+    fn chunks_go_in_the_order_of_their_last_reads() {
+        let dir = tempfile::tempdir().unwrap();
+        let shelf = full_shelf(&dir);
+        [2, 0, 1, 0].into_iter().for_each(|number| assert_eq!(read(&shelf, number), Some(number)));
+        for (new, evicted) in (4..).zip([3, 2, 1, 0]) {
+            assert!(shelf.has(key(evicted)));
+            shelf.put(key(new), &[new]);
+            assert_eq!(read(&shelf, evicted), None);
+        }
+    }
+
+    #[test]
+    fn few_chunks_stay_open_and_one_that_is_replaced_is_read_anew() {
+        let dir = tempfile::tempdir().unwrap();
+        let shelf = full_shelf(&dir);
+        (0..4).for_each(|number| assert_eq!(read(&shelf, number), Some(number)));
+        assert_eq!(shelf.index().entries.values().filter(|it| it.file.is_some()).count(), 2);
+
+        shelf.discard(key(3));
+        shelf.put(key(3), &[9]);
+        assert_eq!(read(&shelf, 3), Some(9));
     }
 }
