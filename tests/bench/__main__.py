@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -82,6 +83,8 @@ def line(name, row, has_kvm):
 def main():
     options, rows = parse(), {}
     table = sys.stderr if options.json else sys.stdout
+    # Servers and VMs outlive their parent, so it has to get to its clean-up.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     host.isolate()
     with (
         tempfile.TemporaryDirectory(prefix="aenv-bench-", dir=options.folder) as folder,

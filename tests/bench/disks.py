@@ -72,7 +72,7 @@ def add_qcow2(folder, number):
 
 def iops(path, pattern):
     job = f"--name=it --rw={pattern} --bs=4k --direct=1 --numjobs=4 --ioengine=psync"
-    job += f" --offset={START} --size={LENGTH} --runtime=3 --time_based --randrepeat=0"
+    job += f" --offset={START} --size={LENGTH} --runtime=2 --time_based --randrepeat=0"
     name = str(path).replace(":", "\\:")
     await_calm()
     report = host.run(
@@ -116,7 +116,7 @@ def compare(rig, pattern):
             return iops(path, pattern)
 
     aio = max(["threads", "io_uring"], key=theirs)
-    made = row("IOPS", *interleave(rig.samples(3), ours, lambda: theirs(aio)), aio=aio)
+    made = row("IOPS", *interleave(rig.samples(7), ours, lambda: theirs(aio)), aio=aio)
     host.run("rm", "-r", folder)
     return made
 

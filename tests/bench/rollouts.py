@@ -80,7 +80,7 @@ def rollouts(rig):
         os.sync()
         return per_minute(running + ending)
 
-    samples = interleave(rig.samples(2), ours, baseline)
+    samples = interleave(rig.samples(2), ours, baseline, warm_up=0)
     for snapshot in snapshots[:IMAGES]:
         shutil.rmtree(snapshot)
     return row("/min", *samples, **costs)

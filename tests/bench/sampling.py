@@ -30,13 +30,13 @@ def timed(work, *arguments):
     return (time.perf_counter() - start) * 1000, result
 
 
-def interleave(count, ours, baseline):
-    """Each side goes first in every other round. A first round, which warms caches, is not kept."""
+def interleave(count, ours, baseline, warm_up=1):
+    """Each side goes first in every other round. The rounds that warm caches are not kept."""
     samples = {ours: [], baseline: []}
-    for number in range(count + 1):
+    for number in range(count + warm_up):
         for side in [ours, baseline][:: 1 if number % 2 else -1]:
             samples[side].append(side())
-    return samples[ours][1:], samples[baseline][1:]
+    return samples[ours][warm_up:], samples[baseline][warm_up:]
 
 
 def row(unit, ours, baseline, **notes):
