@@ -14,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
-use tokio::task::AbortHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::Error;
 
@@ -25,8 +25,8 @@ type Body = UnsyncBoxBody<Bytes, std::io::Error>;
 /// A connection to envd. Dropping it closes the socket.
 #[derive(Debug)]
 pub struct Client {
+    driver: AbortOnDropHandle<hyper::Result<TcpStream>>,
     sender: http1::SendRequest<Body>,
-    driver: AbortHandle,
 }
 
 impl Client {
@@ -34,7 +34,14 @@ impl Client {
     pub async fn over(stream: TcpStream) -> Result<Self, Error> {
         stream.set_nodelay(true).map_err(Error::Socket)?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-        Ok(Self { sender, driver: tokio::spawn(connection).abort_handle() })
+        let driver = async { Ok(connection.without_shutdown().await?.io.into_inner()) };
+        Ok(Self { sender, driver: AbortOnDropHandle::new(tokio::spawn(driver)) })
+    }
+
+    /// Gives back the connection, ready for any other request. No call may be under way.
+    pub async fn into_stream(self) -> Result<TcpStream, Error> {
+        drop(self.sender);
+        Ok(self.driver.await.map_err(|error| Error::Socket(error.into()))??)
     }
 
     /// Gives the guest its identity, entropy and the time. envd drops all its other connections.
@@ -121,12 +128,6 @@ impl Client {
     }
 }
 
-impl Drop for Client {
-    fn drop(&mut self) {
-        self.driver.abort();
-    }
-}
-
 /// The error that a failed call's answer holds.
 pub(crate) async fn refusal(response: Response<Incoming>) -> Error {
     let unknown = Code::Unknown.because(format!("status {}", response.status()));
@@ -193,6 +194,13 @@ mod tests {
         let flood = connect::encode(&EventResponse { event }).unwrap().repeat(33);
         let result = answered_with(200, flood).await.run("token", None, "").await;
         assert!(matches!(result, Err(Error::TooLarge { limit: MAX_OUTPUT })));
+    }
+
+    #[tokio::test]
+    async fn the_stream_that_it_gives_back_is_still_open() {
+        let mut client = answered_with(200, b"{}".into()).await;
+        client.set_clock("key").await.unwrap();
+        client.into_stream().await.unwrap().write_all(b"more").await.unwrap();
     }
 
     #[tokio::test]

@@ -12,8 +12,8 @@ use tokio_util::sync::CancellationToken;
 use crate::error::{Error, Result};
 use crate::handle::View;
 use crate::idle::InUse;
+use crate::link::Link;
 use crate::node::Node;
-use crate::slot::Link;
 
 /// How long a guest may take to accept a connection. It may be frozen for a capture meanwhile.
 const LIMIT: Duration = Duration::from_secs(30);
@@ -66,7 +66,7 @@ async fn reach(view: &View, link: &Link, port: u16) -> Result<TcpStream> {
 }
 
 async fn connect(link: &Link, port: u16) -> Result<TcpStream> {
-    link.namespace.connect(port).await.map_err(|source| failed(port, source))
+    link.connect(port).await.map_err(|source| failed(port, source))
 }
 
 fn failed(port: u16, source: io::Error) -> Error {

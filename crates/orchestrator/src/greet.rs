@@ -10,9 +10,9 @@ use snapshot_repo::Guest;
 use tokio::time::{sleep, timeout};
 
 use crate::error::{Error, Result};
+use crate::link::Link;
 use crate::random;
 use crate::sandbox::Record;
-use crate::slot::Link;
 
 /// Who a guest is told that it is, with entropy that no other guest gets.
 pub(crate) fn identity(record: &Record, guest: &Guest) -> Init {
@@ -33,6 +33,7 @@ pub(crate) async fn introduce(link: &Link, key: &str, identity: &Init) -> Result
     if sent.elapsed() > CLOCK_TOLERANCE {
         set_clock(&mut envd, key).await?;
     }
+    link.keep(envd.into_stream().await?);
     Ok(())
 }
 
@@ -63,7 +64,7 @@ async fn set_clock(envd: &mut Client, key: &str) -> Result<()> {
 pub(crate) async fn connect(link: &Link) -> Result<Client> {
     let mut patience = Duration::from_millis(200);
     loop {
-        match timeout(patience, link.namespace.connect(ENVD_PORT)).await {
+        match timeout(patience, link.connect(ENVD_PORT)).await {
             Ok(Ok(stream)) => return Ok(Client::over(stream).await?),
             Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
                 sleep(Duration::from_millis(10)).await;

@@ -13,10 +13,10 @@ use vmm::Process;
 use crate::error::{Error, Result};
 use crate::idle::Gate;
 use crate::lifecycle::{Event, Scope, State};
+use crate::link::Link;
 use crate::monitor::Monitor;
 use crate::node::Node;
 use crate::sandbox::{Durable, Record, Sandbox};
-use crate::slot::Link;
 use crate::store::{Progress, Snapshot, Stage};
 
 /// What everybody but the owner has of a sandbox.

@@ -20,7 +20,7 @@ use crate::slot::{self, Slot};
 use crate::standby::{self, Standby};
 use crate::store::Snapshot;
 use crate::turn::Turn;
-use crate::{compact, greet};
+use crate::{compact, greet, prefault};
 
 pub(crate) struct Instance {
     pub(crate) slot: Slot,
@@ -102,6 +102,7 @@ impl Instance {
         match greeted.unwrap_or_else(|| Err(Error::NoSuchSandbox(identity.sandbox_id.clone()))) {
             Ok(()) => {
                 instance.recording = prefetch::record(node, &instance.slot, snapshot);
+                prefault::learn(node, snapshot, &instance.slot.id);
                 compact::look_ahead(node, snapshot);
                 standby::replenish(node);
                 Ok(instance)
@@ -178,6 +179,7 @@ async fn origin_of(node: &Node, slot: &Slot, snapshot: &Snapshot) -> Result<Orig
     let memory = node.storage.export_memory(&name, prefetch::memory_of(snapshot));
     let memory = node.metrics.step("export_memory", memory);
     let (memory, device_state) = tokio::try_join!(memory, in_slot(snapshot.id.state_file_name()))?;
+    prefault::start(node, snapshot, &memory);
     Ok(Origin::Snapshot { memory, device_state })
 }
 

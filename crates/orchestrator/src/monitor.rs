@@ -14,9 +14,9 @@ use crate::error::{Error, Result, warn_if_failed};
 use crate::greet;
 use crate::handle::{Handle, View};
 use crate::instance::{check_flow, storage_fault};
+use crate::link::Link;
 use crate::log::{self, Incident, LogEntry};
 use crate::node::Node;
-use crate::slot::Link;
 
 /// An agent that takes longer than this to answer counts as unresponsive.
 const LIMIT: Duration = Duration::from_secs(5);

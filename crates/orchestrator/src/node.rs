@@ -21,6 +21,7 @@ use crate::metrics::Metrics;
 use crate::names::Recent;
 use crate::once::Keys;
 use crate::pool::Pool;
+use crate::prefault::WakeSets;
 use crate::remote::Remote;
 use crate::standby::Standbys;
 use crate::store::{Snapshot, Store};
@@ -59,6 +60,7 @@ pub(crate) struct Node {
     pub(crate) turns: Turns,
     pub(crate) pool: Pool,
     pub(crate) standbys: Standbys,
+    pub(crate) wake_sets: WakeSets,
     pub(crate) base: OnceCell<Option<Snapshot>>,
     /// Everything that changes state runs here, so that a shutdown can wait for it.
     pub(crate) tasks: TaskTracker,
@@ -101,6 +103,7 @@ impl Node {
             turns: Turns::new(config.capacity.max_concurrent_starts),
             pool: Pool::default(),
             standbys: Standbys::default(),
+            wake_sets: WakeSets::default(),
             base: OnceCell::new(),
             tasks: TaskTracker::new(),
             closing: CancellationToken::new(),

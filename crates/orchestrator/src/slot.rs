@@ -13,22 +13,12 @@ use std::time::Duration;
 
 use sandbox_net::Namespace;
 use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
 use vmm::{Cgroup, Process};
 
 use crate::error::{Result, cannot, warn_if_failed};
+use crate::link::Link;
 use crate::node::Node;
 use crate::random;
-
-/// The way to a guest's ports.
-#[derive(Clone)]
-pub(crate) struct Link {
-    pub(crate) slot: String,
-    pub(crate) namespace: Arc<Namespace>,
-    /// Cancelled when the VM ends. Its connections would otherwise wait for ever: nothing is left
-    /// to reset them.
-    pub(crate) ended: CancellationToken,
-}
 
 pub(crate) struct Slot {
     pub(crate) id: String,
@@ -68,9 +58,7 @@ impl Slot {
     }
 
     fn new(id: String, dir: PathBuf, namespace: Namespace) -> Self {
-        let link =
-            Link { slot: id.clone(), namespace: namespace.into(), ended: CancellationToken::new() };
-        Self { id, dir, link }
+        Self { link: Link::new(id.clone(), namespace), id, dir }
     }
 
     pub(crate) fn uid(&self) -> u32 {

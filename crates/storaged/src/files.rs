@@ -19,8 +19,8 @@ use crate::staged::{Staged, Switch};
 
 const COPY_STEP: usize = 8 << 20;
 
-/// Where the host's page cache holds the data. It is never both.
-#[derive(Clone, Copy, PartialEq)]
+/// Where the host's page cache holds the data.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Caching {
     InLayers,
     InExport,

@@ -13,7 +13,7 @@ use crate::protocol::Image;
 pub(crate) struct Stacks {
     files: Arc<Files>,
     caching: Caching,
-    layers: Shared<LayerId, Layer>,
+    layers: Shared<(LayerId, Caching), Layer>,
     stacks: Shared<Image, Stack>,
 }
 
@@ -28,19 +28,33 @@ impl Stacks {
 
     pub(crate) fn layers(&self, image: &Image) -> Result<Vec<Arc<Layer>>, Error> {
         self.expect(image);
-        let open = |id: &LayerId| match image.remote.iter().find(|remote| remote.id == *id) {
+        let open = |(id, caching): &(LayerId, Caching)| match image
+            .remote
+            .iter()
+            .find(|remote| remote.id == *id)
+        {
             Some(remote) => Ok(Layer::open(self.files.remote(remote)?)?),
-            None => self.files.layer(*id, self.caching),
+            None => self.files.layer(*id, *caching),
         };
-        image.layers.iter().map(|id| self.layers.get_or_make(id, || open(id))).collect()
+        let keys = image.layers.iter().map(|id| (*id, self.caching_of(*id)));
+        keys.map(|key| self.layers.get_or_make(&key, || open(&key))).collect()
+    }
+
+    /// A layer that is in several stacks has descendants, and each would read it from the disk again.
+    fn caching_of(&self, id: LayerId) -> Caching {
+        if self.is_open(id) { Caching::InLayers } else { self.caching }
+    }
+
+    fn is_open(&self, id: LayerId) -> bool {
+        [Caching::InLayers, Caching::InExport].into_iter().any(|it| self.layers.has(&(id, it)))
     }
 
     /// Layers are opened one after another, but what that reads is fetched for all at once.
     pub(crate) fn expect(&self, image: &Image) {
         let Some(cache) = self.files.cache() else { return };
-        let unopened = image.layers.iter().filter(|id| !self.layers.has(id));
+        let unopened = image.layers.iter().filter(|id| !self.is_open(**id));
         unopened.filter_map(|id| self.files.blob(*id)).for_each(|blob| cache.expect_layer(blob));
-        let unopened = image.remote.iter().filter(|remote| !self.layers.has(&remote.id));
+        let unopened = image.remote.iter().filter(|remote| !self.is_open(remote.id));
         unopened.flat_map(|remote| self.files.remote(remote)).for_each(|file| file.expect_layer());
     }
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Mutex;
 
-const BLOCK: u64 = 64 << 10;
+const BLOCK: u64 = 16 << 10;
 /// 96 MiB: enough for a guest to come up and start a large program. What it reads later is its work.
-const MAX_BLOCKS: usize = 1536;
+const MAX_BLOCKS: usize = 6144;
 
 #[derive(Default)]
 pub(crate) struct Touched(Mutex<BTreeSet<u64>>);

@@ -46,12 +46,16 @@ impl Reporter {
     /// Follows an init. A sandbox keeps its own past, and never inherits another's.
     pub(crate) fn bind(&self, sandbox_id: &str) {
         let mut state = lock(&self.0);
-        let _ = state.gauges.restart();
         if state.sandbox_id != sandbox_id {
             sandbox_id.clone_into(&mut state.sandbox_id);
             state.journal = Journal::default();
             state.kernel_log.iter_mut().for_each(KernelLog::skip);
         }
+    }
+
+    /// Keeps the work so far out of the next report, which may be of a sandbox that did not do it.
+    pub(crate) fn restart_gauges(&self) {
+        let _ = lock(&self.0).gauges.restart();
     }
 
     /// Notes what happened to a process, after what the kernel has said: that may be its cause.

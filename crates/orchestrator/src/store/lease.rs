@@ -43,13 +43,16 @@ pub(crate) struct Lease {
     pub(crate) progress: Progress,
     /// Whether its next restore is to [record](crate::prefetch) what it reads.
     pub(crate) wants_working_set: AtomicBool,
+    /// Whether a restore has [loaded](crate::prefault) its memory file.
+    pub(crate) is_prefaulted: AtomicBool,
     released: Arc<Notify>,
 }
 
 impl Lease {
     /// `released` is told when it is dropped.
     pub(super) fn new(manifest: Manifest, released: Arc<Notify>) -> Self {
-        Self { manifest, progress: Progress::default(), wants_working_set: false.into(), released }
+        let (progress, wants_working_set, is_prefaulted) = Default::default();
+        Self { manifest, progress, wants_working_set, is_prefaulted, released }
     }
 }
 
