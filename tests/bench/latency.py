@@ -3,6 +3,7 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from time import sleep
 
 from bench.bare import copy_disk
 from bench.rig import NO_SPARES, warm
@@ -36,8 +37,8 @@ def bare_restores(rig):
     return sample
 
 
-def time_create(rig):
-    time, sandbox = timed(rig.create)
+def time_create(rig, wait=await_calm):
+    time, sandbox = timed(rig.create, wait=wait)
     sandbox.kill()
     return time
 
@@ -111,7 +112,7 @@ def pause(rig):
         vm.remove()
         return time
 
-    made = row("ms", *interleave(rig.samples(8), ours, baseline))
+    made = row("ms", *interleave(rig.samples(5), ours, baseline))
     shutil.rmtree(snapshot)
     return made
 
@@ -151,7 +152,7 @@ def fork16(rig):
             vm.remove()
         return time
 
-    return row("ms", *interleave(rig.samples(6), ours, baseline))
+    return row("ms", *interleave(rig.samples(4), ours, baseline))
 
 
 def time_frozen(rig, script, verb, **body):
@@ -184,15 +185,20 @@ def freeze_fanout(rig):
 
 
 def scale(rig):
-    """A node cannot be full and empty at once, so the baseline is taken before and after."""
+    """A node cannot be full and empty at once, so the baseline is taken before and after.
+
+    A full one is never calm, and a spare VM that has waited longer answers more slowly. So both
+    sides get one create a second.
+    """
 
     def creates(count):
-        return [time_create(rig) for _ in range(rig.samples(count) + 2)][2:]
+        return [time_create(rig, lambda: sleep(1)) for _ in range(rig.samples(count) + 2)][2:]
 
-    empty = creates(15)
+    empty = creates(20)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda _: rig.create().do("pause"), range(1000)))
         list(pool.map(lambda _: rig.create(), range(100)))
-    full = creates(30)
+    await_calm()
+    full = creates(40)
     rig.clear()
-    return row("ms", full, empty + creates(15))
+    return row("ms", full, empty + creates(20))

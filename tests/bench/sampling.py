@@ -22,9 +22,9 @@ def await_calm():
         calm = calm + 1 if busy_seconds() - before < WINDOW / 3 else 0
 
 
-def timed(work, *arguments):
+def timed(work, *arguments, wait=await_calm):
     """Gives its milliseconds and its result."""
-    await_calm()
+    wait()
     start = time.perf_counter()
     result = work(*arguments)
     return (time.perf_counter() - start) * 1000, result
