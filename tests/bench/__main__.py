@@ -47,14 +47,19 @@ def parse():
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--samples", type=int, default=1000, help="the most for any row")
-    parser.add_argument("--engine", choices=["auto", "qemu", "firecracker"], default="auto")
-    parser.add_argument("--disk-export", choices=["auto", "fuse", "ublk"], default="auto")
+    for flag, kinds in {
+        "--engine": ["qemu", "firecracker"],
+        "--disk-export": ["fuse", "ublk"],
+    }.items():
+        parser.add_argument(flag, choices=["auto", *kinds], default="auto", help="the server's")
     parser.add_argument("--folder", default="/var/tmp", help="on the filesystem to be measured")
     options = parser.parse_args()
     if unknown := [name for name in options.rows if name not in ROWS]:
         parser.error(f"there is no row {unknown[0]!r}; there are {', '.join(ROWS)}")
     if options.samples < 1:
         parser.error("--samples must be at least 1")
+    if not Path(options.folder).is_dir():
+        parser.error(f"--folder {options.folder!r} is not a folder")
     return options
 
 

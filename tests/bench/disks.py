@@ -103,20 +103,27 @@ def compare(rig, pattern):
         raise RuntimeError(f"our disk has {len(layers)} layers")
     sandbox.kill()
 
-    def ours():
+    def measure(path, is_written):
+        if is_written:
+            write_layer(path, 0)
+        read_through(path)
+        return iops(path, pattern)
+
+    def ours(is_written=False):
         sandbox = rig.create("layers")
-        read_through(path := export_of(rig))
-        sample = iops(path, pattern)
+        sample = measure(export_of(rig), is_written)
         sandbox.kill()
         return sample
 
-    def theirs(aio):
+    def theirs(aio, is_written=False):
         with qcow2_export(add_qcow2(folder, LAYERS), aio) as path:
-            read_through(path)
-            return iops(path, pattern)
+            return measure(path, is_written)
 
     aio = max(["threads", "io_uring"], key=theirs)
-    made = row("IOPS", *interleave(rig.samples(7), ours, lambda: theirs(aio)), aio=aio)
+    made = row("IOPS", *interleave(rig.samples(5), ours, lambda: theirs(aio)), aio=aio)
+    if pattern == "randwrite":
+        # The first write to a part of a qcow2 layer copies 64 KiB, and later ones do not.
+        made["notes"]["rewrite_ratio"] = round(ours(True) / theirs(aio, True), 2)
     host.run("rm", "-r", folder)
     return made
 

@@ -3,11 +3,13 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 from time import sleep
 
 from bench.bare import copy_disk
 from bench.rig import NO_SPARES, warm
 from bench.sampling import await_calm, interleave, row, timed
+from harness import wait_for
 from harness.guest import each
 
 SMALL_CHANGE = "head -c 64K /dev/urandom | tee /dev/shm/change >change; sync"
@@ -43,13 +45,26 @@ def time_create(rig, wait=await_calm):
     return time
 
 
-def create(rig):
-    baseline = bare_restores(rig)
+def with_hit_rate(rig, work):
     before = rig.server.metrics()
-    samples = interleave(rig.samples(40), lambda: time_create(rig), baseline)
+    result = work()
     used = rig.server.metrics() - before
     hits, misses = (used[f'aenv_pool_requests_total{{outcome="{it}"}}'] for it in ["hit", "miss"])
-    return row("ms", *samples, hit_rate=round(hits / (hits + misses), 2))
+    return result, round(hits / (hits + misses), 2)
+
+
+def create(rig):
+    """The pool refills between two samples. Creates that follow each other at once outrun it."""
+    count, baseline = rig.samples(40), bare_restores(rig)
+    samples, hit_rate = with_hit_rate(
+        rig, lambda: interleave(count, lambda: time_create(rig), baseline)
+    )
+    await_calm()
+    rushed, rushed_rate = with_hit_rate(
+        rig, lambda: [time_create(rig, lambda: None) for _ in range(count)]
+    )
+    notes = {"unpaced_ms": round(median(rushed)), "unpaced_hit_rate": rushed_rate}
+    return row("ms", *samples, hit_rate=hit_rate, **notes)
 
 
 def create_unpooled(rig):
@@ -70,9 +85,23 @@ def time_first_resume(rig):
     return time
 
 
+def time_committed_resumes(rig, count):
+    def is_committed(sandbox):
+        return rig.call("GET", f"/sandboxes/{sandbox.id}")["snapshotStage"] == "committed"
+
+    sandboxes = [rig.create() for _ in range(count)]
+    for sandbox in sandboxes:
+        sandbox.envd.sh(SMALL_CHANGE)
+        sandbox.do("pause")
+    wait_for("their commits", lambda: all(map(is_committed, sandboxes)))
+    return [timed(sandbox.resume)[0] for sandbox in sandboxes]
+
+
 def resume(rig):
+    """Of a pause that is still on the node, as an idle one always is."""
     samples = interleave(rig.samples(30), lambda: time_first_resume(rig), bare_restores(rig))
-    return row("ms", *samples)
+    committed = time_committed_resumes(rig, rig.samples(5))
+    return row("ms", *samples, from_repository_ms=round(median(committed)))
 
 
 def depth(rig):
@@ -152,7 +181,17 @@ def fork16(rig):
             vm.remove()
         return time
 
-    return row("ms", *interleave(rig.samples(4), ours, baseline))
+    def restores_alone():
+        """What the engine takes to start 16 guests, which no way of copying them can save."""
+        vms = [rig.bare_vm(network) for network in range(16)]
+        for vm in vms:
+            copy_disk(rig.bare_base / "disk", vm.folder / "disk")
+        os.sync()
+        warm(rig.bare_base)
+        return timed(each, lambda vm: restore(vm, rig.bare_base), vms)[0]
+
+    samples = interleave(rig.samples(4), ours, baseline)
+    return row("ms", *samples, bare_restores_alone_ms=round(restores_alone()))
 
 
 def time_frozen(rig, script, verb, **body):
@@ -195,10 +234,13 @@ def scale(rig):
         return [time_create(rig, lambda: sleep(1)) for _ in range(rig.samples(count) + 2)][2:]
 
     empty = creates(20)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with rig.server.configured(NO_SPARES), ThreadPoolExecutor(os.cpu_count()) as pool:
+        unpooled_empty = creates(10)
         list(pool.map(lambda _: rig.create().do("pause"), range(1000)))
         list(pool.map(lambda _: rig.create(), range(100)))
+        await_calm()
+        unpooled = median(creates(10)) / median(unpooled_empty)
     await_calm()
     full = creates(40)
     rig.clear()
-    return row("ms", full, empty + creates(20))
+    return row("ms", full, empty + creates(20), unpooled_ratio=round(unpooled, 2))

@@ -9,7 +9,7 @@ from bench.latency import restore
 from bench.memory import cached, stored_files
 from bench.rig import warm
 from bench.sampling import interleave, row, timed
-from harness import MIB, host
+from harness import MIB, host, wait_for
 from harness.guest import each
 
 IMAGES, ROLLOUTS_EACH, THINKING_SECONDS = 4, 8, 2
@@ -59,11 +59,18 @@ def rollouts(rig):
         play((sandbox := rig.create(template)).envd)
         return sandbox
 
+    def end(sandboxes):
+        cleared = 'aenv_step_seconds_count{step="clear"}'
+        goal = rig.server.metrics()[cleared] + len(sandboxes)
+        each(lambda it: it.kill(), sandboxes)
+        wait_for("their slots to go", lambda: rig.server.metrics()[cleared] >= goal)
+
     def ours():
         before = set(stored_files(rig))
         running, sandboxes = timed(each, our_rollout, templates)
-        note_costs("ours", rig.server.vmms(), set(stored_files(rig)) - before)
-        return per_minute(running + timed(each, lambda it: it.kill(), sandboxes)[0])
+        pids = [*rig.server.vmms(), rig.server.process.pid, rig.server.storage()]
+        note_costs("ours", pids, set(stored_files(rig)) - before)
+        return per_minute(running + timed(end, sandboxes)[0])
 
     def bare_rollout(pair):
         vm, snapshot = pair
