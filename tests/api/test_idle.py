@@ -1,15 +1,17 @@
 """Sandboxes that are paused while they wait, unseen by their clients."""
 
+import os
+import signal
 from types import SimpleNamespace
 
 from harness import MIB, host, wait_for
-from harness.guest import connect, create, each, sh, start
+from harness.guest import connect, create, each, fork, sh, snapshot, start
 from harness.server import assert_refused
 from harness.world import PUBLIC, SILENT_PORT
 
 
-def create_idling(server):
-    body = {"templateID": "base", "timeout": 3600, "idleTimeout": 1}
+def create_idling(server, **more):
+    body = {"templateID": "base", "timeout": 3600, "idleTimeout": 1, **more}
     made = server.api.post("/sandboxes", json=body).raise_for_status().json()
     return connect(SimpleNamespace(sandbox_id=made["sandboxID"]))
 
@@ -51,6 +53,62 @@ def test_requests_that_race_an_idle_pause_all_succeed(server):
         each(lambda n: sh(sandbox, f"echo {n} >>/dev/shm/lines"), range(4))
     assert sh(sandbox, "wc -l </dev/shm/lines") == "24"
     assert idle_pauses(server, sandbox) >= 6
+
+
+def test_an_idle_sandbox_answers_a_browser_and_outlasts_its_storage_process(server):
+    sandbox = create_idling(server)
+    sh(sandbox, "echo kept >/dev/shm/note")
+    await_rest(server, sandbox)
+    wait_for("its slot to go", lambda: not server.files("slots"))
+
+    headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "Access-Control-Request-Headers": "x-a"}
+    preflight = server.api.options("/process.Process/Start", headers=headers)
+    assert (preflight.status_code, preflight.headers["Access-Control-Allow-Headers"]) == (
+        204,
+        "x-a",
+    )
+    assert preflight.headers["Access-Control-Allow-Origin"] == "*" and not server.vmms()
+
+    os.kill(server.storage(), signal.SIGKILL)
+    assert sh(sandbox, "cat /dev/shm/note") == "kept"
+
+
+def test_a_wake_that_fails_says_why_and_loses_nothing(server):
+    sandbox = create_idling(server)
+    sh(sandbox, "echo kept >/dev/shm/note")
+    await_rest(server, sandbox)
+    states = lambda: [path for path in server.staged() if path.suffix == ".state"]
+    wait_for("its earlier pauses to go", lambda: len(states()) == 1)
+    (state,) = states()
+    whole = state.read_bytes()
+    health = lambda: server.api.get("/health", headers={"E2b-Sandbox-Id": sandbox.sandbox_id})
+
+    state.write_bytes(bytes(len(whole)))
+    assert_refused(health(), 503, "cannot be woken now")
+    state.write_bytes(whole)
+
+    wait_for("another try", lambda: (status := health().status_code) != 503 and status)
+    assert sh(sandbox, "cat /dev/shm/note") == "kept"
+
+
+def test_what_is_done_to_an_idle_sandbox_is_as_if_it_ran(server):
+    snapshot(larger := create(), "larger")
+    larger.kill()
+    with server.configured("[capacity]\nmax_total_memory_mib = 768"):
+        sandbox = create_idling(server, memoryMB=256)
+        path = f"/sandboxes/{sandbox.sandbox_id}"
+        sh(sandbox, "echo both | tee note >/dev/shm/note")
+        await_rest(server, sandbox)
+        (child,) = fork(sandbox, 1)
+        assert sh(child, "cat /dev/shm/note") == "both"
+        child.kill()
+
+        server.api.post(f"{path}/pause", json={"memory": False}).raise_for_status()
+        assert sh(connect(sandbox), "cat note; ls /dev/shm") == "both"
+
+        await_rest(server, sandbox)
+        server.api.post(f"{path}/rollback", json={"snapshotID": "larger"}).raise_for_status()
+        assert_refused(server.api.post("/sandboxes", json={"templateID": "base"}), 429, "max_total")
 
 
 def test_a_command_cpu_use_or_an_open_connection_keeps_it_awake(server, world):

@@ -37,12 +37,14 @@ def test_a_sandbox_from_the_pool_is_as_fresh_as_any_other(server, pool, world):
     snapshot(parent, "wanted")
     demand(server, "wanted")
 
-    asked = time.time()
+    frozen = time.time()
+    wait_for("their clocks to fall behind", lambda: time.time() > frozen + 3)
     free, shut = create("wanted", envs={"OWN": "1"}), create("wanted", allow_internet_access=False)
 
     assert server.metrics()[HITS] == 2
     for sandbox, own in [(free, "1"), (shut, "")]:
-        assert asked - 0.25 < float(ask(sandbox, "__import__('time').time()")) < time.time() + 1
+        asked = time.time()
+        assert asked - 1.5 < float(ask(sandbox, "__import__('time').time()")) < time.time() + 1
         assert (
             sh(sandbox, "echo $E2B_SANDBOX_ID,$FROM,$OWN")
             == f"{sandbox.sandbox_id},the template,{own}"

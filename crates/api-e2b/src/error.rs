@@ -73,9 +73,10 @@ impl From<Error> for ApiError {
             | Error::NotRestorable { .. } => StatusCode::CONFLICT,
             _ if error.is_disk_full() => StatusCode::INSUFFICIENT_STORAGE,
             _ if error.is_storage_down() => StatusCode::SERVICE_UNAVAILABLE,
-            Error::ShuttingDown | Error::Unresponsive(_) | Error::Stalled => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
+            Error::ShuttingDown
+            | Error::Unresponsive(_)
+            | Error::Stalled
+            | Error::WakeFailed(_) => StatusCode::SERVICE_UNAVAILABLE,
             Error::Image(ref cause) if cause.is_passing() => StatusCode::SERVICE_UNAVAILABLE,
             Error::Image(_) => StatusCode::BAD_REQUEST,
             // Whatever it had begun in the repository is garbage, and nothing else has changed.

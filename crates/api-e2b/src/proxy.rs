@@ -14,7 +14,7 @@ use api_types::{API_KEY_HEADER, TRAFFIC_TOKEN_HEADER};
 use axum::extract::{Request, State};
 use axum::http::header::HOST;
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use envd_proto::net::ENVD_PORT;
@@ -78,8 +78,11 @@ async fn forward(
     let connection = loop {
         match node.dial(id, *port).await {
             Err(Error::Paused(_)) if node.get(id).is_ok_and(|now| wakes(now.lifecycle)) => {
+                if *port == ENVD_PORT && request.method() == Method::OPTIONS {
+                    return Ok(access::preflight(&request));
+                }
                 access::admit_to_wake(&request, &sandbox, *port)?;
-                node.wake(id).await.map_err(unreachable)?;
+                node.wake(id).await.map_err(not_woken)?;
             }
             outcome => break outcome,
         }
@@ -136,6 +139,19 @@ fn drop_credentials(headers: &mut HeaderMap, api_key: &str) {
 pub(crate) fn masked_host(mask: &str, port: u16) -> Option<HeaderValue> {
     let host: Authority = mask.replace("${PORT}", &port.to_string()).parse().ok()?;
     host.as_str().parse().ok()
+}
+
+/// A 502 would tell its client that it is gone, when nothing is lost.
+fn not_woken(error: Error) -> ApiError {
+    match error {
+        Error::NoSuchSandbox(_) | Error::Ended { .. } | Error::AtCapacity(_) | Error::Paused(_) => {
+            unreachable(error)
+        }
+        other => {
+            let message = format!("The sandbox cannot be woken now: {}", other.with_causes());
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
+        }
+    }
 }
 
 fn unreachable(error: Error) -> ApiError {

@@ -173,17 +173,17 @@ impl Filesystem for Files {
     ) {
         let mode = FallocateFlags::from_bits_retain(mode.cast_unsigned());
         let zeroes = mode.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE);
-        let done = self.with(inode, |node| match node.role {
+        let punch = |node: &Node| match node.role {
             Role::Disk if zeroes => node.device.discard(offset, length),
             // QEMU's balloon punches a hole in the file before it frees its private pages, and
             // frees nothing if that fails. The other VMs still need what was there.
             Role::Memory if mode.contains(FallocateFlags::PUNCH_HOLE) => Ok(()),
             _ => Err(rustix::io::Errno::OPNOTSUPP.into()),
-        });
-        match done {
+        };
+        self.crew.serve(|| match self.with(inode, punch) {
             Ok(()) => reply.ok(),
             Err(errno) => reply.error(errno),
-        }
+        });
     }
 
     fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {

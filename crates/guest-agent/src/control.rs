@@ -174,10 +174,7 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
     let flush = async |State(agent): State<Arc<Agent>>, request: Request| {
         let flushed = async {
             let Empty {} = agent.control.admit(request).await?;
-            agent.control.flush().await?;
-            // A flush comes before each template's capture. At the init, each restore would pay for this.
-            agent.reporter.restart_gauges();
-            Ok(Empty {})
+            agent.control.flush().await.map(|()| Empty {})
         };
         rpc::answer(flushed.await)
     };

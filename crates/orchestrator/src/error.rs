@@ -184,6 +184,9 @@ pub enum Error {
     /// The storage process died, and the next one is not ready.
     #[error("the storage process is being restarted")]
     StorageRestarting,
+    /// A sandbox could not be woken a moment ago, and it is too soon to try again.
+    #[error("its last start failed a moment ago: {0}")]
+    WakeFailed(String),
     /// The storage process failed.
     #[error(transparent)]
     Storage(#[from] storaged::Error),

@@ -232,7 +232,8 @@ impl Lifecycle {
             other => matches!(other, Event::Traffic | Event::Rouse),
         };
         Ok(next.map(|next| match next.state {
-            // Its memory is saved already, whatever this pause asks for.
+            State::Paused if self.is_idle() && next.saved == Scope::Filesystem => next,
+            // What it has is saved already, whatever this pause asks for.
             State::Paused => Self { saved: self.saved, ..next },
             State::Running if wakes => next,
             State::Running => Self { state: State::Paused, resting: self.resting, ..next },

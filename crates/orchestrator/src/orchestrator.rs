@@ -31,6 +31,8 @@ use crate::{
 
 /// How long a stop waits for the next commit.
 const STALL: Duration = Duration::from_secs(60);
+/// How long a wake waits for a new storage process.
+const STORAGE_RESTART: Duration = Duration::from_secs(30);
 
 /// The most children that one fork makes.
 pub const MAX_FORK: u32 = 100;
@@ -281,7 +283,16 @@ impl Orchestrator {
     /// Resumes a paused sandbox for the sake of a request, if it [allows](NewSandbox::auto_resume) that
     /// or only [rests](crate::Rest).
     pub async fn wake(&self, id: &str) -> Result<()> {
-        self.apply(id, Event::Traffic).await.map(drop)
+        let start = Instant::now();
+        loop {
+            match self.apply(id, Event::Traffic).await {
+                // Its client does not know that it asks for a start, and would not ask again.
+                Err(error) if error.is_storage_down() && start.elapsed() < STORAGE_RESTART => {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+                outcome => return outcome.map(drop),
+            }
+        }
     }
 
     /// Ends a sandbox, running or paused.

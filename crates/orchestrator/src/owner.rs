@@ -51,6 +51,8 @@ pub(crate) struct Owner {
     monitor: Arc<Monitor>,
     doomed: CancellationToken,
     retry_after: Instant,
+    /// When and why its last start failed.
+    failed_start: Option<(Instant, String)>,
     /// When to make sure that an adopted VM is not frozen, until that has worked.
     thaw_at: Option<Instant>,
     ended: bool,
@@ -153,6 +155,7 @@ impl Owner {
             monitor,
             doomed,
             retry_after: Instant::now(),
+            failed_start: None,
             thaw_at,
             ended: false,
         };
@@ -227,6 +230,12 @@ impl Owner {
                 }
                 (State::Paused, State::Running) => {
                     node.metrics.operation("resume", self.resume(event)).await?
+                }
+                // Only its guest can make its disk of use without its memory.
+                (State::Paused, State::Paused) if before.saved != next.saved => {
+                    node.metrics.operation("resume", self.resume(Event::Traffic)).await?;
+                    self.show();
+                    node.metrics.operation("pause", self.pause(event, next)).await?
                 }
                 _ => self.update(|record| record.sandbox.lifecycle = next).await?,
             },

@@ -2,7 +2,8 @@
 
 use api_types::TRAFFIC_TOKEN_HEADER;
 use axum::extract::{Query, Request};
-use axum::http::{Method, StatusCode};
+use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::response::{IntoResponse, Response};
 use envd_proto::filesystem::{FILES, FilesQuery};
 use envd_proto::net::ENVD_PORT;
 use envd_proto::{ACCESS_TOKEN_HEADER, HEALTH, control};
@@ -43,6 +44,19 @@ pub(super) fn admit_to_wake(
         || signed();
     let message = "the access token or the signature is missing, wrong or expired";
     welcome.then_some(()).ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, message))
+}
+
+/// Says for an envd that sleeps what it would say. A browser sends no token with this question, and
+/// without an answer never sends the request that has one.
+pub(super) fn preflight(request: &Request) -> Response {
+    let any = HeaderValue::from_static("*");
+    let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).unwrap_or(&any);
+    let headers = [
+        (header::ACCESS_CONTROL_ALLOW_HEADERS, asked.clone()),
+        (header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, HEAD, POST")),
+        (header::ACCESS_CONTROL_ALLOW_ORIGIN, any),
+    ];
+    (StatusCode::NO_CONTENT, headers).into_response()
 }
 
 pub(super) fn carries(request: &Request, header: &str, token: &str) -> bool {

@@ -12,18 +12,12 @@ pub(super) struct Gauges {
     stat: Stat,
     meminfo: Meminfo,
     /// The last two readings that were a second apart.
-    ticks: Ticks,
-    earlier: Ticks,
+    readings: Option<[Ticks; 2]>,
 }
 
 impl Gauges {
     pub(super) fn open() -> io::Result<Self> {
-        Ok(Self {
-            stat: Stat::open()?,
-            meminfo: Meminfo::open()?,
-            ticks: Ticks::default(),
-            earlier: Ticks::default(),
-        })
+        Ok(Self { stat: Stat::open()?, meminfo: Meminfo::open()?, readings: None })
     }
 
     pub(super) fn read(&mut self) -> io::Result<Usage> {
@@ -38,8 +32,9 @@ impl Gauges {
         Ok(usage)
     }
 
-    pub(super) fn restart(&mut self) -> io::Result<()> {
-        self.stat.read().map(|now| (self.earlier, self.ticks) = (now, now))
+    /// It takes no reading, which every start of a sandbox would wait for. So the next share is zero.
+    pub(super) fn restart(&mut self) {
+        self.readings = None;
     }
 
     /// The busy share of the time since a reading that is at least a second old, if there is one.
@@ -50,10 +45,11 @@ impl Gauges {
             let busy = now.busy.saturating_sub(then.busy);
             (busy, busy + now.idle.saturating_sub(then.idle))
         };
-        if since(self.ticks).1 >= TICKS_PER_SECOND {
-            (self.earlier, self.ticks) = (self.ticks, now);
+        let [earlier, later] = self.readings.get_or_insert([now; 2]);
+        if since(*later).1 >= TICKS_PER_SECOND {
+            (*earlier, *later) = (*later, now);
         }
-        let (busy, all) = since(self.earlier);
+        let (busy, all) = since(*earlier);
         Ok(busy as f32 / all.max(1) as f32 * 100.0)
     }
 }

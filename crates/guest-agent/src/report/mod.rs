@@ -49,13 +49,9 @@ impl Reporter {
         if state.sandbox_id != sandbox_id {
             sandbox_id.clone_into(&mut state.sandbox_id);
             state.journal = Journal::default();
+            state.gauges.restart();
             state.kernel_log.iter_mut().for_each(KernelLog::skip);
         }
-    }
-
-    /// Keeps the work so far out of the next report, which may be of a sandbox that did not do it.
-    pub(crate) fn restart_gauges(&self) {
-        let _ = lock(&self.0).gauges.restart();
     }
 
     /// Notes what happened to a process, after what the kernel has said: that may be its cause.

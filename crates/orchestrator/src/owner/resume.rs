@@ -17,13 +17,13 @@ use crate::turn::Turn;
 
 impl Owner {
     pub(super) async fn resume(&mut self, event: Event) -> Result<()> {
-        let (asked, cause) = match event {
-            Event::Resume(asked) | Event::Connect(asked) => (asked, "request"),
+        let (asked, cause) = match (event, &self.failed_start) {
+            (Event::Resume(asked) | Event::Connect(asked), _) => (asked, "request"),
             // Each request that waited for a wake that failed would otherwise repeat it.
-            _ if Instant::now() < self.retry_after => {
-                return Err(Error::Paused(self.record.sandbox.id.clone()));
+            (_, Some((when, why))) if when.elapsed() < RETRY => {
+                return Err(Error::WakeFailed(why.clone()));
             }
-            Event::Rouse => (Resume::default(), "room"),
+            (Event::Rouse, _) => (Resume::default(), "room"),
             _ => (Resume::default(), "traffic"),
         };
         let machine = asked.size.applied_to(self.head.machine, self.node.config.largest)?;
@@ -35,7 +35,9 @@ impl Owner {
             None => self.unless_killed(self.node.next_turn()).await?,
         };
         let started = self.start(turn, &origin, &self.record).await;
-        let mut instance = started.inspect_err(|_| self.retry_after = Instant::now() + RETRY)?;
+        let lasting = started.as_ref().err().filter(|error| !error.is_storage_down());
+        self.failed_start = lasting.map(|error| (Instant::now(), error.with_causes()));
+        let mut instance = started?;
         if let Err(error) = self.record_as_running(event, &instance).await {
             instance.end(&self.node).await;
             return Err(error);

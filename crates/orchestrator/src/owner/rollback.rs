@@ -72,6 +72,7 @@ impl Owner {
         let files = target.clone();
         self.node.blocking(move |node| node.store.sync_files(&files)).await?;
         self.update(|record| *record = next).await?;
+        self.seat = self.seat.take().map(|_| self.node.seats.occupy(target.machine));
         self.head = target;
         self.show();
         Ok(())
