@@ -161,6 +161,10 @@ impl Shelf {
         drop(index);
 
         let read = file.map_or_else(|| self.open_chunk(key, !uncached), Ok).and_then(|file| {
+            // Whoever deletes a chunk wants its space back.
+            if rustix::fs::fstat(&file)?.st_nlink == 0 {
+                return Err(io::ErrorKind::NotFound.into());
+            }
             file.read_exact_at(buffer, offset)?;
             // The read has succeeded, whatever becomes of these.
             let _ = is_stale.then(|| file.set_modified(now));
@@ -265,13 +269,14 @@ mod tests {
     }
 
     #[test]
-    fn few_chunks_stay_open_and_one_that_is_replaced_is_read_anew() {
+    fn few_chunks_stay_open_and_one_that_is_deleted_is_let_go() {
         let dir = tempfile::tempdir().unwrap();
         let shelf = full_shelf(&dir);
         (0..4).for_each(|number| assert_eq!(read(&shelf, number), Some(number)));
         assert_eq!(shelf.index().entries.values().filter(|it| it.file.is_some()).count(), 2);
 
-        shelf.discard(key(3));
+        fs::remove_file(shelf.path(key(3))).unwrap();
+        assert_eq!(read(&shelf, 3), None);
         shelf.put(key(3), &[9]);
         assert_eq!(read(&shelf, 3), Some(9));
     }
