@@ -56,6 +56,8 @@ ulimit -n 65536
 
 # Pipes, because a port can be opened only once and jobs expect /dev/stderr to work.
 exec 3> >(exec cat >/dev/vport0p1) 4> >(exec cat >/dev/vport0p2)
+# The host's pulse brings an interrupt only while somebody reads it.
+cat /dev/vport0p3 >/dev/null &
 : >"$job/booted"
 
 status=0

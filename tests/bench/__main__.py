@@ -97,6 +97,7 @@ def main():
     ):
         sides = [f"{side:>10} {'p99':>10} {'n':>4}" for side in ["ours p50", "baseline"]]
         print(f"{describe(rig)}\n{'':<26}{' '.join(sides)} {'ratio':>7} target", file=table)
+        table.flush()
         for name in options.rows or ROWS:
             rows[name] = ROWS[name][0](rig) | {"host": describe(rig)}
             print(line(name, rows[name], rig.has_kvm), file=table, flush=True)

@@ -2,11 +2,14 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::io::Write;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{ChildStderr, ChildStdout, Command, Stdio};
+use std::process::{ChildStderr, ChildStdin, ChildStdout, Command, Stdio};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use guest_assets::Kernel;
@@ -31,9 +34,10 @@ const QEMU_OPTIONS: &str = "
     -cpu max,la57=off,erms=off,fsrm=off,cx16=off,avx=off,avx2=off,fma=off,f16c=off,vaes=off -smp 1
     -m 8G -object memory-backend-memfd,id=ram,size=8G,share=on
     -serial file:console.log
-    -device virtio-serial-pci,max_ports=3
+    -device virtio-serial-pci,max_ports=4
     -chardev file,id=out,path=/dev/stdout -device virtserialport,chardev=out,nr=1,name=stdout
     -chardev file,id=err,path=/dev/stderr -device virtserialport,chardev=err,nr=2,name=stderr
+    -chardev pipe,id=pulse,path=/dev/stdin -device virtserialport,chardev=pulse,nr=3,name=pulse
     -chardev socket,id=fs,path=virtiofs.sock -device vhost-user-fs-pci,chardev=fs,tag=host";
 
 /// With `norandmaps`, the emulator translates a program once, not each time that it is started.
@@ -74,16 +78,28 @@ impl Machine {
             job.dir().display()
         ));
         let mut qemu = Running::spawn(
-            qemu.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()),
+            qemu.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()),
         )?;
         let (stdout, stderr) =
             qemu.0.stdout.take().zip(qemu.0.stderr.take()).context("QEMU has no output")?;
+        let pulse = qemu.0.stdin.take().context("QEMU has no input")?;
+        thread::spawn(|| keep_awake(pulse));
         Ok((Self { qemu, virtiofsd, logs, _scratch: scratch }, stdout, stderr))
     }
 
     /// The ends of virtiofsd's log and of the console.
     pub(super) fn last_words(&self) -> String {
         self.logs.each_ref().map(|log| tail(log)).join("\n").trim().into()
+    }
+}
+
+/// Interrupts the lab once a second, until it ends.
+///
+/// While it runs nested guests, QEMU 7.2 now and then overlooks a pending interrupt. If that is the
+/// timer's, the lab sleeps until another comes.
+fn keep_awake(mut pulse: ChildStdin) {
+    while pulse.write_all(b".").is_ok() {
+        thread::sleep(Duration::from_secs(1));
     }
 }
 
