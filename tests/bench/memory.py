@@ -12,6 +12,7 @@ from pathlib import Path
 from bench.rig import NO_POOL
 from bench.sampling import row
 from harness import MIB, host
+from harness.host import meminfo
 
 DATA_MIB = 256
 # Holds random data, and at each connection reads every page of it.
@@ -44,11 +45,6 @@ def stored_files(rig):
     return [
         it for name in ["store", "cache", "repository", "slots"] for it in rig.server.files(name)
     ]
-
-
-def meminfo(name):
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{name}:"))
 
 
 def evict(paths):

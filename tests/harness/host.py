@@ -97,6 +97,11 @@ def status_of(pid):
     return {name: rest.split() for name, _, rest in (line.partition(":") for line in lines)}
 
 
+def meminfo(name):
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{name}:"))
+
+
 def private_bytes(pid):
     """A process's resident memory that no file backs."""
     return int(status_of(pid)["RssAnon"][0]) << 10

@@ -1,7 +1,9 @@
 """Memory is stored by what changed, and held once however many share it."""
 
+import pytest
+
 from harness import MIB, host, wait_for
-from harness.guest import ask, create, each, fork, start_keeper
+from harness.guest import ask, create, each, fork, sh, start_keeper
 
 
 def test_a_snapshot_after_a_small_change_stores_a_small_layer(server, report):
@@ -45,6 +47,15 @@ def test_sixteen_children_hold_their_parents_memory_once(server, report):
     )
     assert mapped > 8 * 128 * MIB, "else the host evicted it, and this measures nothing"
     assert held < 1.5 * 128 * MIB
+
+
+def test_a_ublk_device_keeps_no_copy_of_what_passes_through_it(server):
+    if server.disk_export != "ublk":
+        pytest.skip("a disk on FUSE has no cache")
+    sandbox, before = create(), host.meminfo("Buffers")
+    sh(sandbox, "dd if=/dev/zero of=file bs=1M count=64 oflag=direct")
+    sh(sandbox, "dd if=file of=/dev/null bs=1M iflag=direct")
+    assert host.meminfo("Buffers") - before < 32 * MIB
 
 
 def test_a_child_that_fills_and_frees_its_memory_changes_nothing_for_its_siblings(server, report):

@@ -1,7 +1,7 @@
 //! The life of one ublk device.
 //!
 //! libublk ties a device's handle to the thread that made it. So each device has a thread that adds
-//! it, waits while its queue serves it, and deletes it.
+//! it, trims its cache while its queue serves it, and deletes it.
 
 use std::fs::{self, File};
 use std::io;
@@ -17,6 +17,7 @@ use libublk::io::UblkDev;
 use libublk::{UblkError, UblkFlags, sys};
 
 use crate::queue;
+use crate::trim::{self, Stop, Trimmer};
 
 /// One thread serves the requests in turn, so a deeper queue would only hold more buffers.
 const DEPTH: u16 = 8;
@@ -45,12 +46,12 @@ impl Exporter for Ublk {
 
     fn export(&self, _name: &str, device: Arc<dyn Device>) -> io::Result<Box<dyn Export>> {
         let lost_write = Arc::new(AtomicBool::new(false));
-        let served = queue::Served { device, lost_write: Arc::clone(&lost_write) };
-        let (started, path) = mpsc::channel();
-        let (owner, (stop, stopped)) = (self.owner, mpsc::channel());
+        let (meter, trimmer, stop) = trim::new();
+        let served = queue::Served { device, lost_write: Arc::clone(&lost_write), meter };
+        let (owner, (started, path)) = (self.owner, mpsc::channel());
         let thread = thread::Builder::new()
             .name("ublk".into())
-            .spawn(move || run(owner, served, started, stopped).map_err(io::Error::other))?;
+            .spawn(move || run(owner, served, started, trimmer).map_err(io::Error::other))?;
         let Ok(path) = path.recv() else {
             return Err(join(thread)
                 .err()
@@ -63,12 +64,12 @@ impl Exporter for Ublk {
     }
 }
 
-/// Adds a device, tells `started` its path, and deletes it when the sender of `stop` is dropped.
+/// Adds a device, tells `started` its path, and deletes it when `trimmer` is stopped.
 fn run(
     owner: u64,
     served: queue::Served,
     started: mpsc::Sender<PathBuf>,
-    stop: mpsc::Receiver<()>,
+    trimmer: Trimmer,
 ) -> Result<(), UblkError> {
     let control = UblkCtrlBuilder::default()
         .name("aenv")
@@ -79,7 +80,7 @@ fn run(
         .dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV)
         .build()?;
     let size = served.device.size();
-    let stop = Mutex::new(stop);
+    let trimmer = Mutex::new(trimmer);
     control.run_target(
         |device| {
             describe(device, size);
@@ -87,8 +88,9 @@ fn run(
         },
         move |queue, device| served.serve(queue, device),
         move |control| {
-            if started.send(control.get_bdev_path().into()).is_ok() {
-                let _ = stop.lock().expect("not poisoned").recv();
+            let path = PathBuf::from(control.get_bdev_path());
+            if started.send(path.clone()).is_ok() {
+                trimmer.lock().expect("not poisoned").run(&path);
             }
             if let Err(error) = control.kill_dev() {
                 tracing::error!(%error, "cannot stop a ublk device");
@@ -129,7 +131,7 @@ fn join(thread: Running) -> io::Result<()> {
 struct UblkExport {
     path: PathBuf,
     lost_write: Arc<AtomicBool>,
-    running: Mutex<Option<(mpsc::Sender<()>, Running)>>,
+    running: Mutex<Option<(Stop, Running)>>,
 }
 
 impl Export for UblkExport {

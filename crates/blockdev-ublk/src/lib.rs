@@ -15,6 +15,8 @@ mod export;
 mod leftovers;
 #[cfg(feature = "ublk")]
 mod queue;
+#[cfg(feature = "ublk")]
+mod trim;
 
 use std::{fs, io};
 

@@ -9,11 +9,14 @@ use libublk::io::{BufDescList, UblkDev, UblkQueue};
 use libublk::{BufDesc, UblkIORes, sys};
 use rustix::io::Errno;
 
+use crate::trim::Meter;
+
 #[derive(Clone)]
 pub(crate) struct Served {
     pub(crate) device: Arc<dyn Device>,
     /// Set for good once a write has failed: the host's cache had already accepted it.
     pub(crate) lost_write: Arc<AtomicBool>,
+    pub(crate) meter: Meter,
 }
 
 impl Served {
@@ -37,6 +40,7 @@ impl Served {
                 Ok(length) => length,
                 Err(error) => -error.raw_os_error().unwrap_or(Errno::IO.raw_os_error()),
             };
+            self.meter.count(result.try_into().unwrap_or(0));
             let answer = Ok(UblkIORes::Result(result));
             if let Err(error) = queue.complete_io_cmd_unified(tag, BufDesc::Slice(buffer), answer) {
                 tracing::error!(%error, "cannot answer a ublk request");
