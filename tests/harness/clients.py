@@ -1,28 +1,24 @@
-"""An HTTP client that many threads can use at once."""
+"""Clients that run as child processes, in this one's namespaces, which have no route out."""
 
-import ssl
+import re
+import subprocess
 
-import httpx
+import pytest
 
 from harness import PATIENCE
 
 
-class Unpooled(httpx.BaseTransport):
-    """Gives each request a connection of its own.
-
-    A pool of httpcore's can close a connection that it has just handed to another thread, whose
-    request then hangs: https://github.com/encode/httpcore/issues/1110
-    """
-
-    # Made once, as it is slow to make.
-    TLS = ssl.create_default_context()
-
-    def handle_request(self, request):
-        one_use = httpx.Limits(max_keepalive_connections=0)
-        return httpx.HTTPTransport(self.TLS, limits=one_use).handle_request(request)
-
-
-def client(url, **options):
-    return httpx.Client(
-        base_url=url, transport=Unpooled(), timeout=PATIENCE, trust_env=False, **options
+def run(command, variables):
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    result = subprocess.run(
+        command, check=False, env=variables, text=True, timeout=PATIENCE, **streams
     )
+    print(result.stdout)
+    if result.returncode != 0:
+        pytest.fail(f"its status is {result.returncode}, and its output is below")
+    return result.stdout
+
+
+def run_node(node, file, variables):
+    output = run([node, "--test-reporter=spec", file], variables)
+    assert re.search(r" pass [1-9]", output) and " skipped 0" in output

@@ -17,7 +17,7 @@ import httpx
 
 from harness import PATIENCE, host, wait_for
 from harness.cgroups import Cgroup
-from harness.clients import client
+from harness.unpooled import client
 
 # Every limit that is off by default, each too wide to be in a test's way.
 ALL_LIMITS = {

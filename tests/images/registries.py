@@ -13,8 +13,8 @@ from urllib.parse import parse_qs, urlsplit
 import httpx
 
 from harness import host, wait_for
-from harness.clients import client
 from harness.gate import Gate
+from harness.unpooled import client
 
 USER, PASSWORD = "ann", "p: w@rd"
 LOGIN = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()

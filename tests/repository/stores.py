@@ -10,8 +10,8 @@ from pathlib import Path
 import httpx
 
 from harness import host, wait_for
-from harness.clients import client
 from harness.gate import Gate
+from harness.unpooled import client
 
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "not a secret"}
 
