@@ -17,7 +17,7 @@ class Qemu(Vm):
         emulator = "tcg,tb-size=64 -cpu max,la57=off,erms=off,fsrm=off"
         # Free page reporting would punch holes in the memory file that others have mapped.
         command = f"""qemu-system-x86_64 -S -nodefaults -no-user-config -no-reboot -display none
-            -M microvm,acpi=on,suppress-vmdesc=on,memory-backend=ram -m {self.memory_mib}
+            -M microvm,acpi=on,pit=off,suppress-vmdesc=on,memory-backend=ram -m {self.memory_mib}
             -accel {"kvm -cpu host" if self.has_kvm else emulator}
             -global migration.send-configuration=off -global migration.store-global-state=off
             -global virtio-mmio.force-legacy=off

@@ -45,7 +45,7 @@ impl Gate {
     }
 
     /// How many have come and gone, if none is inside.
-    fn tally(&self) -> Option<u64> {
+    pub(crate) fn tally(&self) -> Option<u64> {
         self.lock.try_write().ok().map(|_shut| self.passed.load(Ordering::SeqCst))
     }
 }

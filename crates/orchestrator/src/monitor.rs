@@ -11,18 +11,23 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use crate::error::{Error, Result, warn_if_failed};
-use crate::greet;
 use crate::handle::{Handle, View};
 use crate::instance::{check_flow, storage_fault};
 use crate::link::Link;
 use crate::log::{self, Incident, LogEntry};
 use crate::node::Node;
+use crate::{greet, random};
 
 /// An agent that takes longer than this to answer counts as unresponsive.
 const LIMIT: Duration = Duration::from_secs(5);
 
 /// How soon after a request to envd it is polled, so that a sudden end loses few of its commands.
 const AFTER_USE: Duration = Duration::from_secs(1);
+
+/// A guest that has no requests and uses less of its CPUs than this is asked ever less often, down to
+/// once in so many intervals. Answering is most of what it does.
+const CALM_PERCENT: f32 = 2.0;
+const CALM_STRIDE: u32 = 6;
 
 /// How many reports one poll takes, which bounds what a guest can make the node write.
 const MAX_PAGES: usize = 4;
@@ -64,6 +69,10 @@ pub(crate) struct Monitor {
 impl Monitor {
     pub(crate) fn samples(&self) -> MutexGuard<'_, Vec<Sample>> {
         self.samples.lock().expect("not poisoned")
+    }
+
+    fn is_calm(&self) -> bool {
+        self.samples().last().is_some_and(|sample| sample.cpu_percent < CALM_PERCENT)
     }
 
     /// Brings the log and the samples up to date, and says whether the guest answered.
@@ -173,8 +182,14 @@ impl Monitor {
 pub(crate) async fn watch(node: Arc<Node>, mut sandbox: Handle, interval: Duration) {
     while sandbox.view.wait_for(|view| view.link.is_some()).await.is_ok() {
         let Some(link) = sandbox.view().link else { continue };
-        while link.ended.run_until_cancelled(due(&sandbox.monitor, interval)).await.is_some() {
+        // The guests of one fork, or all that a server adopts, would otherwise be asked at once.
+        let mut wait = interval.mul_f32(0.5 + f32::from(random::bytes::<1>()[0]) / 512.0);
+        let mut tally = None;
+        while link.ended.run_until_cancelled(due(&sandbox.monitor, wait)).await.is_some() {
             sandbox.monitor.check(&node, &sandbox.view()).await;
+            let before = std::mem::replace(&mut tally, sandbox.gate.tally());
+            let is_calm = tally.is_some() && tally == before && sandbox.monitor.is_calm();
+            wait = if is_calm { (wait * 2).min(interval * CALM_STRIDE) } else { interval };
         }
         if sandbox.view.changed().await.is_err() {
             return;

@@ -47,7 +47,8 @@ impl Program {
     pub(crate) fn command(&self, place: &Place, origin: Option<&Origin>) -> Command {
         let mut command = Command::new(&self.path);
         command.args(["-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
-        command.args(["-M", "microvm,acpi=on,suppress-vmdesc=on,memory-backend=ram"]);
+        // Linux never uses the interval timer here, which would wake QEMU 36 times a second.
+        command.args(["-M", "microvm,acpi=on,pit=off,suppress-vmdesc=on,memory-backend=ram"]);
         // `xen-save-devices-state` writes neither section, so loading must not expect them.
         command.args(["-global", "migration.send-configuration=off"]);
         command.args(["-global", "migration.store-global-state=off"]);

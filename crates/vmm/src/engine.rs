@@ -15,9 +15,9 @@ use crate::{Cgroup, Error, Process};
 ///
 /// Huge pages and zeroing on allocation both dirty memory that the workload never asked for, and
 /// each dirty page is paid for in the next snapshot. The TSC is declared reliable because its
-/// watchdog takes a frozen guest for a faulty clock. Background compaction and statistics would wake an
-/// idle guest three times a second.
-pub const GUEST_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 tsc=reliable \
+/// watchdog takes a frozen guest for a faulty clock. Background compaction, statistics and the lockup
+/// detector would wake an idle guest three times a second.
+pub const GUEST_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 tsc=reliable nowatchdog \
     transparent_hugepage=madvise init_on_alloc=0 i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd \
     sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=30";
 
