@@ -1,4 +1,5 @@
-//! The API key: the operator's, or else one that is generated into the home and kept.
+//! The API key: the operator's, or else one that is generated into the home and kept. By default it is
+//! also a cluster's secret.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
@@ -7,22 +8,49 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+const KEY: &str = "AENV_API_KEY";
+pub(crate) const CLUSTER_SECRET: &str = "AENV_CLUSTER_SECRET";
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
 pub(crate) fn load(home: &Path) -> Result<String> {
-    let (key, source) = match std::env::var_os("AENV_API_KEY") {
-        Some(key) => (key.to_string_lossy().into_owned(), "AENV_API_KEY".to_owned()),
+    let (key, source) = match variable(KEY) {
+        Some(key) => (key, KEY.to_owned()),
         None => {
             let path = home.join("api-key");
             let source = path.display().to_string();
             (read_or_generate(&path).with_context(|| format!("cannot use {source}"))?, source)
         }
     };
+    checked(&key, &source).inspect(|_| tracing::info!("the API key is in {source}"))
+}
+
+/// None is generated, since all must have the same.
+pub(crate) fn of_cluster() -> Result<String> {
+    let key = variable(KEY).with_context(|| {
+        format!("every gateway and node of a cluster needs the same key in {KEY}")
+    });
+    checked(&key?, KEY)
+}
+
+pub(crate) fn cluster_secret() -> Result<String> {
+    let secret = variable(CLUSTER_SECRET).or_else(|| variable(KEY)).map(|it| it.trim().to_owned());
+    secret.with_context(|| {
+        format!(
+            "every part of a cluster needs the same {KEY}, or the same {CLUSTER_SECRET} beside that"
+        )
+    })
+}
+
+fn checked(key: &str, source: &str) -> Result<String> {
     let key = key.trim();
     let fits_a_header = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
     ensure!(
         fits_a_header,
         "the API key in {source} must be printable ASCII, without spaces, and not empty"
     );
-    tracing::info!("the API key is in {source}");
     Ok(key.to_owned())
 }
 

@@ -25,7 +25,7 @@ use tokio_util::io::InspectReader;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::settings::Tls;
+use crate::settings::{Settings, Tls};
 
 /// Longer than any SDK keeps an idle connection, so that it is always the client who closes one.
 const IDLE_LIMIT: Duration = Duration::from_secs(620);
@@ -34,12 +34,40 @@ const SHORT_LIMIT: Duration = Duration::from_secs(10);
 /// How long finished operations have to send their answers. A stream could last for ever.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// The same for a gateway, whose operations are all still under way, on the nodes.
+const LONG_GRACE: Duration = Duration::from_secs(20);
+
 /// How long an h2 client may be silent before it is pinged, and then before it is given up on.
 const H2_PING: Duration = Duration::from_secs(300);
 const H2_STREAMS: u32 = 1024;
 const H2_STREAM_WINDOW: u32 = 256 << 10;
 /// Far more than a stream's, so that uploads to stalled guests do not stall the other streams.
 const H2_CONNECTION_WINDOW: u32 = 64 * H2_STREAM_WINDOW;
+
+/// The plain one, and then any with TLS.
+pub(crate) struct Listeners(Vec<Listener>);
+
+impl Listeners {
+    pub(crate) fn bind(settings: &Settings) -> Result<Self> {
+        let plain = Listener::plain(settings.listen)?;
+        let secure = settings.tls.as_ref().map(Listener::secure).transpose()?;
+        Ok(Self([plain].into_iter().chain(secure).collect()))
+    }
+
+    /// The one that others are told of. SDKs put `https://` before a domain.
+    pub(crate) fn main(&self) -> &Listener {
+        self.0.last().expect("there is a plain one")
+    }
+
+    pub(crate) fn urls(&self) -> String {
+        Vec::from_iter(self.0.iter().map(|it| format!("{}://{}", it.scheme(), it.address)))
+            .join(" and ")
+    }
+
+    pub(crate) fn serve(self, server: &Server) {
+        self.0.into_iter().for_each(|listener| server.listen(listener));
+    }
+}
 
 pub(crate) struct Listener {
     socket: TcpListener,
@@ -48,7 +76,7 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    pub(crate) fn plain(address: SocketAddr) -> Result<Self> {
+    fn plain(address: SocketAddr) -> Result<Self> {
         let bind = || {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.set_reuseaddr(true)?;
@@ -63,7 +91,7 @@ impl Listener {
         Ok(Self { address: socket.local_addr()?, socket, tls: None })
     }
 
-    pub(crate) fn secure(Tls { listen, certificate, key }: &Tls) -> Result<Self> {
+    fn secure(Tls { listen, certificate, key }: &Tls) -> Result<Self> {
         let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
         let chain = chain
             .with_context(|| format!("cannot read tls.certificate, {}", certificate.display()))?;
@@ -83,8 +111,8 @@ impl Listener {
         Ok(Self { tls: Some(Arc::new(config).into()), ..Self::plain(*listen)? })
     }
 
-    pub(crate) fn url(&self) -> String {
-        format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.address)
+    pub(crate) fn scheme(&self) -> &'static str {
+        if self.tls.is_some() { "https" } else { "http" }
     }
 }
 
@@ -114,7 +142,7 @@ impl Server {
         }
     }
 
-    pub(crate) fn listen(&self, Listener { socket, tls, .. }: Listener) {
+    fn listen(&self, Listener { socket, tls, .. }: Listener) {
         let mut server = self.clone();
         if tls.is_some() {
             server.router = server.router.layer(axum::Extension(axum::http::uri::Scheme::HTTPS));
@@ -143,6 +171,10 @@ impl Server {
 
     pub(crate) async fn drain(&self) {
         let _ = timeout(GRACE, self.connections.wait()).await;
+    }
+
+    pub(crate) async fn drain_slowly(&self) {
+        let _ = timeout(LONG_GRACE, self.connections.wait()).await;
     }
 
     async fn admit(self, stream: TcpStream, tls: Option<TlsAcceptor>) {

@@ -5,9 +5,11 @@ mod doctor;
 mod host;
 mod key;
 mod listen;
+mod parts;
 mod serve;
 mod settings;
 mod setup;
+mod signals;
 mod stop;
 mod storage;
 
@@ -20,7 +22,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use crate::settings::{Flags, LogFormat};
+use crate::settings::{CommonFlags, Flags, LogFormat};
 
 /// Runs agent environments in microVMs, behind E2B's API.
 #[derive(Parser)]
@@ -40,6 +42,10 @@ enum Command {
     Serve(Flags),
     /// Pause every sandbox, and end all of a home's processes, mounts and namespaces.
     Stop(Flags),
+    /// Be the one address of a cluster, by default on port 8080.
+    Gateway(CommonFlags),
+    /// Place a cluster's sandboxes, by default on port 9090. Run two or more.
+    Scheduler(CommonFlags),
     /// The storage process, which `serve` starts.
     #[command(hide = true)]
     Storage(storage::Arguments),
@@ -63,15 +69,22 @@ fn run(command: Command) -> Result<()> {
     let hard = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?;
     let runtime = tokio::runtime::Runtime::new;
-    let settle = |flags: Flags| {
-        let settings = flags.resolve()?;
+    let settle_on = |flags: Flags, port| {
+        let settings = flags.resolve(port)?;
         start_logging(settings.log_format).map(|()| settings)
     };
+    let settle = |flags| settle_on(flags, 8000);
     match command {
         Command::Setup(flags) => setup::run(&settle(flags)?),
         Command::Doctor(flags) => doctor::run(&settle(flags)?),
         Command::Serve(flags) => runtime()?.block_on(serve::run(settle(flags)?)),
         Command::Stop(flags) => runtime()?.block_on(stop::run(&settle(flags)?.home)),
+        Command::Gateway(flags) => {
+            runtime()?.block_on(parts::gateway(settle_on(flags.into(), 8080)?))
+        }
+        Command::Scheduler(flags) => {
+            runtime()?.block_on(parts::scheduler(settle_on(flags.into(), 9090)?))
+        }
         Command::Diff => Ok(orchestrator::serve_diff()?),
         Command::Storage(arguments) => {
             start_logging(LogFormat::Text).and_then(|()| storage::run(&arguments))

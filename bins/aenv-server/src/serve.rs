@@ -4,19 +4,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use api_types::Choice;
+use cluster::Member;
 use guest_assets::Assets;
-use orchestrator::{Error, Home, Orchestrator};
-use tokio::signal::unix::{SignalKind, signal};
+use orchestrator::{Error, Home, Orchestrator, Peers};
 
-use crate::listen::{Listener, Server};
+use crate::listen::{Listeners, Server};
 use crate::settings::{ExportSetting, Settings};
+use crate::signals::Signals;
 use crate::stop::Launch;
 use crate::{crash, host, key, storage};
 
 pub(crate) async fn run(settings: Settings) -> Result<()> {
     crate::require_root("serve")?;
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut signals = Signals::catch()?;
     let mut config = settings.node.config()?;
     config.assets = Some(Assets::open(&settings.assets)?);
     // This very program, even after an upgrade has replaced its file.
@@ -26,11 +26,10 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     let (program, engine_reason) = host::choose_engine(&settings)?;
     let engine = program.engine()?;
     let home = Home::lock(&settings.home)?;
-    let plain = Listener::plain(settings.listen)?;
-    let secure = settings.tls.as_ref().map(Listener::secure).transpose()?;
-    // SDKs put `https://` before the domain.
-    let port = secure.as_ref().unwrap_or(&plain).address.port();
-    let mut options = settings.api_options(key::load(home.path())?, port);
+    let listeners = Listeners::bind(&settings)?;
+    let membership = prepare_to_join(&settings, &listeners, &mut config)?;
+    let key = if membership.is_some() { key::of_cluster()? } else { key::load(home.path())? };
+    let mut options = settings.api_options(key, listeners.main().address.port());
     options.disk_export = start_storage(&home, settings.disk_export).await?;
 
     tracing::info!("engine: {}, because {engine_reason}", engine.info());
@@ -51,12 +50,19 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
         other => other.into(),
     })?;
     let max_connections = settings.node.max_connections();
-    Launch { program, node: settings.node, repository }.save(&path)?;
+    Launch { program, node: settings.node, repository, cluster: settings.cluster }.save(&path)?;
 
-    let server = Server::new(api_e2b::router(node.clone(), options), max_connections);
-    let listeners: Vec<_> = [plain].into_iter().chain(secure).collect();
-    let urls = listeners.iter().map(Listener::url).collect::<Vec<_>>().join(" and ");
-    listeners.into_iter().for_each(|listener| server.listen(listener));
+    let domain = options.domain.clone();
+    let mut router = api_e2b::router(node.clone(), options);
+    if let Some((member, _)) = &membership {
+        router = member.router(&node, router, &domain);
+    }
+    let (server, urls) = (Server::new(router, max_connections), listeners.urls());
+    listeners.serve(&server);
+    let mut in_cluster = Box::pin(async {
+        let Some((member, url)) = &membership else { return std::future::pending().await };
+        member.run(&node, Some(url)).await
+    });
     let prepare = async {
         // The sandboxes that there are can be served meanwhile.
         while let Err(error) = node.prepare().await {
@@ -74,16 +80,45 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     let outcome = tokio::select! {
         Err(error) = prepare => Err(error).context("cannot prepare the template `base`"),
         Err(error) = storage::keep_alive(&node, settings.disk_export) => Err(error),
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
+        error = &mut in_cluster => {
+            node.close().await;
+            return Err(error).context("cannot join the cluster");
+        }
+        () = signals.next() => Ok(()),
     };
 
     server.close();
-    node.close().await;
+    // The operations that are under way still need the node's lease.
+    tokio::select! {
+        _ = in_cluster => node.close().await,
+        () = node.close() => {}
+    }
+    if let Some((member, _)) = &membership {
+        member.leave(&node, true).await;
+    }
     server.drain().await;
     outcome.inspect(|()| {
         tracing::info!("ended; sandboxes run on until `aenv-server stop --home {}`", path.display())
     })
+}
+
+/// If the node is to be in a cluster, gives its part there and its URL.
+fn prepare_to_join(
+    settings: &Settings,
+    listeners: &Listeners,
+    config: &mut orchestrator::Config,
+) -> Result<Option<(Member, String)>> {
+    let (cluster, listener) = (&settings.cluster, listeners.main());
+    if cluster.etcd.is_empty() {
+        return Ok(None);
+    }
+    let secret = key::of_cluster().and_then(|_| key::cluster_secret())?;
+    let member = Member::new(&cluster.options(&secret))?;
+    config.cluster = Some(member.cluster());
+    if cluster.peers {
+        config.peers = Some(Peers::new(cluster.address_of(listener.address)?, secret));
+    }
+    Ok(Some((member, cluster.url_of(listener.scheme(), listener.address)?)))
 }
 
 async fn start_storage(home: &Home, setting: ExportSetting) -> Result<Choice> {

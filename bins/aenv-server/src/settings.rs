@@ -1,6 +1,7 @@
 //! The operator's settings. Flags beat the environment, which beats the file, which beats defaults.
 
 mod capacity;
+mod cluster;
 mod images;
 mod tables;
 
@@ -14,21 +15,44 @@ use guest_assets::Assets;
 use serde::Deserialize;
 
 use self::capacity::{Capacity, Pool};
+pub(crate) use self::cluster::Cluster;
 use self::images::{Builds, Images};
 pub(crate) use self::tables::NodeSettings;
 use self::tables::{Base, Cache, Limits, Network, Repository, Sandboxes};
 
+/// Those that a gateway and a scheduler have too.
 #[derive(Args, Default)]
-pub(crate) struct Flags {
+pub(crate) struct CommonFlags {
     /// A TOML file of settings
     #[arg(long, value_name = "FILE", env = "AENV_CONFIG")]
     config: Option<PathBuf>,
+    /// The address to listen on [default: 127.0.0.1, with port 8000 for a node]
+    #[arg(long, value_name = "ADDR", env = "AENV_LISTEN")]
+    listen: Option<SocketAddr>,
+    /// The etcd of the cluster that this is a part of. Name each member, between commas
+    #[arg(long, value_name = "URL", env = "AENV_ETCD", value_delimiter = ',')]
+    etcd: Vec<String>,
+    /// Where the rest of that cluster reaches this [default: where it listens]
+    #[arg(long, value_name = "URL", env = "AENV_ADVERTISE")]
+    advertise: Option<String>,
+    /// How the log on standard error is written [default: text]
+    #[arg(long, value_name = "FORMAT", env = "AENV_LOG_FORMAT")]
+    log_format: Option<LogFormat>,
+}
+
+impl From<CommonFlags> for Flags {
+    fn from(common: CommonFlags) -> Self {
+        Self { common, ..Self::default() }
+    }
+}
+
+#[derive(Args, Default)]
+pub(crate) struct Flags {
+    #[command(flatten)]
+    common: CommonFlags,
     /// The folder that holds this server's state [default: /var/lib/aenv]
     #[arg(long, value_name = "DIR", env = "AENV_HOME")]
     home: Option<PathBuf>,
-    /// The address of the API [default: 127.0.0.1:8000]
-    #[arg(long, value_name = "ADDR", env = "AENV_LISTEN")]
-    listen: Option<SocketAddr>,
     /// What runs the VMs [default: auto]
     #[arg(long, env = "AENV_ENGINE")]
     engine: Option<EngineSetting>,
@@ -41,9 +65,6 @@ pub(crate) struct Flags {
     /// Firecracker, with its jailer beside it [default: on PATH, else in the assets]
     #[arg(long, value_name = "FILE", env = "AENV_FIRECRACKER")]
     firecracker: Option<PathBuf>,
-    /// How the log on standard error is written [default: text]
-    #[arg(long, value_name = "FORMAT", env = "AENV_LOG_FORMAT")]
-    log_format: Option<LogFormat>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
@@ -94,6 +115,7 @@ struct File {
     cache: Cache,
     images: Images,
     builds: Builds,
+    cluster: Cluster,
 }
 
 /// A second listener, which speaks TLS.
@@ -117,11 +139,21 @@ pub(crate) struct Settings {
     pub(crate) log_format: LogFormat,
     pub(crate) tls: Option<Tls>,
     pub(crate) node: NodeSettings,
+    pub(crate) cluster: Cluster,
 }
 
 impl Flags {
-    pub(crate) fn resolve(self) -> Result<Settings> {
-        let file = self.config.as_deref().map(File::read).transpose()?.unwrap_or_default();
+    /// `port` is the one to listen on by default.
+    pub(crate) fn resolve(self, port: u16) -> Result<Settings> {
+        let CommonFlags { config, listen, mut etcd, advertise, log_format } = self.common;
+        let file = config.as_deref().map(File::read).transpose()?.unwrap_or_default();
+        let mut cluster = file.cluster;
+        etcd.retain(|url| !url.trim().is_empty());
+        if !etcd.is_empty() {
+            cluster.etcd = etcd;
+        }
+        cluster.advertise = advertise.or(cluster.advertise);
+        cluster.check()?;
         let node = NodeSettings {
             sandboxes: file.sandboxes,
             limits: file.limits,
@@ -138,7 +170,7 @@ impl Flags {
         file.domain.iter().try_for_each(|domain| check_domain(domain))?;
         Ok(Settings {
             home: self.home.or(file.home).unwrap_or_else(|| "/var/lib/aenv".into()),
-            listen: self.listen.or(file.listen).unwrap_or_else(|| ([127, 0, 0, 1], 8000).into()),
+            listen: listen.or(file.listen).unwrap_or_else(|| ([127, 0, 0, 1], port).into()),
             engine: self.engine.or(file.engine).unwrap_or_default(),
             disk_export: self.disk_export.or(file.disk_export).unwrap_or_default(),
             assets: std::path::absolute(
@@ -146,9 +178,10 @@ impl Flags {
             )?,
             firecracker: self.firecracker.or(file.firecracker),
             domain: file.domain,
-            log_format: self.log_format.or(file.log_format).unwrap_or_default(),
+            log_format: log_format.or(file.log_format).unwrap_or_default(),
             tls: file.tls,
             node,
+            cluster,
         })
     }
 }
@@ -165,6 +198,9 @@ impl File {
             &mut file.repository.path,
             &mut file.cache.path,
             &mut file.images.docker_config,
+            &mut file.cluster.ca,
+            &mut file.cluster.etcd_certificate,
+            &mut file.cluster.etcd_key,
         ];
         let of_tls = file.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
         for setting in paths.into_iter().flatten().chain(of_tls) {
@@ -193,9 +229,13 @@ fn check_domain(domain: &str) -> Result<()> {
 
 impl Settings {
     /// `port` is where the default domain leads.
+    pub(crate) fn domain(&self, port: u16) -> String {
+        self.domain.clone().unwrap_or_else(|| format!("localhost:{port}"))
+    }
+
     pub(crate) fn api_options(&self, key: String, port: u16) -> api_e2b::Options {
         let mut options = api_e2b::Options::new(key);
-        options.domain = self.domain.clone().unwrap_or_else(|| format!("localhost:{port}"));
+        options.domain = self.domain(port);
         self.node.apply_to(&mut options);
         options
     }
@@ -209,7 +249,11 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("aenv.toml");
         std::fs::write(&path, text).unwrap();
-        (dir, Flags { config: Some(path), ..flags }.resolve())
+        (
+            dir,
+            Flags { common: CommonFlags { config: Some(path), ..flags.common }, ..flags }
+                .resolve(8000),
+        )
     }
 
     #[test]
@@ -259,6 +303,8 @@ mod tests {
             ("[sandboxes]\nmax_lifetime_seconds = 0", "max_lifetime_seconds"),
             ("[tls]\nlisten = '127.0.0.1:443'", "certificate"),
             ("[network]\naddress_pool = 'x'", "network.address_pool"),
+            ("[cluster]\nlease_seconds = 1", "cluster.lease_seconds"),
+            ("[cluster]\netcd_key = 'key.pem'", "cluster.etcd_certificate"),
             ("[repository]\nbackend = 'tape'", "posix_fs"),
         ] {
             let error = format!("{:#}", resolve(text, Flags::default()).1.unwrap_err());

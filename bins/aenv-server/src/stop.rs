@@ -10,13 +10,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use cluster::Member;
 use orchestrator::{Error, Home, Location, Orchestrator, Stage, State};
 use rustix::process::{Pid, Signal, kill_process};
 use sandbox_net::Network;
 use serde::{Deserialize, Serialize};
 
 use crate::host::Program;
-use crate::settings::{ExportSetting, NodeSettings};
+use crate::settings::{Cluster, ExportSetting, NodeSettings};
 use crate::storage;
 
 /// How the last server opened its home, so that `stop` needs no settings of its own.
@@ -26,6 +27,8 @@ pub(crate) struct Launch {
     pub(crate) node: NodeSettings,
     /// With its credentials, which `stop` may not have in its own environment.
     pub(crate) repository: Option<Location>,
+    #[serde(default)]
+    pub(crate) cluster: Cluster,
 }
 
 impl Launch {
@@ -67,10 +70,18 @@ pub(crate) async fn run(path: &Path) -> Result<()> {
     storage::ensure_running(&home, ExportSetting::Fuse).await?;
     let mut config = launch.node.config()?;
     config.repository = launch.repository;
+    // It speaks to etcd alone, so it needs no secret.
+    let cluster = Some(launch.cluster).filter(|it| !it.etcd.is_empty());
+    let member = cluster.map(|it| Member::new(&it.options("unused"))).transpose()?;
+    config.cluster = member.as_ref().map(Member::cluster);
     let node = Orchestrator::open(home, launch.program.engine()?, config).await?;
     let running =
         node.list().iter().filter(|sandbox| sandbox.lifecycle.state == State::Running).count();
-    node.stop().await.context("cannot stop everything; what was not paused still runs")?;
+    let stopped = match &member {
+        None => node.stop().await,
+        Some(member) => stop_in_cluster(&node, member).await,
+    };
+    stopped.context("cannot stop everything; what was not paused still runs")?;
     fs::remove_file(Launch::path(path))?;
     println!("Stopped; sandboxes paused: {running}.");
     let left = node.list().iter().filter(|sandbox| sandbox.stage < Stage::Committed).count();
@@ -78,6 +89,21 @@ pub(crate) async fn run(path: &Path) -> Result<()> {
         println!("Not committed, and so only in this home until the next server has run: {left}.");
     }
     Ok(())
+}
+
+/// Other nodes then take over what is committed. What is not is left for a restart.
+async fn stop_in_cluster(node: &Orchestrator, member: &Member) -> Result<(), Error> {
+    let attend = async {
+        tracing::warn!("cannot join the cluster: {}", member.run(node, None).await);
+        std::future::pending().await
+    };
+    let stopped = tokio::select! {
+        biased;
+        never = attend => never,
+        stopped = node.stop() => stopped,
+    };
+    member.leave(node, node.list().iter().any(|it| it.stage < Stage::Committed)).await;
+    stopped
 }
 
 /// Asks the home's holder to end, and waits for it to finish what it is doing.

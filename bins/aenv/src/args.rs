@@ -40,6 +40,20 @@ pub(crate) struct Server {
 }
 
 #[derive(Subcommand)]
+pub(crate) enum Nodes {
+    /// Move every sandbox off a node, and print their ids. It takes no more until it restarts
+    Drain {
+        /// Its id or its URL
+        node: String,
+    },
+    /// Have a drained node take sandboxes again
+    Undrain {
+        /// Its id or its URL
+        node: String,
+    },
+}
+
+#[derive(Subcommand)]
 pub(crate) enum Command {
     /// Check a server's URL and key, and save them
     ///
@@ -163,6 +177,11 @@ pub(crate) enum Command {
     /// List, tag and delete templates, and see their builds
     #[command(subcommand)]
     Template(Template),
+    /// List the nodes of a cluster with their load, or drain one
+    Nodes {
+        #[command(subcommand)]
+        command: Option<Nodes>,
+    },
     /// Free what nothing in the repository refers to
     Gc {
         /// Only say what would be freed

@@ -12,6 +12,7 @@ mod failure;
 mod images;
 mod lifecycle;
 mod logs;
+mod nodes;
 mod output;
 mod state;
 mod supervise;
@@ -117,6 +118,7 @@ async fn run(Cli { command, server, output }: Cli) -> Result<ExitCode> {
         }
         Command::Tree => output.print(&client()?.lineage().await?, |family| tree::draw(family)),
         Command::Diff(args) => state::diff(&client()?, args, output).await,
+        Command::Nodes { command } => nodes::run(&client()?, command, output).await,
         Command::Gc { dry_run, forget_node } => {
             state::collect(&client()?, dry_run, forget_node, output).await
         }

@@ -28,6 +28,7 @@ mod credentials;
 mod endings;
 mod envd;
 mod error;
+mod nodes;
 mod process;
 mod templates;
 mod transport;

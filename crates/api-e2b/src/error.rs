@@ -3,13 +3,14 @@
 //! SDKs repeat a request that gets 429, 502, 503 or 504, even a POST. So those are only for
 //! requests that did nothing.
 
-use axum::Json;
 use axum::http::StatusCode;
 use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use orchestrator::{Error, Reason};
 
 use crate::endings;
+use crate::gateway::Misdirected;
 
 /// How long a client is told to wait after a 429. SDKs try three more times.
 const RETRY_SECONDS: &str = "2";
@@ -51,11 +52,14 @@ impl From<Error> for ApiError {
             Error::SavedUnresponsive(_) => Some("sandbox_snapshot_guest_agent_unresponsive"),
             Error::KeyReused(_) => Some("idempotency_request_mismatch"),
             Error::OutcomeUnknown(_) => Some("idempotency_outcome_unknown"),
-            Error::AtCapacity(_) => Some("at_capacity"),
+            Error::AtCapacity(_) | Error::Draining => Some("at_capacity"),
+            Error::ClusterUnavailable(_) => Some("cluster_unavailable"),
             _ => None,
         };
         let status = match error {
-            Error::AtCapacity(_) => StatusCode::TOO_MANY_REQUESTS,
+            Error::AtCapacity(_) | Error::Draining => StatusCode::TOO_MANY_REQUESTS,
+            Error::ClusterUnavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::Moved(_) => StatusCode::MISDIRECTED_REQUEST,
             _ if code.is_some() => StatusCode::CONFLICT,
             Error::Invalid(_)
             | Error::Incompatible(_)
@@ -99,6 +103,8 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let wait = (self.status == StatusCode::TOO_MANY_REQUESTS)
             .then_some([(RETRY_AFTER, RETRY_SECONDS)]);
-        (self.status, wait, Json(self.body)).into_response()
+        let moved =
+            (self.status == StatusCode::MISDIRECTED_REQUEST).then_some(Extension(Misdirected));
+        (self.status, wait, moved, Json(self.body)).into_response()
     }
 }

@@ -13,7 +13,8 @@ use utoipa::IntoParams;
 
 use crate::error::ApiError;
 
-pub(crate) const MAX_BODY: usize = 1 << 20;
+/// The most bytes in the body of a request to the API, other than an upload.
+pub const MAX_BODY: usize = 1 << 20;
 
 /// A JSON object, whatever the content type says. No body at all, or null, is `{}`.
 pub(crate) struct Body<T>(pub(crate) T);

@@ -45,7 +45,7 @@ impl Metrics {
 }
 
 pub(crate) async fn observe(State(api): Shared, request: Request, next: Next) -> Response {
-    let (start, id) = (Instant::now(), id_of(&request));
+    let (start, id) = (Instant::now(), request_id(&request));
     let route = request.extensions().get::<MatchedPath>().cloned();
     // The query stays out of the log, since it may hold a signature.
     let (method, uri) = (request.method().clone(), request.uri().clone());
@@ -91,8 +91,8 @@ pub(crate) async fn observe(State(api): Shared, request: Request, next: Next) ->
     response
 }
 
-/// The client's own, if that is fit for a log.
-fn id_of(request: &Request) -> String {
+/// The id under which a request is logged: the client's own, if that is fit for a log.
+pub fn request_id(request: &Request) -> String {
     let given = request.headers().get(REQUEST_ID_HEADER).and_then(|id| id.to_str().ok());
     let is_fit =
         |id: &&str| (1..=128).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic());

@@ -6,8 +6,8 @@
 
 mod access;
 mod connections;
-mod relay;
-mod target;
+pub(crate) mod relay;
+pub(crate) mod target;
 mod tls;
 
 use api_types::{API_KEY_HEADER, TRAFFIC_TOKEN_HEADER};
@@ -77,7 +77,7 @@ async fn forward(
     })?;
     let connection = loop {
         match node.dial(id, *port).await {
-            Err(Error::Paused(_)) if node.get(id).is_ok_and(|now| wakes(now.lifecycle)) => {
+            Err(Error::Paused(_)) if wakes(node.get(id).map_err(unreachable)?.lifecycle) => {
                 if *port == ENVD_PORT && request.method() == Method::OPTIONS {
                     return Ok(access::preflight(&request));
                 }
@@ -107,7 +107,9 @@ async fn forward(
     };
     relayed.map_err(|cause| match ended.is_cancelled() {
         true => match node.get(id) {
-            Ok(_) => bad_gateway("The sandbox was not found: it stopped running"),
+            Ok(_) | Err(Error::Moved(_)) => {
+                bad_gateway("The sandbox was not found: it stopped running")
+            }
             Err(error) => unreachable(error),
         },
         false => {
@@ -144,9 +146,8 @@ pub(crate) fn masked_host(mask: &str, port: u16) -> Option<HeaderValue> {
 /// A 502 would tell its client that it is gone, when nothing is lost.
 fn not_woken(error: Error) -> ApiError {
     match error {
-        Error::NoSuchSandbox(_) | Error::Ended { .. } | Error::AtCapacity(_) | Error::Paused(_) => {
-            unreachable(error)
-        }
+        Error::AtCapacity(_) | Error::Draining | Error::Moved(_) => error.into(),
+        Error::NoSuchSandbox(_) | Error::Ended { .. } | Error::Paused(_) => unreachable(error),
         other => {
             let message = format!("The sandbox cannot be woken now: {}", other.with_causes());
             ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
@@ -160,7 +161,7 @@ fn unreachable(error: Error) -> ApiError {
         Error::Ended { reason, .. } => {
             bad_gateway(format!("{NOT_FOUND}: it has ended, because {reason}")).ended_for(reason)
         }
-        Error::AtCapacity(_) => error.into(),
+        Error::Moved(_) => error.into(),
         Error::Paused(_) => {
             bad_gateway("The sandbox was not found running: it is paused, so connect to it first")
         }

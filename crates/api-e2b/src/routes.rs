@@ -8,7 +8,7 @@ use utoipa_axum::routes;
 
 use crate::error::ApiError;
 use crate::{
-    Api, builds, cleanup, endings, images, list, logs, network, node, openapi, sandboxes,
+    Api, builds, cleanup, endings, images, list, logs, network, node, nodes, openapi, sandboxes,
     snapshots, state, templates, uploads, usage,
 };
 
@@ -44,6 +44,8 @@ pub(crate) fn keyed() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(state::diff))
         .routes(routes!(state::collect))
         .routes(routes!(node::describe))
+        .routes(routes!(nodes::list))
+        .routes(routes!(nodes::drain, nodes::undrain))
         .routes(routes!(builds::request))
         .routes(routes!(builds::start))
         .routes(routes!(builds::status))

@@ -69,7 +69,7 @@ pub(crate) async fn latest(
     let mut body = LatestMetrics::default();
     for (id, series) in ids.iter().zip(join_all(ids.iter().map(|id| api.node.usage(id))).await) {
         match series {
-            Err(Error::NoSuchSandbox(_) | Error::Ended { .. }) => {}
+            Err(Error::NoSuchSandbox(_) | Error::Ended { .. } | Error::Moved(_)) => {}
             series => body.sandboxes.extend(series?.pop().map(|it| (id.to_string(), metric(it)))),
         }
     }

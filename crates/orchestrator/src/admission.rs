@@ -4,6 +4,7 @@
 //! [turn](crate::turn). The node's own short-lived VMs, such as a build's, take turns but no seats.
 
 use std::fmt;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::time::timeout;
@@ -69,6 +70,12 @@ impl Seats {
         self.0.lock().expect("not poisoned")
     }
 
+    /// How many are taken, and their memory.
+    pub(crate) fn total(&self) -> (u32, u64) {
+        let taken = self.taken();
+        (taken.count, taken.memory)
+    }
+
     fn reserve(&self, machine: Machine, capacity: &Capacity) -> Result<Seat, Limit> {
         let mut taken = self.taken();
         if capacity.max_sandboxes.is_some_and(|most| taken.count >= most) {
@@ -101,6 +108,8 @@ impl Drop for Seat {
 
 impl Node {
     pub(crate) fn admit(&self, machine: Machine) -> Result<Seat> {
+        self.check_not_draining()?;
+        self.cluster().map_or(Ok(()), |cluster| cluster.check())?;
         let capacity = &self.config.capacity;
         // Whoever is told to wait for this would wait for ever.
         if let Some(total) = capacity.total_memory.filter(|total| machine.memory_bytes() > *total) {
@@ -113,6 +122,10 @@ impl Node {
         }
         let seat = self.seats.reserve(machine, capacity).map_err(|limit| self.refusal(limit))?;
         self.check_room().map(|()| seat)
+    }
+
+    pub(crate) fn check_not_draining(&self) -> Result<()> {
+        if self.is_draining.load(Ordering::Relaxed) { Err(Error::Draining) } else { Ok(()) }
     }
 
     /// Waits for leave to start the VM that `seat` is for.

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use guest_assets::Assets;
@@ -11,7 +12,7 @@ use sandbox_net::Ipv4Net;
 use snapshot_repo::Location;
 use vmm::{DiskRate, Machine};
 
-use crate::limits;
+use crate::{Cluster, Peers, limits};
 
 /// A node's settings. Each has a working default.
 #[derive(Debug)]
@@ -71,6 +72,10 @@ pub struct Config {
     pub open_ranges: Vec<Ipv4Net>,
     /// How images are pulled and templates built.
     pub builds: BuildConfig,
+    /// The cluster that the node is in, if any.
+    pub cluster: Option<Arc<dyn Cluster>>,
+    /// How it shares its cache with the other nodes there, if it does.
+    pub peers: Option<Peers>,
 }
 
 /// How much a node runs at once. Sizes are in bytes. Paused sandboxes count against none of it.
@@ -186,6 +191,8 @@ impl Default for Config {
             address_pool: None,
             open_ranges: Vec::new(),
             builds: BuildConfig::default(),
+            cluster: None,
+            peers: None,
         }
     }
 }

@@ -21,7 +21,6 @@ use snapshot_repo::{Manifest, SnapshotId};
 
 pub(crate) use self::endings::BATCH;
 pub(crate) use self::published::Epochs;
-pub(crate) use self::receipts::Receipt;
 use self::schema::MIGRATIONS;
 use crate::error::{Error, Result, cannot};
 use crate::sandbox::Record;
@@ -93,6 +92,15 @@ impl Database {
             VALUES (?1, ?2, ?3, ?4, ?5)
             ON CONFLICT DO UPDATE SET record = ?2, head = ?3, origin = ?4, durable = ?5";
         self.execute(statement, row)
+    }
+
+    /// Forgets all of a sandbox, living or ended, that has gone to another node.
+    pub(crate) fn disown(&self, id: &str) -> Result<()> {
+        let transaction = self.connection.unchecked_transaction().map_err(failed)?;
+        self.execute("DELETE FROM sandboxes WHERE id = ?", [id])?;
+        self.execute("DELETE FROM endings WHERE id = ?", [id])?;
+        self.execute("DELETE FROM logs WHERE sandbox = ?", [id])?;
+        transaction.commit().map_err(failed)
     }
 
     pub(crate) fn sandboxes(&self) -> Result<Vec<Record>> {

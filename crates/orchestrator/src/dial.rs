@@ -34,7 +34,8 @@ pub(crate) async fn dial(node: &Node, id: &str, port: u16) -> Result<Connection>
     loop {
         let sandbox = node.handle(id)?;
         let in_use = sandbox.gate.enter().await;
-        let view = sandbox.view();
+        // It may have left for another node while the gate was shut.
+        let view = node.handle(id)?.view();
         if port == ENVD_PORT {
             sandbox.monitor.used.notify_one();
         }

@@ -10,8 +10,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use self::helper::serve_diff;
+use crate::cluster::{IfRunning, arrival, claims};
 use crate::error::{Error, Result, cannot, warn_if_failed};
-use crate::handle::Purpose;
+use crate::handle::{Handle, Purpose};
 use crate::node::Node;
 use crate::options::NewSandbox;
 use crate::sandbox::Record;
@@ -82,20 +83,25 @@ pub(crate) async fn diff(node: &Arc<Node>, from: &str, to: &str, how: Comparison
 
 /// `text` is a sandbox's id, or else a snapshot's name.
 async fn flushed_disk(node: &Arc<Node>, text: &str) -> Result<Snapshot> {
-    let (record, snapshot) = match node.handle(text) {
-        Ok(sandbox) => {
-            let (record, snapshot, _) = sandbox.capture(node, Purpose::Comparison).await?;
-            (record, snapshot)
-        }
-        Err(_) => {
-            let (name, snapshot) =
-                names::resolve(node, text).await.map_err(|error| match error {
-                    Error::NoSuchTemplate(text) => Error::NoSuchState(text),
-                    other => other,
-                })?;
-            (Record::new(name, &snapshot, NewSandbox::new(text)), snapshot)
-        }
-    };
+    if node.handle(text).is_err()
+        && let Some(other) = claims::settle(node, text, Some(IfRunning::End)).await?
+        && other != node.store.node_id
+    {
+        return arrival::bring(node, &node.in_cluster()?.borrow(&other, text).await?).await;
+    }
+    if let Ok(sandbox) = node.handle(text) {
+        return disk_of_sandbox(node, &sandbox).await;
+    }
+    let (name, snapshot) = names::resolve(node, text).await.map_err(|error| match error {
+        Error::NoSuchTemplate(text) => Error::NoSuchState(text),
+        other => other,
+    })?;
+    let record = Record::new(name, &snapshot, NewSandbox::new(text));
+    boot::flushed(node, snapshot, &record, boot::Loss::Accepted).await
+}
+
+pub(crate) async fn disk_of_sandbox(node: &Arc<Node>, sandbox: &Handle) -> Result<Snapshot> {
+    let (record, snapshot, _) = sandbox.capture(node, Purpose::Comparison).await?;
     boot::flushed(node, snapshot, &record, boot::Loss::Accepted).await
 }
 

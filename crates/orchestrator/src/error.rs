@@ -45,6 +45,15 @@ pub enum Error {
     // Harbor waits for room when it reads `maximum number of concurrent`.
     #[error("this node has reached its maximum number of concurrent sandboxes (capacity.{0})")]
     AtCapacity(Limit),
+    /// The node takes no sandboxes, since it is being drained. Nothing was done.
+    #[error("this node is being drained, so its maximum number of concurrent sandboxes is 0")]
+    Draining,
+    /// The sandbox is another node's now. Nothing was done.
+    #[error("sandbox {0} has moved to another node")]
+    Moved(String),
+    /// The operation needs the cluster, or another node of it. Nothing was done.
+    #[error("{0}")]
+    ClusterUnavailable(String),
     /// There is no template or snapshot of this name.
     #[error("template or snapshot {0:?} does not exist")]
     NoSuchTemplate(String),
@@ -227,6 +236,10 @@ impl Error {
         let says_so =
             ["No space left on device", "disk is full"].iter().any(|it| text.contains(it));
         matches!(self, Self::AwaitsRoom) || says_so && !is_guests
+    }
+
+    pub(crate) fn is_for_lack_of_room(&self) -> bool {
+        matches!(self, Self::AtCapacity(_) | Self::Draining)
     }
 
     /// Whether the storage process is down. The server starts another.

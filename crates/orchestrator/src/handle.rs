@@ -49,8 +49,21 @@ pub(crate) enum Request {
     Apply(Event, oneshot::Sender<Result<Applied>>),
     Capture(Purpose, oneshot::Sender<Result<Captured>>),
     RollBack(Name, Snapshot, oneshot::Sender<Result<()>>),
-    Anchor(Durable, oneshot::Sender<Result<()>>),
+    Anchor(Name, Durable, oneshot::Sender<Result<()>>),
     SetEgress(Policy, oneshot::Sender<Result<()>>),
+    HandOver(Move, oneshot::Sender<Result<()>>),
+    GiveUp(oneshot::Sender<Result<()>>),
+    Reclaim(oneshot::Sender<Result<()>>),
+}
+
+/// Why a sandbox goes to another node.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Move {
+    /// It is to be resumed, and cannot be here.
+    Resume,
+    Drain,
+    /// The same, though it has open requests.
+    ForcedDrain,
 }
 
 /// What a capture of a sandbox that goes on is for.
@@ -109,8 +122,20 @@ impl Handle {
     }
 
     /// The caller holds the snapshot until this returns.
-    pub(crate) async fn anchor(&self, node: &Node, durable: Durable) -> Result<()> {
-        self.ask(node, |reply| Request::Anchor(durable, reply)).await
+    pub(crate) async fn anchor(&self, node: &Node, name: Name, durable: Durable) -> Result<()> {
+        self.ask(node, |reply| Request::Anchor(name, durable, reply)).await
+    }
+
+    pub(crate) async fn hand_over(&self, node: &Node, why: Move) -> Result<()> {
+        self.ask(node, |reply| Request::HandOver(why, reply)).await
+    }
+
+    pub(crate) async fn give_up(&self, node: &Node) -> Result<()> {
+        self.ask(node, Request::GiveUp).await
+    }
+
+    pub(crate) async fn reclaim(&self, node: &Node) -> Result<()> {
+        self.ask(node, Request::Reclaim).await
     }
 
     pub(crate) async fn set_egress(&self, node: &Node, policy: Policy) -> Result<()> {

@@ -7,16 +7,17 @@ use jiff::Timestamp;
 use snapshot_repo::SnapshotId;
 
 use crate::boot::{self, Loss};
+use crate::cluster::claims;
 use crate::database::BATCH;
 use crate::ending::Ending;
 use crate::error::{Error, Result};
-use crate::lineage;
 use crate::log::LogEntry;
 use crate::node::Node;
 use crate::options::Resume;
 use crate::owner::Owner;
 use crate::sandbox::{Durable, Sandbox};
 use crate::store::Snapshot;
+use crate::{lineage, publish};
 
 /// Moves a sandbox from the living to the ended, and counts it. Blocks.
 pub(crate) fn record(node: &Node, ending: &Ending, console: &str) -> Result<()> {
@@ -51,6 +52,7 @@ pub(crate) async fn restore(node: &Arc<Node>, id: &str, how: Resume) -> Result<S
     let lifecycle = &mut record.sandbox.lifecycle;
     lifecycle.on_timeout = how.on_timeout.unwrap_or(lifecycle.on_timeout);
     record.sandbox.restores += 1;
+    claims::renew(node, &mut record).await?;
     let entry = LogEntry::lifecycle("restored").with("as_of", durable.since).warning();
     Owner::create(node, node.turn_for(seat).await?, record, origin, how.timeout, entry).await
 }
@@ -91,8 +93,11 @@ fn kept(node: &Node, id: &str, snapshot: SnapshotId) -> Result<Snapshot> {
 
 pub(crate) async fn forget(node: &Arc<Node>, id: &str) -> Result<()> {
     let _only_one = node.endings.lock(id).await;
-    let id = find(node, id).await?.record.sandbox.id;
-    node.blocking(move |node| node.store.database(|db| db.delete_ending(&id))).await?;
+    let owned = find(node, id).await?.record.sandbox.id;
+    node.blocking(move |node| node.store.database(|db| db.delete_ending(&owned))).await?;
+    if node.cluster().is_some() {
+        node.in_background(publish::withdraw(Arc::clone(node), id.to_owned()));
+    }
     node.store.released.notify_one();
     Ok(())
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use envd_proto::report::Activity;
-use tokio::sync::{OwnedRwLockReadGuard, RwLock};
+use tokio::sync::{OwnedRwLockReadGuard, RwLock, RwLockWriteGuard};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::error::{Error, Result, warn_if_failed};
@@ -26,7 +26,7 @@ const HUM: (f64, Duration) = (0.02, Duration::from_millis(30));
 /// A guest whose own memory has grown by less keeps its caches.
 const WORTH_RECLAIMING: u64 = 64 << 20;
 
-/// What all requests for a guest pass, and an idle pause shuts. So the two never meet.
+/// What all requests for a guest pass, and an idle pause or a move shuts. So the two never meet.
 #[derive(Default)]
 pub(crate) struct Gate {
     lock: Arc<RwLock<()>>,
@@ -42,6 +42,20 @@ pub struct InUse {
 impl Gate {
     pub(crate) async fn enter(self: &Arc<Self>) -> InUse {
         InUse { _open: Arc::clone(&self.lock).read_owned().await, gate: Arc::clone(self) }
+    }
+
+    /// Shuts it once all inside have left, if they do that within `grace`. Those who come meanwhile
+    /// are let in now and then, since they may be what the others wait for.
+    pub(crate) async fn shut_within(&self, grace: Duration) -> Option<RwLockWriteGuard<'_, ()>> {
+        const HELD_BACK: Duration = Duration::from_secs(2);
+        let deadline = Instant::now() + grace;
+        while Instant::now() < deadline {
+            if let Ok(shut) = timeout(HELD_BACK, self.lock.write()).await {
+                return Some(shut);
+            }
+            sleep(HELD_BACK / 2).await;
+        }
+        None
     }
 
     /// How many have come and gone, if none is inside.
@@ -84,7 +98,8 @@ async fn rest(node: &Node, sandbox: &Handle, tally: u64) {
     let Ok(_shut) = sandbox.gate.lock.try_write() else { return };
     if sandbox.gate.passed.load(Ordering::SeqCst) == tally {
         match sandbox.apply(node, Event::Rest(Rest::Idle)).await {
-            Err(Error::Paused(_) | Error::Ended { .. } | Error::ShuttingDown) => {}
+            Err(Error::Paused(_) | Error::Ended { .. } | Error::Moved(_) | Error::ShuttingDown) => {
+            }
             outcome => warn_if_failed("pause an idle sandbox", outcome),
         }
     }

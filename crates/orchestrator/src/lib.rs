@@ -29,6 +29,7 @@ mod base;
 mod boot;
 mod build;
 mod capture;
+mod cluster;
 mod compact;
 mod config;
 mod database;
@@ -78,6 +79,9 @@ pub use build::{
     Action, Base, Build, BuildEntry, BuildStatus, Dockerfile, Failure, NewBuild, Plan, Pull,
     Recipe, Shape, Step, Upload,
 };
+pub use cluster::{
+    Child, Claim, Cluster, Drained, IfRunning, Layer, Load, Need, Offer, Receipt, Standing,
+};
 pub use config::{BuildConfig, Capacity, Config, PoolConfig};
 pub use dial::Connection;
 pub use diff::{Change, ChangeKind, Comparison, Diff, serve_diff};
@@ -93,7 +97,9 @@ pub use monitor::Sample;
 pub use names::is_named;
 pub use options::{NewSandbox, Pause, Resume, Size};
 pub use orchestrator::{MAX_FORK, Orchestrator};
+pub use random::{born_on, is_id};
 pub use sandbox::{Ingress, Sandbox};
-pub use snapshot_repo::{Bucket, Built, Garbage, Location, Name, Tag};
+pub use snapshot_repo::{Bucket, Built, Committed, Garbage, Location, Name, Provenance, Tag};
+pub use storaged::Peers;
 pub use store::Stage;
 pub use templates::Version;

@@ -45,6 +45,7 @@ pub struct LogEntry {
 #[derive(Clone, Copy)]
 pub(crate) enum Incident {
     DiskFull,
+    Drain,
     IoError,
     Lost,
     MemoryPressure,
@@ -64,6 +65,7 @@ impl LogEntry {
     pub(crate) fn incident(kind: Incident, message: &str) -> Self {
         let name = match kind {
             Incident::DiskFull => "disk_full",
+            Incident::Drain => "drain",
             Incident::IoError => "io_error",
             Incident::Lost => "lost",
             Incident::MemoryPressure => "memory_pressure",

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use image_oci::{Digest, Reference};
 use snapshot_repo::{Name, Named, Tag};
 
+use crate::cluster::load;
 use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::store::{Snapshot, Stage};
@@ -28,6 +29,10 @@ impl Recent {
 
     fn note(&self, name: &Name, snapshot: &Snapshot) {
         self.all().insert(name.clone(), (snapshot.clone(), Instant::now()));
+    }
+
+    pub(crate) fn snapshots(&self) -> Vec<Snapshot> {
+        self.all().values().map(|(snapshot, _)| snapshot.clone()).collect()
     }
 
     pub(crate) fn drop_idle(&self) {
@@ -128,6 +133,7 @@ async fn bring(node: &Arc<Node>, named: &Named) -> Result<Option<Snapshot>> {
     snapshot.progress.reach(Stage::Committed);
     let (working_set, is_own) = working_set;
     snapshot.wants_working_set.store(!is_own, Ordering::Relaxed);
+    load::point_to_peers(node, &snapshot).await;
     prefetch::fetch(node, &snapshot, working_set).await?;
     Ok(Some(snapshot))
 }

@@ -1,7 +1,9 @@
 //! The parts that all of a node's sandboxes share.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use sandbox_net::Network;
@@ -23,13 +25,16 @@ use crate::once::Keys;
 use crate::pool::Pool;
 use crate::prefault::WakeSets;
 use crate::remote::Remote;
+use crate::room::CpuMeter;
 use crate::standby::Standbys;
 use crate::store::{Snapshot, Store};
 use crate::turn::{Turn, Turns};
-use crate::{Config, Home};
+use crate::{Cluster, Config, Home};
 
 /// How many paused sandboxes are committed at a time.
 const UPLOADS: usize = 4;
+/// How long a request may have been under way when its sandbox left for another node.
+const DEPARTURES_KEPT_FOR: Duration = Duration::from_secs(60);
 
 pub(crate) struct Node {
     pub(crate) config: Config,
@@ -56,6 +61,13 @@ pub(crate) struct Node {
     pub(crate) builds: Builds,
     /// A lock for each ended sandbox that is being restored or forgotten.
     pub(crate) endings: Keys,
+    /// A lock for each sandbox that is being listed, or whose claim is being settled.
+    pub(crate) moves: Keys,
+    /// A lock for each sandbox that is being committed.
+    pub(crate) commits: Keys,
+    departures: Mutex<HashMap<String, Instant>>,
+    pub(crate) is_draining: AtomicBool,
+    pub(crate) cpu_meter: CpuMeter,
     pub(crate) seats: Seats,
     pub(crate) turns: Turns,
     pub(crate) pool: Pool,
@@ -99,6 +111,11 @@ impl Node {
             keys: Keys::default(),
             builds: Builds::new(&config.builds),
             endings: Keys::default(),
+            moves: Keys::default(),
+            commits: Keys::default(),
+            departures: Mutex::default(),
+            is_draining: AtomicBool::new(false),
+            cpu_meter: CpuMeter::default(),
             seats: Seats::default(),
             turns: Turns::new(config.capacity.max_concurrent_starts),
             pool: Pool::default(),
@@ -140,8 +157,27 @@ impl Node {
     pub(crate) fn absence(&self, id: &str) -> Error {
         match self.store.database(|db| db.ending(id)) {
             Ok(Some(ending)) => Error::Ended { sandbox: id.to_owned(), reason: ending.reason },
+            _ if self.departures().contains_key(id) => Error::Moved(id.to_owned()),
             _ => Error::NoSuchSandbox(id.to_owned()),
         }
+    }
+
+    fn departures(&self) -> MutexGuard<'_, HashMap<String, Instant>> {
+        self.departures.lock().expect("not poisoned")
+    }
+
+    pub(crate) fn note_departure(&self, id: &str) {
+        let mut departures = self.departures();
+        departures.retain(|_, time| time.elapsed() < DEPARTURES_KEPT_FOR);
+        departures.insert(id.to_owned(), Instant::now());
+    }
+
+    pub(crate) fn cluster(&self) -> Option<&dyn Cluster> {
+        self.config.cluster.as_deref()
+    }
+
+    pub(crate) fn in_cluster(&self) -> Result<&dyn Cluster> {
+        self.cluster().ok_or_else(|| Error::Invalid("this server is not in a cluster".into()))
     }
 
     pub(crate) fn storage_life(&self) -> MutexGuard<'_, CancellationToken> {

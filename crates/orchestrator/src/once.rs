@@ -2,13 +2,14 @@
 //!
 //! A receipt is written before the work starts, gets the outcome when that succeeds, and is removed
 //! when it fails. So a receipt without an outcome, that nobody is working on, tells of a crash.
+//! A cluster keeps the receipts of all its nodes.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
 use sha2::{Digest, Sha256};
 
-use crate::database::Receipt;
+use crate::cluster::Receipt;
 use crate::error::{Error, Result, warn_if_failed};
 use crate::node::Node;
 
@@ -40,15 +41,30 @@ pub(crate) async fn once(
     work: impl Future<Output = Result<String>>,
 ) -> Result<String> {
     let _only_one = node.keys.lock(&key).await;
-    let claim = (key.clone(), digest.clone());
-    match node.blocking(move |node| node.store.database(|db| db.claim(&claim.0, &claim.1))).await? {
+    match claim(&node, key.clone(), digest.clone()).await? {
         Some(earlier) if earlier.digest != digest => return Err(Error::KeyReused(key)),
         Some(Receipt { outcome, .. }) => return outcome.ok_or(Error::OutcomeUnknown(key)),
         None => {}
     }
     let result = work.await;
     let outcome = result.as_ref().ok().cloned();
-    let settled = node.blocking(move |node| node.store.database(|db| db.settle(&key, outcome)));
-    warn_if_failed("record a request's outcome", settled.await);
+    warn_if_failed("record a request's outcome", settle(&node, key, outcome).await);
     result
+}
+
+async fn claim(node: &Arc<Node>, key: String, digest: String) -> Result<Option<Receipt>> {
+    match node.cluster() {
+        Some(cluster) => {
+            let claimed = node.closing.run_until_cancelled(cluster.claim_key(&key, &digest)).await;
+            claimed.ok_or(Error::ShuttingDown)?
+        }
+        None => node.blocking(move |node| node.store.database(|db| db.claim(&key, &digest))).await,
+    }
+}
+
+async fn settle(node: &Arc<Node>, key: String, outcome: Option<String>) -> Result<()> {
+    match node.cluster() {
+        Some(cluster) => cluster.settle_key(&key, outcome).await,
+        None => node.blocking(move |node| node.store.database(|db| db.settle(&key, outcome))).await,
+    }
 }

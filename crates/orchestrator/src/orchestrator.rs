@@ -1,5 +1,6 @@
 //! What can be asked of a node.
 
+mod cluster;
 mod endings;
 mod snapshots;
 mod templates;
@@ -12,9 +13,10 @@ use sandbox_net::{Network, Policy};
 use tokio_util::sync::CancellationToken;
 use vmm::{Engine, EngineInfo, Machine};
 
+use crate::cluster::spill;
 use crate::dial::{self, Connection};
 use crate::error::{Error, Result};
-use crate::handle::{Applied, Handle, Purpose};
+use crate::handle::{Applied, Handle, Move, Purpose};
 use crate::lifecycle::{Event, State};
 use crate::log::LogEntry;
 use crate::metrics::Census;
@@ -25,8 +27,8 @@ use crate::owner::Owner;
 use crate::sandbox::{Record, Sandbox};
 use crate::store::Stage;
 use crate::{
-    Config, Home, base, boot, build, limits, names, once, pool, pressure, recover, rounds, standby,
-    tidy,
+    Config, Home, base, boot, build, limits, names, once, pool, pressure, random, recover, rounds,
+    standby, tidy,
 };
 
 /// How long a stop waits for the next commit.
@@ -112,7 +114,8 @@ impl Orchestrator {
             let machine = request.size.applied_to(snapshot.machine, node.config.largest)?;
             let (timeout, entry) =
                 (request.timeout, LogEntry::lifecycle("created").with("template", &name));
-            let (reboot, record) = (request.reboot, Record::new(name, &snapshot, request));
+            let (reboot, mut record) = (request.reboot, Record::new(name, &snapshot, request));
+            record.sandbox.id = random::sandbox_id(&node.store.node_id);
             limits::check_variables(&record.env_vars)?;
             let seat = node.admit(machine)?;
             let origin = boot::origin(&node, &snapshot, machine, &record, reboot).await?;
@@ -130,7 +133,8 @@ impl Orchestrator {
     /// Starts `count` copies of a sandbox as it is now, each running for `timeout`.
     ///
     /// Each has an id and tokens of its own, and the parent's files, processes and settings. Each
-    /// succeeds or fails by itself, unless the node has room for none. The parent stays as it was.
+    /// succeeds or fails by itself, unless there is room for none. The parent stays as it was.
+    /// In a cluster, those that do not fit here start on other nodes.
     pub async fn fork(
         &self,
         id: &str,
@@ -143,21 +147,38 @@ impl Orchestrator {
         let parent = self.node.handle(id)?;
         self.operate("fork", |node| async move {
             let machine = parent.view().sandbox.machine;
-            let first = node.admit(machine)?;
+            let first = match node.admit(machine) {
+                Err(error) if node.cluster().is_none() || !error.is_for_lack_of_room() => {
+                    return Err(error);
+                }
+                first => first,
+            };
             let seats: Vec<_> =
-                [Ok(first)].into_iter().chain((1..count).map(|_| node.admit(machine))).collect();
+                [first].into_iter().chain((1..count).map(|_| node.admit(machine))).collect();
             let (parent, snapshot, _durable) = parent.capture(&node, Purpose::Fork).await?;
             let snapshot = boot::fitted(&node, snapshot, parent.sandbox.machine, &parent).await?;
             let mut children = Vec::new();
             for seat in seats {
                 let turn = async { node.turn_for(seat?).await }.await;
-                let (shared, child, snapshot) = (node.clone(), parent.child(), snapshot.clone());
+                let (shared, child, snapshot) =
+                    (node.clone(), parent.child(&node.store.node_id), snapshot.clone());
                 let entry = LogEntry::lifecycle("created").with("parent", &parent.sandbox.id);
                 children.push(node.spawn(async move {
-                    Owner::create(&shared, turn?, child, snapshot, timeout, entry).await
+                    match turn {
+                        Ok(turn) => {
+                            Owner::create(&shared, turn, child, snapshot, timeout, entry).await
+                        }
+                        Err(refusal) => {
+                            spill::spill(&shared, child, snapshot, timeout, refusal).await
+                        }
+                    }
                 }));
             }
-            Ok(join_all(children).await)
+            let mut children = join_all(children).await;
+            match children.iter().all(|it| it.as_ref().is_err_and(Error::is_for_lack_of_room)) {
+                true => children.swap_remove(0).map(|_| Vec::new()),
+                false => Ok(children),
+            }
         })
         .await
     }
@@ -306,7 +327,20 @@ impl Orchestrator {
     }
 
     async fn apply(&self, id: &str, event: Event) -> Result<Applied> {
-        self.node.handle(id)?.apply(&self.node, event).await
+        let (node, sandbox) = (&self.node, self.node.handle(id)?);
+        match sandbox.apply(node, event).await {
+            Err(error @ (Error::AtCapacity(_) | Error::Draining | Error::Incompatible(_)))
+                if node.cluster().is_some() =>
+            {
+                match sandbox.hand_over(node, Move::Resume).await {
+                    Ok(()) | Err(Error::Moved(_)) => Err(Error::Moved(id.to_owned())),
+                    // Another request has found room for it.
+                    Err(Error::Running(_)) => sandbox.apply(node, event).await,
+                    Err(_) => Err(error),
+                }
+            }
+            outcome => outcome,
+        }
     }
 
     /// Connects to a TCP port of a running sandbox. It checks no token.
@@ -333,7 +367,9 @@ impl Orchestrator {
         self.await_commits().await;
         self.close().await;
         paused.into_iter().try_for_each(|outcome| match outcome {
-            Err(Error::Paused(_) | Error::Ended { .. } | Error::NoSuchSandbox(_)) => Ok(()),
+            Err(
+                Error::Paused(_) | Error::Ended { .. } | Error::NoSuchSandbox(_) | Error::Moved(_),
+            ) => Ok(()),
             other => other,
         })?;
         self.node.storage.shut_down().await?;

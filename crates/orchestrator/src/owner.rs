@@ -5,6 +5,7 @@
 //! Each change is saved first, then shown to readers, and only then is a VM ended.
 
 mod end;
+mod moving;
 mod pause;
 mod resume;
 mod rollback;
@@ -21,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span};
 
 use crate::admission::Seat;
+use crate::cluster::claims;
 use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::{Applied, Handle, Request, View};
 use crate::instance::Instance;
@@ -55,6 +57,8 @@ pub(crate) struct Owner {
     failed_start: Option<(Instant, String)>,
     /// When to make sure that an adopted VM is not frozen, until that has worked.
     thaw_at: Option<Instant>,
+    /// Whether it is being paused for a move to another node.
+    is_moving: bool,
     ended: bool,
 }
 
@@ -89,7 +93,12 @@ impl Owner {
         *lifecycle = lifecycle.run_for(timeout, now);
         record.place(&instance);
         let is_restored = record.sandbox.restores > 0;
-        if let Err(error) = save(node, &record, is_restored).await {
+        let _only_one = node.moves.lock(&record.sandbox.id).await;
+        let saved = async {
+            claims::enter(node, &mut record).await?;
+            save(node, &record, is_restored).await
+        };
+        if let Err(error) = saved.await {
             instance.end(node).await;
             return Err(error);
         }
@@ -157,6 +166,7 @@ impl Owner {
             retry_after: Instant::now(),
             failed_start: None,
             thaw_at,
+            is_moving: false,
             ended: false,
         };
         node.tasks.spawn(owner.run(inbox));
@@ -192,8 +202,13 @@ impl Owner {
             Request::RollBack(name, target, reply) => {
                 _ = reply.send(self.roll_back(name, target).await)
             }
-            Request::Anchor(durable, reply) => _ = reply.send(self.anchor(durable).await),
+            Request::Anchor(name, durable, reply) => {
+                _ = reply.send(self.anchor(name, durable).await)
+            }
             Request::SetEgress(policy, reply) => _ = reply.send(self.set_egress(policy).await),
+            Request::HandOver(why, reply) => _ = reply.send(Box::pin(self.hand_over(why)).await),
+            Request::GiveUp(reply) => _ = reply.send(self.give_up().await),
+            Request::Reclaim(reply) => _ = reply.send(self.reclaim().await),
         }
     }
 
@@ -258,6 +273,17 @@ impl Owner {
         let mut record = self.record.clone();
         change(&mut record);
         record.epoch += u64::from(record.placement.is_none());
+        if record.is_publishable() && (self.record.is_publishable() || record.is_offered) {
+            self.fence(&mut record).await?;
+        } else if record.sandbox.egress != self.record.sandbox.egress
+            || record.anchor != self.record.anchor
+        {
+            // Only a restore on another node reads these, and they must take effect here regardless.
+            warn_if_failed(
+                "update a sandbox's claim",
+                claims::renew(&self.node, &mut record).await,
+            );
+        }
         // Or a power cut would undo a change to a paused sandbox, or pass off a lost one as paused.
         let lasts = self.record.placement.is_none() || record.durable != self.record.durable;
         save(&self.node, &record, lasts).await?;

@@ -107,7 +107,11 @@ async fn hand_out(node: &Node, spare: &mut Instance, record: &Record) -> Result<
 pub(crate) fn replenish(node: &Arc<Node>) {
     forget(node, |_, demand| demand.last_create.elapsed() > DEMAND_LASTS);
     let config = &node.config;
-    let mut left = if has_room(node) { config.pool.max_spares } else { 0 };
+    let mut left = if has_room(node) && node.check_not_draining().is_ok() {
+        config.pool.max_spares
+    } else {
+        0
+    };
     let mut demands = node.pool.demands();
     let mut latest_first = Vec::from_iter(demands.iter_mut().filter(|(_, it)| it.is_repeated));
     latest_first.sort_by_key(|(_, demand)| Reverse(demand.last_create));

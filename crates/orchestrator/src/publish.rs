@@ -7,8 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+use snapshot_repo::Paused;
 use tokio::time::{sleep, timeout};
 
+use crate::cluster::claims;
 use crate::database::Epochs;
 use crate::error::{Error, Result};
 use crate::handle::Handle;
@@ -19,6 +23,22 @@ use crate::sandbox::Record;
 use crate::store::{Snapshot, Stage};
 
 const RETRY: Duration = Duration::from_secs(5);
+
+/// What the repository has of a sandbox, besides its snapshot. It is a stored format.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Published {
+    #[serde(flatten)]
+    pub(crate) record: Record,
+    /// Only in a cluster, where another node may go on with it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) log: Vec<LogEntry>,
+}
+
+impl Published {
+    pub(crate) fn read(paused: &Paused) -> Result<Self> {
+        Self::deserialize(&paused.record).map_err(|it| Error::Database(it.into()))
+    }
+}
 
 /// Keeps the repository up to date with one sandbox, to its end.
 pub(crate) async fn follow(node: Arc<Node>, mut sandbox: Handle) {
@@ -40,7 +60,10 @@ pub(crate) async fn follow(node: Arc<Node>, mut sandbox: Handle) {
             changed = sandbox.view.changed() => if changed.is_ok() { continue } else { break },
             () = delay => {}
         }
-        let outcome = publish(&node, &id, &sandbox).await;
+        let outcome = publish(&node, &id).await;
+        if let Ok(Some(epoch)) = outcome {
+            sandbox.published.store(epoch, Ordering::Relaxed);
+        }
         if let Err(error) = &outcome {
             if !failing {
                 let entry = LogEntry::lifecycle("cannot be committed yet")
@@ -56,59 +79,86 @@ pub(crate) async fn follow(node: Arc<Node>, mut sandbox: Handle) {
     }
 }
 
-async fn publish(node: &Arc<Node>, id: &str, sandbox: &Handle) -> Result<()> {
+/// Commits a sandbox if it is paused, and gives the epoch that the repository then has.
+pub(crate) async fn publish(node: &Arc<Node>, id: &str) -> Result<Option<u64>> {
+    let _only_one = node.commits.lock(id).await;
     let _turn = node.uploads.acquire().await.expect("it is never closed");
-    let (repository, owned) = (node.patient_repository().await?, id.to_owned());
-    let Some((record, head)) = node.blocking(move |node| begin(node, &owned)).await? else {
-        return Ok(());
+    let owned = id.to_owned();
+    let Some((published, head)) = node.blocking(move |node| look_up(node, &owned)).await? else {
+        return Ok(None);
     };
-    let (epoch, json) =
-        (record.epoch, serde_json::to_value(&record).map_err(|it| Error::Database(it.into()))?);
-    node.metrics
-        .step("commit", node.store.staging.commit_paused(repository, &head, id, epoch, json))
-        .await?;
+    let epoch = published.record.epoch;
+    if node.store.database(|db| db.epochs(id))?.is_none_or(|it| it.finished != epoch) {
+        commit(node, &published, &head).await?;
+    }
+    Ok(Some(epoch))
+}
+
+fn look_up(node: &Node, id: &str) -> Result<Option<(Published, Snapshot)>> {
+    let record = node.store.database(|db| db.sandbox(id))?.filter(Record::is_publishable);
+    let Some(record) = record else { return Ok(None) };
+    let Some(head) = node.store.get(record.head)? else { return Ok(None) };
+    let log = node.cluster().map(|_| node.store.database(|db| db.log(id))).transpose()?;
+    Ok(Some((Published { record, log: log.unwrap_or_default() }, head)))
+}
+
+pub(crate) async fn commit(node: &Arc<Node>, published: &Published, head: &Snapshot) -> Result<()> {
+    let (id, epoch) = (&published.record.sandbox.id, published.record.epoch);
+    let (repository, staging, owned) =
+        (node.patient_repository().await?, &node.store.staging, id.clone());
+    let begin = node.blocking(move |node| {
+        node.store.database(|db| {
+            db.put_epochs(&owned, Epochs { begun: epoch, ..db.epochs(&owned)?.unwrap_or_default() })
+        })?;
+        node.store.sync_records()
+    });
+    begin.await?;
+    let json = serde_json::to_value(published).map_err(|it| Error::Database(it.into()))?;
+    let write = async {
+        if node.cluster().is_some() {
+            // The upload may take long, so the claim is looked at on both sides of it.
+            claims::confirm(node, id).await?;
+            staging.commit_files(repository, head).await?;
+            claims::confirm(node, id).await?;
+        }
+        Ok::<_, Error>(staging.commit_paused(repository, head, id, epoch, json).await?)
+    };
+    node.metrics.step("commit", write).await?;
     repository.forget_paused(id, epoch - 1).await?;
 
-    let (owned, epochs) = (id.to_owned(), Epochs { begun: epoch, finished: epoch });
+    let (owned, epochs) = (id.clone(), Epochs { begun: epoch, finished: epoch });
     node.blocking(move |node| node.store.database(|db| db.put_epochs(&owned, epochs))).await?;
-    Arc::clone(node).offload(head).await;
-    sandbox.published.store(epoch, Ordering::Relaxed);
+    Arc::clone(node).offload(head.clone()).await;
     node.untidy.notify_one();
     Ok(())
 }
 
-/// Notes for good that a sandbox is about to be in the repository, if it is still paused.
-fn begin(node: &Node, id: &str) -> Result<Option<(Record, Snapshot)>> {
-    let record = node.store.database(|db| db.sandbox(id))?.filter(|it| it.placement.is_none());
-    let Some(record) = record else { return Ok(None) };
-    let Some(head) = node.store.get(record.head)? else { return Ok(None) };
-    node.store.database(|db| {
-        db.put_epochs(id, Epochs { begun: record.epoch, ..db.epochs(id)?.unwrap_or_default() })
-    })?;
-    node.store.sync_records().map(|()| Some((record, head)))
+/// Removes from the cluster and the repository a sandbox that has ended.
+// Boxed, since settling a claim can start an owner, whose follower calls this.
+pub(crate) fn withdraw(node: Arc<Node>, id: String) -> BoxFuture<'static, ()> {
+    Box::pin(async move {
+        while let Err(error) = try_to_withdraw(&node, &id).await {
+            let error = error.with_causes();
+            tracing::warn!(sandbox_id = id, error, "cannot withdraw an ended sandbox yet");
+            sleep(RETRY).await;
+        }
+    })
 }
 
-/// Removes from the repository a sandbox that has ended.
-pub(crate) async fn withdraw(node: Arc<Node>, id: String) {
-    let attempt = async || {
-        // It may have been restored since.
-        let epochs = node.store.database(|db| match db.sandbox(&id)? {
-            Some(_) => Ok(None),
-            None => db.epochs(&id),
-        });
-        if let Some(Epochs { begun, .. }) = epochs? {
-            node.patient_repository().await?.forget_paused(&id, begun).await?;
-            node.store.database(|db| db.delete_epochs(&id, begun))?;
-            node.untidy.notify_one();
+async fn try_to_withdraw(node: &Arc<Node>, id: &str) -> Result<()> {
+    let owner = claims::settle(node, id, None).await?;
+    // It may have been restored since.
+    let epochs = node.store.database(|db| match db.sandbox(id)? {
+        None if owner.as_ref() != Some(&node.store.node_id) => db.epochs(id),
+        _ => Ok(None),
+    });
+    if let Some(Epochs { begun, .. }) = epochs? {
+        // Its next node removes what this one wrote, once it no longer needs that.
+        if owner.is_none() {
+            node.patient_repository().await?.forget_paused(id, begun).await?;
         }
-        Ok::<_, Error>(())
-    };
-    while let Err(error) = attempt().await {
-        tracing::warn!(
-            sandbox_id = id,
-            error = error.with_causes(),
-            "cannot leave the repository yet"
-        );
-        sleep(RETRY).await;
+        node.store.database(|db| db.delete_epochs(id, begun))?;
+        node.untidy.notify_one();
     }
+    Ok(())
 }

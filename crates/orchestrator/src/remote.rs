@@ -48,6 +48,7 @@ impl Node {
         let mut remote =
             storaged::Remote::new(location.clone(), config.patience, cache, config.cache_limit);
         remote.registries = config.builds.registries.clone();
+        remote.peers.clone_from(&config.peers);
         Ok(self.storage.connect(remote).await?)
     }
 
@@ -59,6 +60,14 @@ impl Node {
     /// The repository, for what should outlast an outage.
     pub(crate) async fn patient_repository(self: &Arc<Self>) -> Result<&Repository> {
         self.remote.identified.get_or_try_init(|| self.identify()).await.map(|[_, patient]| patient)
+    }
+
+    /// It asks the repository only if it never has.
+    pub(crate) async fn repository_id(self: &Arc<Self>) -> Result<String> {
+        if self.fact("repository")?.is_none() {
+            self.repository().await?;
+        }
+        Ok(self.fact("repository")?.unwrap_or_default())
     }
 
     async fn identify(self: &Arc<Self>) -> Result<[Repository; 2]> {

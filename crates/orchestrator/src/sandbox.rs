@@ -109,10 +109,17 @@ pub(crate) struct Record {
     /// The named snapshots and forks in its past, oldest first.
     #[serde(default)]
     pub(crate) lineage: Vec<SnapshotId>,
-    /// Counts its pauses, and the changes to it while it was paused.
+    /// The last named snapshot that it was started from, saved as or rolled back to. Another node can
+    /// find that one, if this is lost.
+    #[serde(default)]
+    pub(crate) anchor: Option<(Name, Durable)>,
+    /// Whether another node could take it as it is, though it may only be idle.
+    #[serde(default)]
+    pub(crate) is_offered: bool,
+    /// Grows with each pause, with each change while it is paused, and with each renewal of its claim.
     #[serde(default)]
     pub(crate) epoch: u64,
-    /// Whether it was rolled back while paused, so that its guest's events do not follow on its log.
+    /// Whether it was rolled back or moved while paused, so that its guest's events do not follow on its log.
     #[serde(default)]
     pub(crate) rolled_back: bool,
     /// Where it runs, if it does.
@@ -161,7 +168,7 @@ impl Record {
         };
         let sandbox = Sandbox {
             id: random::id(),
-            template,
+            template: template.clone(),
             parent: None,
             restores: 0,
             access_token: random::secret(),
@@ -180,11 +187,14 @@ impl Record {
         let mut env_vars = snapshot.guest.env_vars.clone();
         env_vars.extend(request.env_vars);
         let lineage = lineage::extended(&snapshot.lineage, snapshot.id);
+        let durable = Durable::now(snapshot.id);
         Self {
             sandbox,
             env_vars,
             head: snapshot.id,
-            durable: Some(Durable::now(snapshot.id)),
+            durable: Some(durable),
+            anchor: Some((template, durable)),
+            is_offered: false,
             lineage,
             epoch: 0,
             rolled_back: false,
@@ -194,8 +204,14 @@ impl Record {
 
     /// Notes that the sandbox runs in `instance`, which has just started.
     pub(crate) fn place(&mut self, instance: &Instance) {
-        (self.placement, self.rolled_back) = (Some(instance.placement()), false);
+        self.placement = Some(instance.placement());
+        (self.rolled_back, self.is_offered) = (false, false);
         self.stand_on(&instance.origin);
+    }
+
+    /// Whether the repository has it as it is, or soon may.
+    pub(crate) fn is_publishable(&self) -> bool {
+        self.placement.is_none() && (self.is_offered || !self.sandbox.lifecycle.is_idle())
     }
 
     pub(crate) fn stand_on(&mut self, head: &Manifest) {
@@ -206,9 +222,9 @@ impl Record {
     }
 
     /// A sandbox that is yet to be started from this one's head: the same in all but identity.
-    pub(crate) fn child(&self) -> Self {
+    pub(crate) fn child(&self, node: &str) -> Self {
         let sandbox = Sandbox {
-            id: random::id(),
+            id: random::sandbox_id(node),
             access_token: random::secret(),
             traffic_token: random::secret(),
             created_at: Timestamp::now(),

@@ -87,6 +87,13 @@ impl Store {
         self.state().database.put_ending(ending, console).inspect(|()| self.changed.notify_one())
     }
 
+    /// Forgets for good a sandbox that has gone to another node.
+    pub(crate) fn disown(&self, id: &str) -> Result<()> {
+        self.state().database.disown(id)?;
+        self.released.notify_one();
+        self.sync_records()
+    }
+
     /// Makes all that was saved so far survive a power cut.
     pub(crate) fn sync_records(&self) -> Result<()> {
         let sync = self.state().database.sync();

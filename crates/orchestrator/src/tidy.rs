@@ -64,8 +64,8 @@ async fn free_blobs(node: Arc<Node>) {
     }
 }
 
-/// Lets go of all that this node keeps only for speed, and then collects.
-pub(crate) async fn collect_now(node: &Arc<Node>, dry_run: bool) -> Result<Garbage> {
+/// Lets go of all that this node keeps only for speed.
+pub(crate) async fn release(node: &Arc<Node>, dry_run: bool) -> Result<()> {
     let repository = node.repository().await?;
     node.recent.clear();
     pool::drain(node, |_| true);
@@ -73,11 +73,16 @@ pub(crate) async fn collect_now(node: &Arc<Node>, dry_run: bool) -> Result<Garba
         node.builds.steps.clear();
     }
     collect_locally(node).await?;
-    node.store.staging.release(repository).await?;
-    Ok(repository
-        .collect(dry_run)
-        .await
-        .inspect(|garbage| _ = (!dry_run).then(|| report(*garbage)))?)
+    Ok(node.store.staging.release(repository).await.map(drop)?)
+}
+
+pub(crate) async fn collect_now(node: &Arc<Node>, dry_run: bool) -> Result<Garbage> {
+    release(node, dry_run).await?;
+    let garbage = node.repository().await?.collect(dry_run).await?;
+    if !dry_run {
+        report(garbage);
+    }
+    Ok(garbage)
 }
 
 fn report(Garbage { files, bytes, .. }: Garbage) {

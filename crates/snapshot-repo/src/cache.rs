@@ -6,9 +6,10 @@
 
 mod file;
 mod foreign;
+mod peers;
 mod shelf;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::ops::Range;
@@ -21,6 +22,7 @@ use tokio::runtime::Handle;
 
 pub use self::file::CachedFile;
 pub use self::foreign::{Foreign, ForeignFile};
+pub use self::peers::Peers;
 use self::shelf::{Key, Shelf};
 use crate::blob::{Table, to_usize};
 use crate::error::{Error, Result, blocking, cannot};
@@ -42,6 +44,9 @@ struct Shared {
     repository: Mutex<Repository>,
     runtime: Handle,
     flights: Mutex<HashMap<Key, Arc<Flight>>>,
+    peers: Mutex<Option<Arc<dyn Peers>>>,
+    /// The blobs that are read from the repository alone.
+    distrusted: Mutex<HashSet<Blob>>,
 }
 
 /// What is read in chunks.
@@ -94,6 +99,8 @@ impl Cache {
             repository: repository.into(),
             runtime,
             flights: Mutex::default(),
+            peers: Mutex::default(),
+            distrusted: Mutex::default(),
         })))
     }
 
@@ -252,7 +259,7 @@ impl Shared {
     async fn fly(self: Arc<Self>, object: Object, underway: Underway) {
         let flight = Arc::clone(&underway.0);
         let range = flight.chunks.start * CHUNK..object.len.min(flight.chunks.end * CHUNK);
-        let outcome = self.fetch(&object, range).await;
+        let outcome = self.fetch_nearby(&object, range).await;
         blocking(move || {
             let keys = || flight.chunks.clone().map(|chunk| Key(object.key, chunk));
             for (key, chunk) in keys().zip(outcome.iter().flat_map(|it| it.chunks(to_usize(CHUNK))))

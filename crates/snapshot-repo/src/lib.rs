@@ -45,7 +45,7 @@ mod tests;
 mod unfinished;
 
 pub use blob::Blob;
-pub use cache::{Cache, CachedFile, Foreign, ForeignFile};
+pub use cache::{Cache, CachedFile, Foreign, ForeignFile, Peers};
 pub use collect::Garbage;
 pub use documents::{Basis, Built, Committed, Named, Paused, Step, Tag, WorkingSet};
 pub use error::{Error, Result};

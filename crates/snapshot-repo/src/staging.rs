@@ -114,7 +114,7 @@ impl Staging {
         manifest: &Manifest,
         tag: Tag,
     ) -> Result<Tag> {
-        let snapshot = self.upload(repository, manifest).await?;
+        let snapshot = self.commit_files(repository, manifest).await?;
         let named = Named { tag: Tag { created_at: Timestamp::now(), ..tag }, snapshot };
         repository.objects.put(&name_path(&named.tag.name), encode(&named)).await?;
         Ok(named.tag)
@@ -127,7 +127,8 @@ impl Staging {
         manifest: &Manifest,
         key: &str,
     ) -> Result<()> {
-        let step = Step { key: key.to_owned(), snapshot: self.upload(repository, manifest).await? };
+        let step =
+            Step { key: key.to_owned(), snapshot: self.commit_files(repository, manifest).await? };
         repository.objects.put(&step_path(key), encode(&step)).await
     }
 
@@ -140,7 +141,7 @@ impl Staging {
         epoch: u64,
         record: serde_json::Value,
     ) -> Result<()> {
-        let snapshot = self.upload(repository, manifest).await?;
+        let snapshot = self.commit_files(repository, manifest).await?;
         let (path, paused) = (
             sandbox_path(sandbox, epoch),
             Paused { sandbox: sandbox.into(), node: self.node.clone(), epoch, record, snapshot },
@@ -159,15 +160,15 @@ impl Staging {
         self.link_if(repository, &named.snapshot, is_unchanged).await
     }
 
-    /// The same for a [step](Repository::step), whose files may be gone while it is still there.
-    pub async fn link_step(&self, repository: &Repository, step: &Step) -> Result<bool> {
-        let paths = Vec::from_iter(step.snapshot.files.values().map(Blob::path));
+    /// The same for any other snapshot, such as a [step](Repository::step)'s. It says `false` if a file is gone.
+    pub async fn link_files(&self, repository: &Repository, snapshot: &Committed) -> Result<bool> {
+        let paths = Vec::from_iter(snapshot.files.values().map(Blob::path));
         let is_whole = async {
             let sizes =
                 try_join_all(paths.iter().map(|path| repository.objects.size(path))).await?;
             Ok(sizes.iter().all(Option::is_some))
         };
-        self.link_if(repository, &step.snapshot, is_whole).await
+        self.link_if(repository, snapshot, is_whole).await
     }
 
     /// `is_there` is asked once the files are held.
@@ -221,7 +222,12 @@ impl Staging {
         repository.objects.delete_all(holds).await.map(|()| any)
     }
 
-    async fn upload(&self, repository: &Repository, manifest: &Manifest) -> Result<Committed> {
+    /// Commits a snapshot's files under no name. They last for as long as they are here.
+    pub async fn commit_files(
+        &self,
+        repository: &Repository,
+        manifest: &Manifest,
+    ) -> Result<Committed> {
         let names: Vec<_> = manifest.file_names().collect();
         let uploads = stream::iter(names).map(|file| async move {
             self.upload_file(repository, &file).await.map(|blob| (file, blob))

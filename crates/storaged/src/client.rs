@@ -121,6 +121,11 @@ impl Client {
         self.call(Request::Prefetch { memory, disk, working_set }).await
     }
 
+    /// Says at which [addresses](Status::peer_address) each of some committed layers may be cached.
+    pub async fn point_to_peers(&self, layers: Vec<(LayerId, Vec<String>)>) -> Result<(), Error> {
+        self.call(Request::PointToPeers { layers }).await
+    }
+
     /// What was read first of a memory file and of a disk.
     pub async fn working_set(&self, memory: &str, disk: &str) -> Result<WorkingSet, Error> {
         self.call(Request::WorkingSet { memory: memory.into(), disk: disk.into() }).await

@@ -72,6 +72,7 @@ impl Exports {
             disks: lock(&self.disks).keys().cloned().collect(),
             memories: lock(&self.memories).keys().cloned().collect(),
             cache_size: self.files.cache().map_or(0, |cache| cache.size()),
+            peer_address: self.files.peer_address(),
         }
     }
 

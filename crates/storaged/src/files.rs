@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -13,7 +13,8 @@ use snapshot_repo::{Blob, Cache, CachedFile, ForeignFile, RemoteLayer, Repositor
 use tokio::runtime::{Builder, Runtime};
 
 use crate::error::{Error, cannot};
-use crate::protocol::Remote;
+use crate::peers::Swarm;
+use crate::protocol::{Peers, Remote};
 use crate::registry::Registries;
 use crate::staged::{Staged, Switch};
 
@@ -33,6 +34,7 @@ pub(crate) struct Files {
     runtime: Mutex<Option<Runtime>>,
     readers: Mutex<Vec<Reader>>,
     registries: Registries,
+    swarm: Mutex<Option<Arc<Swarm>>>,
 }
 
 /// An open layer that is read from its staged file.
@@ -50,6 +52,7 @@ impl Files {
             runtime: Mutex::default(),
             readers: Mutex::default(),
             registries: Registries::new(),
+            swarm: Mutex::default(),
         }
     }
 
@@ -57,9 +60,9 @@ impl Files {
         let repository = Repository::new(&remote.repository, remote.patience)?;
         self.registries.configure(remote.registries.clone());
         let mut kept = self.runtime.lock().expect("not poisoned");
-        if let Some(cache) = self.cache.get() {
+        if let Some((cache, runtime)) = self.cache.get().zip(kept.as_ref()) {
             cache.reconfigure(remote.cache_limit, repository);
-            return Ok(());
+            return self.share(cache, runtime, remote.peers.as_ref());
         }
         let runtime = Builder::new_multi_thread()
             .enable_all()
@@ -67,9 +70,41 @@ impl Files {
             .map_err(cannot("start the cache's threads"))?;
         let cache =
             Cache::open(&remote.cache, remote.cache_limit, repository, runtime.handle().clone())?;
-        *kept = Some(runtime);
-        self.cache.get_or_init(|| cache);
+        self.share(self.cache.get_or_init(|| cache), kept.insert(runtime), remote.peers.as_ref())
+    }
+
+    fn swarm(&self) -> Option<Arc<Swarm>> {
+        self.swarm.lock().expect("not poisoned").clone()
+    }
+
+    fn share(&self, cache: &Cache, runtime: &Runtime, peers: Option<&Peers>) -> Result<(), Error> {
+        if self.swarm().as_ref().map(|swarm| &swarm.settings) == peers {
+            return Ok(());
+        }
+        cache.use_peers(None);
+        let old = self.swarm.lock().expect("not poisoned").take();
+        if let Some(old) = old {
+            runtime.block_on(old.leave());
+        }
+        let Some(peers) = peers else { return Ok(()) };
+        let swarm = runtime.block_on(Swarm::join(peers.clone(), cache.clone()));
+        let swarm = swarm.map_err(cannot("share the cache with peers"))?;
+        cache.use_peers(Some(swarm.clone()));
+        *self.swarm.lock().expect("not poisoned") = Some(swarm);
         Ok(())
+    }
+
+    pub(crate) fn peer_address(&self) -> Option<String> {
+        self.swarm()?.address()
+    }
+
+    pub(crate) fn point_to_peers(&self, layers: Vec<(LayerId, Vec<String>)>) {
+        let Some(swarm) = self.swarm() else { return };
+        for (layer, addresses) in layers {
+            if let Some(blob) = self.blob(layer) {
+                swarm.hint(blob, addresses);
+            }
+        }
     }
 
     pub(crate) fn cache(&self) -> Option<&Cache> {

@@ -24,6 +24,8 @@ mod devices;
 mod error;
 mod exports;
 mod files;
+#[cfg_attr(not(feature = "peers"), path = "no_peers.rs")]
+mod peers;
 mod protocol;
 mod registry;
 mod room;
@@ -34,5 +36,5 @@ mod touched;
 
 pub use client::Client;
 pub use error::Error;
-pub use protocol::{Image, Remote, Stalls, Status};
+pub use protocol::{Image, Peers, Remote, Stalls, Status};
 pub use server::Server;

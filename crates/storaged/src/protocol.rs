@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -59,6 +60,32 @@ pub struct Remote {
     /// How the registries of remote layers are reached.
     #[serde(default)]
     pub registries: image_oci::Settings,
+    /// How the cache is shared with other nodes, if it is.
+    #[serde(default)]
+    pub peers: Option<Peers>,
+}
+
+/// How a cache is shared with other nodes. This needs the cargo feature `peers`.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Peers {
+    /// The UDP address at which they reach it.
+    pub listen: SocketAddr,
+    /// What they all know.
+    pub secret: String,
+}
+
+impl Peers {
+    /// Describes that.
+    pub fn new(listen: SocketAddr, secret: String) -> Self {
+        Self { listen, secret }
+    }
+}
+
+impl std::fmt::Debug for Peers {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Peers").field("listen", &self.listen).finish_non_exhaustive()
+    }
 }
 
 impl Remote {
@@ -70,6 +97,7 @@ impl Remote {
             cache,
             cache_limit,
             registries: image_oci::Settings::default(),
+            peers: None,
         }
     }
 }
@@ -87,6 +115,9 @@ pub struct Status {
     /// How much of the disk the cache takes, in bytes.
     #[serde(default)]
     pub cache_size: u64,
+    /// Where other nodes can read the cache, if they can.
+    #[serde(default)]
+    pub peer_address: Option<String>,
 }
 
 /// What has kept an export's guests waiting.
@@ -129,6 +160,7 @@ pub(crate) enum Request {
     Prefetch { memory: Image, disk: Image, working_set: WorkingSet },
     WorkingSet { memory: String, disk: String },
     Fault { name: String },
+    PointToPeers { layers: Vec<(LayerId, Vec<String>)> },
     Shutdown,
 }
 

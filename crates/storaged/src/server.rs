@@ -111,6 +111,7 @@ impl Server {
             }
             Request::WorkingSet { memory, disk } => json!(exports.working_set(&memory, &disk)),
             Request::Fault { name } => json!(exports.fault(&name)),
+            Request::PointToPeers { layers } => json!(exports.files.point_to_peers(layers)),
             Request::Shutdown => {
                 self.stopping.store(true, Ordering::SeqCst);
                 UnixStream::connect(socket_in(&self.dir)).map_err(cannot("wake the listener"))?;

@@ -41,6 +41,7 @@ fn encode(request: &Request) -> Vec<u8> {
 
 fn seeds() -> Vec<Vec<u8>> {
     let status = Status {
+        peer_address: None,
         disk_export: blockdev::Kind::Fuse,
         disks: vec!["disk".into()],
         memories: vec!["memory".into()],

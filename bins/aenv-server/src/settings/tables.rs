@@ -223,7 +223,7 @@ impl NodeSettings {
     }
 }
 
-fn seconds(count: NonZeroU32) -> Duration {
+pub(super) fn seconds(count: NonZeroU32) -> Duration {
     Duration::from_secs(count.get().into())
 }
 

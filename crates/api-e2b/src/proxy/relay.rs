@@ -29,8 +29,8 @@ impl Tether {
     }
 }
 
-/// Guests get HTTP/1.1. h2 has the host in the URI, and may have cookies in several headers.
-pub(super) fn to_http1(request: &mut Request) {
+/// Makes a request one of HTTP/1.1. h2 has the host in the URI, and may have cookies in several headers.
+pub fn to_http1(request: &mut Request) {
     if let Some(host) = request.uri().authority().and_then(|host| host.as_str().parse().ok()) {
         request.headers_mut().insert(HOST, host);
     }
@@ -70,7 +70,7 @@ pub(super) async fn relay(
 }
 
 /// Carries a WebSocket, or whatever else the two have agreed on, until either breaks off.
-async fn join(client: OnUpgrade, server: OnUpgrade) {
+pub async fn join(client: OnUpgrade, server: OnUpgrade) {
     if let Ok((client, server)) = tokio::try_join!(client, server) {
         let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server))
             .await;
@@ -78,7 +78,7 @@ async fn join(client: OnUpgrade, server: OnUpgrade) {
 }
 
 /// Removes what describes one connection rather than the message, except for a wish to upgrade.
-fn drop_hop_headers(headers: &mut HeaderMap) {
+pub fn drop_hop_headers(headers: &mut HeaderMap) {
     for name in [CONNECTION.as_str(), PROXY_AUTHORIZATION.as_str(), TE.as_str(), "keep-alive"] {
         headers.remove(name);
     }

@@ -65,7 +65,7 @@ pub(super) async fn look_up(node: &Arc<Node>, key: Key) -> Result<Option<Snapsho
     let (not_freeing, manifest) = (node.freeing.lock().await, step.snapshot.manifest.clone());
     let snapshot = node.blocking(|node| node.store.insert(manifest)).await?;
     drop(not_freeing);
-    if !node.store.staging.link_step(repository, &step).await? {
+    if !node.store.staging.link_files(repository, &step.snapshot).await? {
         return Ok(None);
     }
     snapshot.progress.reach(Stage::Committed);

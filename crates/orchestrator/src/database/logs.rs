@@ -36,6 +36,21 @@ impl Database {
         self.execute(insert, params![serde_json::to_string(entry).map_err(failed)?, of_guest, id])
     }
 
+    /// Gives a sandbox that comes from another node the log that it had there.
+    pub(crate) fn replace_log(&self, id: &str, entries: &[LogEntry]) -> Result<()> {
+        let transaction = self.connection.unchecked_transaction().map_err(failed)?;
+        self.execute("DELETE FROM logs WHERE sandbox = ?", [id])?;
+        for entry in entries {
+            let row = params![
+                id,
+                serde_json::to_string(entry).map_err(failed)?,
+                entry.source != "lifecycle"
+            ];
+            self.execute("INSERT INTO logs (sandbox, entry, of_guest) VALUES (?, ?, ?)", row)?;
+        }
+        transaction.commit().map_err(failed)
+    }
+
     pub(crate) fn last_event(&self, id: &str) -> Result<u64> {
         let query = "SELECT last_event FROM sandboxes WHERE id = ?";
         let number = self.connection.query_row(query, [id], |row| row.get(0)).optional();

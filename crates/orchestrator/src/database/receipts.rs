@@ -4,14 +4,10 @@ use jiff::{SignedDuration, Timestamp};
 use rusqlite::{OptionalExtension, Row, params};
 
 use super::{Database, failed};
+use crate::cluster::Receipt;
 use crate::error::Result;
 
 const KEPT_FOR: SignedDuration = SignedDuration::from_hours(24);
-
-pub(crate) struct Receipt {
-    pub(crate) digest: String,
-    pub(crate) outcome: Option<String>,
-}
 
 impl Database {
     /// Gives the receipt for `key`, or else writes one.

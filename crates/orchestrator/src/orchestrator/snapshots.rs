@@ -4,6 +4,7 @@ use snapshot_repo::{Garbage, Name, Tag};
 
 use super::Orchestrator;
 use crate::boot::Loss;
+use crate::cluster::claims;
 use crate::diff::{self, Comparison, Diff};
 use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::Purpose;
@@ -38,18 +39,19 @@ impl Orchestrator {
                     boot::disk_of(&node, snapshot, record.sandbox.machine, &record, Loss::Refused)
                         .await?;
             }
+            claims::confirm(&node, &record.sandbox.id).await?;
             let mut tag = Tag::new(name);
             tag.sandbox = Some(record.sandbox.id);
             (tag.template, tag.metadata) = (Some(record.sandbox.template), record.sandbox.metadata);
             let tag = names::commit(&node, snapshot.clone(), tag).await?;
             let durable = Durable { snapshot: snapshot.id, since };
-            let anchored = match sandbox.anchor(&node, durable).await {
+            let anchored = match sandbox.anchor(&node, tag.name.clone(), durable).await {
                 Err(Error::Ended { sandbox, .. }) => {
                     history::anchor(&node, &sandbox, durable).await
                 }
                 other => other,
             };
-            if !matches!(anchored, Err(Error::NoSuchSandbox(_))) {
+            if !matches!(anchored, Err(Error::NoSuchSandbox(_) | Error::Moved(_))) {
                 warn_if_failed("note a sandbox's durable snapshot", anchored);
             }
             Ok(tag)

@@ -23,6 +23,11 @@ const LAST_FLUSH: Duration = Duration::from_secs(10);
 impl Owner {
     /// Ends a sandbox whose VM, if it has one, is alive. If this fails, it goes on.
     pub(super) async fn end(&mut self, reason: Reason) -> Result<()> {
+        // Or the loss of this node could bring it back, as paused.
+        if self.record.is_publishable() && self.node.cluster().is_some() {
+            let mut record = self.record.clone();
+            self.fence(&mut record).await.inspect_err(|_| self.undoom())?;
+        }
         let answered = timeout(LAST_WORDS, self.check_in()).await.unwrap_or(false);
         let view = self.view.borrow().clone();
         let cause = match (reason, self.monitor.note_storage(&self.node, &view).await) {
@@ -36,14 +41,18 @@ impl Owner {
             if let Some(instance) = &mut self.instance {
                 warn_if_failed("thaw the guest", instance.vm.thaw().await.map_err(Into::into));
             }
-            // It must be able to resume.
-            self.doomed = CancellationToken::new();
-            let id = self.record.sandbox.id.clone();
-            self.node.sandboxes().entry(id).and_modify(|it| it.doomed = self.doomed.clone());
+            self.undoom();
             return Err(error);
         }
         self.leave().await;
         Ok(())
+    }
+
+    /// After a kill that failed, it must be able to resume.
+    fn undoom(&mut self) {
+        self.doomed = CancellationToken::new();
+        let id = self.record.sandbox.id.clone();
+        self.node.sandboxes().entry(id).and_modify(|it| it.doomed = self.doomed.clone());
     }
 
     /// Ends a sandbox whose VM has exited, or has lost its storage.
@@ -82,7 +91,7 @@ impl Owner {
         node.metrics.step("record", recorded).await.inspect(|()| log::announce(&entry))
     }
 
-    async fn leave(&mut self) {
+    pub(super) async fn leave(&mut self) {
         self.ended = true;
         // By now a restore may have listed its successor.
         let id = &self.record.sandbox.id;

@@ -46,6 +46,7 @@ impl Owner {
         let cause = match event {
             Event::Tick => "timeout",
             Event::Rest(Rest::MemoryPressure) => "memory_pressure",
+            Event::Rest(Rest::Idle) if self.is_moving => "move",
             Event::Rest(Rest::Idle) => "idle",
             _ => "request",
         };

@@ -3,9 +3,9 @@
 use tokio::time::Instant;
 use vmm::Machine;
 
-use super::{Owner, RETRY};
+use super::{Owner, RETRY, save};
 use crate::boot::{self, DOUBTFUL_LIMIT, Loss};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn_if_failed};
 use crate::instance::Instance;
 use crate::lifecycle::Event;
 use crate::log::LogEntry;
@@ -34,6 +34,27 @@ impl Owner {
             Some(seat) => self.unless_killed(self.node.turn_for(seat)).await??,
             None => self.unless_killed(self.node.next_turn()).await?,
         };
+        let (mut fenced, saved_epoch) = (self.record.clone(), self.record.epoch);
+        if fenced.is_publishable() {
+            self.fence(&mut fenced).await?;
+        }
+        // It is saved only with the outcome, or it could be committed as paused and then run.
+        self.record.epoch = fenced.epoch;
+        let outcome = self.run_from(turn, origin, event, cause).await;
+        if outcome.is_err() && self.record.epoch != saved_epoch {
+            warn_if_failed("save an epoch", save(&self.node, &self.record, false).await);
+            self.show();
+        }
+        outcome
+    }
+
+    async fn run_from(
+        &mut self,
+        turn: Turn,
+        origin: Snapshot,
+        event: Event,
+        cause: &str,
+    ) -> Result<()> {
         let started = self.start(turn, &origin, &self.record).await;
         let lasting = started.as_ref().err().filter(|error| !error.is_storage_down());
         self.failed_start = lasting.map(|error| (Instant::now(), error.with_causes()));

@@ -20,6 +20,7 @@ impl Owner {
         let mut next = self.record.clone();
         next.stand_on(&target);
         next.durable = Some(Durable::now(target.id));
+        next.anchor = next.durable.map(|durable| (name.clone(), durable));
         next.lineage = lineage::extended(&target.lineage, target.id);
         next.env_vars = target.guest.env_vars.clone().into_iter().chain(next.env_vars).collect();
         limits::check_variables(&next.env_vars)?;

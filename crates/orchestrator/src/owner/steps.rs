@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sandbox_net::Policy;
-use snapshot_repo::Guest;
+use snapshot_repo::{Guest, Name};
 use tokio::time::{Instant, timeout};
 
 use super::{Owner, RETRY};
@@ -135,13 +135,16 @@ impl Owner {
     }
 
     /// Notes that a state which the running sandbox once had is safe, unless a later one is.
-    pub(super) async fn anchor(&mut self, durable: Durable) -> Result<()> {
+    pub(super) async fn anchor(&mut self, name: Name, durable: Durable) -> Result<()> {
         if self.instance.is_none()
             || self.record.durable.is_some_and(|it| it.since >= durable.since)
         {
             return Ok(());
         }
-        self.update(|record| record.durable = Some(durable)).await
+        self.update(|record| {
+            (record.durable, record.anchor) = (Some(durable), Some((name, durable)))
+        })
+        .await
     }
 
     /// If the server dies half-way, the next one enforces whichever policy was saved.

@@ -12,7 +12,7 @@ use super::{CHUNK, Shared, chunks_of};
 use crate::blob::{PIECE, Table, to_usize};
 use crate::{Blob, Error};
 
-/// Damage in the cache or on the wire is gone at the next try. What lasts is in the repository.
+/// Damage in the cache, at a peer or on the wire is gone at the next try. What lasts is in the repository.
 const TRIES: usize = 3;
 
 /// A committed file, read through a [`Cache`](super::Cache). A read blocks for as long as the
@@ -57,6 +57,7 @@ impl CachedFile {
         loop {
             self.cache.read(&self.blob.into(), offset, bytes, self.uncached)?;
             let Some(damage) = find_damage(bytes) else { return Ok(()) };
+            self.cache.distrust_peers_with(self.blob);
             chunks_of(&damage)
                 .for_each(|chunk| self.cache.shelf.discard(Key(self.blob.sha256, chunk)));
             damaged.push(damage.start);

@@ -1,0 +1,99 @@
+//! The table of the settings file that says which cluster this is a part of.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use axum::http::Uri;
+use serde::{Deserialize, Serialize};
+
+use super::tables::seconds;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Cluster {
+    pub(crate) etcd: Vec<String>,
+    pub(super) advertise: Option<String>,
+    name: Option<String>,
+    pub(super) ca: Option<PathBuf>,
+    pub(super) etcd_certificate: Option<PathBuf>,
+    pub(super) etcd_key: Option<PathBuf>,
+    lease_seconds: Option<NonZeroU32>,
+    restart_seconds: Option<NonZeroU32>,
+    abandon_seconds: Option<NonZeroU32>,
+    idempotency_seconds: Option<NonZeroU32>,
+    pub(crate) peers: bool,
+}
+
+impl Cluster {
+    pub(super) fn check(&self) -> Result<()> {
+        ensure!(
+            self.etcd_certificate.is_some() == self.etcd_key.is_some(),
+            "cluster.etcd_certificate and cluster.etcd_key go together"
+        );
+        ensure!(
+            self.lease_seconds.is_none_or(|it| it.get() >= 3),
+            "cluster.lease_seconds must be at least 3"
+        );
+        ensure!(
+            !self.peers || cfg!(feature = "peers"),
+            "cluster.peers needs a server that was built with the cargo feature `peers`"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn options(&self, secret: &str) -> cluster::Options {
+        let mut options = cluster::Options::new(self.etcd.clone(), secret);
+        options.name = self.name.clone().unwrap_or(options.name);
+        options.authorities.clone_from(&self.ca);
+        options.identity = self.etcd_certificate.clone().zip(self.etcd_key.clone());
+        options.lease = self.lease_seconds.map_or(options.lease, seconds);
+        options.restart = self.restart_seconds.map_or(options.restart, seconds);
+        options.abandon_after = self.abandon_seconds.map_or(options.abandon_after, seconds);
+        options.keep_receipts = self.idempotency_seconds.map_or(options.keep_receipts, seconds);
+        options
+    }
+
+    /// Where the rest of the cluster reaches a listener.
+    pub(crate) fn url_of(&self, scheme: &str, listener: SocketAddr) -> Result<String> {
+        match &self.advertise {
+            Some(url) => Ok(url.clone()),
+            None => Ok(format!("{scheme}://{}", self.address_of(listener)?)),
+        }
+    }
+
+    /// A listener on every address is known by the one that leads to etcd.
+    pub(crate) fn address_of(&self, listener: SocketAddr) -> Result<SocketAddr> {
+        if !listener.ip().is_unspecified() {
+            return Ok(listener);
+        }
+        let found = self.etcd.iter().find_map(|url| address_toward(url, listener.ip()));
+        let found = found
+            .context("cannot tell this host's address: give one in --listen or --advertise")?;
+        Ok(SocketAddr::new(found, listener.port()))
+    }
+}
+
+/// Connecting a UDP socket chooses a route, and sends nothing.
+fn address_toward(url: &str, any: IpAddr) -> Option<IpAddr> {
+    let (url, socket) = (url.trim().parse::<Uri>().ok()?, UdpSocket::bind((any, 0)).ok()?);
+    let mut targets = (url.host()?.trim_matches(['[', ']']), 1).to_socket_addrs().ok()?;
+    targets.find(|target| socket.connect(target).is_ok())?;
+    Some(socket.local_addr().ok()?.ip().to_canonical())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listener_on_every_address_is_known_by_the_one_that_leads_to_etcd() {
+        let cluster = Cluster { etcd: vec!["http://127.0.0.1:2379".into()], ..Cluster::default() };
+        let url = |listener: &str| cluster.url_of("http", listener.parse().unwrap()).unwrap();
+        assert_eq!(
+            [url("0.0.0.0:1"), url("10.1.2.3:2")],
+            ["http://127.0.0.1:1", "http://10.1.2.3:2"]
+        );
+    }
+}

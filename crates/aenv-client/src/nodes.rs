@@ -1,0 +1,29 @@
+//! The calls for the nodes of a cluster.
+
+use api_types::{Drained, NodeStatus};
+use http::Method;
+
+use crate::client::encode;
+use crate::transport::read_json;
+use crate::{Client, Result};
+
+impl Client {
+    /// Every node, by id. A server that is in no cluster is the only one.
+    pub async fn nodes(&self) -> Result<Vec<NodeStatus>> {
+        read_json(self.call(Method::GET, "/nodes").await?).await
+    }
+
+    /// Has a node take no more sandboxes, and waits while it moves those that it has to others.
+    pub async fn drain(&self, node: &str) -> Result<Drained> {
+        read_json(self.call(Method::POST, &drain_path(node)).await?).await
+    }
+
+    /// Has a node take sandboxes again.
+    pub async fn undrain(&self, node: &str) -> Result<()> {
+        self.call(Method::DELETE, &drain_path(node)).await.map(drop)
+    }
+}
+
+fn drain_path(node: &str) -> String {
+    format!("/nodes/{}/drain", encode(node))
+}

@@ -1,0 +1,127 @@
+//! What every part of a cluster has: etcd, the directory, and a way to call the others.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+use tokio::time::timeout;
+
+use crate::directory::{Directory, Node};
+use crate::error::{Error, Result};
+use crate::etcd::Etcd;
+use crate::http::{self, Http};
+use crate::options::Options;
+use crate::protocol::{Call, Place, TOKEN_HEADER, path};
+
+/// For a call that needs neither a VM nor the repository.
+pub(crate) const QUICK: Duration = Duration::from_secs(3);
+
+pub(crate) struct Calls {
+    pub(crate) options: Options,
+    pub(crate) etcd: Etcd,
+    pub(crate) directory: Directory,
+    pub(crate) http: Http,
+    /// A digest of the secret, which may be any text.
+    pub(crate) token: HeaderValue,
+}
+
+impl Calls {
+    pub(crate) fn new(options: &Options) -> Result<Self> {
+        options.check()?;
+        let http = Http::new(options)?;
+        let etcd = Etcd::new(options, http.clone())?;
+        let token = hex::encode(Sha256::digest(format!("aenv cluster {}", options.secret)));
+        let mut token = HeaderValue::try_from(token).expect("hex digits fit a header");
+        token.set_sensitive(true);
+        let directory = Directory::new(etcd.clone());
+        Ok(Self { options: options.clone(), etcd, directory, http, token })
+    }
+
+    /// Takes the token out of a request, and says whether it had one. A wrong one is an error.
+    pub(crate) fn take_token(&self, headers: &mut HeaderMap) -> Result<bool> {
+        match headers.remove(TOKEN_HEADER) {
+            None => Ok(false),
+            Some(token) if token.as_bytes().ct_eq(self.token.as_bytes()).into() => Ok(true),
+            Some(_) => Err(Error::refused(
+                StatusCode::UNAUTHORIZED,
+                "the parts of this cluster have different secrets",
+            )),
+        }
+    }
+
+    pub(crate) fn require_token(&self, headers: &mut HeaderMap) -> Result<()> {
+        let missing = || {
+            Error::refused(StatusCode::UNAUTHORIZED, "this route is for the parts of the cluster")
+        };
+        self.take_token(headers)?.then_some(()).ok_or_else(missing)
+    }
+
+    /// Waits for as long as the node is in the cluster.
+    pub(crate) async fn ask<C: Call>(&self, node: &Node, call: &C) -> Result<C::Answer> {
+        let asked = node.gone.run_until_cancelled(self.call(node.url(), call)).await;
+        asked.unwrap_or_else(|| Err(left(node)))
+    }
+
+    pub(crate) async fn ask_quickly<C: Call>(&self, url: &str, call: &C) -> Result<C::Answer> {
+        let asked = timeout(QUICK, self.call(url, call)).await;
+        asked.unwrap_or_else(|_| Err(http::broken(url, "it does not answer")))
+    }
+
+    pub(crate) fn node(&self, id: &str) -> Result<Arc<Node>> {
+        let found = self.directory.members().nodes.get(id).cloned();
+        let found = found.filter(|node| node.registration.is_serving);
+        found.ok_or_else(|| Error::Unavailable(format!("node {id} is restarting or lost")))
+    }
+
+    async fn call<C: Call>(&self, url: &str, call: &C) -> Result<C::Answer> {
+        let body = Body::from(serde_json::to_vec(call).expect("calls are JSON"));
+        let request = Request::post(path::<C>()).header(TOKEN_HEADER, &self.token);
+        let request = request.header(CONTENT_TYPE, "application/json").body(body);
+        let (head, body) = self.http.send(url, request.expect("a valid route")).await?.into_parts();
+        let body = http::read(url, body).await?;
+        let malformed = |_| http::broken(url, format!("its answer {} is malformed", head.status));
+        match head.status.is_success() {
+            true => serde_json::from_slice(&body).map_err(malformed),
+            false => Err(Error::Refused(serde_json::from_slice(&body).map_err(malformed)?)),
+        }
+    }
+
+    /// Asks one scheduler after another, in a random order.
+    pub(crate) async fn ask_a_scheduler<C: Call>(&self, call: &C) -> Result<C::Answer> {
+        let mut urls = Vec::from_iter(self.directory.members().schedulers.values().cloned());
+        fastrand::shuffle(&mut urls);
+        let mut failure = Error::Unavailable("the cluster has no scheduler".into());
+        for url in urls {
+            match self.ask_quickly(&url, call).await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
+    /// Chooses a node. Each admits only what fits, so without a scheduler chance will do.
+    pub(crate) async fn place(&self, place: &Place) -> Option<Arc<Node>> {
+        let chosen = self.ask_a_scheduler(place).await;
+        match chosen.and_then(|id| id.map(|id| self.node(&id)).transpose()) {
+            Ok(Some(node)) => return Some(node),
+            // It may not have heard from every node yet.
+            Ok(None) => {}
+            Err(error) => tracing::warn!(%error, "choosing a node at random"),
+        }
+        let members = self.directory.members();
+        let others = members
+            .serving()
+            .filter(|it| it.registration.takes_work && !place.tried.contains(&it.id));
+        fastrand::choice(Vec::from_iter(others)).cloned()
+    }
+}
+
+pub(crate) fn left(node: &Node) -> Error {
+    http::broken(node.url(), "the node has left the cluster")
+}

@@ -1,0 +1,88 @@
+//! What the rest of the cluster asks of a node.
+
+use axum::body::Body;
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::StatusCode;
+use axum::routing::post;
+use axum::{Json, Router};
+use orchestrator::{Child, Committed, Need, Offer, Orchestrator, Sandbox};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::error::{Error, Result};
+use crate::protocol::{
+    Credential, Describe, Has, Inventory, Lend, Locate, Release, Report, Survey, Undo, path,
+};
+
+/// A child has its parent's variables and metadata, escaped.
+const MAX_BODY: usize = 16 << 20;
+
+type Node = State<Orchestrator>;
+type Answer<T> = Result<Json<T>>;
+
+pub(super) fn router(node: Orchestrator) -> Router {
+    Router::new()
+        .route(&path::<Survey>(), post(report))
+        .route(&path::<Describe>(), post(describe))
+        .route(&path::<Has>(), post(has))
+        .route(&path::<Credential>(), post(identify))
+        .route(&path::<Locate>(), post(locate))
+        .route(&path::<Offer>(), post(accept))
+        .route(&path::<Child>(), post(receive))
+        .route(&path::<Lend>(), post(lend))
+        .route(&path::<Undo>(), post(undo))
+        .route(&path::<Release>(), post(release))
+        .fallback(async || {
+            Error::refused(StatusCode::NOT_FOUND, "this node does not know that call")
+        })
+        .layer(DefaultBodyLimit::max(MAX_BODY))
+        .with_state(node)
+}
+
+async fn report(State(node): Node, Json(Survey { known }): Json<Survey>) -> Answer<Report> {
+    let (provenance, layers) = (node.provenance().clone(), node.layers());
+    let inventory = Inventory { provenance, layers, peer_address: node.peer_address().await? };
+    let digest = xxh3_64(&serde_json::to_vec(&inventory).expect("it is JSON"));
+    let inventory = (known != Some(digest)).then_some(inventory);
+    Ok(Json(Report { load: node.load(), digest, inventory }))
+}
+
+async fn describe(State(node): Node, Json(call): Json<Describe>) -> Answer<Need> {
+    Ok(Json(node.need_of(&call.template).await?))
+}
+
+async fn has(State(node): Node, Json(call): Json<Has>) -> Json<bool> {
+    Json(node.has(&call.sandbox))
+}
+
+async fn identify(State(node): Node, Json(call): Json<Credential>) -> Json<Option<String>> {
+    let mut request = Request::builder().method(&*call.method).uri(call.target);
+    if let Some(token) = call.token {
+        request = request.header(envd_proto::ACCESS_TOKEN_HEADER, token);
+    }
+    Json(request.body(Body::empty()).ok().and_then(|it| api_e2b::gateway::bearer(&node, &it)))
+}
+
+async fn locate(State(node): Node, Json(call): Json<Locate>) -> Answer<Option<String>> {
+    Ok(Json(node.locate(&call.sandbox, call.if_running).await?))
+}
+
+async fn accept(State(node): Node, Json(offer): Json<Offer>) -> Answer<()> {
+    Ok(Json(node.accept(offer).await?))
+}
+
+async fn receive(State(node): Node, Json(child): Json<Child>) -> Answer<Sandbox> {
+    Ok(Json(node.receive(child).await?))
+}
+
+async fn lend(State(node): Node, Json(call): Json<Lend>) -> Answer<Committed> {
+    Ok(Json(node.lend(&call.sandbox).await?))
+}
+
+async fn undo(State(node): Node, Json(call): Json<Undo>) -> Answer<()> {
+    node.kill(&call.sandbox).await?;
+    Ok(Json(node.forget(&call.sandbox).await?))
+}
+
+async fn release(State(node): Node, Json(call): Json<Release>) -> Answer<()> {
+    Ok(Json(node.release(call.dry_run).await?))
+}

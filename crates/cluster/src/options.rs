@@ -1,0 +1,66 @@
+//! The settings that gateways, schedulers and nodes have in common.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+
+/// How to reach a cluster, and how patient to be with its parts.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Options {
+    /// The URL of each of etcd's members.
+    pub etcd: Vec<String>,
+    /// Tells it from other clusters in the same etcd. By default it is `default`.
+    pub name: String,
+    /// What its parts prove themselves to each other with.
+    pub secret: String,
+    /// A PEM file of the authorities that sign for `https://` URLs. By default they are the host's.
+    pub authorities: Option<PathBuf>,
+    /// The PEM files of a certificate and its key, for an etcd that wants one of its clients.
+    pub identity: Option<(PathBuf, PathBuf)>,
+    /// After how long without a word a node or a scheduler counts as lost: 10 s by default.
+    pub lease: Duration,
+    /// The same for a node whose server has ended in good order, as for an upgrade: 30 s by default.
+    pub restart: Duration,
+    /// How long the running sandboxes of a lost node wait for it, if nobody asks for them: a minute by default.
+    pub abandon_after: Duration,
+    /// How long an idempotency key is kept: a day by default.
+    pub keep_receipts: Duration,
+}
+
+impl Options {
+    /// Options with every default.
+    pub fn new(etcd: Vec<String>, secret: impl Into<String>) -> Self {
+        Self {
+            etcd,
+            name: "default".into(),
+            secret: secret.into(),
+            authorities: None,
+            identity: None,
+            lease: Duration::from_secs(10),
+            restart: Duration::from_secs(30),
+            abandon_after: Duration::from_secs(60),
+            keep_receipts: Duration::from_secs(24 * 3600),
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        let fault = if self.etcd.is_empty() {
+            "a cluster needs the URL of its etcd".into()
+        } else if self.name.is_empty() || !self.name.chars().all(is_plain) {
+            format!(
+                "a cluster's name has letters, digits, `-`, `_` and `.`, unlike {:?}",
+                self.name
+            )
+        } else if self.secret.is_empty() {
+            "a cluster's secret must not be empty".into()
+        } else if self.lease < Duration::from_secs(3) {
+            "a cluster's lease must be at least 3 seconds".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Settings(fault))
+    }
+}

@@ -1,0 +1,307 @@
+//! Chooses a node for a sandbox. It touches no clock, socket or lock.
+//!
+//! Reports are a second old, and other schedulers place meanwhile, so the emptiest node would draw a whole
+//! burst. Instead each choice is the best of a few random nodes and a few that have the layers, and counts
+//! against its node until that next reports.
+
+#[cfg(test)]
+mod simulation;
+
+use std::collections::{HashMap, HashSet, VecDeque};
+
+use fastrand::Rng;
+use orchestrator::{Load, Need, Provenance};
+
+use crate::protocol::Inventory;
+
+/// How many nodes are drawn from them all, and from those that have each layer.
+const DRAWN: usize = 4;
+const DRAWN_PER_LAYER: usize = 2;
+/// How many are named as peers for a layer.
+const PEERS: usize = 3;
+
+/// Each of these costs as much as being that much fuller, where a full node is 1: having none of the
+/// layers, having every CPU busy, and starting a sandbox on each CPU.
+const COLD: f64 = 0.2;
+const BUSY: f64 = 0.25;
+const CROWDED: f64 = 0.2;
+/// Lacking this many bytes costs half of [`COLD`].
+const HALF_COLD: f64 = (64 << 20) as f64;
+/// A sandbox is expected to take one part in so many of its memory from the host.
+const OVERCOMMIT: u64 = 4;
+
+pub(crate) struct Placer {
+    /// A node that leaves frees its place, so that the others keep their numbers.
+    nodes: Vec<Option<Node>>,
+    numbers: HashMap<String, usize>,
+    /// The nodes that have each layer, or are about to.
+    holders: HashMap<u64, Vec<usize>>,
+    placed: Mark,
+    random: Rng,
+}
+
+/// How many sandboxes had been placed at some moment.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) struct Mark(u64);
+
+#[derive(Default)]
+struct Node {
+    id: String,
+    load: Load,
+    provenance: Option<Provenance>,
+    peer_address: Option<String>,
+    /// As it has reported them.
+    announced: HashSet<u64>,
+    /// Those, and the layers of what has been placed there since.
+    layers: HashSet<u64>,
+    /// What has been placed there since its report was asked for, with the memory of each.
+    coming: VecDeque<(Mark, u64)>,
+    coming_memory: u64,
+}
+
+/// Worse comes later.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Fit {
+    Fits,
+    /// Its report may be out of date, and else its refusal tells the client which limit was met.
+    Full,
+    Incompatible,
+}
+
+impl Node {
+    fn rate(&self, need: &Need) -> (Fit, f64) {
+        let (load, memory) = (&self.load, need.machine.map_or(0, |it| it.memory_bytes()));
+        let running = u64::from(load.running) + self.coming.len() as u64 + u64::from(memory > 0);
+        let (added, share) = (self.coming_memory + memory, |part: u64, whole: u64| {
+            part as f64 / whole.max(1) as f64
+        });
+        let promised = load.promised_memory + added;
+        let of_limits = f64::max(
+            load.max_running.map_or(0.0, |most| share(running, most.into())),
+            load.max_promised_memory.map_or(0.0, |most| share(promised, most)),
+        );
+        let (expected, used) = (added / OVERCOMMIT, load.memory.saturating_sub(load.free_memory));
+        // Guests grow, so what has been promised counts even while it is not used.
+        let of_host =
+            share(used + expected, load.memory).max(share(promised / OVERCOMMIT, load.memory));
+
+        let restores = |theirs: &Provenance| {
+            self.provenance.as_ref().is_some_and(|it| it.objection_to(theirs).is_none())
+        };
+        let fit = match need.provenance.as_ref().is_none_or(restores) {
+            false => Fit::Incompatible,
+            true if memory == 0 => Fit::Fits,
+            true if load.has_room && of_limits <= 1.0 && expected <= load.free_memory => Fit::Fits,
+            true => Fit::Full,
+        };
+        let lacking = need.layers.iter().filter(|it| !self.layers.contains(&it.key));
+        let lacking = lacking.map(|it| it.size as f64).sum::<f64>();
+        let cost = of_limits.max(of_host)
+            + COLD * lacking / (lacking + HALF_COLD)
+            + BUSY * f64::from(load.busy)
+            + CROWDED * share(self.coming.len() as u64, load.cpus.into());
+        (fit, cost)
+    }
+}
+
+impl Placer {
+    pub(crate) fn new(random: Rng) -> Self {
+        let (nodes, numbers, holders) = Default::default();
+        Self { nodes, numbers, holders, placed: Mark(0), random }
+    }
+
+    /// To be taken before a node is asked for its report.
+    pub(crate) fn mark(&self) -> Mark {
+        self.placed
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.numbers.len()
+    }
+
+    /// Takes in what a node has said, which counts all that was placed up to `mark`.
+    pub(crate) fn report(
+        &mut self,
+        id: &str,
+        mark: Mark,
+        load: Load,
+        inventory: Option<Inventory>,
+    ) {
+        let number = self.numbers.get(id).copied().unwrap_or_else(|| self.add(id));
+        let node = self.nodes[number].as_mut().expect("a number has a node");
+        node.load = load;
+        while let Some((_, memory)) = node.coming.pop_front_if(|(placed, _)| *placed <= mark) {
+            node.coming_memory -= memory;
+        }
+        if let Some(Inventory { provenance, layers, peer_address }) = inventory {
+            (node.provenance, node.peer_address) = (Some(provenance), peer_address);
+            node.announced = layers.into_iter().collect();
+            let (announced, gone) = (node.announced.clone(), &node.layers - &node.announced);
+            self.forget_layers(number, gone);
+            self.note_layers(number, announced);
+        }
+    }
+
+    fn add(&mut self, id: &str) -> usize {
+        let number = self.nodes.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.nodes.push(None);
+            self.nodes.len() - 1
+        });
+        self.nodes[number] = Some(Node { id: id.to_owned(), ..Node::default() });
+        self.numbers.insert(id.to_owned(), number);
+        number
+    }
+
+    pub(crate) fn remove(&mut self, id: &str) {
+        let Some(number) = self.numbers.remove(id) else { return };
+        let layers = self.nodes[number].take().map(|node| node.layers);
+        self.forget_layers(number, layers.unwrap_or_default());
+    }
+
+    fn note_layers(&mut self, number: usize, keys: impl IntoIterator<Item = u64>) {
+        let Some(node) = &mut self.nodes[number] else { return };
+        for key in keys.into_iter().filter(|key| node.layers.insert(*key)) {
+            self.holders.entry(key).or_default().push(number);
+        }
+    }
+
+    fn forget_layers(&mut self, number: usize, keys: HashSet<u64>) {
+        for key in keys {
+            self.nodes[number].iter_mut().for_each(|node| _ = node.layers.remove(&key));
+            let holders = self.holders.entry(key).or_default();
+            holders.retain(|holder| *holder != number);
+            if holders.is_empty() {
+                self.holders.remove(&key);
+            }
+        }
+    }
+
+    /// Chooses a node that is not among `tried`. If none fits, it is the one that comes nearest.
+    pub(crate) fn place(&mut self, need: &Need, tried: &[String]) -> Option<String> {
+        let mut drawn =
+            Vec::from_iter((0..DRAWN).filter_map(|_| self.random.choice(0..self.nodes.len())));
+        for holders in need.layers.iter().filter_map(|layer| self.holders.get(&layer.key)) {
+            drawn.extend((0..DRAWN_PER_LAYER).filter_map(|_| self.random.choice(holders)));
+        }
+        // So few cost nothing to rate, and a draw would often miss the best.
+        if self.nodes.len() <= DRAWN {
+            drawn.extend(0..self.nodes.len());
+        }
+        let best = self.best(drawn, need, tried).filter(|(_, fit)| *fit == Fit::Fits);
+        let (number, _) = best.or_else(|| self.best(0..self.nodes.len(), need, tried))?;
+
+        self.placed.0 += 1;
+        self.note_layers(number, need.layers.iter().map(|layer| layer.key));
+        let node = self.nodes[number].as_mut()?;
+        if let Some(machine) = need.machine {
+            node.coming.push_back((self.placed, machine.memory_bytes()));
+            node.coming_memory += machine.memory_bytes();
+        }
+        Some(node.id.clone())
+    }
+
+    fn best(
+        &self,
+        numbers: impl IntoIterator<Item = usize>,
+        need: &Need,
+        tried: &[String],
+    ) -> Option<(usize, Fit)> {
+        let rate = |number: usize| {
+            let node = self.nodes[number].as_ref().filter(|node| !tried.contains(&node.id))?;
+            Some((node.rate(need), number))
+        };
+        let better = |best: ((Fit, f64), usize), next: ((Fit, f64), usize)| {
+            if next.0 < best.0 { next } else { best }
+        };
+        numbers.into_iter().filter_map(rate).reduce(better).map(|((fit, _), number)| (number, fit))
+    }
+
+    /// The addresses of a few random nodes that have announced a layer.
+    pub(crate) fn peers(&mut self, key: u64, except: &str) -> Vec<String> {
+        let holders =
+            self.holders.get(&key).into_iter().flatten().filter_map(|it| self.nodes[*it].as_ref());
+        let holders = holders.filter(|node| node.id != except && node.announced.contains(&key));
+        let mut addresses = Vec::from_iter(holders.filter_map(|node| node.peer_address.as_ref()));
+        self.random.shuffle(&mut addresses);
+        addresses.into_iter().take(PEERS).cloned().collect()
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use orchestrator::Layer;
+    use vmm::{EngineInfo, Machine};
+
+    use super::*;
+
+    pub(crate) fn on(engine: &str) -> Provenance {
+        Provenance::of_this_host(EngineInfo::new(engine, "1.0.0", false))
+    }
+
+    /// Of a node with a GiB for each of `most` sandboxes.
+    pub(crate) fn load(running: u32, most: u32, cpus: u32) -> Load {
+        let mut load = Load::default();
+        (load.running, load.max_running) = (running, Some(most));
+        (load.memory, load.free_memory) = (u64::from(most) << 30, u64::from(most) << 30);
+        (load.cpus, load.has_room) = (cpus, true);
+        load
+    }
+
+    fn placer(nodes: &[(&str, u32, &str, &[u64])]) -> Placer {
+        let mut placer = Placer::new(Rng::with_seed(1));
+        for (id, running, engine, layers) in nodes {
+            let (layers, peer_address) =
+                (layers.iter().copied().collect(), Some(format!("at {id}")));
+            let inventory = Inventory { provenance: on(engine), layers, peer_address };
+            placer.report(id, placer.mark(), load(*running, 100, 8), Some(inventory));
+        }
+        placer
+    }
+
+    fn need(engine: &str) -> Need {
+        let mut need = Need::default();
+        (need.machine, need.provenance) =
+            (Some(Machine { cpus: 1, memory_mib: 512 }), Some(on(engine)));
+        need.layers = vec![Layer { key: 7, size: 1 << 30 }];
+        need
+    }
+
+    #[test]
+    fn a_node_with_the_layers_is_chosen_until_it_is_much_fuller() {
+        for (running, chosen) in [(10, "warm"), (30, "cold")] {
+            let mut placer = placer(&[("cold", 0, "qemu", &[]), ("warm", running, "qemu", &[7])]);
+            assert_eq!(placer.place(&need("qemu"), &[]).unwrap(), chosen);
+        }
+    }
+
+    #[test]
+    fn a_full_node_that_can_restore_comes_before_an_empty_one_that_cannot() {
+        let mut placer = placer(&[("other", 0, "qemu", &[7]), ("full", 100, "firecracker", &[])]);
+        assert_eq!(placer.place(&need("firecracker"), &[]).unwrap(), "full");
+        assert_eq!(placer.place(&need("firecracker"), &["full".into()]).unwrap(), "other");
+        assert_eq!(placer.place(&need("firecracker"), &["full".into(), "other".into()]), None);
+    }
+
+    #[test]
+    fn a_burst_between_two_reports_is_spread() {
+        let mut placer =
+            placer(&[("a", 0, "qemu", &[7]), ("b", 5, "qemu", &[]), ("c", 5, "qemu", &[])]);
+        let chosen = Vec::from_iter((0..60).map(|_| placer.place(&need("qemu"), &[]).unwrap()));
+        for id in ["a", "b", "c"] {
+            assert!(
+                (18..=22).contains(&chosen.iter().filter(|it| *it == id).count()),
+                "{chosen:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn only_a_node_that_has_announced_a_layer_and_is_still_here_is_a_peer_for_it() {
+        let mut placer =
+            placer(&[("a", 90, "qemu", &[7]), ("b", 90, "qemu", &[7]), ("c", 0, "qemu", &[])]);
+        assert_eq!(placer.place(&need("qemu"), &[]).unwrap(), "c");
+        assert_eq!(placer.peers(7, "a"), ["at b"]);
+        placer.remove("b");
+        assert_eq!(placer.peers(7, "d"), ["at a"]);
+    }
+}

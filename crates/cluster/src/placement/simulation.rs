@@ -1,0 +1,143 @@
+//! A burst of creates on a large cluster, placed by the real code and by round-robin.
+
+use std::collections::BTreeSet;
+
+use orchestrator::Layer;
+use vmm::Machine;
+
+use super::tests::{load, on};
+use super::*;
+
+const NODES: usize = 1000;
+const CREATES: usize = 100_000;
+const IMAGES: u64 = 10_000;
+const BASES: u64 = 100;
+/// At 5,000 creates a second.
+const CREATES_PER_REPORT: usize = 5000;
+const MIB: u64 = 1 << 20;
+
+/// A node that takes whatever it is sent, so that only the placement can keep it from being overfilled.
+#[derive(Clone, Default)]
+struct Host {
+    most: u32,
+    running: u32,
+    promised: u64,
+    layers: BTreeSet<u64>,
+    fetched: u64,
+}
+
+impl Host {
+    fn start(&mut self, need: &Need) {
+        self.running += 1;
+        self.promised += need.machine.unwrap().memory_bytes();
+        let new = need.layers.iter().filter(|layer| self.layers.insert(layer.key));
+        self.fetched += new.map(|layer| layer.size).sum::<u64>();
+    }
+
+    fn load(&self) -> Load {
+        let mut load = load(self.running, self.most, self.most / 2);
+        (load.promised_memory, load.max_promised_memory) =
+            (self.promised, Some(self.most_memory()));
+        load.free_memory = load.memory.saturating_sub(self.promised / OVERCOMMIT);
+        load
+    }
+
+    fn most_memory(&self) -> u64 {
+        u64::from(self.most) * 1536 * MIB
+    }
+
+    fn fullness(&self) -> f64 {
+        let of_memory = self.promised as f64 / self.most_memory() as f64;
+        of_memory.max(f64::from(self.running) / f64::from(self.most))
+    }
+}
+
+/// A quarter of the nodes are half as large as the rest. The burst fills 71% of them all.
+fn hosts() -> Vec<Host> {
+    Vec::from_iter(
+        (0..NODES)
+            .map(|number| Host { most: if number % 4 == 0 { 80 } else { 160 }, ..Host::default() }),
+    )
+}
+
+/// Each image has one of the bases, a layer of its own and its memory. A few images are asked for far
+/// more often than the rest, and the creates come in no order.
+fn burst(seed: u64) -> Vec<Need> {
+    let mut random = Rng::with_seed(seed);
+    let mut image = |number: u64| {
+        let mut need = Need::default();
+        need.machine = Some(Machine { cpus: 1, memory_mib: 512 << random.u32(0..3) });
+        need.layers = vec![
+            Layer { key: number % BASES, size: 500 * MIB },
+            Layer { key: BASES + 2 * number, size: random.u64(20..400) * MIB },
+            Layer { key: BASES + 2 * number + 1, size: 100 * MIB },
+        ];
+        need
+    };
+    let mut burst = Vec::from_iter((0..IMAGES).map(&mut image));
+    while burst.len() < CREATES {
+        let below = random.usize(1..=usize::try_from(IMAGES).unwrap());
+        burst.push(burst[random.usize(..below)].clone());
+    }
+    random.shuffle(&mut burst);
+    burst
+}
+
+/// The schedulers take turns, and each knows of the others' choices only from the reports.
+fn schedule(burst: &[Need], schedulers: u64, seed: u64) -> Vec<Host> {
+    let (mut hosts, provenance) = (hosts(), on("qemu"));
+    let mut placers =
+        Vec::from_iter((0..schedulers).map(|it| Placer::new(Rng::with_seed(seed + it))));
+    for second in burst.chunks(CREATES_PER_REPORT) {
+        for placer in &mut placers {
+            for (number, host) in hosts.iter().enumerate() {
+                let inventory = Inventory {
+                    provenance: provenance.clone(),
+                    layers: host.layers.clone(),
+                    peer_address: None,
+                };
+                placer.report(&number.to_string(), placer.mark(), host.load(), Some(inventory));
+            }
+        }
+        for (need, turn) in second.iter().zip((0..placers.len()).cycle()) {
+            hosts[placers[turn].place(need, &[]).unwrap().parse::<usize>().unwrap()].start(need);
+        }
+    }
+    hosts
+}
+
+fn round_robin(burst: &[Need]) -> Vec<Host> {
+    let mut hosts = hosts();
+    burst.iter().zip((0..NODES).cycle()).for_each(|(need, turn)| hosts[turn].start(need));
+    hosts
+}
+
+/// Prints a line, and gives the bytes fetched and how many nodes are overfilled.
+fn summarize(name: &str, hosts: &[Host]) -> (u64, usize) {
+    let mut fullness = Vec::from_iter(hosts.iter().map(|host| 100.0 * host.fullness()));
+    fullness.sort_by(f64::total_cmp);
+    let (fetched, overfilled) = (
+        hosts.iter().map(|it| it.fetched).sum(),
+        fullness.iter().filter(|it| **it > 100.0).count(),
+    );
+    let [least, median, most] = [0, NODES / 2, NODES - 1].map(|rank| fullness[rank]);
+    println!(
+        "{name}: {} GiB fetched; nodes {least:.0}% to {most:.0}% full, the median {median:.0}%; {overfilled} overfilled",
+        fetched >> 30
+    );
+    (fetched, overfilled)
+}
+
+#[test]
+fn a_burst_overfills_no_node_and_fetches_far_less_than_round_robin() {
+    let seed = std::env::var("AENV_SEED").map_or(1, |text| text.parse().unwrap());
+    let burst = burst(seed);
+    let (by_turns, _) = summarize("round-robin", &round_robin(&burst));
+    for schedulers in [1, 3] {
+        let hosts = schedule(&burst, schedulers, seed);
+        let (fetched, overfilled) = summarize(&format!("{schedulers} schedulers"), &hosts);
+        assert_eq!(hosts.iter().map(|host| host.running as usize).sum::<usize>(), CREATES);
+        assert_eq!(overfilled, 0);
+        assert!(fetched < by_turns / 2);
+    }
+}

@@ -1,0 +1,134 @@
+//! How many sandboxes a gateway, two schedulers and etcd place in a second.
+//!
+//! Each stand-in writes the claim that a node would, with the same code, and starts no VM.
+
+use std::future::ready;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Instant;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::routing::post;
+use axum::{Json, Router};
+use futures_util::{StreamExt, stream};
+use orchestrator::{Cluster, Need, Standing};
+use tokio::net::TcpListener;
+
+use super::*;
+use crate::calls::Calls;
+use crate::placement::tests::{load, on};
+use crate::protocol::{Describe, Inventory, Place, Report, Survey, Wanted, path};
+use crate::{Gateway, Scheduler, http, keys};
+
+const NODES: u32 = 50;
+const CLIENTS: usize = 128;
+const KEY: &str = "e2b_key";
+
+async fn listen() -> (TcpListener, String) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    (listener, url)
+}
+
+fn serve(listener: TcpListener, router: Router) {
+    tokio::spawn(axum::serve(listener, router).into_future());
+}
+
+/// Gives the count of its sandboxes.
+async fn stand_in(etcd: &EtcdServer, id: String) -> Arc<AtomicU32> {
+    let ((listener, url), running) = (listen().await, Arc::<AtomicU32>::default());
+    let ((ledger, lease), claim) = (etcd.node(&id, &url).await, Arc::new(claim(&id)));
+    let (counted, created, holder) = (running.clone(), running.clone(), ledger.clone());
+    tokio::spawn(async move { holder.presence.hold(lease).await });
+    let inventory = Inventory { provenance: on("qemu"), layers: [].into(), peer_address: None };
+    let report = move || {
+        let load = load(counted.load(Ordering::Relaxed), 10_000, 64);
+        ready(Json(Report { load, digest: 0, inventory: Some(inventory.clone()) }))
+    };
+    let create = move || async move {
+        let sandbox = format!("{id}-{}", created.fetch_add(1, Ordering::Relaxed));
+        assert!(ledger.write(&sandbox, &Standing::default(), Some(&claim)).await.unwrap());
+        (StatusCode::CREATED, Json(json!({ "sandboxID": sandbox, "clientID": id })))
+    };
+    let router = Router::new()
+        .route(&path::<Survey>(), post(report))
+        .route(&path::<Describe>(), post(async || Json(Need::default())))
+        .route("/sandboxes", post(create));
+    serve(listener, router);
+    running
+}
+
+/// How many times a second `work` is done.
+async fn rate<F: Future<Output = ()>>(count: u32, work: impl Fn() -> F) -> f64 {
+    let start = Instant::now();
+    stream::iter(0..count).for_each_concurrent(CLIENTS, |_| work()).await;
+    f64::from(count) / start.elapsed().as_secs_f64()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_create_takes_one_write_to_etcd_and_a_burst_reaches_every_node() {
+    let Some(mut etcd) = EtcdServer::start().await else { return };
+    // No lease may run out on a slow host, as that would be a write.
+    etcd.options.lease = Duration::from_secs(600);
+    let creates = std::env::var("AENV_CREATES").map_or(1000, |text| text.parse().unwrap());
+    let (client, mut nodes) = (&Calls::new(&etcd.options).unwrap(), Vec::new());
+    for number in 0..NODES {
+        nodes.push(stand_in(&etcd, format!("node{number}")).await);
+    }
+    let get = async |url: &str, path: &str| {
+        let answer =
+            client.http.send(url, Request::get(path).body(Body::empty()).unwrap()).await.unwrap();
+        String::from_utf8(http::read(url, answer.into_body()).await.unwrap().into()).unwrap()
+    };
+    let mut last_scheduler = String::new();
+    for _ in 0..2 {
+        let ((listener, url), scheduler) = (listen().await, Scheduler::new(&etcd.options).unwrap());
+        serve(listener, scheduler.router());
+        last_scheduler.clone_from(&url);
+        tokio::spawn(async move { scheduler.run(&url).await });
+        until(async || {
+            get(&last_scheduler, "/metrics").await.contains(&format!("nodes {NODES}\n"))
+        })
+        .await;
+    }
+    let ((listener, url), gateway) =
+        (listen().await, Gateway::new(&etcd.options, KEY, "localhost").unwrap());
+    serve(listener, gateway.router());
+    tokio::spawn(async move { gateway.run().await });
+    until(async || {
+        let metrics = get(&url, "/metrics").await;
+        metrics.contains("schedulers 2\n") && metrics.contains("etcd_up 1\n")
+    })
+    .await;
+
+    let revision = async || client.etcd.list(keys::SCHEDULERS).await.unwrap().1;
+    let (before, url) = (revision().await, &url);
+    let created = rate(creates, || async move {
+        let request = Request::post("/sandboxes").header(api_types::API_KEY_HEADER, KEY);
+        let answer = client
+            .http
+            .send(url, request.body(Body::from(r#"{"templateID":"a"}"#)).unwrap())
+            .await
+            .unwrap();
+        let (status, body) = (answer.status(), http::read(url, answer.into_body()).await.unwrap());
+        assert_eq!(status, StatusCode::CREATED, "{body:?}");
+    })
+    .await;
+    let writes = revision().await - before;
+    let (place, scheduler) =
+        (&Place { wanted: Wanted::Known(Need::default()), tried: Vec::new() }, &last_scheduler);
+    let chosen = rate(creates, || async move {
+        assert!(client.ask_quickly(scheduler, place).await.unwrap().is_some())
+    })
+    .await;
+
+    let counts = Vec::from_iter(nodes.iter().map(|it| it.load(Ordering::Relaxed)));
+    let (least, most) = (counts.iter().min().unwrap(), counts.iter().max().unwrap());
+    println!("{creates} creates on {NODES} nodes, each of which got {least} to {most}");
+    println!(
+        "{created:.0} creates a second, with {writes} writes to etcd; {chosen:.0} choices a second by one scheduler"
+    );
+    assert_eq!((writes, counts.iter().sum::<u32>()), (creates.into(), creates));
+    assert!(*least > 0);
+}
