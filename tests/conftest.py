@@ -7,11 +7,13 @@ import os
 import shutil
 import signal
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from harness import host
+from harness.cluster import behind_a_gateway
 from harness.server import Server
 from harness.tls import serve_tls
 from harness.world import make_world
@@ -23,6 +25,7 @@ def pytest_addoption(parser):
     parser.addoption("--engine", choices=["qemu", "firecracker"], default="qemu")
     parser.addoption("--disk-export", choices=["fuse", "ublk"], default="fuse")
     parser.addoption("--limits", action="store_true", help="turn on the limits that are optional")
+    parser.addoption("--gateway", type=int, metavar="NODES", help="go through a cluster's gateway")
     parser.addoption("--full", action="store_true", help="give the slowest tests their full sizes")
     parser.addoption("--seed", type=int, default=1, help="of the chaos test")
     parser.addoption("--kills", type=int, default=8, help="of the server, in each chaos test")
@@ -52,17 +55,19 @@ def report(pytestconfig):
 @pytest.fixture(scope="session")
 def running_server(pytestconfig, tmp_path_factory):
     options = pytestconfig.option
-    folder = tmp_path_factory.mktemp("server")
-    server = Server(folder, options.engine, options.disk_export, limits=options.limits)
-    with server.as_the_sdks():
-        try:
+    with ExitStack() as stack:
+        if options.gateway:
+            server = stack.enter_context(behind_a_gateway(tmp_path_factory, options))
+        else:
+            folder = tmp_path_factory.mktemp("server")
+            server = Server(folder, options.engine, options.disk_export, limits=options.limits)
+            stack.callback(host.run, "rm", "-r", server.home)
+            stack.callback(server.stop)
             server.start()
-            settle(lambda: not server.files("slots"))
-            settle(lambda: not server.staged())
-            yield server, server.holdings()
-        finally:
-            server.stop()
-    host.run("rm", "-r", server.home)
+        stack.enter_context(server.as_the_sdks())
+        settle(lambda: not server.files("slots"))
+        settle(lambda: not server.staged())
+        yield server, server.holdings()
 
 
 @pytest.fixture

@@ -54,7 +54,10 @@ class Relay(BaseHTTPRequestHandler):
         self.wfile.write(answer)
 
     def ask_store(self, body):
-        store = http.client.HTTPConnection("127.0.0.1", self.server.store_port)
+        return self.ask(self.server.store_port, body)
+
+    def ask(self, port, body):
+        store = http.client.HTTPConnection("127.0.0.1", port)
         store.request(self.command, self.path, body, dict(self.headers))
         reply = store.getresponse()
         answer, headers = reply.read(), reply.getheaders()
@@ -70,8 +73,8 @@ class Relay(BaseHTTPRequestHandler):
 class Gate(ThreadingHTTPServer):
     request_queue_size = 1024
 
-    def __init__(self, store_port):
-        super().__init__(("127.0.0.1", 0), Relay)
+    def __init__(self, store_port, relay=Relay):
+        super().__init__(("127.0.0.1", 0), relay)
         self.port, self.store_port = self.server_address[1], store_port
         self.exchanges, self.fault = [], lambda _: None
         threading.Thread(target=self.serve_forever, daemon=True).start()

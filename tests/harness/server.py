@@ -2,22 +2,15 @@
 
 import json
 import os
-import secrets
-import signal
 import subprocess
 import sys
 import tomllib
-from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
-from urllib.parse import quote
 
-import httpx
-
-from harness import PATIENCE, host, wait_for
+from harness import PATIENCE, host
 from harness.cgroups import Cgroup
-from harness.unpooled import client
+from harness.service import Service
 
 # Every limit that is off by default, each too wide to be in a test's way.
 ALL_LIMITS = {
@@ -35,43 +28,20 @@ def assert_refused(answer, status, cause):
     assert cause in answer.json()["message"]
 
 
-class Server:
-    def __init__(self, folder, engine, disk_export, always="", limits=False, pool=False):
+class Server(Service):
+    def __init__(self, folder, engine, disk_export, always="", limits=False, pool=False, key=None):
         """`always` has tables of settings that hold for every start.
 
         Without `pool` there are no spare VMs or standby VMMs, so that each VMM is some sandbox's.
         """
+        super().__init__(folder, key)
         self.pool = pool
         self.always, self.limits, self.cgroup = always, limits, Cgroup.unused()
         self.crash_file = folder / "crash"
-        self.bin = Path(os.environ["AENV_BIN"])
         # With characters that break whatever pastes a path into a list of options.
         self.home = folder / "home, of a server"
-        self.log = folder / "server.log"
         self.engine, self.disk_export = engine, disk_export
-        self.config = folder / "aenv.toml"
         self.configure()
-        self.key = "e2b_" + secrets.token_hex(20)
-        self.port = host.free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.api = client(self.url, headers={"X-API-Key": self.key})
-        self.process = None
-
-    @property
-    def sdk_variables(self):
-        return {"E2B_API_KEY": self.key, "E2B_API_URL": self.url, "E2B_SANDBOX_URL": self.url}
-
-    @property
-    def sdk_options(self):
-        """What points one call of the SDK at this server."""
-        return {"api_key": self.key, "api_url": self.url, "sandbox_url": self.url}
-
-    @contextmanager
-    def as_the_sdks(self):
-        """Points every call of the SDK at this server, and past any proxy."""
-        direct = {name: it for name, it in os.environ.items() if name.upper()[-6:] != "_PROXY"}
-        with mock.patch.dict(os.environ, direct | self.sdk_variables, clear=True):
-            yield
 
     def configure(self, settings="", top=""):
         """Writes the file for the next start. `settings` may go on with its network table."""
@@ -104,10 +74,6 @@ class Server:
     def command(self, verb, *more):
         return [self.bin / "aenv-server", verb, "--home", self.home, *more]
 
-    def start(self):
-        self.spawn()
-        wait_for("the server to be ready", self.is_healthy)
-
     def spawn(self):
         flags = ["--config", self.config, f"--listen=127.0.0.1:{self.port}"]
         flags += [f"--engine={self.engine}", f"--disk-export={self.disk_export}"]
@@ -116,18 +82,6 @@ class Server:
             self.process = subprocess.Popen(
                 self.command("serve", *flags), env=variables, stdout=log, stderr=log
             )
-
-    def is_healthy(self):
-        assert self.process.poll() is None, f"the server ended:\n{self.log.read_text()}"
-        try:
-            return self.api.get("/health").status_code == 204
-        except httpx.TransportError:
-            return False
-
-    def end(self, how=signal.SIGTERM):
-        """Ends the server alone, and gives its status."""
-        self.process.send_signal(how)
-        return self.process.wait(PATIENCE)
 
     def stop(self):
         """Ends everything."""
@@ -140,49 +94,14 @@ class Server:
         folder = str(self.home / "run")
         return next((pid for pid, (words, _) in host.processes().items() if folder in words), None)
 
-    def ending(self, sandbox):
-        """Waits for it to end, and gives all that is known of that."""
-        wait_for("it to end", lambda: self.state_of(sandbox) is None)
-        return self.api.get(f"/ended-sandboxes/{sandbox.sandbox_id}").raise_for_status().json()
-
-    def restore(self, sandbox):
-        return self.api.post(f"/sandboxes/{sandbox.sandbox_id}/restore", json={"timeout": 3600})
-
-    def metrics(self):
-        """Each value, by its name with its labels."""
-        lines = self.api.get("/metrics").raise_for_status().text.splitlines()
-        pairs = (line.rpartition(" ")[::2] for line in lines if not line.startswith("#"))
-        return Counter({name: float(value) for name, value in pairs})
-
-    def state_of(self, sandbox):
-        """`running`, `paused`, or None once it has ended."""
-        answer = self.api.get(f"/sandboxes/{sandbox.sandbox_id}")
-        return None if answer.status_code == 404 else answer.raise_for_status().json()["state"]
-
-    def delete_all(self):
-        while sandboxes := self.api.get("/v2/sandboxes").json():
-            for sandbox in sandboxes:
-                self.api.delete(f"/sandboxes/{sandbox['sandboxID']}")
-        while endings := self.api.get("/ended-sandboxes").json():
-            for ended in endings:
-                self.api.delete(f"/ended-sandboxes/{ended['sandboxID']}").raise_for_status()
-        while snapshots := self.api.get("/snapshots").json():
-            for snapshot in snapshots:
-                self.api.delete(f"/templates/{quote(snapshot['snapshotID'])}").raise_for_status()
-        for template in self.api.get("/templates").raise_for_status().json():
-            if not template["isDefault"]:
-                self.api.delete(f"/templates/{template['templateID']}").raise_for_status()
-
-    def collect(self, **options):
-        return self.api.post("/repository/gc", json=options).raise_for_status().json()
-
-    def detail(self, sandbox):
-        return self.api.get(f"/sandboxes/{sandbox.sandbox_id}").raise_for_status().json()
-
     def manifest(self, name):
         """Of `template:tag`, in the repository that is in its home."""
         path = self.home / f"repository/names/{name.replace(':', '/')}.json"
         return json.loads(path.read_text())["manifest"]
+
+    def blobs(self):
+        """The size of each in the repository, by name."""
+        return {path.name: path.stat().st_size for path in self.files("repository/blobs")}
 
     def staged(self):
         """The files in its store that are not just pointers to committed ones."""

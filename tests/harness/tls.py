@@ -38,7 +38,7 @@ class Tls:
         return ssl.create_default_context(cafile=self.folder / "ca.pem")
 
 
-def make_certificates(folder):
+def make_certificates(folder, names=f"DNS:*.{NAME}"):
     """Writes ca.pem, and server.pem with server.key."""
 
     def issue(name, *more):
@@ -50,7 +50,7 @@ def make_certificates(folder):
     issue(
         "server",
         *["-CA", folder / "ca.pem", "-CAkey", folder / "ca.key"],
-        *["-addext", f"subjectAltName=DNS:*.{NAME}", "-addext", "basicConstraints=CA:FALSE"],
+        *["-addext", f"subjectAltName={names}", "-addext", "basicConstraints=CA:FALSE"],
     )
 
 

@@ -11,13 +11,13 @@ def test_a_snapshot_after_a_small_change_stores_a_small_layer(server, report):
     start_keeper(sandbox)
     ask(sandbox, "len(ballast := os.urandom(1 << 20) * 64)")
     sandbox.create_snapshot()
-    before = server.files("repository/blobs")
+    before = server.blobs()
 
     sandbox.files.write("change", "x" * 1000)
     ask(sandbox, "(change := 1)")
     snapshot = sandbox.create_snapshot()
 
-    stored = sum(blob.stat().st_size for blob in server.files("repository/blobs") - before)
+    stored = sum(size for name, size in server.blobs().items() if name not in before)
     report(f"a snapshot after a small change stored {stored / MIB:.1f} MiB")
     assert sandbox.get_info().memory_mb == 512
     assert 0 < stored < 512 * MIB / 10

@@ -8,10 +8,10 @@ import os
 from contextlib import ExitStack, contextmanager
 
 import pytest
-from stores import CREDENTIALS, Folder, seaweedfs
 
 from harness import host, wait_for
 from harness.server import Server
+from harness.stores import Folder, seaweedfs
 
 
 class Cluster:
@@ -48,19 +48,13 @@ def running_cluster(request, pytestconfig, tmp_path_factory):
     folder = tmp_path_factory.mktemp("store")
     with ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
-        for name in [
-            it for it in os.environ if it.upper().endswith("_PROXY") or it.startswith("AWS_")
-        ]:
+        for name in [it for it in os.environ if it.upper().endswith("_PROXY")]:
             patch.delenv(name)
         if request.param == "posix_fs":
             store = Folder(folder)
             stack.callback(host.run, "rm", "-r", folder)
-        elif "AENV_WEED" not in os.environ:
-            pytest.skip("there is no SeaweedFS: `weed` is not on PATH, and nor is micromamba")
         else:
             store = stack.enter_context(seaweedfs(folder))
-            for name, value in CREDENTIALS.items():
-                patch.setenv(name, value)
         cluster = Cluster(store, pytestconfig, tmp_path_factory)
         cluster.first = stack.enter_context(cluster.node("commit_delay_seconds = 0"))
         for name, value in cluster.first.sdk_variables.items():

@@ -1,5 +1,5 @@
 //! The programs of others that the tests use, besides the venv's: an old Python SDK, Node with E2B's
-//! packages, SeaweedFS as an S3 server, and [what images are made with](crate::images).
+//! packages, SeaweedFS as an S3 server, etcd, and [what images are made with](crate::images).
 //!
 //! All of it is in one folder of the cache, which the tests get as `AENV_CLIENTS`. The link `node`
 //! is there only while `node_modules` is complete, so its absence is what makes them skip.
@@ -27,14 +27,17 @@ const NO_NODE: &str = "there is no Node 22 (22.19 or later, with npm) on PATH, \
                        and no micromamba to install it with";
 
 const SEAWEEDFS: &str = "seaweedfs=4.18";
-const NO_WEED: &str =
+pub(crate) const NO_WEED: &str =
     "there is no SeaweedFS (`weed`) on PATH, and no micromamba to install it with";
+
+const ETCD: &str = "etcd=3.4";
+pub(crate) const NO_ETCD: &str = "there is no etcd on PATH, and no micromamba to install it with";
 
 /// How much a set-up needs the clients.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Clients {
     Unwanted,
-    /// Without Node or SeaweedFS, the tests that need them are skipped.
+    /// Without Node, SeaweedFS or etcd, the tests that need them are skipped.
     Wanted,
     Required,
 }
@@ -49,9 +52,9 @@ impl Clients {
         setup::make_venv(workspace, OLD_REQUIREMENTS, &workspace.clients.join("old-python"))?;
 
         images::install(workspace)?;
-        if weed(workspace).is_none() && !conda_install(workspace, "seaweedfs", SEAWEEDFS)? {
-            anyhow::ensure!(self != Self::Required, NO_WEED);
-            eprintln!("S3 will not be tested: {NO_WEED}");
+        for lack in install_stores(workspace)? {
+            anyhow::ensure!(self != Self::Required, lack);
+            eprintln!("Some tests will be skipped: {lack}");
         }
 
         let link = workspace.clients.join("node");
@@ -64,6 +67,18 @@ impl Clients {
             }
         }
     }
+}
+
+/// Installs SeaweedFS and etcd, and says why for each that is not to be had.
+pub(crate) fn install_stores(workspace: &Workspace) -> Result<Vec<&'static str>> {
+    let mut lacks = Vec::new();
+    if weed(workspace).is_none() && !conda_install(workspace, "seaweedfs", SEAWEEDFS)? {
+        lacks.push(NO_WEED);
+    }
+    if etcd(workspace).is_none() && !conda_install(workspace, "etcd", ETCD)? {
+        lacks.push(NO_ETCD);
+    }
+    Ok(lacks)
 }
 
 /// The user's own Node if it fits, else conda-forge's.
@@ -81,6 +96,12 @@ fn find_node(workspace: &Workspace) -> Result<Option<PathBuf>> {
 pub(crate) fn weed(workspace: &Workspace) -> Option<PathBuf> {
     let from_conda = workspace.clients.join("seaweedfs/bin/weed");
     on_path("weed").into_iter().chain([from_conda]).find(|file| file.is_file())
+}
+
+/// The user's own etcd, else conda-forge's.
+pub(crate) fn etcd(workspace: &Workspace) -> Option<PathBuf> {
+    let from_conda = workspace.clients.join("etcd/bin/etcd");
+    on_path("etcd").into_iter().chain([from_conda]).find(|file| file.is_file())
 }
 
 /// Installs a package of conda-forge in a folder of its own, if there is a micromamba to do it.

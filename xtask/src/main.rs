@@ -2,12 +2,14 @@
 
 mod bench;
 mod clients;
+mod cluster;
 mod demo;
 mod images;
 mod lab;
 mod packages;
 mod process;
 mod progress;
+mod servers;
 mod setup;
 mod skips;
 mod suites;
@@ -26,16 +28,18 @@ const USAGE: &str = "\
 Usage: cargo xtask COMMAND
 
   setup                         Install packages; build the binaries, guest assets and Python venv
-  setup --all                   The same, and install E2B's other clients, an S3 server and a registry, for tests
+  setup --all                   The same, and install E2B's other clients, an S3 server, etcd and a registry, for tests
   demo                          Fork a sandbox into rollouts through the E2B SDK
-  test [SUITE...] [-- ARG...]   Run unit, root, resilience, api, images, repository, lifecycle, sdk and lab; ARGs go to pytest
+  cluster                       Run etcd, an S3 server, two schedulers, a gateway and three nodes, until Ctrl-C
+  test [SUITE...] [-- ARG...]   Run unit, root, api, images, repository, resilience, cluster, lifecycle, sdk and lab,
+                                or those named, which may also be gateway and peers; ARGs go to pytest
   chaos [--seed N] [--kills N]  Kill the server, its storage and VMMs at random, and check every guest; 200 kills by default
   bench [--json] [--lab] [ROW...]  Measure the product beside the bare engine, here or in the lab
   lab -- CMD [ARG...]           Run CMD as root in an emulated machine that has KVM and ublk
   kernel                        Compile the tuned guest kernel, and have guests boot it from now on
   rootfs                        Make the base root anew
 
-demo, test, chaos, bench and lab run setup first, and kernel last, unless they are given --no-setup.";
+demo, cluster, test, chaos, bench and lab run setup first, and kernel last, unless they are given --no-setup.";
 
 fn main() -> ExitCode {
     let args: Vec<_> = env::args_os().skip(1).collect();
@@ -68,6 +72,7 @@ fn run(workspace: &Workspace, args: &[OsString]) -> Result<ExitCode> {
         (["rootfs"], []) => setup::remake_base_root(workspace)?,
         ([setup::PREPARE_ASSETS], []) => setup::prepare_assets(workspace)?,
         (["demo"], []) => set_up(Clients::Unwanted).and_then(|()| demo::run(workspace))?,
+        (["cluster"], []) => set_up(Clients::Unwanted).and_then(|()| cluster::run(workspace))?,
         (["test", names @ ..], pytest_args) => {
             let suites = suites::named(names)?;
             set_up(suites::clients(&suites))?;

@@ -31,7 +31,7 @@ pub(crate) fn run(workspace: &Workspace, clients: Clients) -> Result<()> {
             let clients = scope.spawn(|| clients.install(workspace));
             let assets = scope
                 .spawn(|| workspace.signals.run(workspace.xtask_as_root().arg(PREPARE_ASSETS)));
-            let built = build(workspace);
+            let built = build(workspace, FEATURES);
             [venv, assets, clients].map(process::join).into_iter().fold(built, Result::and)
         })?;
         step("Finish the guest assets", || {
@@ -68,12 +68,12 @@ fn detail(line: &str) {
     eprintln!("    {line}");
 }
 
-fn build(workspace: &Workspace) -> Result<()> {
+pub(crate) fn build(workspace: &Workspace, features: &str) -> Result<()> {
     let mut cargo = workspace.cargo("build");
     cargo.args(["--profile", workspace.profile]);
     cargo.args(["--package=aenv-server", "--package=aenv", "--package=envd"]);
     step(&format!("Build the {} binaries", workspace.profile), || {
-        workspace.signals.run(cargo.args(["--features", FEATURES]))
+        workspace.signals.run(cargo.args(["--features", features]))
     })
 }
 

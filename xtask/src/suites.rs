@@ -11,11 +11,12 @@ use anyhow::{Context, Result, ensure};
 use guest_assets::Assets;
 
 use crate::clients::{self, Clients};
-use crate::process;
 use crate::skips::{Libtest, NEEDS_ROOT, Skip};
 use crate::workspace::{self, FEATURES, Workspace};
+use crate::{process, setup};
 
 const LIFECYCLE: &str = "tests/lifecycle";
+const ETCD_VARIABLE: &str = "AENV_ETCD_PROGRAM";
 const CHAOS: &str = "tests/resilience/test_chaos.py";
 
 pub(crate) const NO_FIRECRACKER: &str =
@@ -24,7 +25,7 @@ pub(crate) const NO_FIRECRACKER: &str =
 /// The chaos test alone.
 pub(crate) const CHAOS_ALONE: Suite = Suite { name: "chaos", run: chaos, shares: false };
 
-const SUITES: [Suite; 9] = [
+const SUITES: [Suite; 10] = [
     Suite { name: "unit", run: unit, shares: false },
     Suite { name: "root", run: root, shares: false },
     // The longest first, so that the lanes end together.
@@ -32,9 +33,16 @@ const SUITES: [Suite; 9] = [
     Suite { name: "images", run: images, shares: true },
     Suite { name: "repository", run: repository, shares: true },
     Suite { name: "resilience", run: resilience, shares: true },
+    Suite { name: "cluster", run: cluster, shares: true },
     Suite { name: "lifecycle", run: lifecycle, shares: true },
     Suite { name: "sdk", run: sdk, shares: true },
     Suite { name: "lab", run: lab, shares: false },
+];
+
+/// These repeat others or need another build, so they run only when they are named.
+const ON_REQUEST: [Suite; 2] = [
+    Suite { name: "gateway", run: gateway, shares: false },
+    Suite { name: "peers", run: peers, shares: false },
 ];
 
 /// How many suites that share the machine run at a time.
@@ -56,15 +64,17 @@ enum Outcome {
 /// The suites with these names, or all of them if there is no name.
 pub(crate) fn named(names: &[&str]) -> Result<Vec<Suite>> {
     let find = |name: &&str| {
-        let known = SUITES.map(|suite| suite.name).join(", ");
-        let suite = SUITES.into_iter().find(|suite| suite.name == *name);
+        let all = || SUITES.into_iter().chain(ON_REQUEST);
+        let known = Vec::from_iter(all().map(|suite| suite.name)).join(", ");
+        let suite = all().find(|suite| suite.name == *name);
         suite.with_context(|| format!("there is no suite `{name}`; the suites are {known}"))
     };
     if names.is_empty() { Ok(SUITES.into()) } else { names.iter().map(find).collect() }
 }
 
 pub(crate) fn clients(suites: &[Suite]) -> Clients {
-    let wanted = suites.iter().any(|suite| ["images", "repository", "sdk"].contains(&suite.name));
+    let need_them = ["cluster", "gateway", "images", "peers", "repository", "sdk"];
+    let wanted = suites.iter().any(|suite| need_them.contains(&suite.name));
     if wanted { Clients::Wanted } else { Clients::Unwanted }
 }
 
@@ -186,26 +196,47 @@ fn lifecycle(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome>
 }
 
 fn resilience(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    part_on_qemu(workspace, ("resilience", &["tests/resilience", "--limits"]), pytest_args)
+    parts_on_qemu(workspace, &[("resilience", &["tests/resilience", "--limits"])], pytest_args)
+}
+
+fn cluster(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    on_qemu(workspace, "cluster", pytest_args)
+}
+
+/// The lifecycle's tests look into a node's home, so their cluster has only one.
+fn gateway(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    let parts: [Part; 2] =
+        [("sdk", &["tests/sdk", "--gateway=3"]), ("lifecycle", &[LIFECYCLE, "--gateway=1"])];
+    parts_on_qemu(workspace, &parts, pytest_args)
+}
+
+fn peers(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    setup::build(workspace, &format!("{FEATURES},aenv-server/peers"))?;
+    on_qemu(workspace, "peers", pytest_args)
 }
 
 fn chaos(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    part_on_qemu(workspace, ("chaos", &[CHAOS, "--limits", "--timeout=0"]), pytest_args)
+    parts_on_qemu(workspace, &[("chaos", &[CHAOS, "--limits", "--timeout=0"])], pytest_args)
 }
 
 fn on_qemu(workspace: &Workspace, name: &str, pytest_args: &[OsString]) -> Result<Outcome> {
-    part_on_qemu(workspace, (name, &[&format!("tests/{name}")]), pytest_args)
+    parts_on_qemu(workspace, &[(name, &[&format!("tests/{name}")])], pytest_args)
 }
 
-fn part_on_qemu(workspace: &Workspace, part: Part, pytest_args: &[OsString]) -> Result<Outcome> {
+fn parts_on_qemu(
+    workspace: &Workspace,
+    parts: &[Part],
+    pytest_args: &[OsString],
+) -> Result<Outcome> {
     let python = || {
         let mut python = workspace.as_root(&workspace.python());
         python.env("AENV_CLIENTS", &workspace.clients);
         python.envs(clients::weed(workspace).map(|weed| ("AENV_WEED", weed)));
+        python.envs(clients::etcd(workspace).map(|etcd| (ETCD_VARIABLE, etcd)));
         python
     };
     let options = ["--engine=qemu", "--disk-export=fuse"];
-    pytest(workspace, python, &options, &[part], pytest_args)
+    pytest(workspace, python, &options, parts, pytest_args)
 }
 
 fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
@@ -241,6 +272,7 @@ pub(crate) fn firecracker(workspace: &Workspace) -> Result<Option<PathBuf>> {
 fn cargo_test(workspace: &Workspace) -> Command {
     let mut cargo = workspace.cargo("test");
     cargo.args(["--workspace", "--no-fail-fast", "--features", FEATURES]);
+    cargo.envs(clients::etcd(workspace).map(|etcd| (ETCD_VARIABLE, etcd)));
     cargo
 }
 

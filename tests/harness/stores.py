@@ -6,8 +6,10 @@ import signal
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import httpx
+import pytest
 
 from harness import host, wait_for
 from harness.gate import Gate
@@ -81,6 +83,10 @@ class Bucket:
 
 @contextmanager
 def seaweedfs(folder):
+    """Whatever is started meanwhile has its credentials, and no others."""
+    if "AENV_WEED" not in os.environ:
+        pytest.skip("there is no SeaweedFS: `weed` is not on PATH, and nor is micromamba")
+    others = {name: it for name, it in os.environ.items() if not name.startswith("AWS_")}
     # It also takes each port plus 10,000, and makes sockets in /tmp that are named for those.
     first = 2000 + 4 * (os.getpid() % 2000)
     master, volume, filer, s3 = range(first, first + 4)
@@ -115,7 +121,7 @@ def seaweedfs(folder):
         def is_up():
             assert process.poll() is None, (folder / "log").read_text()
             try:
-                httpx.get(f"http://127.0.0.1:{s3}/")
+                httpx.get(f"http://127.0.0.1:{s3}/", trust_env=False)
                 # This makes the bucket, and shows that there is a volume to write to.
                 return bucket.filer.put("elsewhere", content=bytes(8 << 20)).is_success
             except httpx.TransportError:
@@ -123,7 +129,8 @@ def seaweedfs(folder):
 
         try:
             wait_for("SeaweedFS", is_up)
-            yield bucket
+            with mock.patch.dict(os.environ, others | CREDENTIALS, clear=True):
+                yield bucket
         finally:
             process.kill()
             process.wait()
