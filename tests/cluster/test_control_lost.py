@@ -11,11 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import pytest
+from e2b import SandboxException
 from helpers import create_on, listed, pause_for_good, remembering
 
 from harness import wait_for
 from harness.gate import Gate, Relay
-from harness.guest import ask, connect, create
+from harness.guest import ask, connect, create, start
 from harness.server import assert_refused
 
 
@@ -146,8 +147,11 @@ def test_nodes_claim_their_sandboxes_again_if_etcd_has_lost_them(cluster):
 
 def test_a_gateway_that_alone_has_lost_etcd_steps_aside(cluster, gateway):
     sandbox = create()
+    command = start(sandbox, "sleep infinity")
     with gateway.link.cut():
         wait_for("it to step aside", lambda: not gateway.is_healthy())
+        with pytest.raises(SandboxException):
+            command.wait()
         refusal = gateway.api.get("/health", headers={"E2b-Sandbox-Id": sandbox.sandbox_id})
         assert_refused(refusal, 503, "use another")
         assert cluster.gateways[1].state_of(sandbox) == "running"

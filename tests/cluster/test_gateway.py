@@ -1,11 +1,12 @@
 """Through any gateway, a client sees one large server."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 from e2b import Sandbox, SandboxException, Template
-from helpers import create_on, listed
+from helpers import create_on, listed, states
 
 from harness import MIB, PATIENCE, wait_for
 from harness.cli import Aenv
@@ -80,6 +81,24 @@ def test_streams_upgrades_and_signed_urls_pass_through_a_gateway_that_knew_nothi
             pass
         browser.sendall(b"there and back\n")
         assert answer.readline() == b"there and back\n"
+
+
+def test_a_signed_url_and_a_stale_location_both_wait_for_a_node_that_restarts(cluster, gateway):
+    first, other = cluster.nodes[0], cluster.gateways[1]
+    sandbox = create_on(first)
+    sandbox.files.write("note", "kept")
+    signed = sandbox.download_url("note")
+    assert other.detail(sandbox)["clientID"] == first.id
+    first.api.post(f"/nodes/{first.id}/drain").raise_for_status()
+    second = cluster.node_of(sandbox)
+
+    second.end()
+    wait_for("both to know", lambda: states(gateway)[second.id] == states(other)[second.id] != "ready")
+    with ThreadPoolExecutor() as pool:
+        download = pool.submit(httpx.get, signed, timeout=PATIENCE)
+        detail = pool.submit(other.detail, sandbox)
+        second.start()
+        assert (download.result().text, detail.result()["clientID"]) == ("kept", second.id)
 
 
 def test_an_idempotency_key_holds_across_gateways_and_nodes(cluster, gateway):

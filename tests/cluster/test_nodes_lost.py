@@ -1,11 +1,15 @@
 """A node dies, or is cut off. No sandbox is ever on two."""
 
 import json
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 from helpers import await_loss, create_on, listed, pause_for_good, remembering
 
-from harness import host, wait_for
-from harness.guest import ask, connect, sh, snapshot
+from harness import PATIENCE, host, wait_for
+from harness.guest import ask, connect, create, sh, snapshot
 from harness.server import assert_refused
 
 
@@ -96,6 +100,36 @@ def test_a_node_that_was_cut_off_gives_up_what_went_elsewhere_and_overwrites_not
     assert gateway.api.get("/snapshots").json() == []
     assert [ask(connect(it), "secret") for it in [paused, lost]] == ["after"] * 2
     assert gateway.ending(killed)["endReason"] == "killed"
+
+
+def test_a_snapshot_that_a_cut_held_up_never_replaces_a_later_one(cluster, gateway):
+    node, is_held_up = cluster.nodes[0], threading.Event()
+    sandbox = remembering(node, "before")
+    pause_for_good(gateway, sandbox)
+    connect(sandbox)
+
+    def fail_uploads(exchange):
+        if exchange.method == "PUT" and "/blobs/" in exchange.path:
+            is_held_up.set()
+            return 503
+
+    route = f"/sandboxes/{sandbox.sandbox_id}/snapshots"
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
+        with cluster.bucket.gate.watching(fail_uploads):
+            stale = pool.submit(node.api.post, route, json={"name": "saved"})
+            assert is_held_up.wait(PATIENCE)
+            stack.enter_context(node.link.cut())
+            await_loss(gateway, node)
+            node.process.send_signal(signal.SIGSTOP)
+        try:
+            gateway.ending(sandbox)
+            gateway.restore(sandbox).raise_for_status()
+            ask(sandbox, "(secret := 'after')")
+            snapshot(sandbox, "saved")
+        finally:
+            node.process.send_signal(signal.SIGCONT)
+        assert_refused(stale.result(), 503, "etcd")
+    assert ask(create("saved"), "secret") == "after"
 
 
 def test_what_nobody_asks_for_is_taken_over_too_and_outlasts_a_second_loss(cluster, gateway):

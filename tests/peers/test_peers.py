@@ -9,7 +9,8 @@ from harness import MIB, wait_for
 from harness.cluster import Cluster
 from harness.guest import checksum, create, snapshot, write_random
 
-SIZE_MIB = 64
+# More than a working set, so that a create cannot have fetched it all.
+SIZE_MIB = 112
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use api_types::Choice;
 use cluster::Member;
 use guest_assets::Assets;
-use orchestrator::{Error, Home, Orchestrator, Peers};
+use orchestrator::{Error, Home, Orchestrator};
 
 use crate::listen::{Listeners, Server};
 use crate::settings::{ExportSetting, Settings};
@@ -116,7 +116,7 @@ fn prepare_to_join(
     let member = Member::new(&cluster.options(&secret))?;
     config.cluster = Some(member.cluster());
     if cluster.peers {
-        config.peers = Some(Peers::new(cluster.address_of(listener.address)?, secret));
+        config.peers = Some(member.peers(cluster.address_of(listener.address)?));
     }
     Ok(Some((member, cluster.url_of(listener.scheme(), listener.address)?)))
 }

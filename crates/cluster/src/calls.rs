@@ -7,7 +7,6 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
-use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use tokio::time::timeout;
 
@@ -26,6 +25,7 @@ pub(crate) struct Calls {
     pub(crate) etcd: Etcd,
     pub(crate) directory: Directory,
     pub(crate) http: Http,
+    pub(crate) streams: Http,
     /// A digest of the secret, which may be any text.
     pub(crate) token: HeaderValue,
 }
@@ -33,13 +33,12 @@ pub(crate) struct Calls {
 impl Calls {
     pub(crate) fn new(options: &Options) -> Result<Self> {
         options.check()?;
-        let http = Http::new(options)?;
+        let (http, streams) = (Http::new(options)?, Http::for_streams(options)?);
         let etcd = Etcd::new(options, http.clone())?;
-        let token = hex::encode(Sha256::digest(format!("aenv cluster {}", options.secret)));
-        let mut token = HeaderValue::try_from(token).expect("hex digits fit a header");
+        let mut token = HeaderValue::try_from(options.proof("cluster")).expect("hex digits fit a header");
         token.set_sensitive(true);
         let directory = Directory::new(etcd.clone());
-        Ok(Self { options: options.clone(), etcd, directory, http, token })
+        Ok(Self { options: options.clone(), etcd, directory, http, streams, token })
     }
 
     /// Takes the token out of a request, and says whether it had one. A wrong one is an error.

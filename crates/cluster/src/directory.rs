@@ -113,6 +113,17 @@ impl Directory {
         self.doubt.lock().expect("not poisoned").clone().map_or(Ok(()), |why| Err(Error::Etcd(why)))
     }
 
+    /// Breaks all that is open to any node, as if each had left and come back.
+    pub(crate) fn sever(&self) {
+        let mut members = Members::clone(&self.members());
+        for node in members.nodes.values_mut() {
+            node.gone.cancel();
+            let (id, registration) = (node.id.clone(), node.registration.clone());
+            *node = Arc::new(Node { id, registration, gone: CancellationToken::new() });
+        }
+        self.members.send_replace(members.into());
+    }
+
     /// Keeps it up to date. A watch that has been quiet for `patience` is tested with a read.
     pub(crate) async fn follow(&self, patience: Duration) -> Infallible {
         let mut was_logged = false;

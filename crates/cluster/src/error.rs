@@ -4,6 +4,9 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 
+/// Is `false` on an answer to a request that may have taken effect. SDKs obey it.
+pub(crate) const SHOULD_RETRY_HEADER: &str = "should-retry";
+
 /// The outcome of an operation in a cluster.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -19,6 +22,7 @@ pub enum Error {
     Etcd(String),
     /// A request could not be sent.
     #[error("cannot reach {url}: {cause}")]
+    #[non_exhaustive]
     Unreachable {
         /// Where it was to go.
         url: String,
@@ -27,6 +31,7 @@ pub enum Error {
     },
     /// A request got no answer, and may have taken effect.
     #[error("{url} broke off, and may have acted on the request: {cause}")]
+    #[non_exhaustive]
     Broken {
         /// Where it went.
         url: String,
@@ -74,7 +79,7 @@ impl IntoResponse for Error {
             // SDKs would send it again.
             Self::Broken { .. } => {
                 let answer = Self::refused(StatusCode::BAD_GATEWAY, self.to_string());
-                ([("should-retry", "false")], answer).into_response()
+                ([(SHOULD_RETRY_HEADER, "false")], answer).into_response()
             }
             Self::Node(error) => api_e2b::gateway::answer_to(*error),
             other => api_e2b::gateway::answer_to(other.into()),

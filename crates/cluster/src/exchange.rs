@@ -76,7 +76,11 @@ impl Exchange {
         headers.insert(TOKEN_HEADER, calls.token.clone());
         headers.insert(PASSAGE_HEADER, passage.ok_or_else(unfit)?);
 
-        let sent = node.gone.run_until_cancelled(calls.http.send(node.url(), request)).await;
+        let http = match self.body {
+            Content::Whole(_) => &calls.http,
+            Content::Streamed(_) => &calls.streams,
+        };
+        let sent = node.gone.run_until_cancelled(http.send(node.url(), request)).await;
         let mut response = sent.ok_or_else(|| calls::left(node))??;
         if let Some(client) =
             client.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS)

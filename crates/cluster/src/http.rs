@@ -20,6 +20,8 @@ use crate::options::Options;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 const KEEPALIVE: Duration = Duration::from_secs(30);
+/// How long what was sent may go unacknowledged. TCP's own limit is a quarter of an hour.
+const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 /// Of an answer that is read whole.
 const MAX_ANSWER: usize = 256 << 20;
 
@@ -28,12 +30,24 @@ const MAX_ANSWER: usize = 256 << 20;
 pub(crate) struct Http(Client<HttpsConnector<HttpConnector>, Body>);
 
 impl Http {
+    /// For requests that their receiver reads at once.
     pub(crate) fn new(options: &Options) -> Result<Self> {
+        Self::with(options, Some(SILENCE_LIMIT))
+    }
+
+    /// For bodies that a guest may be slow to read, which TCP's limit does not tell from silence.
+    pub(crate) fn for_streams(options: &Options) -> Result<Self> {
+        Self::with(options, None)
+    }
+
+    fn with(options: &Options, silence_limit: Option<Duration>) -> Result<Self> {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         tcp.set_connect_timeout(Some(CONNECT_LIMIT));
         tcp.set_keepalive(Some(KEEPALIVE));
+        tcp.set_keepalive_interval(Some(KEEPALIVE / 3));
+        tcp.set_tcp_user_timeout(silence_limit);
         let mut pool = Client::builder(TokioExecutor::new());
         pool.pool_timer(TokioTimer::new());
         Ok(Self(pool.build(HttpsConnector::from((tcp, tls(options)?)))))

@@ -8,12 +8,13 @@ pub(crate) mod ledger;
 mod receipts;
 mod routes;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::Router;
-use orchestrator::{Cluster, Orchestrator};
+use orchestrator::{Cluster, Orchestrator, PeerSettings};
 use tokio::time::{Instant, sleep, timeout};
 
 use self::ledger::Ledger;
@@ -41,6 +42,11 @@ impl Member {
     /// What goes in the node's [`Config`](orchestrator::Config::cluster).
     pub fn cluster(&self) -> Arc<dyn Cluster> {
         self.0.clone()
+    }
+
+    /// What goes in its [`Config`](orchestrator::Config::peers), if it is to share its cache at `listen`.
+    pub fn peers(&self, listen: SocketAddr) -> PeerSettings {
+        PeerSettings::new(listen, self.0.calls.options.proof("peers"))
     }
 
     /// The node's `api`, which has `domain`, with the routes that the rest of the cluster calls. A request

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use sha2::{Digest, Sha256};
+
 use crate::error::{Error, Result};
 
 /// How to reach a cluster, and how patient to be with its parts.
@@ -43,6 +45,11 @@ impl Options {
             abandon_after: Duration::from_secs(60),
             keep_receipts: Duration::from_secs(24 * 3600),
         }
+    }
+
+    /// What stands for the secret on the network, for one `purpose`.
+    pub(crate) fn proof(&self, purpose: &str) -> String {
+        hex::encode(Sha256::digest(format!("aenv {purpose} {}", self.secret)))
     }
 
     pub(crate) fn check(&self) -> Result<()> {

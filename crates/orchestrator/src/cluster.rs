@@ -52,7 +52,8 @@ pub trait Cluster: Debug + Send + Sync {
     /// Has `node` [accept](crate::Orchestrator::accept) a sandbox.
     async fn offer(&self, node: &str, offer: &Offer) -> Result<()>;
 
-    /// Has `node` [start](crate::Orchestrator::receive) a child of a fork.
+    /// Has `node` [start](crate::Orchestrator::receive) a child of a fork. If that may have
+    /// happened unheard, the error is [`Unanswered`](crate::Error::Unanswered).
     async fn send(&self, node: &str, child: &Child) -> Result<Sandbox>;
 
     /// Has `node` [lend](crate::Orchestrator::lend) the state of one of its sandboxes.

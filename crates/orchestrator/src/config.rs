@@ -12,7 +12,7 @@ use sandbox_net::Ipv4Net;
 use snapshot_repo::Location;
 use vmm::{DiskRate, Machine};
 
-use crate::{Cluster, Peers, limits};
+use crate::{Cluster, PeerSettings, limits};
 
 /// A node's settings. Each has a working default.
 #[derive(Debug)]
@@ -75,7 +75,7 @@ pub struct Config {
     /// The cluster that the node is in, if any.
     pub cluster: Option<Arc<dyn Cluster>>,
     /// How it shares its cache with the other nodes there, if it does.
-    pub peers: Option<Peers>,
+    pub peers: Option<PeerSettings>,
 }
 
 /// How much a node runs at once. Sizes are in bytes. Paused sandboxes count against none of it.

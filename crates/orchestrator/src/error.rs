@@ -54,6 +54,9 @@ pub enum Error {
     /// The operation needs the cluster, or another node of it. Nothing was done.
     #[error("{0}")]
     ClusterUnavailable(String),
+    /// Another node was asked to start a sandbox, and broke off. It may have done so.
+    #[error("{0}")]
+    Unanswered(String),
     /// There is no template or snapshot of this name.
     #[error("template or snapshot {0:?} does not exist")]
     NoSuchTemplate(String),

@@ -100,6 +100,6 @@ pub use orchestrator::{MAX_FORK, Orchestrator};
 pub use random::{born_on, is_id};
 pub use sandbox::{Ingress, Sandbox};
 pub use snapshot_repo::{Bucket, Built, Committed, Garbage, Location, Name, Provenance, Tag};
-pub use storaged::Peers;
+pub use storaged::PeerSettings;
 pub use store::Stage;
 pub use templates::Version;

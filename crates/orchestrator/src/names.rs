@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use image_oci::{Digest, Reference};
 use snapshot_repo::{Name, Named, Tag};
 
-use crate::cluster::load;
+use crate::cluster::{claims, load};
 use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::store::{Snapshot, Stage};
@@ -140,8 +140,27 @@ async fn bring(node: &Arc<Node>, named: &Named) -> Result<Option<Snapshot>> {
 
 /// Commits `snapshot` under a name, in place of what that referred to.
 pub(crate) async fn commit(node: &Arc<Node>, snapshot: Snapshot, tag: Tag) -> Result<Tag> {
-    let repository = node.patient_repository().await?;
-    let commit = node.metrics.step("commit", node.store.staging.commit(repository, &snapshot, tag));
+    commit_while_ours(node, snapshot, tag, None).await
+}
+
+/// The same, unless the snapshot's `sandbox` has gone to another node by the time its files are up.
+pub(crate) async fn commit_while_ours(
+    node: &Arc<Node>,
+    snapshot: Snapshot,
+    tag: Tag,
+    sandbox: Option<&str>,
+) -> Result<Tag> {
+    let commit = async {
+        let (staging, mut repository) = (&node.store.staging, node.patient_repository().await?);
+        if let Some(id) = sandbox.filter(|_| node.cluster().is_some()) {
+            staging.commit_files(repository, &snapshot).await?;
+            claims::confirm(node, id).await?;
+            // A write that waited out an outage could replace what the next node has saved meanwhile.
+            repository = node.repository().await?;
+        }
+        Ok::<_, Error>(staging.commit(repository, &snapshot, tag).await?)
+    };
+    let commit = node.metrics.step("commit", Box::pin(commit));
     let tag = node.closing.run_until_cancelled(commit).await.ok_or(Error::ShuttingDown);
     // Whether it failed or replaced another, it may have left garbage.
     node.untidy.notify_one();

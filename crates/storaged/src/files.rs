@@ -14,7 +14,7 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::error::{Error, cannot};
 use crate::peers::Swarm;
-use crate::protocol::{Peers, Remote};
+use crate::protocol::{PeerSettings, Remote};
 use crate::registry::Registries;
 use crate::staged::{Staged, Switch};
 
@@ -77,7 +77,7 @@ impl Files {
         self.swarm.lock().expect("not poisoned").clone()
     }
 
-    fn share(&self, cache: &Cache, runtime: &Runtime, peers: Option<&Peers>) -> Result<(), Error> {
+    fn share(&self, cache: &Cache, runtime: &Runtime, peers: Option<&PeerSettings>) -> Result<(), Error> {
         if self.swarm().as_ref().map(|swarm| &swarm.settings) == peers {
             return Ok(());
         }

@@ -36,5 +36,5 @@ mod touched;
 
 pub use client::Client;
 pub use error::Error;
-pub use protocol::{Image, Peers, Remote, Stalls, Status};
+pub use protocol::{Image, PeerSettings, Remote, Stalls, Status};
 pub use server::Server;

@@ -8,15 +8,15 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use snapshot_repo::{Blob, Cache};
 
-use crate::protocol::Peers;
+use crate::protocol::PeerSettings;
 
 /// None is ever made.
 pub(crate) struct Swarm {
-    pub(crate) settings: Peers,
+    pub(crate) settings: PeerSettings,
 }
 
 impl Swarm {
-    pub(crate) async fn join(_: Peers, _: Cache) -> io::Result<Arc<Self>> {
+    pub(crate) async fn join(_: PeerSettings, _: Cache) -> io::Result<Arc<Self>> {
         let why = "this storage process was built without the cargo feature `peers`";
         Err(io::Error::new(io::ErrorKind::Unsupported, why))
     }

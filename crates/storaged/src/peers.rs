@@ -21,7 +21,7 @@ use subtle::ConstantTimeEq;
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
-use crate::protocol::Peers;
+use crate::protocol::PeerSettings;
 
 const ALPN: &[u8] = b"aenv/cache/1";
 const MAX_REQUEST: usize = 16 << 10;
@@ -40,7 +40,7 @@ struct Request {
 }
 
 pub(crate) struct Swarm {
-    pub(crate) settings: Peers,
+    pub(crate) settings: PeerSettings,
     endpoint: Endpoint,
     /// The addresses of those who may have each blob.
     hints: Mutex<HashMap<Blob, Vec<String>>>,
@@ -58,7 +58,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Swarm {
     /// Serves `cache` until it is [left](Self::leave).
-    pub(crate) async fn join(settings: Peers, cache: Cache) -> io::Result<Arc<Self>> {
+    pub(crate) async fn join(settings: PeerSettings, cache: Cache) -> io::Result<Arc<Self>> {
         let builder = Endpoint::builder(presets::Minimal).relay_mode(RelayMode::Disabled);
         let builder = builder.alpns(vec![ALPN.to_vec()]).clear_ip_transports();
         let builder = builder.bind_addr(settings.listen).map_err(io::Error::other)?;

@@ -62,29 +62,29 @@ pub struct Remote {
     pub registries: image_oci::Settings,
     /// How the cache is shared with other nodes, if it is.
     #[serde(default)]
-    pub peers: Option<Peers>,
+    pub peers: Option<PeerSettings>,
 }
 
 /// How a cache is shared with other nodes. This needs the cargo feature `peers`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Peers {
+pub struct PeerSettings {
     /// The UDP address at which they reach it.
     pub listen: SocketAddr,
     /// What they all know.
     pub secret: String,
 }
 
-impl Peers {
+impl PeerSettings {
     /// Describes that.
     pub fn new(listen: SocketAddr, secret: String) -> Self {
         Self { listen, secret }
     }
 }
 
-impl std::fmt::Debug for Peers {
+impl std::fmt::Debug for PeerSettings {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Peers").field("listen", &self.listen).finish_non_exhaustive()
+        f.debug_struct("PeerSettings").field("listen", &self.listen).finish_non_exhaustive()
     }
 }
 

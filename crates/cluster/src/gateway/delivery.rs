@@ -25,8 +25,8 @@ use crate::http;
 use crate::protocol::Call;
 
 /// Longer than a lease or a restart by default. SDKs give a whole request a minute.
-const PATIENCE: Duration = Duration::from_secs(45);
-const RETRY: Duration = Duration::from_millis(200);
+pub(super) const PATIENCE: Duration = Duration::from_secs(45);
+pub(super) const RETRY: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy)]
 pub(super) enum To<'a> {

@@ -1,5 +1,6 @@
 //! The requests that are about one sandbox, or make one.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use api_e2b::gateway::Addressee;
@@ -11,11 +12,12 @@ use orchestrator::{born_on, is_id};
 use serde::Deserialize;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
+use tokio::time::{Instant, sleep};
 
-use super::delivery::{To, has_json, may_repeat, no_node, read_json, with_json};
+use super::delivery::{PATIENCE, RETRY, To, has_json, may_repeat, no_node, read_json, with_json};
 use super::{Shared, parameter};
 use crate::directory::Node;
-use crate::error::Result;
+use crate::error::{Error, Result, SHOULD_RETRY_HEADER};
 use crate::exchange::Exchange;
 use crate::keys;
 use crate::protocol::{self, Credential, Has, OWNER_HEADER, Place, Wanted};
@@ -91,13 +93,8 @@ impl Shared {
         }
         let was_known = self.locations.get(id).is_some();
         let mut answer = self.deliver(exchange, To::Sandbox(id)).await?;
-        let is_missing = matches!(answer.status(), StatusCode::NOT_FOUND | StatusCode::BAD_GATEWAY);
-        // It may have moved on, and ended there.
-        if is_missing
-            && !answer.headers().contains_key(OWNER_HEADER)
-            && self.locations.forget(id)
-            && was_known
-        {
+        // It may have moved on, and ended there. Or its new node restarts, and has to be waited for.
+        if is_astray(&answer) && self.locations.forget(id) && was_known {
             answer = self.deliver(exchange, To::Sandbox(id)).await?;
         }
         if let Some(owner) = answer.headers().get(OWNER_HEADER).and_then(|it| it.to_str().ok()) {
@@ -156,17 +153,39 @@ impl Shared {
             Some(id) => id,
             None => {
                 let credential = Credential { method: head.method.to_string(), target, token };
-                let (_turn, members) =
-                    (self.searches.acquire().await, self.calls.directory.members());
-                let found =
-                    self.search(members.serving().cloned().collect(), &credential, Option::is_some);
-                let Some((node, Some(id))) = found.await? else { return Ok(None) };
+                let Some((node, id)) = self.holder_of(&credential).await? else { return Ok(None) };
                 self.locations.note(&id, &node.id);
                 id
             }
         };
         self.locations.note(&key, &id);
         Ok(Some(id))
+    }
+
+    /// A node that restarts, or is being lost, may be the one, so it is waited for.
+    async fn holder_of(&self, credential: &Credential) -> Result<Option<(Arc<Node>, String)>> {
+        let (deadline, mut cleared) = (Instant::now() + PATIENCE, HashSet::new());
+        loop {
+            let members = self.calls.directory.members();
+            let unasked = members.serving().filter(|node| !cleared.contains(&node.id));
+            let (unasked, turn) = (Vec::from_iter(unasked.cloned()), self.searches.acquire().await);
+            let failure = match self.search(unasked.clone(), credential, Option::is_some).await {
+                Ok(Some((node, id))) => return Ok(id.map(|id| (node, id))),
+                Ok(None) => {
+                    cleared.extend(unasked.iter().map(|node| node.id.clone()));
+                    match members.nodes.keys().find(|id| !cleared.contains(*id)) {
+                        Some(id) => Error::Unavailable(format!("node {id} is restarting")),
+                        None => return Ok(None),
+                    }
+                }
+                Err(error) => error,
+            };
+            drop(turn);
+            if Instant::now() >= deadline {
+                return Err(failure);
+            }
+            sleep(RETRY).await;
+        }
     }
 
     async fn present(&self, answer: Response) -> Result<Response> {
@@ -186,5 +205,28 @@ impl Shared {
             }
             sandbox.insert("domain".into(), self.domain.as_str().into());
         }
+    }
+}
+
+/// Whether a request never reached its sandbox's node, and so did nothing.
+fn is_astray(answer: &Response) -> bool {
+    let headers = answer.headers();
+    matches!(answer.status().as_u16(), 404 | 502 | 503)
+        && !headers.contains_key(OWNER_HEADER)
+        && !headers.contains_key(SHOULD_RETRY_HEADER)
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::response::IntoResponse;
+
+    use super::*;
+    use crate::http;
+
+    #[test]
+    fn only_a_request_that_did_nothing_is_sent_again() {
+        assert!(is_astray(&Error::Unavailable("its node restarts".into()).into_response()));
+        assert!(!is_astray(&http::broken("http://b", "it was killed").into_response()));
+        assert!(!is_astray(&(StatusCode::NOT_FOUND, [(OWNER_HEADER, "a")]).into_response()));
     }
 }

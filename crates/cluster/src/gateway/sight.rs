@@ -47,6 +47,7 @@ impl Sight {
                 tracing::error!(
                     "the rest of the cluster has etcd, so this gateway refuses all requests"
                 );
+                calls.directory.sever();
             }
         }
     }

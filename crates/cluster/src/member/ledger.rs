@@ -152,7 +152,12 @@ impl Cluster for Ledger {
     }
 
     async fn send(&self, node: &str, child: &Child) -> orchestrator::Result<Sandbox> {
-        self.ask(node, child).await
+        match self.calls.ask(&*self.calls.node(node)?, child).await {
+            Err(error @ Error::Broken { .. }) => {
+                Err(orchestrator::Error::Unanswered(error.to_string()))
+            }
+            outcome => Ok(outcome?),
+        }
     }
 
     async fn borrow(&self, node: &str, sandbox: &str) -> orchestrator::Result<Committed> {

@@ -20,7 +20,7 @@ pub(crate) async fn spill(
     record: Record,
     snapshot: Snapshot,
     timeout: Duration,
-    refusal: Error,
+    mut refusal: Error,
 ) -> Result<Sandbox> {
     let Some(cluster) = node.cluster().filter(|_| refusal.is_for_lack_of_room()) else {
         return Err(refusal);
@@ -33,6 +33,11 @@ pub(crate) async fn spill(
             Child { record: record.clone(), snapshot: share(node, &snapshot).await?, timeout };
         match cluster.send(&other, &child).await {
             Ok(sandbox) => return Ok(sandbox),
+            // Its claim lets no second node start it, but its client must not be told to ask again.
+            Err(Error::Unanswered(cause)) => {
+                let id = &record.sandbox.id;
+                refusal = Error::Unanswered(format!("the child {id} may have started: {cause}"));
+            }
             Err(error) => tracing::info!(other, error = error.with_causes(), "a child was refused"),
         }
         tried.push(other);

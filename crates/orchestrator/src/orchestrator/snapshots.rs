@@ -4,7 +4,6 @@ use snapshot_repo::{Garbage, Name, Tag};
 
 use super::Orchestrator;
 use crate::boot::Loss;
-use crate::cluster::claims;
 use crate::diff::{self, Comparison, Diff};
 use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::Purpose;
@@ -39,11 +38,10 @@ impl Orchestrator {
                     boot::disk_of(&node, snapshot, record.sandbox.machine, &record, Loss::Refused)
                         .await?;
             }
-            claims::confirm(&node, &record.sandbox.id).await?;
-            let mut tag = Tag::new(name);
-            tag.sandbox = Some(record.sandbox.id);
+            let (id, mut tag) = (record.sandbox.id, Tag::new(name));
+            tag.sandbox = Some(id.clone());
             (tag.template, tag.metadata) = (Some(record.sandbox.template), record.sandbox.metadata);
-            let tag = names::commit(&node, snapshot.clone(), tag).await?;
+            let tag = names::commit_while_ours(&node, snapshot.clone(), tag, Some(&id)).await?;
             let durable = Durable { snapshot: snapshot.id, since };
             let anchored = match sandbox.anchor(&node, tag.name.clone(), durable).await {
                 Err(Error::Ended { sandbox, .. }) => {
