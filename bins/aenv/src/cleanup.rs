@@ -35,14 +35,14 @@ pub(crate) async fn snapshots(
 
 fn selection(matching: Matching) -> Result<Selection> {
     let mut selection = Selection::default();
-    selection.metadata = labels(matching.metadata)?;
+    selection.metadata = wanted_labels(matching.metadata)?;
     (selection.template, selection.older_than_seconds) = (matching.template, matching.older_than);
     (selection.all, selection.dry_run) = (matching.all, matching.dry_run);
     Ok(selection)
 }
 
-/// Keeping only a key's last value would delete what the first was meant to spare.
-fn labels(pairs: Vec<(String, String)>) -> Result<BTreeMap<String, String>> {
+/// Keeping only a key's last value would match what the first was meant to leave out.
+pub(crate) fn wanted_labels(pairs: Vec<(String, String)>) -> Result<BTreeMap<String, String>> {
     let mut labels = BTreeMap::new();
     for (key, value) in pairs {
         if labels.insert(key.clone(), value.clone()).is_some_and(|earlier| earlier != value) {

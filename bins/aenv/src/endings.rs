@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::args::{List, Timeout};
+use crate::cleanup::wanted_labels;
 use crate::failure::Tally;
 use crate::output::{self, Format};
 use crate::tables::{align, labels, printable, span};
@@ -34,7 +35,7 @@ async fn find(client: &Client, prefix: &str) -> Result<EndedSandboxDetail, Error
 
 pub(crate) async fn list(client: &Client, args: List, output: Format) -> Result<ExitCode> {
     let mut filter = EndedFilter::default();
-    filter.metadata = args.metadata.into_iter().collect();
+    filter.metadata = wanted_labels(args.metadata)?;
     (filter.template, filter.blame) = (args.template, args.blame);
     let row = |it: &EndedSandbox| {
         [

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use api_types::{Connect, Fork, NewSandbox, NewSnapshot, Pause, SetTimeout, State};
 
 use crate::args::{List, OnTimeout, Size, Start, Timeout};
+use crate::cleanup::wanted_labels;
 use crate::failure::{Tally, require_running};
 use crate::output::Format;
 use crate::tables;
@@ -32,7 +33,7 @@ impl Lifecycle {
 
     pub(crate) async fn list(&self, args: List) -> Result<ExitCode> {
         let mut filter = Filter::default();
-        (filter.state, filter.metadata) = (args.state, args.metadata.into_iter().collect());
+        (filter.state, filter.metadata) = (args.state, wanted_labels(args.metadata)?);
         filter.template = args.template;
         self.output.print(&self.client.list(&filter).await?, |list| tables::sandboxes(list))
     }

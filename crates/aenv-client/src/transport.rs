@@ -74,10 +74,11 @@ impl Transport {
         let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
         let mut request =
             request.body(body).map_err(|error| Error::unsendable("request", error))?;
+        let is_keyed = headers.contains_key(api_types::API_KEY_HEADER);
         *request.headers_mut() = headers;
         match self.pool.request(request).await {
             Ok(response) if response.status().is_success() => Ok(response),
-            Ok(response) => Err(self.refusal(response).await),
+            Ok(response) => Err(self.refusal(response, is_keyed).await),
             Err(error) if error.is_connect() => {
                 Err(Error::Unreachable { url: self.url.clone(), source: root_cause(&error) })
             }
@@ -86,7 +87,7 @@ impl Transport {
     }
 
     /// Reads a failure, which is envd's, the server's, or that of something in between.
-    async fn refusal(&self, response: Response) -> Error {
+    async fn refusal(&self, response: Response, is_keyed: bool) -> Error {
         let status = response.status();
         if let Some(target) = response.headers().get(LOCATION).filter(|_| status.is_redirection()) {
             return Error::Redirected(String::from_utf8_lossy(target.as_bytes()).into_owned());
@@ -96,7 +97,7 @@ impl Transport {
             return Error::Envd(error);
         }
         match serde_json::from_slice::<api_types::Error>(&body) {
-            _ if status == StatusCode::UNAUTHORIZED => Error::Unauthorized(self.url.clone()),
+            _ if is_keyed && status == StatusCode::UNAUTHORIZED => Error::Unauthorized(self.url.clone()),
             Ok(api_types::Error { end_reason: Some(reason), message, .. }) => {
                 Error::Ended { reason, message }
             }

@@ -6,6 +6,9 @@ use std::str::Chars;
 /// How deeply `${…}` may nest, and how long a text may grow.
 const MAX_DEPTH: usize = 32;
 const MAX_LENGTH: usize = 1 << 20;
+/// Of a value that a pattern is applied to, which is tried between any two places in it.
+const MAX_SEARCHED: usize = 4096;
+const TOO_LONG: &str = "it expands to more than 1 MiB";
 
 pub(crate) struct Expander<'a> {
     pub(crate) escape: char,
@@ -67,7 +70,7 @@ impl Expander<'_> {
                 Some(c) => text.push(c),
             }
         }
-        Err("it expands to more than 1 MiB".into())
+        Err(TOO_LONG.into())
     }
 
     fn quoted(&self, chars: &mut Peekable<Chars>, end: Option<char>, depth: usize) -> Outcome {
@@ -87,7 +90,7 @@ impl Expander<'_> {
                 Some(c) => text.push(c),
             }
         }
-        Err("it expands to more than 1 MiB".into())
+        Err(TOO_LONG.into())
     }
 
     /// What follows a `$`.
@@ -119,10 +122,13 @@ impl Expander<'_> {
                 let message = operand('}')?;
                 set.ok_or_else(|| format!("{name} is not set: {message}"))?.into()
             }
+            ('#' | '%' | '/', false) if text.len() > MAX_SEARCHED => {
+                return Err(format!("{name} is too long for a pattern: over {MAX_SEARCHED} bytes"));
+            }
             ('#' | '%', false) => {
                 trimmed(text, &pattern(&operand('}')?), operator == '#', is_greedy).into()
             }
-            ('/', false) => replaced(text, &pattern(&operand('/')?), &operand('}')?, is_greedy),
+            ('/', false) => replaced(text, &pattern(&operand('/')?), &operand('}')?, is_greedy)?,
             _ => return Err(format!("`${{{name}` is followed by something that is not supported")),
         })
     }
@@ -149,15 +155,32 @@ fn trimmed<'a>(text: &'a str, pattern: &glob::Pattern, at_start: bool, longest: 
         .unwrap_or(text)
 }
 
-fn replaced(mut text: &str, pattern: &glob::Pattern, with: &str, all: bool) -> String {
+fn replaced(mut text: &str, pattern: &glob::Pattern, with: &str, all: bool) -> Outcome {
     let mut done = String::new();
     while let Some(first) = text.chars().next() {
         let longest = cuts(text).rfind(|end| *end > 0 && pattern.matches(&text[..*end]));
         done += longest.map_or(&text[..first.len_utf8()], |_| with);
         text = &text[longest.unwrap_or(first.len_utf8())..];
+        if done.len() > MAX_LENGTH {
+            return Err(TOO_LONG.into());
+        }
         if longest.is_some() && !all {
             break;
         }
     }
-    done + text
+    Ok(done + text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_replacement_stops_at_the_limit_and_a_long_value_takes_no_pattern() {
+        let (short, long) = ("s".repeat(64), "l".repeat(MAX_LENGTH / 4));
+        let lookup = |name: &str| Some(if name == "SHORT" { &*short } else { &*long });
+        let expander = Expander { escape: '\\', lookup: &lookup };
+        assert_eq!(expander.word("${SHORT//?/$LONG}").unwrap_err(), TOO_LONG);
+        assert!(expander.word("${LONG#l}").unwrap_err().starts_with("LONG is too long"));
+    }
 }

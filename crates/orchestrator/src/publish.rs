@@ -36,7 +36,10 @@ pub(crate) struct Published {
 
 impl Published {
     pub(crate) fn read(paused: &Paused) -> Result<Self> {
-        Self::deserialize(&paused.record).map_err(|it| Error::Database(it.into()))
+        Self::deserialize(&paused.record).map_err(|error| Error::Io {
+            action: format!("read the record of sandbox {} in the repository", paused.sandbox),
+            source: error.into(),
+        })
     }
 }
 

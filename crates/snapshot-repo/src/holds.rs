@@ -59,7 +59,8 @@ impl Repository {
             let mut threats: Vec<Condemned> =
                 self.objects.read_all(CONDEMNED).await?.into_iter().collect::<Result<_>>()?;
             threats.retain(|it| blobs.iter().any(|blob| it.blobs.contains(&blob.digest())));
-            let end = |it: &Condemned| (it.id, Instant::now() + Duration::from_secs(it.seconds));
+            let time = |it: &Condemned| Duration::from_secs(it.seconds.min(24 * 3600));
+            let end = |it: &Condemned| (it.id, Instant::now() + time(it));
             let deadlines = deadlines.get_or_insert_with(|| threats.iter().map(end).collect());
             if !threats
                 .iter()

@@ -21,7 +21,7 @@ pub struct Name {
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(
     "{0:?} is not a valid name: use NAME or NAME:TAG, each of 1 to {MAX_LENGTH} lower-case letters, \
-     digits, `-` and `_`; a tag may also have dots"
+     digits, `-` and `_`; a tag may also have dots, but not first"
 )]
 pub struct NameError(String);
 
@@ -57,7 +57,8 @@ impl FromStr for Name {
                 |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || marks.contains(c);
             (1..=MAX_LENGTH).contains(&part.len()) && part.chars().all(allowed)
         };
-        match valid(template, "-_") && valid(tag, "-_.") {
+        // A list of the repository leaves hidden files out, and a collection would then miss the name.
+        match valid(template, "-_") && valid(tag, "-_.") && !tag.starts_with('.') {
             true => Ok(Self { template: template.to_owned(), tag: tag.to_owned() }),
             false => Err(NameError(text.to_owned())),
         }
@@ -102,5 +103,10 @@ mod tests {
             assert!(text.parse::<Name>().is_err(), "{text:?}");
         }
         assert!("a".repeat(MAX_LENGTH + 1).parse::<Name>().is_err());
+    }
+
+    #[test]
+    fn no_name_is_a_hidden_file() {
+        assert!(["a:.b", "a:.", "a:..", ".a"].iter().all(|text| text.parse::<Name>().is_err()));
     }
 }

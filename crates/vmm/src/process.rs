@@ -47,6 +47,7 @@ impl Process {
         let (console, log) = (create(console::FILE)?, create(console::VMM_LOG)?);
         let (sender, receiver) = tokio::sync::oneshot::channel();
         let folder = dir.to_owned();
+        let runtime = tokio::runtime::Handle::current();
         let launch = move || {
             let kind = Some(LinkNameSpaceType::Network);
             rustix::thread::move_into_link_name_space(network.as_fd(), kind)
@@ -62,18 +63,18 @@ impl Process {
             let pid = child.id().cast_signed();
             // This fails only if it has exited, which whoever waits for it finds out.
             let _ = fs::write(format!("/proc/{pid}/oom_score_adj"), OOM_SCORE);
+            let _runtime = runtime.enter();
             Identity::record(pid, &folder)
                 .cannot("record the VMM's pid")
                 .and_then(|()| cgroup.iter().try_for_each(|cgroup| cgroup.take(pid)))
-                .inspect_err(|_| _ = child.kill().and_then(|()| child.wait()))?;
-            Ok(pid)
+                .and_then(|()| Self::open(pid, &folder).cannot("watch the VMM"))
+                .inspect_err(|_| _ = child.kill().and_then(|()| child.wait()))
         };
         std::thread::Builder::new()
             .name("vmm-launch".into())
             .spawn(move || sender.send(launch()))
             .cannot("start a thread")?;
-        let pid = receiver.await.map_err(io::Error::other).cannot("launch the VMM")??;
-        Self::open(pid, dir).cannot("watch the VMM")
+        receiver.await.map_err(io::Error::other).cannot("launch the VMM")?
     }
 
     /// Finds the process that was started in `dir`, if it still runs.

@@ -195,8 +195,8 @@ impl Puller<'_> {
             tell(&format!("Uploading a layer of {}", size(blob.limit())));
             self.client.upload_blob(&digest, chunks_of(blob)).await.map_err(
                 |error| match error {
-                    Error::Api { message, .. } => {
-                        anyhow::anyhow!("a layer is damaged or truncated: {message}")
+                    Error::Api { status: 400, message, .. } => {
+                        anyhow::anyhow!("the server refused a layer: {message}")
                     }
                     other => other.into(),
                 },

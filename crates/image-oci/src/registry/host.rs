@@ -116,13 +116,12 @@ impl Host {
         let mut url = resolve(&own, &request.path)?;
         for _ in 0..MAX_REDIRECTS {
             let is_own = (url.scheme(), url.authority()) == (own.scheme(), own.authority());
-            let answer = exchange(
-                self.pool(),
-                request,
-                &url,
-                session.authorization.as_deref().filter(|_| is_own),
-            )
-            .await?;
+            let authorization = session.authorization.as_deref().filter(|_| is_own);
+            let mut answer = exchange(self.pool(), request, &url, authorization).await?;
+            // Another host must not say where the login goes.
+            if !is_own {
+                answer.headers_mut().remove(WWW_AUTHENTICATE);
+            }
             match text_of(&answer, &LOCATION).filter(|_| answer.status().is_redirection()) {
                 Some(location) => url = resolve(&url, location)?,
                 None => return Ok(answer),

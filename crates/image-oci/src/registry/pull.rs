@@ -84,6 +84,9 @@ impl Client {
 
     /// Reads a range of a blob. No digest can check that.
     pub async fn read(&self, from: &Reference, digest: Digest, range: Range<u64>) -> Result<Bytes> {
+        if range.is_empty() {
+            return Ok(Bytes::new());
+        }
         let length = usize::try_from(range.end - range.start)
             .map_err(|it| Error::Unusable(it.to_string()))?;
         let attempt = async |host: Host| {

@@ -222,8 +222,9 @@ fn checked(disk_size: u64) -> Result<u64> {
 }
 
 fn explained(error: Error) -> String {
-    let text = plainly(error);
-    let is_full = text.contains("No space left") || text.contains("unpacks to more than");
+    let (is_the_hosts, text) = (error.is_disk_full(), plainly(error));
+    let is_full =
+        text.contains("No space left") && !is_the_hosts || text.contains("unpacks to more than");
     if is_full { format!("{text}: the image needs a larger disk") } else { text }
 }
 

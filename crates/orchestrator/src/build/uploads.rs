@@ -116,8 +116,10 @@ fn decompressed(node: &Node, mut draft: NamedTempFile) -> Result<NamedTempFile> 
     let mut plain = NamedTempFile::new_in(&dir).map_err(cannot("write in", &dir))?;
     let size = image_oci::decompress(draft)
         .and_then(|input| io::copy(&mut input.take(limit + 1), &mut plain));
-    let size = size
-        .map_err(|error| Error::Invalid(format!("the upload cannot be decompressed: {error}")))?;
+    let size = size.map_err(|error| match error.kind() {
+        io::ErrorKind::StorageFull => cannot("write in", &dir)(error),
+        _ => Error::Invalid(format!("cannot decompress the upload: {error}")),
+    })?;
     check_size(size, limit).map(|()| plain)
 }
 
