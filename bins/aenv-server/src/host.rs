@@ -29,7 +29,7 @@ impl Program {
     pub(crate) fn engine(&self) -> Result<Arc<dyn Engine>> {
         Ok(match self {
             Self::Firecracker(path) => Arc::new(Firecracker::new(path)?),
-            Self::Qemu { path, kvm } => Arc::new(Qemu::new(path.clone(), *kvm)?),
+            Self::Qemu { path, kvm } => Arc::new(Qemu::new(path, *kvm)?),
         })
     }
 }
@@ -74,16 +74,16 @@ fn firecracker(settings: &Settings) -> Result<Program> {
 }
 
 pub(crate) fn choose_export(setting: ExportSetting) -> Result<Choice> {
-    blockdev_fuse::check().context("guest memory needs FUSE, and /dev/fuse cannot be opened")?;
+    blockdev_fuse::check().context("cannot open /dev/fuse, which guest memory needs")?;
     let (kind, reason) = match setting {
-        ExportSetting::Fuse => (Kind::Fuse, "it was asked for".into()),
+        ExportSetting::Fuse => (Kind::Fuse, "it was asked for".to_owned()),
         _ => match blockdev_ublk::exporter(0) {
             Ok(_) => (Kind::Ublk, "the ublk driver answers".into()),
             Err(why) if setting == ExportSetting::Auto => (Kind::Fuse, why.to_string()),
             Err(why) => return Err(anyhow!(why).context("ublk cannot be used here")),
         },
     };
-    Ok(Choice { name: kind.to_string(), reason })
+    Ok(Choice::new(kind.to_string(), reason))
 }
 
 fn on_path(name: &str) -> Option<PathBuf> {

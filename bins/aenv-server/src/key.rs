@@ -2,13 +2,13 @@
 //! also a cluster's secret.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-const KEY: &str = "AENV_API_KEY";
+pub(crate) const KEY: &str = "AENV_API_KEY";
 pub(crate) const CLUSTER_SECRET: &str = "AENV_CLUSTER_SECRET";
 
 fn variable(name: &str) -> Option<String> {
@@ -63,11 +63,16 @@ fn read_or_generate(path: &Path) -> Result<String> {
     getrandom::fill(&mut bytes).map_err(anyhow::Error::msg)?;
     // Some releases of E2B's SDK refuse a key of any other form.
     let key = format!("e2b_{}\n", hex::encode(bytes));
+    write_secret(path, key.as_bytes())?;
+    Ok(key)
+}
+
+/// The file is for its owner alone, and even after a power cut it is whole.
+pub(crate) fn write_secret(path: &Path, content: &[u8]) -> io::Result<()> {
     let new = path.with_extension("new");
     let mut file =
         File::options().write(true).create(true).truncate(true).mode(0o600).open(&new)?;
-    file.write_all(key.as_bytes())?;
+    file.write_all(content)?;
     file.sync_all()?;
-    fs::rename(new, path)?;
-    Ok(key)
+    fs::rename(new, path)
 }

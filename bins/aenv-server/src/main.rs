@@ -1,9 +1,11 @@
 //! The AgentENV server: its arguments, and the wiring of its parts.
 
+mod connections;
 mod crash;
 mod doctor;
 mod host;
 mod key;
+mod launch;
 mod listen;
 mod parts;
 mod serve;

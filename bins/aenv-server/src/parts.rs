@@ -3,8 +3,9 @@
 use anyhow::{Result, ensure};
 use cluster::{Gateway, Scheduler};
 
+use crate::connections::Server;
 use crate::key;
-use crate::listen::{Listeners, Server};
+use crate::listen::Listeners;
 use crate::settings::Settings;
 use crate::signals::Signals;
 

@@ -8,10 +8,11 @@ use cluster::Member;
 use guest_assets::Assets;
 use orchestrator::{Error, Home, Orchestrator};
 
-use crate::listen::{Listeners, Server};
+use crate::connections::Server;
+use crate::launch::Launch;
+use crate::listen::Listeners;
 use crate::settings::{ExportSetting, Settings};
 use crate::signals::Signals;
-use crate::stop::Launch;
 use crate::{crash, host, key, storage};
 
 pub(crate) async fn run(settings: Settings) -> Result<()> {
@@ -135,5 +136,5 @@ async fn start_storage(home: &Home, setting: ExportSetting) -> Result<Choice> {
         setting == ExportSetting::Auto,
         "disks are exported through {name}, because {reason}"
     );
-    Ok(Choice { name, reason })
+    Ok(Choice::new(name, reason))
 }

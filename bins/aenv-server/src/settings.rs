@@ -3,6 +3,7 @@
 mod capacity;
 mod cluster;
 mod images;
+mod repository;
 mod tables;
 
 use std::net::SocketAddr;
@@ -17,8 +18,9 @@ use serde::Deserialize;
 use self::capacity::{Capacity, Pool};
 pub(crate) use self::cluster::Cluster;
 use self::images::{Builds, Images};
+use self::repository::{Cache, Repository};
 pub(crate) use self::tables::NodeSettings;
-use self::tables::{Base, Cache, Limits, Network, Repository, Sandboxes};
+use self::tables::{Base, Limits, Network, Sandboxes};
 
 /// Those that a gateway and a scheduler have too.
 #[derive(Args, Default)]

@@ -3,57 +3,18 @@
 //! It ends the server, if there is one, and then opens the home as the next server would. So it
 //! works the same whether the last one is alive or crashed.
 
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use cluster::Member;
-use orchestrator::{Error, Home, Location, Orchestrator, Stage, State};
+use orchestrator::{Error, Home, Orchestrator, Stage, State};
 use rustix::process::{Pid, Signal, kill_process};
 use sandbox_net::Network;
-use serde::{Deserialize, Serialize};
 
-use crate::host::Program;
-use crate::settings::{Cluster, ExportSetting, NodeSettings};
+use crate::launch::Launch;
+use crate::settings::ExportSetting;
 use crate::storage;
-
-/// How the last server opened its home, so that `stop` needs no settings of its own.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Launch {
-    pub(crate) program: Program,
-    pub(crate) node: NodeSettings,
-    /// With its credentials, which `stop` may not have in its own environment.
-    pub(crate) repository: Option<Location>,
-    #[serde(default)]
-    pub(crate) cluster: Cluster,
-}
-
-impl Launch {
-    fn path(home: &Path) -> PathBuf {
-        home.join("launch.json")
-    }
-
-    pub(crate) fn save(&self, home: &Path) -> Result<()> {
-        let (path, new) = (Self::path(home), home.join("launch.new"));
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&new);
-        let json = serde_json::to_vec(self)?;
-        let saved =
-            file.and_then(|mut file| file.write_all(&json)).and_then(|()| fs::rename(&new, &path));
-        saved.with_context(|| format!("cannot write {}", path.display()))
-    }
-
-    fn load(home: &Path) -> Result<Option<Self>> {
-        let path = Self::path(home);
-        let load = || match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => anyhow::Ok(None),
-            bytes => Ok(Some(serde_json::from_slice(&bytes?)?)),
-        };
-        load().with_context(|| format!("cannot read {}", path.display()))
-    }
-}
 
 pub(crate) async fn run(path: &Path) -> Result<()> {
     crate::require_root("stop")?;
@@ -82,7 +43,7 @@ pub(crate) async fn run(path: &Path) -> Result<()> {
         Some(member) => stop_in_cluster(&node, member).await,
     };
     stopped.context("cannot stop everything; what was not paused still runs")?;
-    fs::remove_file(Launch::path(path))?;
+    Launch::forget(path)?;
     println!("Stopped; sandboxes paused: {running}.");
     let left = node.list().iter().filter(|sandbox| sandbox.stage < Stage::Committed).count();
     if left > 0 {

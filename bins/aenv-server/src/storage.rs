@@ -12,6 +12,7 @@ use clap::{Args, ValueEnum};
 use orchestrator::{Home, Orchestrator};
 use storaged::{Client, Server, Status};
 
+use crate::key;
 use crate::settings::ExportSetting;
 
 /// Its log's name in the home.
@@ -87,8 +88,8 @@ pub(crate) async fn ensure_running(home: &Home, export: ExportSetting) -> Result
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
     // Its own process group keeps it from the Ctrl-C that ends the server.
     command
-        .env_remove("AENV_API_KEY")
-        .env_remove(crate::key::CLUSTER_SECRET)
+        .env_remove(key::KEY)
+        .env_remove(key::CLUSTER_SECRET)
         .current_dir("/")
         .process_group(0);
     let mut child = command.spawn().context("cannot start the storage process")?;

@@ -41,7 +41,7 @@ pub(crate) struct Server {
 
 #[derive(Subcommand)]
 pub(crate) enum Nodes {
-    /// Move every sandbox off a node, and print their ids. It takes no more until it restarts
+    /// Move every sandbox off a node, and print their ids. It takes no more until it restarts or is undrained
     Drain {
         /// Its id or its URL
         node: String,
@@ -197,7 +197,7 @@ pub(crate) enum Command {
         #[arg(value_name = "ID", required_unless_present = "filter", conflicts_with_all = ["filter", "dry_run"])]
         ids: Vec<String>,
         /// Delete snapshots instead
-        #[arg(long, conflicts_with = "state")]
+        #[arg(long, alias = "snapshots", conflicts_with = "state")]
         snapshot: bool,
         /// Delete what is kept of ended sandboxes instead
         #[arg(long, conflicts_with_all = ["snapshot", "state"])]
@@ -291,7 +291,7 @@ pub(crate) struct List {
     #[arg(long, requires = "ended", value_parser = one_of::<Blame>(["workload", "infrastructure"]))]
     pub(crate) blame: Option<Blame>,
     /// List snapshots instead
-    #[arg(long, conflicts_with_all = ["state", "metadata", "template", "ended"])]
+    #[arg(long, alias = "snapshot", conflicts_with_all = ["state", "metadata", "template", "ended"])]
     pub(crate) snapshots: bool,
 }
 

@@ -7,13 +7,12 @@ use aenv_client::{Client, EndedFilter, Error};
 use anyhow::{Context, Result};
 use api_types::{CommandRun, Connect, EndedSandbox, EndedSandboxDetail, Incident};
 use jiff::Timestamp;
-use serde::Serialize;
 
 use crate::args::{List, Timeout};
 use crate::cleanup::wanted_labels;
 use crate::failure::Tally;
 use crate::output::{self, Format};
-use crate::tables::{align, labels, printable, span};
+use crate::tables::{align, labels, name, printable, span};
 
 /// The whole id of a sandbox that is alive, or else of one that has ended.
 pub(crate) async fn any_id(client: &Client, prefix: &str) -> Result<String, Error> {
@@ -103,11 +102,6 @@ fn command(run: &CommandRun) -> impl Iterator<Item = String> {
     let took = run.duration_ms.map(|time| format!(", {time} ms")).unwrap_or_default();
     let head = format!("{:.0}  $ {}  [{outcome}{took}]", run.started_at, run.command);
     [head].into_iter().chain(run.output.lines().map(|line| format!("  | {line}")))
-}
-
-/// As the API spells it.
-fn name(value: impl Serialize) -> String {
-    serde_json::json!(value).as_str().unwrap_or_default().to_owned()
 }
 
 pub(crate) async fn restore(

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use aenv_client::{Client, Error, Filter};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use api_types::{Connect, Fork, NewSandbox, NewSnapshot, Pause, SetTimeout, State};
 
 use crate::args::{List, OnTimeout, Size, Start, Timeout};
@@ -85,7 +85,7 @@ impl Lifecycle {
         let pause = async |id: &str| match self.client.pause(id, &request).await {
             // It is paused already.
             Err(Error::Api { status: 409, .. }) => Ok(()),
-            outcome => outcome,
+            outcome => Ok(outcome?),
         };
         self.for_sandboxes("pause", ids, pause).await
     }
@@ -103,21 +103,19 @@ impl Lifecycle {
         let resume = async |id: &str| {
             let boots = reboot || size.cpus.is_some() || size.memory_mib.is_some();
             if boots && self.client.get(id).await?.state == State::Running {
-                let message =
-                    "it is running: pause it first, since only a resume can boot it".into();
-                return Err(Error::Api { status: 409, message });
+                bail!("it is running: pause it first, since only a resume can boot it");
             }
-            self.client.connect(id, &request).await.map(drop)
+            Ok(self.client.connect(id, &request).await.map(drop)?)
         };
         self.for_sandboxes("resume", ids, resume).await
     }
 
     pub(crate) async fn delete(&self, ids: &[String]) -> Result<ExitCode> {
-        self.for_sandboxes("delete", ids, async |id| self.client.delete(id).await).await
+        self.for_sandboxes("delete", ids, async |id| Ok(self.client.delete(id).await?)).await
     }
 
     pub(crate) async fn delete_snapshots(&self, names: &[String]) -> Result<ExitCode> {
-        let delete = async |name: &str| self.client.delete_snapshot(name).await;
+        let delete = async |name: &str| Ok(self.client.delete_snapshot(name).await?);
         self.for_each("delete", names, Tally::default(), delete).await
     }
 
@@ -126,7 +124,7 @@ impl Lifecycle {
         &self,
         verb: &str,
         prefixes: &[String],
-        act: impl AsyncFn(&str) -> Result<(), Error>,
+        act: impl AsyncFn(&str) -> Result<()>,
     ) -> Result<ExitCode> {
         let (mut tally, mut ids) = (Tally::default(), Vec::new());
         for prefix in prefixes {
@@ -146,7 +144,7 @@ impl Lifecycle {
         verb: &str,
         targets: &[String],
         mut tally: Tally,
-        act: impl AsyncFn(&str) -> Result<(), Error>,
+        act: impl AsyncFn(&str) -> Result<()>,
     ) -> Result<ExitCode> {
         let mut done = Vec::new();
         for target in targets {

@@ -9,7 +9,7 @@ use api_types::{NodeLoad, NodeStatus};
 use crate::args::Nodes;
 use crate::failure::Tally;
 use crate::output::Format;
-use crate::tables::{align, size};
+use crate::tables::{align, name, size};
 
 pub(crate) async fn run(
     client: &Client,
@@ -52,7 +52,7 @@ fn table(nodes: &[NodeStatus]) -> Vec<String> {
         let cell = |text: fn(&NodeLoad) -> String| node.load.as_ref().map_or("-".into(), text);
         [
             node.node_id.clone(),
-            format!("{:?}", node.state).to_lowercase(),
+            name(node.state),
             cell(|it| it.running.to_string()),
             cell(|it| it.paused.to_string()),
             cell(|it| size(it.promised_memory_mb << 20)),

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use aenv_client::{Client, Error};
+use aenv_client::{Client, Comparison, Error};
 use anyhow::Result;
 use api_types::{Change, ChangeKind, Collect, Garbage, Rollback};
 
@@ -36,9 +36,9 @@ pub(crate) async fn diff(client: &Client, args: Diff, output: Format) -> Result<
             found => found,
         }
     };
-    let diff = client
-        .diff(&whole(args.from).await?, &whole(args.to).await?, &args.path, args.read_all)
-        .await?;
+    let mut how = Comparison::default();
+    (how.path, how.read_all) = (Some(args.path), args.read_all);
+    let diff = client.diff(&whole(args.from).await?, &whole(args.to).await?, &how).await?;
     if diff.truncated {
         output::note(
             "there may be more, which was too much or could not be read: name a folder to look in",
@@ -48,7 +48,7 @@ pub(crate) async fn diff(client: &Client, args: Diff, output: Format) -> Result<
         let letter = match kind {
             ChangeKind::Added => 'A',
             ChangeKind::Removed => 'D',
-            ChangeKind::Modified => 'M',
+            _ => 'M',
         };
         format!("{letter} {}", printable(path))
     };

@@ -42,6 +42,11 @@ pub(crate) fn labels(metadata: &BTreeMap<String, String>) -> String {
     Vec::from_iter(metadata.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")
 }
 
+/// As the API spells it.
+pub(crate) fn name(value: impl serde::Serialize) -> String {
+    serde_json::json!(value).as_str().unwrap_or_default().to_owned()
+}
+
 pub(crate) fn size(bytes: u64) -> String {
     indicatif::BinaryBytes(bytes).to_string()
 }

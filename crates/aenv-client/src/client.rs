@@ -37,6 +37,16 @@ pub struct Filter {
     pub template: Option<String>,
 }
 
+/// How to compare two filesystems.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// The folder to look in. By default that is the root.
+    pub path: Option<String>,
+    /// Whether to read files with the same size and times too.
+    pub read_all: bool,
+}
+
 impl Client {
     /// Makes a client. It connects at its first call.
     pub fn new(credentials: &Credentials) -> Result<Self> {
@@ -110,7 +120,7 @@ impl Client {
         let response = self.post(&sandbox_path(id, "/fork"), request).await?;
         let children = read_json::<Vec<_>>(response).await?.into_iter().map(|child| match child {
             ForkResult::Sandbox(sandbox) => Ok(sandbox),
-            ForkResult::Error(it) => Err(Error::Api { status: it.code, message: it.message }),
+            ForkResult::Error(it) => Err(Error::api(it)),
         });
         Ok(children.collect())
     }
@@ -151,10 +161,10 @@ impl Client {
         read_json(self.call(Method::GET, "/lineage").await?).await
     }
 
-    /// The files under `path` that differ between two sandboxes or snapshots. Without `read_all`,
-    /// files with the same size and times are taken to be the same.
-    pub async fn diff(&self, from: &str, to: &str, path: &str, read_all: bool) -> Result<Diff> {
-        let [from, to, path] = [from, to, path].map(encode);
+    /// The files that differ between two sandboxes or snapshots.
+    pub async fn diff(&self, from: &str, to: &str, how: &Comparison) -> Result<Diff> {
+        let [from, to, path] = [from, to, how.path.as_deref().unwrap_or("/")].map(encode);
+        let read_all = how.read_all;
         let query = format!("/diff?from={from}&to={to}&path={path}&readAll={read_all}");
         read_json(self.call(Method::GET, &query).await?).await
     }

@@ -82,7 +82,7 @@ impl CredentialsFile {
     }
 
     /// The one under the configuration folder `config`.
-    pub fn under(config: &Path) -> Self {
+    fn under(config: &Path) -> Self {
         Self { folder: config.join("aenv") }
     }
 

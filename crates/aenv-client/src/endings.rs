@@ -67,7 +67,7 @@ impl Client {
         self.call(Method::DELETE, &format!("/ended-sandboxes/{}", encode(id))).await.map(drop)
     }
 
-    /// Kills or pauses every sandbox that matches.
+    /// Kills, pauses or forgets every sandbox that matches.
     pub async fn clean_sandboxes(&self, request: &CleanSandboxes) -> Result<Cleaned> {
         read_json(self.post("/cleanup/sandboxes", request).await?).await
     }

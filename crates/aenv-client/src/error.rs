@@ -21,6 +21,7 @@ pub enum Error {
     InvalidUrl(&'static str),
     /// No key was given, and none is saved for this server.
     #[error("there is no API key for {url}{}", saved_for.as_ref().map(|other| format!(" (the saved one is for {other})")).unwrap_or_default())]
+    #[non_exhaustive]
     NoKey {
         /// The server.
         url: ServerUrl,
@@ -59,6 +60,7 @@ pub enum Error {
     },
     /// No connection was made, so the server did nothing.
     #[error("cannot reach the server at {url}")]
+    #[non_exhaustive]
     Unreachable {
         /// The server.
         url: ServerUrl,
@@ -79,14 +81,18 @@ pub enum Error {
     Unauthorized(ServerUrl),
     /// The server refused or failed.
     #[error("{message}")]
+    #[non_exhaustive]
     Api {
         /// The HTTP status.
         status: u16,
+        /// The server's name for the cause, if it has one, such as `at_capacity`.
+        code: Option<String>,
         /// The server's reason.
         message: String,
     },
     /// The sandbox has ended.
     #[error("{message}")]
+    #[non_exhaustive]
     Ended {
         /// Why.
         reason: EndReason,
@@ -101,6 +107,7 @@ pub enum Error {
     NoSuchSandbox(String),
     /// More than one id starts with this text.
     #[error("the ids of {count} sandboxes start with {prefix:?}")]
+    #[non_exhaustive]
     Ambiguous {
         /// The text.
         prefix: String,
@@ -110,6 +117,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn api(answer: api_types::Error) -> Self {
+        Self::Api { status: answer.code, code: answer.error_code, message: answer.message }
+    }
+
     pub(crate) fn malformed(cause: impl Into<Cause>) -> Self {
         Self::Malformed(cause.into())
     }

@@ -9,7 +9,7 @@
 //!
 //! # async fn example() -> aenv_client::Result<()> {
 //! let client = Client::new(&Credentials::new("http://127.0.0.1:8000".parse()?, "e2b_0123abcd"))?;
-//! let mut request = api_types::NewSandbox::default();
+//! let mut request = aenv_client::types::NewSandbox::default();
 //! request.template_id = "base".into();
 //! let sandbox = client.create(&request).await?;
 //!
@@ -34,9 +34,11 @@ mod templates;
 mod transport;
 mod url;
 
-pub use client::{Client, Filter};
+pub use api_types as types;
+pub use client::{Client, Comparison, Filter};
 pub use credentials::{Credentials, CredentialsFile};
 pub use endings::EndedFilter;
+pub use envd_proto::connect::{Code as EnvdCode, Error as EnvdError};
 pub use error::{Error, Result};
 pub use process::{Command, Event, Events, Process, TerminalSize};
 pub use url::ServerUrl;

@@ -60,11 +60,11 @@ impl Command {
         Process::start(envd, self.request(self.argv.iter().cloned())).await
     }
 
-    fn request(&self, mut words: impl Iterator<Item = String>) -> StartRequest {
-        let (cmd, args) = (words.next().unwrap_or_default(), words.collect());
-        let process = Config { cmd, args, envs: self.env.clone(), cwd: self.cwd.clone() };
-        let pty = self.terminal.map(|size| Pty { size });
-        StartRequest { process, pty, stdin: Some(self.stdin), ..StartRequest::default() }
+    fn request(&self, words: impl Iterator<Item = String>) -> StartRequest {
+        let mut request = StartRequest::new(Config::program(words));
+        (request.process.envs, request.process.cwd) = (self.env.clone(), self.cwd.clone());
+        (request.pty, request.stdin) = (self.terminal.map(|size| Pty { size }), Some(self.stdin));
+        request
     }
 }
 
@@ -142,9 +142,8 @@ impl Process {
     }
 
     async fn signal_group(&self, number: u8) -> Result<bool> {
-        let args = vec!["-c".into(), format!("kill -{number} -{}", self.pid)];
-        let process = Config { cmd: "/bin/sh".into(), args, ..Config::default() };
-        let request = StartRequest { process, stdin: Some(false), ..StartRequest::default() };
+        let script = format!("kill -{number} -{}", self.pid);
+        let request = StartRequest::new(Config::program(["/bin/sh", "-c", &script]));
         let (_, mut events) = Self::start(self.envd.clone(), request).await?;
         // It is silent when it succeeds.
         Ok(events.next().await? == Some(Event::Exit(0)))
@@ -200,7 +199,9 @@ mod tests {
     #[test]
     fn a_signal_is_128_plus_its_number_and_an_unknown_end_is_a_failure() {
         let status = |exit_code, status: &str| {
-            shell_status(&Exit { exit_code, status: status.into(), ..Exit::default() })
+            let mut exit = Exit::default();
+            (exit.exit_code, exit.status) = (exit_code, status.into());
+            shell_status(&exit)
         };
         assert_eq!([status(0, "exit status 0"), status(7, "exit status 7")], [0, 7]);
         assert_eq!([status(-1, "signal: killed"), status(-1, "signal: 11")], [137, 139]);

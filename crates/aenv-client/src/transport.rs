@@ -101,7 +101,10 @@ impl Transport {
             Ok(api_types::Error { end_reason: Some(reason), message, .. }) => {
                 Error::Ended { reason, message }
             }
-            Ok(error) => Error::Api { status: status.as_u16(), message: error.message },
+            Ok(mut error) => {
+                error.code = status.as_u16();
+                Error::api(error)
+            },
             Err(_) => Error::malformed(format!("it has the status {status}")),
         }
     }

@@ -8,14 +8,13 @@ use axum::Json;
 use axum::extract::State;
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
-use orchestrator::{Ended, Error, Name, Orchestrator, Pause};
+use orchestrator::{Ended, Error, Name, Orchestrator, Pause, is_named};
 use serde_json::{Map, Value};
 use tracing::Instrument;
 
 use crate::error::ApiError;
 use crate::extract::Body;
 use crate::{Shared, present};
-use orchestrator::is_named;
 
 /// A pause holds a copy of what its guest has changed in memory, so not all may run at once.
 const PAUSES: usize = 8;

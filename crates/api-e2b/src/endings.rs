@@ -7,7 +7,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use jiff::Timestamp;
-use orchestrator::{Ended, Reason};
+use orchestrator::{Ended, Reason, is_named};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -17,7 +17,6 @@ use crate::extract::{Body, Query, SandboxId};
 use crate::interpret::connect_for;
 use crate::list::decode_metadata;
 use crate::paging::{Order, Page, Paging};
-use orchestrator::is_named;
 
 #[derive(Deserialize, IntoParams)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]

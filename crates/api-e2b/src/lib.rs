@@ -19,6 +19,7 @@ mod cleanup;
 mod endings;
 mod error;
 mod extract;
+#[doc(hidden)]
 pub mod gateway;
 mod idempotency;
 mod images;

@@ -4,7 +4,7 @@ use api_types::SandboxDetail;
 use axum::Json;
 use axum::extract::State;
 use jiff::Timestamp;
-use orchestrator::Sandbox;
+use orchestrator::{Sandbox, is_named};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -13,7 +13,6 @@ use crate::error::ApiError;
 use crate::extract::Query;
 use crate::paging::{Order, Page, Paging};
 use crate::{Shared, present};
-use orchestrator::is_named;
 
 #[derive(Default, Deserialize, IntoParams)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]

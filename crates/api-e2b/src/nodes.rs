@@ -57,7 +57,7 @@ pub(crate) async fn undrain(
     Path(node): Path<String>,
 ) -> Result<StatusCode, ApiError> {
     api.check_is(&node)?;
-    api.node.end_drain();
+    api.node.undrain();
     Ok(StatusCode::NO_CONTENT)
 }
 

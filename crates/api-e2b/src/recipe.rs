@@ -16,7 +16,7 @@ pub(crate) fn logins(given: Option<BTreeMap<String, api_types::Login>>) -> BTree
     given
         .into_iter()
         .flatten()
-        .map(|(host, it)| (host, Login { username: it.username, password: it.password }))
+        .map(|(host, it)| (host, Login::new(it.username, it.password)))
         .collect()
 }
 
@@ -68,8 +68,8 @@ pub(crate) fn recipe(body: StartBuild) -> Result<Recipe, ApiError> {
 
 fn login(given: RegistryLogin) -> Result<Login, ApiError> {
     match (&*given.kind, given.username.zip(given.password), given.service_account_json) {
-        ("registry", Some((username, password)), _) => Ok(Login { username, password }),
-        ("gcp", _, Some(password)) => Ok(Login { username: "_json_key".into(), password }),
+        ("registry", Some((username, password)), _) => Ok(Login::new(username, password)),
+        ("gcp", _, Some(password)) => Ok(Login::new("_json_key", password)),
         ("aws", ..) => Err(ApiError::bad_request(
             "this server does not support AWS keys for a registry: give the user AWS and the password from `aws ecr get-login-password`",
         )),
@@ -113,5 +113,7 @@ fn step(given: BuildStep) -> Result<Step, String> {
         "USER" => Action::User(required(0, "name")?),
         _ => return Err(format!("this server does not support the type {:?}", given.kind)),
     };
-    Ok(Step { action, force: given.force == Some(true) })
+    let mut step = Step::new(action);
+    step.force = given.force == Some(true);
+    Ok(step)
 }

@@ -85,7 +85,7 @@ pub(crate) async fn diff(
         body.kind = match found.kind {
             orchestrator::ChangeKind::Added => ChangeKind::Added,
             orchestrator::ChangeKind::Removed => ChangeKind::Removed,
-            orchestrator::ChangeKind::Modified => ChangeKind::Modified,
+            _ => ChangeKind::Modified,
         };
         body
     };

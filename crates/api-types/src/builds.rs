@@ -191,6 +191,9 @@ pub enum BuildStatus {
     Ready,
     /// It has failed, and left nothing.
     Error,
+    /// One that a later server has, and this client does not know. No server sends this name.
+    #[serde(other)]
+    Unknown,
 }
 
 /// `GET /templates/{name}/builds/{build}/status`.

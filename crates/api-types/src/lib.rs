@@ -1,6 +1,6 @@
 //! The JSON bodies of AgentENV's HTTP API, which is E2B's.
 //!
-//! Each type has a default, so a client starts from that and sets what it needs.
+//! Each request has a default, so a client starts from that and sets what it needs.
 //!
 //! ```
 //! let mut request = api_types::Fork::default();

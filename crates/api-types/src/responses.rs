@@ -243,9 +243,17 @@ pub struct Node {
 
 /// What a node chose, and why.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
 pub struct Choice {
     /// What it chose.
     pub name: String,
     /// Why.
     pub reason: String,
+}
+
+impl Choice {
+    /// That of `name`, for this `reason`.
+    pub fn new(name: impl Into<String>, reason: impl Into<String>) -> Self {
+        Self { name: name.into(), reason: reason.into() }
+    }
 }

@@ -19,6 +19,9 @@ pub enum Stage {
     Durable,
     /// It is in the repository, and so survives its node.
     Committed,
+    /// One that a later server has, and this client does not know. No server sends this name.
+    #[serde(other)]
+    Unknown,
 }
 
 /// `POST /sandboxes/{id}/rollback`.
@@ -71,6 +74,9 @@ pub enum RelativeKind {
     Fork,
     /// A sandbox.
     Sandbox,
+    /// One that a later server has, and this client does not know. No server sends this name.
+    #[serde(other)]
+    Unknown,
 }
 
 /// `GET /diff`.
@@ -98,6 +104,7 @@ pub struct Change {
 /// How a file differs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum ChangeKind {
     /// Only the second has it.
     Added,

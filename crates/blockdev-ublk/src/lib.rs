@@ -28,7 +28,7 @@ use blockdev::Exporter;
 pub fn exporter(owner: u64) -> io::Result<Box<dyn Exporter>> {
     const CONTROL: &str = "/dev/ublk-control";
     fs::OpenOptions::new().read(true).write(true).open(CONTROL).map_err(|error| {
-        io::Error::new(error.kind(), format!("{CONTROL} cannot be opened: {error}"))
+        io::Error::new(error.kind(), format!("cannot open {CONTROL}: {error}"))
     })?;
     cfg_select! {
         feature = "ublk" => { Ok(Box::new(export::Ublk::new(owner)?)) }

@@ -8,7 +8,7 @@
 //!              etcd: who is here, and which node owns each sandbox
 //! ```
 //!
-//! Only nodes write who owns what, by the rules of [`orchestrator::Cluster`]. Gateways and schedulers
+//! Only nodes write who owns what, and each asks before it changes a sandbox. Gateways and schedulers
 //! keep nothing that matters, so any number of each can run, and any can be killed.
 //!
 //! ```no_run

@@ -115,16 +115,28 @@ impl Dockerfile {
     }
 
     /// What a stage starts from.
+    ///
+    /// # Panics
+    ///
+    /// If no stage has that number.
     pub fn origin(&self, stage: usize) -> &Origin {
         &self.stages[stage].origin
     }
 
     /// The line on which a stage starts.
+    ///
+    /// # Panics
+    ///
+    /// If no stage has that number.
     pub fn line(&self, stage: usize) -> usize {
         self.stages[stage].line
     }
 
     /// The stages that `target` needs, itself last, and the images.
+    ///
+    /// # Panics
+    ///
+    /// If no stage has that number.
     pub fn needs(&self, target: usize) -> Result<(Vec<usize>, Vec<String>), Error> {
         let (mut stages, mut images) = (vec![target], Vec::new());
         for (number, stage) in self.stages.iter().enumerate().rev() {
@@ -150,6 +162,10 @@ impl Dockerfile {
     }
 
     /// Patterns that cover all that a build of `target` can take of its context.
+    ///
+    /// # Panics
+    ///
+    /// If no stage has that number.
     pub fn context_needed(&self, target: usize) -> Result<Vec<Pattern>, Error> {
         let stages = self.needs(target)?.0;
         let instructions = stages.iter().flat_map(|stage| &self.stages[*stage].instructions);
@@ -167,6 +183,10 @@ impl Dockerfile {
     }
 
     /// What a stage does. `scope` is that of its origin, and becomes its own.
+    ///
+    /// # Panics
+    ///
+    /// If no stage has that number.
     pub fn steps(&self, stage: usize, scope: &mut Scope) -> Result<Vec<Step>, Error> {
         let mut steps = Vec::new();
         for it in &self.stages[stage].instructions {

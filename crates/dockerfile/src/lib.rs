@@ -35,6 +35,7 @@ pub type Variables = std::collections::BTreeMap<String, String>;
 /// Something in a file that is wrong, or cannot be done.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}{reason}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
+#[non_exhaustive]
 pub struct Error {
     /// Where it starts, from 1.
     pub line: Option<usize>,

@@ -4,6 +4,7 @@ use crate::Variables;
 
 /// What a stage starts from, or copies from.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Origin {
     /// An empty filesystem.
     Scratch,
@@ -27,8 +28,10 @@ pub struct Step {
 
 /// What an instruction does.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Action {
     /// Runs a program.
+    #[non_exhaustive]
     Run {
         /// The program and its arguments.
         argv: Vec<String>,
@@ -63,6 +66,7 @@ pub struct Copy {
 
 /// What a [`Copy`](struct@Copy) copies.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Files {
     /// What these [patterns](crate::Pattern) match in the build's context.
     Context(Vec<String>),

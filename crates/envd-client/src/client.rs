@@ -48,7 +48,7 @@ impl Client {
     ///
     /// It is safe to repeat.
     pub async fn init(&mut self, control_key: &str, init: &Init) -> Result<InitReply, Error> {
-        let request = InitRequest { init: init.clone(), clock: Clock::now() };
+        let request = InitRequest::new(init.clone());
         self.control(control::INIT, control_key, &request, MAX_UNARY_ANSWER).await
     }
 
@@ -63,7 +63,8 @@ impl Client {
     ///
     /// A report that is beyond the protocol's limits is [`Error::TooLarge`].
     pub async fn report(&mut self, control_key: &str, after: u64) -> Result<Report, Error> {
-        let request = report::Request { after };
+        let mut request = report::Request::default();
+        request.after = after;
         let report: Report =
             self.control(control::REPORT, control_key, &request, report::MAX_REPORT).await?;
         let fits = |event: &report::Event| {

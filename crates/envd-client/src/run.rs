@@ -27,6 +27,7 @@ pub struct Output {
 
 /// What a command did next.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Progress {
     /// It started, with this pid.
     Start(u32),
@@ -61,7 +62,7 @@ impl Client {
             let credentials = STANDARD.encode(format!("{user}:"));
             head = head.header(AUTHORIZATION, format!("Basic {credentials}"));
         }
-        let request = StartRequest { process, stdin: Some(false), ..StartRequest::default() };
+        let request = StartRequest::new(process);
         let body = self.send(head, connect::encode(&request)?).await?;
         Ok(Running { body, decoder: Decoder::new(MAX_FRAME), exit: None, _connection: self })
     }

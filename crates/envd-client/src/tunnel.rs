@@ -22,7 +22,7 @@ pub async fn tunnel(stream: TcpStream, control_key: &str, port: u16) -> Result<T
         .header(control::KEY_HEADER, control_key)
         .header(CONNECTION, "upgrade")
         .header(UPGRADE, "tcp")
-        .body(Full::new(Bytes::from(serde_json::to_vec(&Tunnel { port })?)))?;
+        .body(Full::new(Bytes::from(serde_json::to_vec(&Tunnel::to(port))?)))?;
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     let ask = async move {
         let response = sender.send_request(request).await?;

@@ -119,18 +119,34 @@ impl fmt::Debug for Init {
 
 /// The body of [`TUNNEL`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Tunnel {
     /// The TCP port, on `127.0.0.1` or else `::1`.
     pub port: u16,
 }
 
+impl Tunnel {
+    /// One to `port`.
+    pub fn to(port: u16) -> Self {
+        Self { port }
+    }
+}
+
 /// The body of [`INIT`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct InitRequest {
     /// The time of sending.
     pub clock: Clock,
     /// The guest's identity.
     pub init: Init,
+}
+
+impl InitRequest {
+    /// One that is sent now.
+    pub fn new(init: Init) -> Self {
+        Self { clock: Clock::now(), init }
+    }
 }
 
 /// The answer to [`INIT`].

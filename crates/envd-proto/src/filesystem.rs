@@ -63,6 +63,7 @@ pub struct EntryResponse {
 /// The request of [`LIST_DIR`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct ListDirRequest {
     /// The directory.
     pub path: String,
@@ -100,6 +101,7 @@ pub enum FileType {
 /// What is at a path. Fields at their zero value are not sent, as old clients reject unknown ones.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct Entry {
     /// The path's last part.
     pub name: String,
@@ -140,6 +142,7 @@ pub struct Entry {
 /// The request of [`WATCH_DIR`] and [`CREATE_WATCHER`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct WatchRequest {
     /// The directory.
     pub path: String,
@@ -217,6 +220,7 @@ pub struct WatcherEvents {
 /// The query string of [`FILES`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct FilesQuery {
     /// The file. If empty, each part of a multipart upload names its own.
     pub path: String,

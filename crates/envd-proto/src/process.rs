@@ -30,6 +30,7 @@ pub const UPDATE: &str = "/process.Process/Update";
 /// What to run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Config {
     /// The program: a path, or a name to find on `PATH`.
     pub cmd: String,
@@ -43,10 +44,15 @@ pub struct Config {
 }
 
 impl Config {
+    /// Runs the first word, with the others as its arguments.
+    pub fn program(words: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let mut words = words.into_iter().map(Into::into);
+        Self { cmd: words.next().unwrap_or_default(), args: words.collect(), ..Self::default() }
+    }
+
     /// Runs `script` as the SDKs do, in a login shell.
     pub fn shell(script: &str) -> Self {
-        let args = ["-l", "-c", script].map(String::from).into();
-        Self { cmd: "/bin/bash".to_owned(), args, ..Self::default() }
+        Self::program(["/bin/bash", "-l", "-c", script])
     }
 }
 
@@ -70,6 +76,7 @@ pub struct Size {
 
 /// The request of [`START`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct StartRequest {
     /// What to run.
     pub process: Config,
@@ -79,6 +86,13 @@ pub struct StartRequest {
     pub tag: Option<String>,
     /// Whether standard input stays open for writing. Absent means that it does.
     pub stdin: Option<bool>,
+}
+
+impl StartRequest {
+    /// One for a process on pipes, with no input.
+    pub fn new(process: Config) -> Self {
+        Self { process, stdin: Some(false), ..Self::default() }
+    }
 }
 
 /// Which process a call is about.
@@ -155,6 +169,7 @@ impl Output {
 /// How a process ended.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct Exit {
     /// Its exit code, or -1 if a signal ended it.
     pub exit_code: i32,

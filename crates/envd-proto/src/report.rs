@@ -19,6 +19,7 @@ pub const MAX_EVENT_TEXT: usize = 4096;
 /// The question.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Request {
     /// The number of the last event that the host has. envd may forget it, and all before it.
     pub after: u64,

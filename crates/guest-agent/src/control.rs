@@ -169,7 +169,7 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
     };
     let report = async |State(agent): State<Arc<Agent>>, request: Request| {
         let asked = agent.control.admit(request).await;
-        rpc::answer(asked.and_then(|report::Request { after }| agent.reporter.report(after)))
+        rpc::answer(asked.and_then(|report::Request { after, .. }| agent.reporter.report(after)))
     };
     let flush = async |State(agent): State<Arc<Agent>>, request: Request| {
         let flushed = async {
@@ -194,7 +194,7 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
     let tunnel =
         async |State(agent): State<Arc<Agent>>, Extension::<FarEnd>(far_end), request: Request| {
             let opened = async {
-                let Tunnel { port } = agent.control.admit(request).await?;
+                let Tunnel { port, .. } = agent.control.admit(request).await?;
                 far_end.connect(port).await
             };
             opened.await.unwrap_or_else(|error| rpc::refusal(&error))

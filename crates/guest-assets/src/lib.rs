@@ -28,8 +28,10 @@ mod tuned;
 use std::env;
 use std::path::{Path, PathBuf};
 
+#[doc(hidden)]
 pub use base_root::make_filesystem;
 pub use error::Error;
+#[doc(hidden)]
 pub use kernel::Kernel;
 use store::{Selection, Store};
 

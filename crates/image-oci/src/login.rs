@@ -15,6 +15,7 @@ use crate::reference::canonical;
 
 /// A name and a password, or a token in its place.
 #[derive(Clone, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Login {
     /// The name.
     pub username: String,
@@ -42,6 +43,11 @@ struct Saved {
 }
 
 impl Login {
+    /// A name with its password.
+    pub fn new(username: impl Into<String>, password: impl Into<String>) -> Self {
+        Self { username: username.into(), password: password.into() }
+    }
+
     /// What `docker login` saved for a registry: in the file `config`, or else in Docker's own
     /// `config.json`. It may run a credential helper, and blocks. One that fails counts as no login.
     pub fn saved(registry: &str, config: Option<&Path>) -> Result<Option<Self>> {

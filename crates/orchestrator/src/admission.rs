@@ -22,7 +22,7 @@ use crate::turn::Turn;
 pub enum Limit {
     /// [`Capacity::max_sandboxes`].
     Sandboxes,
-    /// [`Capacity::total_memory`].
+    /// [`Capacity::max_total_memory`].
     TotalMemory,
     /// [`Capacity::min_free_memory`].
     FreeMemory,
@@ -81,7 +81,7 @@ impl Seats {
         if capacity.max_sandboxes.is_some_and(|most| taken.count >= most) {
             return Err(Limit::Sandboxes);
         }
-        if capacity.total_memory.is_some_and(|most| taken.memory + machine.memory_bytes() > most) {
+        if capacity.max_total_memory.is_some_and(|most| taken.memory + machine.memory_bytes() > most) {
             return Err(Limit::TotalMemory);
         }
         Ok(self.add(&mut taken, machine))
@@ -112,7 +112,7 @@ impl Node {
         self.cluster().map_or(Ok(()), |cluster| cluster.check())?;
         let capacity = &self.config.capacity;
         // Whoever is told to wait for this would wait for ever.
-        if let Some(total) = capacity.total_memory.filter(|total| machine.memory_bytes() > *total) {
+        if let Some(total) = capacity.max_total_memory.filter(|total| machine.memory_bytes() > *total) {
             return Err(Error::Invalid(format!(
                 "{} MiB of memory are more than all of this node's {} (capacity.{})",
                 machine.memory_mib,
@@ -130,7 +130,7 @@ impl Node {
 
     /// Waits for leave to start the VM that `seat` is for.
     pub(crate) async fn turn_for(&self, seat: Seat) -> Result<Turn> {
-        let turn = timeout(self.config.capacity.queue_limit, self.next_turn()).await;
+        let turn = timeout(self.config.capacity.max_queue_time, self.next_turn()).await;
         let mut turn = turn.map_err(|_| self.refusal(Limit::Starts))?;
         // Those that were ahead in the queue have taken their share by now.
         self.check_room()?;
@@ -162,9 +162,9 @@ mod tests {
     #[test]
     fn a_seat_counts_against_both_limits_until_it_is_dropped() {
         let capacity =
-            Capacity { max_sandboxes: Some(2), total_memory: Some(1 << 30), ..Capacity::default() };
+            Capacity { max_sandboxes: Some(2), max_total_memory: Some(1 << 30), ..Capacity::default() };
         let seats = Seats::default();
-        let reserve = |memory_mib| seats.reserve(Machine { cpus: 1, memory_mib }, &capacity);
+        let reserve = |memory_mib| seats.reserve(Machine::new(1, memory_mib), &capacity);
 
         let large = reserve(768).unwrap();
         assert_eq!(reserve(512).err(), Some(Limit::TotalMemory));

@@ -154,7 +154,6 @@ mod tests {
             }
             assert!(stack.len() <= DEEP && stack[0] == base);
         }
-        println!("copied {copied}");
         assert!(copied <= 100 * CAPTURES, "{copied}");
     }
 }

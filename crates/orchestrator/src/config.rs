@@ -44,10 +44,11 @@ pub struct Config {
     /// For how much of that time its last disk is kept, if at all.
     pub keep_final_disk: Option<Duration>,
     /// Called with its name after each step of an operation, which lets a test crash there.
+    #[doc(hidden)]
     pub after_step: Option<fn(&str)>,
     /// How often each running guest is asked for its usage and its events. With `None`, it is asked
     /// only when somebody wants those.
-    pub sample_interval: Option<Duration>,
+    pub metrics_interval: Option<Duration>,
     /// Where snapshots are committed. By default that is a folder in the home.
     pub repository: Option<Location>,
     /// How long a guest's read or a commit waits for a bucket that fails or does not answer.
@@ -56,7 +57,7 @@ pub struct Config {
     pub commit_delay: Duration,
     /// The least time between two collections of the repository's garbage, which follow deletions
     /// on this node. With `None` there are only those that are asked for.
-    pub collect_interval: Option<Duration>,
+    pub gc_interval: Option<Duration>,
     /// The folder for what was read of the repository. By default it is in the home.
     pub cache: Option<PathBuf>,
     /// The most bytes that it holds.
@@ -85,7 +86,7 @@ pub struct Capacity {
     /// The most running sandboxes.
     pub max_sandboxes: Option<u32>,
     /// The most memory that they may have been promised in all, whatever they use of it.
-    pub total_memory: Option<u64>,
+    pub max_total_memory: Option<u64>,
     /// With less free memory on the host, none starts. With less than half, some are paused.
     pub min_free_memory: u64,
     /// With less free space in the home, none starts.
@@ -93,19 +94,19 @@ pub struct Capacity {
     /// The most VMs that start at a time.
     pub max_concurrent_starts: usize,
     /// How long a start waits for its turn.
-    pub queue_limit: Duration,
+    pub max_queue_time: Duration,
 }
 
 impl Default for Capacity {
     fn default() -> Self {
         Self {
             max_sandboxes: None,
-            total_memory: None,
+            max_total_memory: None,
             min_free_memory: (limits::host_size().memory_bytes() / 10).clamp(256 << 20, 16 << 30),
             min_free_disk: 1 << 30,
-            max_concurrent_starts: 4 * std::thread::available_parallelism().map_or(1, usize::from),
+            max_concurrent_starts: 4 * limits::host_cpus(),
             // SDKs give a whole request a minute.
-            queue_limit: Duration::from_secs(45),
+            max_queue_time: Duration::from_secs(45),
         }
     }
 }
@@ -124,7 +125,7 @@ pub struct PoolConfig {
 
 impl Default for PoolConfig {
     fn default() -> Self {
-        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        let cpus = limits::host_cpus();
         Self {
             spares_per_template: cpus.clamp(2, 8),
             max_spares: 4 * cpus,
@@ -146,7 +147,7 @@ pub struct BuildConfig {
     /// How many builds work at a time. By default that is half of the host's CPUs, and at least two.
     pub concurrency: usize,
     /// How long one may work.
-    pub time_limit: Duration,
+    pub timeout: Duration,
 }
 
 impl Default for BuildConfig {
@@ -155,10 +156,8 @@ impl Default for BuildConfig {
             registries: image_oci::Settings::default(),
             disk_size: 32 << 30,
             max_image_size: 20 << 30,
-            concurrency: std::thread::available_parallelism()
-                .map_or(0, |cpus| cpus.get() / 2)
-                .max(2),
-            time_limit: Duration::from_secs(2 * 3600),
+            concurrency: (limits::host_cpus() / 2).max(2),
+            timeout: Duration::from_secs(2 * 3600),
         }
     }
 }
@@ -167,7 +166,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             assets: None,
-            base: Machine { cpus: 1, memory_mib: 512 },
+            base: Machine::new(1, 512),
             largest: limits::host_size(),
             max_lifetime: None,
             capacity: Capacity::default(),
@@ -179,11 +178,11 @@ impl Default for Config {
             history: Duration::from_secs(24 * 3600),
             keep_final_disk: None,
             after_step: None,
-            sample_interval: Some(Duration::from_secs(10)),
+            metrics_interval: Some(Duration::from_secs(10)),
             repository: None,
             patience: Duration::from_secs(600),
             commit_delay: Duration::from_secs(5),
-            collect_interval: Some(Duration::from_secs(300)),
+            gc_interval: Some(Duration::from_secs(300)),
             cache: None,
             cache_limit: 20 << 30,
             diff_command: Vec::new(),

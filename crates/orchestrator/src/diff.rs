@@ -54,6 +54,7 @@ pub struct Change {
 
 /// How a file differs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum ChangeKind {
     /// Only the second has it.
     Added,

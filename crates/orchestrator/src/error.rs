@@ -19,6 +19,7 @@ pub enum Error {
     NoSuchSandbox(String),
     /// The sandbox has ended.
     #[error("sandbox {sandbox:?} was not found: it has ended, because {reason}")]
+    #[non_exhaustive]
     Ended {
         /// Its id.
         sandbox: String,
@@ -30,6 +31,7 @@ pub enum Error {
     NotEnded(String),
     /// Nothing is kept from which an ended sandbox could run again.
     #[error("sandbox {sandbox} has no restore point, because {why}")]
+    #[non_exhaustive]
     NotRestorable {
         /// Its id.
         sandbox: String,
@@ -130,6 +132,7 @@ pub enum Error {
     Filesystem(String),
     /// A running VM belongs to another engine than this node's.
     #[error("{what} needs {needed}, and this node runs {available}")]
+    #[non_exhaustive]
     WrongEngine {
         /// The sandbox.
         what: String,
@@ -143,6 +146,7 @@ pub enum Error {
     ShuttingDown,
     /// Another process holds the home.
     #[error("{} is in use by another server{}", home.display(), pid.map(|pid| format!(" (pid {pid})")).unwrap_or_default())]
+    #[non_exhaustive]
     HomeInUse {
         /// The home.
         home: PathBuf,

@@ -77,6 +77,7 @@ impl Home {
     }
 
     /// A short id that tells this home from the others on its host.
+    #[doc(hidden)]
     pub fn instance(&self) -> &str {
         &self.instance
     }

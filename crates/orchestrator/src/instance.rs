@@ -68,11 +68,7 @@ impl Instance {
         identity: &Init,
         egress: Option<&Policy>,
     ) -> Result<Self> {
-        if let Some(reason) =
-            node.provenance.objection_to(&snapshot.provenance).filter(|_| snapshot.has_memory())
-        {
-            return Err(Error::Incompatible(reason));
-        }
+        node.check_restorable(snapshot)?;
         let (seat, storage) = (turn.seat.take(), node.storage_life().clone());
         if storage.is_cancelled() {
             return Err(Error::StorageRestarting);
@@ -232,5 +228,7 @@ async fn fit_out(
         tokio::join!(origin_of(node, slot, snapshot), disk, policy, limits);
     policy?;
     limits?;
-    Ok(Spec { machine, origin: origin?, disk: disk?, disk_rate: node.config.disk_rate })
+    let mut spec = Spec::new(machine, origin?, disk?);
+    spec.disk_rate = node.config.disk_rate;
+    Ok(spec)
 }

@@ -79,14 +79,13 @@ pub use build::{
     Action, Base, Build, BuildEntry, BuildStatus, Dockerfile, Failure, NewBuild, Plan, Pull,
     Recipe, Shape, Step, Upload,
 };
-pub use cluster::{
-    Child, Claim, Cluster, Drained, IfRunning, Layer, Load, Need, Offer, Receipt, Standing,
-};
+pub use cluster::{Drained, Load};
 pub use config::{BuildConfig, Capacity, Config, PoolConfig};
 pub use dial::Connection;
 pub use diff::{Change, ChangeKind, Comparison, Diff, serve_diff};
 pub use ending::{Account, Ended, Reason};
 pub use error::{Error, Result};
+pub use guest_assets::Assets;
 pub use home::Home;
 pub use idle::InUse;
 pub use image_oci::{Digest, Login, Reference};
@@ -94,12 +93,20 @@ pub use lifecycle::{Lifecycle, OnTimeout, Rest, Scope, State};
 pub use lineage::{Relative, Role};
 pub use log::{Level, LogEntry};
 pub use monitor::Sample;
-pub use names::is_named;
 pub use options::{NewSandbox, Pause, Resume, Size};
-pub use orchestrator::{MAX_FORK, Orchestrator};
-pub use random::{born_on, is_id};
+pub use orchestrator::Orchestrator;
 pub use sandbox::{Ingress, Sandbox};
-pub use snapshot_repo::{Bucket, Built, Committed, Garbage, Location, Name, Provenance, Tag};
+pub use sandbox_net::Policy;
+pub use snapshot_repo::{Bucket, Built, Garbage, Location, Name, Tag};
 pub use storaged::PeerSettings;
 pub use store::Stage;
 pub use templates::Version;
+pub use vmm::{Engine, Machine};
+// What the crates `api-e2b` and `cluster` build on. It is not for other programs.
+#[doc(hidden)]
+pub use {
+    cluster::{Child, Claim, Cluster, IfRunning, Layer, Need, Offer, Receipt, Standing},
+    names::is_named,
+    random::{born_on, is_id},
+    snapshot_repo::{Committed, Provenance},
+};

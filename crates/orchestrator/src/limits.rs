@@ -7,7 +7,7 @@ use vmm::Machine;
 use crate::error::{Error, Result};
 
 /// The guest's kernel and envd need about half of this.
-const SMALLEST: Machine = Machine { cpus: 1, memory_mib: 256 };
+const SMALLEST: Machine = Machine::new(1, 256);
 /// Firecracker runs no more.
 const MAX_CPUS: u32 = 32;
 
@@ -19,14 +19,14 @@ const MAX_ENVIRONMENT: usize = 512 << 10;
 /// Linux's own limit on one.
 const MAX_VARIABLE: usize = 128 << 10;
 
+pub(crate) fn host_cpus() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 pub(crate) fn host_size() -> Machine {
-    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-    let host = rustix::system::sysinfo();
+    let (cpus, host) = (host_cpus(), rustix::system::sysinfo());
     let memory_mib = host.totalram.saturating_mul(host.mem_unit.into()) >> 20;
-    Machine {
-        cpus: u32::try_from(cpus).map_or(MAX_CPUS, |cpus| cpus.min(MAX_CPUS)),
-        memory_mib: memory_mib.try_into().unwrap_or(u32::MAX),
-    }
+    Machine::new(u32::try_from(cpus).map_or(MAX_CPUS, |cpus| cpus.min(MAX_CPUS)), memory_mib.try_into().unwrap_or(u32::MAX))
 }
 
 /// Checks whichever part of `wanted` differs from `had`, which was allowed once.

@@ -120,9 +120,7 @@ pub(crate) async fn check_out(node: &Arc<Node>, name: &Name) -> Result<Option<Sn
 /// Gives `None` if the name has been moved or deleted meanwhile.
 async fn bring(node: &Arc<Node>, named: &Named) -> Result<Option<Snapshot>> {
     let (repository, manifest) = (node.repository().await?, named.snapshot.manifest.clone());
-    let not_freeing = node.freeing.lock().await;
-    let snapshot = node.blocking(|node| node.store.insert(manifest)).await?;
-    drop(not_freeing);
+    let snapshot = node.insert(manifest).await?;
     let (linked, working_set) = tokio::join!(
         node.store.staging.link(repository, named),
         prefetch::look_up(repository, &snapshot)

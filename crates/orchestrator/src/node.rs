@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use sandbox_net::Network;
-use snapshot_repo::Provenance;
+use snapshot_repo::{Manifest, Provenance};
 use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -170,6 +170,18 @@ impl Node {
         let mut departures = self.departures();
         departures.retain(|_, time| time.elapsed() < DEPARTURES_KEPT_FOR);
         departures.insert(id.to_owned(), Instant::now());
+    }
+
+    /// Notes a snapshot whose files are about to be linked, at a moment when none are being freed.
+    pub(crate) async fn insert(self: &Arc<Self>, manifest: Manifest) -> Result<Snapshot> {
+        let _not_freeing = self.freeing.lock().await;
+        self.blocking(|node| node.store.insert(manifest)).await
+    }
+
+    /// Fails if a snapshot has memory that this node cannot restore.
+    pub(crate) fn check_restorable(&self, snapshot: &Manifest) -> Result<()> {
+        let objection = self.provenance.objection_to(&snapshot.provenance);
+        objection.filter(|_| snapshot.has_memory()).map(Error::Incompatible).map_or(Ok(()), Err)
     }
 
     pub(crate) fn cluster(&self) -> Option<&dyn Cluster> {

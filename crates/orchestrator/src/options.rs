@@ -98,10 +98,7 @@ pub struct Size {
 
 impl Size {
     pub(crate) fn applied_to(self, had: Machine, largest: Machine) -> Result<Machine> {
-        let wanted = Machine {
-            cpus: self.cpus.unwrap_or(had.cpus),
-            memory_mib: self.memory_mib.unwrap_or(had.memory_mib),
-        };
+        let wanted = Machine::new(self.cpus.unwrap_or(had.cpus), self.memory_mib.unwrap_or(had.memory_mib));
         limits::check_size(wanted, had, largest).map(|()| wanted)
     }
 }

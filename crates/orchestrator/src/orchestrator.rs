@@ -37,7 +37,7 @@ const STALL: Duration = Duration::from_secs(60);
 const STORAGE_RESTART: Duration = Duration::from_secs(30);
 
 /// The most children that one fork makes.
-pub const MAX_FORK: u32 = 100;
+const MAX_FORK: u32 = 100;
 
 /// One node's sandboxes. Clones are handles on the same node.
 ///
@@ -130,7 +130,7 @@ impl Orchestrator {
         .await
     }
 
-    /// Starts `count` copies of a sandbox as it is now, each running for `timeout`.
+    /// Starts `count` copies, from 1 to 100, of a sandbox as it is now, each running for `timeout`.
     ///
     /// Each has an id and tokens of its own, and the parent's files, processes and settings. Each
     /// succeeds or fails by itself, unless there is room for none. The parent stays as it was.

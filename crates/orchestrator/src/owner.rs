@@ -145,7 +145,7 @@ impl Owner {
             published,
             doomed: doomed.clone(),
         };
-        if let Some(interval) = node.config.sample_interval {
+        if let Some(interval) = node.config.metrics_interval {
             node.in_background(monitor::watch(node.clone(), handle.clone(), interval));
         }
         node.in_background(idle::watch(node.clone(), handle.clone()));

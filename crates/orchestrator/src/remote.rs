@@ -107,7 +107,7 @@ impl Node {
     pub(crate) async fn offload(self: Arc<Self>, snapshot: Snapshot) {
         snapshot.progress.reach(Stage::Committed);
         // Reading back from a folder is as quick as a copy would be now, and may never be needed.
-        let seed = !matches!(self.remote.location, Location::PosixFs(_));
+        let seed = !matches!(self.remote.location, Location::Folder(_));
         for file in snapshot.file_names().filter(|file| self.store.dir.join(file).exists()) {
             let unstaged =
                 self.closing.run_until_cancelled(self.storage.unstage(&file, seed)).await;

@@ -68,14 +68,9 @@ async fn launch(node: &Arc<Node>, slot: &Slot) -> Result<(Option<Cgroup>, Box<dy
     }
     let cgroup = slot.confine(node).await?;
     let network = slot.link.namespace.as_fd().try_clone_to_owned();
-    let place = Place {
-        dir: slot.dir.clone(),
-        network: network.cannot("share the network namespace")?,
-        tap: sandbox_net::TAP_NAME.to_owned(),
-        mac: GUEST_MAC,
-        uid: slot.uid(),
-        cgroup: cgroup.clone(),
-    };
+    let (network, tap) = (network.cannot("share the network namespace")?, sandbox_net::TAP_NAME);
+    let mut place = Place::new(slot.dir.clone(), network, tap.into(), GUEST_MAC, slot.uid());
+    place.cgroup.clone_from(&cgroup);
     Ok((cgroup, node.engine.launch(place).await?))
 }
 

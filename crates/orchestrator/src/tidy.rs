@@ -47,12 +47,12 @@ async fn free_blobs(node: Arc<Node>) {
     let renewed = async { Ok(node.store.staging.release(node.patient_repository().await?).await?) };
     warn_if_failed("bring the node's holds up to date", renewed.await);
     loop {
-        sleep(node.config.collect_interval.unwrap_or(RELEASE_INTERVAL)).await;
+        sleep(node.config.gc_interval.unwrap_or(RELEASE_INTERVAL)).await;
         node.untidy.notified().await;
         let freed = async {
             let repository = node.patient_repository().await?;
             node.store.staging.release(repository).await?;
-            if node.config.collect_interval.is_some() {
+            if node.config.gc_interval.is_some() {
                 report(repository.collect(false).await?);
             }
             Ok(())

@@ -22,6 +22,7 @@ const WRITE_BACK_EVERY: u64 = 4 << 20;
 
 /// A finished layer file. It has not been synced.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Sealed {
     /// The id that the layer records.
     pub id: LayerId,

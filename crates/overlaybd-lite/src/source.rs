@@ -37,21 +37,13 @@ pub struct FileSource {
 impl FileSource {
     /// Opens a file to be read through the page cache.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::new(path.as_ref(), false)
+        Self::with(File::open(&path), path.as_ref().display().to_string(), false)
     }
 
-    /// Opens a file whose reads leave nothing in the page cache, for data that is cached elsewhere.
-    pub fn open_uncached(path: impl AsRef<Path>) -> Result<Self> {
-        Self::new(path.as_ref(), true)
-    }
-
-    /// Reads a file that is open already, in either of those ways. Errors call it `name`.
+    /// Reads a file that is open already, and that errors call `name`. If it is `uncached`, reads leave
+    /// nothing in the page cache, which suits data that is cached elsewhere.
     pub fn from_file(file: File, name: String, uncached: bool) -> Result<Self> {
         Self::with(Ok(file), name, uncached)
-    }
-
-    fn new(path: &Path, uncached: bool) -> Result<Self> {
-        Self::with(File::open(path), path.display().to_string(), uncached)
     }
 
     fn with(file: io::Result<File>, name: String, uncached: bool) -> Result<Self> {

@@ -37,6 +37,7 @@ impl LayerWriter {
 
     /// Lowers the number of entries after which a further layer is begun from [`MAX_ENTRIES`].
     #[must_use]
+    #[doc(hidden)]
     pub fn with_max_entries(self, max_entries: usize) -> Self {
         Self { max_entries: max_entries.clamp(1, MAX_ENTRIES), ..self }
     }

@@ -36,7 +36,7 @@ pub enum Error {
     InvalidPolicy(#[from] crate::ParseError),
     /// A system call failed.
     #[error("cannot {action}")]
-    System {
+    Io {
         /// What was being done.
         action: &'static str,
         /// The system's answer.
@@ -51,6 +51,6 @@ pub(crate) trait Context<T> {
 
 impl<T> Context<T> for io::Result<T> {
     fn context(self, action: &'static str) -> Result<T, Error> {
-        self.map_err(|source| Error::System { action, source })
+        self.map_err(|source| Error::Io { action, source })
     }
 }

@@ -163,7 +163,7 @@ impl Repository {
         let notices = notices.filter(|it| is_old(it.last_modified.into())).map(|it| it.location);
         self.objects.delete_all(notices.collect()).await?;
 
-        for folder in [BLOBS, CONDEMNED, HOLDS, NAMES, SANDBOXES, STEPS, WORKING_SETS] {
+        for folder in crate::repository::FOLDERS {
             self.remove_unfinished(folder, |_, written| is_old(written)).await;
         }
         Ok(())

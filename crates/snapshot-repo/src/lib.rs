@@ -57,4 +57,4 @@ pub use repository::Repository;
 pub use staging::{Staging, Whereabouts};
 
 /// The version of every JSON document that this release writes, and the newest that it reads.
-pub const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 1;

@@ -20,13 +20,14 @@ use crate::repository::FOLDERS;
 
 /// Where a repository is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Location {
     /// A folder, on a local or a shared filesystem.
-    PosixFs(PathBuf),
+    #[serde(rename = "posix_fs")]
+    Folder(PathBuf),
     /// A bucket of an S3-compatible store.
-    Oss(Bucket),
+    #[serde(rename = "oss")]
+    Bucket(Bucket),
 }
 
 /// A bucket of an S3-compatible store, which must support `If-None-Match` on writes.
@@ -102,13 +103,13 @@ impl fmt::Debug for Bucket {
 impl Location {
     /// A folder, on a local or a shared filesystem.
     pub fn folder(path: impl Into<PathBuf>) -> Self {
-        Self::PosixFs(path.into())
+        Self::Folder(path.into())
     }
 
     pub(crate) fn connect(&self, patience: Duration) -> Result<Arc<dyn ObjectStore>> {
         let root = match self {
-            Self::Oss(bucket) => return bucket.connect(patience),
-            Self::PosixFs(root) => root,
+            Self::Bucket(bucket) => return bucket.connect(patience),
+            Self::Folder(root) => root,
         };
         // Snapshots hold all of a guest's memory.
         for folder in FOLDERS.map(|name| root.join(name)) {
@@ -123,8 +124,8 @@ impl Location {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::PosixFs(path) => path.display().fmt(f),
-            Self::Oss(Bucket { name, prefix, .. }) => write!(f, "s3://{name}/{prefix}"),
+            Self::Folder(path) => path.display().fmt(f),
+            Self::Bucket(Bucket { name, prefix, .. }) => write!(f, "s3://{name}/{prefix}"),
         }
     }
 }

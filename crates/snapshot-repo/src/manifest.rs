@@ -157,6 +157,7 @@ pub struct Guest {
 
 /// A layer that the repository does not have, since a registry does.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct RemoteLayer {
     /// What stands for it in a list of layers.
     pub id: LayerId,
@@ -166,6 +167,13 @@ pub struct RemoteLayer {
     pub digest: String,
     /// Its blob's size in bytes.
     pub size: u64,
+}
+
+impl RemoteLayer {
+    /// The blob of `image` with this `digest` and `size`.
+    pub fn new(id: LayerId, image: String, digest: String, size: u64) -> Self {
+        Self { id, image, digest, size }
+    }
 }
 
 impl Guest {

@@ -58,7 +58,7 @@ impl Repository {
     /// Prepares to use a repository, without asking anything of it. A request that a bucket fails or
     /// does not answer is sent again, until `patience` has passed.
     pub fn new(location: &Location, patience: Duration) -> Result<Self> {
-        let folder = if let Location::PosixFs(path) = location { Some(path.clone()) } else { None };
+        let folder = if let Location::Folder(path) = location { Some(path.clone()) } else { None };
         Ok(Self { objects: Objects(location.connect(patience)?), folder, patience, pinned: None })
     }
 

@@ -38,10 +38,8 @@ impl FirecrackerVm {
     }
 
     fn read_capture(&self) -> io::Result<Capture> {
-        Ok(Capture {
-            device_state: vmm::read_device_state(&self.jail, CAPTURED_STATE)?,
-            memory: vmm::open_jailed(&self.jail, CAPTURED_MEMORY)?,
-        })
+        let device_state = vmm::read_device_state(&self.jail, CAPTURED_STATE)?;
+        Ok(Capture::new(device_state, vmm::open_jailed(&self.jail, CAPTURED_MEMORY)?))
     }
 }
 

@@ -6,7 +6,7 @@
 //! ```no_run
 //! use vmm::Engine;
 //!
-//! let engine = vmm_qemu::Qemu::new("/usr/bin/qemu-system-x86_64".into(), vmm::probe_kvm().is_ok())?;
+//! let engine = vmm_qemu::Qemu::new("/usr/bin/qemu-system-x86_64".as_ref(), vmm::probe_kvm().is_ok())?;
 //! println!("{}", engine.info());
 //! # Ok::<(), vmm::Error>(())
 //! ```
@@ -17,10 +17,10 @@ mod memory;
 mod qmp;
 mod vm;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use async_trait::async_trait;
-use vmm::{Engine, EngineInfo, Error, Place, Process, Vm, Vmm};
+use vmm::{Context, Engine, EngineInfo, Error, Place, Process, Vm, Vmm};
 
 use crate::command::Program;
 use crate::launch::Waiting;
@@ -38,7 +38,8 @@ impl Qemu {
     pub const NAME: &str = "qemu";
 
     /// Uses the QEMU at `path`, on KVM or else as an emulator.
-    pub fn new(path: PathBuf, kvm: bool) -> Result<Self, Error> {
+    pub fn new(path: &Path, kvm: bool) -> Result<Self, Error> {
+        let path = std::path::absolute(path).cannot(format!("find {}", path.display()))?;
         let info = EngineInfo::new(Self::NAME, &vmm::version_of(&path)?, kvm);
         Ok(Self { program: Program::new(path, &info)?, info })
     }

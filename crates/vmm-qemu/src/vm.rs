@@ -129,7 +129,7 @@ impl Vm for QemuVm {
         let (memory, changed) =
             changes.map_err(io::Error::other).flatten().cannot("copy the guest's changed pages")?;
         self.unacknowledged = changed;
-        Ok(Capture { device_state, memory })
+        Ok(Capture::new(device_state, memory))
     }
 
     fn acknowledge(&mut self) -> Result<(), Error> {

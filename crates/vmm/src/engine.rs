@@ -102,6 +102,7 @@ impl fmt::Display for EngineInfo {
 
 /// The size of a VM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Machine {
     /// The number of vCPUs.
     pub cpus: u32,
@@ -110,6 +111,11 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// One with so many vCPUs, and so many MiB of memory.
+    pub const fn new(cpus: u32, memory_mib: u32) -> Self {
+        Self { cpus, memory_mib }
+    }
+
     /// Guest memory, in bytes.
     pub fn memory_bytes(self) -> u64 {
         u64::from(self.memory_mib) << 20
@@ -118,6 +124,7 @@ impl Machine {
 
 /// Where a VMM runs.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Place {
     /// The absolute path of a folder for it alone. Its console is written to `console.log` there.
     pub dir: PathBuf,
@@ -135,6 +142,7 @@ pub struct Place {
 
 /// The VM that a VMM is to run. Paths are absolute.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Spec {
     /// Its size.
     pub machine: Machine,
@@ -144,6 +152,13 @@ pub struct Spec {
     pub disk: PathBuf,
     /// How fast the guest may use its disk.
     pub disk_rate: DiskRate,
+}
+
+impl Spec {
+    /// One whose disk is as fast as it can be.
+    pub fn new(machine: Machine, origin: Origin, disk: PathBuf) -> Self {
+        Self { machine, origin, disk, disk_rate: DiskRate::default() }
+    }
 }
 
 /// Limits on a disk's reads and writes together.
@@ -157,13 +172,18 @@ pub struct DiskRate {
 }
 
 impl Place {
+    /// One with no cgroup.
+    pub fn new(dir: PathBuf, network: OwnedFd, tap: String, mac: [u8; 6], uid: u32) -> Self {
+        Self { dir, network, tap, mac, uid, cgroup: None }
+    }
+
     /// The guest's hardware address, as engines take it.
     pub fn mac_text(&self) -> String {
         self.mac.map(|byte| format!("{byte:02x}")).join(":")
     }
 }
 
-/// What a VM starts from.
+/// What a VM starts from. An engine has to take every kind, so no more will come.
 #[derive(Clone, Debug)]
 pub enum Origin {
     /// A cold boot.
@@ -184,12 +204,20 @@ pub enum Origin {
 
 /// The state of a frozen VM, apart from its disk.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Capture {
     /// The state of the vCPUs and devices, in the engine's own format.
     pub device_state: Vec<u8>,
     /// A sparse image of guest memory, in which a hole means unchanged. It is valid until the next
     /// capture.
     pub memory: File,
+}
+
+impl Capture {
+    /// Puts the two together.
+    pub fn new(device_state: Vec<u8>, memory: File) -> Self {
+        Self { device_state, memory }
+    }
 }
 
 #[cfg(test)]

@@ -26,7 +26,7 @@ const CODE: [u8; 6] = [0x48, 0xff, 0xc9, 0x75, 0xfb, 0xf4];
 #[non_exhaustive]
 pub enum KvmError {
     /// The device is absent or forbidden.
-    #[error("/dev/kvm cannot be opened")]
+    #[error("cannot open /dev/kvm")]
     Open(#[source] io::Error),
     /// A call to KVM failed.
     #[error("/dev/kvm opens, but fails to run a guest")]

@@ -81,7 +81,7 @@ fn requests() -> Vec<Request> {
         Request::Abandon { name: name() },
         Request::Remove { name: name() },
         connect(Location::folder("repository")),
-        connect(Location::Oss(bucket)),
+        connect(Location::Bucket(bucket)),
         Request::Copy { file: name(), to: "copy".into() },
         Request::Unstage { file: name(), seed: true },
         Request::Stalls { name: name() },

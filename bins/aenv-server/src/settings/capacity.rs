@@ -20,14 +20,14 @@ impl Capacity {
     pub(super) fn apply_to(&self, config: &mut orchestrator::Capacity) {
         let bytes = |mib: u32| u64::from(mib) << 20;
         config.max_sandboxes = self.max_sandboxes.map(NonZeroU32::get);
-        config.total_memory = self.max_total_memory_mib.map(|mib| bytes(mib.get()));
+        config.max_total_memory = self.max_total_memory_mib.map(|mib| bytes(mib.get()));
         config.min_free_memory = self.min_free_memory_mib.map_or(config.min_free_memory, bytes);
         config.min_free_disk = self.min_free_disk_mib.map_or(config.min_free_disk, bytes);
         config.max_concurrent_starts = self
             .max_concurrent_starts
             .map_or(config.max_concurrent_starts, |count| count.get().into());
         if let Some(seconds) = self.max_queue_seconds {
-            config.queue_limit = Duration::from_secs(seconds.into());
+            config.max_queue_time = Duration::from_secs(seconds.into());
         }
     }
 }

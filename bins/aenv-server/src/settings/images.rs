@@ -37,8 +37,8 @@ pub(super) fn config(images: &Images, builds: &Builds) -> Result<BuildConfig> {
     config.max_image_size =
         images.max_image_mib.map_or(config.max_image_size, |mib| bytes(mib.get()));
     config.concurrency = builds.concurrency.map_or(config.concurrency, |count| count.get().into());
-    config.time_limit =
-        builds.timeout_seconds.map_or(config.time_limit, |it| Duration::from_secs(it.get().into()));
+    config.timeout =
+        builds.timeout_seconds.map_or(config.timeout, |it| Duration::from_secs(it.get().into()));
 
     let registries = &mut config.registries;
     (registries.mirrors, registries.plain_http) =

@@ -5,14 +5,14 @@ use std::num::{NonZeroU32, NonZeroU64};
 use std::path::{Component, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use axum::http::Uri;
-use orchestrator::{Bucket, Location, OnTimeout};
+use anyhow::{Context, Result, ensure};
+use orchestrator::OnTimeout;
 use serde::{Deserialize, Serialize};
 use vmm::Machine;
 
 use super::capacity::{Capacity, Pool};
 use super::images::{self, Builds, Images};
+use super::repository::{Cache, Repository};
 
 /// These are saved in the home, for `stop`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -90,71 +90,6 @@ pub(super) struct Network {
     open_ranges: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(super) struct Repository {
-    backend: Backend,
-    pub(super) path: Option<PathBuf>,
-    endpoint: Option<String>,
-    bucket: Option<String>,
-    region: Option<String>,
-    prefix: Option<String>,
-    patience_seconds: Option<NonZeroU32>,
-    commit_delay_seconds: Option<u32>,
-    gc_interval_seconds: Option<u32>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Backend {
-    #[default]
-    PosixFs,
-    Oss,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(super) struct Cache {
-    pub(super) path: Option<PathBuf>,
-    limit_mib: Option<u32>,
-}
-
-impl Repository {
-    fn location(&self) -> Result<Option<Location>> {
-        let Self { endpoint, bucket, region, prefix, .. } = self;
-        if let Backend::PosixFs = self.backend {
-            let keys = [
-                ("endpoint", endpoint),
-                ("bucket", bucket),
-                ("region", region),
-                ("prefix", prefix),
-            ];
-            return match keys.into_iter().find(|(_, value)| value.is_some()) {
-                Some((key, _)) => bail!("repository.{key} is for backend = \"oss\""),
-                None => Ok(self.path.clone().map(Location::folder)),
-            };
-        }
-        ensure!(
-            self.path.is_none(),
-            "repository.path is for backend = \"posix_fs\"; a bucket takes a prefix"
-        );
-        let required = |key, value: &Option<String>| {
-            let value = value.clone().filter(|value| !value.is_empty());
-            value.with_context(|| format!("repository.{key} is required with backend = \"oss\""))
-        };
-        let mut found = Bucket::new(required("bucket", bucket)?, required("region", region)?);
-        let is_url = |text: &String| {
-            text.parse::<Uri>().is_ok_and(|it| matches!(it.scheme_str(), Some("http" | "https")))
-        };
-        ensure!(
-            endpoint.iter().all(is_url),
-            "repository.endpoint must be a URL, such as https://s3.example.com"
-        );
-        (found.endpoint, found.prefix) = (endpoint.clone(), prefix.clone().unwrap_or_default());
-        Ok(Some(Location::Oss(found)))
-    }
-}
-
 impl NodeSettings {
     pub(crate) fn config(&self) -> Result<orchestrator::Config> {
         let mut config = orchestrator::Config::default();
@@ -184,19 +119,10 @@ impl NodeSettings {
         );
         config.max_lifetime = self.sandboxes.max_lifetime_seconds.map(seconds);
         if let Some(interval) = self.sandboxes.metrics_interval_seconds {
-            config.sample_interval = NonZeroU32::new(interval).map(seconds);
+            config.metrics_interval = NonZeroU32::new(interval).map(seconds);
         }
-        config.repository = self.repository.location()?;
-        config.patience = self.repository.patience_seconds.map_or(config.patience, seconds);
-        if let Some(delay) = self.repository.commit_delay_seconds {
-            config.commit_delay = Duration::from_secs(delay.into());
-        }
-        if let Some(interval) = self.repository.gc_interval_seconds {
-            config.collect_interval = NonZeroU32::new(interval).map(seconds);
-        }
-        config.cache.clone_from(&self.cache.path);
-        config.cache_limit =
-            self.cache.limit_mib.map_or(config.cache_limit, |mib| u64::from(mib) << 20);
+        self.repository.apply_to(&mut config)?;
+        self.cache.apply_to(&mut config);
         config.name_servers =
             self.network.name_servers.iter().map(|address| (*address, 53).into()).collect();
         let pool = self.network.address_pool.as_deref().map(str::parse).transpose();
@@ -237,5 +163,5 @@ fn machine(
         (cpus.unwrap_or(default.cpus), memory_mib.unwrap_or(default.memory_mib));
     ensure!((1..=32).contains(&cpus), "{prefix}cpus must be from 1 to 32, not {cpus}");
     ensure!(memory_mib >= 256, "{prefix}memory_mib must be at least 256, not {memory_mib}");
-    Ok(Machine { cpus, memory_mib })
+    Ok(Machine::new(cpus, memory_mib))
 }

@@ -33,7 +33,7 @@ pub(crate) async fn builds(client: &Client, name: &str, output: Format) -> Resul
     let template = template_of(client, name).await;
     let row = |it: &TemplateBuild| {
         let (status, size) = (
-            format!("{:?}", it.status).to_lowercase(),
+            crate::tables::name(it.status),
             format!("{} CPU, {} MiB", it.cpu_count, it.memory_mb),
         );
         [

@@ -66,7 +66,7 @@ fn burst(seed: u64) -> Vec<Need> {
     let mut random = Rng::with_seed(seed);
     let mut image = |number: u64| {
         let mut need = Need::default();
-        need.machine = Some(Machine { cpus: 1, memory_mib: 512 << random.u32(0..3) });
+        need.machine = Some(Machine::new(1, 512 << random.u32(0..3)));
         need.layers = vec![
             Layer { key: number % BASES, size: 500 * MIB },
             Layer { key: BASES + 2 * number, size: random.u64(20..400) * MIB },

@@ -15,7 +15,7 @@ use crate::protocol::{Describe, Wanted};
 /// A name that has moved meanwhile costs only a poorer choice.
 const KEPT_FOR: Duration = Duration::from_secs(10);
 /// What a template that cannot be looked up is taken for.
-const USUAL: Machine = Machine { cpus: 1, memory_mib: 512 };
+const USUAL: Machine = Machine::new(1, 512);
 
 #[derive(Default)]
 pub(super) struct Needs(Mutex<Option<Known>>);
@@ -37,10 +37,7 @@ impl Needs {
         let found = timeout(QUICK / 2, cell.get_or_try_init(|| look_up(calls, name))).await;
         let mut need = found.ok().and_then(Result::ok).cloned().unwrap_or_default();
         let had = need.machine.unwrap_or(USUAL);
-        let machine = Machine {
-            cpus: cpus.unwrap_or(had.cpus),
-            memory_mib: memory_mib.unwrap_or(had.memory_mib),
-        };
+        let machine = Machine::new(cpus.unwrap_or(had.cpus), memory_mib.unwrap_or(had.memory_mib));
         // A boot needs no particular engine.
         need.provenance.take_if(|_| reboot || machine != had);
         need.machine = Some(machine);

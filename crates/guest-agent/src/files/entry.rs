@@ -16,28 +16,22 @@ pub(super) fn describe(path: &Path, accounts: &Accounts, legacy: bool) -> io::Re
     let own = fs::symlink_metadata(path).map_err(absent_below_a_file)?;
     let target = own.is_symlink().then(|| fs::metadata(path).ok()).flatten();
     let resolved = target.as_ref().unwrap_or(&own);
-    let brief = Entry {
-        name: name_of(path),
-        kind: kind_of(resolved),
-        path: text(path),
-        ..Entry::default()
-    };
+    let mut entry = Entry::default();
+    (entry.name, entry.kind, entry.path) = (name_of(path), kind_of(resolved), text(path));
     if legacy {
-        return Ok(brief);
+        return Ok(entry);
     }
     let destination = || fs::canonicalize(path).or_else(|_| fs::read_link(path)).ok();
-    Ok(Entry {
-        size: own.len(),
-        mode: resolved.mode() & 0o777,
-        permissions: permissions(own.mode()),
-        owner: accounts.user_name(own.uid()),
-        group: accounts.group_name(own.gid()),
-        modified_time: own.modified().ok().and_then(|time| time.try_into().ok()),
-        symlink_target: own.is_symlink().then(destination).flatten().as_deref().map(text),
-        metadata: metadata::read(path),
-        is_symlink: own.is_symlink(),
-        ..brief
-    })
+    entry.size = own.len();
+    entry.mode = resolved.mode() & 0o777;
+    entry.permissions = permissions(own.mode());
+    entry.owner = accounts.user_name(own.uid());
+    entry.group = accounts.group_name(own.gid());
+    entry.modified_time = own.modified().ok().and_then(|time| time.try_into().ok());
+    entry.symlink_target = own.is_symlink().then(destination).flatten().as_deref().map(text);
+    entry.metadata = metadata::read(path);
+    entry.is_symlink = own.is_symlink();
+    Ok(entry)
 }
 
 /// To someone who only looks, a path that leads through a file is one more that does not exist.

@@ -130,5 +130,8 @@ fn describe(status: io::Result<ExitStatus>) -> Exit {
         (_, Err(error)) => format!("cannot wait for the process: {error}"),
     };
     let error = (code != Some(0)).then(|| status.clone());
-    Exit { exit_code: code.unwrap_or(-1), exited: code.is_some(), status, error }
+    let mut exit = Exit::default();
+    (exit.exit_code, exit.exited) = (code.unwrap_or(-1), code.is_some());
+    (exit.status, exit.error) = (status, error);
+    exit
 }

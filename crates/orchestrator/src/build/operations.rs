@@ -51,9 +51,7 @@ pub(super) async fn apply(
         (Operation::Run { command, args, .. }, Some(workshop)) => {
             let mut process = match command {
                 Command::Login(script) => workshop.shell(script, true).await?,
-                Command::Program(argv) => {
-                    Config { cmd: argv[0].clone(), args: argv[1..].into(), ..Config::default() }
-                }
+                Command::Program(argv) => Config::program(argv),
             };
             process.envs.clone_from(args);
             workshop.run(process, Transcript::new(Some((&run.journal, &step.label)))).await?;

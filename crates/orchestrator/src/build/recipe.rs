@@ -165,11 +165,19 @@ pub enum Base {
 
 /// One step.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Step {
     /// What it does.
     pub action: Action,
     /// Whether to do it and all that follow, even if they are cached.
     pub force: bool,
+}
+
+impl Step {
+    /// One that the cache may stand in for.
+    pub fn new(action: Action) -> Self {
+        Self { action, force: false }
+    }
 }
 
 /// What a step does. Variables are expanded in its values, paths and names.

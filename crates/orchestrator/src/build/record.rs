@@ -71,6 +71,7 @@ impl Build {
     }
 
     /// What can be told of a build by what it made.
+    #[doc(hidden)]
     pub fn of(version: &Version) -> Self {
         let (id, at) = (version.build, version.tag.created_at);
         let build = Self::new(vec![version.tag.name.clone()], Shape::default(), version.machine);

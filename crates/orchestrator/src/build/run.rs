@@ -108,7 +108,7 @@ impl Run {
     }
 
     async fn work(&self) -> Result<Snapshot, Failure> {
-        let (room, limit) = (&self.node.builds.room, self.node.config.builds.time_limit);
+        let (room, limit) = (&self.node.builds.room, self.node.config.builds.timeout);
         if room.available_permits() == 0 {
             self.journal.info(BASE, "Waiting for other builds to finish");
         }

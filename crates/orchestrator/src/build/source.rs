@@ -127,12 +127,7 @@ impl Source {
                 .ok()
                 .and_then(|it| it.to_string().parse().ok())
                 .expect("it is a UUID");
-            RemoteLayer {
-                id,
-                image: image.to_string(),
-                digest: layer.digest.to_string(),
-                size: layer.size,
-            }
+            RemoteLayer::new(id, image.to_string(), layer.digest.to_string(), layer.size)
         };
         self.layers.iter().map(remote).collect()
     }

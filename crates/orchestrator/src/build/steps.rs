@@ -62,9 +62,7 @@ pub(super) async fn look_up(node: &Arc<Node>, key: Key) -> Result<Option<Snapsho
     }
     let repository = node.patient_repository().await?;
     let Some(step) = repository.step(&key.hex()).await? else { return Ok(None) };
-    let (not_freeing, manifest) = (node.freeing.lock().await, step.snapshot.manifest.clone());
-    let snapshot = node.blocking(|node| node.store.insert(manifest)).await?;
-    drop(not_freeing);
+    let snapshot = node.insert(step.snapshot.manifest.clone()).await?;
     if !node.store.staging.link_files(repository, &step.snapshot).await? {
         return Ok(None);
     }

@@ -97,7 +97,7 @@ impl Workshop {
         self.instance()
             .vm
             .process()
-            .watch("go on with the build", self.node.config.builds.time_limit, work)
+            .watch("go on with the build", self.node.config.builds.timeout, work)
             .await
     }
 
@@ -147,7 +147,7 @@ impl Workshop {
                 Progress::Stdout(bytes) => transcript.push(0, &bytes),
                 Progress::Stderr(bytes) => transcript.push(1, &bytes),
                 Progress::Exit(exit) => return Ok(exit),
-                Progress::Start(_) => {}
+                _ => {}
             }
         }
     }
@@ -194,7 +194,7 @@ impl Workshop {
         let node = Arc::clone(&self.node);
         if !self.identity.blank {
             compact::make_room(&node, &self.disk).await;
-            self.instance().flush(&node, node.config.builds.time_limit).await?;
+            self.instance().flush(&node, node.config.builds.timeout).await?;
         }
         let instance = self.instance.as_mut().expect("only a drop takes it");
         let frozen = instance.freeze(&node, Scope::Filesystem).await?;

@@ -70,10 +70,8 @@ pub(super) async fn take(
     }
     let (Published { mut record, log }, head) = match stored {
         Some(stored) if is_current => {
-            let theirs = &stored.snapshot.manifest;
-            let objection = node.provenance.objection_to(&theirs.provenance);
-            if let Some(reason) = objection.filter(|_| must_restore && theirs.has_memory()) {
-                return Err(Error::Incompatible(reason));
+            if must_restore {
+                node.check_restorable(&stored.snapshot.manifest)?;
             }
             (Published::read(&stored)?, Some(bring(node, &stored.snapshot).await?))
         }
@@ -177,9 +175,7 @@ async fn salvage(
 /// Makes a snapshot that another node has committed usable here.
 pub(crate) async fn bring(node: &Arc<Node>, committed: &Committed) -> Result<Snapshot> {
     let (repository, manifest) = (node.repository().await?, committed.manifest.clone());
-    let not_freeing = node.freeing.lock().await;
-    let snapshot = node.blocking(|node| node.store.insert(manifest)).await?;
-    drop(not_freeing);
+    let snapshot = node.insert(manifest).await?;
     if !node.store.staging.link_files(repository, committed).await? {
         let what = format!("a file of the snapshot {}", snapshot.id);
         return Err(snapshot_repo::Error::Missing(what).into());

@@ -109,13 +109,13 @@ pub(crate) fn load(node: &Node, is_ready: bool) -> Load {
     };
     let paused = node.sandboxes().values().filter(is_paused).count();
     let (memory, free) = (limits::host_size().memory_bytes(), room::free_memory(node));
-    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    let cpus = crate::limits::host_cpus();
     Load {
         running,
         paused: paused.try_into().unwrap_or(u32::MAX),
         max_running: capacity.max_sandboxes,
         promised_memory,
-        max_promised_memory: capacity.total_memory,
+        max_promised_memory: capacity.max_total_memory,
         memory,
         free_memory: free.min(memory).saturating_sub(capacity.min_free_memory),
         cpus: cpus.try_into().unwrap_or(u32::MAX),

@@ -62,11 +62,7 @@ impl Owner {
     }
 
     async fn replace_pause(&mut self, mut next: Record, target: Snapshot) -> Result<()> {
-        if let Some(reason) =
-            self.node.provenance.objection_to(&target.provenance).filter(|_| target.has_memory())
-        {
-            return Err(Error::Incompatible(reason));
-        }
+        self.node.check_restorable(&target)?;
         next.sandbox.lifecycle.saved =
             if target.has_memory() { Scope::Full } else { Scope::Filesystem };
         next.rolled_back = true;

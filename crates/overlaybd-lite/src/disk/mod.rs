@@ -88,6 +88,7 @@ impl Disk {
 
     /// Lowers the number of entries that a seal puts in one layer from [`MAX_ENTRIES`].
     #[must_use]
+    #[doc(hidden)]
     pub fn with_max_entries(self, max_entries: usize) -> Self {
         Self { max_entries: max_entries.clamp(1, MAX_ENTRIES), ..self }
     }

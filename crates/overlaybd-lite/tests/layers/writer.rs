@@ -136,7 +136,8 @@ fn uncached_reads_leave_nothing_in_the_page_cache() {
     if cached_pages(&file) > 0 {
         return eprintln!("skipped: the filesystem of {} keeps clean pages", path.display());
     }
-    assert!(evicted(FileSource::open_uncached(&path).unwrap()));
+    let uncached = FileSource::from_file(std::fs::File::open(&path).unwrap(), "it".into(), true);
+    assert!(evicted(uncached.unwrap()));
     assert!(!evicted(FileSource::open(&path).unwrap()));
 }
 

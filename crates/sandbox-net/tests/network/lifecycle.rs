@@ -51,7 +51,7 @@ fn only_an_instances_own_live_namespaces_are_adopted() {
             assert!(matches!(network.adopt(netns.0).await, Err(Error::ForeignNamespace)));
         }
         let file = tempfile::tempfile().unwrap();
-        assert!(matches!(network.adopt(file.into()).await, Err(Error::System { .. })));
+        assert!(matches!(network.adopt(file.into()).await, Err(Error::Io { .. })));
     });
 }
 

@@ -19,13 +19,9 @@ pub(crate) fn manifest() -> Manifest {
     guest.env_vars.insert("NAME".into(), "value".into());
     [guest.user, guest.workdir, guest.start_command, guest.ready_command] =
         ["user", "/work", "serve", "true"].map(|text| Some(text.into()));
-    guest.remote_layers.push(RemoteLayer {
-        id: remote,
-        image: "registry.test/image:1".into(),
-        digest: image_oci::Digest::of("layer").to_string(),
-        size: 9000,
-    });
-    let mut it = Manifest::new(Machine { cpus: 1, memory_mib: 256 }, 1 << 30, guest, provenance());
+    let digest = image_oci::Digest::of("layer").to_string();
+    guest.remote_layers.push(RemoteLayer::new(remote, "registry.test/image:1".into(), digest, 9000));
+    let mut it = Manifest::new(Machine::new(1, 256), 1 << 30, guest, provenance());
     (it.id, it.created_at) = (SNAPSHOT.parse().unwrap(), TIME.parse().unwrap());
     (it.parent, it.lineage) = (Some(it.id), vec![it.id]);
     (it.disk, it.memory) = (vec![remote, disk], vec![memory]);

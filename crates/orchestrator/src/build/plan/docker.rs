@@ -58,6 +58,10 @@ fn on_line<T>(outcome: Result<T>, line: usize) -> Result<T> {
     outcome.map_err(|error| Error::Invalid(format!("line {line}: {}", error.with_causes())))
 }
 
+fn unsupported(part: &impl std::fmt::Debug) -> Error {
+    Error::Invalid(format!("this server cannot build {part:?}"))
+}
+
 impl Stages<'_> {
     /// A template comes before an image of the same name, as one that Docker has built does.
     async fn begin(&self, origin: &Origin) -> Result<(Stage, Scope)> {
@@ -71,6 +75,7 @@ impl Stages<'_> {
                 Some(name) => self.planner.template(name).await?,
                 None => self.planner.image(text.parse()?).await?,
             },
+            other => return Err(unsupported(other)),
         };
         let basis = stage.basis.clone().unwrap_or_default();
         if basis.has_triggers {
@@ -115,7 +120,7 @@ impl Stages<'_> {
 
     async fn operation(&self, action: Action) -> Result<Operation> {
         Ok(match action {
-            Action::Run { argv, args } => {
+            Action::Run { argv, args, .. } => {
                 Operation::Run { command: Command::Program(argv), user: None, args }
             }
             Action::Copy(copy) => Operation::Copy {
@@ -130,6 +135,7 @@ impl Stages<'_> {
             Action::Workdir(folder) => Operation::Workdir(Text::literal(folder)),
             Action::User(name) => Operation::User { name: Text::literal(name), adds: false },
             Action::Notice(text) => Operation::Notice(text),
+            other => return Err(unsupported(&other)),
         })
     }
 
@@ -148,6 +154,7 @@ impl Stages<'_> {
                 dockerfile::Files::Context(patterns) | dockerfile::Files::From(_, patterns) => {
                     context?.matching(&patterns, false)?
                 }
+                other => return Err(unsupported(&other)),
             };
             let digests = parcels.iter().map(Parcel::digest).collect::<Result<_, _>>();
             Ok(Files::Parcels(

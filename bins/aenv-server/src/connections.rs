@@ -1,0 +1,175 @@
+//! Serves connections: HTTP/1.1 in the clear, and HTTP/1.1 or h2 over TLS.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use axum::http::header::CONNECTION;
+use axum::{Json, Router};
+use hyper::server::conn::{http1, http2};
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::io::InspectReader;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+/// Longer than any SDK keeps an idle connection, so that it is always the client who closes one.
+const IDLE_LIMIT: Duration = Duration::from_secs(620);
+/// For a TLS handshake, for a first request, and for all of a connection that is only there to be refused.
+const SHORT_LIMIT: Duration = Duration::from_secs(10);
+/// How long finished operations have to send their answers. A stream could last for ever.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// The same for a gateway, whose operations are all still under way, on the nodes.
+const LONG_GRACE: Duration = Duration::from_secs(20);
+
+/// How long an h2 client may be silent before it is pinged, and then before it is given up on.
+const H2_PING: Duration = Duration::from_secs(300);
+const H2_STREAMS: u32 = 1024;
+const H2_STREAM_WINDOW: u32 = 256 << 10;
+/// Far more than a stream's, so that uploads to stalled guests do not stall the other streams.
+const H2_CONNECTION_WINDOW: u32 = 64 * H2_STREAM_WINDOW;
+
+/// Serves a router on listeners that share one limit on connections.
+#[derive(Clone)]
+pub(crate) struct Server {
+    router: Router,
+    refusal: Router,
+    room: Arc<Semaphore>,
+    closing: CancellationToken,
+    connections: TaskTracker,
+}
+
+impl Server {
+    pub(crate) fn new(router: Router, limit: usize) -> Self {
+        let status = StatusCode::TOO_MANY_REQUESTS;
+        let mut error = api_types::Error::default();
+        error.code = status.as_u16();
+        error.message =
+            format!("the server is at the limit of {limit} connections (max_connections)");
+        Self {
+            router,
+            refusal: Router::new().fallback((status, [(CONNECTION, "close")], Json(error))),
+            room: Semaphore::new(limit).into(),
+            closing: CancellationToken::new(),
+            connections: TaskTracker::new(),
+        }
+    }
+
+    pub(crate) fn listen(&self, socket: TcpListener, tls: Option<TlsAcceptor>) {
+        let mut server = self.clone();
+        if tls.is_some() {
+            server.router = server.router.layer(axum::Extension(axum::http::uri::Scheme::HTTPS));
+        }
+        tokio::spawn(async move {
+            while let Some(accepted) = server.closing.run_until_cancelled(socket.accept()).await {
+                match accepted {
+                    Ok((stream, _)) => {
+                        _ = server.connections.spawn(server.clone().admit(stream, tls.clone()))
+                    }
+                    // A peer gave up, or descriptors are short. Both pass.
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot accept a connection");
+                        sleep(Duration::from_millis(100)).await;
+                    }
+                }
+            }
+        });
+    }
+
+    /// Takes no more requests. Those under way go on.
+    pub(crate) fn close(&self) {
+        self.closing.cancel();
+        self.connections.close();
+    }
+
+    pub(crate) async fn drain(&self) {
+        let _ = timeout(GRACE, self.connections.wait()).await;
+    }
+
+    pub(crate) async fn drain_slowly(&self) {
+        let _ = timeout(LONG_GRACE, self.connections.wait()).await;
+    }
+
+    async fn admit(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
+        match Arc::clone(&self.room).try_acquire_owned() {
+            Ok(permit) => {
+                // The permit goes where the stream does, which after an upgrade is another task.
+                let stream = InspectReader::new(stream, move |_| _ = permit.num_permits());
+                self.open(stream, tls, &self.router).await;
+            }
+            Err(_) => _ = timeout(SHORT_LIMIT, self.open(stream, tls, &self.refusal)).await,
+        }
+    }
+
+    async fn open(&self, stream: impl Stream, tls: Option<TlsAcceptor>, router: &Router) {
+        let Some(tls) = tls else { return self.converse(stream, false, router).await };
+        if let Ok(Ok(stream)) = timeout(SHORT_LIMIT, tls.accept(stream)).await {
+            let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+            self.converse(stream, is_h2, router).await;
+        }
+    }
+
+    /// How a connection ends is its client's affair.
+    async fn converse(&self, stream: impl Stream, is_h2: bool, router: &Router) {
+        let (asked, mut requests) = watch::channel(());
+        let router = TowerToHyperService::new(router.clone());
+        let service = service_fn(move |request| {
+            asked.send_replace(());
+            router.call(request)
+        });
+        // h2 has no timer of its own for this. The streams that are open go on.
+        let unused = async {
+            let mut limit = SHORT_LIMIT;
+            while let Ok(Ok(())) = timeout(limit, requests.changed()).await {
+                limit = if is_h2 { IDLE_LIMIT } else { Duration::MAX };
+            }
+            limit == SHORT_LIMIT
+        };
+        let unused = self.closing.run_until_cancelled(unused);
+        if is_h2 {
+            let mut http = http2::Builder::new(TokioExecutor::new());
+            http.timer(TokioTimer::new()).keep_alive_interval(H2_PING).keep_alive_timeout(H2_PING);
+            http.max_concurrent_streams(H2_STREAMS)
+                .initial_stream_window_size(H2_STREAM_WINDOW)
+                .initial_connection_window_size(H2_CONNECTION_WINDOW);
+            let connection = http.serve_connection(TokioIo::new(stream), service);
+            run(connection, unused, |it| it.graceful_shutdown()).await;
+        } else {
+            let mut http = http1::Builder::new();
+            http.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT);
+            let connection = http.serve_connection(TokioIo::new(stream), service).with_upgrades();
+            run(connection, unused, |it| it.graceful_shutdown()).await;
+        }
+    }
+}
+
+/// Serves a connection until `unused`, which says whether it never carried a request. One that did
+/// gets to finish those that are under way.
+async fn run<C: Future>(
+    connection: C,
+    unused: impl Future<Output = Option<bool>>,
+    wind_down: impl FnOnce(Pin<&mut C>),
+) {
+    let mut connection = pin!(connection);
+    let was_silent = tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        was_silent = unused => was_silent,
+    };
+    if was_silent != Some(true) {
+        wind_down(connection.as_mut());
+        connection.await;
+    }
+}
+
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}

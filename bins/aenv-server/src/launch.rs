@@ -1,0 +1,49 @@
+//! How the last server opened its home, so that `stop` needs no settings of its own.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use orchestrator::Location;
+use serde::{Deserialize, Serialize};
+
+use crate::host::Program;
+use crate::key::write_secret;
+use crate::settings::{Cluster, NodeSettings};
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Launch {
+    pub(crate) program: Program,
+    pub(crate) node: NodeSettings,
+    /// With its credentials, which `stop` may not have in its own environment.
+    pub(crate) repository: Option<Location>,
+    #[serde(default)]
+    pub(crate) cluster: Cluster,
+}
+
+impl Launch {
+    fn path(home: &Path) -> PathBuf {
+        home.join("launch.json")
+    }
+
+    pub(crate) fn save(&self, home: &Path) -> Result<()> {
+        let path = Self::path(home);
+        write_secret(&path, &serde_json::to_vec(self)?)
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    pub(crate) fn load(home: &Path) -> Result<Option<Self>> {
+        let path = Self::path(home);
+        let load = || match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => anyhow::Ok(None),
+            bytes => Ok(Some(serde_json::from_slice(&bytes?)?)),
+        };
+        load().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub(crate) fn forget(home: &Path) -> Result<()> {
+        let path = Self::path(home);
+        fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))
+    }
+}
