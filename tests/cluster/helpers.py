@@ -1,6 +1,6 @@
 """What the tests of a cluster have in common."""
 
-from harness import wait_for
+from harness import PATIENCE, wait_for
 from harness.guest import ask, connect, create, start_keeper
 
 
@@ -28,6 +28,15 @@ def states(gateway):
 
 def await_loss(gateway, node):
     wait_for("its lease to run out", lambda: states(gateway)[node.id] == "lost")
+
+
+def assert_turned_away(node, cause):
+    node.spawn()
+    try:
+        assert node.process.wait(PATIENCE) == 1
+        assert cause in node.log.read_text() and not node.storage()
+    finally:
+        node.stop()
 
 
 def listed(service):

@@ -6,12 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from e2b import Sandbox, SandboxException, Template
-from helpers import create_on, listed, states
+from helpers import assert_turned_away, create_on, listed, states
 
 from harness import MIB, PATIENCE, wait_for
 from harness.cli import Aenv
+from harness.cluster import Part
 from harness.guest import create, each, sh, start
 from harness.server import assert_refused
+from harness.service import new_key
 
 # Agrees to any upgrade, and then sends back what it gets.
 ECHO = """
@@ -93,7 +95,9 @@ def test_a_signed_url_and_a_stale_location_both_wait_for_a_node_that_restarts(cl
     second = cluster.node_of(sandbox)
 
     second.end()
-    wait_for("both to know", lambda: states(gateway)[second.id] == states(other)[second.id] != "ready")
+    wait_for(
+        "both to know", lambda: states(gateway)[second.id] == states(other)[second.id] != "ready"
+    )
     with ThreadPoolExecutor() as pool:
         download = pool.submit(httpx.get, signed, timeout=PATIENCE)
         detail = pool.submit(other.detail, sandbox)
@@ -152,17 +156,44 @@ def test_the_parts_heed_only_each_other_and_no_guest_gets_their_token(cluster, g
     assert heard.startswith("get /") and "x-aenv" not in heard and gateway.key not in heard
 
 
-def test_a_node_with_another_repository_or_without_its_cluster_is_refused(cluster):
-    stranger = cluster.new_node()
-    stranger.always = stranger.always.replace('"team"', '"other"')
-    stranger.configure()
-    stranger.spawn()
-    try:
-        assert stranger.process.wait(PATIENCE) == 1
-        assert "they must all share one" in stranger.log.read_text()
-    finally:
-        stranger.stop()
+def with_another_repository(node):
+    node.always = node.always.replace('"team"', '"other"')
+    node.configure()
+    return node
 
+
+def test_a_node_or_gateway_that_is_set_up_unlike_the_rest_is_refused(cluster, tmp_path, request):
+    assert_turned_away(with_another_repository(cluster.new_node()), "they must all share one")
+    stranger = cluster.new_node()
+    stranger.key = new_key()
+    assert_turned_away(stranger, "API key or cluster secret is not that of the other nodes")
+
+    odd = Part("gateway", tmp_path, new_key(), cluster.gateways[0].settings)
+    odd.spawn()
+    request.addfinalizer(odd.kill)
+    wait_for("it to listen", lambda: "the gateway is on" in odd.log.read_text())
+    wait_for("it to see the nodes", lambda: odd.metrics()["aenv_gateway_nodes"])
+    for route in ["/health", "/v2/sandboxes"]:
+        assert_refused(odd.api.get(route), 503, "is not that of the nodes")
+
+
+def test_a_cluster_that_all_have_left_takes_another_repository(cluster):
+    wrong, right = with_another_repository(cluster.new_node()), cluster.new_node()
+    for node in [wrong, right]:
+        node.always = node.always.replace("[cluster]", '[cluster]\nname = "second"')
+        node.configure()
+    for node in [wrong, right]:
+        try:
+            node.start()
+        finally:
+            node.stop()
+    assert f"joined the cluster as node {right.id}" in right.log.read_text()
+    # The second time, it holds nothing.
+    for _ in range(2):
+        assert right.id not in cluster.gateways[0].collect(forgetNode=right.id)["otherNodes"]
+
+
+def test_a_node_without_its_cluster_is_refused_and_its_sandboxes_wait(cluster):
     node = cluster.nodes[0]
     sandbox, settings = create_on(node), node.config.read_text()
     node.end()

@@ -1,5 +1,7 @@
 """Sandboxes go from node to node, and lose nothing."""
 
+import re
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -7,6 +9,7 @@ from itertools import count
 from helpers import create_on, listed, pause_for_good, remembering, states
 
 from harness import MIB, wait_for
+from harness.checkout import CHECKOUT
 from harness.cli import Aenv
 from harness.guest import ask, connect, create, each, fork, sh
 from harness.server import assert_refused
@@ -95,7 +98,18 @@ def test_a_sandbox_that_no_node_has_room_for_stays_and_runs_on(cluster, gateway)
     drained = gateway.api.post(f"/nodes/{node.id}/drain").json()
     assert (drained["moved"], list(drained["failed"])) == ([], [sandbox.sandbox_id])
     assert (ask(sandbox, "secret"), cluster.node_of(sandbox)) == ("kept", node)
+    assert gateway.is_healthy(), "or a load balancer would cut that sandbox off"
     assert_refused(gateway.api.post("/nodes/none/drain"), 404, "not in the cluster")
+
+
+def test_the_hook_of_a_kubernetes_pod_drains_its_node_with_no_gateway(cluster, gateway, tmp_path):
+    node = cluster.nodes[0]
+    sandbox = remembering(node, "moved")
+    manifest = (CHECKOUT / "bins/aenv-server/deploy/kubernetes/node.yaml").read_text()
+    (hook,) = re.findall(r"- (timeout .* aenv nodes drain .*)", manifest)
+    variables = Aenv(node, tmp_path).variables | {"PATH": f"{node.bin}:/usr/bin"}
+    subprocess.run(["sh", "-c", hook], env=variables, check=True)
+    assert (node.vmms(), ask(sandbox, "secret")) == ({}, "moved")
 
 
 def test_a_node_that_is_stopped_leaves_its_sandboxes_paused_on_the_others(cluster, gateway):

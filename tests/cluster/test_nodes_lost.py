@@ -50,6 +50,8 @@ def test_when_a_node_dies_the_paused_go_on_elsewhere_and_the_running_only_on_req
     assert sh(fresh, "echo $TASK") == "one"
 
     # It was forgotten, so it may not come back as it was.
+    node.spawn()
+    assert node.process.wait(PATIENCE) == 1 and "has been forgotten" in node.log.read_text()
     node.stop()
     host.run("rm", "-r", node.home)
     node.start()

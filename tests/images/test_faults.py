@@ -11,6 +11,7 @@ from layouts import archive, file, hard_link
 from registries import LOGIN, PASSWORD, USER, blob_bytes
 
 from harness import MIB
+from harness.gate import Gate, Relay
 from harness.guest import create
 
 
@@ -136,3 +137,23 @@ def test_a_login_comes_from_the_client_the_sdk_or_the_server(server, aenv, layou
     aenv.run("resume", copied)
     assert aenv.lines("exec", copied, "echo", "whole") == ["whole"]
     assert PASSWORD not in server.log.read_text()
+
+
+def test_a_host_that_a_registry_redirects_to_cannot_ask_for_the_login(aenv, tmp_path):
+    class Redirecting(Relay):
+        """`localhost` is another host than `127.0.0.1`."""
+
+        def ask_store(self, _):
+            other, empty = f"http://localhost:{self.server.port}", ("Content-Length", "0")
+            if self.headers["Host"].startswith("127."):
+                return 307, [empty, ("Location", f"{other}/stored")], b""
+            return 401, [empty, ("WWW-Authenticate", f'Bearer realm="{other}/token"')], b""
+
+    with Gate(None, Redirecting) as gate:
+        address = f"127.0.0.1:{gate.port}"
+        (tmp_path / "docker").mkdir(exist_ok=True)
+        logins = {"auths": {address: {"auth": LOGIN}}}
+        (tmp_path / "docker/config.json").write_text(json.dumps(logins))
+        assert "401" in failure(aenv, f"{address}/task:1")
+        paths = {it.path.partition("?")[0] for it in gate.exchanges}
+    assert "/stored" in paths and "/token" not in paths

@@ -1,13 +1,17 @@
 //! `aenv-server doctor`. It makes the same choices as `serve`, and changes nothing.
 
-use anyhow::{Result, ensure};
+use std::io::ErrorKind;
+use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
 use blockdev::Kind;
 use guest_assets::Assets;
 use vmm_firecracker::Firecracker;
 
-use crate::host;
-use crate::settings::Settings;
+use crate::settings::{Cluster, Settings};
 use crate::setup::UBLK_DEVICES;
+use crate::{host, listen};
 
 /// What was found, and how a production host would differ.
 struct Finding {
@@ -22,7 +26,7 @@ impl Finding {
 }
 
 pub(crate) fn run(settings: &Settings) -> Result<()> {
-    let checks = [
+    let mut checks = vec![
         ("account", crate::require_root("serve").and_then(|()| Finding::new("root", None))),
         ("kernel", kernel()),
         ("engine", engine(settings)),
@@ -30,7 +34,11 @@ pub(crate) fn run(settings: &Settings) -> Result<()> {
         ("network", network()),
         ("cgroups", cgroups(settings)),
         ("guest assets", assets(settings)),
+        ("listening", listening(settings)),
     ];
+    if !settings.cluster.etcd.is_empty() {
+        checks.push(("cluster", etcd(settings)));
+    }
     for (name, finding) in &checks {
         match finding {
             Ok(Finding { fact, advice: None }) => println!("ok    {name:<13}{fact}"),
@@ -93,6 +101,37 @@ fn cgroups(settings: &Settings) -> Result<Finding> {
         Err(error) => Finding::new(
             error.to_string(),
             Some("VMs run without limits on their VMMs. Production wants /sys/fs/cgroup writable."),
+        ),
+    }
+}
+
+/// A port that is taken is no failure, since an upgrade asks while the old server still runs.
+fn listening(settings: &Settings) -> Result<Finding> {
+    settings.tls.as_ref().map(listen::acceptor).transpose()?;
+    let mut found = Vec::new();
+    for address in [settings.listen].into_iter().chain(settings.tls.as_ref().map(|it| it.listen)) {
+        match TcpListener::bind(address) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse => {
+                let advice = "Unless it is this server that has it, choose another.";
+                return Finding::new(format!("{address} is in use"), Some(advice));
+            }
+            bound => bound.with_context(|| format!("cannot listen on {address}"))?,
+        };
+        found.push(format!("{address} is free"));
+    }
+    Finding::new(found.join(", and "), None)
+}
+
+fn etcd(settings: &Settings) -> Result<Finding> {
+    // This reads its certificates.
+    cluster::Member::new(&settings.cluster.options("unused"), "")?;
+    let is_open = |address| TcpStream::connect_timeout(&address, Duration::from_secs(2)).is_ok();
+    let mut members = settings.cluster.etcd.iter();
+    match members.find(|url| !Cluster::addresses_of(url).into_iter().any(is_open)) {
+        None => Finding::new("each member of etcd takes connections", None),
+        Some(url) => Finding::new(
+            format!("etcd at {url} takes no connections"),
+            Some("The server waits until one member does."),
         ),
     }
 }

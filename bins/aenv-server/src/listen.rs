@@ -61,27 +61,28 @@ impl Listener {
         Ok(Self { address: socket.local_addr()?, socket, tls: None })
     }
 
-    fn secure(Tls { listen, certificate, key }: &Tls) -> Result<Self> {
-        let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
-        let chain = chain
-            .with_context(|| format!("cannot read tls.certificate, {}", certificate.display()))?;
-        let secret = PrivateKeyDer::from_pem_file(key)
-            .with_context(|| format!("cannot read tls.key, {}", key.display()))?;
-        #[expect(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but builds much faster"
-        )]
-        let provider = rustls::crypto::ring::default_provider();
-        let mut config = ServerConfig::builder_with_provider(provider.into())
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth()
-            .with_single_cert(chain, secret)
-            .context("tls.certificate and tls.key are not a certificate and its key")?;
-        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        Ok(Self { tls: Some(Arc::new(config).into()), ..Self::plain(*listen)? })
+    fn secure(tls: &Tls) -> Result<Self> {
+        Ok(Self { tls: Some(acceptor(tls)?), ..Self::plain(tls.listen)? })
     }
 
     pub(crate) fn scheme(&self) -> &'static str {
         if self.tls.is_some() { "https" } else { "http" }
     }
+}
+
+pub(crate) fn acceptor(Tls { certificate, key, .. }: &Tls) -> Result<TlsAcceptor> {
+    let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
+    let chain =
+        chain.with_context(|| format!("cannot read tls.certificate, {}", certificate.display()))?;
+    let secret = PrivateKeyDer::from_pem_file(key)
+        .with_context(|| format!("cannot read tls.key, {}", key.display()))?;
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds much faster")]
+    let provider = rustls::crypto::ring::default_provider();
+    let mut config = ServerConfig::builder_with_provider(provider.into())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, secret)
+        .context("tls.certificate and tls.key are not a certificate and its key")?;
+    config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    Ok(Arc::new(config).into())
 }

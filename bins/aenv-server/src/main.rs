@@ -37,7 +37,14 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Make the guest's kernel, initramfs and root, and prepare this host.
-    Setup(Flags),
+    Setup {
+        #[command(flatten)]
+        flags: Flags,
+        /// Fetch Firecracker even if KVM does not work here. RELEASE is the path
+        /// or URL of a copy of its official archive
+        #[arg(long, value_name = "RELEASE", require_equals = true)]
+        fetch_firecracker: Option<Option<String>>,
+    },
     /// Say which engine and disk export this host gets, why, and how to fix what it lacks.
     Doctor(Flags),
     /// Serve the API. When the server ends, sandboxes run on for the next one.
@@ -77,10 +84,16 @@ fn run(command: Command) -> Result<()> {
     };
     let settle = |flags| settle_on(flags, 8000);
     match command {
-        Command::Setup(flags) => setup::run(&settle(flags)?),
+        Command::Setup { flags, fetch_firecracker } => {
+            setup::run(&settle(flags)?, fetch_firecracker)
+        }
         Command::Doctor(flags) => doctor::run(&settle(flags)?),
         Command::Serve(flags) => runtime()?.block_on(serve::run(settle(flags)?)),
-        Command::Stop(flags) => runtime()?.block_on(stop::run(&settle(flags)?.home)),
+        Command::Stop(flags) => {
+            let (home, log_format) = flags.resolve_for_stop()?;
+            start_logging(log_format)?;
+            runtime()?.block_on(stop::run(&home))
+        }
         Command::Gateway(flags) => {
             runtime()?.block_on(parts::gateway(settle_on(flags.into(), 8080)?))
         }

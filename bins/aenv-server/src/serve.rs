@@ -76,6 +76,9 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
             }
         }
         tracing::info!("ready on {urls}, with {} sandboxes", node.list().len());
+        if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+            tracing::warn!(%error, "cannot tell systemd that the server is ready");
+        }
         Ok(())
     };
     let outcome = tokio::select! {
@@ -83,6 +86,7 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
         Err(error) = storage::keep_alive(&node, settings.disk_export) => Err(error),
         error = &mut in_cluster => {
             node.close().await;
+            leave_nothing_idle(&node).await;
             return Err(error).context("cannot join the cluster");
         }
         () = signals.next() => Ok(()),
@@ -98,9 +102,25 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
         member.leave(&node, true).await;
     }
     server.drain().await;
+    if outcome.is_err() {
+        leave_nothing_idle(&node).await;
+    }
     outcome.inspect(|()| {
         tracing::info!("ended; sandboxes run on until `aenv-server stop --home {}`", path.display())
     })
+}
+
+/// After a failure, the storage process and the network stay only for the sake of sandboxes.
+async fn leave_nothing_idle(node: &Orchestrator) {
+    let stop = async {
+        node.stop().await?;
+        Launch::forget(node.home().path())
+    };
+    if node.list().is_empty()
+        && let Err(error) = stop.await
+    {
+        tracing::warn!("cannot stop everything: {error:#}");
+    }
 }
 
 /// If the node is to be in a cluster, gives its part there and its URL.
@@ -113,8 +133,8 @@ fn prepare_to_join(
     if cluster.etcd.is_empty() {
         return Ok(None);
     }
-    let secret = key::of_cluster().and_then(|_| key::cluster_secret())?;
-    let member = Member::new(&cluster.options(&secret))?;
+    let key = key::of_cluster()?;
+    let member = Member::new(&cluster.options(&key::cluster_secret()?), &key)?;
     config.cluster = Some(member.cluster());
     if cluster.peers {
         config.peers = Some(member.peers(cluster.address_of(listener.address)?));

@@ -2,29 +2,35 @@
 
 use std::process::{Command, Stdio};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use guest_assets::Assets;
 
 use crate::host;
-use crate::settings::Settings;
+use crate::settings::{EngineSetting, Settings};
 
 /// Enough ublk devices for any node; the driver's own default is 64.
 pub(crate) const UBLK_DEVICES: u32 = 16384;
 
-pub(crate) fn run(settings: &Settings) -> Result<()> {
+/// `firecracker` demands that, and may say where a copy of its release is.
+pub(crate) fn run(settings: &Settings, firecracker: Option<Option<String>>) -> Result<()> {
     crate::require_root("setup")?;
     let envd = std::env::current_exe()?.with_file_name("envd");
     ensure!(envd.is_file(), "{} is missing: install `envd` beside `aenv-server`", envd.display());
     let mut progress = |step: &str| eprintln!("{step}");
+    if let Some(copy) = firecracker {
+        Assets::install_firecracker(&settings.assets, copy.as_deref(), &mut progress)?;
+    } else if settings.engine != EngineSetting::Qemu
+        && host::find_firecracker(settings).is_none()
+        && vmm::probe_kvm().is_ok()
+    {
+        // Were QEMU to serve until a later fetch worked, its snapshots would then no longer restore.
+        Assets::install_firecracker(&settings.assets, None, &mut progress).context(
+            "cannot fetch Firecracker: give a copy of its release, or set the engine to qemu",
+        )?;
+    }
     Assets::build(&settings.assets, &envd, &mut progress)?;
 
     // The rest makes a host better, and is not needed to serve.
-    if host::find_firecracker(settings).is_none()
-        && vmm::probe_kvm().is_ok()
-        && let Err(error) = Assets::install_firecracker(&settings.assets, &mut progress)
-    {
-        eprintln!("cannot fetch Firecracker, so QEMU will serve: {:#}", anyhow::Error::new(error));
-    }
     let loaded = Command::new("modprobe").arg("ublk_drv").stderr(Stdio::null()).status();
     if loaded.is_ok_and(|status| status.success())
         && let Err(error) = blockdev_ublk::raise_device_limit(UBLK_DEVICES)

@@ -31,9 +31,9 @@ pub(crate) async fn run(path: &Path) -> Result<()> {
     storage::ensure_running(&home, ExportSetting::Fuse).await?;
     let mut config = launch.node.config()?;
     config.repository = launch.repository;
-    // It speaks to etcd alone, so it needs no secret.
+    // It speaks to etcd alone, so it needs neither the secret nor the key.
     let cluster = Some(launch.cluster).filter(|it| !it.etcd.is_empty());
-    let member = cluster.map(|it| Member::new(&it.options("unused"))).transpose()?;
+    let member = cluster.map(|it| Member::new(&it.options("unused"), "")).transpose()?;
     config.cluster = member.as_ref().map(Member::cluster);
     let node = Orchestrator::open(home, launch.program.engine()?, config).await?;
     let running =

@@ -87,11 +87,7 @@ pub(crate) async fn ensure_running(home: &Home, export: ExportSetting) -> Result
         .arg(export.to_possible_value().context("no such export")?.get_name());
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
     // Its own process group keeps it from the Ctrl-C that ends the server.
-    command
-        .env_remove(key::KEY)
-        .env_remove(key::CLUSTER_SECRET)
-        .current_dir("/")
-        .process_group(0);
+    command.env_remove(key::KEY).env_remove(key::CLUSTER_SECRET).current_dir("/").process_group(0);
     let mut child = command.spawn().context("cannot start the storage process")?;
     // Every VM dies with it, so the kernel should kill almost anything else first. A container may forbid this.
     let _ = std::fs::write(format!("/proc/{}/oom_score_adj", child.id()), "-900");

@@ -1,6 +1,8 @@
 //! The command line's grammar. Scripts depend on these names.
 
 mod images;
+#[cfg(test)]
+mod reference;
 mod values;
 
 use std::path::PathBuf;

@@ -113,11 +113,13 @@ pub(crate) async fn restore(
 ) -> Result<ExitCode> {
     let mut request = Connect::default();
     (request.timeout, request.memory) = (timeout.seconds, reboot.then_some(false));
-    let restore = async |EndedSandbox { sandbox_id: id, restore_point, .. }: &EndedSandbox| {
+    let restore = async |ended: &EndedSandbox| {
+        let (id, point) = (&ended.sandbox_id, ended.restore_point.unwrap_or_default());
         client.restore(id, &request).await?;
-        let point = restore_point.unwrap_or_default();
+        let is_inherited = point < ended.started_at;
+        let whose = if is_inherited { " (its parent or template, then)" } else { "" };
         output::note(format_args!(
-            "{id} is as it was at {point:.0}, and what it did since is gone"
+            "{id} is as it was at {point:.0}{whose}, and what it did since is gone"
         ));
         Ok(())
     };

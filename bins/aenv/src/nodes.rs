@@ -38,7 +38,8 @@ pub(crate) async fn run(
 
 fn find<'a>(nodes: &'a [NodeStatus], text: &str) -> Result<&'a str> {
     let fits = |it: &&NodeStatus| {
-        !text.is_empty() && it.node_id.starts_with(text) || it.url.as_deref() == Some(text)
+        !text.is_empty() && it.node_id.starts_with(text)
+            || it.url.as_deref() == Some(text.trim_end_matches('/'))
     };
     match Vec::from_iter(nodes.iter().filter(fits))[..] {
         [] => bail!("there is no node {text:?}: see `aenv nodes`"),

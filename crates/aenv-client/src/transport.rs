@@ -97,14 +97,16 @@ impl Transport {
             return Error::Envd(error);
         }
         match serde_json::from_slice::<api_types::Error>(&body) {
-            _ if is_keyed && status == StatusCode::UNAUTHORIZED => Error::Unauthorized(self.url.clone()),
+            _ if is_keyed && status == StatusCode::UNAUTHORIZED => {
+                Error::Unauthorized(self.url.clone())
+            }
             Ok(api_types::Error { end_reason: Some(reason), message, .. }) => {
                 Error::Ended { reason, message }
             }
             Ok(mut error) => {
                 error.code = status.as_u16();
                 Error::api(error)
-            },
+            }
             Err(_) => Error::malformed(format!("it has the status {status}")),
         }
     }

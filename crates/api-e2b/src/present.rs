@@ -73,8 +73,7 @@ impl Api {
         let mut body = Node::default();
         body.node_id = self.node.id().to_owned();
         body.version = env!("CARGO_PKG_VERSION").to_owned();
-        body.engine =
-            Choice::new(&engine.name, &self.options.engine_reason);
+        body.engine = Choice::new(&engine.name, &self.options.engine_reason);
         (body.engine_version, body.kvm) = (engine.version.clone(), engine.kvm);
         body.disk_export = self.options.disk_export.clone();
         body

@@ -27,9 +27,11 @@ use blockdev::Exporter;
 /// Its devices bear the number `owner`, for [`remove_leftovers`].
 pub fn exporter(owner: u64) -> io::Result<Box<dyn Exporter>> {
     const CONTROL: &str = "/dev/ublk-control";
-    fs::OpenOptions::new().read(true).write(true).open(CONTROL).map_err(|error| {
-        io::Error::new(error.kind(), format!("cannot open {CONTROL}: {error}"))
-    })?;
+    fs::OpenOptions::new()
+        .read(true)
+        .write(true)
+        .open(CONTROL)
+        .map_err(|error| io::Error::new(error.kind(), format!("cannot open {CONTROL}: {error}")))?;
     cfg_select! {
         feature = "ublk" => { Ok(Box::new(export::Ublk::new(owner)?)) }
         _ => {

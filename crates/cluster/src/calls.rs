@@ -35,7 +35,8 @@ impl Calls {
         options.check()?;
         let (http, streams) = (Http::new(options)?, Http::for_streams(options)?);
         let etcd = Etcd::new(options, http.clone())?;
-        let mut token = HeaderValue::try_from(options.proof("cluster")).expect("hex digits fit a header");
+        let mut token =
+            HeaderValue::try_from(options.proof("cluster")).expect("hex digits fit a header");
         token.set_sensitive(true);
         let directory = Directory::new(etcd.clone());
         Ok(Self { options: options.clone(), etcd, directory, http, streams, token })

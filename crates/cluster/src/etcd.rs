@@ -188,6 +188,15 @@ impl Transaction<'_> {
         self.if_revision(key, 0)
     }
 
+    /// That no key is under `prefix`.
+    pub(crate) fn if_none(mut self, prefix: &str) -> Self {
+        let mut condition = self.etcd.range(prefix);
+        (condition["target"], condition["result"]) = ("MOD".into(), "EQUAL".into());
+        condition["mod_revision"] = "0".into();
+        self.conditions.push(condition);
+        self
+    }
+
     pub(crate) fn if_present(self, key: &str) -> Self {
         self.compare(key, "GREATER", 0)
     }

@@ -36,7 +36,7 @@ use crate::calls::Calls;
 use crate::error::{Error, Result};
 use crate::exchange::Exchange;
 use crate::options::Options;
-use crate::protocol;
+use crate::{keys, protocol};
 
 /// How soon a silent etcd is noticed.
 const ETCD_PATIENCE: Duration = Duration::from_secs(1);
@@ -50,6 +50,7 @@ pub struct Gateway(Arc<Shared>);
 struct Shared {
     calls: Calls,
     api_key: String,
+    credentials: String,
     domain: String,
     locations: Locations,
     searches: Semaphore,
@@ -65,9 +66,11 @@ impl Gateway {
         api_key: impl Into<String>,
         domain: impl Into<String>,
     ) -> Result<Self> {
+        let api_key = api_key.into();
         Ok(Self(Arc::new(Shared {
             calls: Calls::new(options)?,
-            api_key: api_key.into(),
+            credentials: options.credentials(&api_key),
+            api_key,
             domain: domain.into(),
             locations: Locations::default(),
             searches: Semaphore::new(SEARCHES),
@@ -125,6 +128,7 @@ impl Shared {
         }
         check_key(request.headers(), &self.api_key)
             .map_err(|it| Error::refused(StatusCode::UNAUTHORIZED, it))?;
+        self.check_credentials()?;
         if request.extensions().get() == Some(&Scheme::HTTPS) {
             request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
         }
@@ -154,14 +158,26 @@ impl Shared {
         }
     }
 
-    /// It stays healthy without etcd, or a load balancer would cut off the sandboxes that run on.
+    /// It stays healthy without etcd, and with every node drained. Otherwise a load balancer would cut
+    /// off the sandboxes that run on.
     fn health(&self) -> Result<Response> {
         self.sight.check()?;
-        if self.calls.directory.members().serving().any(|node| node.registration.takes_work) {
+        self.check_credentials()?;
+        if self.calls.directory.members().serving().any(|node| node.registration.is_ready) {
             return Ok(StatusCode::NO_CONTENT.into_response());
         }
         self.calls.directory.check()?;
-        Err(Error::Unavailable("no node of the cluster takes sandboxes".into()))
+        Err(Error::Unavailable("no node of the cluster is ready".into()))
+    }
+
+    /// Else a client with the right key would be told that it has the wrong one.
+    fn check_credentials(&self) -> Result<()> {
+        let members = self.calls.directory.members();
+        if keys::is_odd_one_out(&self.credentials, members.serving().map(|it| &it.registration)) {
+            let fault = "this gateway's API key or cluster secret is not that of the nodes";
+            return Err(Error::Unavailable(fault.into()));
+        }
+        Ok(())
     }
 }
 

@@ -79,7 +79,7 @@ pub(crate) async fn read(url: &str, body: Body) -> Result<Bytes> {
 }
 
 /// Gives `text` as a scheme and an authority, with nothing after them.
-pub(crate) fn base_url(what: &str, text: &str) -> Result<String> {
+pub fn base_url(what: &str, text: &str) -> Result<String> {
     let uri = text.trim().parse::<Uri>().ok();
     let uri = uri.filter(|it| it.path() == "/" && it.query().is_none());
     match uri.as_ref().and_then(|it| it.scheme_str().zip(it.authority())) {

@@ -8,6 +8,7 @@
 //! sandboxes/<sandbox>          a claim
 //! owned/<node>/<sandbox>       an index of the claims, written with them
 //! forfeit/<node>/<sandbox>     it was taken from that node, which has yet to let go
+//! forgotten/<node>             a node that may not come back
 //! receipts/<sha256 of a key>   what came of a repeatable request, under a lease
 //! ```
 
@@ -35,10 +36,23 @@ pub(crate) struct Registration {
     pub(crate) url: String,
     /// Random for each run of its server.
     pub(crate) incarnation: u64,
+    /// A digest of its API key and its secret, if it is to serve.
+    pub(crate) credentials: Option<String>,
     /// Whether it has let go of all that was taken from it. Until then, it is sent nothing.
     pub(crate) is_serving: bool,
-    /// Whether it is also ready, and is not being drained.
+    /// Whether it can also start sandboxes.
+    pub(crate) is_ready: bool,
+    /// Whether it is ready, and is not being drained.
     pub(crate) takes_work: bool,
+}
+
+/// Whether some of `nodes` tell their credentials, and none has these.
+pub(crate) fn is_odd_one_out<'a>(
+    credentials: &str,
+    nodes: impl IntoIterator<Item = &'a Registration>,
+) -> bool {
+    let mut told = nodes.into_iter().filter_map(|it| it.credentials.as_deref()).peekable();
+    told.peek().is_some() && told.all(|theirs| theirs != credentials)
 }
 
 pub(crate) fn node(node: &str) -> String {
@@ -47,6 +61,10 @@ pub(crate) fn node(node: &str) -> String {
 
 pub(crate) fn home(node: &str) -> String {
     format!("{HOMES}{node}")
+}
+
+pub(crate) fn forgotten(node: &str) -> String {
+    format!("forgotten/{node}")
 }
 
 pub(crate) fn claim(sandbox: &str) -> String {

@@ -47,3 +47,5 @@ pub use gateway::Gateway;
 pub use member::Member;
 pub use options::Options;
 pub use scheduler::Scheduler;
+#[doc(hidden)]
+pub use {http::base_url, options::check_name};

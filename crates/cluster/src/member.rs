@@ -3,6 +3,7 @@
 //! It joins in three steps. It registers, after which no other node can take anything from it. It lets go
 //! of what was taken before that. Only then does it say that it serves, and gateways send it requests.
 
+mod entry;
 mod front;
 pub(crate) mod ledger;
 mod receipts;
@@ -21,7 +22,7 @@ use self::ledger::Ledger;
 use crate::calls::QUICK;
 use crate::error::{Error, Result};
 use crate::etcd::Lease;
-use crate::keys::{self, Format, Registration};
+use crate::keys::{self, Registration};
 use crate::options::Options;
 use crate::{http, presence};
 
@@ -34,9 +35,9 @@ const RETRY: Duration = Duration::from_secs(1);
 pub struct Member(Arc<Ledger>);
 
 impl Member {
-    /// Prepares to join, without asking anything of etcd.
-    pub fn new(options: &Options) -> Result<Self> {
-        Ok(Self(Arc::new(Ledger::new(options)?)))
+    /// Prepares to join, without asking anything of etcd. Every node and gateway must have the same `api_key`.
+    pub fn new(options: &Options, api_key: &str) -> Result<Self> {
+        Ok(Self(Arc::new(Ledger::new(options, api_key)?)))
     }
 
     /// What goes in the node's [`Config`](orchestrator::Config::cluster).
@@ -90,12 +91,15 @@ impl Member {
             }
             sleep(RETRY).await;
         }
-        tracing::info!(url, "joined the cluster as node {}", node.id());
+        if let Some(url) = url {
+            tracing::info!(url, "joined the cluster as node {}", node.id());
+        }
         let mut next_round = Instant::now() + RECONCILE_INTERVAL;
         loop {
             let is_serving = url.is_some();
-            let takes_work = is_serving && node.is_ready() && !node.is_draining();
-            let wanted = Registration { is_serving, takes_work, ..registration.clone() };
+            let is_ready = is_serving && node.is_ready();
+            let takes_work = is_ready && !node.is_draining();
+            let wanted = Registration { is_serving, is_ready, takes_work, ..registration.clone() };
             if wanted != registration && self.0.register(&wanted, lease).await.is_ok() {
                 self.0.is_serving.store(true, Ordering::Relaxed);
                 registration = wanted;
@@ -116,25 +120,19 @@ impl Member {
         registration: &Registration,
         lease: Lease,
     ) -> Result<()> {
-        self.check_format(node.repository_id().await?).await?;
-        self.0.register(registration, lease).await?;
+        let (ledger, repository) = (&self.0, node.repository_id().await?);
+        ledger.check_format(&repository).await?;
+        // A node that has served is not put out by one that came in while it had no lease.
+        if !registration.url.is_empty() && !ledger.has_joined.load(Ordering::Relaxed) {
+            ledger.check_credentials(node.id()).await?;
+        }
+        ledger.check_not_forgotten(node.id()).await?;
+        ledger.register(registration, lease).await?;
+        // Either may have changed just before, and neither can now.
+        ledger.check_format(&repository).await?;
+        ledger.check_not_forgotten(node.id()).await?;
+        ledger.has_joined.store(true, Ordering::Relaxed);
         Ok(node.reconcile().await?)
-    }
-
-    async fn check_format(&self, repository: String) -> Result<()> {
-        let (etcd, ours) = (&self.0.calls.etcd, Format { version: keys::VERSION, repository });
-        etcd.transaction().if_absent(keys::FORMAT).put(keys::FORMAT, &ours, None).commit().await?;
-        let missing = || Error::Etcd("it has lost the cluster's format".into());
-        let Format { version, repository } =
-            etcd.get(keys::FORMAT).await?.ok_or_else(missing)?.parse()?;
-        let fault = if version > ours.version {
-            format!("the cluster has format version {version}, from a later release: upgrade")
-        } else if repository != ours.repository {
-            "this node's [repository] is not the one that the rest of the cluster has: they must all share one".into()
-        } else {
-            return Ok(());
-        };
-        Err(Error::Settings(fault))
     }
 
     /// Leaves, once [`run`](Self::run) has been dropped. If `node` is restarting, its sandboxes are left

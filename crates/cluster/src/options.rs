@@ -52,22 +52,31 @@ impl Options {
         hex::encode(Sha256::digest(format!("aenv {purpose} {}", self.secret)))
     }
 
+    /// Is the same for two parts exactly if their secrets are, and their API keys.
+    pub(crate) fn credentials(&self, api_key: &str) -> String {
+        self.proof(&format!("key {api_key}"))
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        check_name("a cluster's name", &self.name)?;
         let fault = if self.etcd.is_empty() {
-            "a cluster needs the URL of its etcd".into()
-        } else if self.name.is_empty() || !self.name.chars().all(is_plain) {
-            format!(
-                "a cluster's name has letters, digits, `-`, `_` and `.`, unlike {:?}",
-                self.name
-            )
+            "a cluster needs the URL of its etcd"
         } else if self.secret.is_empty() {
-            "a cluster's secret must not be empty".into()
+            "a cluster's secret must not be empty"
         } else if self.lease < Duration::from_secs(3) {
-            "a cluster's lease must be at least 3 seconds".into()
+            "a cluster's lease must be at least 3 seconds"
         } else {
             return Ok(());
         };
-        Err(Error::Settings(fault))
+        Err(Error::Settings(fault.into()))
     }
+}
+
+/// A cluster's name is a part of each key in etcd. The error calls it `what`.
+pub fn check_name(what: &str, name: &str) -> Result<()> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    if !name.is_empty() && name.chars().all(is_plain) {
+        return Ok(());
+    }
+    Err(Error::Settings(format!("{what} has letters, digits, `-`, `_` and `.`, unlike {name:?}")))
 }

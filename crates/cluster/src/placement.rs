@@ -260,8 +260,7 @@ pub(crate) mod tests {
 
     fn need(engine: &str) -> Need {
         let mut need = Need::default();
-        (need.machine, need.provenance) =
-            (Some(Machine::new(1, 512)), Some(on(engine)));
+        (need.machine, need.provenance) = (Some(Machine::new(1, 512)), Some(on(engine)));
         need.layers = vec![Layer { key: 7, size: 1 << 30 }];
         need
     }

@@ -34,28 +34,31 @@ impl Release<'_> {
     pub(crate) fn install(
         &self,
         root: &Path,
+        copy: Option<&str>,
         progress: &mut dyn FnMut(&str),
     ) -> Result<PathBuf, Error> {
         let store = Store::lock(root, progress)?;
         if let Some(binary) = self.find(root) {
             return Ok(binary);
         }
-        progress(&format!("Downloading Firecracker {}", self.version));
+        progress(&format!("Fetching Firecracker {}", self.version));
         let part = store.add(FIRECRACKER, self.version, |workshop| {
             let archive = workshop.scratch.join("release.tgz");
-            self.download(&archive)?;
+            self.fetch(copy, &archive)?;
             self.unpack(&archive, workshop)
         })?;
         Ok(part.dir().join(FIRECRACKER))
     }
 
-    fn download(&self, archive: &Path) -> Result<(), Error> {
+    fn fetch(&self, copy: Option<&str>, archive: &Path) -> Result<(), Error> {
         let Self { site, version, sha256 } = *self;
-        let url = format!("{site}/{version}/firecracker-{version}-x86_64.tgz");
-        let mut curl = tool::CURL.command()?;
-        curl.args(["--fail", "--silent", "--show-error", "--location", "--retry", "2"]);
-        curl.args(["--connect-timeout", "15", "--speed-limit", "1024", "--speed-time", "30"]);
-        tool::CURL.run(curl.arg("--output").arg(archive).arg(&url))?;
+        let official = || format!("{site}/{version}/firecracker-{version}-x86_64.tgz");
+        let url = copy.map_or_else(official, String::from);
+        if url.contains("://") {
+            download(&url, archive)?;
+        } else {
+            fs::copy(&url, archive).cannot("copy", url.as_ref())?;
+        }
 
         let actual = hex::encode(Sha256::digest(fs::read(archive).cannot("read", archive)?));
         if actual == sha256 {
@@ -76,6 +79,13 @@ impl Release<'_> {
         }
         Ok(())
     }
+}
+
+fn download(url: &str, file: &Path) -> Result<(), Error> {
+    let mut curl = tool::CURL.command()?;
+    curl.args(["--fail", "--silent", "--show-error", "--location", "--globoff", "--retry", "2"]);
+    curl.args(["--connect-timeout", "15", "--speed-limit", "1024", "--speed-time", "30"]);
+    tool::CURL.run(curl.arg("--output").arg(file).args(["--url", url])).map(drop)
 }
 
 #[cfg(test)]
@@ -104,13 +114,23 @@ mod tests {
         let release = Release { site: &url, version: "v1", sha256: &publish(site.path()) };
         assert_eq!(release.find(assets.path()), None);
 
-        let binary = release.install(assets.path(), &mut |_| ()).unwrap();
+        let binary = release.install(assets.path(), None, &mut |_| ()).unwrap();
         for name in [FIRECRACKER, JAILER] {
             let output = Command::new(binary.with_file_name(name)).output().unwrap();
             assert_eq!(output.stdout, format!("{name}\n").as_bytes());
         }
         drop(site);
-        assert_eq!(release.install(assets.path(), &mut |_| ()).unwrap(), binary);
+        assert_eq!(release.install(assets.path(), None, &mut |_| ()).unwrap(), binary);
+    }
+
+    #[test]
+    fn a_copy_of_the_release_takes_the_place_of_its_site() {
+        let (site, assets) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let release =
+            Release { site: "file:///nowhere", version: "v1", sha256: &publish(site.path()) };
+        let copy = site.path().join("v1/firecracker-v1-x86_64.tgz");
+        let binary = release.install(assets.path(), copy.to_str(), &mut |_| ()).unwrap();
+        assert_eq!(release.find(assets.path()), Some(binary));
     }
 
     #[test]
@@ -120,7 +140,7 @@ mod tests {
         let url = format!("file://{}", site.path().display());
         let release = Release { site: &url, version: "v1", sha256: OFFICIAL.sha256 };
 
-        let error = release.install(assets.path(), &mut |_| ()).unwrap_err();
+        let error = release.install(assets.path(), None, &mut |_| ()).unwrap_err();
         assert!(matches!(&error, Error::Checksum { actual, .. } if *actual == digest), "{error}");
         assert_eq!(release.find(assets.path()), None);
     }

@@ -100,14 +100,18 @@ impl Assets {
 
     /// Finds what the last [`build`](Self::build) left in `dir`. All the paths returned are absolute.
     pub fn open(dir: &Path) -> Result<Self, Error> {
-        let missing = || Error::Missing { part: "set of guest assets", path: dir.into() };
-        let selection = Selection::read(dir)?.ok_or_else(missing)?;
+        let selection = Selection::required(dir)?;
         Ok(Self {
             kernel: Kernel::open(&selection.kernel)?,
             initramfs: selection.initramfs.file("initramfs", initramfs::ARCHIVE)?,
             base_root: selection.base_root.file("base root", base_root::IMAGE)?,
             fingerprint: selection.fingerprint(),
         })
+    }
+
+    /// The files and folders of `dir` that [`open`](Self::open) needs, for a copy of it.
+    pub fn entries(dir: &Path) -> Result<Vec<PathBuf>, Error> {
+        Ok(Selection::required(dir)?.entries())
     }
 
     /// The kernel, as an uncompressed ELF file with a PVH entry point.
@@ -137,12 +141,14 @@ impl Assets {
     }
 
     /// Downloads and verifies the official Firecracker release, unless `dir` has it, and returns the
-    /// path of `firecracker`. Its `jailer` is beside it.
+    /// path of `firecracker`. Its `jailer` is beside it. `copy` is the path or URL of its archive, if
+    /// that is not to come from GitHub.
     pub fn install_firecracker(
         dir: &Path,
+        copy: Option<&str>,
         progress: &mut dyn FnMut(&str),
     ) -> Result<PathBuf, Error> {
-        firecracker::OFFICIAL.install(dir, progress)
+        firecracker::OFFICIAL.install(dir, copy, progress)
     }
 
     /// The binary that [`install_firecracker`](Self::install_firecracker) put in `dir`, if any.

@@ -111,6 +111,15 @@ impl Selection {
         Ok(parts.map(|[kernel, initramfs, base_root]| Self { kernel, initramfs, base_root }))
     }
 
+    pub(crate) fn required(root: &Path) -> Result<Self, Error> {
+        Self::read(root)?.ok_or(Error::Missing { part: "set of guest assets", path: root.into() })
+    }
+
+    /// Its parts, and the file that names them.
+    pub(crate) fn entries(&self) -> Vec<PathBuf> {
+        self.parts().map(Part::dir).into_iter().chain([self.kernel.root.join(CURRENT)]).collect()
+    }
+
     pub(crate) fn fingerprint(&self) -> String {
         recipe::key(self.parts().map(Part::name))
     }

@@ -81,7 +81,10 @@ impl Seats {
         if capacity.max_sandboxes.is_some_and(|most| taken.count >= most) {
             return Err(Limit::Sandboxes);
         }
-        if capacity.max_total_memory.is_some_and(|most| taken.memory + machine.memory_bytes() > most) {
+        if capacity
+            .max_total_memory
+            .is_some_and(|most| taken.memory + machine.memory_bytes() > most)
+        {
             return Err(Limit::TotalMemory);
         }
         Ok(self.add(&mut taken, machine))
@@ -112,7 +115,9 @@ impl Node {
         self.cluster().map_or(Ok(()), |cluster| cluster.check())?;
         let capacity = &self.config.capacity;
         // Whoever is told to wait for this would wait for ever.
-        if let Some(total) = capacity.max_total_memory.filter(|total| machine.memory_bytes() > *total) {
+        if let Some(total) =
+            capacity.max_total_memory.filter(|total| machine.memory_bytes() > *total)
+        {
             return Err(Error::Invalid(format!(
                 "{} MiB of memory are more than all of this node's {} (capacity.{})",
                 machine.memory_mib,
@@ -161,8 +166,11 @@ mod tests {
 
     #[test]
     fn a_seat_counts_against_both_limits_until_it_is_dropped() {
-        let capacity =
-            Capacity { max_sandboxes: Some(2), max_total_memory: Some(1 << 30), ..Capacity::default() };
+        let capacity = Capacity {
+            max_sandboxes: Some(2),
+            max_total_memory: Some(1 << 30),
+            ..Capacity::default()
+        };
         let seats = Seats::default();
         let reserve = |memory_mib| seats.reserve(Machine::new(1, memory_mib), &capacity);
 

@@ -10,7 +10,7 @@
 //! use std::{sync::Arc, time::Duration};
 //! use orchestrator::{Config, Home, NewSandbox, Orchestrator};
 //!
-//! # async fn example(engine: Arc<dyn vmm::Engine>) -> Result<(), Box<dyn std::error::Error>> {
+//! # async fn example(engine: Arc<dyn orchestrator::Engine>) -> Result<(), Box<dyn std::error::Error>> {
 //! let home = Home::lock("/var/lib/aenv".as_ref())?;
 //! let storage = storaged::Server::bind(&home.run_dir(), &home.store_dir())?;
 //! std::thread::spawn(|| storage.serve());
@@ -84,6 +84,7 @@ pub use config::{BuildConfig, Capacity, Config, PoolConfig};
 pub use dial::Connection;
 pub use diff::{Change, ChangeKind, Comparison, Diff, serve_diff};
 pub use ending::{Account, Ended, Reason};
+pub use envd_client::Output;
 pub use error::{Error, Result};
 pub use guest_assets::Assets;
 pub use home::Home;

@@ -26,7 +26,10 @@ pub(crate) fn host_cpus() -> usize {
 pub(crate) fn host_size() -> Machine {
     let (cpus, host) = (host_cpus(), rustix::system::sysinfo());
     let memory_mib = host.totalram.saturating_mul(host.mem_unit.into()) >> 20;
-    Machine::new(u32::try_from(cpus).map_or(MAX_CPUS, |cpus| cpus.min(MAX_CPUS)), memory_mib.try_into().unwrap_or(u32::MAX))
+    Machine::new(
+        u32::try_from(cpus).map_or(MAX_CPUS, |cpus| cpus.min(MAX_CPUS)),
+        memory_mib.try_into().unwrap_or(u32::MAX),
+    )
 }
 
 /// Checks whichever part of `wanted` differs from `had`, which was allowed once.

@@ -98,7 +98,8 @@ pub struct Size {
 
 impl Size {
     pub(crate) fn applied_to(self, had: Machine, largest: Machine) -> Result<Machine> {
-        let wanted = Machine::new(self.cpus.unwrap_or(had.cpus), self.memory_mib.unwrap_or(had.memory_mib));
+        let wanted =
+            Machine::new(self.cpus.unwrap_or(had.cpus), self.memory_mib.unwrap_or(had.memory_mib));
         limits::check_size(wanted, had, largest).map(|()| wanted)
     }
 }

@@ -8,6 +8,8 @@ mod templates;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use envd_client::{Client, Output};
+use envd_proto::net::ENVD_PORT;
 use futures_util::future::join_all;
 use sandbox_net::{Network, Policy};
 use tokio_util::sync::CancellationToken;
@@ -346,6 +348,23 @@ impl Orchestrator {
     /// Connects to a TCP port of a running sandbox. It checks no token.
     pub async fn dial(&self, id: &str, port: u16) -> Result<Connection> {
         dial::dial(&self.node, id, port).await
+    }
+
+    /// Runs `script` in a sandbox's login shell, and waits for it with no limit in time. It may print
+    /// up to 16 MiB. A paused sandbox is [woken](Self::wake) first, if it allows that.
+    pub async fn run(&self, id: &str, script: &str) -> Result<Output> {
+        let connection = loop {
+            match self.dial(id, ENVD_PORT).await {
+                Err(Error::Paused(_)) => self.wake(id).await?,
+                outcome => break outcome?,
+            }
+        };
+        let token = self.get(id)?.access_token;
+        let run = async { Client::over(connection.stream).await?.run(&token, None, script).await };
+        match connection.ended.run_until_cancelled(run).await {
+            Some(output) => Ok(output?),
+            None => self.get(id).and(Err(Error::Paused(id.to_owned()))),
+        }
     }
 
     /// Finishes the operations under way and takes no more. The sandboxes run on, for whoever opens

@@ -77,7 +77,12 @@ impl Files {
         self.swarm.lock().expect("not poisoned").clone()
     }
 
-    fn share(&self, cache: &Cache, runtime: &Runtime, peers: Option<&PeerSettings>) -> Result<(), Error> {
+    fn share(
+        &self,
+        cache: &Cache,
+        runtime: &Runtime,
+        peers: Option<&PeerSettings>,
+    ) -> Result<(), Error> {
         if self.swarm().as_ref().map(|swarm| &swarm.settings) == peers {
             return Ok(());
         }

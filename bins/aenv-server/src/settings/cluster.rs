@@ -28,6 +28,11 @@ pub(crate) struct Cluster {
 
 impl Cluster {
     pub(super) fn check(&self) -> Result<()> {
+        let urls = self.etcd.iter().map(|url| ("cluster.etcd", url));
+        for (key, url) in urls.chain(self.advertise.iter().map(|url| ("cluster.advertise", url))) {
+            cluster::base_url(key, url)?;
+        }
+        self.name.iter().try_for_each(|name| cluster::check_name("cluster.name", name))?;
         ensure!(
             self.etcd_certificate.is_some() == self.etcd_key.is_some(),
             "cluster.etcd_certificate and cluster.etcd_key go together"
@@ -73,13 +78,23 @@ impl Cluster {
             .context("cannot tell this host's address: give one in --listen or --advertise")?;
         Ok(SocketAddr::new(found, listener.port()))
     }
+
+    /// Where one of its URLs leads, if anywhere.
+    pub(crate) fn addresses_of(url: &str) -> Vec<SocketAddr> {
+        let resolve = || {
+            let url = url.trim().parse::<Uri>().ok()?;
+            let usual = if url.scheme_str() == Some("https") { 443 } else { 80 };
+            let host = url.host()?.trim_matches(['[', ']']);
+            (host, url.port_u16().unwrap_or(usual)).to_socket_addrs().ok()
+        };
+        resolve().into_iter().flatten().collect()
+    }
 }
 
 /// Connecting a UDP socket chooses a route, and sends nothing.
 fn address_toward(url: &str, any: IpAddr) -> Option<IpAddr> {
-    let (url, socket) = (url.trim().parse::<Uri>().ok()?, UdpSocket::bind((any, 0)).ok()?);
-    let mut targets = (url.host()?.trim_matches(['[', ']']), 1).to_socket_addrs().ok()?;
-    targets.find(|target| socket.connect(target).is_ok())?;
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    Cluster::addresses_of(url).into_iter().find(|target| socket.connect(target).is_ok())?;
     Some(socket.local_addr().ok()?.ip().to_canonical())
 }
 

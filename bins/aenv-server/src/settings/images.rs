@@ -41,9 +41,10 @@ pub(super) fn config(images: &Images, builds: &Builds) -> Result<BuildConfig> {
         builds.timeout_seconds.map_or(config.timeout, |it| Duration::from_secs(it.get().into()));
 
     let registries = &mut config.registries;
-    (registries.mirrors, registries.plain_http) =
-        (images.mirrors.clone(), images.plain_http.clone());
     registries.docker_config.clone_from(&images.docker_config);
-    registries.check().context("images.mirrors or images.plain_http")?;
+    registries.mirrors.clone_from(&images.mirrors);
+    registries.check().context("images.mirrors")?;
+    registries.plain_http.clone_from(&images.plain_http);
+    registries.check().context("images.plain_http")?;
     Ok(config)
 }

@@ -32,10 +32,8 @@ pub(crate) async fn list(client: &Client, output: Format) -> Result<ExitCode> {
 pub(crate) async fn builds(client: &Client, name: &str, output: Format) -> Result<ExitCode> {
     let template = template_of(client, name).await;
     let row = |it: &TemplateBuild| {
-        let (status, size) = (
-            crate::tables::name(it.status),
-            format!("{} CPU, {} MiB", it.cpu_count, it.memory_mb),
-        );
+        let (status, size) =
+            (crate::tables::name(it.status), format!("{} CPU, {} MiB", it.cpu_count, it.memory_mb));
         [
             it.build_id.clone(),
             status,

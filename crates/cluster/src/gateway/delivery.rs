@@ -137,7 +137,9 @@ impl Shared {
 }
 
 pub(super) fn no_node() -> Error {
-    Error::Unavailable("the cluster has no node for this now".into())
+    Error::Unavailable(
+        "the cluster has no node for this now: each is down, starting or drained".into(),
+    )
 }
 
 /// The node that gave a [delivered](Shared::deliver) answer.

@@ -87,6 +87,7 @@ impl Shared {
         let change = etcd
             .transaction()
             .if_absent(&key)
+            .put(&keys::forgotten(node), &(), None)
             .delete(&keys::home(node))
             .delete_all(&keys::forfeit(node, ""));
         if etcd.names(&keys::owned(node, "")).await?.is_empty() && change.commit().await? {

@@ -24,17 +24,21 @@ pub(crate) struct Ledger {
     pub(crate) me: OnceLock<String>,
     /// Whether it has let go of all that was taken from it before its present lease.
     pub(super) is_serving: AtomicBool,
+    pub(super) has_joined: AtomicBool,
+    pub(super) credentials: String,
     incarnation: u64,
     receipts: Receipts,
 }
 
 impl Ledger {
-    pub(crate) fn new(options: &Options) -> Result<Self> {
+    pub(crate) fn new(options: &Options, api_key: &str) -> Result<Self> {
         let calls = Calls::new(options)?;
         Ok(Self {
             presence: Presence::new(calls.etcd.clone(), options.lease),
             me: OnceLock::new(),
             is_serving: AtomicBool::new(false),
+            has_joined: AtomicBool::new(false),
+            credentials: options.credentials(api_key),
             incarnation: fastrand::u64(1..),
             receipts: Receipts::new(calls.etcd.clone(), options.keep_receipts),
             calls,
@@ -51,6 +55,7 @@ impl Ledger {
         Registration {
             url: url.to_owned(),
             incarnation: self.incarnation,
+            credentials: (!url.is_empty()).then(|| self.credentials.clone()),
             ..Registration::default()
         }
     }

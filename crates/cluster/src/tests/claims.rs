@@ -62,7 +62,7 @@ async fn a_receipt_is_every_nodes_and_that_of_a_lost_node_has_no_outcome() {
 #[tokio::test]
 async fn a_list_longer_than_a_page_is_whole_and_stays_inside_its_prefix() {
     let Some(etcd) = patient_etcd().await else { return };
-    let etcd = Ledger::new(&etcd.options).unwrap().calls.etcd;
+    let etcd = Ledger::new(&etcd.options, KEY).unwrap().calls.etcd;
     let names = Vec::from_iter((0..4100).map(|number| format!("{number:04}")));
     for batch in names.chunks(100) {
         let change = etcd.transaction().put("a0", &(), None).put("a", &(), None);

@@ -18,6 +18,8 @@ use crate::etcd::Lease;
 use crate::keys::Registration;
 use crate::member::ledger::Ledger;
 
+const KEY: &str = "e2b_key";
+
 struct EtcdServer {
     process: Child,
     options: Options,
@@ -40,17 +42,21 @@ impl EtcdServer {
         command.args(["--initial-cluster", &format!("default={peers}")]);
         let options = Options::new(vec![clients], "a secret");
         let server = Self { process: command.spawn().unwrap(), options, _data: data };
-        let etcd = Ledger::new(&server.options).unwrap().calls.etcd;
+        let etcd = Ledger::new(&server.options, KEY).unwrap().calls.etcd;
         until(async || etcd.get("anything").await.is_ok()).await;
         Some(server)
     }
 
     /// A node that is registered, with the lease that it has to hold.
     async fn node(&self, id: &str, url: &str) -> (Arc<Ledger>, Lease) {
-        let ledger = Ledger::new(&self.options).unwrap();
+        let ledger = Ledger::new(&self.options, KEY).unwrap();
         ledger.me.set(id.to_owned()).unwrap();
-        let registration =
-            Registration { is_serving: true, takes_work: true, ..ledger.registration(url) };
+        let registration = Registration {
+            is_serving: true,
+            is_ready: true,
+            takes_work: true,
+            ..ledger.registration(url)
+        };
         let lease = ledger.presence.begin().await;
         ledger.register(&registration, lease).await.unwrap();
         (ledger.into(), lease)

@@ -23,7 +23,6 @@ use crate::{Gateway, Scheduler, http, keys};
 
 const NODES: u32 = 50;
 const CLIENTS: usize = 128;
-const KEY: &str = "e2b_key";
 
 async fn listen() -> (TcpListener, String) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();

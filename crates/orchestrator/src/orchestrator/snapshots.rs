@@ -91,10 +91,8 @@ impl Orchestrator {
 
     /// Has the repository keep nothing more for another node, which must be gone for good.
     pub async fn forget_node(&self, id: &str) -> Result<()> {
-        if id == self.id() || !self.holders().await?.iter().any(|holder| holder == id) {
-            return Err(Error::Invalid(format!(
-                "{id:?} is not another node that holds files in this repository"
-            )));
+        if id == self.id() || !crate::is_id(id) {
+            return Err(Error::Invalid(format!("{id:?} is not another node's id")));
         }
         Ok(self.node.repository().await?.forget_node(id).await?)
     }

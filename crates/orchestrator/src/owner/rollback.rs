@@ -8,7 +8,7 @@ use std::sync::Arc;
 use snapshot_repo::Name;
 
 use super::Owner;
-use crate::error::{Error, Result, warn_if_failed};
+use crate::error::{Result, warn_if_failed};
 use crate::lifecycle::Scope;
 use crate::log::LogEntry;
 use crate::sandbox::{Durable, Record};

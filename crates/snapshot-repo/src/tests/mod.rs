@@ -56,8 +56,7 @@ impl Node {
     fn capture(&self, parent: Option<&Manifest>, bytes: &[u8]) -> Manifest {
         let provenance = Provenance::of_this_host(EngineInfo::new("qemu", "7.2.0", false));
         let guest = Guest { assets: "test".into(), ..Guest::default() };
-        let mut manifest =
-            Manifest::new(Machine::new(1, 256), 1 << 30, guest, provenance);
+        let mut manifest = Manifest::new(Machine::new(1, 256), 1 << 30, guest, provenance);
         manifest.disk = parent.map(|it| it.disk.clone()).unwrap_or_default();
         manifest.disk.push(LayerId::random());
         fs::write(self.staging.dir().join(top(&manifest)), bytes).unwrap();

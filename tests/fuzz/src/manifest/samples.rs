@@ -20,7 +20,12 @@ pub(crate) fn manifest() -> Manifest {
     [guest.user, guest.workdir, guest.start_command, guest.ready_command] =
         ["user", "/work", "serve", "true"].map(|text| Some(text.into()));
     let digest = image_oci::Digest::of("layer").to_string();
-    guest.remote_layers.push(RemoteLayer::new(remote, "registry.test/image:1".into(), digest, 9000));
+    guest.remote_layers.push(RemoteLayer::new(
+        remote,
+        "registry.test/image:1".into(),
+        digest,
+        9000,
+    ));
     let mut it = Manifest::new(Machine::new(1, 256), 1 << 30, guest, provenance());
     (it.id, it.created_at) = (SNAPSHOT.parse().unwrap(), TIME.parse().unwrap());
     (it.parent, it.lineage) = (Some(it.id), vec![it.id]);

@@ -1,0 +1,198 @@
+//! The text of a settings file, and errors that point into it.
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Error, Result, anyhow};
+use serde::de::DeserializeOwned;
+use toml::de::DeTable;
+
+/// How a setting's name ends, and what it then counts.
+const UNITS: [(&str, &str); 4] = [
+    ("_seconds", "seconds"),
+    ("_mib", "MiB"),
+    ("_mib_per_second", "MiB a second"),
+    ("_mbit_per_second", "Mbit a second"),
+];
+
+/// Keys that people try, and what takes their place.
+const ELSEWHERE: [(&str, &str); 5] = [
+    ("api_key", "the variable AENV_API_KEY"),
+    ("secret", "the variable AENV_CLUSTER_SECRET"),
+    ("log_level", "the variable AENV_LOG"),
+    ("host", "listen"),
+    ("port", "listen"),
+];
+
+pub(super) struct Source {
+    path: PathBuf,
+    text: String,
+}
+
+/// A key or a table that the file has.
+struct Key {
+    /// As `key`, `table` or `table.key`.
+    name: String,
+    at: usize,
+    value: Range<usize>,
+    is_table: bool,
+}
+
+impl Source {
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        let read = || decode(std::fs::read(path)?).context("it is not text: save it as UTF-8");
+        let text = read().with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(Self { path: path.to_owned(), text: text.trim_start_matches('\u{feff}').to_owned() })
+    }
+
+    /// `names` are those of all that a `T` can be given.
+    pub(super) fn parse<T: DeserializeOwned>(&self, names: &[String]) -> Result<T> {
+        let error = match toml::from_str(&self.text) {
+            Ok(parsed) => return Ok(parsed),
+            Err(error) => error,
+        };
+        let (at, keys) = (error.span().map_or(0, |span| span.start), self.keys());
+        let is_there = |key: &&Key| self.line(key.at) == self.line(at) || key.value.contains(&at);
+        let key = keys.iter().filter(is_there).max_by_key(|key| (key.at <= at, key.at));
+        Err(match key {
+            Some(key) if !names.iter().any(|name| is_within(name, &key.name)) => {
+                self.fault(key.at, unknown(key, names))
+            }
+            Some(key) => {
+                let (name, message) = (&key.name, error.message());
+                let value = self.text.get(key.value.clone()).unwrap_or_default();
+                let advice = advice(name, value, message, names).map(|it| format!("; {it}"));
+                self.fault(at, format!("{name}: {message}{}", advice.unwrap_or_default()))
+            }
+            None => {
+                let line = self.text.lines().nth(self.line(at) - 1).unwrap_or_default();
+                // What follows the name may be a secret.
+                let name = line.split('=').next().unwrap_or_default().trim();
+                self.fault(at, format!("{}, at `{name}`", error.message()))
+            }
+        })
+    }
+
+    /// The value of a key above the first table, whatever is wrong elsewhere.
+    pub(super) fn string(&self, key: &str) -> Option<String> {
+        let (table, _) = DeTable::parse_recoverable(&self.text);
+        table.get_ref().get(key)?.get_ref().as_str().map(String::from)
+    }
+
+    /// Gives an error the line of the first setting that it names, or else of that one's table.
+    pub(super) fn locate(&self, error: &Error) -> Error {
+        let (message, keys) = (format!("{error:#}"), self.keys());
+        let words = || message.split(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c));
+        let named = words().find_map(|word| keys.iter().find(|key| key.name == word));
+        let table = || words().find_map(|word| keys.iter().find(|key| is_within(word, &key.name)));
+        match named.or_else(table) {
+            Some(key) => self.fault(key.at, &message),
+            None => anyhow!("{}: {message}", self.path.display()),
+        }
+    }
+
+    /// As many as can be made out, down to those of a table.
+    fn keys(&self) -> Vec<Key> {
+        fn of(table: &DeTable, prefix: &str, keys: &mut Vec<Key>) {
+            for (key, value) in table {
+                let (name, inner) =
+                    (format!("{prefix}{}", key.get_ref()), value.get_ref().as_table());
+                if let Some(inner) = inner.filter(|_| prefix.is_empty()) {
+                    of(inner, &format!("{name}."), keys);
+                }
+                let (at, value) = (key.span().start, value.span());
+                keys.push(Key { name, at, value, is_table: inner.is_some() });
+            }
+        }
+        let mut keys = Vec::new();
+        of(DeTable::parse_recoverable(&self.text).0.get_ref(), "", &mut keys);
+        keys
+    }
+
+    fn line(&self, at: usize) -> usize {
+        self.text.bytes().take(at).filter(|byte| *byte == b'\n').count() + 1
+    }
+
+    fn fault(&self, at: usize, message: impl Display) -> Error {
+        anyhow!("{}, line {}: {message}", self.path.display(), self.line(at))
+    }
+}
+
+/// Windows PowerShell writes UTF-16, with a mark that says so.
+fn decode(bytes: Vec<u8>) -> Option<String> {
+    let unit = match bytes[..] {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8(bytes).ok(),
+    };
+    let (pairs, []) = bytes.as_chunks() else { return None };
+    char::decode_utf16(pairs.iter().map(|pair| unit(*pair))).collect::<Result<_, _>>().ok()
+}
+
+/// Whether `name` is `outer`, or a key of that table.
+fn is_within(name: &str, outer: &str) -> bool {
+    name.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
+fn unit_of(name: &str) -> Option<&'static str> {
+    UNITS.iter().find(|(ending, _)| name.ends_with(ending)).map(|(_, unit)| *unit)
+}
+
+/// How to write a `value` that was refused with `message`.
+fn advice(name: &str, value: &str, message: &str, names: &[String]) -> Option<String> {
+    let word = value.trim_matches(['"', '\'']).to_lowercase();
+    Some(if let Some(unit) = unit_of(name) {
+        format!("give a whole number of {unit}, with no unit")
+    } else if !names.iter().any(|it| it == name) {
+        format!("write [{name}] on a line of its own, with its settings below")
+    } else if split(name).1 == "listen" {
+        "give an IP address and a port, like \"127.0.0.1:8000\"".into()
+    } else if message.ends_with("expected a sequence") {
+        format!("give a list, like [{value}]")
+    } else if ["yes", "no", "on", "off", "true", "false"].contains(&&*word) {
+        "a switch is true or false, with no quotes".into()
+    } else {
+        return None;
+    })
+}
+
+/// The table, which is empty at the top, and the key.
+fn split(name: &str) -> (&str, &str) {
+    name.split_once('.').unwrap_or(("", name))
+}
+
+fn likeness(given: &str, valid: &str) -> f64 {
+    strsim::jaro_winkler(&given.to_lowercase().replace('-', "_"), valid)
+}
+
+fn unknown(key: &Key, names: &[String]) -> String {
+    let (table, given) = split(&key.name);
+    let tables = names.iter().map(|name| split(name).0).filter(|it| !it.is_empty());
+    let header = if table.is_empty() && key.is_table { given } else { table };
+    if !header.is_empty() && !tables.clone().any(|it| it == header) {
+        let nearest = tables.max_by(|a, b| likeness(header, a).total_cmp(&likeness(header, b)));
+        return format!(
+            "there is no table [{header}]; the nearest is [{}]",
+            nearest.unwrap_or_default()
+        );
+    }
+    if let Some((_, instead)) = ELSEWHERE.iter().find(|(tried, _)| *tried == given) {
+        return format!("there is no setting {}; use {instead}", key.name);
+    }
+    // One in the same table is preferred, though not to the very same key at the top, or else in another.
+    let score = |name: &str| match split(name) {
+        (its_table, valid) if its_table == table => likeness(given, valid) + 0.1,
+        ("", valid) if valid == given => 3.0,
+        (_, valid) if valid == given => 2.0,
+        (_, valid) => likeness(given, valid),
+    };
+    let nearest = names.iter().map(String::as_str).max_by(|a, b| score(a).total_cmp(&score(b)));
+    let nearest = nearest.unwrap_or_default();
+    let note = match (split(nearest).0, unit_of(nearest)) {
+        ("", _) if !table.is_empty() => ", which goes above the first table".into(),
+        (_, Some(unit)) => format!(", in {unit}"),
+        _ => String::new(),
+    };
+    format!("there is no setting {}; the nearest is {nearest}{note}", key.name)
+}
