@@ -105,7 +105,7 @@ pub(crate) fn etcd(workspace: &Workspace) -> Option<PathBuf> {
 }
 
 /// Installs a package of conda-forge in a folder of its own, if there is a micromamba to do it.
-fn conda_install(workspace: &Workspace, folder: &str, package: &str) -> Result<bool> {
+pub(crate) fn conda_install(workspace: &Workspace, folder: &str, package: &str) -> Result<bool> {
     let Some(micromamba) = on_path("micromamba").into_iter().next() else { return Ok(false) };
     let prefix = workspace.clients.join(folder);
     step(&format!("Install {package}"), || {

@@ -1,7 +1,7 @@
 //! What the `images` suite makes its images of. The tests have no network, so it is fetched beforehand.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use guest_assets::Assets;
@@ -24,16 +24,17 @@ pub(crate) fn install(workspace: &Workspace) -> Result<()> {
     // Only the tuned kernel runs Docker.
     match Assets::open(&workspace.assets) {
         Ok(assets) if assets.kernel_release().ends_with("-aenv") => {
-            make_root(workspace, "docker", "docker.io,busybox-static")
+            make_root(workspace, "docker", "docker.io,busybox-static").map(drop)
         }
         _ => Ok(()),
     }
 }
 
-fn make_root(workspace: &Workspace, name: &str, packages: &str) -> Result<()> {
+/// Gives a tar of Debian with these `packages`.
+pub(crate) fn make_root(workspace: &Workspace, name: &str, packages: &str) -> Result<PathBuf> {
     let root = workspace.clients.join(format!("{name}.tar"));
     if root.exists() {
-        return Ok(());
+        return Ok(root);
     }
     step(&format!("Make the root of the image `{name}`"), || {
         let draft = root.with_extension("new.tar");
@@ -41,5 +42,6 @@ fn make_root(workspace: &Workspace, name: &str, packages: &str) -> Result<()> {
         command.args(["--mount", "mmdebstrap"]).args(OPTIONS).arg(format!("--include={packages}"));
         workspace.signals.run(command.arg("bookworm").arg(&draft))?;
         Ok(fs::rename(draft, &root)?)
-    })
+    })?;
+    Ok(root)
 }

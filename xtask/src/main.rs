@@ -1,9 +1,11 @@
-//! Set-up, tests, benchmark, demo and lab for the AgentENV workspace.
+//! Set-up, tests, benchmark, demo, lab and release for the AgentENV workspace.
 
 mod bench;
 mod clients;
 mod cluster;
 mod demo;
+mod deploy;
+mod dist;
 mod images;
 mod lab;
 mod packages;
@@ -31,11 +33,12 @@ Usage: cargo xtask COMMAND
   setup --all                   The same, and install E2B's other clients, an S3 server, etcd and a registry, for tests
   demo                          Fork a sandbox into rollouts through the E2B SDK
   cluster                       Run etcd, an S3 server, two schedulers, a gateway and three nodes, until Ctrl-C
-  test [SUITE...] [-- ARG...]   Run unit, root, api, images, repository, resilience, cluster, lifecycle, sdk and lab,
-                                or those named, which may also be gateway and peers; ARGs go to pytest
+  test [SUITE...] [-- ARG...]   Run unit, root, api, images, repository, resilience, cluster, examples, lifecycle, sdk and lab,
+                                or those named, which may also be gateway, peers and deploy; ARGs go to pytest
   chaos [--seed N] [--kills N]  Kill the server, its storage and VMMs at random, and check every guest; 200 kills by default
   bench [--json] [--lab] [ROW...]  Measure the product beside the bare engine, here or in the lab
   lab -- CMD [ARG...]           Run CMD as root in an emulated machine that has KVM and ublk
+  dist                          Make the release archive in target/dist, with its checksums and install script
   kernel                        Compile the tuned guest kernel, and have guests boot it from now on
   rootfs                        Make the base root anew
 
@@ -69,6 +72,7 @@ fn run(workspace: &Workspace, args: &[OsString]) -> Result<ExitCode> {
         (["kernel"], []) => {
             setup::compile_kernel(workspace).and_then(|()| set_up(Clients::Unwanted))?
         }
+        (["dist"], []) => println!("{}", dist::make(workspace)?.display()),
         (["rootfs"], []) => setup::remake_base_root(workspace)?,
         ([setup::PREPARE_ASSETS], []) => setup::prepare_assets(workspace)?,
         (["demo"], []) => set_up(Clients::Unwanted).and_then(|()| demo::run(workspace))?,

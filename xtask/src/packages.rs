@@ -30,6 +30,7 @@ const PACKAGES: &[&str] = &[
     "kmod",
     "mount",
     "python3-venv",
+    "shellcheck",
     "strace",
 ];
 

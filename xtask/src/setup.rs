@@ -20,6 +20,10 @@ pub(crate) const PREPARE_ASSETS: &str = "prepare-assets";
 const SYSTEM_PYTHON: &str = "/usr/bin/python3";
 
 pub(crate) fn run(workspace: &Workspace, clients: Clients) -> Result<()> {
+    run_with(workspace, clients, FEATURES)
+}
+
+pub(crate) fn run_with(workspace: &Workspace, clients: Clients, features: &str) -> Result<()> {
     step("Set up", || {
         process::authorize()?;
         packages::install(workspace)?;
@@ -31,7 +35,7 @@ pub(crate) fn run(workspace: &Workspace, clients: Clients) -> Result<()> {
             let clients = scope.spawn(|| clients.install(workspace));
             let assets = scope
                 .spawn(|| workspace.signals.run(workspace.xtask_as_root().arg(PREPARE_ASSETS)));
-            let built = build(workspace, FEATURES);
+            let built = build(workspace, features);
             [venv, assets, clients].map(process::join).into_iter().fold(built, Result::and)
         })?;
         step("Finish the guest assets", || {

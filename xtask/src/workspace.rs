@@ -13,6 +13,9 @@ use crate::process::{self, Signals};
 /// The cargo features of every build that xtask starts.
 pub(crate) const FEATURES: &str = "aenv-server/ublk";
 
+/// Those of a release.
+pub(crate) const ALL_FEATURES: &str = "aenv-server/ublk,aenv-server/peers";
+
 /// The checkout and the folders that go with it, all absolute.
 pub(crate) struct Workspace {
     pub(crate) checkout: PathBuf,

@@ -31,8 +31,9 @@ pub(crate) fn run(settings: &Settings, firecracker: Option<Option<String>>) -> R
     Assets::build(&settings.assets, &envd, &mut progress)?;
 
     // The rest makes a host better, and is not needed to serve.
-    let loaded = Command::new("modprobe").arg("ublk_drv").stderr(Stdio::null()).status();
-    if loaded.is_ok_and(|status| status.success())
+    // In a container this fails, though the host may have loaded the driver.
+    let _ = Command::new("modprobe").arg("ublk_drv").stderr(Stdio::null()).status();
+    if blockdev_ublk::device_limit().is_some()
         && let Err(error) = blockdev_ublk::raise_device_limit(UBLK_DEVICES)
     {
         eprintln!("cannot raise the limit on ublk devices: {error}");

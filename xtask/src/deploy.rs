@@ -1,0 +1,75 @@
+//! What the `deploy` suite needs. The tests have no network, so all that is fetched is fetched here.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::progress::step;
+use crate::workspace::Workspace;
+use crate::{clients, dist, images, packages, process};
+
+const PACKAGES: &[&str] = &["aardvark-dns", "buildah", "iptables", "netavark", "podman", "runc"];
+
+/// Each folder of the cache, a package of conda-forge for it, and a program that this has.
+const TOOLS: [(&str, &str, &str); 3] = [
+    ("compose", "docker-compose=5", "docker-compose"),
+    ("kubectl", "kubernetes-client=1.34", "kubectl"),
+    ("kubernetes", "kubernetes-server=1.34", "kube-apiserver"),
+];
+
+/// Those of a small Debian server, and those that the install script would fetch.
+const HOST_PACKAGES: &str =
+    "systemd,dbus,apt,ca-certificates,curl,e2fsprogs,kmod,nftables,qemu-system-x86,xz-utils";
+
+const BASE_IMAGE: &str = "localhost/aenv-test-base";
+const IMAGE: &str = "localhost/aenv-test";
+
+/// Gives the folder of the release.
+pub(crate) fn prepare(workspace: &Workspace) -> Result<PathBuf> {
+    let release = dist::make(workspace)?;
+    packages::install_these(workspace, PACKAGES)?;
+    for (folder, package, program) in TOOLS {
+        let is_there = workspace.clients.join(folder).join("bin").join(program).exists();
+        ensure!(
+            is_there || clients::conda_install(workspace, folder, package)?,
+            "there is no micromamba to install {program} with"
+        );
+    }
+    unpack_host(workspace)?;
+    step("Build the image", || build_image(workspace, &release)).map(|()| release)
+}
+
+/// The root of the machine on which the script installs. Unpacking it in the lab would take minutes.
+fn unpack_host(workspace: &Workspace) -> Result<()> {
+    let (archive, root) =
+        (images::make_root(workspace, "host", HOST_PACKAGES)?, workspace.clients.join("host"));
+    if root.exists() {
+        return Ok(());
+    }
+    let draft = root.with_extension("new");
+    fs::create_dir_all(&draft)?;
+    workspace.signals.run(as_root("tar").arg("-xf").arg(archive).arg("-C").arg(&draft))?;
+    Ok(fs::rename(draft, root)?)
+}
+
+/// Its base is made here too, so no registry is needed. Nor is GitHub, so it has no Firecracker.
+fn build_image(workspace: &Workspace, release: &Path) -> Result<()> {
+    if !workspace.signals.status(as_root("podman").args(["image", "exists", BASE_IMAGE]))?.success()
+    {
+        let root = images::make_root(workspace, "base", "apt")?;
+        let mut import = as_root("podman");
+        import.args(["import", "--quiet", "--change=ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin"]);
+        workspace.signals.run(import.arg(root).arg(BASE_IMAGE))?;
+    }
+    let mut build = as_root("buildah");
+    build.args(["build", "--isolation=chroot", "--pull=never", "--tag", IMAGE]);
+    build.arg(format!("--build-arg=BASE={BASE_IMAGE}")).arg("--build-arg=SETUP_FLAGS=");
+    let recipe = workspace.checkout.join(dist::DEPLOY).join("container/Containerfile");
+    workspace.signals.run(build.arg("--file").arg(recipe).arg(release))
+}
+
+fn as_root(program: &str) -> Command {
+    process::as_root(program.as_ref())
+}

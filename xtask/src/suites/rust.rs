@@ -1,0 +1,73 @@
+//! The suites that cargo runs.
+
+use std::ffi::OsString;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use super::{ETCD_VARIABLE, Outcome};
+use crate::skips::{Libtest, NEEDS_ROOT, Skip};
+use crate::workspace::{FEATURES, Workspace};
+use crate::{clients, process};
+
+pub(super) fn unit(workspace: &Workspace, _: &[OsString]) -> Result<Outcome> {
+    let (passed, mut skips) = libtest(workspace, cargo_test(workspace).arg("--"))?;
+    skips.retain(|skip| skip.reason != NEEDS_ROOT);
+    Ok(Outcome::Ran { passed, skips })
+}
+
+pub(super) fn root(workspace: &Workspace, _: &[OsString]) -> Result<Outcome> {
+    // Cargo stays the user's; only the test binaries that it starts go through sudo.
+    let mut cargo = cargo_test(workspace);
+    if !process::is_root() {
+        let runner: Vec<_> =
+            process::sudo().iter().map(|word| toml_string(&word.to_string_lossy())).collect();
+        cargo.arg(format!("--config=target.'cfg(unix)'.runner=[{}]", runner.join(",")));
+    }
+    cargo.env("AENV_ASSETS", &workspace.assets).env("AENV_BIN", &workspace.bin);
+    cargo.args(["--tests", "--", "--ignored", "--exact"]);
+    for other in ignored_tests(workspace)?.iter().filter(|skip| skip.reason != NEEDS_ROOT) {
+        cargo.args(["--skip", &other.test]);
+    }
+    let (passed, skips) = libtest(workspace, &mut cargo)?;
+    Ok(Outcome::Ran { passed, skips })
+}
+
+/// The harness gives the reason for an `#[ignore]` only when it is asked to run that test.
+fn ignored_tests(workspace: &Workspace) -> Result<Vec<Skip>> {
+    workspace.signals.run(cargo_test(workspace).args(["--tests", "--no-run"]))?;
+    let mut names = Vec::new();
+    let mut list = cargo_test(workspace);
+    list.args(["--tests", "--", "--list", "--ignored"]);
+    let collect = |line: &str| names.extend(line.strip_suffix(": test").map(String::from));
+    ensure!(workspace.signals.lines(&mut list, collect)?.success(), "cannot list the tests");
+
+    let mut output = Libtest::default();
+    if !names.is_empty() {
+        let mut ask = cargo_test(workspace);
+        ask.args(["--tests", "--", "--exact"]).args(names);
+        workspace.signals.lines(&mut ask, |line| _ = output.read(line))?;
+    }
+    Ok(output.skips)
+}
+
+pub(super) fn cargo_test(workspace: &Workspace) -> Command {
+    let mut cargo = workspace.cargo("test");
+    cargo.args(["--workspace", "--no-fail-fast", "--features", FEATURES]);
+    cargo.envs(clients::etcd(workspace).map(|etcd| (ETCD_VARIABLE, etcd)));
+    cargo
+}
+
+fn libtest(workspace: &Workspace, cargo: &mut Command) -> Result<(bool, Vec<Skip>)> {
+    let mut output = Libtest::default();
+    let status = workspace.signals.lines(cargo.arg("--show-output"), |line| {
+        if output.read(line) {
+            println!("{line}");
+        }
+    })?;
+    Ok((status.success(), output.skips))
+}
+
+fn toml_string(text: &str) -> String {
+    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+}
