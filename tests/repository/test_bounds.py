@@ -51,10 +51,11 @@ def test_images_of_four_times_the_cache_all_read_right(cluster, report):
         assert not server.staged()
 
 
-def test_three_hundred_generations_restore_right_from_few_layers(cluster, report):
-    sandbox, kept, depths = create(), [0, 16, 17, 150, 299], []
+def test_many_generations_restore_right_from_few_layers(cluster, report, pytestconfig):
+    count = 300 if pytestconfig.option.full else 80
+    sandbox, kept, depths = create(), [0, 16, 17, count // 2, count - 1], []
     start_keeper(sandbox)
-    for generation in range(300):
+    for generation in range(count):
         sandbox.files.write(f"history/{generation}", str(generation))
         name = f"generation-{generation}" if generation in kept else "latest"
         if generation in kept:
@@ -66,7 +67,7 @@ def test_three_hundred_generations_restore_right_from_few_layers(cluster, report
         if generation % 50 == 25:
             sandbox.kill()
             sandbox = create(name)
-    report(f"in 300 generations, the deepest stack had {max(depths)} layers")
+    report(f"in {count} generations, the deepest stack had {max(depths)} layers")
     assert max(depths) <= 33
 
     cluster.first.collect()

@@ -46,14 +46,15 @@ const ON_REQUEST: [Suite; 3] = [
     Suite { name: "deploy", run: python::deploy, shares: false },
 ];
 
-/// How many suites that share the machine run at a time.
-const LANES: usize = 2;
+/// How many suites that share the machine run at a time. Each also waits for leases and deadlines,
+/// so it takes three to keep two cores busy.
+const LANES: usize = 3;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Suite {
     name: &'static str,
     run: fn(&Workspace, pytest_args: &[OsString]) -> Result<Outcome>,
-    /// It keeps about one core busy, in namespaces of its own, so another can run beside it.
+    /// It keeps at most about one core busy, in namespaces of its own, so others can run beside it.
     shares: bool,
 }
 
@@ -144,14 +145,15 @@ mod tests {
 
     #[test]
     fn a_lane_that_is_free_takes_the_next_item_and_results_keep_their_order() {
-        // The first item can end only once the other lane has got through to the last.
+        // The first item can end only once another lane has got through to the last.
         let meeting = Barrier::new(2);
-        let results = in_lanes(&[0, 1, 2], |&item| {
-            if item != 1 {
+        let items = Vec::from_iter(0..=LANES);
+        let results = in_lanes(&items, |&item| {
+            if item == 0 || item == LANES {
                 meeting.wait();
             }
             item * 10
         });
-        assert_eq!(results, [0, 10, 20]);
+        assert_eq!(results, Vec::from_iter(items.iter().map(|item| item * 10)));
     }
 }
