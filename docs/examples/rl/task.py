@@ -126,7 +126,8 @@ def watched(sandbox: Sandbox | Exception) -> Iterator[Sandbox]:
         ending = end(sandbox)
 
     reason, incidents = ending["endReason"], [each["kind"] for each in ending["incidents"]]
-    if ending["blame"] != "workload" or incidents:
+    # No policy's commands add up to a lifetime, but the waits for its model may.
+    if ending["blame"] != "workload" or incidents or reason == "timed_out":
         raise InfrastructureFault(", ".join([reason, *incidents]))
     if reason != "killed":
         raise BrokenByPolicy(reason)
