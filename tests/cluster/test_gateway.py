@@ -177,6 +177,24 @@ def test_a_node_or_gateway_that_is_set_up_unlike_the_rest_is_refused(cluster, tm
         assert_refused(odd.api.get(route), 503, "is not that of the nodes")
 
 
+def test_a_server_that_is_turned_away_goes_on_alone_with_its_sandboxes(cluster, request):
+    node = with_another_repository(cluster.new_node())
+    joining = node.config.read_text()
+    alone = joining.replace("\netcd =", "\n# etcd =")
+    node.config.write_text(alone)
+    request.addfinalizer(node.stop)
+    node.start()
+    sandbox = create(**node.sdk_options)
+    node.end()
+    node.config.write_text(joining)
+    node.spawn()
+    assert node.process.wait(PATIENCE) == 1
+    node.config.write_text(alone)
+    node.start()
+    assert sh(sandbox, "echo still here") == "still here"
+    sandbox.kill()
+
+
 def test_a_cluster_that_all_have_left_takes_another_repository(cluster):
     wrong, right = with_another_repository(cluster.new_node()), cluster.new_node()
     for node in [wrong, right]:

@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from helpers import await_loss, create_on, listed, pause_for_good, remembering
+from helpers import await_loss, create_on, listed, pause_for_good, remembering, states
 
 from harness import PATIENCE, host, wait_for
 from harness.guest import ask, connect, create, sh, snapshot
@@ -27,6 +27,10 @@ def test_when_a_node_dies_the_paused_go_on_elsewhere_and_the_running_only_on_req
     for sandbox in [connect(resumed), saved]:
         ask(sandbox, "(secret := 'later')")
 
+    for service in [gateway, *cluster.nodes]:
+        refusal = service.api.post("/repository/gc", json={"forgetNode": node.id})
+        assert_refused(refusal, 409, "is in the cluster")
+
     node.kill()
 
     # Nobody waits for the lease here: the gateway does.
@@ -42,8 +46,13 @@ def test_when_a_node_dies_the_paused_go_on_elsewhere_and_the_running_only_on_req
         ending = cluster.gateways[1].ending(sandbox)
         assert (ending["blame"], ending["incidents"][-1]["kind"]) == ("infrastructure", "lost")
 
+    mistyped = {"forgetNode": node.id, "dry_run": True}
+    assert_refused(gateway.api.post("/repository/gc", json=mistyped), 400, "dry_run")
+    assert node.id in states(gateway)
+
     # What they can go back to outlasts the node that they ran on.
-    gateway.collect(forgetNode=node.id)
+    forgotten = node.id
+    gateway.collect(forgetNode=forgotten)
     for sandbox in [resumed, saved, fresh]:
         gateway.restore(sandbox).raise_for_status()
     assert [ask(it, "secret") for it in [resumed, saved]] == ["at its pause", "at its snapshot"]
@@ -53,6 +62,7 @@ def test_when_a_node_dies_the_paused_go_on_elsewhere_and_the_running_only_on_req
     node.spawn()
     assert node.process.wait(PATIENCE) == 1 and "has been forgotten" in node.log.read_text()
     node.stop()
+    assert not cluster.bucket.sizes(f"holds/{forgotten}")
     host.run("rm", "-r", node.home)
     node.start()
 
@@ -86,7 +96,7 @@ def test_a_node_that_was_cut_off_gives_up_what_went_elsewhere_and_overwrites_not
             assert ask(sandbox, "secret, (secret := 'after')") == "('before', 'after')"
             pause_for_good(gateway, sandbox)
         assert killed.kill()
-        wait_for("its record to go", lambda: len(records()) == 2)
+        wait_for("its record to go", lambda: len(cluster.bucket.sizes("sandboxes")) == 2)
         committed = records()
 
         # It still has the bucket, and its own copy of each.

@@ -11,7 +11,7 @@ use vmm_firecracker::Firecracker;
 
 use crate::settings::{Cluster, Settings};
 use crate::setup::UBLK_DEVICES;
-use crate::{host, listen};
+use crate::{host, key, listen};
 
 /// What was found, and how a production host would differ.
 struct Finding {
@@ -125,10 +125,12 @@ fn listening(settings: &Settings) -> Result<Finding> {
 fn etcd(settings: &Settings) -> Result<Finding> {
     // This reads its certificates.
     cluster::Member::new(&settings.cluster.options("unused"), "")?;
+    // A service may be given it in a way that this process is not.
+    let lack = key::of_cluster().err().map(|error| format!("Also, {error}."));
     let is_open = |address| TcpStream::connect_timeout(&address, Duration::from_secs(2)).is_ok();
     let mut members = settings.cluster.etcd.iter();
     match members.find(|url| !Cluster::addresses_of(url).into_iter().any(is_open)) {
-        None => Finding::new("each member of etcd takes connections", None),
+        None => Finding::new("each member of etcd takes connections", lack.as_deref()),
         Some(url) => Finding::new(
             format!("etcd at {url} takes no connections"),
             Some("The server waits until one member does."),

@@ -31,6 +31,8 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     let membership = prepare_to_join(&settings, &listeners, &mut config)?;
     let key = if membership.is_some() { key::of_cluster()? } else { key::load(home.path())? };
     let mut options = settings.api_options(key, listeners.main().address.port());
+    let storage = storaged::Client::new(&home.run_dir());
+    let has_no_vms = !storage.is_running();
     options.disk_export = start_storage(&home, settings.disk_export).await?;
 
     tracing::info!("engine: {}, because {engine_reason}", engine.info());
@@ -45,7 +47,14 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     options.engine_reason = engine_reason;
 
     let path = home.path().to_owned();
-    let node = Orchestrator::open(home, engine, config).await.map_err(|error| match error {
+    let opened = Orchestrator::open(home, engine, config).await;
+    if opened.is_err()
+        && has_no_vms
+        && let Err(error) = storage.shut_down().await
+    {
+        tracing::warn!(%error, "cannot end the storage process");
+    }
+    let node = opened.map_err(|error| match error {
         Error::WrongEngine { .. } => anyhow::Error::new(error)
             .context("serve with the engine used before, or run `aenv-server stop` first"),
         other => other.into(),
@@ -64,6 +73,11 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
         let Some((member, url)) = &membership else { return std::future::pending().await };
         member.run(&node, Some(url)).await
     });
+    let leave = async || {
+        if let Some((member, _)) = &membership {
+            member.leave(&node, true).await;
+        }
+    };
     let prepare = async {
         // The sandboxes that there are can be served meanwhile.
         while let Err(error) = node.prepare().await {
@@ -86,6 +100,7 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
         Err(error) = storage::keep_alive(&node, settings.disk_export) => Err(error),
         error = &mut in_cluster => {
             node.close().await;
+            leave().await;
             leave_nothing_idle(&node).await;
             return Err(error).context("cannot join the cluster");
         }
@@ -98,9 +113,7 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
         _ = in_cluster => node.close().await,
         () = node.close() => {}
     }
-    if let Some((member, _)) = &membership {
-        member.leave(&node, true).await;
-    }
+    leave().await;
     server.drain().await;
     if outcome.is_err() {
         leave_nothing_idle(&node).await;

@@ -74,6 +74,7 @@ impl From<Error> for ApiError {
             Error::Paused(_)
             | Error::Running(_)
             | Error::NotEnded(_)
+            | Error::NodeInUse(_)
             | Error::NotRestorable { .. } => StatusCode::CONFLICT,
             _ if error.is_disk_full() => StatusCode::INSUFFICIENT_STORAGE,
             _ if error.is_storage_down() => StatusCode::SERVICE_UNAVAILABLE,

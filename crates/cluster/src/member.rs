@@ -121,16 +121,19 @@ impl Member {
         lease: Lease,
     ) -> Result<()> {
         let (ledger, repository) = (&self.0, node.repository_id().await?);
-        ledger.check_format(&repository).await?;
         // A node that has served is not put out by one that came in while it had no lease.
-        if !registration.url.is_empty() && !ledger.has_joined.load(Ordering::Relaxed) {
-            ledger.check_credentials(node.id()).await?;
-        }
-        ledger.check_not_forgotten(node.id()).await?;
+        let is_new = !registration.url.is_empty() && !ledger.has_joined.load(Ordering::Relaxed);
+        let check = || async {
+            ledger.check_format(&repository).await?;
+            if is_new {
+                ledger.check_credentials(node.id()).await?;
+            }
+            ledger.check_not_forgotten(node.id()).await
+        };
+        check().await?;
         ledger.register(registration, lease).await?;
-        // Either may have changed just before, and neither can now.
-        ledger.check_format(&repository).await?;
-        ledger.check_not_forgotten(node.id()).await?;
+        // What happened just before has been missed, and whatever happens from now on sees this node.
+        check().await?;
         ledger.has_joined.store(true, Ordering::Relaxed);
         Ok(node.reconcile().await?)
     }

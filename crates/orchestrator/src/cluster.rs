@@ -46,6 +46,9 @@ pub trait Cluster: Debug + Send + Sync {
     /// The sandboxes that are this node's, and those that are forfeit for it.
     async fn holdings(&self) -> Result<[Vec<String>; 2]>;
 
+    /// Keeps another node from ever coming back. Gives `false` if it is here, or still owns a sandbox.
+    async fn forget(&self, node: &str) -> Result<bool>;
+
     /// Chooses another node that is not among `tried`, if there is one.
     async fn place(&self, need: &Need, tried: &[String]) -> Result<Option<String>>;
 

@@ -53,6 +53,9 @@ pub enum Error {
     /// The sandbox is another node's now. Nothing was done.
     #[error("sandbox {0} has moved to another node")]
     Moved(String),
+    /// A node cannot be forgotten yet.
+    #[error("node {0} is in the cluster, or has sandboxes that are yet to be taken over")]
+    NodeInUse(String),
     /// The operation needs the cluster, or another node of it. Nothing was done.
     #[error("{0}")]
     ClusterUnavailable(String),

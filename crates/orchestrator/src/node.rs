@@ -79,6 +79,8 @@ pub(crate) struct Node {
     pub(crate) closing: CancellationToken,
     /// Cancelled before that, if the sandboxes are to be committed first.
     pub(crate) stopping: CancellationToken,
+    /// Cancelled once its cluster has let it in.
+    pub(crate) joining: CancellationToken,
     sandboxes: Mutex<HashMap<String, Handle>>,
     pub(crate) home: Home,
 }
@@ -125,6 +127,7 @@ impl Node {
             tasks: TaskTracker::new(),
             closing: CancellationToken::new(),
             stopping: CancellationToken::new(),
+            joining: CancellationToken::new(),
             sandboxes: Mutex::default(),
             config,
             engine,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use storaged::Status;
 use vmm::{Exit, Process};
 
+use crate::cluster::claims;
 use crate::ending::{Cause, Ending, Reason};
 use crate::error::{Error, Result, warn_if_failed};
 use crate::instance::{Instance, storage_fault};
@@ -20,7 +21,7 @@ use crate::{history, log, publish, rounds};
 pub(crate) async fn recover(node: &Arc<Node>) -> Result<()> {
     let exports = node.storage.status().await?;
     let (mut found, records) = (Vec::new(), node.store.records()?);
-    check_membership(node, records.len())?;
+    claims::check_membership(node, records.len())?;
     for record in records {
         let instance = match &record.placement {
             None => None,
@@ -56,19 +57,6 @@ pub(crate) async fn recover(node: &Arc<Node>) -> Result<()> {
         Owner::adopt(node, record, head, instance);
     }
     Ok(())
-}
-
-/// Only a cluster can say whether the sandboxes that a node had there are still its own.
-fn check_membership(node: &Node, sandboxes: usize) -> Result<()> {
-    const FACT: &str = "in a cluster";
-    let (was, is) = (node.store.database(|db| db.fact(FACT))?, node.cluster().is_some());
-    let was = was.is_some_and(|it| it == "true");
-    if was && !is && sandboxes > 0 {
-        return Err(Error::Invalid(format!(
-            "this home has {sandboxes} sandboxes of a cluster, which may be on other nodes by now: serve it with --etcd, and drain it first if it is to leave"
-        )));
-    }
-    if was == is { Ok(()) } else { node.store.database(|db| db.put_fact(FACT, &is.to_string())) }
 }
 
 /// Ends a sandbox that was lost while there was no server. What is left of it tells why.

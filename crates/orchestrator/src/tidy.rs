@@ -44,6 +44,10 @@ async fn collect_locally(node: &Arc<Node>) -> Result<()> {
 }
 
 async fn free_blobs(node: Arc<Node>) {
+    // A node that has been forgotten is not let in, and must not put its holds back.
+    if node.cluster().is_some() {
+        node.joining.cancelled().await;
+    }
     let renewed = async { Ok(node.store.staging.release(node.patient_repository().await?).await?) };
     warn_if_failed("bring the node's holds up to date", renewed.await);
     loop {

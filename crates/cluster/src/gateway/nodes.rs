@@ -14,7 +14,6 @@ use crate::calls::QUICK;
 use crate::directory::Node;
 use crate::error::{Error, Result};
 use crate::exchange::Exchange;
-use crate::keys;
 use crate::protocol::Release;
 
 impl Shared {
@@ -69,33 +68,11 @@ impl Shared {
     pub(super) async fn collect(&self, exchange: &Exchange, body: &Value) -> Result<Response> {
         let (members, release) =
             (self.calls.directory.members(), Release { dry_run: body["dryRun"] == true });
-        let forgotten =
-            body["forgetNode"].as_str().filter(|id| orchestrator::is_id(id) && !release.dry_run);
-        if let Some(node) = forgotten {
-            self.forget(node).await?;
-        }
         let released = Vec::from_iter(members.serving().map(|node| self.calls.ask(node, &release)));
         try_join_all(released).await?;
         let (head, mut garbage) =
             read_json::<Garbage>(self.deliver(exchange, To::Any).await?).await?;
         garbage.other_nodes.retain(|id| !members.nodes.contains_key(id));
         Ok(with_json(head, &garbage))
-    }
-
-    async fn forget(&self, node: &str) -> Result<()> {
-        let (etcd, key) = (&self.calls.etcd, keys::node(node));
-        let change = etcd
-            .transaction()
-            .if_absent(&key)
-            .put(&keys::forgotten(node), &(), None)
-            .delete(&keys::home(node))
-            .delete_all(&keys::forfeit(node, ""));
-        if etcd.names(&keys::owned(node, "")).await?.is_empty() && change.commit().await? {
-            return Ok(());
-        }
-        let message = format!(
-            "node {node} is in the cluster, or has sandboxes that are yet to be taken over"
-        );
-        Err(Error::refused(StatusCode::CONFLICT, message))
     }
 }

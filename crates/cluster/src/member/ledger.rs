@@ -146,6 +146,13 @@ impl Cluster for Ledger {
         Ok(self.held_by(self.me()?).await?)
     }
 
+    async fn forget(&self, node: &str) -> orchestrator::Result<bool> {
+        let change = self.calls.etcd.transaction();
+        let change = change.if_absent(&keys::node(node)).if_none(&keys::owned(node, ""));
+        let change = change.put(&keys::forgotten(node), &(), None).delete(&keys::home(node));
+        Ok(change.delete_all(&keys::forfeit(node, "")).commit().await?)
+    }
+
     async fn place(&self, need: &Need, tried: &[String]) -> orchestrator::Result<Option<String>> {
         let tried = [tried, &[self.me()?.to_owned()]].concat();
         let place = Place { wanted: Wanted::Known(need.clone()), tried };

@@ -25,6 +25,7 @@ use crate::{publish, random};
 /// Variables that take more bytes stay out of a claim.
 const MAX_VARIABLES: usize = 32 << 10;
 const RECONCILED_AT_ONCE: usize = 16;
+const HAS_JOINED: &str = "in a cluster";
 
 /// Which node owns a sandbox. It is a stored format: its fields are only ever added to.
 #[derive(Clone, Serialize, Deserialize)]
@@ -183,10 +184,32 @@ pub(super) async fn let_go_if_foreign(
     Ok(seen)
 }
 
+/// Only a cluster can say whether the sandboxes that a node had there are still its own.
+pub(crate) fn check_membership(node: &Node, sandboxes: usize) -> Result<()> {
+    if node.cluster().is_some() || !has_joined(node)? {
+        return Ok(());
+    }
+    if sandboxes > 0 {
+        return Err(Error::Invalid(format!(
+            "this home has {sandboxes} sandboxes of a cluster, which may be on other nodes by now: serve it with --etcd, and drain it first if it is to leave"
+        )));
+    }
+    node.store.database(|db| db.put_fact(HAS_JOINED, "false"))
+}
+
+fn has_joined(node: &Node) -> Result<bool> {
+    Ok(node.store.database(|db| db.fact(HAS_JOINED))?.is_some_and(|it| it == "true"))
+}
+
 /// Makes this node and the cluster agree on every sandbox. One that the cluster has never heard of,
 /// as after the loss of its state, is claimed and not given up.
 pub(crate) async fn reconcile(node: &Arc<Node>) -> Result<()> {
     let Some(cluster) = node.cluster() else { return Ok(()) };
+    node.joining.cancel();
+    // Only now, so that a node which is turned away can go on alone.
+    if !has_joined(node)? {
+        node.blocking(|node| node.store.database(|db| db.put_fact(HAS_JOINED, "true"))).await?;
+    }
     let listed: HashSet<_> = node.sandboxes().keys().cloned().collect();
     let [owned, forfeit] = cluster.holdings().await?.map(HashSet::<_>::from_iter);
     let doubtful: HashSet<_> =

@@ -91,8 +91,15 @@ impl Orchestrator {
 
     /// Has the repository keep nothing more for another node, which must be gone for good.
     pub async fn forget_node(&self, id: &str) -> Result<()> {
-        if id == self.id() || !crate::is_id(id) {
+        // A gateway may have chosen the very node that is named, which must answer as the others would.
+        let cluster = self.node.cluster();
+        if !crate::is_id(id) || (id == self.id() && cluster.is_none()) {
             return Err(Error::Invalid(format!("{id:?} is not another node's id")));
+        }
+        if let Some(cluster) = cluster
+            && (id == self.id() || !cluster.forget(id).await?)
+        {
+            return Err(Error::NodeInUse(id.to_owned()));
         }
         Ok(self.node.repository().await?.forget_node(id).await?)
     }
