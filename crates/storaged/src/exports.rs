@@ -10,9 +10,10 @@ use blockdev_fuse::Mount;
 use overlaybd_lite::{Disk, Layer, LayerId, Stack, merge};
 use snapshot_repo::WorkingSet;
 
+use crate::caching::Caching;
 use crate::devices::{DiskDevice, History, MemoryDevice};
 use crate::error::{Error, cannot};
-use crate::files::{Caching, Files};
+use crate::files::Files;
 use crate::protocol::{Image, Stalls, Status};
 use crate::stacks::Stacks;
 

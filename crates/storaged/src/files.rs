@@ -12,6 +12,7 @@ use rustix::fs::{Advice, fadvise};
 use snapshot_repo::{Blob, Cache, CachedFile, ForeignFile, RemoteLayer, Repository, Whereabouts};
 use tokio::runtime::{Builder, Runtime};
 
+use crate::caching::Caching;
 use crate::error::{Error, cannot};
 use crate::peers::Swarm;
 use crate::protocol::{PeerSettings, Remote};
@@ -19,13 +20,6 @@ use crate::registry::Registries;
 use crate::staged::{Staged, Switch};
 
 const COPY_STEP: usize = 8 << 20;
-
-/// Where the host's page cache holds the data.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Caching {
-    InLayers,
-    InExport,
-}
 
 pub(crate) struct Files {
     dir: PathBuf,

@@ -19,6 +19,7 @@
 //! # }
 //! ```
 
+mod caching;
 mod client;
 mod devices;
 mod error;

@@ -6,20 +6,29 @@ use std::sync::{Arc, Mutex, Weak};
 
 use overlaybd_lite::{Layer, LayerId, Stack};
 
+use crate::caching::{Caching, FirstStacks};
 use crate::error::Error;
-use crate::files::{Caching, Files};
+use crate::files::Files;
 use crate::protocol::Image;
 
 pub(crate) struct Stacks {
     files: Arc<Files>,
+    /// For a layer that is in one stack alone.
     caching: Caching,
+    first_stacks: FirstStacks,
     layers: Shared<(LayerId, Caching), Layer>,
     stacks: Shared<Image, Stack>,
 }
 
 impl Stacks {
     pub(crate) fn new(files: Arc<Files>, caching: Caching) -> Self {
-        Self { files, caching, layers: Shared(Mutex::default()), stacks: Shared(Mutex::default()) }
+        Self {
+            files,
+            caching,
+            first_stacks: FirstStacks::default(),
+            layers: Shared(Mutex::default()),
+            stacks: Shared(Mutex::default()),
+        }
     }
 
     pub(crate) fn open(&self, image: &Image) -> Result<Arc<Stack>, Error> {
@@ -36,13 +45,11 @@ impl Stacks {
             Some(remote) => Ok(Layer::open(self.files.remote(remote)?)?),
             None => self.files.layer(*id, *caching),
         };
-        let keys = image.layers.iter().map(|id| (*id, self.caching_of(*id)));
+        let inherited = self.first_stacks.inherited(&image.layers);
+        let keys = image.layers.iter().zip(inherited).map(|(&id, inherited)| {
+            (id, if inherited || self.is_open(id) { Caching::InLayers } else { self.caching })
+        });
         keys.map(|key| self.layers.get_or_make(&key, || open(&key))).collect()
-    }
-
-    /// A layer that is in several stacks has descendants, and each would read it from the disk again.
-    fn caching_of(&self, id: LayerId) -> Caching {
-        if self.is_open(id) { Caching::InLayers } else { self.caching }
     }
 
     fn is_open(&self, id: LayerId) -> bool {

@@ -178,6 +178,8 @@ impl Shelf {
         let file =
             rustix::fs::open(self.path(key), OFlags::NOATIME | OFlags::CLOEXEC, Mode::empty());
         let file = Arc::new(File::from(file?));
+        // What the kernel would read ahead is dropped again before anyone asks for it.
+        let _ = (!keep).then(|| fadvise(&file, 0, None, Advice::Random));
         let Index { entries, opened, .. } = &mut *self.index();
         if let Some(entry) = entries.get_mut(&key).filter(|entry| keep && entry.file.is_none()) {
             entry.file = Some(Arc::clone(&file));

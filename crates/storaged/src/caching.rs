@@ -1,0 +1,50 @@
+//! Decides where the host's page cache holds a layer's data.
+//!
+//! A memory file is cached itself, so caching its layers too would hold the same bytes twice. That
+//! pays only for a layer that has descendants: each has a memory file of its own, and would read the
+//! layer from the disk again, a page here and a page there.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use overlaybd_lite::LayerId;
+
+/// Forgetting a layer costs one more round of reads from the disk.
+const MAX_LAYERS: usize = 1 << 16;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Caching {
+    InLayers,
+    InExport,
+}
+
+/// For each layer, the top of the first stack that had it.
+#[derive(Default)]
+pub(crate) struct FirstStacks(Mutex<HashMap<LayerId, LayerId>>);
+
+impl FirstStacks {
+    /// Notes a stack, and says for each of its layers whether it was first seen in another.
+    pub(crate) fn inherited(&self, stack: &[LayerId]) -> Vec<bool> {
+        let Some(&top) = stack.last() else { return Vec::new() };
+        let mut tops = self.0.lock().expect("not poisoned");
+        if tops.len() >= MAX_LAYERS {
+            tops.clear();
+        }
+        stack.iter().map(|id| *tops.entry(*id).or_insert(top) != top).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_layer_is_inherited_by_a_later_generation_and_not_by_its_own() {
+        let (seen, [base, first, second]) =
+            (FirstStacks::default(), [(); 3].map(|()| LayerId::random()));
+        for _ in 0..2 {
+            assert_eq!(seen.inherited(&[base, first]), [false, false]);
+        }
+        assert_eq!(seen.inherited(&[base, first, second]), [true, true, false]);
+    }
+}
