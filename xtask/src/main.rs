@@ -6,6 +6,7 @@ mod cluster;
 mod demo;
 mod deploy;
 mod dist;
+mod failures;
 mod images;
 mod lab;
 mod packages;

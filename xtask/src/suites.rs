@@ -59,7 +59,7 @@ pub(crate) struct Suite {
 }
 
 enum Outcome {
-    Ran { passed: bool, skips: Vec<Skip> },
+    Ran { passed: bool, skips: Vec<Skip>, failures: Vec<String> },
     Skipped(&'static str),
 }
 
@@ -99,7 +99,7 @@ pub(crate) fn run(workspace: &Workspace, suites: &[Suite], pytest_args: &[OsStri
     for (name, outcome, seconds) in results {
         match outcome {
             Ok(Outcome::Skipped(reason)) => summary.push(format!("{name:<10} SKIPPED: {reason}")),
-            Ok(Outcome::Ran { passed, skips }) => {
+            Ok(Outcome::Ran { passed, skips, failures }) => {
                 summary.push(format!(
                     "{name:<10} {} in {seconds} s",
                     if passed { "passed" } else { "FAILED" }
@@ -109,6 +109,7 @@ pub(crate) fn run(workspace: &Workspace, suites: &[Suite], pytest_args: &[OsStri
                         .iter()
                         .map(|skip| format!("{:<10} skipped {}: {}", "", skip.test, skip.reason)),
                 );
+                summary.extend(failures.iter().map(|line| format!("{:<10} {line}", "")));
                 failed.extend((!passed).then_some(name));
             }
             Err(error) => {

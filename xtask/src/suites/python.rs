@@ -10,6 +10,7 @@ use guest_assets::Assets;
 
 use super::rust::cargo_test;
 use super::{ETCD_VARIABLE, NO_FIRECRACKER, Outcome};
+use crate::failures::Failures;
 use crate::skips::Skip;
 use crate::workspace::{self, ALL_FEATURES, Workspace};
 use crate::{clients, process, setup};
@@ -146,23 +147,26 @@ fn pytest(
     let run = |&(label, part): &Part| {
         let mut pytest = python();
         pytest.args(["-u", "-m", "pytest", "--verbose", "-rsfE", "-p", "no:cacheprovider"]);
-        let mut skips = Vec::new();
+        let (mut skips, mut failures) = (Vec::new(), Failures::default());
         let status =
             workspace.signals.lines(pytest.args(options).args(part).args(args), |line| {
                 println!("{label:<10} | {line}");
                 skips.extend(Skip::from_pytest(line));
+                failures.read_pytest(line);
             })?;
-        anyhow::Ok((status, skips))
+        anyhow::Ok((status, skips, failures.lines))
     };
     let mut results = thread::scope(|scope| {
         let threads: Vec<_> = parts.iter().map(|part| scope.spawn(|| run(part))).collect();
         threads.into_iter().map(process::join).collect::<Result<Vec<_>>>()
     })?;
-    results.retain(|(status, _)| status.code() != NO_TESTS);
+    results.retain(|(status, ..)| status.code() != NO_TESTS);
     if results.is_empty() {
         ensure!(!args.is_empty(), "pytest found no tests");
         return Ok(Outcome::Skipped("the arguments select none of its tests"));
     }
-    let passed = results.iter().all(|(status, _)| status.success());
-    Ok(Outcome::Ran { passed, skips: results.into_iter().flat_map(|(_, skips)| skips).collect() })
+    let passed = results.iter().all(|(status, ..)| status.success());
+    let failures = results.iter().flat_map(|(.., failures)| failures.clone()).collect();
+    let skips = results.into_iter().flat_map(|(_, skips, _)| skips).collect();
+    Ok(Outcome::Ran { passed, skips, failures })
 }

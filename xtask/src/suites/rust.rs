@@ -6,14 +6,13 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use super::{ETCD_VARIABLE, Outcome};
+use crate::failures::Failures;
 use crate::skips::{Libtest, NEEDS_ROOT, Skip};
 use crate::workspace::{FEATURES, Workspace};
 use crate::{clients, process};
 
 pub(super) fn unit(workspace: &Workspace, _: &[OsString]) -> Result<Outcome> {
-    let (passed, mut skips) = libtest(workspace, cargo_test(workspace).arg("--"))?;
-    skips.retain(|skip| skip.reason != NEEDS_ROOT);
-    Ok(Outcome::Ran { passed, skips })
+    libtest(workspace, cargo_test(workspace).arg("--"))
 }
 
 pub(super) fn root(workspace: &Workspace, _: &[OsString]) -> Result<Outcome> {
@@ -29,8 +28,7 @@ pub(super) fn root(workspace: &Workspace, _: &[OsString]) -> Result<Outcome> {
     for other in ignored_tests(workspace)?.iter().filter(|skip| skip.reason != NEEDS_ROOT) {
         cargo.args(["--skip", &other.test]);
     }
-    let (passed, skips) = libtest(workspace, &mut cargo)?;
-    Ok(Outcome::Ran { passed, skips })
+    libtest(workspace, &mut cargo)
 }
 
 /// The harness gives the reason for an `#[ignore]` only when it is asked to run that test.
@@ -58,14 +56,17 @@ pub(super) fn cargo_test(workspace: &Workspace) -> Command {
     cargo
 }
 
-fn libtest(workspace: &Workspace, cargo: &mut Command) -> Result<(bool, Vec<Skip>)> {
-    let mut output = Libtest::default();
+fn libtest(workspace: &Workspace, cargo: &mut Command) -> Result<Outcome> {
+    let (mut output, mut failures) = (Libtest::default(), Failures::default());
     let status = workspace.signals.lines(cargo.arg("--show-output"), |line| {
         if output.read(line) {
             println!("{line}");
+            failures.read_libtest(line);
         }
     })?;
-    Ok((status.success(), output.skips))
+    // Those are the `root` suite's.
+    output.skips.retain(|skip| skip.reason != NEEDS_ROOT);
+    Ok(Outcome::Ran { passed: status.success(), skips: output.skips, failures: failures.lines })
 }
 
 fn toml_string(text: &str) -> String {

@@ -1,0 +1,88 @@
+//! Keeps the gist of each failure that a test runner reports. Other suites' output may bury the
+//! report, or a log may keep only its end.
+
+/// For each test. Its name comes first.
+const MAX_LINES: usize = 12;
+const MAX_WIDTH: usize = 300;
+
+#[derive(Default)]
+pub(crate) struct Failures {
+    pub(crate) lines: Vec<String>,
+    /// How many more the present test may add.
+    room: usize,
+}
+
+impl Failures {
+    pub(crate) fn read_pytest(&mut self, line: &str) {
+        if let Some(test) = title(line, '_') {
+            self.lines.push(format!("failed {test}"));
+            self.room = MAX_LINES - 1;
+        } else if title(line, '-').or(title(line, '=')).is_some() {
+            self.room = 0;
+        } else if self.room > 0 && [">", "E ", "tests/"].iter().any(|it| line.starts_with(it)) {
+            self.keep(line);
+        }
+    }
+
+    /// A test's thread has its name, and a panic's message ends at a note or an empty line.
+    pub(crate) fn read_libtest(&mut self, line: &str) {
+        if line.starts_with("thread '") && line.contains(" panicked at ") {
+            self.lines.push(line.into());
+            self.room = MAX_LINES - 1;
+        } else if line.is_empty() || line.starts_with("note: ") {
+            self.room = 0;
+        } else if self.room > 0 {
+            self.keep(line);
+        }
+    }
+
+    fn keep(&mut self, line: &str) {
+        self.lines.push(format!("  {}", &line[..line.floor_char_boundary(MAX_WIDTH)]));
+        self.room -= 1;
+    }
+}
+
+/// The text of a line such as `___ text ___`. A long text leaves room for only one `rule` a side.
+fn title(line: &str, rule: char) -> Option<&str> {
+    let text = line.strip_prefix(rule)?.strip_suffix(rule)?.trim_matches(rule);
+    let text = text.strip_prefix(' ')?.strip_suffix(' ')?;
+    text.contains(char::is_alphanumeric).then_some(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_keeps_its_test_statement_cause_and_place_but_not_its_output() {
+        let output = "\
+tests/test_a.py::test_sum FAILED
+=========== FAILURES ===========
+_ test_sum _
+    def test_sum():
+>       assert add(1, 1) == 3
+tests/test_a.py:2:
+_ _ _ _ _ _ _ _
+E       OverflowError
+----- Captured stdout call -----
+E is what it printed";
+        let mut failures = Failures::default();
+        output.lines().for_each(|line| failures.read_pytest(line));
+        let gist = [
+            "failed test_sum",
+            "  >       assert add(1, 1) == 3",
+            "  tests/test_a.py:2:",
+            "  E       OverflowError",
+        ];
+        assert_eq!(failures.lines, gist);
+    }
+
+    #[test]
+    fn a_panic_keeps_its_thread_and_its_message() {
+        let (panic, mut failures) = ("thread 'sum' (7) panicked at a.rs:2:5:", Failures::default());
+        for line in ["printed", panic, "overflow", "", "failures:"] {
+            failures.read_libtest(line);
+        }
+        assert_eq!(failures.lines, [panic, "  overflow"]);
+    }
+}
