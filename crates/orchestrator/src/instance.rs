@@ -73,6 +73,12 @@ impl Instance {
         if storage.is_cancelled() {
             return Err(Error::StorageRestarting);
         }
+        // A start can fail of its death before the node has heard of that.
+        let unless_storage_died = |error| match storage.is_cancelled() || !node.storage.is_running()
+        {
+            true => Error::StorageRestarting,
+            false => error,
+        };
         let Standby { slot, cgroup, vmm } = standby::take(node).await?;
         let process = vmm.process().clone();
         let started = async {
@@ -85,10 +91,11 @@ impl Instance {
                 warn_if_failed("end a VMM", slot::kill(node, &slot.id, &process).await);
                 let error = explained(node, &slot, snapshot, error).await;
                 slot.destroy(node).await;
-                return Err(if storage.is_cancelled() { Error::StorageRestarting } else { error });
+                return Err(unless_storage_died(error));
             }
         };
         let (engine, origin) = (node.engine.info().clone(), snapshot.clone());
+        let storage = storage.clone();
         let mut instance = Self { slot, vm, engine, origin, recording: None, seat, storage };
         let greeting = greet::introduce(&instance.slot.link, &snapshot.guest.control_key, identity);
         let greeting =
@@ -106,7 +113,7 @@ impl Instance {
             Err(error) => {
                 let error = explained(node, &instance.slot, snapshot, error).await;
                 instance.end(node).await;
-                Err(error)
+                Err(unless_storage_died(error))
             }
         }
     }
