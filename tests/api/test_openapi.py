@@ -42,6 +42,8 @@ def test_no_request_gets_a_5xx_or_an_answer_outside_the_document(server, tmp_pat
     command += ["--seed=1", "--max-examples=30", "--generation-database=none", "--no-color"]
     command += [f"--checks={','.join(CHECKS)}", f"--header=X-API-Key: {server.key}"]
     command += ["--phases=examples,coverage,fuzzing", f"--request-timeout={PATIENCE}"]
+    # Those judge the generator, and one of them by the clock.
+    command += ["--suppress-health-check=all"]
     with server.configured(SMALL):
         if part == "a real sandbox":
             settings = f'[parameters]\n"path.id" = "{create().sandbox_id}"'

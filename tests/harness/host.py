@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 NEW_MOUNT, NEW_NET = 0x20000, 0x40000000
@@ -105,6 +106,16 @@ def meminfo(name):
 def private_bytes(pid):
     """A process's resident memory that no file backs."""
     return int(status_of(pid)["RssAnon"][0]) << 10
+
+
+def file_sizes(root):
+    """Of the files under `root`, by their paths in it. A server may be removing them meanwhile."""
+    sizes = {}
+    for parent, _, names in os.walk(root):
+        for path in (Path(parent, name) for name in names):
+            with suppress(FileNotFoundError):
+                sizes[str(path.relative_to(root))] = path.stat().st_size
+    return sizes
 
 
 def cached_bytes(path):

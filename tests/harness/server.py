@@ -101,7 +101,7 @@ class Server(Service):
 
     def blobs(self):
         """The size of each in the repository, by name."""
-        return {path.name: path.stat().st_size for path in self.files("repository/blobs")}
+        return host.file_sizes(self.home / "repository/blobs")
 
     def staged(self):
         """The files in its store that are not just pointers to committed ones."""

@@ -25,10 +25,7 @@ class Folder:
 
     def sizes(self, folder):
         """Of the objects under `folder`, by their names in it."""
-        root = self.path / folder
-        return {
-            str(it.relative_to(root)): it.stat().st_size for it in root.rglob("*") if it.is_file()
-        }
+        return host.file_sizes(self.path / folder)
 
     def read(self, name):
         return (self.path / name).read_bytes()
