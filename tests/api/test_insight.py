@@ -23,10 +23,11 @@ def story_of(server, sandbox):
 def test_metrics_follow_the_guest_and_outlast_a_pause(server):
     sandbox = create()
     before = sandbox.get_metrics()[-1]
-    sh(sandbox, "fallocate -l 1G big; fallocate -l 64M /dev/shm/big")
+    sh(sandbox, "fallocate -l 1G big; fallocate -l 200M /dev/shm/big")
     after = sandbox.get_metrics()[-1]
     assert after.disk_used - before.disk_used >= 1024 * MIB
-    assert after.mem_used - before.mem_used >= 48 * MIB
+    # Either may include 128 MiB of free pages that the balloon is reporting.
+    assert before.mem_used < 200 * MIB < after.mem_used
     assert (after.cpu_count, 400 * MIB < after.mem_total <= 512 * MIB) == (1, True)
     assert 0 < after.cpu_used_pct <= 100
 
