@@ -5,6 +5,7 @@ import signal
 from types import SimpleNamespace
 
 from harness import MIB, host, wait_for
+from harness.cgroups import Cgroup, path_of
 from harness.guest import connect, create, each, fork, sh, snapshot, start
 from harness.server import assert_refused
 from harness.world import PUBLIC, SILENT_PORT
@@ -111,20 +112,37 @@ def test_what_is_done_to_an_idle_sandbox_is_as_if_it_ran(server):
         assert_refused(server.api.post("/sandboxes", json={"templateID": "base"}), 429, "max_total")
 
 
-def test_a_command_cpu_use_or_an_open_connection_keeps_it_awake(server, world):
-    detach = "setsid bash -c '{}' >/dev/null 2>&1 &"
-    busy = [create_idling(server) for _ in range(3)]
-    start(busy[0], "sleep 1d").disconnect()
-    sh(busy[1], detach.format("while :; do :; done"))
-    sh(busy[2], detach.format(f"exec 3<>/dev/tcp/{PUBLIC}/{SILENT_PORT}; sleep 1d"))
-    before = [idle_pauses(server, it) for it in busy]
+def detach(sandbox, script):
+    sh(sandbox, f"setsid bash -c '{script}' >/dev/null 2>&1 &")
 
-    # The others have as long to go idle as this one takes to do so twice.
+
+def assert_stay_awake(server, busy, rests):
+    """They have as long to go idle as another sandbox takes to do so `rests` times."""
+    before = [idle_pauses(server, it) for it in busy]
     sleeper = create_idling(server)
-    for _ in range(2):
-        sh(sleeper, detach.format("sleep 1d"))
+    for _ in range(rests):
+        detach(sleeper, "sleep 1d")
         await_rest(server, sleeper)
     assert [idle_pauses(server, it) for it in busy] == before
+
+
+def test_a_command_cpu_use_or_an_open_connection_keeps_it_awake(server, world):
+    busy = [create_idling(server) for _ in range(3)]
+    start(busy[0], "sleep 1d").disconnect()
+    detach(busy[1], "while :; do :; done")
+    detach(busy[2], f"exec 3<>/dev/tcp/{PUBLIC}/{SILENT_PORT}; sleep 1d")
+    assert_stay_awake(server, busy, rests=2)
+
+
+def test_a_guest_that_works_but_gets_next_to_no_cpu_stays_awake(server):
+    sandbox = create_idling(server)
+    job = start(sandbox, "sleep 1d")
+    detach(sandbox, "while :; do :; done")
+    cgroup = Cgroup(path_of(*server.vmms(), "cpu"))
+    job.kill()
+    cgroup.limit_cpu(percent=2)
+    assert_stay_awake(server, [sandbox], rests=5)
+    cgroup.limit_cpu(percent=100)
 
 
 def test_a_quiet_guest_gives_its_caches_back(server):

@@ -41,6 +41,11 @@ class Cgroup:
         name, none = ("memory.max", "max") if IS_V2 else ("memory.limit_in_bytes", "-1")
         (self.folder("memory") / name).write_text(str(size or none))
 
+    def limit_cpu(self, percent):
+        (self.folder("cpu") / ("cpu.max" if IS_V2 else "cpu.cfs_quota_us")).write_text(
+            str(percent * 1000)
+        )
+
     def children(self):
         return {child for it in CONTROLLERS for child in self.folder(it).glob("*/")}
 

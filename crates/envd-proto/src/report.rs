@@ -68,6 +68,9 @@ pub struct Activity {
     pub connections: usize,
     /// How long its CPUs have been busy since it booted, in all.
     pub busy: Duration,
+    /// How long they have had work, by the clock. Unlike `busy`, which counts ticks, it includes the
+    /// time for which the host did not run them.
+    pub awake: Duration,
 }
 
 /// Something that happened in a guest.

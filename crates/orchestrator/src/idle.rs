@@ -147,6 +147,8 @@ async fn quiet(sandbox: &Handle, span: Duration) -> u64 {
 fn is_calm(earlier: Activity, later: Activity, between: Duration) -> bool {
     [earlier, later].iter().all(|it| it.commands == 0 && it.connections == 0)
         && later.busy.saturating_sub(earlier.busy) <= between.mul_f64(HUM.0) + HUM.1
+        // A guest that the host starves of CPU uses little, though it never stops working.
+        && later.awake.saturating_sub(earlier.awake) <= between / 2
 }
 
 /// A guest that does not answer may well be busy.

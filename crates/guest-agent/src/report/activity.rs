@@ -2,9 +2,10 @@
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
-use std::{fs, io};
+use std::{fs, io, thread};
 
 use envd_proto::report::Activity;
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::procfs::Stat;
 
@@ -13,7 +14,10 @@ const TICK: Duration = Duration::from_millis(10);
 pub(crate) fn activity(commands: usize) -> io::Result<Activity> {
     let mut activity = Activity::default();
     activity.commands = commands;
-    activity.busy = TICK.mul_f64(Stat::open()?.read()?.busy as f64);
+    let (cpus, ticks) = (thread::available_parallelism()?.get(), Stat::open()?.read()?);
+    let uptime = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+    activity.busy = TICK.mul_f64(ticks.busy as f64);
+    activity.awake = uptime.mul_f64(cpus as f64).saturating_sub(TICK.mul_f64(ticks.idle as f64));
     // A guest has no IPv6 address, but a socket of that family can still reach an IPv4 one.
     for table in ["/proc/net/tcp", "/proc/net/tcp6"] {
         let rows = fs::read_to_string(table).unwrap_or_default();
