@@ -1,25 +1,24 @@
 //! Keeps the gist of each failure that a test runner reports. Other suites' output may bury the
 //! report, or a log may keep only its end.
 
-/// For each test. Its name comes first.
-const MAX_LINES: usize = 12;
+/// For each test. The last are kept, since a chain of exceptions ends with the test's own.
+const MAX_DETAILS: usize = 12;
 const MAX_WIDTH: usize = 300;
 
 #[derive(Default)]
 pub(crate) struct Failures {
     pub(crate) lines: Vec<String>,
-    /// How many more the present test may add.
-    room: usize,
+    /// Where in `lines` the details of the present test start.
+    details: Option<usize>,
 }
 
 impl Failures {
     pub(crate) fn read_pytest(&mut self, line: &str) {
         if let Some(test) = title(line, '_') {
-            self.lines.push(format!("failed {test}"));
-            self.room = MAX_LINES - 1;
+            self.begin(format!("failed {test}"));
         } else if title(line, '-').or(title(line, '=')).is_some() {
-            self.room = 0;
-        } else if self.room > 0 && [">", "E ", "tests/"].iter().any(|it| line.starts_with(it)) {
+            self.details = None;
+        } else if [">", "E ", "tests/"].iter().any(|it| line.starts_with(it)) {
             self.keep(line);
         }
     }
@@ -27,18 +26,25 @@ impl Failures {
     /// A test's thread has its name, and a panic's message ends at a note or an empty line.
     pub(crate) fn read_libtest(&mut self, line: &str) {
         if line.starts_with("thread '") && line.contains(" panicked at ") {
-            self.lines.push(line.into());
-            self.room = MAX_LINES - 1;
+            self.begin(line.into());
         } else if line.is_empty() || line.starts_with("note: ") {
-            self.room = 0;
-        } else if self.room > 0 {
+            self.details = None;
+        } else {
             self.keep(line);
         }
     }
 
+    fn begin(&mut self, heading: String) {
+        self.lines.push(heading);
+        self.details = Some(self.lines.len());
+    }
+
     fn keep(&mut self, line: &str) {
+        let Some(start) = self.details else { return };
+        if self.lines.len() - start == MAX_DETAILS {
+            self.lines.remove(start);
+        }
         self.lines.push(format!("  {}", &line[..line.floor_char_boundary(MAX_WIDTH)]));
-        self.room -= 1;
     }
 }
 
