@@ -74,10 +74,12 @@ impl Instance {
             return Err(Error::StorageRestarting);
         }
         // A start can fail of its death before the node has heard of that.
-        let unless_storage_died = |error| match storage.is_cancelled() || !node.storage.is_running()
-        {
-            true => Error::StorageRestarting,
-            false => error,
+        let unless_storage_died = |error: Error| {
+            if !storage.is_cancelled() && node.storage.is_running() {
+                return error;
+            }
+            tracing::warn!(error = error.with_causes(), "a start failed while storage was down");
+            Error::StorageRestarting
         };
         let Standby { slot, cgroup, vmm } = standby::take(node).await?;
         let process = vmm.process().clone();
