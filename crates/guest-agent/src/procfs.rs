@@ -60,6 +60,11 @@ impl Stat {
         }
         Ok(ticks)
     }
+
+    /// How many are online, whichever of them this process may run on.
+    pub(crate) fn cpus(&self) -> io::Result<usize> {
+        Ok(head(&self.0)?.lines().skip(1).take_while(|line| line.starts_with("cpu")).count())
+    }
 }
 
 /// What the memory manager has done since boot.

@@ -1,7 +1,7 @@
 //! Takes back what a sandbox does not use while it waits.
 //!
 //! It is *quiet* while it has no request open or arriving, no command running, no connection to the
-//! outside, and next to no use of its CPUs. One that has an [idle timeout](crate::NewSandbox::idle_timeout)
+//! outside, and next to no use of its CPUs, nor much waiting for the host's. One that has an [idle timeout](crate::NewSandbox::idle_timeout)
 //! then [rests](Rest::Idle) until the next request. Any other is asked to give up its caches.
 
 use std::sync::Arc;

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
-use std::{fs, io, thread};
+use std::{fs, io};
 
 use envd_proto::report::Activity;
 use rustix::time::{ClockId, clock_gettime};
@@ -14,7 +14,8 @@ const TICK: Duration = Duration::from_millis(10);
 pub(crate) fn activity(commands: usize) -> io::Result<Activity> {
     let mut activity = Activity::default();
     activity.commands = commands;
-    let (cpus, ticks) = (thread::available_parallelism()?.get(), Stat::open()?.read()?);
+    let stat = Stat::open()?;
+    let (cpus, ticks) = (stat.cpus()?, stat.read()?);
     let uptime = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
     activity.busy = TICK.mul_f64(ticks.busy as f64);
     activity.awake = uptime.mul_f64(cpus as f64).saturating_sub(TICK.mul_f64(ticks.idle as f64));
