@@ -63,7 +63,8 @@ impl LayerFile {
         self.file.write_all_at(buf, offset).map_err(|source| self.write_error(source))
     }
 
-    /// Counts `len` written bytes, and every few MiB starts write-back without waiting for it.
+    /// Counts `len` written bytes, and every few MiB starts write-back. That waits only for room
+    /// in the disk's queue.
     #[expect(unsafe_code, reason = "neither std nor rustix has sync_file_range")]
     pub(crate) fn pace_write_back(&self, len: u64) {
         if self.written.fetch_add(len, Relaxed) % WRITE_BACK_EVERY + len >= WRITE_BACK_EVERY {
