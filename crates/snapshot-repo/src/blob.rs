@@ -11,6 +11,7 @@ use std::io::{self, Cursor, Read};
 use std::ops::Range;
 use std::path::Path;
 
+use crc_fast::crc32_iscsi as crc32c;
 use object_store::{ObjectStoreExt, WriteMultipart};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -48,9 +49,7 @@ impl Table {
     pub(crate) fn of(mut file: &File, mut inspect: impl FnMut(&[u8])) -> io::Result<Self> {
         let (mut table, mut buffer) = (Vec::new(), Vec::new());
         while (&mut file).take(64 * PIECE).read_to_end(&mut buffer)? > 0 {
-            table.extend(
-                buffer.chunks(to_usize(PIECE)).flat_map(|it| crc32c::crc32c(it).to_le_bytes()),
-            );
+            table.extend(buffer.chunks(to_usize(PIECE)).flat_map(|it| crc32c(it).to_le_bytes()));
             inspect(&buffer);
             buffer.clear();
         }
@@ -61,7 +60,7 @@ impl Table {
     pub(crate) fn find_damage(&self, bytes: &[u8], offset: u64) -> Option<u64> {
         let checksums = self.0.as_chunks().0.iter().skip(to_usize(offset / PIECE));
         let mut pieces = bytes.chunks(to_usize(PIECE)).zip(checksums);
-        let damaged = pieces.position(|(piece, sum)| crc32c::crc32c(piece).to_le_bytes() != *sum);
+        let damaged = pieces.position(|(piece, sum)| crc32c(piece).to_le_bytes() != *sum);
         damaged.map(|index| offset + index as u64 * PIECE)
     }
 }
@@ -76,10 +75,7 @@ impl Blob {
             })
         });
         let table = table.map_err(cannot("read", path))?;
-        Ok((
-            Self { sha256: hasher.finalize().into(), size, crc32c: crc32c::crc32c(&table.0) },
-            table,
-        ))
+        Ok((Self { sha256: hasher.finalize().into(), size, crc32c: crc32c(&table.0) }, table))
     }
 
     /// The file's size in bytes.
@@ -101,7 +97,7 @@ impl Blob {
     }
 
     pub(crate) fn has_table(&self, table: &Table) -> bool {
-        crc32c::crc32c(&table.0) == self.crc32c
+        crc32c(&table.0) == self.crc32c
     }
 
     /// Stores the file at `source`, unless the repository has it.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use crc_fast::crc32_iscsi as crc32c;
 use overlaybd_lite::Source;
 use sha2::{Digest, Sha256};
 
@@ -76,15 +77,14 @@ pub(super) async fn read_framed(file: &dyn Foreign, range: Range<u64>) -> Result
     let bytes = file
         .read(range.start / FRAME * CONTENT..file.size().min(range.end.div_ceil(FRAME) * CONTENT))
         .await?;
-    let frames =
-        bytes.chunks(to_usize(CONTENT)).map(|it| [it, &crc32c::crc32c(it).to_le_bytes()].concat());
+    let frames = bytes.chunks(to_usize(CONTENT)).map(|it| [it, &crc32c(it).to_le_bytes()].concat());
     Ok(Vec::from_iter(frames).concat().into())
 }
 
 fn unframed(bytes: &[u8]) -> Option<Vec<u8>> {
     let contents = bytes.chunks(to_usize(FRAME)).map(|frame| {
         let (content, sum) = frame.split_last_chunk()?;
-        (crc32c::crc32c(content).to_le_bytes() == *sum).then_some(content)
+        (crc32c(content).to_le_bytes() == *sum).then_some(content)
     });
     contents.collect::<Option<Vec<_>>>().map(|all| all.concat())
 }
