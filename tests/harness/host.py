@@ -30,6 +30,13 @@ def isolate():
     run("ip", "link", "set", "lo", "up")
 
 
+def hide_useless_kvm(server):
+    """A KVM that interprets guests costs each server a second of CPU to rule out, at each start."""
+    findings = subprocess.run([server, "doctor"], check=False, capture_output=True, text=True)
+    if "/dev/kvm emulates guest kernels" in findings.stdout:
+        run("mount", "--bind", "/dev/null", "/dev/kvm")
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return free.getsockname()[1]
