@@ -112,10 +112,12 @@ def test_the_hook_of_a_kubernetes_pod_drains_its_node_with_no_gateway(cluster, g
     assert (node.vmms(), ask(sandbox, "secret")) == ({}, "moved")
 
 
-def test_a_node_that_is_stopped_leaves_its_sandboxes_paused_on_the_others(cluster, gateway):
+def test_a_node_that_is_stopped_leaves_its_sandboxes_paused_on_the_others(cluster, gateway, capfd):
     node = cluster.nodes[0]
     sandbox = remembering(node, "stopped")
     node.stop()
+    said = capfd.readouterr().err
+    assert "sandboxes paused: 1" in said and "the node is shutting down" not in said
     wait_for("it to be listed again", lambda: listed(gateway))
     assert gateway.state_of(sandbox) == "paused"
     assert ask(connect(sandbox), "secret") == "stopped"

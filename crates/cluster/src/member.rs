@@ -83,8 +83,13 @@ impl Member {
         let mut registration = self.0.registration(url.unwrap_or_default());
         let mut logged = String::new();
         while let Err(error) = self.join(node, &registration, lease).await {
-            if let Error::Settings(_) = error {
-                return error;
+            match &error {
+                Error::Settings(_) => return error,
+                // It needs only its lease now, to let go of its claims.
+                Error::Node(cause) if matches!(**cause, orchestrator::Error::ShuttingDown) => {
+                    std::future::pending().await
+                }
+                _ => {}
             }
             if std::mem::replace(&mut logged, error.to_string()) != logged {
                 tracing::warn!(%error, "cannot join the cluster yet");
