@@ -147,6 +147,8 @@ def test_connect_is_a_terminal_that_is_restored_however_it_ends(aenv):
         terminal.expect("# ")
         terminal.type('echo "$USER $(stty size)"\r')
         terminal.expect("root 31 101")
+        # Before each prompt, readline reads the size and writes it back, which can undo a resize.
+        terminal.expect("# ")
         termios.tcsetwinsize(terminal.fd, (40, 120))
         terminal.type('until [ "$(stty size)" = "40 120" ]; do sleep 0.1; done\r')
         terminal.type("sh -c 'echo $((6 * 7))nd; exec sleep 9999'\r")

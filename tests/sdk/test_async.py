@@ -66,8 +66,16 @@ def test_an_open_input_stream_gets_an_answer_to_each_line(runner, shared):
 
 def test_a_terminal_is_typed_into_and_resized(runner, shared):
     async def scenario():
-        shown = []
-        terminal = await shared.pty.create(PtySize(24, 80), on_data=shown.append, timeout=PATIENCE)
+        shown, prompted = [], asyncio.Event()
+
+        def show(data):
+            shown.append(data)
+            if b"$ " in b"".join(shown):
+                prompted.set()
+
+        terminal = await shared.pty.create(PtySize(24, 80), on_data=show, timeout=PATIENCE)
+        # Until then, readline can undo a resize.
+        await prompted.wait()
         await shared.pty.resize(terminal.pid, PtySize(rows=50, cols=132))
         await shared.pty.send_stdin(terminal.pid, b"stty size; exit\n")
         assert (await terminal.wait()).exit_code == 0

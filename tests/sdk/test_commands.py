@@ -115,13 +115,15 @@ def test_a_command_is_killed_at_its_timeout(sandbox):
 def test_a_terminal_has_its_size_and_can_be_resized_and_rejoined(sandbox):
     size, options = PtySize(rows=24, cols=80), {"cwd": "/tmp", "envs": {"WORD": "set"}}
     terminal = sandbox.pty.create(size, user="root", timeout=PATIENCE, **options)
-    sandbox.pty.send_stdin(terminal.pid, b'echo "$USER $PWD $WORD $TERM $(stty size)" $((6*7)).\n')
+    # It waits in `read`, since readline can undo a resize that comes just before a prompt.
+    line = b'echo "$USER $PWD $WORD $TERM $(stty size)" $((6*7)).; read\n'
+    sandbox.pty.send_stdin(terminal.pid, line)
     assert b"root /tmp set xterm-256color 24 80 42." in read_until(iter(terminal), b" 42.")
     terminal.disconnect()
 
     again, shown = sandbox.pty.connect(terminal.pid, timeout=PATIENCE), []
     sandbox.pty.resize(terminal.pid, PtySize(rows=50, cols=132))
-    sandbox.pty.stream_input(terminal.pid, [b"stty size; ", b"exit 3\n"])
+    sandbox.pty.stream_input(terminal.pid, [b"\n", b"stty size; ", b"exit 3\n"])
     with pytest.raises(CommandExitException) as ending:
         again.wait(on_pty=shown.append)
     assert ending.value.exit_code == 3

@@ -62,6 +62,10 @@ class OldSdk(unittest.TestCase):
     def test_a_terminal_is_typed_into_and_resized(self):
         pty, shown = self.sandbox.pty, []
         terminal = pty.create(PtySize(rows=24, cols=80), timeout=0)
+        # Until its prompt, readline can undo a resize.
+        events = iter(terminal)
+        while b"$ " not in b"".join(shown):
+            shown.append(next(events)[2])
         pty.resize(terminal.pid, PtySize(rows=50, cols=132))
         pty.send_stdin(terminal.pid, b"stty size; exit\n")
         terminal.wait(on_pty=shown.append)

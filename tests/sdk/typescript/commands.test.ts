@@ -72,7 +72,8 @@ test("a terminal has its size, and is resized, rejoined and killed", async () =>
   const size = async () => {
     shown = "";
     await pty.sendInput(terminal.pid, Buffer.from('echo "<$(stty size)>"\n'));
-    return (await eventually(() => shown.match(/<(\d+ \d+)>/)))[1];
+    // Up to the next prompt, since until then readline can undo a resize.
+    return (await eventually(() => shown.match(/<(\d+ \d+)>.*\$ /s)))[1];
   };
   assert.equal(await size(), "24 80");
   await terminal.disconnect();
