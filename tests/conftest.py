@@ -38,7 +38,8 @@ def pytest_configure(config):
     # Servers and VMs outlive their parent, so it has to get to its clean-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     host.isolate()
-    if config.option.engine == "qemu":
+    # A release is tried on the host as it is.
+    if config.option.engine == "qemu" and "AENV_DIST" not in os.environ:
         host.hide_useless_kvm(Path(os.environ["AENV_BIN"], "aenv-server"))
     config.stash[FIGURES] = []
 
