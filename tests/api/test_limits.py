@@ -52,9 +52,9 @@ def test_connections_to_one_sandbox(server):
 
 
 def test_connections_to_the_server(server):
-    def ask(stack):
+    def ask(stack, body=None):
         client = http.client.HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)
-        stack.enter_context(closing(client)).request("GET", "/health")
+        stack.enter_context(closing(client)).request("GET", "/health", body)
         answer = client.getresponse()
         return answer.status, answer.read()
 
@@ -62,7 +62,7 @@ def test_connections_to_the_server(server):
         with ExitStack() as stack:
             for _ in range(4):
                 wait_for("a connection", lambda: ask(stack)[0] == 204)
-            status, body = ask(stack)
+            status, body = ask(stack, bytes(32 * MIB))
         assert status == 429
         assert "limit of 4 connections (max_connections)" in json.loads(body)["message"]
         wait_for("room again", server.is_healthy)

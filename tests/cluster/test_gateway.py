@@ -12,6 +12,7 @@ from harness import MIB, PATIENCE, wait_for
 from harness.cli import Aenv
 from harness.cluster import Part
 from harness.guest import create, each, sh, start
+from harness.refusals import assert_early_refusals_arrive
 from harness.server import assert_refused
 from harness.service import new_key
 
@@ -83,6 +84,12 @@ def test_streams_upgrades_and_signed_urls_pass_through_a_gateway_that_knew_nothi
             pass
         browser.sendall(b"there and back\n")
         assert answer.readline() == b"there and back\n"
+
+
+def test_a_refusal_reaches_a_client_that_is_still_sending(cluster, gateway):
+    sandbox = create()
+    for service in [gateway, *cluster.nodes]:
+        assert_early_refusals_arrive(service, sandbox)
 
 
 def test_a_signed_url_and_a_stale_location_both_wait_for_a_node_that_restarts(cluster, gateway):

@@ -4,9 +4,10 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::http::StatusCode;
 use axum::http::header::CONNECTION;
+use axum::http::{Request, StatusCode};
 use axum::{Json, Router};
+use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -19,6 +20,8 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::io::InspectReader;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+
+use crate::lingering::Lingering;
 
 /// Longer than any SDK keeps an idle connection, so that it is always the client who closes one.
 const IDLE_LIMIT: Duration = Duration::from_secs(620);
@@ -121,9 +124,9 @@ impl Server {
     async fn converse(&self, stream: impl Stream, is_h2: bool, router: &Router) {
         let (asked, mut requests) = watch::channel(());
         let router = TowerToHyperService::new(router.clone());
-        let service = service_fn(move |request| {
+        let service = service_fn(move |request: Request<Incoming>| {
             asked.send_replace(());
-            router.call(request)
+            router.call(request.map(Lingering::new))
         });
         // h2 has no timer of its own for this. The streams that are open go on.
         let unused = async {

@@ -6,6 +6,7 @@ mod doctor;
 mod host;
 mod key;
 mod launch;
+mod lingering;
 mod listen;
 mod parts;
 mod serve;

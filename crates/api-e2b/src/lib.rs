@@ -5,6 +5,8 @@
 //! `/metrics` or `/openapi.json`, or is a signed upload.
 //!
 //! Behind TLS, give each request the extension `Scheme::HTTPS` or the header `X-Forwarded-Proto`.
+//! A route that refuses a request leaves its body unread. Unless the server reads the rest, as
+//! `aenv-server` does, a client that is still uploading may get a reset in place of the refusal.
 //!
 //! ```no_run
 //! # async fn example(node: orchestrator::Orchestrator) -> std::io::Result<()> {

@@ -1,0 +1,64 @@
+//! A request's body that is read to its end, whether or not its route wants it.
+//!
+//! A refusal is often ready while the client is still sending. To close on what is unread sends a
+//! reset, which can overtake the refusal, and some clients read nothing until they have sent all.
+//!
+//! This belongs outside of all routes. Inside a cluster's, it would use up a body that is to be sent again.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use axum::body::{Body, Bytes, HttpBody};
+use http_body_util::BodyExt;
+use hyper::body::{Frame, Incoming, SizeHint};
+use tokio::runtime::Handle;
+use tokio::time::timeout;
+
+/// For how long a client may go on sending for nothing. SDKs give a whole request a minute.
+const LIMIT: Duration = Duration::from_secs(60);
+
+pub(crate) struct Lingering(Body);
+
+impl Lingering {
+    pub(crate) fn new(body: Incoming) -> Self {
+        Self(Body::new(body))
+    }
+}
+
+impl Drop for Lingering {
+    fn drop(&mut self) {
+        if !self.0.is_end_stream()
+            && let Ok(runtime) = Handle::try_current()
+        {
+            let mut rest = std::mem::take(&mut self.0);
+            let discard = async move { while let Some(Ok(_)) = rest.frame().await {} };
+            runtime.spawn(timeout(LIMIT, discard));
+        }
+    }
+}
+
+impl HttpBody for Lingering {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        let frame = ready!(Pin::new(&mut self.0).poll_frame(context));
+        if !matches!(frame, Some(Ok(_))) {
+            // A chunked body does not say of itself that it is over.
+            self.0 = Body::empty();
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.size_hint()
+    }
+}
