@@ -1,5 +1,9 @@
 """What is known of a sandbox after its end, and what can be had back."""
 
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from e2b import CommandExitException
 
@@ -99,10 +103,19 @@ def test_a_lost_sandbox_goes_back_to_its_last_durable_state_only_on_request(serv
 def test_a_final_disk_can_be_started_and_compared(server, aenv):
     with server.configured("[sandboxes]\nkeep_final_disk_seconds = 3600"):
         killed, lost = create(), create()
-        sh(killed, "echo not synced >answer")
         sh(lost, "echo synced >answer; sync")
-        killed.kill()
         panic(lost)
+        wait_for("its VM to go", lambda: len(server.vmms()) == 1)
+
+        # A guest that is too slow for its last report still gets to flush.
+        sh(killed, "echo not synced >answer")
+        (vmm,), logged = server.vmms(), server.log.stat().st_size
+        os.kill(vmm, signal.SIGSTOP)
+        with ThreadPoolExecutor() as pool:
+            killing = pool.submit(killed.kill)
+            wait_for("it to be late", lambda: b"last report" in server.log.read_bytes()[logged:])
+            os.kill(vmm, signal.SIGCONT)
+        assert killing.result()
 
         for sandbox, answer in [(killed, "not synced"), (lost, "synced")]:
             assert server.ending(sandbox)["hasFinalDisk"]

@@ -28,7 +28,9 @@ impl Owner {
             let mut record = self.record.clone();
             self.fence(&mut record).await.inspect_err(|_| self.undoom())?;
         }
-        let answered = timeout(LAST_WORDS, self.check_in()).await.unwrap_or(false);
+        if timeout(LAST_WORDS, self.check_in()).await.is_err() {
+            tracing::info!("ending it without the guest's last report");
+        }
         let view = self.view.borrow().clone();
         let cause = match (reason, self.monitor.note_storage(&self.node, &view).await) {
             (Reason::TimedOut, Some(stall)) => {
@@ -36,7 +38,7 @@ impl Owner {
             }
             _ => Cause(reason, None),
         };
-        let disk = self.final_disk(if answered { Vm::Answers } else { Vm::Silent }).await;
+        let disk = self.final_disk(Vm::Alive).await;
         if let Err(error) = self.record_end(&Ending::new(self.record.clone(), cause), &disk).await {
             if let Some(instance) = &mut self.instance {
                 warn_if_failed("thaw the guest", instance.vm.thaw().await.map_err(Into::into));
@@ -121,19 +123,16 @@ impl Owner {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Vm {
-    Answers,
-    Silent,
+    Alive,
     Dead,
 }
 
 async fn freeze(node: &Node, instance: &mut Instance, vm: Vm) -> Result<Frozen> {
-    if vm == Vm::Answers {
+    if vm == Vm::Alive {
         warn_if_failed("flush the final disk", instance.flush(node, LAST_FLUSH).await);
-    }
-    if vm != Vm::Dead
-        && let Ok(frozen) = timeout(LAST_FLUSH, instance.freeze(node, Scope::Filesystem)).await
-    {
-        return frozen;
+        if let Ok(frozen) = timeout(LAST_FLUSH, instance.freeze(node, Scope::Filesystem)).await {
+            return frozen;
+        }
     }
     instance.salvage(node).await
 }
