@@ -1,6 +1,7 @@
 """What users can see of a sandbox's past, and operators of the server's."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
@@ -81,6 +82,15 @@ def test_the_log_has_each_event_once_over_a_pause_a_restart_and_a_boot(server):
     (last,) = log_of(server, sandbox, search="three", direction="backward", limit=1)
     assert (last["fields"]["exit_code"], last["fields"]["output"]) == ("0", "three\n")
     assert log_of(server, sandbox, level="warn") == []
+
+
+def test_a_pause_is_in_the_log_as_soon_as_it_shows(server):
+    sandbox = create()
+    with ThreadPoolExecutor() as pool:
+        pausing = pool.submit(sandbox.pause)
+        while server.state_of(sandbox) == "running" and not pausing.done():
+            continue
+        assert story_of(server, sandbox) == ["created", "paused"]
 
 
 def test_a_flood_from_the_guest_arrives_in_pages_and_leaves_the_nodes_entries(server):

@@ -40,8 +40,15 @@ impl Owner {
             return outcome;
         }
         self.seat = instance.seat.take_if(|_| paused.is_idle());
+        // Whoever sees the state finds it in the log.
+        self.note(self.pause_entry(event, healthy)).await;
         self.show();
         instance.end(&self.node).await;
+        Ok(())
+    }
+
+    fn pause_entry(&self, event: Event, healthy: bool) -> LogEntry {
+        let paused = self.record.sandbox.lifecycle;
         let saved = if paused.saved == Scope::Full { "full" } else { "filesystem" };
         let cause = match event {
             Event::Tick => "timeout",
@@ -57,9 +64,7 @@ impl Owner {
             _ => LogEntry::lifecycle("paused"),
         };
         let entry = entry.with("mode", saved).with("cause", cause);
-        self.note(if healthy { entry } else { entry.with("agent", "unresponsive").warning() })
-            .await;
-        Ok(())
+        if healthy { entry } else { entry.with("agent", "unresponsive").warning() }
     }
 
     /// Captures the guest, leaving it frozen, and durably records the sandbox as paused.
