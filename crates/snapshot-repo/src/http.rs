@@ -21,6 +21,8 @@ use rustls::{ClientConfig, RootCertStore};
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 /// A request that takes longer is more likely to finish if it is sent again.
 const REQUEST_LIMIT: Duration = Duration::from_secs(60);
+/// However little patience there is for an outage, a store that works gets this long to answer.
+const LEAST_LIMIT: Duration = Duration::from_secs(10);
 /// Less than the 20 s after which AWS closes an idle connection.
 const IDLE_LIMIT: Duration = Duration::from_secs(15);
 
@@ -54,7 +56,7 @@ impl Http {
         let mut pool = Client::builder(TokioExecutor::new());
         pool.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_LIMIT);
         let pool = pool.build(HttpsConnector::from((tcp, tls.with_no_client_auth())));
-        Self { pool, limit: patience.min(REQUEST_LIMIT) }
+        Self { pool, limit: patience.clamp(LEAST_LIMIT, REQUEST_LIMIT) }
     }
 
     async fn exchange(&self, request: HttpRequest) -> Result<HttpResponse, Failure> {
