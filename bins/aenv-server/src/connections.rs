@@ -4,14 +4,12 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::http::StatusCode;
 use axum::http::header::CONNECTION;
-use axum::http::{Request, StatusCode};
 use axum::{Json, Router};
-use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
-use hyper::service::{Service, service_fn};
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
@@ -21,7 +19,7 @@ use tokio_util::io::InspectReader;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::lingering::Lingering;
+use crate::lingering;
 
 /// Longer than any SDK keeps an idle connection, so that it is always the client who closes one.
 const IDLE_LIMIT: Duration = Duration::from_secs(620);
@@ -123,10 +121,10 @@ impl Server {
     /// How a connection ends is its client's affair.
     async fn converse(&self, stream: impl Stream, is_h2: bool, router: &Router) {
         let (asked, mut requests) = watch::channel(());
-        let router = TowerToHyperService::new(router.clone());
-        let service = service_fn(move |request: Request<Incoming>| {
+        let router = router.clone();
+        let service = service_fn(move |request| {
             asked.send_replace(());
-            router.call(request.map(Lingering::new))
+            lingering::answer(router.clone(), request)
         });
         // h2 has no timer of its own for this. The streams that are open go on.
         let unused = async {

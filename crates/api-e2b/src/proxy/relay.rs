@@ -7,11 +7,14 @@ use axum::extract::Request;
 use axum::http::header::{CONNECTION, COOKIE, HOST, PROXY_AUTHORIZATION, TE, UPGRADE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, Version};
 use axum::response::Response;
+use http_body_util::BodyExt;
 use hyper::client::conn::http1;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::connections::Counted;
 
@@ -24,8 +27,8 @@ pub(super) struct Tether {
 }
 
 impl Tether {
-    fn spawn(self: Arc<Self>, work: impl Future<Output: Send> + Send + 'static) {
-        tokio::spawn(async move { drop(self.ended.run_until_cancelled(work).await) });
+    fn spawn(self: Arc<Self>, work: impl Future<Output: Send> + Send + 'static) -> JoinHandle<()> {
+        tokio::spawn(async move { drop(self.ended.run_until_cancelled(work).await) })
     }
 }
 
@@ -58,7 +61,7 @@ pub(super) async fn relay(
     let (mut sender, connection) =
         http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(stream)).await?;
     // Dropping the connection fails the response's body, and that breaks the client's stream.
-    tether.clone().spawn(connection.with_upgrades());
+    let connection = tether.clone().spawn(connection.with_upgrades());
     let mut response = sender.send_request(request).await?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         tether.spawn(join(client, hyper::upgrade::on(&mut response)));
@@ -66,7 +69,16 @@ pub(super) async fn relay(
     drop_hop_headers(response.headers_mut());
     // Else one answer from an old server would close the client's connection.
     *response.version_mut() = Version::HTTP_11;
-    Ok(response.map(Body::new))
+    // A server that has refused an upload may read no more of it, and the client would wait for ever.
+    // So the connection goes when the refusal's body does.
+    let is_refusal = response.status() >= StatusCode::BAD_REQUEST;
+    let hang_up = is_refusal.then(|| AbortOnDropHandle::new(connection));
+    Ok(response.map(|body| {
+        Body::new(body.map_err(move |error| {
+            let _held = &hang_up;
+            error
+        }))
+    }))
 }
 
 /// Carries a WebSocket, or whatever else the two have agreed on, until either breaks off.
