@@ -48,7 +48,9 @@ def test_requests_that_race_an_idle_pause_all_succeed(server):
     sandbox, steps = create_idling(server), 'aenv_step_seconds_count{step="%s"}'
     # The first two are under way while the guest is still captured, and the last when it is gone.
     for step in ["check", "freeze", "end_vm"] * 2:
+        keeping_it_awake = start(sandbox, "exec sleep infinity")
         done = server.metrics()[steps % step]
+        keeping_it_awake.kill()
         while server.metrics()[steps % step] == done:
             continue
         each(lambda n: sh(sandbox, f"echo {n} >>/dev/shm/lines"), range(4))

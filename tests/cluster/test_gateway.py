@@ -52,7 +52,8 @@ def test_a_burst_is_spread_listed_in_pages_and_refused_only_when_every_node_is_f
     assert len(gateway.api.get("/sandboxes?metadata=odd%3D1").json()) == 6
     assert_refused(gateway.api.get("/v2/sandboxes?limit=0"), 400, "limit")
     ids = ",".join(it["sandboxID"] for it in made)
-    assert len(gateway.api.get(f"/sandboxes/metrics?sandbox_ids={ids}").json()["sandboxes"]) == 12
+    latest = f"/sandboxes/metrics?sandbox_ids={ids}"
+    wait_for("a sample of each", lambda: len(gateway.api.get(latest).json()["sandboxes"]) == 12)
 
     aenv = Aenv(gateway, tmp_path)
     nodes = {it["url"]: (it["state"], it["load"]["running"]) for it in aenv.json("nodes")}

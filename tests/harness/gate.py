@@ -34,7 +34,12 @@ class Relay(BaseHTTPRequestHandler):
     def relay(self):
         gate = self.server
         exchange = Exchange(self.command, self.path, self.headers["Range"], time.monotonic())
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        length = int(self.headers.get("Content-Length", 0))
+        body = self.rfile.read(length)
+        if len(body) < length:
+            # Its client has died, and the store would wait for the rest.
+            self.close_connection = True
+            return
         gate.exchanges.append(exchange)
         match fault := gate.fault(exchange):
             case "hang up":

@@ -1,6 +1,7 @@
 """The host's side: namespaces for the tests to run in, and measurements of what a server holds."""
 
 import ctypes
+import itertools
 import json
 import mmap
 import os
@@ -12,6 +13,8 @@ from pathlib import Path
 
 NEW_MOUNT, NEW_NET = 0x20000, 0x40000000
 libc = ctypes.CDLL(None, use_errno=True)
+# Above SeaweedFS's, and below those that Linux gives to connections.
+ports = itertools.count(20_000)
 
 
 def check(result):
@@ -38,8 +41,11 @@ def hide_useless_kvm(server):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+    """Never the same twice, so it stays free for as long as its server takes to start."""
+    while True:
+        port = next(ports)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def processes():

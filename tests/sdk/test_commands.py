@@ -106,10 +106,10 @@ def test_stdin_takes_text_bytes_and_streams_until_it_is_closed(sandbox):
 
 
 def test_a_command_is_killed_at_its_timeout(sandbox):
-    command = sandbox.commands.run("exec sleep infinity", background=True, timeout=3)
+    script = "exec sleep 999d"
     with pytest.raises(TimeoutException):
-        command.wait()
-    wait_for("the command to end", lambda: command.pid not in pids(sandbox))
+        sandbox.commands.run(script, timeout=3)
+    wait_for("it to end", lambda: all(script not in it.args for it in sandbox.commands.list()))
 
 
 def test_a_terminal_has_its_size_and_can_be_resized_and_rejoined(sandbox):

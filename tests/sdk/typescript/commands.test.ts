@@ -58,9 +58,9 @@ test("a rejoined command answers each piece of input until that is closed", asyn
 });
 
 test("a command is killed at its timeout", async () => {
-  const command = await commands.run("exec sleep infinity", { background: true, timeoutMs: 3000 });
-  await assert.rejects(command.wait(), TimeoutError);
-  await eventually(async () => !(await pids()).includes(command.pid));
+  const script = "exec sleep 999d";
+  await assert.rejects(commands.run(script, { timeoutMs: 3000 }), TimeoutError);
+  await eventually(async () => (await commands.list()).every(({ args }) => !args.includes(script)));
 });
 
 test("a terminal has its size, and is resized, rejoined and killed", async () => {
