@@ -151,7 +151,7 @@ def test_connect_is_a_terminal_that_is_restored_however_it_ends(aenv):
         terminal.expect("# ")
         termios.tcsetwinsize(terminal.fd, (40, 120))
         terminal.type('until [ "$(stty size)" = "40 120" ]; do sleep 0.1; done\r')
-        terminal.type("sh -c 'echo $((6 * 7))nd; exec sleep 9999'\r")
+        terminal.type("cat - /dev/tty <<<$((6 * 7))nd\r")
         terminal.expect("42nd")
         terminal.type("\x03")
         terminal.expect("# ")

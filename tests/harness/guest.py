@@ -1,8 +1,11 @@
 """The guest's side, through the official SDK."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
-from e2b import Sandbox
+import httpx
+from connectrpc.errors import ConnectError
+from e2b import Sandbox, SandboxException
 
 from harness import PATIENCE
 
@@ -34,6 +37,12 @@ def fork(sandbox, count):
 
 def sh(sandbox, script, **options):
     return sandbox.commands.run(script, timeout=PATIENCE, **options).stdout.strip()
+
+
+def doom(sandbox, script):
+    """Runs, as root, what ends the guest. The answer may or may not get out first."""
+    with suppress(SandboxException, ConnectError, httpx.TransportError):
+        sh(sandbox, script, user="root")
 
 
 def start(sandbox, script):

@@ -8,12 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import MIB, cgroups, host, wait_for
-from harness.guest import create, sh, write_random
-
-
-def later(sandbox, script):
-    """Runs it once this call has had its answer."""
-    sh(sandbox, f"(sleep 1; {script}) >/dev/null 2>&1 &", user="root")
+from harness.guest import create, doom, sh, write_random
 
 
 def test_each_vmm_has_its_own_user_root_and_cgroup_and_no_privileges(server):
@@ -40,7 +35,7 @@ def test_each_vmm_has_its_own_user_root_and_cgroup_and_no_privileges(server):
     ("key", "reason"), [("c", "guest_panic"), ("o", "guest_shutdown"), ("b", "guest_shutdown")]
 )
 def test_a_guest_that_ends_itself_gets_the_blame(server, key, reason):
-    later(sandbox := create(), f"echo {key} >/proc/sysrq-trigger")
+    doom(sandbox := create(), f"echo {key} >/proc/sysrq-trigger")
     ending = server.ending(sandbox)
     assert (ending["endReason"], ending["blame"]) == (reason, "workload")
 
@@ -70,7 +65,7 @@ def test_a_guest_cannot_pass_off_its_reboot_as_a_crash(server, watched):
         server.end()
         server.start()
     forge = "echo 0 >/proc/sys/kernel/printk; echo terminating on signal >/dev/console"
-    later(sandbox, f"{forge}; python3 -c 'import ctypes; ctypes.CDLL(None).reboot(0x1234567)'")
+    doom(sandbox, f"{forge}; python3 -c 'import ctypes; ctypes.CDLL(None).reboot(0x1234567)'")
     assert server.ending(sandbox)["endReason"] == "guest_shutdown"
 
 
@@ -91,10 +86,9 @@ def test_a_vmm_that_hangs_keeps_no_server_from_starting(server):
 def test_a_vmm_that_the_kernel_kills_for_memory_says_so(server):
     sandbox = create()
     (vmm,) = server.vmms()
-    later(sandbox, "until [ -e /go ]; do sleep 0.2; done; head -c 400M /dev/zero | tail")
     cgroup = cgroups.Cgroup(cgroups.path_of(vmm, "memory"))
     cgroup.limit_memory(cgroup.memory_in_use() + 48 * MIB)
-    sandbox.files.write("/go", "", user="root")
+    doom(sandbox, "head -c 400M /dev/zero | tail >/dev/null")
     ending = server.ending(sandbox)
     assert (ending["endReason"], ending["blame"]) == ("host_out_of_memory", "infrastructure")
 

@@ -9,7 +9,7 @@ from e2b import CommandExitException
 
 from harness import wait_for
 from harness.cli import Aenv
-from harness.guest import connect, create, fork, sh, snapshot
+from harness.guest import connect, create, doom, fork, sh, snapshot
 from harness.server import assert_refused
 
 
@@ -19,7 +19,7 @@ def aenv(server, tmp_path):
 
 
 def panic(sandbox):
-    sh(sandbox, "(sleep 0.2; echo c >/proc/sysrq-trigger) >/dev/null 2>&1 &", user="root")
+    doom(sandbox, "echo c >/proc/sysrq-trigger")
 
 
 def ended(server, **filters):

@@ -133,7 +133,8 @@ def test_a_terminal_has_its_size_and_can_be_resized_and_rejoined(sandbox):
 def test_ctrl_c_ends_a_terminals_job_and_kill_ends_the_terminal(sandbox):
     terminal = sandbox.pty.create(PtySize(rows=24, cols=80), timeout=PATIENCE)
     events = iter(terminal)
-    sandbox.pty.send_stdin(terminal.pid, b"(echo $((6*7)).; exec sleep infinity)\n")
+    # The job itself says that it runs, since a shell can lose a signal that comes before its `exec`.
+    sandbox.pty.send_stdin(terminal.pid, b"cat - /dev/tty <<<$((6*7)).\n")
     read_until(events, b"42.")
     sandbox.pty.send_stdin(terminal.pid, b"\x03")
     read_until(events, b"$ ")

@@ -35,7 +35,12 @@ impl EtcdServer {
         };
         let free = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [clients, peers] = free.map(|it| format!("http://{}", it.local_addr().unwrap()));
-        let (data, mut command) = (tempfile::tempdir().unwrap(), Command::new(program));
+        // A busy disk must not hold up a test's commits, but a measurement has to pay for them.
+        let data = match std::env::var_os("AENV_CREATES") {
+            None => tempfile::tempdir_in("/dev/shm"),
+            Some(_) => tempfile::tempdir(),
+        };
+        let (data, mut command) = (data.unwrap(), Command::new(program));
         command.arg("--data-dir").arg(data.path()).stdout(Stdio::null()).stderr(Stdio::null());
         command.args(["--listen-client-urls", &clients, "--advertise-client-urls", &clients]);
         command.args(["--listen-peer-urls", &peers, "--initial-advertise-peer-urls", &peers]);
