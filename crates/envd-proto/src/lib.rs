@@ -32,3 +32,7 @@ pub const ACCESS_TOKEN_HEADER: &str = "x-access-token";
 
 /// The path that answers 204 to anyone while envd is up.
 pub const HEALTH: &str = "/health";
+
+/// The most headers in a request to a guest, or in its answer. Every hop on the way accepts this
+/// many. Users are promised 1,000, and the rest is for the headers that gateways and nodes add.
+pub const MAX_HEADERS: usize = 1024;
