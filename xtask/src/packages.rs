@@ -27,6 +27,7 @@ const PACKAGES: &[&str] = &[
     "nftables",
     "qemu-system-x86",
     // To test.
+    "iptables",
     "kmod",
     "mount",
     "python3-venv",

@@ -22,12 +22,9 @@ pub enum Error {
     /// There is no room for another namespace.
     #[error("every address in the pool {0} is in use")]
     PoolExhausted(Ipv4Net),
-    /// `nft` ran and failed. Holds what it printed.
-    #[error("nft refused the firewall rules: {0}")]
+    /// `nft` or `iptables` ran and failed. Holds what it printed.
+    #[error("the firewall refused a change: {0}")]
     Rules(String),
-    /// Another program deleted the table, so a new guest would not be isolated.
-    #[error("the nftables table {0} has been deleted; restart the server to restore it")]
-    TableMissing(String),
     /// The namespace to adopt is not one that this instance made, or has been destroyed.
     #[error("the namespace is not linked to this instance's network")]
     ForeignNamespace,

@@ -11,6 +11,7 @@
 //! Every guest has the addresses in [`envd_proto::net`]. Its namespace translates them to one
 //! address from a pool, and the host's nftables table decides where that may go: to the public
 //! internet and nowhere else, unless the operator opens more. A [`Policy`] narrows that for one guest.
+//! The namespace refuses the same addresses, so a guest stays isolated if that table is deleted.
 //!
 //! All state lives in the kernel. A namespace has no name, and lasts for as long as a descriptor or
 //! a process holds it, so a guest's traffic outlives the program that set it up, and the next one
@@ -29,11 +30,12 @@
 //! let stream = namespace.connect(8080).await?;
 //!
 //! namespace.destroy().await?;
-//! Network::remove("5eed0001").await?;
+//! network.shut_down().await?;
 //! # Ok(())
 //! # }
 //! ```
 
+mod backstop;
 mod dns;
 mod egress;
 mod error;
@@ -45,6 +47,7 @@ mod netns;
 mod network;
 mod policy;
 mod pool;
+mod probe;
 mod slot;
 mod tap;
 
@@ -53,4 +56,5 @@ pub use ipnet::Ipv4Net;
 pub use namespace::Namespace;
 pub use network::{Config, Network, check};
 pub use policy::{Denial, Destination, ParseError, Policy, parse_name_server, parse_network};
+pub use probe::Probe;
 pub use tap::TAP_NAME;

@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use envd_proto::net::GUEST_ADDRESS;
 use tokio::net::{TcpSocket, TcpStream};
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, watch};
 use tokio::time::{sleep, timeout};
 
+use crate::backstop::{Backstop, Closed};
 use crate::egress::Egress;
 use crate::error::{Context, Error};
 use crate::netlink::route::Routing;
@@ -30,19 +31,25 @@ const ATTACH_POLL: Duration = Duration::from_millis(2);
 pub struct Namespace {
     egress: Arc<Egress>,
     dns: dns::Forwarder,
+    _backstop: Backstop,
     /// Set once the tap has been seen to carry packets.
     attached: OnceCell<()>,
 }
 
 impl Namespace {
-    /// Starts the slot's DNS. Blocks, and needs a runtime.
-    pub(crate) fn serve(egress: Egress, name_servers: Arc<[SocketAddr]>) -> Result<Self, Error> {
+    /// Isolates the slot, and starts its DNS. Blocks, and needs a runtime.
+    pub(crate) fn serve(
+        egress: Egress,
+        name_servers: Arc<[SocketAddr]>,
+        closed: watch::Receiver<Closed>,
+    ) -> Result<Self, Error> {
+        let backstop = Backstop::start(&egress.slot, closed)?;
         let egress = Arc::new(egress);
         let resolver = dns::Resolver { egress: egress.clone(), name_servers };
         let dns = netns::within(egress.slot.namespace.as_fd(), dns::Listeners::bind)
             .and_then(|listeners| dns::Forwarder::start(listeners, resolver))
             .context("listen for the guest's DNS queries")?;
-        Ok(Self { egress, dns, attached: OnceCell::new() })
+        Ok(Self { egress, dns, _backstop: backstop, attached: OnceCell::new() })
     }
 
     /// Replaces the guest's policy in one step. On an error, the old one stays.

@@ -2,12 +2,15 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use ipnet::Ipv4Net;
+use tokio::sync::watch;
 
+use crate::backstop::Closed;
 use crate::egress::Egress;
 use crate::error::{Context, Error};
+use crate::firewall::Watcher;
 use crate::instance::Instance;
 use crate::netns::{self, unblock};
 use crate::slot::Slots;
@@ -45,17 +48,21 @@ impl Config {
     }
 }
 
-/// Makes namespaces for guests. Dropping it changes nothing on the host.
+/// Makes namespaces for guests, and keeps the host's firewall in repair for them. Dropping it changes
+/// nothing on the host.
 ///
 /// "The host" is the network namespace that the runtime's threads are in.
 #[derive(Debug)]
 pub struct Network {
     slots: Arc<Slots>,
     name_servers: Arc<[SocketAddr]>,
+    closed: watch::Receiver<Closed>,
+    watcher: Mutex<Option<Watcher>>,
 }
 
 impl Network {
-    /// Installs the instance's nftables table, and turns on forwarding for guests if it is off.
+    /// Installs the instance's nftables table, and has the host and its other firewalls forward
+    /// guests' traffic.
     ///
     /// A table from an earlier run is replaced atomically, and running guests keep their connections.
     pub async fn start(config: Config) -> Result<Self, Error> {
@@ -66,7 +73,9 @@ impl Network {
                 name_servers = dns::host_name_servers().context("read /etc/resolv.conf")?;
             }
             let slots = Slots::start(instance, config.address_pool, &config.open_ranges)?;
-            Ok(Self { slots: Arc::new(slots), name_servers: name_servers.into() })
+            let (sender, closed) = watch::channel(Closed::on_this_host(&slots.firewall)?);
+            let watcher = Mutex::new(Some(Watcher::start(slots.firewall.clone(), sender)?));
+            Ok(Self { slots: Arc::new(slots), name_servers: name_servers.into(), closed, watcher })
         })
         .await
     }
@@ -74,14 +83,18 @@ impl Network {
     /// Makes a namespace with a tap that the user `tap_owner` may open.
     pub async fn create(&self, tap_owner: u32) -> Result<Namespace, Error> {
         let (slots, name_servers) = (self.slots.clone(), self.name_servers.clone());
-        unblock(move || Namespace::serve(Egress::new(slots.create(tap_owner)?), name_servers)).await
+        let closed = self.closed.clone();
+        unblock(move || {
+            Namespace::serve(Egress::new(slots.create(tap_owner)?), name_servers, closed)
+        })
+        .await
     }
 
-    /// Fails, as [`create`](Self::create) would, if somebody has removed the instance's table. Ask
-    /// before a guest moves into a namespace that was made ahead of time.
+    /// Puts back the instance's table, as [`create`](Self::create) does, if somebody has just removed
+    /// it. Call it before a guest moves into a namespace that was made ahead of time.
     pub async fn check_firewall(&self) -> Result<(), Error> {
         let slots = self.slots.clone();
-        unblock(move || slots.check_firewall()).await
+        unblock(move || slots.firewall.ensure_table()).await
     }
 
     /// Takes over a namespace that an earlier run of this instance made, and serves its DNS again.
@@ -90,10 +103,11 @@ impl Network {
     /// stays in force, and DNS queries wait until [`Namespace::set_policy`] is called.
     pub async fn adopt(&self, namespace: OwnedFd) -> Result<Namespace, Error> {
         let (slots, name_servers) = (self.slots.clone(), self.name_servers.clone());
+        let closed = self.closed.clone();
         unblock(move || {
             let egress =
                 Egress::recover(slots.find(namespace)?).context("read the egress policy")?;
-            Namespace::serve(egress, name_servers)
+            Namespace::serve(egress, name_servers, closed)
         })
         .await
     }
@@ -106,7 +120,19 @@ impl Network {
         unblock(move || slots.keep_only(&links)).await
     }
 
-    /// Removes whatever `instance` has on the host: its links, its routes and its table.
+    /// Stops repairing the firewall, and [removes](Self::remove) all that this has on the host.
+    pub async fn shut_down(&self) -> Result<(), Error> {
+        let watcher = self.watcher.lock().expect("no holder panics").take();
+        let slots = self.slots.clone();
+        unblock(move || {
+            drop(watcher);
+            Slots::remove(&slots.firewall.instance)
+        })
+        .await
+    }
+
+    /// Removes whatever an `instance` that no longer runs has on the host: its links, its routes, its
+    /// table, and its rules in other firewalls.
     pub async fn remove(instance: &str) -> Result<(), Error> {
         let instance = Instance::new(instance)?;
         unblock(move || Slots::remove(&instance)).await

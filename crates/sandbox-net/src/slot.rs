@@ -14,13 +14,14 @@ use envd_proto::net::{GATEWAY_ADDRESS, GATEWAY_MAC, GUEST_ADDRESS, GUEST_MAC, PR
 use ipnet::Ipv4Net;
 
 use crate::error::{Context, Error};
+use crate::firewall::Firewall;
 use crate::instance::{Instance, LINK_NAMES};
 use crate::netlink::nftables::Transaction;
 use crate::netlink::route::{Link, Mac, Routing};
 use crate::netlink::rule::Step;
+use crate::netns;
 use crate::pool::{self, Pool};
 use crate::tap::{self, TAP_NAME};
-use crate::{firewall, netns};
 
 /// The addresses from which the host dials a guest. All are local inside each namespace.
 pub(crate) const DIAL_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 192, 0), 18);
@@ -36,7 +37,7 @@ const NEXT_HOP: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 5);
 /// What an instance makes slots from.
 #[derive(Debug)]
 pub(crate) struct Slots {
-    instance: Instance,
+    pub(crate) firewall: Arc<Firewall>,
     pool: Pool,
     next_link: AtomicU32,
 }
@@ -60,31 +61,25 @@ impl Slots {
         let host = open_host()?;
         let start = getrandom::u32().map_err(io::Error::other).context("draw a random number")?;
         let pool = Pool::new(&host, range, start)?;
-        firewall::install(&instance, range.trunc(), open)?;
+        let firewall = Arc::new(Firewall { instance, pool: range.trunc(), open: open.to_vec() });
+        firewall.install()?;
         pool::sweep(&host).context("clear the addresses of past sandboxes")?;
-        Ok(Self { instance, pool, next_link: AtomicU32::new(start) })
+        Ok(Self { firewall, pool, next_link: AtomicU32::new(start) })
     }
 
     /// Deletes all that `instance` has on the host: the links first, so that none is left unfiltered.
     pub(crate) fn remove(instance: &Instance) -> Result<(), Error> {
         unlink_all(instance, &HashSet::new())?;
-        firewall::remove(instance)
+        Firewall::remove(instance)
     }
 
     /// Cuts off every slot but those whose [links](Slot::link) are given.
     pub(crate) fn keep_only(&self, links: &HashSet<u32>) -> Result<(), Error> {
-        unlink_all(&self.instance, links)
-    }
-
-    pub(crate) fn check_firewall(&self) -> Result<(), Error> {
-        match firewall::is_installed(&self.instance)? {
-            true => Ok(()),
-            false => Err(Error::TableMissing(self.instance.name().to_owned())),
-        }
+        unlink_all(&self.firewall.instance, links)
     }
 
     pub(crate) fn create(&self, tap_owner: u32) -> Result<Slot, Error> {
-        self.check_firewall()?;
+        self.firewall.ensure_table()?;
         let host = open_host()?;
         let namespace = netns::within_new(|| {
             set_sysctls().context("set the namespace's sysctls")?;
@@ -108,7 +103,8 @@ impl Slots {
 
     fn add_veth(&self, host: &Routing, namespace: &OwnedFd) -> io::Result<Link> {
         for _ in 0..LINK_NAMES {
-            let name = self.instance.link_name(self.next_link.fetch_add(1, Ordering::Relaxed));
+            let number = self.next_link.fetch_add(1, Ordering::Relaxed);
+            let name = self.firewall.instance.link_name(number);
             if host.add_veth((&name, HOST_MAC), (UPLINK, UPLINK_MAC), namespace.as_fd())? {
                 let link = host.link(&name)?;
                 netns::disable_ipv6(&name)?;
@@ -133,7 +129,8 @@ impl Slots {
 
         let host = open_host()?;
         let host_end = host.link_at(link).context("look up the veth pair")?;
-        let is_ours = host_end.is_some_and(|link| link.name.starts_with(self.instance.name()))
+        let is_ours = host_end
+            .is_some_and(|link| link.name.starts_with(self.firewall.instance.name()))
             && pool::holds(&host, link, address).context("list the host's routes")?;
         if is_ours { Ok(Slot { namespace, link, address }) } else { Err(Error::ForeignNamespace) }
     }

@@ -3,16 +3,18 @@
 //! The kernel handles a request before `send` returns, so all of this is blocking and has no
 //! timeouts. Constants have the names that they have in the kernel's `uapi` headers.
 
+pub(crate) mod chains;
 pub(crate) mod netfilter;
 pub(crate) mod nftables;
 pub(crate) mod route;
 pub(crate) mod rule;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{io, iter};
 
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, retry_on_intr};
+use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 const HEADER_LEN: usize = 16;
@@ -120,6 +122,41 @@ impl Socket {
                 };
             }
         }
+    }
+}
+
+/// A socket that becomes readable when something changes in the namespace that it was opened in.
+pub(crate) struct Notifications(Socket);
+
+impl Notifications {
+    pub(crate) fn of_nftables() -> io::Result<Self> {
+        const NFNLGRP_NFTABLES: u32 = 7;
+        Self::subscribe(netfilter::open()?, NFNLGRP_NFTABLES)
+    }
+
+    pub(crate) fn of_addresses() -> io::Result<Self> {
+        Self::subscribe(Socket::open(None)?, libc::RTNLGRP_IPV4_IFADDR)
+    }
+
+    fn subscribe(socket: Socket, group: u32) -> io::Result<Self> {
+        rustix::net::bind(&socket.0, &SocketAddrNetlink::new(0, 1 << (group - 1)))?;
+        Ok(Self(socket))
+    }
+
+    /// Discards all that have arrived, and tells whether there were any.
+    pub(crate) fn take(&self) -> bool {
+        let has_one = || {
+            let received = rustix::net::recv(self, &mut [0_u8; 0], RecvFlags::DONTWAIT);
+            // The error stands for those that did not fit in the socket's buffer.
+            matches!(received, Ok(_) | Err(Errno::NOBUFS))
+        };
+        iter::repeat_with(has_one).take_while(|has_one| *has_one).count() > 0
+    }
+}
+
+impl AsFd for Notifications {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.0.as_fd()
     }
 }
 

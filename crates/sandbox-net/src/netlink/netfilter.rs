@@ -1,33 +1,29 @@
-//! Looking up nftables tables, and forgetting tracked connections, without starting a program.
+//! Netfilter's sockets, and forgetting tracked connections without starting a program.
 //!
 //! Everything here acts on the calling thread's namespace. Numbers are big-endian, unlike routing's.
 
 use std::io;
 use std::net::Ipv4Addr;
 
+use ipnet::Ipv4Net;
 use rustix::io::Errno;
 
-use super::nftables::NFTA_CHAIN_NAME;
-use super::{AF_INET, Message, NLM_F_ACK, NLM_F_DUMP, Socket, attribute, fixed, text, unless};
+use super::{AF_INET, Message, NLM_F_ACK, NLM_F_DUMP, Socket, attribute, fixed, unless};
 
 const NFNL_SUBSYS_CTNETLINK: u8 = 1;
 pub(super) const NFNL_SUBSYS_NFTABLES: u8 = 10;
-const NFPROTO_INET: u8 = 1;
-
-const NFT_MSG_GETTABLE: u8 = 1;
-const NFT_MSG_GETCHAIN: u8 = 4;
-const NFTA_TABLE_NAME: u16 = 1;
-const NFTA_CHAIN_TABLE: u16 = 1;
 
 const IPCTNL_MSG_CT_GET: u8 = 1;
 const IPCTNL_MSG_CT_DELETE: u8 = 2;
 const CTA_TUPLE_ORIG: u16 = 1;
+const CTA_STATUS: u16 = 3;
 const CTA_ZONE: u16 = 18;
 const CTA_FILTER: u16 = 25;
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_IP_V4_SRC: u16 = 1;
 const CTA_FILTER_ORIG_FLAGS: u16 = 1;
 const CTA_FILTER_F_CTA_IP_SRC: u32 = 1;
+const IPS_SRC_NAT: u32 = 1 << 4;
 
 pub(super) fn open() -> io::Result<Socket> {
     Socket::open(Some(rustix::net::netlink::NETFILTER))
@@ -41,26 +37,8 @@ fn conntrack(kind: u8, flags: u16) -> Message {
     Message::new(u16::from_be_bytes([NFNL_SUBSYS_CTNETLINK, kind]), flags, &[AF_INET, 0, 0, 0])
 }
 
-/// Whether the `inet` family has a table of this name.
-pub(crate) fn has_table(name: &str) -> io::Result<bool> {
-    let message = nftables(NFT_MSG_GETTABLE, NLM_F_ACK, NFPROTO_INET).text(NFTA_TABLE_NAME, name);
-    Ok(unless(Errno::NOENT, open()?.request(message))?.is_some())
-}
-
-/// The `inet` tables that have a chain of this name.
-pub(crate) fn tables_with_chain(name: &str) -> io::Result<Vec<String>> {
-    let chains = open()?.request(nftables(NFT_MSG_GETCHAIN, NLM_F_DUMP, NFPROTO_INET))?;
-    Ok(chains
-        .iter()
-        .filter_map(|body| body.get(4..))
-        .filter(|chain| text(chain, NFTA_CHAIN_NAME).as_deref() == Some(name))
-        .filter_map(|chain| text(chain, NFTA_CHAIN_TABLE))
-        .collect())
-}
-
 /// Forgets every connection that `source` opened. This walks the kernel's whole table.
 pub(crate) fn forget_connections(source: Ipv4Addr) -> io::Result<()> {
-    let socket = open()?;
     let dump = conntrack(IPCTNL_MSG_CT_GET, NLM_F_DUMP)
         .nested(CTA_TUPLE_ORIG, |tuple| {
             tuple.nested(CTA_TUPLE_IP, |ip| ip.attribute(CTA_IP_V4_SRC, source.octets()))
@@ -68,14 +46,27 @@ pub(crate) fn forget_connections(source: Ipv4Addr) -> io::Result<()> {
         .nested(CTA_FILTER, |filter| {
             filter.attribute(CTA_FILTER_ORIG_FLAGS, CTA_FILTER_F_CTA_IP_SRC.to_ne_bytes())
         });
+    // A kernel that does not know the filter ignores it, and sends everybody's connections.
+    forget(dump, |from, _| from == source)
+}
 
+/// Forgets the connections from `sources` whose source address is not being translated.
+pub(crate) fn forget_untranslated_connections(sources: Ipv4Net) -> io::Result<()> {
+    let dump = conntrack(IPCTNL_MSG_CT_GET, NLM_F_DUMP);
+    forget(dump, |from, status| sources.contains(&from) && status & IPS_SRC_NAT == 0)
+}
+
+/// Forgets those connections in the answer to `dump` whose source and status are `unwanted`.
+fn forget(dump: Message, unwanted: impl Fn(Ipv4Addr, u32) -> bool) -> io::Result<()> {
+    let socket = open()?;
     for entry in socket.request(dump)?.iter().filter_map(|body| body.get(4..)) {
-        // A kernel that does not know the filter ignores it, and sends everybody's connections.
-        let is_ours = |tuple: &&[u8]| {
-            attribute(tuple, CTA_TUPLE_IP).and_then(|ip| fixed(ip, CTA_IP_V4_SRC))
-                == Some(source.octets())
+        let status = fixed(entry, CTA_STATUS).map_or(0, u32::from_be_bytes);
+        let is_unwanted = |tuple: &&[u8]| {
+            let source =
+                attribute(tuple, CTA_TUPLE_IP).and_then(|ip| fixed::<4>(ip, CTA_IP_V4_SRC));
+            source.is_some_and(|source| unwanted(source.into(), status))
         };
-        let Some(tuple) = attribute(entry, CTA_TUPLE_ORIG).filter(is_ours) else { continue };
+        let Some(tuple) = attribute(entry, CTA_TUPLE_ORIG).filter(is_unwanted) else { continue };
         let mut delete =
             conntrack(IPCTNL_MSG_CT_DELETE, NLM_F_ACK).nested(CTA_TUPLE_ORIG, |to| to.raw(tuple));
         if let Some(zone) = attribute(entry, CTA_ZONE) {

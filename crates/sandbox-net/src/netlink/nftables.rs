@@ -16,26 +16,26 @@ use super::{AF_INET, Message, NLM_F_CREATE, NLM_F_DUMP, attribute, attributes, f
 
 const NFNL_MSG_BATCH_BEGIN: u16 = 16;
 const NFNL_MSG_BATCH_END: u16 = 17;
-const NLM_F_APPEND: u16 = 0x800;
+pub(super) const NLM_F_APPEND: u16 = 0x800;
 
 const NFT_MSG_NEWTABLE: u8 = 0;
 const NFT_MSG_DELTABLE: u8 = 2;
 const NFT_MSG_NEWCHAIN: u8 = 3;
-const NFT_MSG_NEWRULE: u8 = 6;
-const NFT_MSG_DELRULE: u8 = 8;
+pub(super) const NFT_MSG_NEWRULE: u8 = 6;
+pub(super) const NFT_MSG_DELRULE: u8 = 8;
 const NFT_MSG_NEWSET: u8 = 9;
 const NFT_MSG_NEWSETELEM: u8 = 12;
 const NFT_MSG_GETSETELEM: u8 = 13;
 const NFT_MSG_DELSETELEM: u8 = 14;
 /// Every kind of request names its table in this attribute.
-const TABLE: u16 = 1;
+pub(super) const TABLE: u16 = 1;
 pub(super) const NFTA_CHAIN_NAME: u16 = 3;
-const NFTA_CHAIN_HOOK: u16 = 4;
-const NFTA_CHAIN_TYPE: u16 = 7;
-const NFTA_HOOK_HOOKNUM: u16 = 1;
+pub(super) const NFTA_CHAIN_HOOK: u16 = 4;
+pub(super) const NFTA_CHAIN_TYPE: u16 = 7;
+pub(super) const NFTA_HOOK_HOOKNUM: u16 = 1;
 const NFTA_HOOK_PRIORITY: u16 = 2;
-const NFTA_RULE_CHAIN: u16 = 2;
-const NFTA_RULE_EXPRESSIONS: u16 = 4;
+pub(super) const NFTA_RULE_CHAIN: u16 = 2;
+pub(super) const NFTA_RULE_EXPRESSIONS: u16 = 4;
 const NFTA_SET_NAME: u16 = 2;
 const NFTA_SET_FLAGS: u16 = 3;
 const NFTA_SET_KEY_TYPE: u16 = 4;
@@ -119,18 +119,10 @@ impl Transaction {
         self.empty_set(set, 0);
     }
 
-    /// Adds addresses, each with a comment. One that is too long keeps its end, behind a `*`.
+    /// Adds addresses, each with a [`comment`].
     pub(crate) fn add<'a>(&mut self, set: &str, new: impl Iterator<Item = (Ipv4Addr, &'a str)>) {
-        self.elements(NFT_MSG_NEWSETELEM, set, new, |element, &(address, comment)| {
-            let text = match comment.as_bytes() {
-                long if long.len() > MAX_COMMENT_LEN => {
-                    [b"*", &long[long.len() + 1 - MAX_COMMENT_LEN..]].concat()
-                }
-                short => short.to_vec(),
-            };
-            let len = u8::try_from(text.len() + 1).expect("comments are short");
-            let data = [&[UDATA_COMMENT, len], &text[..], &[0]].concat();
-            key(element, address).attribute(NFTA_SET_ELEM_USERDATA, data)
+        self.elements(NFT_MSG_NEWSETELEM, set, new, |element, &(address, text)| {
+            key(element, address).attribute(NFTA_SET_ELEM_USERDATA, comment(text))
         });
     }
 
@@ -138,19 +130,8 @@ impl Transaction {
         self.elements(NFT_MSG_DELSETELEM, set, old, |element, &address| key(element, address));
     }
 
-    pub(crate) fn commit(mut self) -> io::Result<()> {
-        // Only the last request asks for an acknowledgement, so any error arrives before it.
-        let last = self.requests.pop().map(Message::acknowledged);
-        let bracket = |kind| Message::new(kind, 0, &[0, 0, 0, NFNL_SUBSYS_NFTABLES]);
-        let batch = [bracket(NFNL_MSG_BATCH_BEGIN)].into_iter().chain(self.requests).chain(last);
-        let batch: Vec<_> =
-            batch.chain([bracket(NFNL_MSG_BATCH_END)]).flat_map(Message::finish).collect();
-        let socket = open()?;
-        // A batch has to be one datagram.
-        if batch.len() > sockopt::socket_send_buffer_size(&socket.0)? / 2 {
-            sockopt::set_socket_send_buffer_size_force(&socket.0, batch.len())?;
-        }
-        socket.exchange(&batch).map(drop)
+    pub(crate) fn commit(self) -> io::Result<()> {
+        commit(self.requests)
     }
 
     fn empty_set(&mut self, name: &str, flags: i32) {
@@ -185,6 +166,34 @@ impl Transaction {
     fn push(&mut self, kind: u8, flags: u16, fill: impl FnOnce(Message) -> Message) {
         self.requests.push(fill(nftables(kind, flags, AF_INET).text(TABLE, self.table)));
     }
+}
+
+/// Sends `requests` as one batch, which takes effect whole or not at all.
+pub(super) fn commit(mut requests: Vec<Message>) -> io::Result<()> {
+    // Only the last request asks for an acknowledgement, so any error arrives before it.
+    let last = requests.pop().map(Message::acknowledged);
+    let bracket = |kind| Message::new(kind, 0, &[0, 0, 0, NFNL_SUBSYS_NFTABLES]);
+    let batch = [bracket(NFNL_MSG_BATCH_BEGIN)].into_iter().chain(requests).chain(last);
+    let batch: Vec<_> =
+        batch.chain([bracket(NFNL_MSG_BATCH_END)]).flat_map(Message::finish).collect();
+    let socket = open()?;
+    // A batch has to be one datagram.
+    if batch.len() > sockopt::socket_send_buffer_size(&socket.0)? / 2 {
+        sockopt::set_socket_send_buffer_size_force(&socket.0, batch.len())?;
+    }
+    socket.exchange(&batch).map(drop)
+}
+
+/// The user data that `nft` shows as a comment. One that is too long keeps its end, behind a `*`.
+pub(super) fn comment(text: &str) -> Vec<u8> {
+    let text = match text.as_bytes() {
+        long if long.len() > MAX_COMMENT_LEN => {
+            [b"*", &long[long.len() + 1 - MAX_COMMENT_LEN..]].concat()
+        }
+        short => short.to_vec(),
+    };
+    let len = u8::try_from(text.len() + 1).expect("comments are short");
+    [&[UDATA_COMMENT, len], &text[..], &[0]].concat()
 }
 
 fn key(element: Message, address: Ipv4Addr) -> Message {

@@ -199,6 +199,18 @@ impl Routing {
         })
     }
 
+    /// The destinations that are delivered to this namespace itself, broadcasts among them.
+    pub(crate) fn local_networks(&self) -> io::Result<Vec<Ipv4Net>> {
+        let mut networks =
+            self.query(Message::new(RTM_GETROUTE, NLM_F_DUMP, &rtmsg(0, 0, 0, 0)), |body| {
+                let list = body.get(12..).filter(|_| body[4] == libc::RT_TABLE_LOCAL)?;
+                Ipv4Net::new(fixed(list, libc::RTA_DST)?.into(), body[1]).ok()
+            })?;
+        // The kernel announces an address a moment before it adds the route to it.
+        networks.extend(self.addresses()?.into_iter().map(|(_, it)| Ipv4Net::from(it.addr())));
+        Ok(networks)
+    }
+
     pub(crate) fn add_address(&self, link: u32, address: Ipv4Net) -> io::Result<()> {
         let ifaddrmsg = [[AF_INET, address.prefix_len(), 0, 0], link.to_ne_bytes()];
         let message = Message::new(RTM_NEWADDR, CREATE, ifaddrmsg.as_flattened());

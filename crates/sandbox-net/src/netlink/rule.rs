@@ -1,8 +1,9 @@
-//! The steps that nftables rules are made of here, as the kernel's expressions.
+//! The steps that nftables rules are made of here, as the kernel's expressions, and the few
+//! expressions that are recognized in other programs' rules.
 
 use std::net::Ipv4Addr;
 
-use super::Message;
+use super::{Message, attribute, fixed, text};
 
 pub(super) const NFTA_LIST_ELEM: u16 = 1;
 pub(super) const NFTA_DATA_VALUE: u16 = 1;
@@ -24,6 +25,8 @@ const NFTA_CMP_DATA: u16 = 3;
 const NFTA_LOOKUP_SET: u16 = 1;
 const NFTA_LOOKUP_SREG: u16 = 2;
 const NFTA_IMMEDIATE_DATA: u16 = 2;
+/// An `iptables` match or target has its name in this attribute.
+const NFTA_XT_NAME: u16 = 1;
 const NFTA_REJECT_TYPE: u16 = 1;
 const NFTA_REJECT_ICMP_CODE: u16 = 2;
 
@@ -83,6 +86,74 @@ impl Step {
                     .attribute(NFTA_REJECT_ICMP_CODE, [ICMP_PKT_FILTERED])
             }),
             Self::Masquerade => expression(list, "masq", |masq| masq),
+        }
+    }
+}
+
+/// Which of a forwarded packet's two links is meant.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Side {
+    Incoming,
+    Outgoing,
+}
+
+impl Side {
+    fn name_key(self) -> i32 {
+        match self {
+            Self::Incoming => libc::NFT_META_IIFNAME,
+            Self::Outgoing => libc::NFT_META_OIFNAME,
+        }
+    }
+}
+
+/// Appends what `iptables` makes of `-i PREFIX+ -j ACCEPT`, or of the same with `-o`.
+pub(super) fn accept_by_link_name(list: Message, side: Side, prefix: &str) -> Message {
+    let matched = equals(load(list, "meta", side.name_key()), prefix.as_bytes());
+    Step::Accept.encode(expression(matched, "counter", |counter| counter))
+}
+
+/// A part of a rule that was read from the kernel.
+#[derive(PartialEq)]
+pub(super) enum Expression {
+    LinkName(Side),
+    Equals(Vec<u8>),
+    Accept,
+    /// Drops or rejects.
+    Drop,
+    Other,
+}
+
+impl Expression {
+    /// Gives `None` for one that has no say in the packet's fate, such as a counter.
+    pub(super) fn decode(encoded: &[u8]) -> Option<Self> {
+        let data = attribute(encoded, NFTA_EXPR_DATA).unwrap_or_default();
+        let is_xt = |name| text(data, NFTA_XT_NAME).as_deref() == Some(name);
+        let known = match text(encoded, NFTA_EXPR_NAME).as_deref().unwrap_or_default() {
+            "counter" | "log" => return None,
+            "match" if is_xt("comment") => return None,
+            "reject" => Some(Self::Drop),
+            "target" if is_xt("REJECT") => Some(Self::Drop),
+            "immediate" => Self::verdict(data),
+            "meta" => [Side::Incoming, Side::Outgoing]
+                .into_iter()
+                .find(|side| fixed(data, KEY) == Some(side.name_key().to_be_bytes()))
+                .map(Self::LinkName),
+            "cmp" if fixed(data, NFTA_CMP_OP) == Some(libc::NFT_CMP_EQ.to_be_bytes()) => {
+                let value =
+                    attribute(data, NFTA_CMP_DATA).and_then(|it| attribute(it, NFTA_DATA_VALUE));
+                value.map(|value| Self::Equals(value.to_vec()))
+            }
+            _ => None,
+        };
+        Some(known.unwrap_or(Self::Other))
+    }
+
+    fn verdict(immediate: &[u8]) -> Option<Self> {
+        let verdict = attribute(attribute(immediate, NFTA_IMMEDIATE_DATA)?, NFTA_DATA_VERDICT)?;
+        match i32::from_be_bytes(fixed(verdict, NFTA_VERDICT_CODE)?) {
+            libc::NF_ACCEPT => Some(Self::Accept),
+            libc::NF_DROP => Some(Self::Drop),
+            _ => None,
         }
     }
 }

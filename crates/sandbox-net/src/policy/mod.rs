@@ -93,7 +93,7 @@ impl Policy {
 }
 
 /// The addresses of `networks`, as ascending ranges that neither overlap nor touch.
-fn merge(networks: impl Iterator<Item = Ipv4Net>) -> Vec<RangeInclusive<u32>> {
+pub(crate) fn merge(networks: impl Iterator<Item = Ipv4Net>) -> Vec<RangeInclusive<u32>> {
     let mut ranges: Vec<_> =
         networks.map(|it| it.network().to_bits()..=it.broadcast().to_bits()).collect();
     ranges.sort_unstable_by_key(|range| *range.start());

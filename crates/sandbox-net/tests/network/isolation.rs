@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 
 use envd_proto::net::{GATEWAY_ADDRESS, GUEST_ADDRESS};
-use sandbox_net::{Error, Network};
+use sandbox_net::Network;
 
 use crate::guest::Guest;
 use crate::world::{self, DENIED, HOST, INSTANCE, INTERNET, LAN, Netns, OTHER_INSTANCE, World};
@@ -72,10 +72,10 @@ fn nobody_opens_a_connection_into_a_slot() {
         for caller in callers {
             caller.assert_refused(&address).await;
         }
+        drop((ours, theirs));
         world.host.sh("nft flush ruleset");
-        for caller in callers {
-            caller.dial(&address).await.unwrap();
-        }
+        sibling.assert_refused(&address).await;
+        world.outside.dial(&address).await.unwrap();
     });
 }
 
@@ -133,7 +133,7 @@ fn ipv6_is_off_on_every_link() {
 }
 
 /// Whether the host forwards between its other networks. Either way, it gets the packet.
-async fn routes_for_others(world: &World) -> bool {
+pub(crate) async fn routes_for_others(world: &World) -> bool {
     let listener = world.outside.udp(at(INTERNET, 9));
     let sender = world.lan.udp(at(LAN, 0));
     sender.send_to(b"through", at(INTERNET, 9)).await.unwrap();
@@ -172,30 +172,5 @@ fn a_router_goes_on_routing() {
         assert!(routes_for_others(&world).await);
         Network::remove(INSTANCE).await.unwrap();
         assert!(routes_for_others(&world).await);
-    });
-}
-
-#[test]
-#[ignore = "needs root"]
-fn no_namespace_is_made_once_the_table_is_gone() {
-    world::run(async |world| {
-        let network = start(INSTANCE).await;
-        world.host.sh("nft flush ruleset");
-        assert!(matches!(network.create(0).await, Err(Error::TableMissing(_))));
-    });
-}
-
-#[test]
-#[ignore = "needs root"]
-fn opening_the_hosts_own_firewall_to_guests_does_not_weaken_ours() {
-    world::run(async |world| {
-        world.host.sh("nft 'table inet operator { chain forward {
-            type filter hook forward priority filter; policy drop
-            iifname \"aenv*\" accept
-            oifname \"aenv*\" ct state established,related accept
-        }; }'");
-        let (_namespace, guest) = Guest::create(&start(INSTANCE).await).await;
-        guest.dial(INTERNET).await.unwrap();
-        guest.assert_refused(DENIED[0]).await;
     });
 }

@@ -147,7 +147,7 @@ fn removal_takes_all_of_an_instance_and_nothing_else() {
         let _held = network.create(0).await.unwrap();
         drop(network.create(0).await.unwrap());
         for _ in 0..2 {
-            Network::remove(INSTANCE).await.unwrap();
+            network.shut_down().await.unwrap();
             assert_eq!(world.state(), before);
         }
         assert_echoes(&mut stream).await;

@@ -4,6 +4,7 @@
 
 mod dns;
 mod guest;
+mod host_firewall;
 mod isolation;
 mod lifecycle;
 mod names;

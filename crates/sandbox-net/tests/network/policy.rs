@@ -49,7 +49,10 @@ fn denials_are_refusals_and_allow_beats_them() {
         guest.ping(INTERNET).await.unwrap();
         namespace.set_policy(&Policy::default()).await.unwrap();
         guest.dial(INTERNET).await.unwrap();
-        assert_eq!(Netns::of(&namespace).sh("nft list tables"), "table ip slot\n");
+        assert_eq!(
+            Netns::of(&namespace).sh("nft list tables"),
+            "table ip slot\ntable ip backstop\n"
+        );
     });
 }
 

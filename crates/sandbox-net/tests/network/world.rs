@@ -98,7 +98,7 @@ impl World {
 
     /// All that a network might change on the host.
     pub(crate) fn state(&self) -> String {
-        self.host.sh("ip -o link | cut -d: -f2; ip -4 route; nft list ruleset; cat /proc/sys/net/ipv4/ip_forward")
+        self.host.sh("ip -o link | cut -d: -f2; ip -4 route; nft list ruleset; cd /proc/sys/net/ipv4; cat ip_forward conf/default/forwarding conf/wan/forwarding")
     }
 }
 

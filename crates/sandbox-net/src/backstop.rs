@@ -1,0 +1,141 @@
+//! The isolation that a guest's own namespace enforces, whatever becomes of the host's firewall.
+//!
+//! `nft flush ruleset` deletes the instance's table, and a reload of the host's firewall runs it,
+//! perhaps while no server is there to put the table back. Nothing that is done in the host's
+//! namespace reaches a guest's. So each of those has a table too, which refuses the host's
+//! addresses, the other guests' and the private ranges.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use ipnet::Ipv4Net;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use crate::error::{Context, Error};
+use crate::firewall::Firewall;
+use crate::netlink::nftables::Transaction;
+use crate::netlink::route::Routing;
+use crate::netlink::rule::End::Destination;
+use crate::netlink::rule::Step::{Accept, Goto, IsIn, IsTcp, LeavesBy, Prohibit, Reset};
+use crate::netns;
+use crate::policy::merge;
+use crate::slot::{Slot, UPLINK};
+
+/// The ranges that are not the public internet.
+pub(crate) const DENIED: [Ipv4Net; 13] = [
+    // This host.
+    network([0, 0, 0, 0], 8),
+    network([127, 0, 0, 0], 8),
+    // Private networks, and carrier-grade NAT.
+    network([10, 0, 0, 0], 8),
+    network([172, 16, 0, 0], 12),
+    network([192, 168, 0, 0], 16),
+    network([100, 64, 0, 0], 10),
+    // Link-local, with most clouds' metadata, and Azure's platform services.
+    network([169, 254, 0, 0], 16),
+    network([168, 63, 129, 16], 32),
+    // Special purposes.
+    network([192, 0, 0, 0], 24),
+    network([192, 88, 99, 0], 24),
+    network([198, 18, 0, 0], 15),
+    // Multicast, and the reserved range with the broadcast address.
+    network([224, 0, 0, 0], 4),
+    network([240, 0, 0, 0], 4),
+];
+
+const fn network(address: [u8; 4], prefix_len: u8) -> Ipv4Net {
+    Ipv4Net::new_assert(Ipv4Addr::from_octets(address), prefix_len)
+}
+
+/// The addresses that no guest may reach.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Closed {
+    /// The host's and the other guests', which nothing opens.
+    host: Vec<RangeInclusive<u32>>,
+    /// The operator's exceptions to [`DENIED`].
+    opened: Vec<RangeInclusive<u32>>,
+}
+
+impl Closed {
+    /// Reads the addresses of the calling thread's namespace.
+    pub(crate) fn on_this_host(firewall: &Firewall) -> Result<Self, Error> {
+        let local = Routing::open().and_then(|host| host.local_networks());
+        let mut local = local.context("list the host's addresses")?;
+        // Leaving out what is denied anyway spares every namespace an update for each of Docker's bridges.
+        let overlaps = |a: &Ipv4Net, b: &Ipv4Net| a.contains(b) || b.contains(a);
+        local.retain(|own| {
+            let is_denied = DENIED.iter().any(|range| range.contains(own));
+            !is_denied || firewall.open.iter().any(|range| overlaps(range, own))
+        });
+        Ok(Self {
+            host: merge(local.into_iter().chain([firewall.pool])),
+            opened: merge(firewall.open.iter().copied()),
+        })
+    }
+
+    /// Installs or replaces the table in the calling thread's namespace, in one transaction.
+    fn enforce(&self) -> io::Result<()> {
+        let uplink = Routing::open()?.link(UPLINK)?.index;
+        let mut table = Transaction::new("backstop");
+        table.range_set("host", &self.host);
+        table.range_set("opened", &self.opened);
+        table.range_set("denied", &merge(DENIED.into_iter()));
+        table.chain("refuse");
+        table.rules("refuse", &[&[IsTcp, Reset], &[Prohibit]]);
+        table.chain("outbound");
+        table.rules(
+            "outbound",
+            &[
+                &[IsIn(Destination, "host"), Goto("refuse")],
+                &[IsIn(Destination, "opened"), Accept],
+                &[IsIn(Destination, "denied"), Goto("refuse")],
+            ],
+        );
+        // The namespace's own output is the queries to the name servers that a policy has chosen.
+        for (chain, hook) in
+            [("forward", libc::NF_INET_FORWARD), ("output", libc::NF_INET_LOCAL_OUT)]
+        {
+            table.base_chain(chain, "filter", hook, libc::NF_IP_PRI_FILTER);
+            table.rules(chain, &[&[LeavesBy(uplink), Goto("outbound")]]);
+        }
+        table.commit()
+    }
+}
+
+/// Keeps one namespace's table up to date until it is dropped. The table itself stays.
+#[derive(Debug)]
+pub(crate) struct Backstop(JoinHandle<()>);
+
+impl Backstop {
+    /// Installs the table before it returns. Blocks, and needs a runtime.
+    pub(crate) fn start(
+        slot: &Arc<Slot>,
+        mut closed: watch::Receiver<Closed>,
+    ) -> Result<Self, Error> {
+        let first = closed.borrow_and_update().clone();
+        netns::within(slot.namespace.as_fd(), || first.enforce())
+            .context("isolate the guest's namespace")?;
+        // The task must not keep the namespace alive.
+        let slot = Arc::downgrade(slot);
+        Ok(Self(tokio::spawn(async move {
+            while closed.changed().await.is_ok()
+                && let Some(slot) = slot.upgrade()
+            {
+                let next = closed.borrow_and_update().clone();
+                if let Err(error) = slot.inside(move || next.enforce()).await {
+                    tracing::warn!(%error, "cannot tell a guest's namespace of the host's addresses");
+                }
+            }
+        })))
+    }
+}
+
+impl Drop for Backstop {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
