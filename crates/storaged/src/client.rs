@@ -46,6 +46,11 @@ impl Client {
         self.call(Request::ExportDisk { name: name.into(), image, scratch: scratch.into() }).await
     }
 
+    /// Writes what the host has cached for a disk to its writable layer, while its guest runs on.
+    pub async fn flush_disk(&self, name: &str) -> Result<(), Error> {
+        self.call(Request::FlushDisk { name: name.into() }).await
+    }
+
     /// Flushes a disk and swaps its writable layer for a new one. This is the only part of sealing
     /// for which the guest has to be stopped.
     pub async fn freeze_disk(&self, name: &str) -> Result<(), Error> {

@@ -207,9 +207,13 @@ impl Exports {
 }
 
 impl DiskExport {
+    pub(crate) fn flush(&self) -> Result<(), Error> {
+        self.export.flush().map_err(cannot("flush the disk"))
+    }
+
     /// Swapping without the flush would lose the writes that still sit in the host's cache.
     pub(crate) fn freeze(&self) -> Result<(), Error> {
-        self.export.flush().map_err(cannot("flush the disk"))?;
+        self.flush()?;
         Ok(self.device.0.freeze()?)
     }
 

@@ -145,6 +145,7 @@ pub(crate) struct Envelope<T> {
 pub(crate) enum Request {
     Status,
     ExportDisk { name: String, image: Image, scratch: PathBuf },
+    FlushDisk { name: String },
     FreezeDisk { name: String },
     SealDisk { name: String },
     RebaseDisk { name: String, image: Image },

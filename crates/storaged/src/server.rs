@@ -94,6 +94,7 @@ impl Server {
             Request::ExportDisk { name, image, scratch } => {
                 json!(exports.add_disk(name, &image, &scratch)?)
             }
+            Request::FlushDisk { name } => json!(exports.disk(&name)?.flush()?),
             Request::FreezeDisk { name } => json!(exports.disk(&name)?.freeze()?),
             Request::SealDisk { name } => json!(exports.disk(&name)?.seal()?),
             Request::RebaseDisk { name, image } => json!(exports.rebase_disk(&name, &image)?),
