@@ -68,6 +68,7 @@ impl From<Error> for ApiError {
             Error::NoSuchSandbox(_)
             | Error::Ended { .. }
             | Error::NoFinalDisk(_)
+            | Error::NothingToAdopt(_)
             | Error::NoSuchTemplate(_)
             | Error::NoSuchState(_)
             | Error::NoSuchBuild(_) => StatusCode::NOT_FOUND,
@@ -75,6 +76,7 @@ impl From<Error> for ApiError {
             | Error::Running(_)
             | Error::NotEnded(_)
             | Error::NodeInUse(_)
+            | Error::NodeAlive(_)
             | Error::NotRestorable { .. } => StatusCode::CONFLICT,
             _ if error.is_disk_full() => StatusCode::INSUFFICIENT_STORAGE,
             _ if error.is_storage_down() => StatusCode::SERVICE_UNAVAILABLE,

@@ -56,6 +56,12 @@ pub enum Error {
     /// A node cannot be forgotten yet.
     #[error("node {0} is in the cluster, or has sandboxes that are yet to be taken over")]
     NodeInUse(String),
+    /// The operation is for a node that is gone for good, and this one answers. Nothing was done.
+    #[error("node {0} is alive: if it is to give up its sandboxes, run `aenv-server stop` there")]
+    NodeAlive(String),
+    /// The repository has no sandbox that could be taken over from this node.
+    #[error("the repository has no sandbox of node {0:?} to adopt")]
+    NothingToAdopt(String),
     /// The operation needs the cluster, or another node of it. Nothing was done.
     #[error("{0}")]
     ClusterUnavailable(String),
@@ -176,6 +182,31 @@ pub enum Error {
         path: PathBuf,
         /// Its version.
         version: u32,
+    },
+    /// The home was written by a development build that came before the first release.
+    #[error(
+        "{} has schema version {version}, which no release has used: stop that build with its own `aenv-server stop`, and use a new home",
+        path.display()
+    )]
+    #[non_exhaustive]
+    TooOld {
+        /// The database.
+        path: PathBuf,
+        /// Its version.
+        version: u32,
+    },
+    /// The node's database is missing, empty or damaged. [`crate::Home::repair_database`] rebuilds it.
+    #[error(
+        "{} is damaged ({cause}), and nothing was deleted: with no server running, rebuild it with `aenv-server repair --home {:?}`",
+        path.display(),
+        path.parent().unwrap_or(path)
+    )]
+    #[non_exhaustive]
+    DamagedDatabase {
+        /// The database.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: String,
     },
     /// A command that the node ran in a guest failed.
     #[error("{command:?} failed in the guest: {output}")]
