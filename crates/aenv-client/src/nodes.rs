@@ -1,6 +1,6 @@
 //! The calls for the nodes of a cluster.
 
-use api_types::{Drained, NodeStatus};
+use api_types::{Adopted, Drained, NodeStatus};
 use http::Method;
 
 use crate::client::encode;
@@ -16,6 +16,11 @@ impl Client {
     /// Has a node take no more sandboxes, and waits while it moves those that it has to others.
     pub async fn drain(&self, node: &str) -> Result<Drained> {
         read_json(self.call(Method::POST, &drain_path(node)).await?).await
+    }
+
+    /// Has the server take over the committed sandboxes of a node that is gone for good.
+    pub async fn adopt(&self, node: &str) -> Result<Adopted> {
+        read_json(self.call(Method::POST, &format!("/nodes/{}/adopt", encode(node))).await?).await
     }
 
     /// Has a node take sandboxes again.

@@ -3,27 +3,21 @@
 //! Only connecting has a time limit: a large fork or a command takes as long as it takes.
 
 use std::io;
-use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::LOCATION;
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, Limited};
+use http_client::{CONNECT_LIMIT, Connector, Tls};
 use hyper::body::Incoming;
-use hyper_rustls::{ConfigBuilderExt, HttpsConnector};
 use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
-use rustls::{ClientConfig, RootCertStore};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::{Error, Result, ServerUrl};
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(10);
-/// How long a connection is silent before TCP checks that the server is still there.
-const KEEPALIVE: Duration = Duration::from_secs(30);
 /// The most that is held of one answer or one frame. A guest can send what it likes.
 pub(crate) const MAX_MESSAGE: usize = 64 << 20;
 
@@ -33,17 +27,15 @@ pub(crate) type Response = http::Response<Incoming>;
 #[derive(Clone, Debug)]
 pub(crate) struct Transport {
     url: ServerUrl,
-    pool: Client<HttpsConnector<HttpConnector>, Body>,
+    pool: Client<Connector, Body>,
 }
 
 impl Transport {
     pub(crate) fn new(url: ServerUrl) -> Result<Self> {
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_connect_timeout(Some(CONNECT_LIMIT));
-        tcp.set_keepalive(Some(KEEPALIVE));
-        let connector = HttpsConnector::from((tcp, tls_for(&url).map_err(Error::Tls)?));
+        let mut tls = Tls::default();
+        tls.is_unused = !url.is_https();
+        let tls = tls.config().map_err(|error| Error::Tls(io::Error::other(error)))?;
+        let connector = http_client::direct(tls, CONNECT_LIMIT, None);
         Ok(Self { url, pool: Client::builder(TokioExecutor::new()).build(connector) })
     }
 
@@ -112,27 +104,10 @@ impl Transport {
     }
 }
 
-/// Drops the layers above the cause, which all say only "connect".
-fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> io::Error {
-    while let Some(cause) = error.source() {
-        error = cause;
-    }
+fn root_cause(error: &(dyn std::error::Error + 'static)) -> io::Error {
+    let error = http_client::root_cause(error);
     let kind = error.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
     io::Error::new(kind, error.to_string())
-}
-
-/// The host's authorities are slow to load, so plain HTTP goes without.
-fn tls_for(url: &ServerUrl) -> io::Result<ClientConfig> {
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds much faster")]
-    let provider = rustls::crypto::ring::default_provider().into();
-    let config = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .map_err(io::Error::other)?;
-    let config = match url.is_https() {
-        true => config.with_native_roots()?,
-        false => config.with_root_certificates(RootCertStore::empty()),
-    };
-    Ok(config.with_no_client_auth())
 }
 
 async fn read(response: Response) -> Result<Bytes> {

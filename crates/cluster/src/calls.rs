@@ -34,7 +34,7 @@ impl Calls {
     pub(crate) fn new(options: &Options) -> Result<Self> {
         options.check()?;
         let (http, streams) = (Http::new(options)?, Http::for_streams(options)?);
-        let etcd = Etcd::new(options, http.clone())?;
+        let etcd = Etcd::new(options)?;
         let mut token =
             HeaderValue::try_from(options.proof("cluster")).expect("hex digits fit a header");
         token.set_sensitive(true);

@@ -63,6 +63,12 @@ impl From<orchestrator::Error> for Error {
     }
 }
 
+impl From<http_client::Error> for Error {
+    fn from(error: http_client::Error) -> Self {
+        Self::Settings(error.to_string())
+    }
+}
+
 impl From<Error> for orchestrator::Error {
     fn from(error: Error) -> Self {
         Self::ClusterUnavailable(error.to_string())
@@ -89,6 +95,5 @@ impl IntoResponse for Error {
 
 /// Only the innermost says what happened.
 pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    let causes = std::iter::successors(Some(error), |it| it.source());
-    causes.last().map(ToString::to_string).unwrap_or_default()
+    http_client::root_cause(error).to_string()
 }

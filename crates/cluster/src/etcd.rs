@@ -1,41 +1,34 @@
-//! The part of etcd's API that a cluster uses, through the JSON gateway that it has had since 3.4.
-//!
-//! The gRPC clients need `protoc` to build, and the server must build with Rust and a C compiler alone.
+//! The part of etcd's API that a cluster uses, over gRPC as `etcdctl` uses it.
 //!
 //! Keys are relative to the cluster's prefix, and every read is linearizable. A request that one member
 //! fails goes to the next, so a transaction that says `false` may have been beaten by its own first try.
 
+mod members;
+mod messages;
 mod watch;
-mod wire;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use axum::body::Body;
-use axum::extract::Request;
-use axum::response::Response;
+use prost::Message;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
-use tokio::time::timeout;
 
+use self::members::{Members, Requests};
+use self::messages::{
+    Compare, DeleteRangeRequest, EQUAL, GREATER, KeyValue, LEASE_GRANT, LEASE_KEEP_ALIVE,
+    LeaseGrantRequest, LeaseKeepAliveRequest, LeaseResponse, MOD_REVISION, PutRequest, RANGE,
+    RangeRequest, RangeResponse, RequestOp, TXN, TxnRequest, TxnResponse,
+};
 pub(crate) use self::watch::Change;
-use self::wire::{Answer, KeyValue, encode};
 use crate::error::{Error, Result};
-use crate::http::{self, Http};
 use crate::options::Options;
 
-/// Longer than an election takes.
-const LIMIT: Duration = Duration::from_secs(3);
-const PAGE: usize = 2000;
+const PAGE: i64 = 2000;
 
 #[derive(Clone)]
 pub(crate) struct Etcd {
-    http: Http,
-    urls: Arc<[String]>,
-    /// Counts the moves from one member to the next, and so says which is in use.
-    turn: Arc<AtomicUsize>,
+    members: Arc<Members>,
     prefix: Arc<str>,
 }
 
@@ -57,21 +50,22 @@ impl Entry {
 }
 
 impl Etcd {
-    pub(crate) fn new(options: &Options, http: Http) -> Result<Self> {
-        let urls = options.etcd.iter().map(|url| http::base_url("etcd's URL", url));
-        let urls: Arc<[String]> = urls.collect::<Result<_>>()?;
-        let turn = AtomicUsize::new(fastrand::usize(..urls.len())).into();
-        Ok(Self { http, urls, turn, prefix: format!("/aenv/{}/", options.name).into() })
+    pub(crate) fn new(options: &Options) -> Result<Self> {
+        let prefix = format!("/aenv/{}/", options.name).into();
+        Ok(Self { members: Members::new(options)?.into(), prefix })
     }
 
-    fn key(&self, key: &str) -> String {
-        encode(format!("{}{key}", self.prefix))
+    fn key(&self, key: &str) -> Vec<u8> {
+        format!("{}{key}", self.prefix).into()
     }
 
-    /// `prefix` ends in a slash.
-    fn range(&self, prefix: &str) -> Value {
-        let end = format!("{}0", prefix.trim_end_matches('/'));
-        json!({ "key": self.key(prefix), "range_end": self.key(&end) })
+    /// The first key under `prefix`, which ends in a slash, and the first that is past it.
+    fn range(&self, prefix: &str) -> (Vec<u8>, Vec<u8>) {
+        (self.key(prefix), self.key(&format!("{}0", prefix.trim_end_matches('/'))))
+    }
+
+    fn read_of(&self, key: &str) -> RangeRequest {
+        RangeRequest { key: self.key(key), ..RangeRequest::default() }
     }
 
     fn entry(&self, found: KeyValue) -> Entry {
@@ -80,31 +74,35 @@ impl Etcd {
     }
 
     pub(crate) async fn get(&self, key: &str) -> Result<Option<Entry>> {
-        let mut answer = self.call("kv/range", &json!({ "key": self.key(key) })).await?;
+        let mut answer: RangeResponse = self.call(RANGE, self.read_of(key)).await?;
         Ok(answer.kvs.pop().map(|it| self.entry(it)))
     }
 
     /// Reads them at one instant.
     pub(crate) async fn get_both(&self, keys: [&str; 2]) -> Result<[Option<Entry>; 2]> {
-        let reads = keys.map(|key| json!({ "request_range": { "key": self.key(key) } }));
-        let mut found =
-            self.call("kv/txn", &json!({ "success": reads })).await?.responses.into_iter();
-        Ok([(); 2].map(|()| Some(self.entry(found.next()?.response_range.kvs.pop()?))))
+        let read =
+            |key| RequestOp { request_range: Some(self.read_of(key)), ..RequestOp::default() };
+        let request = TxnRequest { compare: Vec::new(), success: keys.map(read).into() };
+        let answer: TxnResponse = self.call(TXN, request).await?;
+        let mut found = answer.responses.into_iter();
+        Ok([(); 2].map(|()| Some(self.entry(found.next()?.response_range?.kvs.pop()?))))
     }
 
     /// All under `prefix` as it was at one revision, and that revision.
     pub(crate) async fn list(&self, prefix: &str) -> Result<(Vec<Entry>, i64)> {
-        let (mut request, mut entries, mut revision) = (self.range(prefix), Vec::new(), None);
-        request["limit"] = PAGE.into();
+        let (key, range_end) = self.range(prefix);
+        let mut request = RangeRequest { key, range_end, limit: PAGE, revision: 0 };
+        let mut entries = Vec::new();
         loop {
-            let page = self.call("kv/range", &request).await?;
-            let revision = *revision.get_or_insert(page.header.revision);
+            let page: RangeResponse = self.call(RANGE, request.clone()).await?;
+            if request.revision == 0 {
+                request.revision = page.header.unwrap_or_default().revision;
+            }
             let after =
                 page.kvs.last().filter(|_| page.more).map(|it| [&it.key[..], &[0]].concat());
             entries.extend(page.kvs.into_iter().map(|it| self.entry(it)));
-            let Some(after) = after else { return Ok((entries, revision)) };
-            (request["key"], request["revision"]) =
-                (encode(after).into(), revision.to_string().into());
+            let Some(after) = after else { return Ok((entries, request.revision)) };
+            request.key = after;
         }
     }
 
@@ -118,47 +116,28 @@ impl Etcd {
     }
 
     pub(crate) fn transaction(&self) -> Transaction<'_> {
-        Transaction { etcd: self, conditions: Vec::new(), changes: Vec::new() }
+        Transaction { etcd: self, request: TxnRequest::default() }
     }
 
     pub(crate) async fn grant(&self, time: Duration) -> Result<Lease> {
-        Ok(Lease(self.call("lease/grant", &json!({ "TTL": time.as_secs() })).await?.lease))
+        let request = LeaseGrantRequest { ttl: time.as_secs().cast_signed() };
+        let granted: LeaseResponse = self.call(LEASE_GRANT, request).await?;
+        Ok(Lease(granted.id))
     }
 
     /// Says `false` if it has run out.
-    pub(crate) async fn renew(&self, lease: Lease) -> Result<bool> {
-        let answer = self.call("lease/keepalive", &json!({ "ID": lease.0.to_string() })).await?;
-        let result = answer.result.ok_or_else(|| Error::Etcd("it did not renew a lease".into()))?;
-        Ok(result.seconds > 0)
+    pub(crate) async fn renew(&self, Lease(id): Lease) -> Result<bool> {
+        let renewed: LeaseResponse =
+            self.call(LEASE_KEEP_ALIVE, LeaseKeepAliveRequest { id }).await?;
+        Ok(renewed.ttl > 0)
     }
 
-    async fn call(&self, path: &str, request: &Value) -> Result<Answer> {
-        let (first, mut failure) = (self.turn.load(Ordering::Relaxed), String::new());
-        for turn in first..first + self.urls.len() {
-            let url = &self.urls[turn % self.urls.len()];
-            let exchange = async {
-                let (head, body) = self.post(url, path, request).await?.into_parts();
-                wire::parse(&http::read(url, body).await?).map_err(|cause| {
-                    Error::Etcd(format!("{url} answered {}: {cause}", head.status))
-                })
-            };
-            failure = match timeout(LIMIT, exchange).await {
-                Ok(Ok(answer)) => return Ok(answer),
-                Ok(Err(Error::Etcd(cause))) => cause,
-                Ok(Err(Error::Broken { cause, .. })) => format!("{url} broke off: {cause}"),
-                Ok(Err(error)) => error.to_string(),
-                Err(_) => format!("{url} does not answer"),
-            };
-            self.turn.fetch_max(turn + 1, Ordering::Relaxed);
-        }
-        Err(Error::Etcd(failure))
-    }
-
-    async fn post(&self, url: &str, path: &str, body: &Value) -> Result<Response> {
-        // A member that is cut off from the others then says so, and ends its watches.
-        let request =
-            Request::post(format!("/v3/{path}")).header("grpc-metadata-hasleader", "true");
-        self.http.send(url, request.body(Body::from(body.to_string())).expect("a valid path")).await
+    async fn call<A: Message + Default + 'static>(
+        &self,
+        method: &'static str,
+        question: impl Message + Clone + 'static,
+    ) -> Result<A> {
+        Ok(self.members.call(method, question, Requests::End).await?.first)
     }
 }
 
@@ -166,22 +145,28 @@ impl Etcd {
 #[must_use]
 pub(crate) struct Transaction<'a> {
     etcd: &'a Etcd,
-    conditions: Vec<Value>,
-    changes: Vec<Value>,
+    request: TxnRequest,
 }
 
+/// The first key, and the first that is past the range. Without that, the range is the one key.
+type Keys = (Vec<u8>, Vec<u8>);
+
 impl Transaction<'_> {
-    fn compare(mut self, key: &str, result: &str, revision: i64) -> Self {
-        let (key, revision) = (self.etcd.key(key), revision.to_string());
-        self.conditions.push(
-            json!({ "key": key, "target": "MOD", "result": result, "mod_revision": revision }),
-        );
+    fn only(&self, key: &str) -> Keys {
+        (self.etcd.key(key), Vec::new())
+    }
+
+    fn compare(mut self, (key, range_end): Keys, result: i32, revision: i64) -> Self {
+        let mod_revision = Some(revision);
+        let condition = Compare { result, target: MOD_REVISION, key, mod_revision, range_end };
+        self.request.compare.push(condition);
         self
     }
 
     /// A key that is absent has the revision 0.
     pub(crate) fn if_revision(self, key: &str, revision: i64) -> Self {
-        self.compare(key, "EQUAL", revision)
+        let keys = self.only(key);
+        self.compare(keys, EQUAL, revision)
     }
 
     pub(crate) fn if_absent(self, key: &str) -> Self {
@@ -189,38 +174,42 @@ impl Transaction<'_> {
     }
 
     /// That no key is under `prefix`.
-    pub(crate) fn if_none(mut self, prefix: &str) -> Self {
-        let mut condition = self.etcd.range(prefix);
-        (condition["target"], condition["result"]) = ("MOD".into(), "EQUAL".into());
-        condition["mod_revision"] = "0".into();
-        self.conditions.push(condition);
-        self
+    pub(crate) fn if_none(self, prefix: &str) -> Self {
+        let keys = self.etcd.range(prefix);
+        self.compare(keys, EQUAL, 0)
     }
 
     pub(crate) fn if_present(self, key: &str) -> Self {
-        self.compare(key, "GREATER", 0)
+        let keys = self.only(key);
+        self.compare(keys, GREATER, 0)
     }
 
     pub(crate) fn put(mut self, key: &str, value: &impl Serialize, lease: Option<Lease>) -> Self {
-        let value = encode(serde_json::to_vec(value).expect("what etcd holds is JSON"));
-        let (key, lease) = (self.etcd.key(key), lease.map_or(0, |it| it.0).to_string());
-        self.changes.push(json!({ "request_put": { "key": key, "value": value, "lease": lease } }));
+        let value = serde_json::to_vec(value).expect("what etcd holds is JSON");
+        let put = PutRequest { key: self.etcd.key(key), value, lease: lease.map_or(0, |it| it.0) };
+        self.request.success.push(RequestOp { request_put: Some(put), ..RequestOp::default() });
         self
     }
 
-    pub(crate) fn delete(mut self, key: &str) -> Self {
-        self.changes.push(json!({ "request_delete_range": { "key": self.etcd.key(key) } }));
-        self
+    pub(crate) fn delete(self, key: &str) -> Self {
+        let keys = self.only(key);
+        self.delete_range(keys)
     }
 
-    pub(crate) fn delete_all(mut self, prefix: &str) -> Self {
-        self.changes.push(json!({ "request_delete_range": self.etcd.range(prefix) }));
+    pub(crate) fn delete_all(self, prefix: &str) -> Self {
+        let keys = self.etcd.range(prefix);
+        self.delete_range(keys)
+    }
+
+    fn delete_range(mut self, (key, range_end): Keys) -> Self {
+        let request_delete_range = Some(DeleteRangeRequest { key, range_end });
+        self.request.success.push(RequestOp { request_delete_range, ..RequestOp::default() });
         self
     }
 
     /// Says whether the conditions held.
     pub(crate) async fn commit(self) -> Result<bool> {
-        let request = json!({ "compare": self.conditions, "success": self.changes });
-        Ok(self.etcd.call("kv/txn", &request).await?.succeeded)
+        let answer: TxnResponse = self.etcd.call(TXN, self.request).await?;
+        Ok(answer.succeeded)
     }
 }

@@ -1,4 +1,4 @@
-//! HTTP/1.1 to etcd and to the other parts of the cluster, over TLS or not.
+//! HTTP/1.1 to the other parts of the cluster, over TLS or not.
 
 use std::time::Duration;
 
@@ -7,27 +7,22 @@ use axum::extract::Request;
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
 use bytes::Bytes;
-use hyper_rustls::{ConfigBuilderExt, HttpsConnector};
+use http_client::Connector;
 use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, RootCertStore};
 
 use crate::error::{Error, Result, root_cause};
 use crate::options::Options;
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(2);
-const KEEPALIVE: Duration = Duration::from_secs(30);
+pub(crate) const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 /// How long what was sent may go unacknowledged. TCP's own limit is a quarter of an hour.
-const SILENCE_LIMIT: Duration = Duration::from_secs(30);
+pub(crate) const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 /// Of an answer that is read whole.
 const MAX_ANSWER: usize = 256 << 20;
 
 /// Clones share their connections.
 #[derive(Clone)]
-pub(crate) struct Http(Client<HttpsConnector<HttpConnector>, Body>);
+pub(crate) struct Http(Client<Connector, Body>);
 
 impl Http {
     /// For requests that their receiver reads at once.
@@ -41,16 +36,10 @@ impl Http {
     }
 
     fn with(options: &Options, silence_limit: Option<Duration>) -> Result<Self> {
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_connect_timeout(Some(CONNECT_LIMIT));
-        tcp.set_keepalive(Some(KEEPALIVE));
-        tcp.set_keepalive_interval(Some(KEEPALIVE / 3));
-        tcp.set_tcp_user_timeout(silence_limit);
+        let connector = http_client::direct(options.tls().config()?, CONNECT_LIMIT, silence_limit);
         let mut pool = Client::builder(TokioExecutor::new());
-        pool.pool_timer(TokioTimer::new());
-        Ok(Self(pool.build(HttpsConnector::from((tcp, tls(options)?)))))
+        pool.pool_timer(TokioTimer::new()).http1_max_headers(envd_proto::MAX_HEADERS);
+        Ok(Self(pool.build(connector)))
     }
 
     /// Sends a request that has only a path to the server at `url`, and returns at the head of the answer.
@@ -89,42 +78,6 @@ pub fn base_url(what: &str, text: &str) -> Result<String> {
         Some((scheme @ ("http" | "https"), authority)) => Ok(format!("{scheme}://{authority}")),
         _ => Err(Error::Settings(format!("{what} must be like http://host:port, not {text:?}"))),
     }
-}
-
-fn tls(options: &Options) -> Result<ClientConfig> {
-    let unreadable = |path: &std::path::Path, cause: String| {
-        Error::Settings(format!("cannot use {}: {cause}", path.display()))
-    };
-    let certificates = |path| {
-        let found: Result<Vec<_>, _> =
-            CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
-        match found.map_err(|error| unreadable(path, error.to_string()))? {
-            none if none.is_empty() => Err(unreadable(path, "it has no certificate".into())),
-            found => Ok(found),
-        }
-    };
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds much faster")]
-    let provider = rustls::crypto::ring::default_provider().into();
-    let config =
-        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    let (config, mut roots) = (config.expect("ring has them"), RootCertStore::empty());
-    let config = match options.authorities.as_deref() {
-        Some(path) => {
-            roots.add_parsable_certificates(certificates(path)?);
-            config.with_root_certificates(roots)
-        }
-        // A host without authorities can still be in a cluster that speaks plain HTTP.
-        None => config
-            .clone()
-            .with_native_roots()
-            .unwrap_or_else(|_| config.with_root_certificates(roots)),
-    };
-    let Some((certificate, key)) = &options.identity else {
-        return Ok(config.with_no_client_auth());
-    };
-    let secret = PrivateKeyDer::from_pem_file(key).map_err(|it| unreadable(key, it.to_string()))?;
-    let config = config.with_client_auth_cert(certificates(certificate)?, secret);
-    config.map_err(|error| unreadable(key, error.to_string()))
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ use std::time::Duration;
 use sha2::{Digest, Sha256};
 
 use crate::error::{Error, Result};
+use crate::etcd::Etcd;
 
 /// How to reach a cluster, and how patient to be with its parts.
 #[derive(Clone)]
@@ -21,6 +22,8 @@ pub struct Options {
     pub authorities: Option<PathBuf>,
     /// The PEM files of a certificate and its key, for an etcd that wants one of its clients.
     pub identity: Option<(PathBuf, PathBuf)>,
+    /// The name of a user of etcd and a file with its password, for an etcd that wants a login.
+    pub login: Option<(String, PathBuf)>,
     /// After how long without a word a node or a scheduler counts as lost: 10 s by default.
     pub lease: Duration,
     /// The same for a node whose server has ended in good order, as for an upgrade: 30 s by default.
@@ -40,11 +43,25 @@ impl Options {
             secret: secret.into(),
             authorities: None,
             identity: None,
+            login: None,
             lease: Duration::from_secs(10),
             restart: Duration::from_secs(30),
             abandon_after: Duration::from_secs(60),
             keep_receipts: Duration::from_secs(24 * 3600),
         }
+    }
+
+    pub(crate) fn tls(&self) -> http_client::Tls {
+        let mut tls = http_client::Tls::default();
+        tls.authorities.clone_from(&self.authorities);
+        tls.identity.clone_from(&self.identity);
+        tls
+    }
+
+    /// Reads from etcd once, to show that these options lead to it and are let in.
+    pub async fn try_etcd(&self) -> Result<()> {
+        self.check()?;
+        Etcd::new(self)?.get("any").await.map(drop)
     }
 
     /// What stands for the secret on the network, for one `purpose`.

@@ -48,7 +48,8 @@ pub(crate) struct Mark(u64);
 struct Node {
     id: String,
     load: Load,
-    provenance: Option<Provenance>,
+    /// One for each version of its engine.
+    provenances: Vec<Provenance>,
     peer_address: Option<String>,
     /// As it has reported them.
     announced: HashSet<u64>,
@@ -65,10 +66,20 @@ enum Fit {
     Fits,
     /// Its report may be out of date, and else its refusal tells the client which limit was met.
     Full,
+    /// Its engine may refuse the snapshot.
+    Doubtful,
     Incompatible,
 }
 
 impl Node {
+    fn can_restore(&self, origin: &Provenance) -> Fit {
+        match self.provenances.iter().find(|own| own.objection_to(origin).is_none()) {
+            None => Fit::Incompatible,
+            Some(own) if own.doubts(origin) => Fit::Doubtful,
+            Some(_) => Fit::Fits,
+        }
+    }
+
     fn rate(&self, need: &Need) -> (Fit, f64) {
         let (load, memory) = (&self.load, need.machine.map_or(0, |it| it.memory_bytes()));
         let running = u64::from(load.running) + self.coming.len() as u64 + u64::from(memory > 0);
@@ -85,14 +96,11 @@ impl Node {
         let of_host =
             share(used + expected, load.memory).max(share(promised / OVERCOMMIT, load.memory));
 
-        let restores = |theirs: &Provenance| {
-            self.provenance.as_ref().is_some_and(|it| it.objection_to(theirs).is_none())
-        };
-        let fit = match need.provenance.as_ref().is_none_or(restores) {
-            false => Fit::Incompatible,
-            true if memory == 0 => Fit::Fits,
-            true if load.has_room && of_limits <= 1.0 && expected <= load.free_memory => Fit::Fits,
-            true => Fit::Full,
+        let has_room =
+            memory == 0 || load.has_room && of_limits <= 1.0 && expected <= load.free_memory;
+        let fit = match need.provenance.as_ref().map_or(Fit::Fits, |it| self.can_restore(it)) {
+            Fit::Fits if !has_room => Fit::Full,
+            fit => fit,
         };
         let lacking = need.layers.iter().filter(|it| !self.layers.contains(&it.key));
         let lacking = lacking.map(|it| it.size as f64).sum::<f64>();
@@ -133,8 +141,9 @@ impl Placer {
         while let Some((_, memory)) = node.coming.pop_front_if(|(placed, _)| *placed <= mark) {
             node.coming_memory -= memory;
         }
-        if let Some(Inventory { provenance, layers, peer_address }) = inventory {
-            (node.provenance, node.peer_address) = (Some(provenance), peer_address);
+        if let Some(Inventory { provenance, others, layers, peer_address }) = inventory {
+            node.provenances = [provenance].into_iter().chain(others).collect();
+            node.peer_address = peer_address;
             node.announced = layers.into_iter().collect();
             let (announced, gone) = (node.announced.clone(), &node.layers - &node.announced);
             self.forget_layers(number, gone);
@@ -252,7 +261,8 @@ pub(crate) mod tests {
         for (id, running, engine, layers) in nodes {
             let (layers, peer_address) =
                 (layers.iter().copied().collect(), Some(format!("at {id}")));
-            let inventory = Inventory { provenance: on(engine), layers, peer_address };
+            let inventory =
+                Inventory { provenance: on(engine), others: Vec::new(), layers, peer_address };
             placer.report(id, placer.mark(), load(*running, 100, 8), Some(inventory));
         }
         placer

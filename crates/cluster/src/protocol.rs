@@ -82,6 +82,9 @@ pub(crate) struct Report {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Inventory {
     pub(crate) provenance: Provenance,
+    /// The same with each other version of its engine.
+    #[serde(default)]
+    pub(crate) others: Vec<Provenance>,
     pub(crate) layers: BTreeSet<u64>,
     pub(crate) peer_address: Option<String>,
 }

@@ -13,7 +13,10 @@ use serde::Deserialize;
 use crate::error::{Result, cannot};
 use crate::reference::canonical;
 
-/// A name and a password, or a token in its place.
+/// The name under which credential helpers give an identity token.
+const TOKEN_USER: &str = "<token>";
+
+/// A name and a password. Under the name `<token>`, the password is an identity token.
 #[derive(Clone, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Login {
@@ -74,6 +77,11 @@ impl Login {
         Ok(asked.as_ref().or(entry.map(|(_, saved)| saved)).and_then(Saved::login))
     }
 
+    /// The refresh token that a registry exchanges for access, if this login is one.
+    pub(crate) fn identity_token(&self) -> Option<&str> {
+        (self.username == TOKEN_USER).then_some(&self.password)
+    }
+
     pub(crate) fn basic(&self) -> String {
         format!("Basic {}", STANDARD.encode(format!("{}:{}", self.username, self.password)))
     }
@@ -87,14 +95,16 @@ impl fmt::Debug for Login {
 
 impl Saved {
     fn login(&self) -> Option<Login> {
+        if !self.identitytoken.is_empty() {
+            return Some(Login::new(TOKEN_USER, &self.identitytoken));
+        }
         let joined =
             STANDARD.decode(&self.auth).ok().and_then(|bytes| String::from_utf8(bytes).ok());
         let (username, password) = joined
             .as_deref()
             .and_then(|it| it.split_once(':'))
             .unwrap_or((&self.username, &self.password));
-        let password = [password, &self.identitytoken].into_iter().find(|it| !it.is_empty())?;
-        Some(Login { username: username.into(), password: password.into() })
+        (!password.is_empty()).then(|| Login::new(username, password))
     }
 }
 

@@ -1,13 +1,10 @@
-//! A stream of changes, as lines of JSON.
+//! A stream of changes.
 
-use std::sync::atomic::Ordering;
+use tonic::Streaming;
 
-use axum::body::Body;
-use http_body_util::BodyExt;
-use serde_json::json;
-use tokio::time::timeout;
-
-use super::{Entry, Etcd, LIMIT, wire};
+use super::members::{Answers, Requests, describe};
+use super::messages::{DELETE, Event, WATCH, WatchCreateRequest, WatchRequest, WatchResponse};
+use super::{Entry, Etcd};
 use crate::error::{Error, Result};
 
 pub(crate) enum Change {
@@ -18,50 +15,46 @@ pub(crate) enum Change {
 pub(crate) struct Watch {
     etcd: Etcd,
     turn: usize,
-    body: Body,
-    unread: Vec<u8>,
+    /// The answer that opened the watch, until it has been handed on.
+    first: Option<WatchResponse>,
+    rest: Streaming<WatchResponse>,
 }
 
 impl Etcd {
     /// Follows all under `prefix`, from after `revision`.
     pub(crate) async fn watch(&self, prefix: &str, revision: i64) -> Result<Watch> {
-        let (mut range, turn) = (self.range(prefix), self.turn.load(Ordering::Relaxed));
-        range["start_revision"] = (revision + 1).to_string().into();
-        let (url, request) =
-            (&self.urls[turn % self.urls.len()], json!({ "create_request": range }));
-        let opened = timeout(LIMIT, self.post(url, "watch", &request)).await;
-        let response = opened.map_err(|_| Error::Etcd(format!("{url} does not answer")))??;
-        Ok(Watch { etcd: self.clone(), turn, body: response.into_body(), unread: Vec::new() })
+        let (key, range_end) = self.range(prefix);
+        let create = WatchCreateRequest { key, range_end, start_revision: revision + 1 };
+        let request = WatchRequest { create_request: Some(create) };
+        let Answers { first, rest, turn } =
+            self.members.call(WATCH, request, Requests::StayOpen).await?;
+        Ok(Watch { etcd: self.clone(), turn, first: Some(first), rest })
     }
 }
 
 impl Watch {
     /// Whether some request has failed on its member since, which may have fallen silent.
     pub(crate) fn is_doubtful(&self) -> bool {
-        self.etcd.turn.load(Ordering::Relaxed) != self.turn
+        self.etcd.members.turn() != self.turn
     }
 
     /// Waits for more. Cancelling this loses nothing.
     pub(crate) async fn next(&mut self) -> Result<Vec<Change>> {
-        let ended = || Error::Etcd("it has ended a watch".into());
-        let line = loop {
-            if let Some(end) = self.unread.iter().position(|byte| *byte == b'\n') {
-                break Vec::from_iter(self.unread.drain(..=end));
+        let ended = |why: &str| Error::Etcd(format!("it has ended a watch: {why}"));
+        let message = match self.first.take() {
+            Some(first) => first,
+            None => {
+                let next = self.rest.message().await.map_err(|status| ended(&describe(&status)))?;
+                next.ok_or_else(|| ended("the stream closed"))?
             }
-            let frame = self.body.frame().await.and_then(Result::ok).ok_or_else(ended)?;
-            self.unread.extend(frame.into_data().unwrap_or_default());
         };
-        let message = wire::parse(&line).map_err(Error::Etcd)?.result;
-        let change = |event: wire::Event| match (&*event.kind, self.etcd.entry(event.kv)) {
-            ("DELETE", entry) => Change::Deleted(entry.key),
-            (_, entry) => Change::Put(entry),
+        if message.canceled {
+            return Err(ended(&message.cancel_reason));
+        }
+        let change = |event: Event| {
+            let entry = self.etcd.entry(event.kv?);
+            Some(if event.kind == DELETE { Change::Deleted(entry.key) } else { Change::Put(entry) })
         };
-        Ok(message
-            .filter(|it| !it.canceled)
-            .ok_or_else(ended)?
-            .events
-            .into_iter()
-            .map(change)
-            .collect())
+        Ok(message.events.into_iter().filter_map(change).collect())
     }
 }

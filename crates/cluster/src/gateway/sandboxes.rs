@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use api_e2b::gateway::Addressee;
+use api_e2b::gateway::{Addressee, INCOMPATIBLE_SNAPSHOT};
 use api_types::API_KEY_HEADER;
 use axum::http::StatusCode;
 use axum::response::Response;
@@ -42,6 +42,16 @@ impl Shared {
                     StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
                         refusal = Ok(answer)
                     }
+                    // A refusal that may pass tells the client more than these two, which will not.
+                    StatusCode::INSUFFICIENT_STORAGE => refusal = refusal.or(Ok(answer)),
+                    StatusCode::BAD_REQUEST => match read_json::<Value>(answer).await.map(drop) {
+                        Err(Error::Refused(body))
+                            if body.error_code.as_deref() == Some(INCOMPATIBLE_SNAPSHOT) =>
+                        {
+                            refusal = refusal.or(Err(Error::Refused(body)));
+                        }
+                        other => other?,
+                    },
                     // It may be an ended sandbox, whose final disk only its own node has.
                     StatusCode::NOT_FOUND if is_id(template) => {
                         return self

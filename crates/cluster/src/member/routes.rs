@@ -40,7 +40,12 @@ pub(super) fn router(node: Orchestrator) -> Router {
 
 async fn report(State(node): Node, Json(Survey { known }): Json<Survey>) -> Answer<Report> {
     let (provenance, layers) = (node.provenance().clone(), node.layers());
-    let inventory = Inventory { provenance, layers, peer_address: node.peer_address().await? };
+    let inventory = Inventory {
+        provenance,
+        others: node.other_provenances(),
+        layers,
+        peer_address: node.peer_address().await?,
+    };
     let digest = xxh3_64(&serde_json::to_vec(&inventory).expect("it is JSON"));
     let inventory = (known != Some(digest)).then_some(inventory);
     Ok(Json(Report { load: node.load(), digest, inventory }))

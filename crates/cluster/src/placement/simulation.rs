@@ -93,6 +93,7 @@ fn schedule(burst: &[Need], schedulers: u64, seed: u64) -> Vec<Host> {
             for (number, host) in hosts.iter().enumerate() {
                 let inventory = Inventory {
                     provenance: provenance.clone(),
+                    others: Vec::new(),
                     layers: host.layers.clone(),
                     peer_address: None,
                 };

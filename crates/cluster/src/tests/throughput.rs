@@ -40,7 +40,12 @@ async fn stand_in(etcd: &EtcdServer, id: String) -> Arc<AtomicU32> {
     let ((ledger, lease), claim) = (etcd.node(&id, &url).await, Arc::new(claim(&id)));
     let (counted, created, holder) = (running.clone(), running.clone(), ledger.clone());
     tokio::spawn(async move { holder.presence.hold(lease).await });
-    let inventory = Inventory { provenance: on("qemu"), layers: [].into(), peer_address: None };
+    let inventory = Inventory {
+        provenance: on("qemu"),
+        others: Vec::new(),
+        layers: [].into(),
+        peer_address: None,
+    };
     let report = move || {
         let load = load(counted.load(Ordering::Relaxed), 10_000, 64);
         ready(Json(Report { load, digest: 0, inventory: Some(inventory.clone()) }))

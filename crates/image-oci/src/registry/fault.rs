@@ -36,8 +36,7 @@ impl Fault {
     }
 
     pub(super) fn broken(error: &(dyn std::error::Error + 'static)) -> Self {
-        let causes = std::iter::successors(Some(error), |it| it.source());
-        Self::Unreachable(causes.last().unwrap_or(error).to_string())
+        Self::Unreachable(http_client::root_cause(error).to_string())
     }
 }
 

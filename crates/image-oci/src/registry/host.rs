@@ -5,20 +5,21 @@
 
 use std::net::IpAddr;
 
-use http::header::{LOCATION, WWW_AUTHENTICATE};
-use http::{StatusCode, Uri};
+use http::header::{CONTENT_TYPE, LOCATION, WWW_AUTHENTICATE};
+use http::{Method, StatusCode, Uri};
+use http_client::CONNECT_LIMIT;
 use serde_json::Value;
 use tokio::time::timeout;
 
 use super::challenge::Challenge;
 use super::fault::Fault;
 use super::wire::{
-    self, CONNECT_LIMIT, MAX_SMALL_ANSWER, Pool, Request, Response, collect, exchange, resolve,
-    succeeded, text_of, with_query,
+    MAX_SMALL_ANSWER, Payload, Request, Response, collect, exchange, resolve, succeeded, text_of,
+    with_query,
 };
 use super::{Client, remembered};
-use crate::Login;
 use crate::reference::{DOCKER_HUB, canonical};
+use crate::{Error, Login};
 
 const MAX_REDIRECTS: usize = 8;
 
@@ -75,8 +76,10 @@ impl Host {
         &self.key.host
     }
 
-    fn pool(&self) -> &Pool {
-        self.client.shared.pool.get_or_init(wire::connect)
+    fn pool(&self) -> Result<&reqwest::Client, Error> {
+        let shared = &self.client.shared;
+        let pool = shared.pool.get_or_init(|| http_client::outbound(&shared.settings.proxies));
+        pool.as_ref().map_err(|error| Error::Unusable(error.to_string()))
     }
 
     /// Returns at the head of the answer, if that tells of success.
@@ -96,6 +99,12 @@ impl Host {
             }
         }
         let mut answer = answer?;
+        // ECR refuses an expired token with 403 or 400, and no challenge. Only a request without one gets that.
+        if matches!(answer.status(), StatusCode::FORBIDDEN | StatusCode::BAD_REQUEST)
+            && session.authorization.take().is_some()
+        {
+            answer = self.follow(request, &session).await?;
+        }
         let challenge = text_of(&answer, &WWW_AUTHENTICATE).and_then(Challenge::parse);
         if let Some(challenge) = challenge.filter(|_| answer.status() == StatusCode::UNAUTHORIZED) {
             session.authorization = self.authorize(challenge, session.is_plain).await?;
@@ -111,19 +120,18 @@ impl Host {
         let host =
             if self.key.host == DOCKER_HUB { "registry-1.docker.io" } else { &self.key.host };
         let scheme = if session.is_plain { "http" } else { "https" };
-        let own =
-            resolve(&Uri::default(), &format!("{scheme}://{host}/v2/{}/", self.key.repository))?;
-        let mut url = resolve(&own, &request.path)?;
+        let own = resolve(None, &format!("{scheme}://{host}/v2/{}/", self.key.repository))?;
+        let mut url = resolve(Some(&own), &request.path)?;
         for _ in 0..MAX_REDIRECTS {
-            let is_own = (url.scheme(), url.authority()) == (own.scheme(), own.authority());
+            let is_own = url.origin() == own.origin();
             let authorization = session.authorization.as_deref().filter(|_| is_own);
-            let mut answer = exchange(self.pool(), request, &url, authorization).await?;
+            let mut answer = exchange(self.pool()?, request, &url, authorization).await?;
             // Another host must not say where the login goes.
             if !is_own {
                 answer.headers_mut().remove(WWW_AUTHENTICATE);
             }
             match text_of(&answer, &LOCATION).filter(|_| answer.status().is_redirection()) {
-                Some(location) => url = resolve(&url, location)?,
+                Some(location) => url = resolve(Some(&url), location)?,
                 None => return Ok(answer),
             }
         }
@@ -143,7 +151,7 @@ impl Host {
                 .map_err(|it| Fault::broken(&it))??,
             given => given,
         };
-        let basic = login.map(|login| login.basic());
+        let basic = login.as_ref().map(Login::basic);
         let Challenge::Bearer { realm, service } = challenge else { return Ok(basic) };
         if !is_plain && !realm.starts_with("https://") {
             return Err(Fault::Wrong("names a token service without TLS".into()));
@@ -154,11 +162,31 @@ impl Host {
             if self.key.to_write { ",push" } else { "" }
         );
         let pairs = service.map(|it| ("service", it)).into_iter().chain([("scope", scope)]);
-        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
-        let url = resolve(&Uri::default(), &with_query(&realm, &query))?;
-        let answer =
-            succeeded(exchange(self.pool(), &Request::default(), &url, basic.as_deref()).await?)
-                .await?;
+        let mut form = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+        let answer = match login.as_ref().and_then(Login::identity_token) {
+            // OAuth 2, as in the registry specification's `oauth.md`.
+            Some(token) => {
+                let grant = [
+                    ("grant_type", "refresh_token"),
+                    ("client_id", "aenv"),
+                    ("refresh_token", token),
+                ];
+                form =
+                    form_urlencoded::Serializer::for_suffix(form, 0).extend_pairs(grant).finish();
+                let request = Request {
+                    method: Method::POST,
+                    header: Some((CONTENT_TYPE, "application/x-www-form-urlencoded".into())),
+                    body: Payload::Bytes(form.into()),
+                    ..Request::default()
+                };
+                exchange(self.pool()?, &request, &resolve(None, &realm)?, None).await?
+            }
+            None => {
+                let url = resolve(None, &with_query(&realm, &form))?;
+                exchange(self.pool()?, &Request::default(), &url, basic.as_deref()).await?
+            }
+        };
+        let answer = succeeded(answer).await?;
         let grant: Value =
             serde_json::from_slice(&collect(answer, MAX_SMALL_ANSWER).await?).unwrap_or_default();
         let token = grant["token"].as_str().or(grant["access_token"].as_str());

@@ -15,11 +15,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
+use http_client::Proxies;
 use serde::{Deserialize, Serialize};
 
 use self::fault::Fault;
 use self::host::{Host, Session};
-use self::wire::Pool;
 use crate::reference::{canonical, is_host};
 use crate::{Digest, Error, Image, Login, Reference, Result};
 
@@ -41,6 +41,8 @@ pub struct Settings {
     pub plain_http: Vec<String>,
     /// The file of [saved logins](Login::saved), if not Docker's own.
     pub docker_config: Option<PathBuf>,
+    /// The proxies to go through: by default, those that the environment names.
+    pub proxies: Proxies,
 }
 
 impl Settings {
@@ -67,7 +69,7 @@ pub struct Client {
 struct Shared {
     settings: Settings,
     /// The host's authorities are slow to load.
-    pool: OnceLock<Pool>,
+    pool: OnceLock<Result<reqwest::Client, http_client::Error>>,
     sessions: Mutex<HashMap<host::Key, Session>>,
     images: Mutex<HashMap<Digest, Image>>,
 }

@@ -1,39 +1,26 @@
 //! HTTP, with a limit on every wait and on all that is held in memory.
 
-use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::TryStreamExt;
-use http::header::{AUTHORIZATION, CONTENT_LENGTH, HeaderName, RETRY_AFTER, USER_AGENT};
-use http::{Method, Uri};
-use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full, StreamBody};
-use hyper::body::{Frame, Incoming};
-use hyper_rustls::{ConfigBuilderExt, HttpsConnector};
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
-use rustls::{ClientConfig, RootCertStore};
+use http::Method;
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, HeaderName, RETRY_AFTER};
+use reqwest::Body;
+pub(super) use reqwest::Response;
 use serde_json::Value;
 use tokio::time::timeout;
 use tokio_util::io::ReaderStream;
+use url::Url;
 
 use super::fault::Fault;
 use crate::error::cannot;
 
-pub(super) const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 /// How long a host may be silent.
 const SILENCE: Duration = Duration::from_secs(60);
 /// An upload gets another second for each this many bytes.
 const SLOWEST_UPLOAD: u64 = 128 << 10;
 pub(super) const MAX_SMALL_ANSWER: usize = 64 << 10;
-
-pub(super) type Pool = hyper_util::client::legacy::Client<
-    HttpsConnector<HttpConnector>,
-    UnsyncBoxBody<Bytes, io::Error>,
->;
-pub(super) type Response = http::Response<Incoming>;
 
 #[derive(Clone, Default)]
 pub(super) struct Request {
@@ -53,73 +40,41 @@ pub(super) enum Payload {
 }
 
 pub(super) async fn exchange(
-    pool: &Pool,
+    client: &reqwest::Client,
     request: &Request,
-    url: &Uri,
+    url: &Url,
     authorization: Option<&str>,
 ) -> Result<Response, Fault> {
-    let whole = |bytes: Bytes| {
-        (bytes.len() as u64, Full::new(bytes).map_err(|never| match never {}).boxed_unsync())
-    };
     let (size, body) = match &request.body {
-        Payload::None => whole(Bytes::new()),
-        Payload::Bytes(bytes) => whole(bytes.clone()),
+        Payload::None => (0, Body::default()),
+        Payload::Bytes(bytes) => (bytes.len() as u64, bytes.clone().into()),
         Payload::File(path, size) => {
             let file = tokio::fs::File::open(path).await.map_err(cannot("open", path))?;
-            (
-                *size,
-                StreamBody::new(ReaderStream::with_capacity(file, 256 << 10).map_ok(Frame::data))
-                    .boxed_unsync(),
-            )
+            (*size, Body::wrap_stream(ReaderStream::with_capacity(file, 256 << 10)))
         }
     };
     let headers = [
-        Some((USER_AGENT, concat!("aenv/", env!("CARGO_PKG_VERSION")).to_owned())),
         (!request.method.is_safe()).then(|| (CONTENT_LENGTH, size.to_string())),
         authorization.map(|it| (AUTHORIZATION, it.to_owned())),
         request.header.clone(),
     ];
-    let head = http::Request::builder().method(&request.method).uri(url);
+    let head = client.request(request.method.clone(), url.clone());
     let head =
         headers.into_iter().flatten().fold(head, |head, (name, value)| head.header(name, value));
     let request = head
         .body(body)
+        .build()
         .map_err(|_| Fault::Wrong("gives a token that no header can carry".into()))?;
     let limit = SILENCE + Duration::from_secs(size / SLOWEST_UPLOAD);
-    let answer = timeout(limit, pool.request(request)).await;
-    answer.map_err(|it| Fault::broken(&it))?.map_err(|it| Fault::broken(&it))
+    let answer = timeout(limit, client.execute(request)).await;
+    answer.map_err(|it| Fault::broken(&it))?.map_err(|it| Fault::broken(&it.without_url()))
 }
 
-pub(super) fn connect() -> Pool {
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(CONNECT_LIMIT));
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds much faster")]
-    let provider = rustls::crypto::ring::default_provider().into();
-    let tls = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .expect("ring has them");
-    let tls = tls
-        .clone()
-        .with_native_roots()
-        .unwrap_or_else(|_| tls.with_root_certificates(RootCertStore::empty()));
-    hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-        .build(HttpsConnector::from((tcp, tls.with_no_client_auth())))
-}
-
-pub(super) fn resolve(base: &Uri, target: &str) -> Result<Uri, Fault> {
-    let origin = format!(
-        "{}://{}",
-        base.scheme_str().unwrap_or_default(),
-        base.authority().map_or("", |it| it.as_str())
-    );
-    let whole = match target {
-        _ if target.starts_with("https://") || target.starts_with("http://") => target.to_owned(),
-        _ if target.starts_with('/') => format!("{origin}{target}"),
-        _ => format!("{origin}{}/{target}", base.path().rsplit_once('/').unwrap_or_default().0),
-    };
-    whole.parse().map_err(|_| Fault::Wrong("points to something that is not a URL".into()))
+/// Reads `target` as a URL, which may be relative if there is a `base`.
+pub(super) fn resolve(base: Option<&Url>, target: &str) -> Result<Url, Fault> {
+    let url = Url::options().base_url(base).parse(target).ok();
+    url.filter(|url| matches!(url.scheme(), "http" | "https"))
+        .ok_or_else(|| Fault::Wrong("points to something that is not a URL".into()))
 }
 
 pub(super) fn with_query(url: &str, query: &str) -> String {
@@ -147,9 +102,8 @@ pub(super) async fn succeeded(answer: Response) -> Result<Response, Fault> {
 }
 
 pub(super) async fn next_chunk(answer: &mut Response) -> Result<Option<Bytes>, Fault> {
-    let frame =
-        timeout(SILENCE, answer.body_mut().frame()).await.map_err(|it| Fault::broken(&it))?;
-    Ok(frame.transpose().map_err(|it| Fault::broken(&it))?.and_then(|frame| frame.into_data().ok()))
+    let chunk = timeout(SILENCE, answer.chunk()).await.map_err(|it| Fault::broken(&it))?;
+    chunk.map_err(|it| Fault::broken(&it.without_url()))
 }
 
 pub(super) async fn collect(mut answer: Response, limit: usize) -> Result<Vec<u8>, Fault> {
