@@ -1,11 +1,10 @@
 //! The life of one ublk device.
 //!
 //! libublk ties a device's handle to the thread that made it. So each device has a thread that adds
-//! it, trims its cache while its queue serves it, and deletes it.
+//! it, cleans its cache while its queue serves it, and deletes it.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
@@ -16,14 +15,12 @@ use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
 use libublk::io::UblkDev;
 use libublk::{UblkError, UblkFlags, sys};
 
-use crate::queue;
-use crate::trim::{self, Stop, Trimmer};
+use crate::cache::{self, Cleaner, Stop};
+use crate::{queue, unscanned};
 
 /// One thread serves the requests in turn, so a deeper queue would only hold more buffers.
 const DEPTH: u16 = 8;
 const BUFFER_BYTES: u32 = 256 << 10;
-/// A VMM writes through the host's cache, which a capture must flush while the guest is frozen.
-const MAX_DIRTY_BYTES: u64 = 16 << 20;
 
 pub(crate) struct Ublk {
     owner: u64,
@@ -31,6 +28,7 @@ pub(crate) struct Ublk {
 
 impl Ublk {
     pub(crate) fn new(owner: u64) -> io::Result<Self> {
+        unscanned::install_udev_rule()?;
         // On a thread of its own, because libublk leaves a ring open on each thread that calls it.
         let features = thread::spawn(UblkCtrl::get_features).join().ok().flatten();
         features.map(|_| Self { owner }).ok_or_else(|| {
@@ -46,30 +44,27 @@ impl Exporter for Ublk {
 
     fn export(&self, _name: &str, device: Arc<dyn Device>) -> io::Result<Box<dyn Export>> {
         let lost_write = Arc::new(AtomicBool::new(false));
-        let (meter, trimmer, stop) = trim::new();
+        let (meter, cleaner, stop) = cache::new();
         let served = queue::Served { device, lost_write: Arc::clone(&lost_write), meter };
         let (owner, (started, path)) = (self.owner, mpsc::channel());
         let thread = thread::Builder::new()
             .name("ublk".into())
-            .spawn(move || run(owner, served, started, trimmer).map_err(io::Error::other))?;
+            .spawn(move || run(owner, served, started, cleaner).map_err(io::Error::other))?;
         let Ok(path) = path.recv() else {
             return Err(join(thread)
                 .err()
                 .unwrap_or_else(|| io::Error::other("ublk did not start")));
         };
-        if let Err(error) = cap_dirty_cache(&path) {
-            tracing::warn!(%error, "cannot cap a ublk device's write cache; captures may be slow");
-        }
         Ok(Box::new(UblkExport { path, lost_write, running: Mutex::new(Some((stop, thread))) }))
     }
 }
 
-/// Adds a device, tells `started` its path, and deletes it when `trimmer` is stopped.
+/// Adds a device, tells `started` its path, and deletes it when `cleaner` is stopped.
 fn run(
     owner: u64,
     served: queue::Served,
     started: mpsc::Sender<PathBuf>,
-    trimmer: Trimmer,
+    cleaner: Cleaner,
 ) -> Result<(), UblkError> {
     let control = UblkCtrlBuilder::default()
         .name("aenv")
@@ -79,8 +74,9 @@ fn run(
         .io_buf_bytes(BUFFER_BYTES)
         .dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV)
         .build()?;
+    let mark = unscanned::Mark::new(control.dev_info().dev_id)?;
     let size = served.device.size();
-    let trimmer = Mutex::new(trimmer);
+    let cleaner = Mutex::new(cleaner);
     control.run_target(
         |device| {
             describe(device, size);
@@ -90,13 +86,15 @@ fn run(
         move |control| {
             let path = PathBuf::from(control.get_bdev_path());
             if started.send(path.clone()).is_ok() {
-                trimmer.lock().expect("not poisoned").run(&path);
+                cleaner.lock().expect("not poisoned").run(&path);
             }
             if let Err(error) = control.kill_dev() {
                 tracing::error!(%error, "cannot stop a ublk device");
             }
         },
     )?;
+    // Before the id is free, or this could remove the mark of the next device that gets it.
+    drop(mark);
     control.del_dev().map(drop)
 }
 
@@ -113,13 +111,6 @@ fn describe(device: &mut UblkDev, size: u64) {
         max_discard_segments: 1,
         ..Default::default()
     };
-}
-
-fn cap_dirty_cache(path: &Path) -> io::Result<()> {
-    let number = path.metadata()?.rdev();
-    let bdi = format!("/sys/class/bdi/{}:{}", rustix::fs::major(number), rustix::fs::minor(number));
-    fs::write(format!("{bdi}/max_bytes"), MAX_DIRTY_BYTES.to_string())?;
-    fs::write(format!("{bdi}/strict_limit"), "1")
 }
 
 type Running = JoinHandle<io::Result<()>>;

@@ -5,6 +5,8 @@ use std::thread;
 
 use libublk::ctrl::UblkCtrl;
 
+use crate::unscanned::Mark;
+
 pub(crate) fn remove(owner: u64) {
     let (listed, wait) = mpsc::channel::<()>();
     thread::spawn(move || {
@@ -14,6 +16,7 @@ pub(crate) fn remove(owner: u64) {
         let own: Vec<_> = devices.filter(|it| it.dev_info().ublksrv_flags == owner).collect();
         drop(listed);
         for device in own {
+            drop(Mark::new(device.dev_info().dev_id));
             if let Err(error) = device.del_dev() {
                 tracing::warn!(%error, "cannot delete a dead ublk device");
             }

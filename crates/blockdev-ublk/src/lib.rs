@@ -10,17 +10,22 @@
 //! ```
 
 #[cfg(feature = "ublk")]
+mod cache;
+#[cfg(feature = "ublk")]
 mod export;
 #[cfg(feature = "ublk")]
 mod leftovers;
 #[cfg(feature = "ublk")]
 mod queue;
+mod trial;
 #[cfg(feature = "ublk")]
-mod trim;
+mod unscanned;
 
 use std::{fs, io};
 
 use blockdev::Exporter;
+
+pub use crate::trial::try_device;
 
 /// The ublk exporter, or why this host or this build has none.
 ///

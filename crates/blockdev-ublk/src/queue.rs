@@ -9,7 +9,8 @@ use libublk::io::{BufDescList, UblkDev, UblkQueue};
 use libublk::{BufDesc, UblkIORes, sys};
 use rustix::io::Errno;
 
-use crate::trim::Meter;
+use crate::cache::Meter;
+use crate::unscanned;
 
 #[derive(Clone)]
 pub(crate) struct Served {
@@ -24,6 +25,7 @@ impl Served {
     pub(crate) fn serve(&self, index: u16, device: &UblkDev) {
         let mut buffers = device.alloc_queue_io_bufs();
         let queue = UblkQueue::new(index, device).and_then(|queue| {
+            unscanned::forgo_partition_scan()?;
             queue.submit_fetch_commands_unified(BufDescList::Slices(Some(&buffers)))
         });
         let queue = match queue {
@@ -36,11 +38,13 @@ impl Served {
         };
         queue.wait_and_handle_io(|queue, tag, _| {
             let buffer = &mut buffers[usize::from(tag)];
-            let result = match self.handle(queue.get_iod(tag), buffer.as_mut_slice()) {
+            let request = queue.get_iod(tag);
+            let is_write = request.op_flags & 0xff == sys::UBLK_IO_OP_WRITE;
+            let result = match self.handle(request, buffer.as_mut_slice()) {
                 Ok(length) => length,
                 Err(error) => -error.raw_os_error().unwrap_or(Errno::IO.raw_os_error()),
             };
-            self.meter.count(result.try_into().unwrap_or(0));
+            self.meter.count(result.try_into().unwrap_or(0), is_write);
             let answer = Ok(UblkIORes::Result(result));
             if let Err(error) = queue.complete_io_cmd_unified(tag, BufDesc::Slice(buffer), answer) {
                 tracing::error!(%error, "cannot answer a ublk request");

@@ -141,6 +141,16 @@ impl Client {
         self.call(Request::Fault { name: name.into() }).await
     }
 
+    /// Has the cache give back now the space that it is to [leave free](Remote::leave_free).
+    pub async fn shrink_cache(&self) -> Result<(), Error> {
+        self.call(Request::ShrinkCache).await
+    }
+
+    /// Has the cache drop the files with these digests, which a collection has deleted.
+    pub async fn forget_blobs(&self, digests: Vec<String>) -> Result<(), Error> {
+        self.call(Request::ForgetBlobs { digests }).await
+    }
+
     /// Whether a process serves this folder.
     pub fn is_running(&self) -> bool {
         File::open(self.dir.join(LOCK))

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
@@ -20,6 +21,8 @@ use crate::registry::Registries;
 use crate::staged::{Staged, Switch};
 
 const COPY_STEP: usize = 8 << 20;
+/// How often the cache looks whether others need its space.
+const GIVE_WAY_EVERY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Files {
     dir: PathBuf,
@@ -56,6 +59,7 @@ impl Files {
         let mut kept = self.runtime.lock().expect("not poisoned");
         if let Some((cache, runtime)) = self.cache.get().zip(kept.as_ref()) {
             cache.reconfigure(remote.cache_limit, repository);
+            self.set_margin(cache, remote);
             return self.share(cache, runtime, remote.peers.as_ref());
         }
         let runtime = Builder::new_multi_thread()
@@ -64,7 +68,16 @@ impl Files {
             .map_err(cannot("start the cache's threads"))?;
         let cache =
             Cache::open(&remote.cache, remote.cache_limit, repository, runtime.handle().clone())?;
+        cache.read_in_place();
+        self.set_margin(&cache, remote);
+        runtime.spawn(keep_giving_way(cache.clone()));
         self.share(self.cache.get_or_init(|| cache), kept.insert(runtime), remote.peers.as_ref())
+    }
+
+    fn set_margin(&self, cache: &Cache, remote: &Remote) {
+        let device = |path: &Path| path.metadata().map(|found| found.dev()).ok();
+        let shares_disk = device(&remote.cache) == device(&self.dir);
+        cache.leave_free(if shares_disk { remote.leave_free } else { 0 });
     }
 
     fn swarm(&self) -> Option<Arc<Swarm>> {
@@ -196,6 +209,14 @@ impl Files {
             switch.to(self.committed(name, blob, uncached)?);
         }
         Ok(())
+    }
+}
+
+async fn keep_giving_way(cache: Cache) {
+    loop {
+        tokio::time::sleep(GIVE_WAY_EVERY).await;
+        let cache = cache.clone();
+        let _ = tokio::task::spawn_blocking(move || cache.give_way()).await;
     }
 }
 

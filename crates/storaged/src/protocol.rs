@@ -57,6 +57,9 @@ pub struct Remote {
     pub cache: PathBuf,
     /// The cache's limit, in bytes.
     pub cache_limit: u64,
+    /// The bytes that the cache leaves free, if it is on the disk of the staging folder.
+    #[serde(default)]
+    pub leave_free: u64,
     /// How the registries of remote layers are reached.
     #[serde(default)]
     pub registries: image_oci::Settings,
@@ -96,6 +99,7 @@ impl Remote {
             patience,
             cache,
             cache_limit,
+            leave_free: 0,
             registries: image_oci::Settings::default(),
             peers: None,
         }
@@ -162,6 +166,8 @@ pub(crate) enum Request {
     WorkingSet { memory: String, disk: String },
     Fault { name: String },
     PointToPeers { layers: Vec<(LayerId, Vec<String>)> },
+    ShrinkCache,
+    ForgetBlobs { digests: Vec<String> },
     Shutdown,
 }
 

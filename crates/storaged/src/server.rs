@@ -11,6 +11,7 @@ use std::time::Duration;
 use blockdev::Exporter;
 use blockdev_fuse::Mount;
 use serde_json::{Value, json};
+use snapshot_repo::Cache;
 
 use crate::error::{Error, cannot, with_causes};
 use crate::exports::Exports;
@@ -113,6 +114,10 @@ impl Server {
             Request::WorkingSet { memory, disk } => json!(exports.working_set(&memory, &disk)),
             Request::Fault { name } => json!(exports.fault(&name)),
             Request::PointToPeers { layers } => json!(exports.files.point_to_peers(layers)),
+            Request::ShrinkCache => json!(exports.files.cache().map(Cache::give_way)),
+            Request::ForgetBlobs { digests } => {
+                json!(exports.files.cache().map(|cache| cache.forget(&digests)))
+            }
             Request::Shutdown => {
                 self.stopping.store(true, Ordering::SeqCst);
                 UnixStream::connect(socket_in(&self.dir)).map_err(cannot("wake the listener"))?;
