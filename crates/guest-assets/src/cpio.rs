@@ -4,6 +4,7 @@
 
 use std::collections::HashSet;
 
+const PAGE: usize = 4096;
 const DIRECTORY: usize = 0o040_755;
 const FILE: usize = 0o100_755;
 const CHARACTER_DEVICE: usize = 0o020_600;
@@ -28,8 +29,11 @@ impl Archive {
         self.add(path, CHARACTER_DEVICE, (major, minor), &[]);
     }
 
+    /// Fills the last page. From QEMU 8 on, the firmware puts its ACPI tables in what is left of that page,
+    /// and a guest whose tables do not fit there finds no disk.
     pub(crate) fn finish(mut self) -> Vec<u8> {
         self.add("TRAILER!!!", 0, (0, 0), &[]);
+        self.bytes.resize(self.bytes.len().next_multiple_of(PAGE), 0);
         self.bytes
     }
 

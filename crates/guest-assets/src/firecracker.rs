@@ -81,6 +81,12 @@ impl Release<'_> {
     }
 }
 
+/// The binary of each release in `root`, whichever version of this program pinned it.
+pub(crate) fn all(root: &Path) -> Vec<PathBuf> {
+    let parts = Part::list(root, &format!("{FIRECRACKER}-")).unwrap_or_default();
+    parts.iter().map(|part| part.dir().join(FIRECRACKER)).collect()
+}
+
 fn download(url: &str, file: &Path) -> Result<(), Error> {
     let mut curl = tool::CURL.command()?;
     curl.args(["--fail", "--silent", "--show-error", "--location", "--globoff", "--retry", "2"]);

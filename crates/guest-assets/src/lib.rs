@@ -155,4 +155,9 @@ impl Assets {
     pub fn firecracker_in(dir: &Path) -> Option<PathBuf> {
         firecracker::OFFICIAL.find(dir)
     }
+
+    /// That binary, and those that earlier releases put there.
+    pub fn all_firecrackers_in(dir: &Path) -> Vec<PathBuf> {
+        firecracker::all(dir)
+    }
 }

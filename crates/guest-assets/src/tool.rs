@@ -48,7 +48,13 @@ impl Tool {
             .map(|dir| dir.join(self.name))
             .find(|program| program.is_file())
             .ok_or(Error::MissingTool { tool: self.name, package: self.package })?;
-        Ok(Command::new(program))
+        let mut command = Command::new(program);
+        // apt reads only the lower-case names.
+        for name in ["http_proxy", "https_proxy", "no_proxy"] {
+            let value = env::var_os(name).or_else(|| env::var_os(name.to_ascii_uppercase()));
+            command.envs(value.map(|value| (name, value)));
+        }
+        Ok(command)
     }
 
     /// Runs `command` to its end and returns its standard output.

@@ -44,6 +44,7 @@ impl Firewall {
     pub(crate) fn install(&self) -> Result<(), Error> {
         let _lock = lock()?;
         if table::owns_main_switch(&self.instance)? {
+            table::install(self, true)?;
             forwarding::turn_off_main_switch()?;
         }
         self.install_table()?;
@@ -52,6 +53,12 @@ impl Firewall {
 
     /// Puts back whatever is missing. While nothing is, this takes no lock and starts no `nft`.
     pub(crate) fn repair(&self) -> Result<(), Error> {
+        self.repair_own()?;
+        exceptions::add(&self.instance)
+    }
+
+    /// The same, but for the rules in other firewalls, which may refuse them for good.
+    fn repair_own(&self) -> Result<(), Error> {
         if !self.is_intact()? {
             let _lock = lock()?;
             if !self.has_current_table()? {
@@ -59,12 +66,12 @@ impl Firewall {
             }
             self.forward()?;
         }
-        exceptions::add(&self.instance)
+        Ok(())
     }
 
     /// Repairs the firewall if its table is gone. This is quick enough for each start of a guest.
     pub(crate) fn ensure_table(&self) -> Result<(), Error> {
-        if table::has_rules(&self.instance)? { Ok(()) } else { self.repair() }
+        if table::has_rules(&self.instance)? { Ok(()) } else { self.repair_own() }
     }
 
     /// Removes all that `instance` has added to the host's firewall.

@@ -18,7 +18,7 @@ use crate::firewall::Firewall;
 use crate::instance::{Instance, LINK_NAMES};
 use crate::netlink::nftables::Transaction;
 use crate::netlink::route::{Link, Mac, Routing};
-use crate::netlink::rule::Step;
+use crate::netlink::rule::{End, Step};
 use crate::netns;
 use crate::pool::{self, Pool};
 use crate::tap::{self, TAP_NAME};
@@ -207,5 +207,25 @@ fn configure_uplink(inside: &Routing, address: Ipv4Addr) -> io::Result<()> {
     let mut table = Transaction::new("slot");
     table.base_chain("nat", "nat", libc::NF_INET_POST_ROUTING, libc::NF_IP_PRI_NAT_SRC);
     table.rules("nat", &[&[Step::LeavesBy(uplink), Step::Masquerade]]);
+    leave_dns_unanswered(&mut table);
     table.commit()
+}
+
+/// While no server runs, nothing listens for the guest's DNS queries. A refusal would fail its lookup at
+/// once. Without one its resolver asks again, and so outlasts a restart of the server.
+fn leave_dns_unanswered(table: &mut Transaction) {
+    const DNS_PORT: &[u8] = &crate::dns::PORT.to_be_bytes();
+    const PORT_UNREACHABLE: Step = Step::Has(0, &[3, 3]);
+    /// Past the ICMP header, the query's IP header and its source port.
+    const QUERY_TO_DNS: Step = Step::Has(8 + 20 + 2, DNS_PORT);
+    const REFUSES_CONNECTION: Step = Step::Has(13, &[0x14]);
+    let from_gateway = Step::Is(End::Source, GATEWAY_ADDRESS);
+    table.base_chain("output", "filter", libc::NF_INET_LOCAL_OUT, libc::NF_IP_PRI_FILTER);
+    table.rules(
+        "output",
+        &[
+            &[from_gateway, Step::IsIcmp, PORT_UNREACHABLE, QUERY_TO_DNS, Step::Drop],
+            &[from_gateway, Step::IsTcp, Step::Has(0, DNS_PORT), REFUSES_CONNECTION, Step::Drop],
+        ],
+    );
 }

@@ -15,6 +15,7 @@ use crate::vm::{FirecrackerVm, LIMIT};
 
 pub(crate) struct Waiting {
     pub(crate) place: Place,
+    pub(crate) cpu_template: Option<Value>,
     pub(crate) vm: FirecrackerVm,
 }
 
@@ -74,11 +75,13 @@ impl Waiting {
             ("/drives/root", disk),
             ("/network-interfaces/eth0", network),
             ("/balloon", balloon),
-            ("/actions", json!({"action_type": "InstanceStart"})),
         ] {
             self.vm.call(Method::PUT, path, body).await?;
         }
-        Ok(())
+        if let Some(template) = &self.cpu_template {
+            self.vm.call(Method::PUT, "/cpu-config", template.clone()).await?;
+        }
+        self.vm.call(Method::PUT, "/actions", json!({"action_type": "InstanceStart"})).await
     }
 }
 

@@ -12,6 +12,7 @@ use std::time::Duration;
 use crate::{Context, Error, Machine};
 
 const MOUNT: &str = "/sys/fs/cgroup";
+const DEFAULT_PARENT: &str = "/aenv";
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 /// In a VM's folder: the folders of its cgroup, one a line.
 const RECORD: &str = "cgroups";
@@ -48,18 +49,23 @@ impl Folders {
 impl Cgroups {
     /// Prepares the cgroup `parent`, a path such as `/proc/self/cgroup` shows.
     ///
-    /// Without one it takes the root under v2, where a cgroup that has processes cannot have limited
-    /// children, and this process's own under v1.
+    /// Without one it takes `/aenv` under v2, where a cgroup that has processes cannot have limited
+    /// children, and `aenv` in this process's own under v1. All VMs together then weigh as much as one of the
+    /// parent's siblings, so however many are busy, the server gets its share of the CPUs.
     pub fn open(parent: Option<&Path>) -> Result<Self, Error> {
         let found = Self::find(parent)?;
-        for dir in found.0.all() {
+        found.prepare().map(|()| found)
+    }
+
+    fn prepare(&self) -> Result<(), Error> {
+        for dir in self.0.all() {
             fs::create_dir_all(dir).cannot(format!("create the cgroup {}", dir.display()))?;
         }
-        if let Folders::V2(dir) = &found.0 {
+        if let Folders::V2(dir) = &self.0 {
             let above: Vec<_> = dir.ancestors().take_while(|dir| dir.starts_with(MOUNT)).collect();
             above.into_iter().rev().try_for_each(delegate)?;
         }
-        Ok(found)
+        Ok(())
     }
 
     /// Finds the place that [`Cgroups::open`] would prepare, and changes nothing.
@@ -68,7 +74,7 @@ impl Cgroups {
         let refused = |message| Error::Refused { action: "use cgroups".into(), message };
         let mount = Path::new(MOUNT);
         let folders = if mount.join("cgroup.controllers").exists() {
-            Folders::V2(under(mount, parent.unwrap_or("/".as_ref())))
+            Folders::V2(under(mount, parent.unwrap_or(DEFAULT_PARENT.as_ref())))
         } else {
             let own = fs::read_to_string("/proc/self/cgroup").cannot("read /proc/self/cgroup")?;
             Folders::V1(CONTROLLERS.map(|controller| {
@@ -76,7 +82,7 @@ impl Cgroups {
                 // A container may have its own cgroup mounted as the root.
                 let own = own_path(&own, controller).map(|path| under(&root, path));
                 let own = own.filter(|dir| dir.exists()).unwrap_or_else(|| root.clone());
-                parent.map_or(own, |parent| under(&root, parent))
+                parent.map_or(under(&own, DEFAULT_PARENT.as_ref()), |parent| under(&root, parent))
             }))
         };
         let roots = match folders {
@@ -109,6 +115,10 @@ impl Cgroups {
             fs::create_dir_all(folder).cannot(format!("create {}", folder.display()))?;
         }
         let (Folders::V2(pids) | Folders::V1([_, _, pids])) = &folders;
+        // systemd has made the parent anew, as it does when that unit restarts.
+        if !pids.join("pids.max").exists() {
+            self.prepare()?;
+        }
         set(pids, "pids.max", MAX_THREADS)?;
         Ok(Cgroup(folders))
     }

@@ -34,6 +34,12 @@ pub trait Engine: Send + Sync {
     async fn adopt(&self, dir: &Path, process: Process) -> Result<Box<dyn Vm>, Error>;
 }
 
+impl fmt::Debug for dyn Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.info())
+    }
+}
+
 /// A process that waits to be given a VM.
 #[async_trait]
 pub trait Vmm: Send + Sync {
@@ -77,12 +83,15 @@ pub struct EngineInfo {
     pub version: String,
     /// Whether guests run on KVM rather than in an emulator.
     pub kvm: bool,
+    /// The digest of the CPU template that guests are booted with, if there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_template: Option<String>,
 }
 
 impl EngineInfo {
     /// Describes an engine.
     pub fn new(name: &str, version: &str, kvm: bool) -> Self {
-        Self { name: name.to_owned(), version: version.to_owned(), kvm }
+        Self { name: name.to_owned(), version: version.to_owned(), kvm, cpu_template: None }
     }
 
     /// Whether this engine reads the device state that `other` wrote. Both engines may change

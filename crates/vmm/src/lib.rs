@@ -33,5 +33,5 @@ pub use engine::{
 pub use error::{Context, Error};
 pub use exit::Exit;
 pub use jailed::{open_jailed, read_device_state};
-pub use probe::{KvmError, probe_kvm};
+pub use probe::{KvmError, Tsc, probe_kvm};
 pub use process::{Process, version_of};

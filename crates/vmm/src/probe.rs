@@ -8,8 +8,9 @@ use std::io;
 use std::time::Duration;
 
 use kvm_bindings::{kvm_regs, kvm_segment, kvm_userspace_memory_region};
-use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};
+use kvm_ioctls::{Cap, Kvm, VcpuExit, VcpuFd};
 use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
 
 /// The loop has two instructions. Hardware runs them all in well under a millisecond, and KVM
 /// nested in an emulator in a few.
@@ -88,6 +89,29 @@ pub fn probe_kvm() -> Result<(), KvmError> {
         }
     }
     Err(KvmError::Slow(best))
+}
+
+/// The time-stamp counter that a host gives its guests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tsc {
+    /// Its rate.
+    pub khz: u32,
+    /// Whether the processor can run it at another rate, for a guest that comes from another host.
+    pub is_scalable: bool,
+}
+
+impl Tsc {
+    /// Asks KVM, if there is one.
+    pub fn of_this_host() -> Option<Self> {
+        let kvm = Kvm::new().ok()?;
+        let khz = kvm.create_vm().ok()?.create_vcpu(0).ok()?.get_tsc_khz().ok()?;
+        Some(Self { khz, is_scalable: kvm.check_extension(Cap::TscControl) })
+    }
+
+    /// Whether a guest that had the counter `origin` can go on here. KVM tolerates 250 parts in a million.
+    pub fn can_replace(self, origin: Self) -> bool {
+        self.is_scalable || self.khz.abs_diff(origin.khz) <= origin.khz / 4000
+    }
 }
 
 fn enter_long_mode(vcpu: &VcpuFd) -> Result<(), KvmError> {

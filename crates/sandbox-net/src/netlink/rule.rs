@@ -33,6 +33,7 @@ const NFTA_REJECT_ICMP_CODE: u16 = 2;
 const REGISTER: [u8; 4] = libc::NFT_REG_1.to_be_bytes();
 const CT_STATE_RELATED: u32 = 1 << 2;
 const ICMP_PKT_FILTERED: u8 = 13;
+const ICMP: u8 = 1;
 const TCP: u8 = 6;
 
 /// One of a packet's addresses, by its offset in the IPv4 header.
@@ -47,11 +48,15 @@ pub(crate) enum End {
 pub(crate) enum Step {
     LeavesBy(u32),
     IsTcp,
+    IsIcmp,
+    /// The transport header has these bytes at this offset.
+    Has(u32, &'static [u8]),
     /// The packet is an ICMP error about a known connection.
     IsRelated,
     Is(End, Ipv4Addr),
     IsIn(End, &'static str),
     Accept,
+    Drop,
     Goto(&'static str),
     Reset,
     Prohibit,
@@ -66,6 +71,11 @@ impl Step {
                 equals(load(list, "meta", libc::NFT_META_OIF), &link.to_ne_bytes())
             }
             Self::IsTcp => equals(load(list, "meta", libc::NFT_META_L4PROTO), &[TCP]),
+            Self::IsIcmp => equals(load(list, "meta", libc::NFT_META_L4PROTO), &[ICMP]),
+            Self::Has(offset, bytes) => {
+                let length = bytes.len().try_into().expect("it fits a register");
+                equals(load_bytes(list, libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset, length), bytes)
+            }
             Self::IsRelated => {
                 equals(load(list, "ct", libc::NFT_CT_STATE), &CT_STATE_RELATED.to_ne_bytes())
             }
@@ -74,6 +84,7 @@ impl Step {
                 lookup.text(NFTA_LOOKUP_SET, set).attribute(NFTA_LOOKUP_SREG, REGISTER)
             }),
             Self::Accept => verdict(list, libc::NF_ACCEPT, |verdict| verdict),
+            Self::Drop => verdict(list, libc::NF_DROP, |verdict| verdict),
             Self::Goto(chain) => {
                 verdict(list, libc::NFT_GOTO, |verdict| verdict.text(NFTA_VERDICT_CHAIN, chain))
             }
@@ -163,12 +174,16 @@ fn load(list: Message, from: &str, key: i32) -> Message {
 }
 
 fn load_address(list: Message, end: End) -> Message {
+    load_bytes(list, libc::NFT_PAYLOAD_NETWORK_HEADER, end as u32, 4)
+}
+
+fn load_bytes(list: Message, header: i32, offset: u32, length: u32) -> Message {
     expression(list, "payload", |payload| {
         payload
             .attribute(DREG, REGISTER)
-            .attribute(NFTA_PAYLOAD_BASE, libc::NFT_PAYLOAD_NETWORK_HEADER.to_be_bytes())
-            .attribute(NFTA_PAYLOAD_OFFSET, (end as u32).to_be_bytes())
-            .attribute(NFTA_PAYLOAD_LEN, 4_u32.to_be_bytes())
+            .attribute(NFTA_PAYLOAD_BASE, header.to_be_bytes())
+            .attribute(NFTA_PAYLOAD_OFFSET, offset.to_be_bytes())
+            .attribute(NFTA_PAYLOAD_LEN, length.to_be_bytes())
     })
 }
 

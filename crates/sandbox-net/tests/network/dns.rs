@@ -189,7 +189,7 @@ fn a_ninth_connection_waits_until_an_idle_one_is_closed() {
 
 #[test]
 #[ignore = "needs root"]
-fn dns_restarts_on_adoption_and_has_stopped_after_destruction() {
+fn dns_restarts_on_adoption_and_is_not_refused_while_it_is_down() {
     world::run(async |world| {
         serve_resolver(&world.host, at("127.0.0.53", 53));
         let (namespace, guest) = Guest::create(&start(INSTANCE).await).await;
@@ -203,8 +203,14 @@ fn dns_restarts_on_adoption_and_has_stopped_after_destruction() {
 
         let mut open = tcp_client(&guest).await.unwrap();
         namespace.destroy().await.unwrap();
-        assert_eq!(ask(&guest, QUERY).await.unwrap_err().kind(), ErrorKind::ConnectionRefused);
-        assert_eq!(tcp_client(&guest).await.unwrap_err().kind(), ErrorKind::ConnectionRefused);
         receive(&mut open).await.unwrap_err();
+
+        // A refusal of the query would arrive before that of the later datagram to another port.
+        let (query, other) = (udp_client(&guest).await, guest.udp(at("0.0.0.0", 0)));
+        other.connect((GATEWAY_ADDRESS, 54)).await.unwrap();
+        query.send(QUERY).await.unwrap();
+        other.send(QUERY).await.unwrap();
+        assert_eq!(other.recv(&mut [0]).await.unwrap_err().kind(), ErrorKind::ConnectionRefused);
+        assert!(query.take_error().unwrap().is_none());
     });
 }
