@@ -1,6 +1,7 @@
 //! The calls of [`envd_proto::build`].
 
 use std::io;
+use std::ops::Range;
 
 use bytes::Bytes;
 use envd_proto::build::{self, Destination, Task};
@@ -46,6 +47,12 @@ impl Client {
             .header(control::KEY_HEADER, control_key);
         let answer = self.send(head, serde_json::to_vec(patterns)?.into()).await?;
         Ok(answer.into_data_stream().map_err(io::Error::other))
+    }
+
+    /// The ranges of bytes of a blank guest's disk that its filesystem has no use for.
+    pub async fn unused_space(&mut self, control_key: &str) -> Result<Vec<Range<u64>>, Error> {
+        const MAX_ANSWER: usize = 64 << 20;
+        self.control(build::UNUSED_SPACE, control_key, &connect::Empty {}, MAX_ANSWER).await
     }
 
     /// Does a task, and gives its answer if it is a question.

@@ -17,6 +17,10 @@ pub const COPY_IN: &str = "/control/v1/copy-in";
 /// Packs what a list of patterns matches, as an archive for [`COPY_IN`].
 pub const COPY_OUT: &str = "/control/v1/copy-out";
 
+/// Lets a [blank](crate::control::Init::blank) guest finish its disk's journal, and answers with the ranges
+/// of bytes that its filesystem then has no use for, in order.
+pub const UNUSED_SPACE: &str = "/control/v1/unused-space";
+
 /// Does a [`Task`]. The answer is `true`, unless the task is a question.
 pub const TASK: &str = "/control/v1/task";
 

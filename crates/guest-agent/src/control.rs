@@ -35,6 +35,7 @@ impl ConnectionId {
 
 struct Binding {
     key: Vec<u8>,
+    sandbox_id: String,
     sandbox: Arc<Sandbox>,
     /// Whether the machine is ours, and its disk is not its root yet.
     is_blank: bool,
@@ -77,8 +78,12 @@ impl Control {
         let mut binding = lock(&self.binding);
         check_key(binding.as_ref(), key)?;
         let sandbox = Arc::new(Sandbox::new(&request.init)?);
-        self.set_clock(request.clock)?;
         if let Some(kernel) = &self.kernel {
+            // A sandbox that resumes keeps the time that its workload chose. A new one gets the host's.
+            if binding.as_ref().is_none_or(|bound| bound.sandbox_id != request.init.sandbox_id) {
+                kernel.forget_clock_offset();
+            }
+            self.set_clock(request.clock)?;
             kernel.reseed(&request.init.entropy).doing("reseed the kernel's generator")?;
         }
         let was_blank = binding.as_ref().map_or(self.kernel.is_some(), |bound| bound.is_blank);
@@ -86,20 +91,10 @@ impl Control {
             crate::boot::enter_root()?;
         }
         let is_blank = was_blank && request.init.blank;
-        *binding = Some(Binding { key: key.to_vec(), sandbox, is_blank });
+        let sandbox_id = request.init.sandbox_id.clone();
+        *binding = Some(Binding { key: key.to_vec(), sandbox_id, sandbox, is_blank });
         self.survivor.send_replace(from);
         Ok(InitReply::current())
-    }
-
-    async fn flush(&self) -> Result<()> {
-        if self.kernel.is_none() {
-            return Ok(());
-        }
-        blocking(|| {
-            rustix::fs::sync();
-            Ok(())
-        })
-        .await
     }
 
     /// The balloon reports only large runs of free pages, which is what compaction makes.
@@ -139,6 +134,15 @@ impl Control {
     }
 }
 
+/// Writes out every filesystem, with no upload half applied. This blocks.
+fn flush(agent: &Agent) -> Result<()> {
+    if agent.control.kernel.is_some() {
+        let _no_commits = agent.commits.hold_back();
+        rustix::fs::sync();
+    }
+    Ok(())
+}
+
 fn presented_key(headers: &HeaderMap) -> &[u8] {
     headers.get(control::KEY_HEADER).map_or(&[], |key| key.as_bytes())
 }
@@ -171,10 +175,10 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         let asked = agent.control.admit(request).await;
         rpc::answer(asked.and_then(|report::Request { after, .. }| agent.reporter.report(after)))
     };
-    let flush = async |State(agent): State<Arc<Agent>>, request: Request| {
+    let flush_disks = async |State(agent): State<Arc<Agent>>, request: Request| {
         let flushed = async {
             let Empty {} = agent.control.admit(request).await?;
-            agent.control.flush().await.map(|()| Empty {})
+            blocking(move || flush(&agent)).await.map(|()| Empty {})
         };
         rpc::answer(flushed.await)
     };
@@ -203,7 +207,7 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         .route(control::INIT, post(init))
         .route(control::CLOCK, post(clock))
         .route(control::REPORT, post(report))
-        .route(control::FLUSH, post(flush))
+        .route(control::FLUSH, post(flush_disks))
         .route(control::RECLAIM, post(reclaim))
         .route(control::ACTIVITY, post(activity))
         .route(control::TUNNEL, post(tunnel))

@@ -3,10 +3,13 @@
 use std::ffi::c_int;
 use std::fs::File;
 use std::io;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use rustix::ioctl::{NoArg, Opcode, Setter, ioctl, opcode};
-use rustix::time::{ClockId, clock_settime};
+use rustix::time::{ClockId, Timespec, clock_gettime, clock_settime};
+
+use crate::runtime::lock;
 
 const RNDADDENTROPY: Opcode = opcode::write::<[c_int; 2]>(b'R', 0x03);
 const RNDRESEEDCRNG: Opcode = opcode::none(b'R', 0x07);
@@ -26,17 +29,40 @@ struct PoolInfo {
 pub(crate) struct Kernel {
     /// Opened at boot, so that nothing the workload does to `/dev` can make an init fail.
     random: File,
+    /// What [`boot_time`] would be, had the workload never stepped the wall clock.
+    true_boot_time: Mutex<Option<Timespec>>,
+}
+
+/// The wall clock's reading at the start of the monotonic one. Only a step of the wall clock changes it.
+fn boot_time() -> Timespec {
+    let reading = || {
+        let before = clock_gettime(ClockId::Monotonic);
+        let wall = clock_gettime(ClockId::Realtime);
+        (clock_gettime(ClockId::Monotonic) - before, wall - before)
+    };
+    // The quickest reading is the one that nothing interrupted.
+    [reading(), reading(), reading()].into_iter().min().expect("there are three").1
 }
 
 impl Kernel {
     pub(crate) fn open() -> io::Result<Self> {
-        Ok(Self { random: File::open("/dev/urandom")? })
+        Ok(Self { random: File::open("/dev/urandom")?, true_boot_time: Mutex::default() })
     }
 
-    /// Steps the wall clock. Deadlines are on the monotonic one, and do not notice.
+    /// Steps the wall clock to the host's time, plus whatever the workload has stepped it by.
+    /// Deadlines are on the monotonic clock, and do not notice.
     pub(crate) fn set_clock(&self, since_epoch: Duration) -> io::Result<()> {
-        let time = since_epoch.try_into().map_err(io::Error::other)?;
-        Ok(clock_settime(ClockId::Realtime, time)?)
+        let host = Timespec::try_from(since_epoch).map_err(io::Error::other)?;
+        let mut true_boot_time = lock(&self.true_boot_time);
+        let offset = true_boot_time.map_or_else(Timespec::default, |known| boot_time() - known);
+        clock_settime(ClockId::Realtime, host + offset)?;
+        *true_boot_time = Some(boot_time() - offset);
+        Ok(())
+    }
+
+    /// Has the next [`Kernel::set_clock`] give exactly the host's time.
+    pub(crate) fn forget_clock_offset(&self) {
+        *lock(&self.true_boot_time) = None;
     }
 
     /// Makes all later kernel randomness depend on `entropy`.

@@ -117,7 +117,9 @@ async fn converse(stream: &mut TcpStream, id: ConnectionId, routes: Router) {
         }
     });
     let _ = stream.set_nodelay(true);
-    let served = http1::Builder::new().serve_connection(TokioIo::new(&mut *stream), service).await;
+    let mut http = http1::Builder::new();
+    http.max_headers(envd_proto::MAX_HEADERS);
+    let served = http.serve_connection(TokioIo::new(&mut *stream), service).await;
     if served.is_ok() && !far_end.join(stream).await {
         // Closing on the unread rest of a refused upload would send a reset, and lose the refusal.
         let _ = timeout(LINGER, tokio::io::copy(stream, &mut tokio::io::sink())).await;

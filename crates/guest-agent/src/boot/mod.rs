@@ -21,7 +21,7 @@ use rustix::process::{self, Resource, Rlimit, WaitOptions};
 use rustix::system::{RebootCommand, reboot};
 use tokio::signal::unix::{SignalKind, signal};
 
-pub(crate) use self::root::with_disk_as_root;
+pub(crate) use self::root::{recover_disk, with_disk_as_root};
 use crate::error::{Context, StartError};
 use crate::kernel::Kernel;
 use crate::{login, server};

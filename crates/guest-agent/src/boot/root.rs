@@ -93,6 +93,13 @@ pub(super) fn switch() -> Result<(), StartError> {
     Ok(())
 }
 
+/// Replays the journal of a blank machine's disk, as a boot would, and opens the disk to be read.
+pub(crate) fn recover_disk() -> Result<File, StartError> {
+    mount(ROOT_DISK, "ext4", NEW_ROOT, MountFlags::NOATIME, c"")?;
+    unmount(NEW_ROOT, UnmountFlags::empty()).step("unmount the disk")?;
+    File::open(ROOT_DISK).step("open the disk")
+}
+
 pub(super) fn mount_kernel_filesystems() -> Result<(), StartError> {
     KERNEL_FILESYSTEMS
         .into_iter()

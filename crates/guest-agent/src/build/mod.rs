@@ -5,11 +5,13 @@ mod copy;
 mod layer;
 mod pack;
 mod place;
+mod unused;
 mod users;
 
 use std::ffi::c_int;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,6 +44,10 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
             post(async |State(agent), it| rpc::answer(apply_layer(agent, it).await)),
         )
         .route(proto::COPY_IN, post(async |State(agent), it| rpc::answer(copy_in(agent, it).await)))
+        .route(
+            proto::UNUSED_SPACE,
+            post(async |State(agent), it| rpc::answer(unused_space(agent, it).await)),
+        )
         .route(proto::TASK, post(async |State(agent), it| rpc::answer(task(agent, it).await)))
         .route(
             proto::COPY_OUT,
@@ -60,6 +66,15 @@ async fn apply_layer(agent: Arc<Agent>, request: Request) -> Result<Empty> {
     }
     let archive = reader_of(request);
     blocking(|| boot::with_disk_as_root(|| layer::apply(archive))?).await.map(|()| Empty {})
+}
+
+async fn unused_space(agent: Arc<Agent>, request: Request) -> Result<Vec<Range<u64>>> {
+    let Empty {} = agent.control.admit(request).await?;
+    if !agent.control.is_blank() {
+        return Err(Code::FailedPrecondition.because("only a blank guest has its disk unmounted"));
+    }
+    blocking(|| unused::find(&boot::recover_disk()?).doing("find the filesystem's free blocks"))
+        .await
 }
 
 async fn copy_in(agent: Arc<Agent>, request: Request) -> Result<Empty> {

@@ -3,6 +3,7 @@
 //! All work is done with envd's own rights. A call's user decides only where relative paths start
 //! and who owns what is made.
 
+mod commit;
 mod download;
 mod entry;
 mod metadata;
@@ -18,6 +19,7 @@ use axum::Router;
 use axum::routing::get;
 use envd_proto::filesystem as proto;
 
+pub(crate) use self::commit::Commits;
 pub(crate) use self::watch::Watchers;
 use crate::agent::Agent;
 use crate::rpc::{streaming, unary};

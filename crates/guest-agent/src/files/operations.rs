@@ -77,7 +77,7 @@ pub(super) async fn list_dir(call: Call, request: ListDirRequest) -> Result<List
     let legacy = call.legacy;
     call.as_caller(move |caller| {
         let root = caller.resolve(&request.path);
-        let mut entries = Vec::new();
+        let mut paths = Vec::new();
         // One level for each directory being listed, holding what is left of it.
         let mut levels = vec![children(&root).at("list", &root)?];
         while let Some(level) = levels.last_mut() {
@@ -85,17 +85,19 @@ pub(super) async fn list_dir(call: Call, request: ListDirRequest) -> Result<List
                 levels.pop();
                 continue;
             };
-            if entries.len() == MAX_ENTRIES {
-                let message = format!("a listing of {root:?} has over {MAX_ENTRIES} entries");
-                return Err(Code::ResourceExhausted.because(message));
+            if paths.len() == MAX_ENTRIES {
+                return Err(invalid(format!(
+                    "a listing of {root:?} passes the limit of {MAX_ENTRIES} entries: list less at a time"
+                )));
             }
-            // The workload goes on meanwhile: what vanishes under the walk is left out.
-            entries.extend(describe(&path, &caller.accounts, legacy));
             if is_dir && levels.len() < request.depth as usize {
                 levels.extend(children(&path));
             }
+            paths.push(path);
         }
-        Ok(ListDirResponse { entries })
+        // The workload goes on meanwhile: what vanishes under the walk is left out.
+        let entries = paths.iter().filter_map(|path| describe(path, &caller.accounts, legacy).ok());
+        Ok(ListDirResponse { entries: entries.collect() })
     })
     .await
 }

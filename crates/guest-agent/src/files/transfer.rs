@@ -37,10 +37,17 @@ pub(super) fn admit(
 pub(super) fn open(path: &Path, options: &mut OpenOptions) -> Result<(File, Metadata)> {
     let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
     let file = file.map_err(absent_below_a_file).at("open", path)?;
-    match file.metadata().at("inspect", path)? {
-        found if found.is_file() => Ok((file, found)),
-        found if found.is_dir() => Err(invalid(format!("{path:?} is a directory"))),
-        _ => Err(invalid(format!("{path:?} is not a regular file"))),
+    let found = file.metadata().at("inspect", path)?;
+    check_regular(path, &found).map(|()| (file, found))
+}
+
+pub(super) fn check_regular(path: &Path, found: &Metadata) -> Result<()> {
+    if found.is_file() {
+        Ok(())
+    } else if found.is_dir() {
+        Err(invalid(format!("{path:?} is a directory")))
+    } else {
+        Err(invalid(format!("{path:?} is not a regular file")))
     }
 }
 

@@ -2,7 +2,10 @@
 //!
 //! inotify sees one directory for each watch, and a new directory can fill before its watch is set.
 //! So each is scanned after that, and what it holds is reported as created. A file made just then
-//! is reported twice, but none is missed. Everything here blocks.
+//! is reported twice, but none is missed.
+//!
+//! A directory that is renamed within the tree keeps its watch, since records of that watch may be
+//! queued already. Everything here blocks.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -44,6 +47,8 @@ pub(super) struct Tree {
     accounts: Option<Accounts>,
     /// Each watch's directory, relative to the root.
     directories: HashMap<i32, PathBuf>,
+    /// The old names of watched directories whose rename is half reported, by inotify's cookie.
+    leaving: HashMap<u32, PathBuf>,
     pending: Vec<Event>,
     /// Set once events have been lost, for good.
     failure: Option<Error>,
@@ -76,6 +81,7 @@ impl Tree {
             recursive: request.recursive,
             accounts: request.include_entry.then_some(caller.accounts),
             directories: HashMap::new(),
+            leaving: HashMap::new(),
             pending: Vec::new(),
             failure: None,
         };
@@ -111,9 +117,8 @@ impl Tree {
     fn apply(&mut self, record: &inotify::Event<'_>) -> Result<()> {
         let flags = record.events();
         if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
-            return Err(
-                Code::ResourceExhausted.because("events were lost: they were not read in time")
-            );
+            let message = "events were lost: they were not read in time";
+            return Err(Code::FailedPrecondition.because(message));
         }
         if flags.contains(ReadFlags::IGNORED) {
             self.directories.remove(&record.wd());
@@ -128,13 +133,25 @@ impl Tree {
                 return Ok(());
             }
             // What happens to a subdirectory itself, its parent reports too.
-            None => return Ok(()),
+            None => {
+                if flags.contains(ReadFlags::MOVE_SELF) {
+                    self.forget_if_gone(&directory.clone());
+                }
+                return Ok(());
+            }
         };
         self.report(&name, kind);
         match kind {
             _ if !self.recursive || !flags.contains(ReadFlags::ISDIR) => {}
-            EventType::Create => self.add(name, flags.contains(ReadFlags::CREATE))?,
-            EventType::Rename => self.forget(&name),
+            EventType::Create => {
+                if let Some(old_name) = self.leaving.remove(&record.cookie()) {
+                    self.rename(&old_name, &name);
+                }
+                self.add(name, true)?;
+            }
+            EventType::Rename if self.directories.values().any(|watched| *watched == name) => {
+                self.leaving.insert(record.cookie(), name);
+            }
             _ => {}
         }
         Ok(())
@@ -148,10 +165,13 @@ impl Tree {
         self.pending.push(Event { name: text(name), kind, entry: entry.map(Box::new) });
     }
 
-    /// Watches `top`, and all below it if recursive. If it is `new`, its contents are reported.
-    fn add(&mut self, top: PathBuf, new: bool) -> Result<()> {
+    /// Watches `top`, and all below it if recursive. With `reports`, what a directory holds is reported
+    /// as created, unless that directory was watched before.
+    fn add(&mut self, top: PathBuf, reports: bool) -> Result<()> {
         let changes = CHANGES.iter().fold(0, |all, (flags, _)| all | flags.bits());
-        let flags = WatchFlags::from_bits_retain(changes) | WatchFlags::ONLYDIR;
+        // A file without a name, such as a staged upload, is not a part of the tree.
+        let flags =
+            WatchFlags::from_bits_retain(changes) | WatchFlags::ONLYDIR | WatchFlags::EXCL_UNLINK;
         let mut queue = vec![top];
         while let Some(directory) = queue.pop() {
             let path = self.root.join(&directory);
@@ -161,14 +181,14 @@ impl Tree {
                 Err(Errno::NOSPC) => {
                     let message =
                         format!("cannot watch {path:?}: fs.inotify.max_user_watches is reached");
-                    return Err(Code::ResourceExhausted.because(message));
+                    return Err(Code::FailedPrecondition.because(message));
                 }
                 watch => watch.at("watch", &path)?,
             };
             let contents = self.recursive.then(|| children(&path).ok()).flatten();
             for (child, is_dir) in contents.unwrap_or_default() {
                 let name = directory.join(child.file_name().unwrap_or_default());
-                if new {
+                if reports && !self.directories.contains_key(&watch) {
                     self.report(&name, EventType::Create);
                 }
                 queue.extend(is_dir.then_some(name));
@@ -178,8 +198,20 @@ impl Tree {
         Ok(())
     }
 
-    /// Stops watching what was moved away from `top`. If it stays in the tree, it is added anew.
-    fn forget(&mut self, top: &Path) {
+    fn rename(&mut self, old_name: &Path, new_name: &Path) {
+        for directory in self.directories.values_mut() {
+            if let Ok(rest) = directory.strip_prefix(old_name) {
+                *directory = new_name.components().chain(rest.components()).collect();
+            }
+        }
+    }
+
+    /// A directory's own record of its move comes last. If no new name came before that, it has left the
+    /// tree, and is no longer watched.
+    fn forget_if_gone(&mut self, top: &Path) {
+        if self.leaving.extract_if(|_, old_name| old_name == top).count() == 0 {
+            return;
+        }
         for (watch, _) in self.directories.extract_if(|_, directory| directory.starts_with(top)) {
             let _ = inotify::remove_watch(&self.inotify, watch);
         }

@@ -1,12 +1,10 @@
 //! `POST /files`: one file as the body, plain or gzipped, or several as a multipart form.
 //!
-//! Content is written as it arrives, a few chunks behind the socket at most. A file is truncated in
-//! place, so links and open descriptors stay valid, and a failed upload leaves what had come so far.
+//! Content is staged as it arrives, a few chunks behind the socket at most. The file changes only once
+//! all of it is there, as [`commit`] describes, so a failed upload leaves the file as it was.
 
 use std::fmt::Display;
-use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::fchown;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -23,9 +21,10 @@ use futures_util::{Stream, StreamExt};
 use multer::{Field, Multipart};
 use tokio::sync::mpsc;
 
+use super::commit;
 use super::entry::{name_of, text};
 use super::metadata::{self, Metadata};
-use super::operations::{make_parents, where_owners_exist};
+use super::operations::make_parents;
 use super::transfer::{self, Refusal};
 use crate::agent::Agent;
 use crate::error::{Context, Error, Result, invalid};
@@ -37,6 +36,7 @@ const QUEUE: usize = 2;
 
 /// What applies to every file of a request.
 struct Upload {
+    agent: Arc<Agent>,
     sandbox: Arc<Sandbox>,
     username: String,
     metadata: Metadata,
@@ -50,6 +50,7 @@ pub(super) async fn handle(
 ) -> Result<Json<Vec<Written>>, Refusal> {
     let (sandbox, query) = transfer::admit(&agent, &request, "write")?;
     let upload = Arc::new(Upload {
+        agent,
         sandbox,
         username: query.username,
         metadata: metadata::from_headers(&request.headers)?,
@@ -104,43 +105,53 @@ impl Upload {
         }
         let (chunks, mut queue) = mpsc::channel(QUEUE);
         let upload = self.clone();
-        let store =
-            blocking(move || upload.store(&path, std::iter::from_fn(|| queue.blocking_recv())));
+        // `None` marks the end. A queue that closes without it belongs to an upload that was cut.
+        let cut = || io::Error::from(io::ErrorKind::UnexpectedEof);
+        let next = move || queue.blocking_recv().ok_or_else(cut).transpose();
+        let store = blocking(move || upload.store(&path, std::iter::from_fn(next)));
         let feed = async move {
             let mut content = pin!(content);
             while let Some(chunk) = content.next().await {
-                if chunks.send(chunk.map_err(unreadable)?).await.is_err() {
+                if chunks.send(Some(chunk.map_err(unreadable)?)).await.is_err() {
                     break;
                 }
             }
+            let _ = chunks.send(None).await;
             Ok(())
         };
         Ok(tokio::try_join!(feed, store)?.1)
     }
 
     /// Writes one file. This blocks.
-    fn store(&self, path: &str, chunks: impl Iterator<Item = Bytes>) -> Result<Written> {
+    fn store(
+        &self,
+        path: &str,
+        chunks: impl Iterator<Item = io::Result<Bytes>>,
+    ) -> Result<Written> {
         let caller = self.sandbox.caller(&self.username)?;
         let (path, owner) = (caller.resolve(path), &caller.user);
         make_parents(&path, owner)?;
-        let (mut file, _) =
-            transfer::open(&path, File::options().write(true).create(true).truncate(true))?;
-        where_owners_exist(fchown(&file, Some(owner.uid), Some(owner.gid)))
-            .at("give away", &path)?;
+        if let Ok(found) = path.metadata() {
+            transfer::check_regular(&path, &found)?;
+        }
+        let mut staged = commit::staging_for(&path);
         if self.gzipped {
-            let mut decoder = MultiGzDecoder::new(file);
+            let mut decoder = MultiGzDecoder::new(&mut staged);
             let unpacked = write_chunks(&mut decoder, chunks).and_then(|()| decoder.try_finish());
             unpacked.at("unpack gzip into", &path)?;
         } else {
-            write_chunks(&mut file, chunks).at("write", &path)?;
+            write_chunks(&mut staged, chunks).at("write", &path)?;
         }
-        metadata::replace(&path, &self.metadata).at("store the metadata of", &path)?;
+        self.agent.commits.commit(staged, &path, owner, &self.metadata)?;
         Ok(Written { name: name_of(&path), path: text(&path), metadata: self.metadata.clone() })
     }
 }
 
-fn write_chunks(to: &mut impl Write, mut chunks: impl Iterator<Item = Bytes>) -> io::Result<()> {
-    chunks.try_for_each(|chunk| to.write_all(&chunk))
+fn write_chunks(
+    to: &mut impl Write,
+    mut chunks: impl Iterator<Item = io::Result<Bytes>>,
+) -> io::Result<()> {
+    chunks.try_for_each(|chunk| to.write_all(&chunk?))
 }
 
 fn is_gzipped(headers: &HeaderMap) -> Result<bool> {

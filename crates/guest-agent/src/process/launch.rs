@@ -16,7 +16,7 @@ use tokio::process::{Child, Command};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
-use super::stdio::{self, Ends};
+use super::stdio::{self, Ends, NullDevice};
 use crate::error::{Code, Context, Error, Result, invalid};
 use crate::limits::Group;
 use crate::sandbox::{Caller, Sandbox};
@@ -44,6 +44,7 @@ impl Plan {
         caller: &Caller,
         request: &StartRequest,
         group: Option<&Group>,
+        null_device: &NullDevice,
     ) -> Result<Self> {
         let (config, user) = (&request.process, &caller.user);
         if config.cmd.is_empty() {
@@ -55,9 +56,8 @@ impl Plan {
         command.current_dir(&cwd);
         let ends = match request.pty {
             Some(pty) => stdio::terminal(&mut command, user, pty.size).doing("open a terminal"),
-            None => {
-                stdio::pipes(&mut command, user, request.stdin != Some(false)).doing("open pipes")
-            }
+            None => stdio::pipes(&mut command, user, request.stdin != Some(false), null_device)
+                .doing("open pipes"),
         }?;
         // Without root there is no changing groups, and no need when the account is our own.
         let credentials =

@@ -23,6 +23,7 @@ use rustix::process::Signal;
 pub(crate) use self::launch::Launcher;
 use self::launch::Plan;
 use self::running::Process;
+pub(crate) use self::stdio::NullDevice;
 use self::story::Story;
 pub(crate) use self::table::Table;
 use crate::agent::Agent;
@@ -44,12 +45,13 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
 async fn start(call: Call, inbox: Inbox) -> Result<Outbox> {
     let request: StartRequest = inbox.only().await?;
     let mut story = Story::new(call.agent.clone(), &request.process);
-    let (sandbox, groups) = (call.sandbox.clone(), call.agent.groups.clone());
+    let (sandbox, agent) = (call.sandbox.clone(), call.agent.clone());
     let (plan, group, request) = call
         .as_caller(move |caller| {
             // Root may have rearranged the cgroups. A command without a limit is better than none.
-            let group = groups.and_then(|groups| groups.add().ok());
-            Ok((Plan::new(&sandbox, &caller, &request, group.as_ref())?, group, request))
+            let group = agent.groups.as_ref().and_then(|groups| groups.add().ok());
+            let plan = Plan::new(&sandbox, &caller, &request, group.as_ref(), &agent.null_device)?;
+            Ok((plan, group, request))
         })
         .await
         .inspect_err(|error| story.failed(error))?;

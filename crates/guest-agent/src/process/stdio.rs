@@ -3,10 +3,10 @@
 //! Only envd's ends are non-blocking. The child's ends are given to its user, who could not
 //! otherwise reopen them, as `echo > /dev/stderr` does.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::fchown;
-use std::process::Stdio;
+use std::os::unix::fs::{MetadataExt, fchown};
 use std::sync::Arc;
 
 use envd_proto::process::{Output, Size};
@@ -37,19 +37,42 @@ pub(super) struct Source {
     pub(super) label: fn(Vec<u8>) -> Output,
 }
 
-pub(super) fn pipes(command: &mut Command, user: &User, with_stdin: bool) -> io::Result<Ends> {
+/// The null device, kept open so that commands start whatever the workload does to `/dev/null`.
+pub(crate) struct NullDevice(File);
+
+impl NullDevice {
+    pub(crate) fn open() -> io::Result<Self> {
+        File::open("/dev/null").map(Self)
+    }
+
+    /// Prefers `/dev/null` while that is the device, so that a child finds it under its usual name.
+    fn reopen(&self) -> io::Result<File> {
+        let device = self.0.metadata()?.rdev();
+        let is_intact = std::fs::metadata("/dev/null").is_ok_and(|found| found.rdev() == device);
+        if is_intact { File::open("/dev/null") } else { self.0.try_clone() }
+    }
+}
+
+pub(super) fn pipes(
+    command: &mut Command,
+    user: &User,
+    with_stdin: bool,
+    null_device: &NullDevice,
+) -> io::Result<Ends> {
     let pipe = || -> io::Result<_> {
         let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
         fchown(&read, Some(user.uid), None)?;
         Ok((read, write))
     };
     let (stdout, stderr) = (pipe()?, pipe()?);
-    command.stdin(Stdio::null()).stdout(stdout.1).stderr(stderr.1);
+    command.stdout(stdout.1).stderr(stderr.1);
     let mut input = None;
     if with_stdin {
         let (theirs, ours) = pipe()?;
         command.stdin(theirs);
         input = Some(End::new(ours)?);
+    } else {
+        command.stdin(null_device.reopen()?);
     }
     let outputs = vec![
         Source { end: End::new(stdout.0)?, label: Output::Stdout },
