@@ -119,7 +119,8 @@ impl Blob {
         if length <= parts.size {
             return objects.put(&path, parts.next().await.map_err(cannot("read", source))?).await;
         }
-        let upload = objects.0.put_multipart(&path).await.map_err(failed("write", &path))?;
+        objects.check_mounted().await?;
+        let upload = objects.store.put_multipart(&path).await.map_err(failed("write", &path))?;
         let mut upload = WriteMultipart::new_with_chunk_size(upload, to_usize(parts.size));
         let sent = async {
             for _ in 0..length.div_ceil(parts.size) {

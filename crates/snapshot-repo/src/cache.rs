@@ -12,12 +12,16 @@ mod shelf;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, Read, Seek};
+use std::num::NonZeroU64;
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use rustix::fs::{Advice, fadvise};
 use tokio::runtime::Handle;
 
 pub use self::file::CachedFile;
@@ -47,6 +51,7 @@ struct Shared {
     peers: Mutex<Option<Arc<dyn Peers>>>,
     /// The blobs that are read from the repository alone.
     distrusted: Mutex<HashSet<Blob>>,
+    reads_in_place: AtomicBool,
 }
 
 /// What is read in chunks.
@@ -101,6 +106,7 @@ impl Cache {
             flights: Mutex::default(),
             peers: Mutex::default(),
             distrusted: Mutex::default(),
+            reads_in_place: AtomicBool::new(false),
         })))
     }
 
@@ -108,6 +114,27 @@ impl Cache {
     pub fn reconfigure(&self, limit: u64, repository: Repository) {
         *lock(&self.0.repository) = repository;
         self.0.shelf.set_limit(limit);
+    }
+
+    /// Has a repository that is a folder on the cache's own disk be read where it is, and not copied.
+    pub fn read_in_place(&self) {
+        self.0.reads_in_place.store(true, Ordering::Relaxed);
+    }
+
+    /// Has the cache shrink, rather than leave its disk with less than `bytes` free.
+    pub fn leave_free(&self, bytes: u64) {
+        self.0.shelf.leave_free(bytes);
+    }
+
+    /// Shrinks now, if others have taken the space that it is to [leave free](Self::leave_free).
+    pub fn give_way(&self) {
+        self.0.shelf.give_way();
+    }
+
+    /// Drops what it has of the files with these digests, which a collection has deleted.
+    pub fn forget(&self, digests: &[String]) {
+        let keys = digests.iter().filter_map(|digest| hex::FromHex::from_hex(digest).ok());
+        self.0.shelf.discard_all(&keys.collect());
     }
 
     /// How much of the disk it takes, in bytes.
@@ -127,6 +154,9 @@ impl Cache {
 
     /// Starts to fetch what opening a layer reads: its header, and its index, trailer and checksums.
     pub fn expect_layer(&self, blob: Blob) {
+        if self.0.in_place(&blob).is_some() {
+            return;
+        }
         let likely_index = (blob.size() / 256).min(4 << 20);
         // The size is only a document's word so far.
         let end = blob.table().end.min(blob.size() + LONGEST_RUN * CHUNK);
@@ -139,7 +169,13 @@ impl Cache {
     pub fn prefetch(&self, wanted: impl IntoIterator<Item = (Blob, Range<u64>)>) {
         let (mut chunks, mut room) =
             (HashMap::<Blob, BTreeSet<u64>>::new(), self.0.shelf.limit() / 2 / CHUNK);
+        let mut in_place = HashMap::new();
         for (blob, range) in wanted {
+            if let Some(file) = in_place.entry(blob).or_insert_with(|| self.0.in_place(&blob)) {
+                let length = NonZeroU64::new(range.end - range.start);
+                let _ = length.map(|it| fadvise(file, range.start, Some(it), Advice::WillNeed));
+                continue;
+            }
             for chunk in chunks_of(&range) {
                 if room == 0 {
                     break;
@@ -173,6 +209,15 @@ impl Cache {
 }
 
 impl Shared {
+    /// Opens a blob's own file, if that is to be read in place of a copy.
+    fn in_place(&self, blob: &Blob) -> Option<File> {
+        let folder = lock(&self.repository).folder.clone();
+        let folder = folder.filter(|_| self.reads_in_place.load(Ordering::Relaxed))?;
+        let file = File::open(folder.join(blob.path().as_ref())).ok()?;
+        let found = file.metadata().ok()?;
+        (found.dev() == self.shelf.device && found.len() == blob.table().end).then_some(file)
+    }
+
     /// Fills `buffer` from an object, unchecked.
     fn read(
         self: &Arc<Self>,

@@ -58,6 +58,11 @@ impl Repository {
     /// Deletes what nothing refers to, or with `dry_run` only counts it. Other nodes may commit,
     /// restore and collect meanwhile. If any name or sandbox cannot be read, it deletes nothing.
     pub async fn collect(&self, dry_run: bool) -> Result<Garbage> {
+        Ok(self.collect_and_name(dry_run).await?.0)
+    }
+
+    /// The same, and gives the digests of those files too, for a [cache](crate::Cache::forget).
+    pub async fn collect_and_name(&self, dry_run: bool) -> Result<(Garbage, Vec<String>)> {
         self.confirm().await?;
         let start = Instant::now();
         // Listed first, so that what is committed during the scan is not even suspected.
@@ -89,12 +94,13 @@ impl Repository {
         }
         let (files, bytes) = (doomed.len() as u64, doomed.iter().map(|it| it.size).sum());
         let total: u64 = blobs.iter().map(|it| it.size).sum();
-        Ok(Garbage {
+        let garbage = Garbage {
             files,
             bytes,
             kept_files: blobs.len() as u64 - files,
             kept_bytes: total - bytes,
-        })
+        };
+        Ok((garbage, doomed.into_iter().map(|blob| digest(blob).to_owned()).collect()))
     }
 
     async fn live(&self) -> Result<Live> {

@@ -91,8 +91,8 @@ impl Repository {
         self.objects.delete_all(holds).await
     }
 
-    /// The latest record of each sandbox.
-    async fn all_paused(&self) -> Result<HashMap<String, Paused>> {
+    /// The latest record of each sandbox, by its id.
+    pub async fn all_paused(&self) -> Result<HashMap<String, Paused>> {
         let mut records: Vec<Paused> =
             self.objects.read_all(SANDBOXES).await?.into_iter().collect::<Result<_>>()?;
         records.sort_by_key(|it| it.epoch);

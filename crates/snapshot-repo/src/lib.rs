@@ -27,10 +27,12 @@
 
 mod blob;
 mod cache;
+mod catalog;
 mod checked;
 mod collect;
 mod documents;
 mod error;
+mod folder;
 mod holds;
 mod http;
 mod location;
@@ -46,6 +48,7 @@ mod unfinished;
 
 pub use blob::Blob;
 pub use cache::{Cache, CachedFile, Foreign, ForeignFile, Peers};
+pub use catalog::{Catalog, Summary};
 pub use collect::Garbage;
 pub use documents::{Basis, Built, Committed, Named, Paused, Step, Tag, WorkingSet};
 pub use error::{Error, Result};

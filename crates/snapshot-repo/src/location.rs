@@ -2,21 +2,26 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::fs::DirBuilder;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use object_store::aws::AmazonS3Builder;
-use object_store::local::LocalFileSystem;
+use http::{HeaderMap, HeaderName, HeaderValue, Uri};
+use http_client::Proxies;
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::prefix::PrefixStore;
-use object_store::{BackoffConfig, ObjectStore, RetryConfig};
+use object_store::{BackoffConfig, ClientOptions, ObjectStore, RetryConfig};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result, cannot};
+use crate::error::{Error, Result};
+use crate::folder::Folder;
 use crate::http::Http;
-use crate::repository::FOLDERS;
+use crate::objects::Objects;
+
+/// Alibaba's OSS takes the bucket only as a part of the host's name, and has a header of its own in
+/// place of `If-None-Match`.
+const OSS_DOMAIN: &str = ".aliyuncs.com";
+const OSS_FORBID_OVERWRITE: HeaderName = HeaderName::from_static("x-oss-forbid-overwrite");
 
 /// Where a repository is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,7 +35,7 @@ pub enum Location {
     Bucket(Bucket),
 }
 
-/// A bucket of an S3-compatible store, which must support `If-None-Match` on writes.
+/// A bucket of an S3-compatible store, which must support `If-None-Match` on writes, or of Alibaba's OSS.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Bucket {
@@ -44,10 +49,13 @@ pub struct Bucket {
     pub prefix: String,
     /// The usual `AWS_*` variables, which hold the credentials or say where to get them.
     pub variables: BTreeMap<String, String>,
+    /// The proxies to go through.
+    #[serde(default)]
+    pub proxies: Proxies,
 }
 
 impl Bucket {
-    /// A bucket at AWS, with this process's `AWS_*` variables.
+    /// A bucket at AWS, with this process's `AWS_*` variables and proxies.
     pub fn new(name: impl Into<String>, region: impl Into<String>) -> Self {
         let variables = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
@@ -59,10 +67,20 @@ impl Bucket {
             endpoint: None,
             prefix: String::new(),
             variables,
+            proxies: Proxies::from_environment(),
         }
     }
 
-    fn connect(&self, patience: Duration) -> Result<Arc<dyn ObjectStore>> {
+    /// The bucket's own URL, if its endpoint is one of OSS's.
+    fn oss_url(&self) -> Option<String> {
+        let endpoint: Uri = self.endpoint.as_ref()?.parse().ok()?;
+        let is_oss = endpoint.host()?.to_ascii_lowercase().ends_with(OSS_DOMAIN);
+        let authority = endpoint.authority()?.as_str();
+        let region = authority.strip_prefix(&format!("{}.", self.name)).unwrap_or(authority);
+        is_oss.then_some(format!("{}://{}.{region}", endpoint.scheme_str()?, self.name))
+    }
+
+    fn connect(&self, patience: Duration) -> Result<Objects> {
         let is_plain =
             |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
         if let Some(text) = [&self.name, &self.region].into_iter().find(|text| !is_plain(text)) {
@@ -76,20 +94,33 @@ impl Bucket {
                 builder = builder.with_config(key, value);
             }
         }
-        if let Some(endpoint) = &self.endpoint {
-            builder = builder.with_endpoint(endpoint);
+        let oss_url = self.oss_url();
+        if let Some(endpoint) = oss_url.as_ref().or(self.endpoint.as_ref()) {
+            // This key beats both `AWS_ENDPOINT_URL` and `AWS_ENDPOINT_URL_S3`.
+            builder = builder.with_config(AmazonS3ConfigKey::S3Endpoint, endpoint);
+        }
+        if oss_url.is_some() {
+            builder = builder.with_virtual_hosted_style_request(true);
         }
         let backoff = BackoffConfig { max_backoff: Duration::from_secs(2), ..Default::default() };
-        let store = builder
+        let builder = builder
             .with_bucket_name(&self.name)
             .with_region(&self.region)
             .with_retry(RetryConfig { backoff, max_retries: 100_000, retry_timeout: patience })
-            .with_http_connector(Http::new(patience))
+            .with_http_connector(Http::new(patience, &self.proxies)?)
             // Not every store has them, and nothing here depends on a deletion's speed.
-            .with_disable_bulk_delete(true)
-            .build()
-            .map_err(|error| Error::Settings(error.to_string()))?;
-        Ok(Arc::new(PrefixStore::new(store, self.prefix.as_str())))
+            .with_disable_bulk_delete(true);
+        let build = |builder: AmazonS3Builder| {
+            let store = builder.build().map_err(|error| Error::Settings(error.to_string()))?;
+            Ok::<Arc<dyn ObjectStore>, _>(Arc::new(PrefixStore::new(store, self.prefix.as_str())))
+        };
+        let mut objects = Objects::new(build(builder.clone())?);
+        if oss_url.is_some() {
+            let header = (OSS_FORBID_OVERWRITE, HeaderValue::from_static("true"));
+            let options = ClientOptions::new().with_default_headers(HeaderMap::from_iter([header]));
+            objects.creator = Some(build(builder.with_client_options(options))?);
+        }
+        Ok(objects)
     }
 }
 
@@ -106,18 +137,14 @@ impl Location {
         Self::Folder(path.into())
     }
 
-    pub(crate) fn connect(&self, patience: Duration) -> Result<Arc<dyn ObjectStore>> {
-        let root = match self {
-            Self::Bucket(bucket) => return bucket.connect(patience),
-            Self::Folder(root) => root,
-        };
-        // Snapshots hold all of a guest's memory.
-        for folder in FOLDERS.map(|name| root.join(name)) {
-            let created = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
-            created.map_err(cannot("create", &folder))?;
+    pub(crate) fn connect(&self, patience: Duration) -> Result<Objects> {
+        match self {
+            Self::Bucket(bucket) => bucket.connect(patience),
+            Self::Folder(root) => {
+                let folder = Folder::new(root)?;
+                Ok(Objects { folder: Some(folder.clone()), ..Objects::new(folder.store()?) })
+            }
         }
-        let store = LocalFileSystem::new_with_prefix(root);
-        Ok(Arc::new(store.map_err(|error| Error::Settings(error.to_string()))?.with_fsync(true)))
     }
 }
 

@@ -107,6 +107,18 @@ impl Manifest {
         !self.memory.is_empty()
     }
 
+    /// The variables that its image and its build set, without those that a sandbox was created with.
+    /// A sandbox's snapshot from release 0.1.0 does not tell them apart.
+    pub fn built_env_vars(&self) -> Option<&BTreeMap<String, String>> {
+        let was_never_a_sandbox = self.lineage.is_empty();
+        self.guest.built_env_vars.as_ref().or(was_never_a_sandbox.then_some(&self.guest.env_vars))
+    }
+
+    /// Its guest, for a snapshot that descends from it and may get other variables.
+    pub fn guest_to_inherit(&self) -> Guest {
+        Guest { built_env_vars: self.built_env_vars().cloned(), ..self.guest.clone() }
+    }
+
     /// The layers of both disk and memory, but for those that stay [in a registry](Guest::remote_layers).
     pub fn layers(&self) -> impl Iterator<Item = LayerId> {
         let is_own = |id: &LayerId| self.guest.remote_layers.iter().all(|remote| remote.id != *id);
@@ -135,13 +147,16 @@ pub struct Guest {
     pub control_key: String,
     /// The variables of its commands, which sandboxes started from it inherit.
     pub env_vars: BTreeMap<String, String>,
+    /// Those of them that its image and its build set, if a sandbox may have added others since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub built_env_vars: Option<BTreeMap<String, String>>,
     /// Who runs its commands, as `USER[:GROUP]`. By default that is up to envd.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
     /// Where they start. By default that is the user's home.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub workdir: Option<String>,
-    /// What its build started, and what a build on top of it starts again.
+    /// What its build started. Each boot starts it again, and so does a build on top of it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start_command: Option<String>,
     /// What tells that this is ready.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use object_store::path::Path;
 use object_store::{
     GetOptions, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode,
@@ -16,12 +16,19 @@ use serde::{Deserialize, Serialize};
 
 use crate::FORMAT_VERSION;
 use crate::error::{Error, Result, blocking, if_found};
+use crate::folder::Folder;
 
 /// How many small requests are under way at once.
 pub(crate) const FAN_OUT: usize = 32;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Objects(pub(crate) Arc<dyn ObjectStore>);
+pub(crate) struct Objects {
+    pub(crate) store: Arc<dyn ObjectStore>,
+    /// The same store, but one whose writes never overwrite, if [`PutMode::Create`] does not work there.
+    pub(crate) creator: Option<Arc<dyn ObjectStore>>,
+    /// Where the store is, if that is a folder.
+    pub(crate) folder: Option<Folder>,
+}
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -68,14 +75,42 @@ pub(crate) fn failed(
 }
 
 impl Objects {
+    pub(crate) fn new(store: Arc<dyn ObjectStore>) -> Self {
+        Self { store, creator: None, folder: None }
+    }
+
+    pub(crate) async fn check_mounted(&self) -> Result<()> {
+        let Some(folder) = &self.folder else { return Ok(()) };
+        folder.check_mounted().await
+    }
+
+    /// Does `look`. In a [`Folder`], finding nothing is believed only after a second look.
+    async fn look_for<T, F: Future<Output = Result<T>>>(
+        &self,
+        path: &Path,
+        look: impl Fn() -> F,
+    ) -> Result<T> {
+        match (look().await, &self.folder) {
+            (Err(Error::Missing(_)), Some(folder)) => {
+                folder.check_mounted().await?;
+                folder.revalidate(path).await;
+                let second = look().await;
+                folder.check_mounted().await.and(second)
+            }
+            (outcome, _) => outcome,
+        }
+    }
+
     pub(crate) async fn bytes(&self, path: &Path) -> Result<Bytes> {
-        async { self.0.get(path).await?.bytes().await }.await.map_err(failed("read", path))
+        let read = || async { self.store.get(path).await?.bytes().await };
+        self.look_for(path, || read().map_err(failed("read", path))).await
     }
 
     /// The caller keeps a copy, so a folder's file is not left in the page cache as well.
     pub(crate) async fn range(&self, path: &Path, range: Range<u64>) -> Result<Bytes> {
-        let read = async {
-            let found = self.0.get_opts(path, GetOptions::new().with_range(Some(range))).await?;
+        let read = || async {
+            let options = GetOptions::new().with_range(Some(range.clone()));
+            let found = self.store.get_opts(path, options).await?;
             let GetResultPayload::File(file, _) = &found.payload else {
                 return found.bytes().await;
             };
@@ -88,11 +123,12 @@ impl Objects {
                 .await;
             bytes
         };
-        read.await.map_err(failed("read", path))
+        self.look_for(path, || read().map_err(failed("read", path))).await
     }
 
     pub(crate) async fn size(&self, path: &Path) -> Result<Option<u64>> {
-        if_found(self.0.head(path).await.map(|meta| meta.size).map_err(failed("find", path)))
+        let head = || self.store.head(path).map_err(failed("find", path));
+        if_found(self.look_for(path, head).await.map(|meta| meta.size))
     }
 
     pub(crate) async fn read<T: DeserializeOwned>(&self, path: &Path) -> Result<Option<T>> {
@@ -104,37 +140,60 @@ impl Objects {
         &self,
         folder: &str,
     ) -> Result<Vec<Result<T>>> {
-        let mut found = self.list(folder).await?;
-        found.retain(|it| {
-            it.location.extension() == Some("json")
-                && it.location.filename().is_some_and(|it| !it.starts_with('.'))
-        });
+        let found = self.list_documents(folder).await?;
         let reads = stream::iter(found).map(|meta| async move { self.read(&meta.location).await });
         let documents: Vec<_> = reads.buffer_unordered(FAN_OUT).collect().await;
         Ok(documents.into_iter().filter_map(Result::transpose).collect())
     }
 
     pub(crate) async fn put(&self, path: &Path, bytes: Vec<u8>) -> Result<()> {
-        self.0.put(path, bytes.into()).await.map(drop).map_err(failed("write", path))
+        self.check_mounted().await?;
+        self.store.put(path, bytes.into()).await.map(drop).map_err(failed("write", path))
     }
 
     /// Writes an object unless there is one, and says whether it now has these bytes.
     pub(crate) async fn create(&self, path: &Path, bytes: Vec<u8>) -> Result<bool> {
         let bytes = Bytes::from(bytes);
-        match self.0.put_opts(path, bytes.clone().into(), PutMode::Create.into()).await {
-            // It may be this very request's, whose first answer was lost.
-            Err(object_store::Error::AlreadyExists { .. }) => Ok(self.bytes(path).await? == bytes),
+        // What is there may be this very request's, whose first answer was lost.
+        Ok(self.put_unless_present(path, bytes.clone()).await? || self.bytes(path).await? == bytes)
+    }
+
+    /// Returns false if the store refused, because the object exists.
+    pub(crate) async fn put_unless_present(&self, path: &Path, bytes: Bytes) -> Result<bool> {
+        self.check_mounted().await?;
+        let outcome = match &self.creator {
+            Some(creator) => creator.put(path, bytes.into()).await,
+            None => self.store.put_opts(path, bytes.into(), PutMode::Create.into()).await,
+        };
+        match outcome {
+            Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
             outcome => outcome.map(|_| true).map_err(failed("write", path)),
         }
     }
 
     pub(crate) async fn list(&self, folder: &str) -> Result<Vec<ObjectMeta>> {
-        let folder = Path::from(folder);
-        self.0.list(Some(&folder)).try_collect().await.map_err(failed("list", &folder))
+        let path = Path::from(folder);
+        if let Some(folder) = &self.folder {
+            folder.check_mounted().await?;
+            folder.revalidate(&path).await;
+        }
+        let found = self.store.list(Some(&path)).try_collect().await;
+        self.check_mounted().await.and(found.map_err(failed("list", &path)))
+    }
+
+    /// Leaves out stray files.
+    pub(crate) async fn list_documents(&self, folder: &str) -> Result<Vec<ObjectMeta>> {
+        let mut found = self.list(folder).await?;
+        found.retain(|it| {
+            it.location.extension() == Some("json")
+                && it.location.filename().is_some_and(|it| !it.starts_with('.'))
+        });
+        Ok(found)
     }
 
     pub(crate) async fn delete(&self, path: &Path) -> Result<()> {
-        if_found(self.0.delete(path).await.map_err(failed("delete", path))).map(drop)
+        let delete = || self.store.delete(path).map_err(failed("delete", path));
+        if_found(self.look_for(path, delete).await).map(drop)
     }
 
     pub(crate) async fn delete_all(&self, paths: Vec<Path>) -> Result<()> {

@@ -27,7 +27,7 @@ use crate::error::{Error, Result};
 use crate::objects::{Objects, encode};
 use crate::{Location, Name, Named, Paused, SnapshotId, Step, WorkingSet};
 
-const MARKER: &str = "repository.json";
+pub(crate) const MARKER: &str = "repository.json";
 pub(crate) const BLOBS: &str = "blobs";
 pub(crate) const NAMES: &str = "names";
 pub(crate) const STEPS: &str = "steps";
@@ -58,8 +58,9 @@ impl Repository {
     /// Prepares to use a repository, without asking anything of it. A request that a bucket fails or
     /// does not answer is sent again, until `patience` has passed.
     pub fn new(location: &Location, patience: Duration) -> Result<Self> {
-        let folder = if let Location::Folder(path) = location { Some(path.clone()) } else { None };
-        Ok(Self { objects: Objects(location.connect(patience)?), folder, patience, pinned: None })
+        let objects = location.connect(patience)?;
+        let folder = objects.folder.as_ref().map(|folder| folder.root.clone());
+        Ok(Self { objects, folder, patience, pinned: None })
     }
 
     /// The id that tells this repository from all others, if there is one in this place.
@@ -67,8 +68,25 @@ impl Repository {
         Ok(self.objects.read::<Marker>(&MARKER.into()).await?.map(|it| it.id.to_string()))
     }
 
-    /// Gives the [id](Self::id), and first makes an empty place into a repository.
+    /// Gives the [id](Self::id), and first makes an empty place into a repository. It fails if
+    /// the store lets a second create of one object overwrite the first, which is what keeps two nodes
+    /// from owning one sandbox.
     pub async fn identify(&self) -> Result<String> {
+        if let Some(folder) = &self.objects.folder {
+            folder.furnish().await?;
+        }
+        let id = self.find_or_make_id().await?;
+        // With the very same bytes, a store that does overwrite does no harm.
+        let marker = MARKER.into();
+        if self.objects.put_unless_present(&marker, self.objects.bytes(&marker).await?).await? {
+            return Err(Error::Settings(
+                "the store overwrote an object that it was asked only to create: it must obey `If-None-Match`, and an OSS bucket must have versioning off".into(),
+            ));
+        }
+        Ok(id)
+    }
+
+    async fn find_or_make_id(&self) -> Result<String> {
         if let Some(id) = self.id().await? {
             return Ok(id);
         }
@@ -84,11 +102,19 @@ impl Repository {
         }
     }
 
-    /// Has commits and collections fail unless the place still has the repository `id`. Without
-    /// that, a share that has been unmounted takes them, in its bare mount point.
+    /// Has every call fail unless the place still has the repository `id`. Without that, a share that
+    /// has been unmounted looks empty, and takes writes in its bare mount point.
     #[must_use]
-    pub fn pinned(self, id: String) -> Self {
+    pub fn pinned(mut self, id: String) -> Self {
+        if let Some(folder) = &mut self.objects.folder {
+            folder.is_pinned = true;
+        }
         Self { pinned: Some(id), ..self }
+    }
+
+    /// Fails if this is a [pinned](Self::pinned) folder that has been unmounted. It asks a bucket nothing.
+    pub async fn check_mounted(&self) -> Result<()> {
+        self.objects.check_mounted().await
     }
 
     pub(crate) async fn confirm(&self) -> Result<()> {

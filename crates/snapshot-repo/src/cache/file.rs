@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use overlaybd_lite::Source;
+use overlaybd_lite::{FileSource, Source};
 
 use super::shelf::Key;
 use super::{CHUNK, Shared, chunks_of};
@@ -23,6 +23,8 @@ pub struct CachedFile {
     blob: Blob,
     table: Table,
     uncached: bool,
+    /// The repository's own file, if that is on the cache's disk.
+    in_place: Option<FileSource>,
 }
 
 impl CachedFile {
@@ -33,12 +35,21 @@ impl CachedFile {
         uncached: bool,
     ) -> io::Result<Self> {
         let table = blob.table();
+        let in_place =
+            cache.in_place(&blob).map(|it| FileSource::from_file(it, name.into(), uncached));
+        let in_place = in_place.transpose().map_err(io::Error::other)?;
         // Room for a large table is made only once the object is seen to be that long.
-        if table.end - table.start > CHUNK {
+        if in_place.is_none() && table.end - table.start > CHUNK {
             cache.read(&blob.into(), table.end - 1, &mut [0], uncached)?;
         }
-        let mut file =
-            Self { cache, name: name.to_owned(), blob, table: Table::default(), uncached };
+        let mut file = Self {
+            cache,
+            name: name.to_owned(),
+            blob,
+            table: Table::default(),
+            uncached,
+            in_place,
+        };
         let check = |bytes: &[u8]| (!blob.has_table(&Table(bytes.into()))).then(|| blob.table());
         let mut bytes = vec![0; to_usize(table.end - table.start)];
         file.read_checked(&mut bytes, table.start, check)?;
@@ -55,7 +66,10 @@ impl CachedFile {
     ) -> io::Result<()> {
         let mut damaged: Vec<u64> = Vec::new();
         loop {
-            self.cache.read(&self.blob.into(), offset, bytes, self.uncached)?;
+            match &self.in_place {
+                Some(file) => file.read_exact_at(bytes, offset)?,
+                None => self.cache.read(&self.blob.into(), offset, bytes, self.uncached)?,
+            }
             let Some(damage) = find_damage(bytes) else { return Ok(()) };
             self.cache.distrust_peers_with(self.blob);
             chunks_of(&damage)

@@ -115,6 +115,6 @@ impl Source for ForeignFile {
     }
 
     fn distrust(&self) {
-        self.cache.shelf.discard_all(self.object.key);
+        self.cache.shelf.discard_all(&[self.object.key].into());
     }
 }

@@ -3,10 +3,10 @@
 //! Nothing here is synced or trusted. A chunk that is torn, damaged or missing is noticed by its
 //! reader, and fetched again.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
@@ -23,6 +23,8 @@ const TOUCH_EVERY: Duration = Duration::from_secs(600);
 /// Opening a chunk costs as much as reading from it. So this many stay open, or a quarter of the
 /// files that the process may have.
 const MAX_OPEN: u64 = 8192;
+/// It keeps this much however full its disk is, or each small read would fetch a whole chunk.
+const LEAST_SIZE: u64 = 16 << 20;
 
 /// A blob's digest, and the number of a chunk of its object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,6 +32,8 @@ pub(super) struct Key(pub(super) [u8; 32], pub(super) u64);
 
 pub(super) struct Shelf {
     dir: PathBuf,
+    /// The filesystem that it is on.
+    pub(super) device: u64,
     max_open: usize,
     index: Mutex<Index>,
 }
@@ -37,6 +41,8 @@ pub(super) struct Shelf {
 #[derive(Default)]
 struct Index {
     limit: u64,
+    /// How many bytes it leaves free on its disk.
+    margin: u64,
     /// With the chunks that are being written.
     bytes: u64,
     clock: u64,
@@ -118,8 +124,13 @@ impl Shelf {
             index.insert(key, length.next_multiple_of(BLOCK), touched);
         }
         let allowed = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let shelf =
-            Self { dir, max_open: to_usize(MAX_OPEN.min(allowed / 4)), index: index.into() };
+        let device = dir.metadata()?.dev();
+        let shelf = Self {
+            dir,
+            device,
+            max_open: to_usize(MAX_OPEN.min(allowed / 4)),
+            index: index.into(),
+        };
         shelf.set_limit(limit);
         Ok(shelf)
     }
@@ -144,6 +155,14 @@ impl Shelf {
         let mut index = self.index();
         index.limit = limit;
         self.make_room(&mut index, 0);
+    }
+
+    pub(super) fn leave_free(&self, bytes: u64) {
+        self.index().margin = bytes;
+    }
+
+    pub(super) fn give_way(&self) {
+        self.make_room(&mut self.index(), 0);
     }
 
     pub(super) fn has(&self, key: Key) -> bool {
@@ -217,9 +236,10 @@ impl Shelf {
         self.evict(&mut self.index(), key);
     }
 
-    pub(super) fn discard_all(&self, object: [u8; 32]) {
+    pub(super) fn discard_all(&self, objects: &HashSet<[u8; 32]>) {
         let mut index = self.index();
-        let keys = Vec::from_iter(index.entries.keys().copied().filter(|key| key.0 == object));
+        let keys =
+            Vec::from_iter(index.entries.keys().copied().filter(|key| objects.contains(&key.0)));
         keys.into_iter().for_each(|key| self.evict(&mut index, key));
     }
 
@@ -231,7 +251,11 @@ impl Shelf {
     }
 
     fn make_room(&self, index: &mut Index, bytes: u64) -> bool {
-        while index.bytes + bytes > index.limit {
+        let disk = (index.margin > 0).then(|| rustix::fs::statvfs(&self.dir).ok()).flatten();
+        let affordable = disk.map_or(u64::MAX, |disk| {
+            (index.bytes + disk.f_bavail * disk.f_frsize).saturating_sub(index.margin)
+        });
+        while index.bytes + bytes > index.limit.min(affordable.max(LEAST_SIZE)) {
             let Some(coldest) = index.coldest() else { return false };
             self.evict(index, coldest);
         }

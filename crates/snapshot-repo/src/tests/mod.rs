@@ -44,8 +44,8 @@ impl Node {
         let mut repository =
             Repository::new(&Location::folder(shared.path()), Duration::ZERO).unwrap();
         repository.identify().await.unwrap();
-        let store = Arc::new(Faulty::new(repository.objects.0, seed));
-        repository.objects = Objects(store.clone());
+        let store = Arc::new(Faulty::new(repository.objects.store, seed));
+        repository.objects = Objects::new(store.clone());
         let home = tempfile::tempdir().unwrap();
         fs::create_dir(home.path().join("store")).unwrap();
         let staging = Staging::new(home.path().join("store"), format!("node{seed}"));

@@ -9,8 +9,8 @@ pub(crate) mod samples;
 use std::fs;
 use std::path::Path;
 
-use futures_util::FutureExt;
 use snapshot_repo::{Committed, Whereabouts};
+use tokio::runtime::{Builder, Runtime};
 
 use self::node::Node;
 use self::samples::{KEY, NAME, SANDBOX, SNAPSHOT};
@@ -49,6 +49,7 @@ impl Kind {
 
 thread_local! {
     static NODE: Node = Node::new();
+    static RUNTIME: Runtime = Builder::new_current_thread().build().expect("it needs no driver");
 }
 
 fn run(input: &[u8]) -> bool {
@@ -78,9 +79,8 @@ fn read(node: &Node, kind: Kind, document: &[u8]) -> Option<()> {
     Some(())
 }
 
-/// Outside a runtime, a repository in a folder answers on the caller's thread.
 fn found<T>(lookup: impl Future<Output = snapshot_repo::Result<Option<T>>>) -> Option<T> {
-    lookup.now_or_never().expect("nothing to wait for").ok()?
+    RUNTIME.with(|runtime| runtime.block_on(lookup)).ok()?
 }
 
 /// Does with a snapshot what a restore does, short of making files under the names that it gives.

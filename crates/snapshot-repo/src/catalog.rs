@@ -1,0 +1,131 @@
+//! A summary of every name, kept in memory so that a list reads only the documents that have changed.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use object_store::ObjectMeta;
+use object_store::path::Path;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+use vmm::Machine;
+
+use crate::error::{Error, Result};
+use crate::objects::FAN_OUT;
+use crate::repository::NAMES;
+use crate::{Manifest, Named, Repository, SnapshotId, Tag};
+
+/// For how long a listing serves the later pages of a list.
+const FRESH_FOR: Duration = Duration::from_secs(10);
+/// How long after its date a name may still be on its way to the repository, by any node's clock.
+const SETTLED_AFTER: Duration = Duration::from_secs(5);
+
+/// What a list shows of one name.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The name.
+    pub tag: Tag,
+    /// Its snapshot.
+    pub snapshot: SnapshotId,
+    /// That one's size.
+    pub machine: Machine,
+    /// Its disk's size in bytes.
+    pub disk_size: u64,
+    /// The version of its envd.
+    pub envd_version: String,
+}
+
+impl Summary {
+    /// Of `tag`, which names `manifest`.
+    pub fn new(tag: Tag, manifest: &Manifest) -> Self {
+        let Manifest { id, machine, disk_size, .. } = *manifest;
+        let envd_version = manifest.guest.envd_version.clone();
+        Self { tag, snapshot: id, machine, disk_size, envd_version }
+    }
+
+    /// Its place in a list: its date, and its name to break ties.
+    pub fn place(&self) -> (Timestamp, String) {
+        (self.tag.created_at, self.tag.name.to_string())
+    }
+}
+
+/// The names of one repository. Lists that are asked for at once share one listing.
+#[derive(Default)]
+pub struct Catalog {
+    state: Mutex<State>,
+    is_outdated: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    /// When the last listing began.
+    listed: Option<(Instant, Timestamp)>,
+    /// Each document as it was listed, with its summary unless it cannot be understood.
+    documents: HashMap<Path, (ObjectMeta, Option<Arc<Summary>>)>,
+    newest_first: Arc<[Arc<Summary>]>,
+}
+
+impl Catalog {
+    /// Notes that this process has changed a name, which every later page must show.
+    pub fn outdate(&self) {
+        self.is_outdated.store(true, Ordering::SeqCst);
+    }
+
+    /// Every name, the newest first. One that cannot be understood is logged and left out.
+    ///
+    /// A caller that wants only the names from `before` a time, as for a later page, may be given the
+    /// listing of a few seconds ago.
+    pub async fn list(
+        &self,
+        repository: &Repository,
+        before: Option<Timestamp>,
+    ) -> Result<Arc<[Arc<Summary>]>> {
+        let asked = Instant::now();
+        let mut state = self.state.lock().await;
+        let will_do = |(instant, time): (Instant, Timestamp)| {
+            let has_them_all = before.is_some_and(|before| before < time - SETTLED_AFTER);
+            instant >= asked || has_them_all && instant.elapsed() < FRESH_FOR
+        };
+        if self.is_outdated.swap(false, Ordering::SeqCst) || !state.listed.is_some_and(will_do) {
+            state.refresh(repository).await?;
+        }
+        Ok(Arc::clone(&state.newest_first))
+    }
+}
+
+impl State {
+    async fn refresh(&mut self, repository: &Repository) -> Result<()> {
+        self.listed = None;
+        let began = (Instant::now(), Timestamp::now());
+        let found = repository.objects.list_documents(NAMES).await?;
+        let known = &self.documents;
+        let entries = stream::iter(found).map(|meta| async move {
+            let summary = match known.get(&meta.location) {
+                Some((seen, summary)) if *seen == meta => summary.clone(),
+                _ => summarize(repository, &meta.location).await?,
+            };
+            Ok::<_, Error>((meta.location.clone(), (meta, summary)))
+        });
+        self.documents = entries.buffer_unordered(FAN_OUT).try_collect().await?;
+        let mut all = Vec::from_iter(self.documents.values().filter_map(|(_, it)| it.clone()));
+        all.sort_by_cached_key(|summary| Reverse(summary.place()));
+        self.newest_first = all.into();
+        self.listed = Some(began);
+        Ok(())
+    }
+}
+
+async fn summarize(repository: &Repository, path: &Path) -> Result<Option<Arc<Summary>>> {
+    match repository.objects.read::<Named>(path).await {
+        Err(error @ (Error::Malformed { .. } | Error::TooNew { .. })) => {
+            tracing::warn!("{error}");
+            Ok(None)
+        }
+        named => Ok(named?.map(|it| Summary::new(it.tag, &it.snapshot.manifest).into())),
+    }
+}

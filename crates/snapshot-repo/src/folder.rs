@@ -1,0 +1,77 @@
+//! What a repository in a folder needs beyond an object store, since that folder may be a network share.
+//!
+//! A share that is unmounted leaves an empty folder, in which everything looks deleted and every write
+//! succeeds. And an NFS client remembers for up to a minute that a name was not found.
+
+use std::fs::{DirBuilder, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use object_store::ObjectStore;
+use object_store::local::LocalFileSystem;
+use object_store::prefix::PrefixStore;
+
+use crate::error::{Error, Result, blocking, cannot};
+use crate::repository::{FOLDERS, MARKER};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Folder {
+    pub(crate) root: PathBuf,
+    /// Whether it is known to hold a repository, so that the lack of one means that it is unmounted.
+    pub(crate) is_pinned: bool,
+}
+
+impl Folder {
+    /// Creates nothing, since `root` may be under a bare mount point.
+    pub(crate) fn new(root: &Path) -> Result<Self> {
+        let resolved = std::path::absolute(root).and_then(|root| resolve(&root));
+        Ok(Self { root: resolved.map_err(cannot("find", root))?, is_pinned: false })
+    }
+
+    pub(crate) fn store(&self) -> Result<Arc<dyn ObjectStore>> {
+        let prefix = object_store::path::Path::from_absolute_path(&self.root);
+        let prefix = prefix.map_err(|error| Error::Settings(error.to_string()))?;
+        Ok(Arc::new(PrefixStore::new(LocalFileSystem::new().with_fsync(true), prefix)))
+    }
+
+    /// Makes the folders for their owner alone, as snapshots hold all of a guest's memory.
+    pub(crate) async fn furnish(&self) -> Result<()> {
+        let folders = FOLDERS.map(|name| self.root.join(name));
+        let create = |folder: PathBuf| {
+            let created = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
+            created.map_err(cannot("create", &folder))
+        };
+        blocking(move || folders.into_iter().try_for_each(create)).await
+    }
+
+    pub(crate) async fn check_mounted(&self) -> Result<()> {
+        if self.is_pinned && tokio::fs::metadata(self.root.join(MARKER)).await.is_err() {
+            return Err(Error::Replaced);
+        }
+        Ok(())
+    }
+
+    /// Has an NFS client forget that `object` was not found. Opening a folder makes it ask the server
+    /// whether that has changed.
+    pub(crate) async fn revalidate(&self, object: &object_store::path::Path) {
+        let mut folder = self.root.clone();
+        let parts = Vec::from_iter(object.parts().map(|part| part.as_ref().to_owned()));
+        blocking(move || {
+            for part in parts {
+                let _ = File::open(&folder);
+                folder.push(part);
+            }
+        })
+        .await;
+    }
+}
+
+/// Resolves the links in as much of an absolute path as exists.
+fn resolve(path: &Path) -> io::Result<PathBuf> {
+    path.canonicalize().or_else(|error| match path.parent().zip(path.file_name()) {
+        Some((parent, name)) => Ok(resolve(parent)?.join(name)),
+        None => Err(error),
+    })
+}
