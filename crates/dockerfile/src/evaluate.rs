@@ -56,6 +56,13 @@ impl Scope {
         self.args
     }
 
+    /// Roughly the memory that a copy of it takes.
+    pub(crate) fn size(&self) -> usize {
+        const PER_TEXT: usize = size_of::<String>();
+        let variables = self.env.iter().chain(&self.args).flat_map(|(name, value)| [name, value]);
+        variables.chain(self.shell.iter().flatten()).map(|text| text.len() + PER_TEXT).sum()
+    }
+
     fn get(&self, name: &str) -> Option<&str> {
         self.env.get(name).or(self.args.get(name)).map(String::as_str)
     }
@@ -86,8 +93,10 @@ pub(crate) fn actions(
     scope: &mut Scope,
     it: &Instruction,
 ) -> Outcome<Vec<Action>> {
+    file.budget.spend(scope.size())?;
     let before = scope.clone();
-    let words = Expander { escape: file.escape, lookup: &|name| before.get(name) };
+    let words =
+        Expander { escape: file.escape, budget: &file.budget, lookup: &|name| before.get(name) };
     let notice = |text: &str| vec![Action::Notice(format!("{} {text}", it.keyword))];
     Ok(match &*it.keyword {
         "ARG" => declare(file, scope, it).map(|()| Vec::new())?,
@@ -107,6 +116,7 @@ pub(crate) fn actions(
             Vec::new()
         }
         "RUN" => {
+            file.budget.spend(file.given.iter().map(|(name, it)| name.len() + it.len()).sum())?;
             let run = Action::Run { argv: command(it, scope)?, args: arguments(file, scope) };
             let cache = it.flag("mount").map(|_| {
                 notice("--mount=type=cache has no effect: that folder stays in the template")
@@ -125,17 +135,22 @@ fn filled(it: &Instruction, text: String) -> Outcome<String> {
 }
 
 pub(crate) fn declare(file: &Dockerfile, scope: &mut Scope, it: &Instruction) -> Outcome<()> {
-    for word in (Expander { escape: file.escape, lookup: &|_| None }).split(&it.rest) {
+    for word in
+        (Expander { escape: file.escape, budget: &file.budget, lookup: &|_| None }).split(&it.rest)
+    {
         let (name, default) =
             word.split_once('=').map_or((&*word, None), |(name, value)| (name, Some(value)));
-        let default = default
-            .map(|it| Expander { escape: file.escape, lookup: &|name| scope.get(name) }.word(it));
+        let default = default.map(|it| {
+            Expander { escape: file.escape, budget: &file.budget, lookup: &|name| scope.get(name) }
+                .word(it)
+        });
         let value = file
             .given
             .get(name)
             .cloned()
             .or(default.transpose()?)
             .or(file.globals.get(name).cloned());
+        file.budget.spend(value.as_ref().map_or(0, String::len))?;
         scope.args.extend(value.map(|value| (name.to_owned(), value)));
     }
     Ok(())
@@ -227,6 +242,7 @@ fn copies(
         };
         all.push(Files::Text { name: document.name.clone(), content });
     }
+    file.budget.spend(all.len() * (destination.len() + owner.as_ref().map_or(0, String::len)))?;
     let copy = |files| {
         Action::Copy(Copy { files, destination: destination.clone(), owner: owner.clone(), mode })
     };

@@ -1,11 +1,14 @@
 //! A Dockerfile's stages, and what each starts from.
 
+use crate::budget::Budget;
 use crate::evaluate::{self, Scope};
 use crate::lines::{self, Instruction};
 use crate::words::Expander;
 use crate::{Error, Origin, Pattern, Step, Variables};
 
 const PLATFORM: &str = "linux/amd64";
+const MAX_INSTRUCTIONS: usize = 10_000;
+const MAX_STAGES: usize = 250;
 
 /// A Dockerfile, with the arguments of one build. Stages are numbered from 0.
 #[derive(Clone, Debug)]
@@ -15,6 +18,7 @@ pub struct Dockerfile {
     pub(crate) given: Variables,
     /// The arguments from before the first stage.
     pub(crate) globals: Variables,
+    pub(crate) budget: Budget,
     stages: Vec<Stage>,
 }
 
@@ -30,6 +34,10 @@ impl Dockerfile {
     /// Reads a file, with values for its `ARG`s.
     pub fn parse(text: &str, args: &Variables) -> Result<Self, Error> {
         let (instructions, escape) = lines::instructions(text)?;
+        if let Some(excess) = instructions.get(MAX_INSTRUCTIONS) {
+            let reason = format!("it passes the limit of {MAX_INSTRUCTIONS} instructions");
+            return Err(Error::at(excess.line, reason));
+        }
         let platform =
             [("PLATFORM", PLATFORM), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
         let globals = ["BUILD", "TARGET"]
@@ -38,6 +46,7 @@ impl Dockerfile {
             escape,
             given: args.clone(),
             globals: globals.into_iter().flatten().collect(),
+            budget: Budget::default(),
             stages: Vec::new(),
         };
         for instruction in instructions {
@@ -48,6 +57,7 @@ impl Dockerfile {
                 (_, Some(stage)) => stage.instructions.push(instruction),
                 ("ARG", None) => {
                     let mut scope = Scope::of_args(file.globals.clone());
+                    file.budget.spend(scope.size()).map_err(at)?;
                     evaluate::declare(&file, &mut scope, &instruction).map_err(at)?;
                     file.globals = scope.into_args();
                 }
@@ -58,6 +68,9 @@ impl Dockerfile {
     }
 
     fn begin(&self, from: &Instruction) -> Result<Stage, String> {
+        if self.stages.len() == MAX_STAGES {
+            return Err(format!("it passes the limit of {MAX_STAGES} stages"));
+        }
         let platform = from.flag("platform").map(|it| self.expand_global(it)).transpose()?;
         if let Some(other) = platform.filter(|it| {
             !it.starts_with(PLATFORM) && !matches!(&**it, "" | "amd64" | "linux/x86_64")
@@ -79,8 +92,12 @@ impl Dockerfile {
     }
 
     fn expand_global(&self, text: &str) -> Result<String, String> {
-        Expander { escape: self.escape, lookup: &|name| self.globals.get(name).map(String::as_str) }
-            .word(text)
+        Expander {
+            escape: self.escape,
+            budget: &self.budget,
+            lookup: &|name| self.globals.get(name).map(String::as_str),
+        }
+        .word(text)
     }
 
     fn named(&self, name: &str) -> Option<usize> {
@@ -171,7 +188,7 @@ impl Dockerfile {
         let instructions = stages.iter().flat_map(|stage| &self.stages[*stage].instructions);
         let copies = instructions
             .filter(|it| matches!(&*it.keyword, "COPY" | "ADD") && it.flag("from").is_none());
-        let literal = Expander { escape: self.escape, lookup: &|_| None };
+        let literal = Expander { escape: self.escape, budget: &self.budget, lookup: &|_| None };
         let sources =
             copies.flat_map(|it| evaluate::operands(it, &literal).into_iter().rev().skip(1));
         let pattern = |source: String| {

@@ -15,6 +15,7 @@
 //! # Ok::<(), dockerfile::Error>(())
 //! ```
 
+mod budget;
 mod evaluate;
 mod file;
 mod lines;

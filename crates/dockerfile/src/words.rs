@@ -3,6 +3,8 @@
 use std::iter::Peekable;
 use std::str::Chars;
 
+use crate::budget::Budget;
+
 /// How deeply `${…}` may nest, and how long a text may grow.
 const MAX_DEPTH: usize = 32;
 const MAX_LENGTH: usize = 1 << 20;
@@ -12,6 +14,7 @@ const TOO_LONG: &str = "it expands to more than 1 MiB";
 
 pub(crate) struct Expander<'a> {
     pub(crate) escape: char,
+    pub(crate) budget: &'a Budget,
     pub(crate) lookup: &'a dyn Fn(&str) -> Option<&'a str>,
 }
 
@@ -44,12 +47,16 @@ impl Expander<'_> {
 
     /// Takes the quotes and escapes out of `text`, and puts its variables in.
     pub(crate) fn word(&self, text: &str) -> Outcome {
-        self.until(&mut text.chars().peekable(), None, 0)
+        self.counted(self.until(&mut text.chars().peekable(), None, 0)?)
     }
 
     /// The same for a here-document, in which quotes are text.
     pub(crate) fn document(&self, text: &str) -> Outcome {
-        self.quoted(&mut text.chars().peekable(), None, 0)
+        self.counted(self.quoted(&mut text.chars().peekable(), None, 0)?)
+    }
+
+    fn counted(&self, text: String) -> Outcome {
+        self.budget.spend(text.len()).map(|()| text)
     }
 
     fn until(&self, chars: &mut Peekable<Chars>, end: Option<char>, depth: usize) -> Outcome {
@@ -179,7 +186,7 @@ mod tests {
     fn a_replacement_stops_at_the_limit_and_a_long_value_takes_no_pattern() {
         let (short, long) = ("s".repeat(64), "l".repeat(MAX_LENGTH / 4));
         let lookup = |name: &str| Some(if name == "SHORT" { &*short } else { &*long });
-        let expander = Expander { escape: '\\', lookup: &lookup };
+        let expander = Expander { escape: '\\', budget: &Budget::default(), lookup: &lookup };
         assert_eq!(expander.word("${SHORT//?/$LONG}").unwrap_err(), TOO_LONG);
         assert!(expander.word("${LONG#l}").unwrap_err().starts_with("LONG is too long"));
     }

@@ -1,0 +1,21 @@
+//! The limit on what a Dockerfile expands to. A few lines that double a variable could otherwise fill any memory.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+const LIMIT_MIB: usize = 64;
+
+/// Counts the bytes of every text that is expanded, and of the variables that each instruction sees.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Budget(Arc<AtomicUsize>);
+
+impl Budget {
+    pub(crate) fn spend(&self, bytes: usize) -> Result<(), String> {
+        if self.0.fetch_add(bytes, Ordering::Relaxed) + bytes > LIMIT_MIB << 20 {
+            return Err(format!(
+                "the instructions so far, each with its variables, pass the limit of {LIMIT_MIB} MiB"
+            ));
+        }
+        Ok(())
+    }
+}
