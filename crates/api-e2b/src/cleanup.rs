@@ -8,7 +8,7 @@ use axum::Json;
 use axum::extract::State;
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
-use orchestrator::{Ended, Error, Name, Orchestrator, Pause, is_named};
+use orchestrator::{Ended, Error, Name, Orchestrator, Pause, Sandbox, is_named};
 use serde_json::{Map, Value};
 use tracing::Instrument;
 
@@ -39,7 +39,7 @@ pub(crate) async fn sandboxes(
         let is_paused = it.lifecycle.state == orchestrator::State::Paused;
         state.is_none_or(|state| state == present::state(it.lifecycle.apparent_state()))
             && (kills || !is_paused || it.lifecycle.resting.is_some())
-            && matches(&selection, &it.metadata, Some(&it.template), it.created_at)
+            && matches(&selection, &it.metadata, Some(&it.template), aged_since(it))
     });
     let act = move |id: String| {
         let node = api.node.clone();
@@ -47,6 +47,12 @@ pub(crate) async fn sandboxes(
     };
     let targets = found.into_iter().map(|it| (it.created_at, it.id)).collect();
     carry_out(targets, &selection, if kills { DELETIONS } else { PAUSES }, act).await
+}
+
+/// A paused sandbox ages from its pause, which is when its deadline is. Any other ages from its creation.
+fn aged_since(sandbox: &Sandbox) -> Timestamp {
+    let is_paused = sandbox.lifecycle.apparent_state() == orchestrator::State::Paused;
+    if is_paused { sandbox.lifecycle.deadline } else { sandbox.created_at }
 }
 
 async fn forget(
@@ -58,8 +64,8 @@ async fn forget(
         return Err(ApiError::bad_request("a sandbox that has ended has no state to filter by"));
     }
     let chosen = selection.clone();
-    let wanted = move |Ended { sandbox: it, .. }: &Ended| {
-        matches(&chosen, &it.metadata, Some(&it.template), it.created_at)
+    let wanted = move |Ended { sandbox: it, at, .. }: &Ended| {
+        matches(&chosen, &it.metadata, Some(&it.template), *at)
     };
     let found = node.ended(None, usize::MAX, wanted).await?;
     let targets = found.into_iter().map(|it| (it.sandbox.created_at, it.sandbox.id)).collect();
@@ -112,9 +118,9 @@ fn matches(
     selection: &Selection,
     metadata: &BTreeMap<String, String>,
     template: Option<&Name>,
-    created_at: Timestamp,
+    since: Timestamp,
 ) -> bool {
-    let age = Duration::try_from(Timestamp::now().duration_since(created_at)).unwrap_or_default();
+    let age = Duration::try_from(Timestamp::now().duration_since(since)).unwrap_or_default();
     selection.metadata.iter().all(|(key, value)| metadata.get(key) == Some(value))
         && selection
             .template

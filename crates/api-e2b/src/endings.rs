@@ -105,7 +105,9 @@ pub(crate) async fn forget(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Runs a lost sandbox from its last durable snapshot, with its id and tokens. What it did after that is gone.
+/// Runs a lost sandbox from its restore point, with its id and tokens. What it did after that is gone.
+///
+/// After a reboot or a panic that is the disk which the guest left, unless `memory` is true.
 #[utoipa::path(
     post, path = "/sandboxes/{id}/restore", operation_id = "restoreSandbox",
     params(SandboxId), request_body = Option<Connect>,

@@ -7,10 +7,10 @@ use axum::http::StatusCode;
 use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use orchestrator::{Error, Reason};
+use orchestrator::{Error, Limit, Reason};
 
 use crate::endings;
-use crate::gateway::Misdirected;
+use crate::gateway::{INCOMPATIBLE_SNAPSHOT, Misdirected};
 
 /// How long a client is told to wait after a 429. SDKs try three more times.
 const RETRY_SECONDS: &str = "2";
@@ -53,22 +53,26 @@ impl From<Error> for ApiError {
             Error::KeyReused(_) => Some("idempotency_request_mismatch"),
             Error::OutcomeUnknown(_) => Some("idempotency_outcome_unknown"),
             Error::AtCapacity(_) | Error::Draining => Some("at_capacity"),
+            Error::DiskShort { may_pass: true, .. } => Some("at_capacity"),
+            Error::Incompatible(_) => Some(INCOMPATIBLE_SNAPSHOT),
             Error::ClusterUnavailable(_) => Some("cluster_unavailable"),
             _ => None,
         };
         let status = match error {
             Error::AtCapacity(_) | Error::Draining => StatusCode::TOO_MANY_REQUESTS,
             Error::ClusterUnavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::DiskShort { may_pass: true, .. } => StatusCode::TOO_MANY_REQUESTS,
+            Error::DiskShort { .. } => StatusCode::INSUFFICIENT_STORAGE,
             Error::Moved(_) => StatusCode::MISDIRECTED_REQUEST,
+            Error::Incompatible(_) => StatusCode::BAD_REQUEST,
             _ if code.is_some() => StatusCode::CONFLICT,
-            Error::Invalid(_)
-            | Error::Incompatible(_)
-            | Error::Unflushed(_)
-            | Error::Filesystem(_) => StatusCode::BAD_REQUEST,
+            Error::Invalid(_) | Error::Unflushed(_) | Error::Filesystem(_) => {
+                StatusCode::BAD_REQUEST
+            }
             Error::NoSuchSandbox(_)
             | Error::Ended { .. }
             | Error::NoFinalDisk(_)
-            | Error::NothingToAdopt(_)
+            | Error::NothingToAdopt { .. }
             | Error::NoSuchTemplate(_)
             | Error::NoSuchState(_)
             | Error::NoSuchBuild(_) => StatusCode::NOT_FOUND,
@@ -95,9 +99,11 @@ impl From<Error> for ApiError {
         };
         let mut answer = Self::new(status, message);
         answer.body.error_code = code.map(String::from);
-        if let Error::AtCapacity(limit) = error {
-            answer.body.limit = Some(limit.to_string());
-        }
+        answer.body.limit = match error {
+            Error::AtCapacity(limit) => Some(limit.to_string()),
+            Error::DiskShort { .. } => Some(Limit::FreeDisk.to_string()),
+            _ => None,
+        };
         if let Error::Ended { reason, .. } = error { answer.ended_for(reason) } else { answer }
     }
 }

@@ -17,3 +17,6 @@ pub struct Misdirected;
 pub fn answer_to(error: orchestrator::Error) -> Response {
     ApiError::from(error).into_response()
 }
+
+/// The `error_code` of a start whose memory this node cannot restore. Another node may be able to.
+pub const INCOMPATIBLE_SNAPSHOT: &str = "incompatible_snapshot";

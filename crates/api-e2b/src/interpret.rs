@@ -37,6 +37,7 @@ pub(crate) fn scope(memory: Option<bool>) -> Scope {
 pub(crate) fn resume_for(seconds: Option<u32>, memory: Option<bool>) -> orchestrator::Resume {
     let mut how = orchestrator::Resume::default();
     (how.timeout, how.reboot) = (timeout(seconds), memory == Some(false));
+    how.with_memory = memory == Some(true);
     how
 }
 

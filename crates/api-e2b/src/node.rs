@@ -19,12 +19,12 @@ pub(crate) async fn describe(State(api): Shared) -> Json<Node> {
 /// Says whether sandboxes can be started.
 #[utoipa::path(get, path = "/health", operation_id = "getHealth", responses((status = 204, description = "They can")))]
 pub(crate) async fn health(State(api): Shared) -> Result<StatusCode, ApiError> {
-    match api.node.is_ready() {
-        true => Ok(StatusCode::NO_CONTENT),
-        false => {
-            Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the node is starting or stopping"))
-        }
+    if !api.node.is_ready() {
+        let message = "the node is starting or stopping";
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message));
     }
+    api.node.check_repository().await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Gives the server's metrics, for Prometheus.

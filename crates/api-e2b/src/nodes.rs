@@ -1,6 +1,6 @@
 //! AgentENV's own routes for the nodes of a cluster. A node answers for itself, and a gateway for all.
 
-use api_types::{Drained, NodeLoad, NodeState, NodeStatus};
+use api_types::{Adopted, Drained, NodeLoad, NodeState, NodeStatus};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -43,6 +43,26 @@ pub(crate) async fn drain(
     api.check_is(&node)?;
     let (drained, mut body) = (api.node.drain().await?, Drained::default());
     (body.moved, body.failed) = (drained.moved, drained.failed);
+    Ok(Json(body))
+}
+
+/// Takes over the committed sandboxes of a node that is gone for good.
+#[utoipa::path(
+    post, path = "/nodes/{node}/adopt", operation_id = "adoptNode",
+    params(("node" = String, Path, description = "The node that is gone.")),
+    responses(
+        (status = 200, description = "Each has been adopted, or has failed to be", body = Adopted),
+        (status = 409, description = "That node is alive"),
+    ),
+)]
+pub(crate) async fn adopt(
+    State(api): Shared,
+    Path(node): Path<String>,
+) -> Result<Json<Adopted>, ApiError> {
+    let outcome = api.node.adopt(&node).await?;
+    let mut body = Adopted::default();
+    body.adopted = outcome.adopted;
+    body.failed = outcome.failed;
     Ok(Json(body))
 }
 

@@ -87,7 +87,7 @@ async fn forward(
             outcome => break outcome,
         }
     };
-    let Connection { stream, ended, in_use, .. } = connection.map_err(unreachable)?;
+    let Connection { stream, ended, in_use, valve, .. } = connection.map_err(unreachable)?;
 
     relay::to_http1(&mut request);
     drop_credentials(request.headers_mut(), &api.options.api_key);
@@ -97,7 +97,7 @@ async fn forward(
     {
         request.headers_mut().insert("x-forwarded-host", original);
     }
-    let tether = Tether { ended: ended.clone(), _counted: counted, _in_use: in_use };
+    let tether = Tether { valve, _counted: counted, _in_use: in_use };
     let relayed = match sandbox.ingress.https_ports.contains(port) {
         false => relay(request, stream, tether).await.map_err(|error| error.to_string()),
         true => match api.proxy.tls.over(stream).await {
@@ -146,7 +146,9 @@ pub(crate) fn masked_host(mask: &str, port: u16) -> Option<HeaderValue> {
 /// A 502 would tell its client that it is gone, when nothing is lost.
 fn not_woken(error: Error) -> ApiError {
     match error {
-        Error::AtCapacity(_) | Error::Draining | Error::Moved(_) => error.into(),
+        Error::AtCapacity(_) | Error::DiskShort { .. } | Error::Draining | Error::Moved(_) => {
+            error.into()
+        }
         Error::NoSuchSandbox(_) | Error::Ended { .. } | Error::Paused(_) => unreachable(error),
         other => {
             let message = format!("The sandbox cannot be woken now: {}", other.with_causes());

@@ -46,6 +46,7 @@ pub(crate) fn keyed() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(node::describe))
         .routes(routes!(nodes::list))
         .routes(routes!(nodes::drain, nodes::undrain))
+        .routes(routes!(nodes::adopt))
         .routes(routes!(builds::request))
         .routes(routes!(builds::start))
         .routes(routes!(builds::status))

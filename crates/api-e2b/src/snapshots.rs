@@ -4,7 +4,7 @@ use api_types::{NewSnapshot, Snapshot};
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
-use orchestrator::is_named;
+use orchestrator::{Tag, is_named};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -64,14 +64,15 @@ pub(crate) async fn list(
     State(api): Shared,
     Query(filter): Query<Filter>,
 ) -> Result<Page<Snapshot>, ApiError> {
-    let mut tags = api.node.tags().await?;
     // A template that was not taken of a sandbox is not a snapshot, as E2B uses the word.
-    tags.retain(|tag| {
+    let wanted = |tag: &Tag| {
         tag.sandbox.is_some()
             && (filter.sandbox.is_none() || filter.sandbox == tag.sandbox)
             && filter.name.as_ref().is_none_or(|text| is_named(&tag.name, text))
-    });
+    };
     let paging = Paging { limit: filter.limit, next_token: filter.next_token };
+    // One more than fits tells that there is a next page.
+    let tags = api.node.tags_before(paging.last()?, paging.limit()? + 1, wanted).await?;
     let page = paging.cut(tags, Order::Desc, |tag| (tag.created_at, tag.name.to_string()))?;
     Ok(page.map(present::snapshot))
 }

@@ -83,9 +83,7 @@ impl Api {
     /// A snapshot that was taken of a sandbox is not a template, as E2B uses the word.
     async fn templates(&self) -> Result<Vec<Template>, Error> {
         let mut by_name = BTreeMap::<String, Vec<Version>>::new();
-        for version in
-            self.node.all_versions().await?.into_iter().filter(|it| it.tag.sandbox.is_none())
-        {
+        for version in self.node.template_versions().await? {
             by_name.entry(version.tag.name.template().into()).or_default().push(version);
         }
         Ok(by_name.iter().map(|(name, versions)| self.template(name, versions, &[])).collect())

@@ -19,7 +19,7 @@ pub struct Selection {
     /// What the sandbox came from, as `name` or `name:tag`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub template: Option<String>,
-    /// The least age.
+    /// The least age. That of a paused sandbox counts from its pause, and of an ended one from its end.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub older_than_seconds: Option<u32>,
     /// Must be true if nothing else narrows the choice, so that an empty filter harms nothing.

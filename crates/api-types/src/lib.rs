@@ -34,7 +34,7 @@ pub use host::{SandboxHost, parse_port};
 pub use images::{Login, MissingLayers, Pull, Pulled, Push, Pushed};
 pub use insight::{LatestMetrics, LogEntries, LogEntry, LogLevel, LogLine, Logs, Metric};
 pub use network::{Egress, Network, SetNetwork};
-pub use nodes::{Drained, NodeLoad, NodeState, NodeStatus};
+pub use nodes::{Adopted, Drained, NodeLoad, NodeState, NodeStatus};
 pub use requests::{
     AutoResume, Connect, Fork, NewSandbox, NewSnapshot, Pause, Refresh, Resume, SetRetention,
     SetTimeout,

@@ -77,3 +77,13 @@ pub struct Drained {
     /// Those that are still there, as they were, each with the cause.
     pub failed: BTreeMap<String, String>,
 }
+
+/// What came of an adoption.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Adopted {
+    /// The sandboxes that the server has now, each as it was at its last committed pause.
+    pub adopted: Vec<String>,
+    /// Those that stay in the repository as they were, each with the cause.
+    pub failed: BTreeMap<String, String>,
+}

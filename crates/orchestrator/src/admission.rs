@@ -13,8 +13,8 @@ use vmm::Machine;
 use crate::config::Capacity;
 use crate::error::{Error, Result};
 use crate::node::Node;
-use crate::room;
 use crate::turn::Turn;
+use crate::{disk_space, room};
 
 /// One of the limits in a node's [`Capacity`]. It displays as the name of its setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,7 +110,7 @@ impl Drop for Seat {
 }
 
 impl Node {
-    pub(crate) fn admit(&self, machine: Machine) -> Result<Seat> {
+    pub(crate) async fn admit(self: &Arc<Self>, machine: Machine) -> Result<Seat> {
         self.check_not_draining()?;
         self.cluster().map_or(Ok(()), |cluster| cluster.check())?;
         let capacity = &self.config.capacity;
@@ -126,7 +126,7 @@ impl Node {
             )));
         }
         let seat = self.seats.reserve(machine, capacity).map_err(|limit| self.refusal(limit))?;
-        self.check_room().map(|()| seat)
+        self.check_room().await.map(|()| seat)
     }
 
     pub(crate) fn check_not_draining(&self) -> Result<()> {
@@ -134,24 +134,21 @@ impl Node {
     }
 
     /// Waits for leave to start the VM that `seat` is for.
-    pub(crate) async fn turn_for(&self, seat: Seat) -> Result<Turn> {
+    pub(crate) async fn turn_for(self: &Arc<Self>, seat: Seat) -> Result<Turn> {
         let turn = timeout(self.config.capacity.max_queue_time, self.next_turn()).await;
         let mut turn = turn.map_err(|_| self.refusal(Limit::Starts))?;
         // Those that were ahead in the queue have taken their share by now.
-        self.check_room()?;
+        self.check_room().await?;
         turn.seat = Some(seat);
         Ok(turn)
     }
 
-    fn check_room(&self) -> Result<()> {
+    async fn check_room(self: &Arc<Self>) -> Result<()> {
         let capacity = &self.config.capacity;
         if room::free_memory(self) < capacity.min_free_memory {
             return Err(self.refusal(Limit::FreeMemory));
         }
-        if room::free_disk(self) < capacity.min_free_disk {
-            return Err(self.refusal(Limit::FreeDisk));
-        }
-        Ok(())
+        disk_space::check(self).await
     }
 
     fn refusal(&self, limit: Limit) -> Error {

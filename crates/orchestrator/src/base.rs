@@ -9,7 +9,7 @@ use envd_proto::control::Init;
 use guest_assets::Assets;
 use sandbox_net::Policy;
 use sha2::{Digest, Sha256};
-use snapshot_repo::{Guest, Manifest, Name, Provenance, Tag};
+use snapshot_repo::{Guest, Manifest, Name, Tag};
 
 use crate::error::{Error, Result, cannot, warn_if_failed};
 use crate::instance::Instance;
@@ -45,8 +45,7 @@ pub(crate) async fn ensure(node: &Arc<Node>) -> Result<Option<Snapshot>> {
 
 /// Nodes that differ share a repository, so each kind of `base` has a tag of its own there.
 fn own_name(node: &Node, assets: &Assets) -> Name {
-    let Provenance { engine, cpu_features, .. } = &node.provenance;
-    let kind = serde_json::json!([assets.fingerprint(), node.config.base, engine, cpu_features]);
+    let kind = serde_json::json!([assets.fingerprint(), node.config.base, node.provenance.kind()]);
     let tag = hex::encode(&Sha256::digest(kind.to_string())[..6]);
     format!("{}:{tag}", name().template()).parse().expect("a valid name")
 }

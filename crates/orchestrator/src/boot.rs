@@ -63,8 +63,8 @@ pub(crate) async fn disk_of(
     record: &Record,
     loss: Loss,
 ) -> Result<Snapshot> {
-    let (parent, source) = (source.id, flushed(node, source, record, loss).await?);
-    let guest = source.guest.clone();
+    let (parent, guest) = (source.id, source.guest_to_inherit());
+    let source = flushed(node, source, record, loss).await?;
     let mut manifest = Manifest::new(machine, source.disk_size, guest, node.provenance.clone());
     (manifest.parent, manifest.disk, manifest.flushed) = (Some(parent), source.disk.clone(), true);
     manifest.lineage.clone_from(&record.lineage);

@@ -8,6 +8,7 @@
 //!
 //! This file has a build's own life, from its request to its end.
 
+mod agent;
 mod context;
 mod convert;
 mod finish;
@@ -19,7 +20,9 @@ mod push;
 mod recipe;
 mod record;
 mod run;
+mod scrub;
 mod source;
+mod startup;
 mod steps;
 mod uploads;
 mod workshop;
@@ -41,6 +44,7 @@ pub use self::recipe::{Action, Base, Dockerfile, NewBuild, Plan, Pull, Recipe, S
 use self::record::{At, FINALIZE};
 pub use self::record::{Build, BuildStatus, Failure};
 pub(crate) use self::source::missing_layers;
+pub(crate) use self::startup::start_after_boot;
 pub use self::uploads::Upload;
 pub(crate) use self::uploads::{has_upload, receive, remove_old_uploads};
 use crate::config::BuildConfig;
@@ -138,6 +142,9 @@ pub(crate) async fn request(node: &Arc<Node>, request: NewBuild) -> Result<Build
         &request.name,
         &[&[request.name.tag().to_owned()], &request.more_tags[..]].concat(),
     )?;
+    for name in &names {
+        names::check_hides_no_image(node.repository().await?, name).await?;
+    }
     let build = Build::new(names, request.shape, request.shape.check(&node.config)?);
     save(node, build.clone(), Vec::new()).await.map(|()| build)
 }
@@ -157,6 +164,8 @@ pub(crate) async fn pull(node: &Arc<Node>, pull: Pull) -> Result<(Name, Option<B
         if pull.manifest.is_none() && had.guest.remote_layers.is_empty() {
             shape.disk_mib = shape.disk_mib.or(u32::try_from(had.disk_size >> 20).ok());
         }
+    } else {
+        names::check_not_hidden(node, &pull.image).await?;
     }
     let build =
         request(node, NewBuild { name: name.clone(), more_tags: Vec::new(), shape }).await?;

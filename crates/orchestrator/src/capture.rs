@@ -12,19 +12,23 @@
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use overlaybd_lite::LayerId;
 use snapshot_repo::{Guest, Manifest, SnapshotId};
-use vmm::Capture;
+use vmm::{Capture, EngineInfo};
 
 use crate::error::{Result, cannot, warn_if_failed};
-use crate::greet;
 use crate::instance::{Instance, check_flow};
 use crate::lifecycle::Scope;
 use crate::node::Node;
-use crate::prefetch;
+use crate::sandbox::Record;
 use crate::store::{Snapshot, remove_if_present};
+use crate::{compact, greet, prefetch};
+
+/// A write-back that takes less than this has left little for the one in the freeze.
+const QUICK_WRITE_BACK: Duration = Duration::from_millis(50);
+const MAX_WRITE_BACKS: usize = 4;
 
 /// A snapshot that its VM does not build on yet.
 pub(crate) struct Stored {
@@ -55,6 +59,7 @@ impl Instance {
         check_flow(node.storage.stalls(&self.slot.id).await?)?;
         // Tidies up after failed captures. While that fails too, no more layers are added.
         node.storage.seal_disk(&self.slot.id).await?;
+        node.metrics.step("write_back", self.write_back(node)).await;
         let freeze = async {
             self.vm.freeze().await?;
             let memory = match scope {
@@ -68,7 +73,18 @@ impl Instance {
         node.metrics.step("freeze", freeze).await
     }
 
-    /// Takes the disk as a VMM that is gone has left it.
+    /// Empties the host's cache of the disk while the guest still runs. The freeze reports any failure.
+    async fn write_back(&self, node: &Node) {
+        for _ in 0..MAX_WRITE_BACKS {
+            let start = Instant::now();
+            let flushed = node.storage.flush_disk(&self.slot.id).await;
+            if flushed.is_err() || start.elapsed() < QUICK_WRITE_BACK {
+                return;
+            }
+        }
+    }
+
+    /// Takes the disk as it is, without a word to a VMM that does not answer.
     pub(crate) async fn salvage(&self, node: &Node) -> Result<Frozen> {
         node.storage.freeze_disk(&self.slot.id).await?;
         Ok(Frozen { memory: None, flushed: true })
@@ -89,33 +105,8 @@ impl Instance {
         guest: Guest,
         lineage: Vec<SnapshotId>,
     ) -> Result<Stored> {
-        let exported = node.storage.seal_disk(&self.slot.id).await?.layers;
-        let mut manifest =
-            Manifest::new(head.machine, head.disk_size, guest, node.provenance.clone());
-        manifest.provenance.engine = self.engine.clone();
-        (manifest.parent, manifest.lineage) = (Some(head.id), lineage);
-        manifest.flushed = frozen.flushed;
-        if frozen.memory.is_some() {
-            manifest.memory.clone_from(&head.memory);
-        }
-        // The disk's new layers are those still in the slot. The others are in `head`, or were
-        // merged into something that is.
-        let is_new =
-            |id: &&LayerId| !head.disk.contains(id) && self.slot.dir.join(id.file_name()).exists();
-        manifest.disk = head.disk.iter().chain(exported.iter().filter(is_new)).copied().collect();
-        let shortcuts =
-            [&mut manifest.disk, &mut manifest.memory].map(|it| node.compactor.shorten(it));
-
-        let staging = self.slot.dir.join("staging");
-        let scratch = self.slot.dir.clone();
-        let snapshot = node.blocking(move |node| {
-            let outcome = assemble(node, manifest, frozen.memory, &scratch, &staging);
-            // What is needed has a link in the store by now.
-            let _ = fs::remove_dir_all(&staging);
-            drop(shortcuts);
-            outcome
-        });
-        Ok(Stored { snapshot: node.metrics.step("store", snapshot).await?, exported })
+        let source = Source { slot: &self.slot.id, engine: &self.engine };
+        source.store(node, frozen, head, guest, lineage).await
     }
 
     /// Gives up what [`Instance::store`] kept in case it had to be done again. Failing to only
@@ -134,6 +125,66 @@ impl Instance {
         };
         warn_if_failed("tidy up after a capture", node.metrics.step("settle", settled).await);
     }
+}
+
+/// The VM that a capture is of, which may be gone.
+struct Source<'a> {
+    slot: &'a str,
+    engine: &'a EngineInfo,
+}
+
+impl Source<'_> {
+    async fn store(
+        &self,
+        node: &Arc<Node>,
+        frozen: Frozen,
+        head: &Manifest,
+        guest: Guest,
+        lineage: Vec<SnapshotId>,
+    ) -> Result<Stored> {
+        let scratch = node.home.slots_dir().join(self.slot);
+        let exported = node.storage.seal_disk(self.slot).await?.layers;
+        let mut manifest =
+            Manifest::new(head.machine, head.disk_size, guest, node.provenance.clone());
+        manifest.provenance.engine = self.engine.clone();
+        (manifest.parent, manifest.lineage) = (Some(head.id), lineage);
+        manifest.flushed = frozen.flushed;
+        if frozen.memory.is_some() {
+            manifest.memory.clone_from(&head.memory);
+        }
+        // The disk's new layers are those still in the slot. The others are in `head`, or were
+        // merged into something that is.
+        let is_new =
+            |id: &&LayerId| !head.disk.contains(id) && scratch.join(id.file_name()).exists();
+        manifest.disk = head.disk.iter().chain(exported.iter().filter(is_new)).copied().collect();
+        let shortcuts =
+            [&mut manifest.disk, &mut manifest.memory].map(|it| node.compactor.shorten(it));
+
+        let staging = scratch.join("staging");
+        let snapshot = node.blocking(move |node| {
+            let outcome = assemble(node, manifest, frozen.memory, &scratch, &staging);
+            // What is needed has a link in the store by now.
+            let _ = fs::remove_dir_all(&staging);
+            drop(shortcuts);
+            outcome
+        });
+        Ok(Stored { snapshot: node.metrics.step("store", snapshot).await?, exported })
+    }
+}
+
+/// Makes a durable snapshot of the disk that a sandbox's dead VM has left, if it had a VM.
+pub(crate) async fn salvage_disk(node: &Arc<Node>, record: &Record) -> Result<Option<Snapshot>> {
+    let Some((placement, head)) = record.placement.as_ref().zip(node.store.get(record.head)?)
+    else {
+        return Ok(None);
+    };
+    compact::make_room(node, &head).await;
+    node.storage.freeze_disk(&placement.slot).await?;
+    let source = Source { slot: &placement.slot, engine: &placement.engine };
+    let frozen = Frozen { memory: None, flushed: true };
+    let stored = source.store(node, frozen, &head, record.guest_on(&head), record.lineage.clone());
+    let disk = stored.await?.snapshot;
+    node.blocking(move |node| node.store.sync_files(&disk).map(|()| Some(disk))).await
 }
 
 /// Gathers in `staging` the files that the store lacks, and adds the snapshot to it.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use guest_assets::Assets;
 use sandbox_net::Ipv4Net;
 use snapshot_repo::Location;
-use vmm::{DiskRate, Machine};
+use vmm::{DiskRate, Engine, Machine};
 
 use crate::{Cluster, PeerSettings, limits};
 
@@ -20,6 +20,8 @@ use crate::{Cluster, PeerSettings, limits};
 pub struct Config {
     /// What the template `base` is built from. Without them, the node has no `base`.
     pub assets: Option<Assets>,
+    /// Other versions of the node's engine. Each restores the snapshots that only it can read.
+    pub other_engines: Vec<Arc<dyn Engine>>,
     /// The size of `base`.
     pub base: Machine,
     /// The largest size that a sandbox may ask for. By default it is the host's.
@@ -166,6 +168,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             assets: None,
+            other_engines: Vec::new(),
             base: Machine::new(1, 512),
             largest: limits::host_size(),
             max_lifetime: None,

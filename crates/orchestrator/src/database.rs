@@ -5,10 +5,13 @@
 //! host's.
 
 mod builds;
+mod copies;
 mod endings;
+mod health;
 mod logs;
 mod published;
 mod receipts;
+mod repair;
 mod schema;
 
 use std::fs::File;
@@ -21,7 +24,9 @@ use snapshot_repo::{Manifest, SnapshotId};
 
 pub(crate) use self::endings::BATCH;
 pub(crate) use self::published::Epochs;
-use self::schema::MIGRATIONS;
+pub use self::repair::Repaired;
+use self::schema::{FIRST_VERSION, MIGRATIONS};
+pub(crate) use self::{copies::Copies, health::check, repair::repair};
 use crate::error::{Error, Result, cannot};
 use crate::sandbox::Record;
 
@@ -49,9 +54,10 @@ impl Database {
         let version: u32 = connection
             .pragma_query_value(None, "user_version", |row| row.get(0))
             .map_err(failed)?;
-        let pending = MIGRATIONS.get(version as usize..);
-        let pending = pending.ok_or_else(|| Error::TooNew { path: path.to_owned(), version })?;
-        for (next, migration) in (version + 1..).zip(pending) {
+        health::check_version(path, version)?;
+        for (next, migration) in
+            (FIRST_VERSION..).zip(MIGRATIONS).filter(|(next, _)| *next > version)
+        {
             let step = format!("BEGIN; {migration} PRAGMA user_version = {next}; COMMIT");
             connection.execute_batch(&step).map_err(failed)?;
         }
@@ -185,12 +191,12 @@ fn failed(error: impl std::error::Error + Send + Sync + 'static) -> Error {
 mod tests {
     use super::*;
 
-    /// A server made it, with one paused sandbox. It is never rewritten.
+    /// The first release made it, with one paused sandbox. It is never rewritten.
     #[test]
-    fn a_database_of_version_three_opens_whole() {
+    fn a_database_of_version_five_opens_whole() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("node.db");
-        std::fs::write(&path, include_bytes!("../tests/fixtures/node-v3.db")).unwrap();
+        std::fs::write(&path, include_bytes!("../tests/fixtures/node-v5.db")).unwrap();
         let database = Database::open(&path).unwrap();
 
         let [record] = &database.sandboxes().unwrap()[..] else { panic!("not one sandbox") };
@@ -204,6 +210,11 @@ mod tests {
         assert_eq!(database.log(&sandbox.id).unwrap().last().unwrap().message, "paused");
         assert_eq!(database.epochs(&sandbox.id).unwrap().unwrap().finished, record.epoch);
         assert!(database.fact("node").unwrap().is_some());
+
+        let columns = "SELECT t.name || '.' || c.name || ' ' || c.type || c.cid
+            FROM sqlite_schema t, pragma_table_info(t.name) c UNION SELECT name FROM sqlite_schema";
+        let new = Database::open(&dir.path().join("new.db")).unwrap();
+        assert_eq!(new.column(columns, []).unwrap(), database.column(columns, []).unwrap());
     }
 
     #[test]

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use crate::error::{Error, Result};
 use crate::handle::View;
 use crate::idle::InUse;
-use crate::link::Link;
+use crate::link::{Link, Valve};
 use crate::node::Node;
 
 /// How long a guest may take to accept a connection. It may be frozen for a capture meanwhile.
@@ -26,6 +26,8 @@ pub struct Connection {
     pub stream: TcpStream,
     /// Cancelled when the sandbox pauses or ends. The stream itself just falls silent.
     pub ended: CancellationToken,
+    /// To read the stream through, so that no write is acknowledged and then lost to a pause.
+    pub valve: Valve,
     /// To be kept for as long as the stream is.
     pub in_use: InUse,
 }
@@ -45,7 +47,8 @@ pub(crate) async fn dial(node: &Node, id: &str, port: u16) -> Result<Connection>
         // If that VM has ended, the sandbox now is paused, gone, or in another.
         if let Some(stream) = outcome.filter(|_| !link.ended.is_cancelled()) {
             let stream = stream.map_err(|elapsed| failed(port, elapsed.into())).flatten()?;
-            return Ok(Connection { stream, ended: link.ended.child_token(), in_use });
+            let ended = link.ended.child_token();
+            return Ok(Connection { stream, ended, valve: link.valve(), in_use });
         }
     }
 }

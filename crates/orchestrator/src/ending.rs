@@ -9,7 +9,7 @@ use snapshot_repo::SnapshotId;
 use vmm::Exit;
 
 use crate::log::{Incident, LogEntry};
-use crate::sandbox::{Record, Sandbox};
+use crate::sandbox::{Durable, Record, Sandbox};
 
 /// Why a sandbox ended. It displays as a clause, such as `its VMM crashed`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +54,11 @@ impl Reason {
     /// Whether the platform is to blame, and not the workload or its owner.
     pub fn is_infrastructure(self) -> bool {
         !matches!(self, Self::Killed | Self::TimedOut | Self::GuestPanic | Self::GuestShutdown)
+    }
+
+    /// Whether the guest's own kernel ended it, and so left a disk that a real machine would boot again.
+    pub(crate) fn leaves_disk_to_boot(self) -> bool {
+        matches!(self, Self::GuestPanic | Self::GuestShutdown)
     }
 
     /// Whether its owner asked for this end. Any other can be undone.
@@ -139,6 +144,9 @@ pub(crate) struct Ending {
     pub(crate) at: Timestamp,
     pub(crate) reason: Reason,
     pub(crate) detail: Option<String>,
+    /// The second of Unix time until which it is kept for the sake of a pause, whatever the node's history.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) kept_until: Option<i64>,
     /// It has a column of its own, since it expires sooner.
     #[serde(skip)]
     pub(crate) final_disk: Option<SnapshotId>,
@@ -153,7 +161,23 @@ impl Ending {
             record.env_vars.clear();
             record.sandbox.drop_tokens();
         }
-        Self { record, at: Timestamp::now(), reason, detail, final_disk: None }
+        let lifecycle = record.sandbox.lifecycle;
+        let kept_until = record.last_pause.filter(|_| record.durable.is_some()).map(|paused| {
+            let retained = lifecycle.retention.and_then(|time| paused.checked_add(time).ok());
+            retained
+                .into_iter()
+                .chain(lifecycle.end_of_life)
+                .min()
+                .unwrap_or(Timestamp::MAX)
+                .as_second()
+        });
+        Self { record, at: Timestamp::now(), reason, detail, kept_until, final_disk: None }
+    }
+
+    /// The disk that its guest's reboot or panic left, which a restore prefers to an earlier state.
+    pub(crate) fn disk_to_boot(&self) -> Option<Durable> {
+        let disk = self.final_disk.filter(|_| self.reason.leaves_disk_to_boot());
+        disk.map(|snapshot| Durable { snapshot, since: self.at })
     }
 
     /// The last entry of its log.
@@ -169,14 +193,16 @@ impl Ending {
 }
 
 impl From<Ending> for Ended {
-    fn from(Ending { mut record, at, reason, detail, final_disk }: Ending) -> Self {
+    fn from(ending: Ending) -> Self {
+        let restore_point = ending.disk_to_boot().or(ending.record.durable).map(|it| it.since);
+        let Ending { mut record, at, reason, detail, final_disk, .. } = ending;
         record.sandbox.drop_tokens();
         Self {
             sandbox: record.sandbox,
             at,
             reason,
             detail,
-            restore_point: record.durable.map(|durable| durable.since),
+            restore_point,
             has_final_disk: final_disk.is_some(),
         }
     }

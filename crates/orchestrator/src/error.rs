@@ -47,6 +47,18 @@ pub enum Error {
     // Harbor waits for room when it reads `maximum number of concurrent`.
     #[error("this node has reached its maximum number of concurrent sandboxes (capacity.{0})")]
     AtCapacity(Limit),
+    /// The home's disk has less than [`min_free_disk`](crate::Capacity::min_free_disk) left. Nothing was done.
+    #[error(
+        "{}: {report}",
+        if *may_pass { "this node has reached its maximum number of concurrent sandboxes" } else { "this node cannot start a sandbox until space is freed" }
+    )]
+    #[non_exhaustive]
+    DiskShort {
+        /// Which disk, and what holds its space.
+        report: String,
+        /// Whether sandboxes are running, which free space when they end.
+        may_pass: bool,
+    },
     /// The node takes no sandboxes, since it is being drained. Nothing was done.
     #[error("this node is being drained, so its maximum number of concurrent sandboxes is 0")]
     Draining,
@@ -60,8 +72,17 @@ pub enum Error {
     #[error("node {0} is alive: if it is to give up its sandboxes, run `aenv-server stop` there")]
     NodeAlive(String),
     /// The repository has no sandbox that could be taken over from this node.
-    #[error("the repository has no sandbox of node {0:?} to adopt")]
-    NothingToAdopt(String),
+    #[error(
+        "the repository has no sandbox of node {node:?}; {}",
+        if others.is_empty() { "nor has it any of another".into() } else { format!("it has some of {}", others.join(", ")) }
+    )]
+    #[non_exhaustive]
+    NothingToAdopt {
+        /// The node that was named.
+        node: String,
+        /// The other nodes that have sandboxes there.
+        others: Vec<String>,
+    },
     /// The operation needs the cluster, or another node of it. Nothing was done.
     #[error("{0}")]
     ClusterUnavailable(String),
@@ -280,7 +301,7 @@ impl Error {
     }
 
     pub(crate) fn is_for_lack_of_room(&self) -> bool {
-        matches!(self, Self::AtCapacity(_) | Self::Draining)
+        matches!(self, Self::AtCapacity(_) | Self::DiskShort { .. } | Self::Draining)
     }
 
     /// Whether the storage process is down. The server starts another.

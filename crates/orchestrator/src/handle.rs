@@ -49,7 +49,7 @@ pub(crate) enum Request {
     Apply(Event, oneshot::Sender<Result<Applied>>),
     Capture(Purpose, oneshot::Sender<Result<Captured>>),
     RollBack(Name, Snapshot, oneshot::Sender<Result<()>>),
-    Anchor(Name, Durable, oneshot::Sender<Result<()>>),
+    Anchor(Option<Name>, Durable, oneshot::Sender<Result<()>>),
     SetEgress(Policy, oneshot::Sender<Result<()>>),
     HandOver(Move, oneshot::Sender<Result<()>>),
     GiveUp(oneshot::Sender<Result<()>>),
@@ -122,7 +122,12 @@ impl Handle {
     }
 
     /// The caller holds the snapshot until this returns.
-    pub(crate) async fn anchor(&self, node: &Node, name: Name, durable: Durable) -> Result<()> {
+    pub(crate) async fn anchor(
+        &self,
+        node: &Node,
+        name: Option<Name>,
+        durable: Durable,
+    ) -> Result<()> {
         self.ask(node, |reply| Request::Anchor(name, durable, reply)).await
     }
 

@@ -9,21 +9,37 @@ use snapshot_repo::SnapshotId;
 use crate::boot::{self, Loss};
 use crate::cluster::claims;
 use crate::database::BATCH;
-use crate::ending::Ending;
+use crate::ending::{Ending, Reason};
 use crate::error::{Error, Result};
+use crate::instance::IfServiceFails;
 use crate::log::LogEntry;
 use crate::node::Node;
 use crate::options::Resume;
 use crate::owner::Owner;
-use crate::sandbox::{Durable, Sandbox};
+use crate::sandbox::{Durable, Record, Sandbox};
 use crate::store::Snapshot;
-use crate::{lineage, publish};
+use crate::{capture, lineage, publish};
 
 /// Moves a sandbox from the living to the ended, and counts it. Blocks.
 pub(crate) fn record(node: &Node, ending: &Ending, console: &str) -> Result<()> {
     node.store.bury(ending, console)?;
     node.metrics.count_ending(ending.reason);
     Ok(())
+}
+
+/// The disk of a sandbox whose VM has died, if it is to be kept. Not getting it does not hold up the end.
+pub(crate) async fn disk_left(
+    node: &Arc<Node>,
+    record: &Record,
+    reason: Reason,
+) -> Option<Snapshot> {
+    if node.config.keep_final_disk.is_none() && !reason.leaves_disk_to_boot() {
+        return None;
+    }
+    let complain = |error: &Error| {
+        tracing::warn!(error = error.with_causes(), "cannot keep the final disk");
+    };
+    Box::pin(capture::salvage_disk(node, record)).await.inspect_err(complain).ok()?
 }
 
 pub(crate) async fn find(node: &Arc<Node>, id: &str) -> Result<Ending> {
@@ -35,17 +51,21 @@ pub(crate) async fn find(node: &Arc<Node>, id: &str) -> Result<Ending> {
     })
 }
 
-/// Runs a lost sandbox again, from its last durable snapshot. If this fails, it stays as it was.
+/// Runs a lost sandbox again, from the disk that its guest left or else from its last durable snapshot.
+/// If this fails, it stays as it was.
 pub(crate) async fn restore(node: &Arc<Node>, id: &str, how: Resume) -> Result<Sandbox> {
     let _only_one = node.endings.lock(id).await;
-    let Ending { mut record, reason, .. } = find(node, id).await?;
+    let ending = find(node, id).await?;
+    let left = ending.disk_to_boot().filter(|_| !how.with_memory);
+    let Ending { mut record, reason, .. } = ending;
+    record.durable = left.or(record.durable);
     let refused = |why: String| Error::NotRestorable { sandbox: id.to_owned(), why };
     let durable = record.durable.ok_or_else(|| refused(reason.to_string()))?;
     if record.sandbox.lifecycle.end_of_life.is_some_and(|end| end <= Timestamp::now()) {
         return Err(refused("its lifetime is over".into()));
     }
     let machine = how.size.applied_to(record.sandbox.machine, node.config.largest)?;
-    let seat = node.admit(machine)?;
+    let seat = node.admit(machine).await?;
     let source = kept(node, id, durable.snapshot)?;
     record.lineage = lineage::extended(&source.lineage, source.id);
     let origin = boot::origin(node, &source, machine, &record, how.reboot).await?;
@@ -54,7 +74,16 @@ pub(crate) async fn restore(node: &Arc<Node>, id: &str, how: Resume) -> Result<S
     record.sandbox.restores += 1;
     claims::renew(node, &mut record).await?;
     let entry = LogEntry::lifecycle("restored").with("as_of", durable.since).warning();
-    Owner::create(node, node.turn_for(seat).await?, record, origin, how.timeout, entry).await
+    Owner::create(
+        node,
+        node.turn_for(seat).await?,
+        record,
+        origin,
+        IfServiceFails::Warn,
+        how.timeout,
+        entry,
+    )
+    .await
 }
 
 /// Notes a snapshot that became durable only after its sandbox was lost.

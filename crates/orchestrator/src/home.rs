@@ -3,6 +3,7 @@
 //! ```text
 //! lock          held by the one process that has the home open, and holding its pid
 //! node.db       the sandboxes, and the snapshots in store/
+//! records/      a copy of what node.db has of each living sandbox, for a repair
 //! store/        the files of snapshots that are not committed, and pointers to committed ones
 //! cache/        what was read of the repository lately, unless the cache is elsewhere
 //! repository/   committed snapshots, unless the repository is elsewhere
@@ -19,9 +20,12 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
+use crate::database::{self, Repaired};
 use crate::error::{Error, Result, cannot};
 
 const DATABASE: &str = "node.db";
+/// The folders that are cleared of what the database does not know.
+const CLEARED: [&str; 4] = ["records", "store", "slots", "uploads"];
 
 /// A home that this process has to itself.
 #[derive(Debug)]
@@ -36,16 +40,14 @@ impl Home {
     /// what is created is for its owner alone.
     pub fn lock(path: &Path) -> Result<Self> {
         // Whatever the database does not know of in these folders gets deleted.
-        let is_ours = path.join(DATABASE).exists();
-        let has_files =
-            |folder: &PathBuf| fs::read_dir(folder).is_ok_and(|mut files| files.next().is_some());
+        let is_ours = path.join(DATABASE).exists() || path.join("run/storaged.lock").exists();
         if let Some(folder) =
-            ["store", "slots", "uploads"].map(|name| path.join(name)).into_iter().find(has_files)
+            CLEARED.map(|name| path.join(name)).into_iter().find(|it| has_files(it))
             && !is_ours
         {
             return Err(Error::NotAHome(folder));
         }
-        for folder in ["store", "run", "slots", "uploads"].map(|name| path.join(name)) {
+        for folder in CLEARED.into_iter().chain(["run"]).map(|name| path.join(name)) {
             let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder);
             let private =
                 created.and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(0o700)));
@@ -59,6 +61,21 @@ impl Home {
             .chain_update(path.as_os_str().as_bytes())
             .chain_update(inode.to_le_bytes());
         Ok(Self { instance: hex::encode(&hash.finalize()[..4]), path, _lock: lock })
+    }
+
+    /// Fails if the database of the home at `path` is damaged, or of a version that this release cannot
+    /// open. It changes nothing, and a server may be running there.
+    pub fn check_database(path: &Path) -> Result<()> {
+        let is_needed = ["records", "store", "slots"].iter().any(|it| has_files(&path.join(it)));
+        database::check(&path.join(DATABASE), is_needed)
+    }
+
+    /// Rebuilds a damaged database, and deletes nothing. Returns `None` if it is not damaged.
+    pub fn repair_database(&self) -> Result<Option<Repaired>> {
+        match Self::check_database(&self.path) {
+            Err(Error::DamagedDatabase { .. }) => database::repair(self).map(Some),
+            other => other.map(|()| None),
+        }
     }
 
     /// The home's absolute path.
@@ -82,6 +99,10 @@ impl Home {
         &self.instance
     }
 
+    pub(crate) fn records_dir(&self) -> PathBuf {
+        self.path.join("records")
+    }
+
     pub(crate) fn slots_dir(&self) -> PathBuf {
         self.path.join("slots")
     }
@@ -101,6 +122,10 @@ impl Home {
     pub(crate) fn default_repository(&self) -> PathBuf {
         self.path.join("repository")
     }
+}
+
+fn has_files(folder: &Path) -> bool {
+    fs::read_dir(folder).is_ok_and(|mut files| files.next().is_some())
 }
 
 fn take_lock(home: &Path) -> Result<File> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use envd_proto::control::Init;
 use futures_util::future::OptionFuture;
 use sandbox_net::Policy;
-use snapshot_repo::SnapshotId;
+use snapshot_repo::{Provenance, SnapshotId};
 use storaged::{Image, Stalls};
 use tokio_util::sync::CancellationToken;
 use vmm::{Cgroup, EngineInfo, Origin, Spec, Vm};
@@ -13,6 +13,7 @@ use vmm::{Cgroup, EngineInfo, Origin, Spec, Vm};
 use crate::admission::Seat;
 use crate::ending::Cause;
 use crate::error::{Error, Result, warn_if_failed};
+use crate::log::LogEntry;
 use crate::node::Node;
 use crate::prefetch::{self, Recording};
 use crate::sandbox::{Placement, Record};
@@ -20,7 +21,7 @@ use crate::slot::{self, Slot};
 use crate::standby::{self, Standby};
 use crate::store::Snapshot;
 use crate::turn::Turn;
-use crate::{compact, greet, prefault};
+use crate::{build, compact, greet, log, prefault};
 
 pub(crate) struct Instance {
     pub(crate) slot: Slot,
@@ -34,16 +35,57 @@ pub(crate) struct Instance {
     pub(crate) storage: CancellationToken,
 }
 
+/// What follows if the start command or the ready command fails after a boot.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum IfServiceFails {
+    /// The start fails with the cause.
+    Refuse,
+    /// The sandbox runs, and its log has a warning.
+    Warn,
+}
+
+impl IfServiceFails {
+    /// For a boot of a copy of `source`. One without memory has no other way to its files, and its
+    /// workload may well have broken the service.
+    pub(crate) fn for_copy_of(source: &Manifest) -> Self {
+        if source.has_memory() { Self::Refuse } else { Self::Warn }
+    }
+}
+
 impl Instance {
-    /// Starts a VM from `snapshot`, as the sandbox of `record`.
+    /// Starts a VM from `snapshot`, as the sandbox of `record`. After a boot it also runs the template's
+    /// start command, and waits until that is ready.
     pub(crate) async fn launch(
         node: &Arc<Node>,
         turn: Turn,
         snapshot: &Snapshot,
         record: &Record,
+        if_failed: IfServiceFails,
     ) -> Result<Self> {
         let identity = greet::identity(record, &snapshot.guest);
-        Self::start(node, turn, snapshot, &identity, &record.sandbox.egress).await
+        let abandoned = turn.abandoned.clone();
+        let instance = Self::start(node, turn, snapshot, &identity, &record.sandbox.egress).await?;
+        if snapshot.has_memory() {
+            return Ok(instance);
+        }
+        let id = &record.sandbox.id;
+        let started = tokio::select! {
+            started = Box::pin(build::start_after_boot(node, &instance, &identity)) => started,
+            () = abandoned.cancelled() => Err(Error::NoSuchSandbox(id.clone())),
+            () = node.closing.cancelled() => Err(Error::ShuttingDown),
+        };
+        match started {
+            Ok(()) => Ok(instance),
+            Err(Error::Invalid(failure)) if if_failed == IfServiceFails::Warn => {
+                let entry = LogEntry::lifecycle("running without its template's service");
+                log::note(node, id, entry.with("error", failure).warning()).await;
+                Ok(instance)
+            }
+            Err(error) => {
+                instance.end(node).await;
+                Err(error)
+            }
+        }
     }
 
     /// Restores `snapshot`, or boots it if it has no memory. If this fails, nothing is left.
@@ -68,7 +110,7 @@ impl Instance {
         identity: &Init,
         egress: Option<&Policy>,
     ) -> Result<Self> {
-        node.check_restorable(snapshot)?;
+        let engine = node.engine_for(snapshot)?;
         let (seat, storage) = (turn.seat.take(), node.storage_life().clone());
         if storage.is_cancelled() {
             return Err(Error::StorageRestarting);
@@ -81,7 +123,7 @@ impl Instance {
             tracing::warn!(error = error.with_causes(), "a start failed while storage was down");
             Error::StorageRestarting
         };
-        let Standby { slot, cgroup, vmm } = standby::take(node).await?;
+        let Standby { slot, cgroup, vmm } = standby::take(node, engine).await?;
         let process = vmm.process().clone();
         let started = async {
             let spec = fit_out(node, &slot, cgroup, snapshot, disk, egress).await?;
@@ -92,11 +134,16 @@ impl Instance {
             Err(error) => {
                 warn_if_failed("end a VMM", slot::kill(node, &slot.id, &process).await);
                 let error = explained(node, &slot, snapshot, error).await;
+                let error = blamed_on_host(&node.provenance_with(engine), snapshot, error);
                 slot.destroy(node).await;
                 return Err(unless_storage_died(error));
             }
         };
-        let (engine, origin) = (node.engine.info().clone(), snapshot.clone());
+        let (mut engine, origin) = (engine.info().clone(), snapshot.clone());
+        if snapshot.has_memory() {
+            // A guest keeps the processor that it was booted with.
+            engine.cpu_template.clone_from(&snapshot.provenance.engine.cpu_template);
+        }
         let storage = storage.clone();
         let mut instance = Self { slot, vm, engine, origin, recording: None, seat, storage };
         let greeting = greet::introduce(&instance.slot.link, &snapshot.guest.control_key, identity);
@@ -209,6 +256,26 @@ async fn explained(node: &Node, slot: &Slot, origin: &Snapshot, error: Error) ->
             Error::Unreadable { fault, source: error.into() }
         }
         _ => error,
+    }
+}
+
+/// An engine may refuse a snapshot from another kind of host for a reason that no check foresaw. Another
+/// node may then still restore it.
+fn blamed_on_host(host: &Provenance, snapshot: &Snapshot, error: Error) -> Error {
+    let origin = &snapshot.provenance;
+    match error {
+        Error::Engine(vmm::Error::Refused { .. } | vmm::Error::Exited { .. })
+            if snapshot.has_memory() && !host.is_like(origin) =>
+        {
+            Error::Incompatible(format!(
+                "it was captured by {} on {} under Linux {}, and this node's engine refuses it ({})",
+                origin.engine,
+                origin.cpu,
+                origin.host_kernel,
+                error.with_causes()
+            ))
+        }
+        other => other,
     }
 }
 

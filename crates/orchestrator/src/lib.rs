@@ -25,6 +25,7 @@
 //! ```
 
 mod admission;
+mod adoption;
 mod base;
 mod boot;
 mod build;
@@ -35,8 +36,10 @@ mod config;
 mod database;
 mod dial;
 mod diff;
+mod disk_space;
 mod ending;
 mod error;
+mod fork_point;
 mod greet;
 mod handle;
 mod history;
@@ -75,12 +78,14 @@ mod tidy;
 mod turn;
 
 pub use admission::Limit;
+pub use adoption::Adopted;
 pub use build::{
     Action, Base, Build, BuildEntry, BuildStatus, Dockerfile, Failure, NewBuild, Plan, Pull,
     Recipe, Shape, Step, Upload,
 };
 pub use cluster::{Drained, Load};
 pub use config::{BuildConfig, Capacity, Config, PoolConfig};
+pub use database::Repaired;
 pub use dial::Connection;
 pub use diff::{Change, ChangeKind, Comparison, Diff, serve_diff};
 pub use ending::{Account, Ended, Reason};
@@ -92,6 +97,7 @@ pub use idle::InUse;
 pub use image_oci::{Digest, Login, Reference};
 pub use lifecycle::{Lifecycle, OnTimeout, Rest, Scope, State};
 pub use lineage::{Relative, Role};
+pub use link::Valve;
 pub use log::{Level, LogEntry};
 pub use monitor::Sample;
 pub use options::{NewSandbox, Pause, Resume, Size};

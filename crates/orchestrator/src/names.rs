@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use image_oci::{Digest, Reference};
-use snapshot_repo::{Name, Named, Tag};
+use snapshot_repo::{Name, Named, Repository, Tag};
 
 use crate::cluster::{claims, load};
 use crate::error::{Error, Result};
@@ -82,6 +82,38 @@ pub fn is_named(name: &Name, text: &str) -> bool {
 /// What `text` may stand for: a name, or else a pulled image.
 pub(crate) fn meanings(text: &str) -> impl Iterator<Item = Name> + use<> {
     text.parse().ok().into_iter().chain(text.parse().ok().as_ref().map(of_image))
+}
+
+/// Refuses a new name that would be found in place of a pulled image.
+pub(crate) async fn check_hides_no_image(repository: &Repository, name: &Name) -> Result<()> {
+    let text = name.to_string();
+    let text = text.strip_suffix(":default").unwrap_or(&text);
+    let Ok(image) = text.parse::<Reference>() else { return Ok(()) };
+    if repository.resolve(&of_image(&image)).await?.is_some()
+        && repository.resolve(name).await?.is_none()
+    {
+        return Err(Error::Invalid(format!(
+            "{text} means the pulled image {image}: choose another name, or delete that image first"
+        )));
+    }
+    Ok(())
+}
+
+/// Refuses to pull an image whose short reference is the name of a template or a snapshot already.
+pub(crate) async fn check_not_hidden(node: &Arc<Node>, image: &Reference) -> Result<()> {
+    let last = image.repository().rsplit('/').next().unwrap_or_default();
+    for text in [format!("{last}:{}", image.version()), last.to_owned()] {
+        let is_its_reference = text.parse().is_ok_and(|it| of_image(&it) == of_image(image));
+        if let Ok(name) = text.parse()
+            && is_its_reference
+            && node.repository().await?.resolve(&name).await?.is_some()
+        {
+            return Err(Error::Invalid(format!(
+                "{text} is the name of a template or a snapshot, and would not start the image: delete that first"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// The snapshot that `text` names, ready to be restored. An ended sandbox's id names its final disk.
@@ -162,6 +194,7 @@ pub(crate) async fn commit_while_ours(
     let tag = node.closing.run_until_cancelled(commit).await.ok_or(Error::ShuttingDown);
     // Whether it failed or replaced another, it may have left garbage.
     node.untidy.notify_one();
+    node.catalog.outdate();
     let tag = tag??;
     snapshot.progress.reach(Stage::Committed);
     snapshot.wants_working_set.store(true, Ordering::Relaxed);
@@ -204,6 +237,7 @@ pub(crate) async fn remove(
     let mut deleted = false;
     for name in &names {
         deleted |= repository.untag(name).await?;
+        node.catalog.outdate();
         node.recent.all().remove(name);
         pool::drain(node, |other| other == name);
         node.untidy.notify_one();

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use sandbox_net::Network;
-use snapshot_repo::{Manifest, Provenance};
+use snapshot_repo::{Catalog, Manifest, Provenance};
 use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -17,6 +17,7 @@ use vmm::{Cgroups, Engine};
 use crate::admission::Seats;
 use crate::build::Builds;
 use crate::compact::Compactor;
+use crate::disk_space::DiskSurvey;
 use crate::error::{Error, Result};
 use crate::handle::{Handle, View};
 use crate::metrics::Metrics;
@@ -49,6 +50,8 @@ pub(crate) struct Node {
     uids: Mutex<HashSet<u32>>,
     pub(crate) remote: Remote,
     pub(crate) recent: Recent,
+    pub(crate) catalog: Catalog,
+    pub(crate) disk_survey: DiskSurvey,
     /// Held while snapshots are freed, so that none is brought back before its export has gone.
     pub(crate) freeing: tokio::sync::Mutex<()>,
     pub(crate) compactor: Compactor,
@@ -103,11 +106,13 @@ impl Node {
             uids: Mutex::default(),
             remote: Remote::new(&home, &config),
             recent: Recent::default(),
+            catalog: Catalog::default(),
+            disk_survey: DiskSurvey::default(),
             freeing: tokio::sync::Mutex::default(),
             compactor: Compactor::default(),
             uploads: Semaphore::new(UPLOADS),
             untidy: Notify::new(),
-            store: Store::open(home.store_dir(), &home.database(), home.instance())?,
+            store: Store::open(&home)?,
             network: Network::start(network).await?,
             metrics: Metrics::new(config.after_step),
             keys: Keys::default(),
@@ -181,10 +186,23 @@ impl Node {
         self.blocking(|node| node.store.insert(manifest)).await
     }
 
-    /// Fails if a snapshot has memory that this node cannot restore.
-    pub(crate) fn check_restorable(&self, snapshot: &Manifest) -> Result<()> {
-        let objection = self.provenance.objection_to(&snapshot.provenance);
-        objection.filter(|_| snapshot.has_memory()).map(Error::Incompatible).map_or(Ok(()), Err)
+    /// The engine to start a snapshot with. Fails if it has memory that this node cannot restore.
+    pub(crate) fn engine_for(&self, snapshot: &Manifest) -> Result<&Arc<dyn Engine>> {
+        if !snapshot.has_memory() {
+            return Ok(&self.engine);
+        }
+        let mut engines = [&self.engine].into_iter().chain(&self.config.other_engines);
+        let fitting = engines.find(|it| it.info().restores(&snapshot.provenance.engine));
+        let engine = fitting.unwrap_or(&self.engine);
+        let objection = self.provenance_with(engine).objection_to(&snapshot.provenance);
+        objection.map_or(Ok(engine), |why| Err(Error::Incompatible(why)))
+    }
+
+    /// This host, with one of its engines.
+    pub(crate) fn provenance_with(&self, engine: &Arc<dyn Engine>) -> Provenance {
+        let mut provenance = self.provenance.clone();
+        provenance.engine = engine.info().clone();
+        provenance
     }
 
     pub(crate) fn cluster(&self) -> Option<&dyn Cluster> {

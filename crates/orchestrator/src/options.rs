@@ -124,12 +124,21 @@ pub struct Resume {
     pub on_timeout: Option<OnTimeout>,
     /// Whether to boot it from its disk, and give up its memory.
     pub reboot: bool,
+    /// Whether a [restore](crate::Orchestrator::restore) goes back to the last state that has memory,
+    /// rather than boot the disk that its guest's reboot or panic left.
+    pub with_memory: bool,
     /// Its size, which only a boot can change.
     pub size: Size,
 }
 
 impl Default for Resume {
     fn default() -> Self {
-        Self { timeout: DEFAULT_TIMEOUT, on_timeout: None, reboot: false, size: Size::default() }
+        Self {
+            timeout: DEFAULT_TIMEOUT,
+            on_timeout: None,
+            reboot: false,
+            with_memory: false,
+            size: Size::default(),
+        }
     }
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use envd_client::{Client, Output};
 use envd_proto::net::ENVD_PORT;
 use futures_util::future::join_all;
-use sandbox_net::{Network, Policy};
+use sandbox_net::Policy;
 use tokio_util::sync::CancellationToken;
 use vmm::{Engine, EngineInfo, Machine};
 
@@ -19,6 +19,7 @@ use crate::cluster::spill;
 use crate::dial::{self, Connection};
 use crate::error::{Error, Result};
 use crate::handle::{Applied, Handle, Move, Purpose};
+use crate::instance::IfServiceFails;
 use crate::lifecycle::{Event, State};
 use crate::log::LogEntry;
 use crate::metrics::Census;
@@ -92,6 +93,11 @@ impl Orchestrator {
         self.node.base.initialized() && !self.node.closing.is_cancelled()
     }
 
+    /// Fails if the repository is a shared folder that has been unmounted, or does not answer.
+    pub async fn check_repository(&self) -> Result<()> {
+        self.node.remote.check_mounted().await
+    }
+
     /// The engine that starts this node's VMs.
     pub fn engine(&self) -> &EngineInfo {
         self.node.engine.info()
@@ -119,7 +125,7 @@ impl Orchestrator {
             let (reboot, mut record) = (request.reboot, Record::new(name, &snapshot, request));
             record.sandbox.id = random::sandbox_id(&node.store.node_id);
             limits::check_variables(&record.env_vars)?;
-            let seat = node.admit(machine)?;
+            let seat = node.admit(machine).await?;
             let origin = boot::origin(&node, &snapshot, machine, &record, reboot).await?;
             if origin.has_memory()
                 && let Some(mut spare) = pool::take(&node, &origin, &record).await
@@ -127,7 +133,9 @@ impl Orchestrator {
                 spare.seat = Some(seat);
                 return Owner::create_in(&node, spare, record, timeout, entry).await;
             }
-            Owner::create(&node, node.turn_for(seat).await?, record, origin, timeout, entry).await
+            let (turn, if_failed) =
+                (node.turn_for(seat).await?, IfServiceFails::for_copy_of(&snapshot));
+            Owner::create(&node, turn, record, origin, if_failed, timeout, entry).await
         })
         .await
     }
@@ -149,14 +157,16 @@ impl Orchestrator {
         let parent = self.node.handle(id)?;
         self.operate("fork", |node| async move {
             let machine = parent.view().sandbox.machine;
-            let first = match node.admit(machine) {
+            let first = match node.admit(machine).await {
                 Err(error) if node.cluster().is_none() || !error.is_for_lack_of_room() => {
                     return Err(error);
                 }
                 first => first,
             };
-            let seats: Vec<_> =
-                [first].into_iter().chain((1..count).map(|_| node.admit(machine))).collect();
+            let mut seats = vec![first];
+            for _ in 1..count {
+                seats.push(node.admit(machine).await);
+            }
             let (parent, snapshot, _durable) = parent.capture(&node, Purpose::Fork).await?;
             let snapshot = boot::fitted(&node, snapshot, parent.sandbox.machine, &parent).await?;
             let mut children = Vec::new();
@@ -168,7 +178,16 @@ impl Orchestrator {
                 children.push(node.spawn(async move {
                     match turn {
                         Ok(turn) => {
-                            Owner::create(&shared, turn, child, snapshot, timeout, entry).await
+                            Owner::create(
+                                &shared,
+                                turn,
+                                child,
+                                snapshot,
+                                IfServiceFails::Warn,
+                                timeout,
+                                entry,
+                            )
+                            .await
                         }
                         Err(refusal) => {
                             spill::spill(&shared, child, snapshot, timeout, refusal).await
@@ -331,8 +350,9 @@ impl Orchestrator {
     async fn apply(&self, id: &str, event: Event) -> Result<Applied> {
         let (node, sandbox) = (&self.node, self.node.handle(id)?);
         match sandbox.apply(node, event).await {
-            Err(error @ (Error::AtCapacity(_) | Error::Draining | Error::Incompatible(_)))
-                if node.cluster().is_some() =>
+            Err(error)
+                if node.cluster().is_some()
+                    && (error.is_for_lack_of_room() || matches!(error, Error::Incompatible(_))) =>
             {
                 match sandbox.hand_over(node, Move::Resume).await {
                     Ok(()) | Err(Error::Moved(_)) => Err(Error::Moved(id.to_owned())),
@@ -361,7 +381,7 @@ impl Orchestrator {
         };
         let token = self.get(id)?.access_token;
         let run = async { Client::over(connection.stream).await?.run(&token, None, script).await };
-        match connection.ended.run_until_cancelled(run).await {
+        match connection.valve.carry(run).await {
             Some(output) => Ok(output?),
             None => self.get(id).and(Err(Error::Paused(id.to_owned()))),
         }
@@ -392,7 +412,7 @@ impl Orchestrator {
             other => other,
         })?;
         self.node.storage.shut_down().await?;
-        Ok(Network::remove(self.node.home.instance()).await?)
+        Ok(self.node.network.shut_down().await?)
     }
 
     async fn await_commits(&self) {

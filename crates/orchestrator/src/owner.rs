@@ -25,7 +25,7 @@ use crate::admission::Seat;
 use crate::cluster::claims;
 use crate::error::{Error, Result, warn_if_failed};
 use crate::handle::{Applied, Handle, Request, View};
-use crate::instance::Instance;
+use crate::instance::{IfServiceFails, Instance};
 use crate::lifecycle::{Event, Lifecycle, Refused, State};
 use crate::log::{self, LogEntry};
 use crate::monitor::{self, Monitor};
@@ -33,7 +33,7 @@ use crate::node::Node;
 use crate::sandbox::{Record, Sandbox};
 use crate::store::Snapshot;
 use crate::turn::Turn;
-use crate::{idle, publish};
+use crate::{fork_point, idle, publish};
 
 /// How soon what nobody asked for, such as a pause at the deadline, is tried again after a failure.
 const RETRY: Duration = Duration::from_secs(10);
@@ -71,10 +71,11 @@ impl Owner {
         turn: Turn,
         record: Record,
         snapshot: Snapshot,
+        if_failed: IfServiceFails,
         timeout: Duration,
         first_entry: LogEntry,
     ) -> Result<Sandbox> {
-        let instance = Instance::launch(node, turn, &snapshot, &record).await?;
+        let instance = Instance::launch(node, turn, &snapshot, &record, if_failed).await?;
         Self::create_in(node, instance, record, timeout, first_entry).await
     }
 
@@ -149,6 +150,9 @@ impl Owner {
             node.in_background(monitor::watch(node.clone(), handle.clone(), interval));
         }
         node.in_background(idle::watch(node.clone(), handle.clone()));
+        if instance.as_ref().is_some_and(|it| fork_point::is_pending(&record, &it.origin)) {
+            node.in_background(fork_point::secure_soon(node.clone(), handle.clone()));
+        }
         let follow = publish::follow(node.clone(), handle.clone());
         node.in_background(follow.instrument(
             tracing::error_span!(parent: None, "sandbox", sandbox_id = record.sandbox.id),

@@ -16,7 +16,7 @@ use crate::owner::Owner;
 use crate::sandbox::{Placement, Record};
 use crate::slot::Slot;
 use crate::store::{self, Snapshot};
-use crate::{history, log, publish, rounds};
+use crate::{fork_point, history, log, publish, rounds};
 
 pub(crate) async fn recover(node: &Arc<Node>) -> Result<()> {
     let exports = node.storage.status().await?;
@@ -60,7 +60,12 @@ pub(crate) async fn recover(node: &Arc<Node>) -> Result<()> {
 }
 
 /// Ends a sandbox that was lost while there was no server. What is left of it tells why.
-async fn bury(node: &Node, record: &Record, placement: &Placement, exports: &Status) -> Result<()> {
+async fn bury(
+    node: &Arc<Node>,
+    record: &Record,
+    placement: &Placement,
+    exports: &Status,
+) -> Result<()> {
     let dir = node.home.slots_dir().join(&placement.slot);
     let cause = if exports.disks.contains(&placement.slot) {
         let fault = storage_fault(node, &placement.slot, placement.origin).await;
@@ -70,7 +75,15 @@ async fn bury(node: &Node, record: &Record, placement: &Placement, exports: &Sta
     } else {
         Cause(Reason::NodeLost, None)
     };
-    let ending = Ending::new(record.clone(), cause);
+    let (mut record, mut disk) = (record.clone(), None);
+    if cause.0 != Reason::NodeLost {
+        fork_point::secure_now(node, &mut record).await;
+    }
+    if exports.disks.contains(&placement.slot) {
+        disk = history::disk_left(node, &record, cause.0).await;
+    }
+    let final_disk = disk.as_ref().map(|disk| disk.id);
+    let ending = Ending { final_disk, ..Ending::new(record.clone(), cause) };
     history::record(node, &ending, &vmm::last_output(&dir))?;
     tracing::error_span!("sandbox", sandbox_id = record.sandbox.id)
         .in_scope(|| log::announce(&ending.entry()));

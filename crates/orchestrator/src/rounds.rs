@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use crate::database::Database;
 use crate::error::{Result, warn_if_failed};
 use crate::node::Node;
-use crate::{build, history, pool, standby, store};
+use crate::{build, disk_space, history, pool, standby, store};
 
 const ROUND: Duration = Duration::from_secs(10);
 /// How long a change to a running sandbox's record may go unsynced.
@@ -29,6 +29,7 @@ async fn make_rounds(node: Arc<Node>) {
         node.builds.steps.drop_idle();
         warn_if_failed("remove old uploads", node.blocking(build::remove_old_uploads).await);
         warn_if_failed("forget old endings", node.blocking(history::expire).await);
+        warn_if_failed("look at the disk", disk_space::warn_if_short(&node).await);
         warn_if_failed("remove stray exports", remove_stray_exports(&node).await);
         let shared = Arc::clone(&node);
         let look_around = move |node: &Node| {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use sandbox_net::Policy;
 use serde::{Deserialize, Serialize};
-use snapshot_repo::{Manifest, Name, SnapshotId};
+use snapshot_repo::{Guest, Manifest, Name, SnapshotId};
 use vmm::{EngineInfo, Machine};
 
 use crate::instance::Instance;
@@ -122,6 +122,9 @@ pub(crate) struct Record {
     /// Whether it was rolled back or moved while paused, so that its guest's events do not follow on its log.
     #[serde(default)]
     pub(crate) rolled_back: bool,
+    /// When the last pause that it was resumed from began. If it is lost, its retention counts from then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) last_pause: Option<Timestamp>,
     /// Where it runs, if it does.
     pub(crate) placement: Option<Placement>,
 }
@@ -198,6 +201,7 @@ impl Record {
             lineage,
             epoch: 0,
             rolled_back: false,
+            last_pause: None,
             placement: None,
         }
     }
@@ -207,6 +211,13 @@ impl Record {
         self.placement = Some(instance.placement());
         (self.rolled_back, self.is_offered) = (false, false);
         self.stand_on(&instance.origin);
+    }
+
+    /// What runs in a capture of the sandbox, whose last one was `head`.
+    pub(crate) fn guest_on(&self, head: &Manifest) -> Guest {
+        let mut guest = head.guest_to_inherit();
+        guest.env_vars.clone_from(&self.env_vars);
+        guest
     }
 
     /// Whether the repository has it as it is, or soon may.
@@ -233,6 +244,6 @@ impl Record {
             lifecycle: Lifecycle { end_of_life: None, ..self.sandbox.lifecycle },
             ..self.sandbox.clone()
         };
-        Self { sandbox, epoch: 0, placement: None, ..self.clone() }
+        Self { sandbox, epoch: 0, last_pause: None, placement: None, ..self.clone() }
     }
 }

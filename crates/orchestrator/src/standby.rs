@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use envd_proto::net::GUEST_MAC;
 use tokio::time::sleep;
-use vmm::{Cgroup, Context, Place, Vmm};
+use vmm::{Cgroup, Context, Engine, Place, Vmm};
 
 use crate::error::{Result, warn_if_failed};
 use crate::node::Node;
@@ -38,10 +38,11 @@ impl Standbys {
     }
 }
 
-/// One that is ready, or else a new one.
-pub(crate) async fn take(node: &Arc<Node>) -> Result<Standby> {
+/// One that is ready, or else a new one. Only those of the node's own engine are made ahead of time.
+pub(crate) async fn take(node: &Arc<Node>, engine: &Arc<dyn Engine>) -> Result<Standby> {
     discard_dead(node);
-    let Some(standby) = node.standbys.ready().pop() else { return make(node).await };
+    let ready = Arc::ptr_eq(engine, &node.engine).then(|| node.standbys.ready().pop());
+    let Some(standby) = ready.flatten() else { return make(node, &**engine).await };
     match node.network.check_firewall().await {
         Ok(()) => Ok(standby),
         Err(error) => {
@@ -51,9 +52,9 @@ pub(crate) async fn take(node: &Arc<Node>) -> Result<Standby> {
     }
 }
 
-async fn make(node: &Arc<Node>) -> Result<Standby> {
+async fn make(node: &Arc<Node>, engine: &dyn Engine) -> Result<Standby> {
     let slot = node.metrics.step("network", Slot::create(node)).await?;
-    match node.metrics.step("launch", launch(node, &slot)).await {
+    match node.metrics.step("launch", launch(node, engine, &slot)).await {
         Ok((cgroup, vmm)) => Ok(Standby { slot, cgroup, vmm }),
         Err(error) => {
             slot.destroy(node).await;
@@ -62,7 +63,11 @@ async fn make(node: &Arc<Node>) -> Result<Standby> {
     }
 }
 
-async fn launch(node: &Arc<Node>, slot: &Slot) -> Result<(Option<Cgroup>, Box<dyn Vmm>)> {
+async fn launch(
+    node: &Arc<Node>,
+    engine: &dyn Engine,
+    slot: &Slot,
+) -> Result<(Option<Cgroup>, Box<dyn Vmm>)> {
     if let Some(rate) = node.config.network_rate {
         slot.link.namespace.limit_rate(rate).await?;
     }
@@ -71,7 +76,7 @@ async fn launch(node: &Arc<Node>, slot: &Slot) -> Result<(Option<Cgroup>, Box<dy
     let (network, tap) = (network.cannot("share the network namespace")?, sandbox_net::TAP_NAME);
     let mut place = Place::new(slot.dir.clone(), network, tap.into(), GUEST_MAC, slot.uid());
     place.cgroup.clone_from(&cgroup);
-    Ok((cgroup, node.engine.launch(place).await?))
+    Ok((cgroup, engine.launch(place).await?))
 }
 
 /// Makes those that are missing, one at a time, while no start waits for its turn.
@@ -93,7 +98,7 @@ async fn fill(node: &Arc<Node>) -> Result<()> {
     }
     while is_short() && pool::has_room(node) {
         let Some(_turn) = node.turns.free_one() else { break };
-        let standby = make(node).await?;
+        let standby = make(node, &*node.engine).await?;
         node.standbys.ready().push(standby);
     }
     if node.closing.is_cancelled() {

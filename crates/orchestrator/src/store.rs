@@ -20,11 +20,11 @@ use tokio::sync::Notify;
 use self::lease::Lease;
 pub use self::lease::Stage;
 pub(crate) use self::lease::{Progress, Snapshot};
-use crate::database::Database;
+use crate::database::{Copies, Database};
 use crate::ending::Ending;
 use crate::error::{Result, cannot, warn_if_failed};
-use crate::random;
 use crate::sandbox::Record;
+use crate::{Home, random};
 
 pub(crate) struct Store {
     pub(crate) dir: PathBuf,
@@ -36,6 +36,7 @@ pub(crate) struct Store {
     /// Told whenever a record has changed.
     pub(crate) changed: Notify,
     state: Mutex<State>,
+    copies: Copies,
 }
 
 struct State {
@@ -48,17 +49,21 @@ struct State {
 
 impl Store {
     /// Opens the store, and removes the files that a crash left without a row.
-    pub(crate) fn open(dir: PathBuf, database: &Path, home: &str) -> Result<Self> {
-        let database = Database::open(database)?;
+    pub(crate) fn open(home: &Home) -> Result<Self> {
+        Home::check_database(home.path())?;
+        let database = Database::open(&home.database())?;
+        let (dir, copies) = (home.store_dir(), Copies(home.records_dir()));
+        let home = home.instance();
         // A copy of a home is another node, or each would release the other's holds.
         let is_same_home = database.fact("home")?.is_some_and(|known| known == home);
         let node_id = database.fact("node")?.filter(|_| is_same_home).unwrap_or_else(random::id);
         database.put_fact("node", &node_id)?;
         database.put_fact("home", home)?;
+        copies.update_all(&database)?;
         let staging = Staging::new(dir.clone(), node_id.clone());
         let state = State { database, leases: HashMap::new(), synced: HashMap::new() };
         let (released, changed) = Default::default();
-        let store = Self { dir, staging, node_id, released, changed, state: state.into() };
+        let store = Self { dir, staging, node_id, released, changed, state: state.into(), copies };
         let files = store.staging.files()?;
         // What is committed was never synced here, and a crash may have torn it.
         files.iter().try_for_each(|file| store.staging.unstage(file))?;
@@ -80,16 +85,25 @@ impl Store {
     }
 
     pub(crate) fn save(&self, record: &Record) -> Result<()> {
-        self.state().database.put_sandbox(record).inspect(|()| self.changed.notify_one())
+        self.change(&record.sandbox.id, |database| database.put_sandbox(record))
     }
 
     pub(crate) fn bury(&self, ending: &Ending, console: &str) -> Result<()> {
-        self.state().database.put_ending(ending, console).inspect(|()| self.changed.notify_one())
+        self.change(&ending.record.sandbox.id, |database| database.put_ending(ending, console))
+    }
+
+    /// Changes the rows of the sandbox `id`, and then their copy.
+    fn change(&self, id: &str, change: impl FnOnce(&Database) -> Result<()>) -> Result<()> {
+        let database = &self.state().database;
+        change(database)?;
+        self.copies.update(database, id);
+        self.changed.notify_one();
+        Ok(())
     }
 
     /// Forgets for good a sandbox that has gone to another node.
     pub(crate) fn disown(&self, id: &str) -> Result<()> {
-        self.state().database.disown(id)?;
+        self.change(id, |database| database.disown(id))?;
         self.released.notify_one();
         self.sync_records()
     }

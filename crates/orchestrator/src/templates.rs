@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use jiff::{SignedDuration, Timestamp};
-use snapshot_repo::{Built, Manifest, Name, Named, Tag};
+use snapshot_repo::{Built, Name, Named, Summary, Tag};
 use uuid::Uuid;
 use vmm::Machine;
 
@@ -35,18 +35,13 @@ pub struct Version {
 }
 
 impl Version {
-    fn new(tag: Tag, manifest: &Manifest) -> Self {
-        Self {
-            build: tag.built.as_ref().map_or(manifest.id.into(), |built| built.id),
-            machine: manifest.machine,
-            disk_size: manifest.disk_size,
-            envd_version: manifest.guest.envd_version.clone(),
-            tag,
-        }
+    fn new(Summary { tag, snapshot, machine, disk_size, envd_version, .. }: Summary) -> Self {
+        let build = tag.built.as_ref().map_or(snapshot.into(), |built| built.id);
+        Self { tag, build, machine, disk_size, envd_version }
     }
 
     fn of(named: Named) -> Self {
-        Self::new(named.tag, &named.snapshot.manifest)
+        Self::new(Summary::new(named.tag, &named.snapshot.manifest))
     }
 }
 
@@ -55,14 +50,16 @@ async fn own_base(node: &Arc<Node>) -> Result<Option<Version>> {
     Ok(base::ensure(node).await?.map(|base| {
         let mut tag = Tag::new(base::name());
         tag.created_at = base.created_at;
-        Version::new(tag, &base)
+        Version::new(Summary::new(tag, &base))
     }))
 }
 
-pub(crate) async fn all(node: &Arc<Node>) -> Result<Vec<Version>> {
-    let mut named = node.repository().await?.all_named().await?;
-    named.retain(|it| names::check_not_base(&it.tag.name).is_ok());
-    Ok(named.into_iter().map(Version::of).chain(own_base(node).await?).collect())
+pub(crate) async fn all(node: &Arc<Node>, wanted: fn(&Tag) -> bool) -> Result<Vec<Version>> {
+    let base = own_base(node).await?;
+    let listed = node.catalog.list(node.repository().await?, None).await?;
+    let listed =
+        listed.iter().filter(|it| wanted(&it.tag) && names::check_not_base(&it.tag.name).is_ok());
+    Ok(listed.map(|summary| Version::new(Summary::clone(summary))).chain(base).collect())
 }
 
 pub(crate) async fn look_up(node: &Arc<Node>, name: &Name) -> Result<Option<Version>> {
@@ -142,6 +139,9 @@ pub(crate) async fn assign(node: &Arc<Node>, target: &str, tags: &[String]) -> R
         return Err(Error::Invalid(format!(
             "{target} is a pulled image, whose tags are its registry's: build a template from it"
         )));
+    }
+    for name in &new {
+        names::check_hides_no_image(node.repository().await?, name).await?;
     }
     for name in new {
         let mut tag = version.tag.clone();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use snapshot_repo::Garbage;
+use snapshot_repo::{Garbage, Repository};
 use tokio::time::sleep;
 
 use crate::error::{Result, warn_if_failed};
@@ -57,7 +57,7 @@ async fn free_blobs(node: Arc<Node>) {
             let repository = node.patient_repository().await?;
             node.store.staging.release(repository).await?;
             if node.config.gc_interval.is_some() {
-                report(repository.collect(false).await?);
+                collect(&node, repository, false).await?;
             }
             Ok(())
         };
@@ -82,15 +82,22 @@ pub(crate) async fn release(node: &Arc<Node>, dry_run: bool) -> Result<()> {
 
 pub(crate) async fn collect_now(node: &Arc<Node>, dry_run: bool) -> Result<Garbage> {
     release(node, dry_run).await?;
-    let garbage = node.repository().await?.collect(dry_run).await?;
-    if !dry_run {
-        report(garbage);
-    }
-    Ok(garbage)
+    collect(node, node.repository().await?, dry_run).await
 }
 
-fn report(Garbage { files, bytes, .. }: Garbage) {
-    if files > 0 {
-        tracing::info!(files, bytes, "freed garbage in the repository");
+async fn collect(node: &Node, repository: &Repository, dry_run: bool) -> Result<Garbage> {
+    const DIGESTS_AT_ONCE: usize = 10_000;
+    let (garbage, digests) = repository.collect_and_name(dry_run).await?;
+    if !dry_run && garbage.files > 0 {
+        tracing::info!(
+            files = garbage.files,
+            bytes = garbage.bytes,
+            "freed garbage in the repository"
+        );
+        for some in digests.chunks(DIGESTS_AT_ONCE) {
+            let forgotten = node.storage.forget_blobs(some.to_vec()).await;
+            warn_if_failed("drop garbage from the cache", forgotten.map_err(Into::into));
+        }
     }
+    Ok(garbage)
 }

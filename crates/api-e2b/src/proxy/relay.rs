@@ -13,22 +13,21 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinHandle;
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::connections::Counted;
 
 /// What bounds an exchange, and lasts as long as it does.
 pub(super) struct Tether {
-    /// Cancelled when the sandbox stops running.
-    pub(super) ended: CancellationToken,
+    /// Ends the exchange when the sandbox stops running, and holds it back before a pause.
+    pub(super) valve: orchestrator::Valve,
     pub(super) _counted: Counted,
     pub(super) _in_use: orchestrator::InUse,
 }
 
 impl Tether {
     fn spawn(self: Arc<Self>, work: impl Future<Output: Send> + Send + 'static) -> JoinHandle<()> {
-        tokio::spawn(async move { drop(self.ended.run_until_cancelled(work).await) })
+        tokio::spawn(async move { drop(self.valve.carry(work).await) })
     }
 }
 
@@ -58,8 +57,9 @@ pub(super) async fn relay(
     drop_hop_headers(request.headers_mut());
 
     // Some servers know `Host`, and not `host`.
-    let (mut sender, connection) =
-        http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(stream)).await?;
+    let mut http = http1::Builder::new();
+    http.title_case_headers(true).max_headers(envd_proto::MAX_HEADERS);
+    let (mut sender, connection) = http.handshake(TokioIo::new(stream)).await?;
     // Dropping the connection fails the response's body, and that breaks the client's stream.
     let connection = tether.clone().spawn(connection.with_upgrades());
     let mut response = sender.send_request(request).await?;

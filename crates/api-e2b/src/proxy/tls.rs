@@ -23,14 +23,10 @@ pub(super) struct Tls(TlsConnector);
 
 impl Tls {
     pub(super) fn new() -> Self {
-        #[expect(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but builds much faster"
-        )]
-        let provider = rustls::crypto::ring::default_provider();
+        let provider = http_client::crypto();
         let verifier =
             AnyCertificate(provider.signature_verification_algorithms.supported_schemes());
-        let mut config = ClientConfig::builder_with_provider(provider.into())
+        let mut config = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .expect("ring has them")
             .dangerous()

@@ -191,7 +191,10 @@ impl Run {
         };
         let (limit, guest) = (disk.disk_size, &*workshop);
         let send = |archive| async {
-            guest.watch(guest.connect().await?.apply_layer(guest.key(), archive)).await
+            guest
+                .agent
+                .watch(guest.agent.connect().await?.apply_layer(guest.agent.key(), archive))
+                .await
         };
         piped("read it".into(), move |output| layer.unpack(blob, limit, output), send).await?;
         workshop.seal(self.plan.guest.clone()).await

@@ -28,7 +28,11 @@ pub(super) async fn apply(
     match (&step.operation, workshop) {
         (Operation::Env(variables), _) => {
             for (name, value) in variables {
-                guest.env_vars.insert(name.clone(), expand(workshop, value).await?);
+                let value = expand(workshop, value).await?;
+                if let Some(built) = &mut guest.built_env_vars {
+                    built.insert(name.clone(), value.clone());
+                }
+                guest.env_vars.insert(name.clone(), value);
             }
             limits::check_variables(&guest.env_vars)?;
         }
@@ -50,7 +54,7 @@ pub(super) async fn apply(
         }
         (Operation::Run { command, args, .. }, Some(workshop)) => {
             let mut process = match command {
-                Command::Login(script) => workshop.shell(script, true).await?,
+                Command::Login(script) => workshop.agent.shell(script, true).await?,
                 Command::Program(argv) => Config::program(argv),
             };
             process.envs.clone_from(args);
@@ -76,7 +80,7 @@ async fn expand(workshop: Option<&Workshop>, text: &Text) -> Result<String> {
 
 async fn do_task(workshop: Option<&Workshop>, task: Task) -> Result<()> {
     let Some(workshop) = workshop else { return Ok(()) };
-    workshop.task(task).await.map(drop)
+    workshop.agent.task(task).await.map(drop)
 }
 
 async fn copy(
@@ -101,14 +105,21 @@ async fn copy(
         (Files::Stage(_, patterns), other) => {
             let source =
                 run.workshop(&other.expect("the stage has been made").disk, Mode::Working).await?;
-            let (mut giver, mut taker) = (source.connect().await?, workshop.connect().await?);
-            let archive = source.watch(giver.copy_out(source.key(), patterns)).await?;
-            return source.watch(workshop.watch(taker.copy_in(workshop.key(), to, archive))).await;
+            let (mut giver, mut taker) =
+                (source.agent.connect().await?, workshop.agent.connect().await?);
+            let archive = source.agent.watch(giver.copy_out(source.agent.key(), patterns)).await?;
+            return source
+                .agent
+                .watch(workshop.agent.watch(taker.copy_in(workshop.agent.key(), to, archive)))
+                .await;
         }
     };
     for parcel in parcels {
         let send = |archive| async {
-            workshop.watch(workshop.connect().await?.copy_in(workshop.key(), to, archive)).await
+            workshop
+                .agent
+                .watch(workshop.agent.connect().await?.copy_in(workshop.agent.key(), to, archive))
+                .await
         };
         piped("read the files".into(), move |output| Parcel::write(&parcel, output), send).await?;
     }

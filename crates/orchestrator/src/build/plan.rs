@@ -123,10 +123,16 @@ impl Operation {
     }
 }
 
+/// A step that 0.1.0 cached on a sandbox's snapshot passes that sandbox's variables off as the build's,
+/// so it must not be found.
+fn key_of(root: &Snapshot) -> Key {
+    if root.lineage.is_empty() { Key::of(root.id) } else { Key::of(("of a sandbox", root.id)) }
+}
+
 impl Stage {
     fn new(root: Root, is_forced: bool) -> Self {
         let (key, machine, basis) = match &root {
-            Root::Template(_, snapshot) => (Key::of(snapshot.id), Some(snapshot.machine), None),
+            Root::Template(_, snapshot) => (key_of(snapshot), Some(snapshot.machine), None),
             Root::Image(source) => (Key::of(source.basis().key), None, Some(source.basis())),
         };
         Self { root, basis, machine, steps: Vec::new(), key, is_forced }
@@ -262,5 +268,5 @@ pub(super) async fn plan(node: &Arc<Node>, shape: Shape, recipe: Recipe) -> Resu
 
 /// All that decides whether one guest's memory will do for another's.
 pub(super) fn kind_of(node: &Node, guest: &Guest, machine: Machine) -> Key {
-    Key::of((&guest.assets, machine, &node.provenance.engine, &node.provenance.cpu_features))
+    Key::of((&guest.assets, machine, node.provenance.kind()))
 }

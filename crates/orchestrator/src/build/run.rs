@@ -175,7 +175,7 @@ impl Run {
     pub(super) async fn enter(&self, state: &State) -> Result<Workshop> {
         let workshop = self.workshop(&state.disk, Mode::Working).await?;
         if let Some(folder) = &state.guest.workdir {
-            workshop.task(Task::MakeFolder(folder.clone())).await?;
+            workshop.agent.task(Task::MakeFolder(folder.clone())).await?;
         }
         Ok(workshop)
     }
@@ -206,9 +206,11 @@ impl Run {
         let state = match &stage.root {
             Root::Template(name, parent) => {
                 let record = Record::new(name.clone(), parent, NewSandbox::new(name.to_string()));
-                self.state_of(
-                    boot::flushed(&self.node, parent.clone(), &record, boot::Loss::Refused).await?,
-                )
+                let disk = boot::flushed(&self.node, parent.clone(), &record, boot::Loss::Refused);
+                let mut state = self.state_of(disk.await?);
+                state.guest.built_env_vars =
+                    Some(super::push::public_variables(&self.node, name, parent).await?);
+                state
             }
             Root::Image(source) => {
                 let mut state = self.state_of(self.convert(source).await?);

@@ -7,22 +7,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use envd_client::{Client, Progress, Running};
 use envd_proto::build::Task;
 use envd_proto::control::Init;
-use envd_proto::process::{Config, Exit};
+use envd_proto::process::Config;
 use sandbox_net::Policy;
 use snapshot_repo::{Guest, Manifest};
 
+use super::agent::{Agent, succeeded};
 use super::journal::Transcript;
 use crate::error::{Error, Result};
 use crate::instance::Instance;
 use crate::lifecycle::Scope;
 use crate::node::Node;
 use crate::store::Snapshot;
-use crate::{compact, greet, prefetch, random};
+use crate::{compact, prefetch, random};
 
-const BASH: &str = "/bin/bash";
 /// How often a command is checked for having ended while its output is still open.
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 
@@ -36,6 +35,7 @@ pub(super) enum Mode {
 pub(super) struct Workshop {
     node: Arc<Node>,
     instance: Option<Instance>,
+    pub(super) agent: Agent,
     identity: Init,
     /// The blank's memory, and the disk as it was last captured.
     head: Manifest,
@@ -71,7 +71,8 @@ impl Workshop {
                 Some(&egress),
             )
             .await?;
-            Ok(Self { node: shared, instance: Some(instance), identity, head, disk })
+            let agent = Agent::new(&shared, &instance, &identity);
+            Ok(Self { node: shared, agent, instance: Some(instance), identity, head, disk })
         })
         .await
     }
@@ -80,105 +81,48 @@ impl Workshop {
         self.instance.as_ref().expect("only a drop takes it")
     }
 
-    pub(super) fn key(&self) -> &str {
-        &self.head.guest.control_key
-    }
-
-    pub(super) async fn connect(&self) -> Result<Client> {
-        self.watch(greet::connect(&self.instance().slot.link)).await
-    }
-
-    /// Fails `work` if the VM ends meanwhile.
-    pub(super) async fn watch<T>(
-        &self,
-        work: impl Future<Output = Result<T, impl Into<Error>>>,
-    ) -> Result<T> {
-        let work = async { work.await.map_err(Into::into) };
-        self.instance()
-            .vm
-            .process()
-            .watch("go on with the build", self.node.config.builds.timeout, work)
-            .await
-    }
-
-    pub(super) async fn task(&self, task: Task) -> Result<bool> {
-        self.watch(self.connect().await?.task(self.key(), &task)).await
-    }
-
     /// Has what follows use the variables and the folder of `guest`, as `user` or else its own.
     pub(super) async fn act_as(&mut self, guest: &Guest, user: Option<&String>) -> Result<()> {
         self.identity.env_vars.clone_from(&guest.env_vars);
         self.identity.default_user = user.or(guest.user.as_ref()).cloned();
         self.identity.default_workdir.clone_from(&guest.workdir);
         self.identity.entropy = random::bytes::<64>().into();
-        self.watch(self.connect().await?.init(self.key(), &self.identity)).await.map(drop)
-    }
-
-    /// Runs `script` as the SDKs would, or with `/bin/sh` in an image that has no bash.
-    pub(super) async fn shell(&self, script: &str, is_login: bool) -> Result<Config> {
-        let mut process = Config::shell(script);
-        process.args.drain(..usize::from(!is_login));
-        if !self.task(Task::Exists(BASH.into())).await? {
-            process.cmd = "/bin/sh".into();
-        }
-        Ok(process)
-    }
-
-    pub(super) async fn start<'a>(
-        &self,
-        envd: &'a mut Client,
-        process: Config,
-    ) -> Result<(Running<'a>, u32)> {
-        let mut running =
-            self.watch(envd.start(&self.identity.access_token, None, process)).await?;
-        match self.watch(running.next()).await? {
-            Progress::Start(pid) => Ok((running, pid)),
-            _ => Err(envd_client::Error::NoExit.into()),
-        }
-    }
-
-    pub(super) async fn follow(
-        &self,
-        running: &mut Running<'_>,
-        transcript: &mut Transcript<'_>,
-    ) -> Result<Exit> {
-        loop {
-            match self.watch(running.next()).await? {
-                Progress::Stdout(bytes) => transcript.push(0, &bytes),
-                Progress::Stderr(bytes) => transcript.push(1, &bytes),
-                Progress::Exit(exit) => return Ok(exit),
-                _ => {}
-            }
-        }
+        self.agent
+            .watch(self.agent.connect().await?.init(self.agent.key(), &self.identity))
+            .await
+            .map(drop)
     }
 
     /// Runs a command to its end. As in a container, whatever it leaves running ends with it.
     pub(super) async fn run(&self, process: Config, mut transcript: Transcript<'_>) -> Result<()> {
-        let mut envd = self.connect().await?;
-        let (mut running, pid) = self.start(&mut envd, process).await?;
+        let mut envd = self.agent.connect().await?;
+        let (mut running, pid) = self.agent.start(&mut envd, process).await?;
         let free_its_output = async {
             loop {
                 tokio::time::sleep(CHECK_EVERY).await;
-                if !self.task(Task::Exists(format!("/proc/{pid}"))).await? {
-                    self.task(Task::KillAll).await?;
+                if !self.agent.task(Task::Exists(format!("/proc/{pid}"))).await? {
+                    self.agent.task(Task::KillAll).await?;
                 }
             }
         };
         let exit = tokio::select! {
-            exit = self.follow(&mut running, &mut transcript) => exit?,
+            exit = self.agent.follow(&mut running, &mut transcript) => exit?,
             failed = free_its_output => return failed,
         };
         let tail = transcript.finish();
-        self.task(Task::KillAll).await?;
+        self.agent.task(Task::KillAll).await?;
         succeeded(&exit, &tail)
     }
 
     /// Puts the guest's variables into `text`. It runs nothing that `text` says.
     pub(super) async fn expand(&self, text: &str) -> Result<String> {
         let quoted = quoted(text);
-        let (process, mut envd) =
-            (self.shell(&format!("printf %s \"{quoted}\""), false).await?, self.connect().await?);
-        let output = self.watch(self.start(&mut envd, process).await?.0.output()).await?;
+        let (process, mut envd) = (
+            self.agent.shell(&format!("printf %s \"{quoted}\""), false).await?,
+            self.agent.connect().await?,
+        );
+        let output =
+            self.agent.watch(self.agent.start(&mut envd, process).await?.0.output()).await?;
         let said = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         match output.exit_code {
             0 => Ok(said(&output.stdout)),
@@ -212,7 +156,7 @@ impl Workshop {
 
     /// Captures all of it, as `guest`.
     pub(super) async fn capture(mut self, mut guest: Guest) -> Result<Snapshot> {
-        guest.control_key = self.key().to_owned();
+        guest.control_key = self.agent.key().to_owned();
         let instance = self.instance.as_mut().expect("only a drop takes it");
         let mut frozen = instance.freeze(&self.node, Scope::Full).await?;
         frozen.flushed = true;
@@ -229,16 +173,6 @@ impl Drop for Workshop {
                 drop(disk);
             });
         }
-    }
-}
-
-/// `tail` is the end of its output.
-pub(super) fn succeeded(exit: &Exit, tail: &str) -> Result<()> {
-    let hint = if exit.status == "signal: killed" { ", perhaps for lack of memory" } else { "" };
-    match exit.exit_code {
-        0 => Ok(()),
-        -1 => Err(Error::Invalid(format!("{:.40}{hint}{tail}", exit.status))),
-        code => Err(Error::Invalid(format!("exit status {code}{tail}"))),
     }
 }
 

@@ -21,7 +21,7 @@ use crate::store::{Snapshot, Stage};
 use crate::{base, names};
 
 /// A node that is cut off goes on counting epochs, but never this many.
-const LEAP: u64 = 1 << 32;
+pub(crate) const LEAP: u64 = 1 << 32;
 
 pub(super) enum Outcome {
     Taken,
@@ -40,7 +40,7 @@ pub(crate) async fn accept(node: &Arc<Node>, offer: Offer) -> Result<()> {
     let claim = seen.claim.as_ref().filter(|_| seen.revision == offer.revision);
     let machine = claim.ok_or_else(lapsed)?.record.sandbox.machine;
     node.check_not_draining()?;
-    let seat = offer.needs_room.then(|| node.admit(machine)).transpose()?;
+    let seat = if offer.needs_room { Some(node.admit(machine).await?) } else { None };
     match take(node, cluster, id, &seen, IfRunning::Leave, true).await? {
         Outcome::Taken => drop((seat, only_one)),
         Outcome::Left | Outcome::Overtaken => return Err(lapsed()),
@@ -71,7 +71,7 @@ pub(super) async fn take(
     let (Published { mut record, log }, head) = match stored {
         Some(stored) if is_current => {
             if must_restore {
-                node.check_restorable(&stored.snapshot.manifest)?;
+                node.engine_for(&stored.snapshot.manifest)?;
             }
             (Published::read(&stored)?, Some(bring(node, &stored.snapshot).await?))
         }
@@ -100,7 +100,12 @@ pub(super) async fn take(
     Ok(Outcome::Taken)
 }
 
-async fn list(node: &Arc<Node>, mut arrived: Published, head: Snapshot, from: &str) -> Result<()> {
+pub(crate) async fn list(
+    node: &Arc<Node>,
+    mut arrived: Published,
+    head: Snapshot,
+    from: &str,
+) -> Result<()> {
     arrived
         .log
         .push(LogEntry::lifecycle("moved").with("from", from).with("to", &node.store.node_id));

@@ -7,6 +7,7 @@ use snapshot_repo::Committed;
 
 use super::{Child, Need, TRIES, arrival};
 use crate::error::{Error, Result};
+use crate::instance::IfServiceFails;
 use crate::log::LogEntry;
 use crate::node::Node;
 use crate::owner::Owner;
@@ -55,11 +56,20 @@ pub(crate) async fn share(node: &Arc<Node>, snapshot: &Snapshot) -> Result<Commi
 
 pub(crate) async fn receive(node: &Arc<Node>, child: Child) -> Result<Sandbox> {
     let Child { mut record, snapshot, timeout } = child;
-    let seat = node.admit(snapshot.manifest.machine)?;
+    let seat = node.admit(snapshot.manifest.machine).await?;
     let snapshot = arrival::bring(node, &snapshot).await?;
     prefetch::alongside(node, &snapshot);
     record.durable = Some(Durable { snapshot: snapshot.id, since: snapshot.created_at });
     let parent = record.sandbox.parent.clone().unwrap_or_default();
     let entry = LogEntry::lifecycle("created").with("parent", parent);
-    Owner::create(node, node.turn_for(seat).await?, record, snapshot, timeout, entry).await
+    Owner::create(
+        node,
+        node.turn_for(seat).await?,
+        record,
+        snapshot,
+        IfServiceFails::Warn,
+        timeout,
+        entry,
+    )
+    .await
 }

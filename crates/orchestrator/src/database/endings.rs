@@ -63,11 +63,11 @@ impl Database {
         Ok(self.delete_endings("SELECT id FROM endings WHERE id = ?", [id])? > 0)
     }
 
-    /// Forgets up to a [`BATCH`], and says how many.
+    /// Forgets up to a [`BATCH`], and says how many. Those that are [kept](Ending::kept_until) stay.
     pub(crate) fn delete_endings_before(&self, time: Timestamp) -> Result<usize> {
         self.delete_endings(
-            "SELECT id FROM endings WHERE at < ? LIMIT ?",
-            params![nanos(time), BATCH],
+            "SELECT id FROM endings WHERE at < ? AND ifnull(ending ->> 'kept_until', 0) < ? LIMIT ?",
+            params![nanos(time), Timestamp::now().as_second(), BATCH],
         )
     }
 
@@ -81,10 +81,11 @@ impl Database {
         transaction.commit().map_err(failed).map(|()| ids.len())
     }
 
-    /// Says how many there were.
+    /// Says how many there were. A [disk to boot](Ending::disk_to_boot) stays for as long as its ending.
     pub(crate) fn drop_final_disks_before(&self, time: Timestamp) -> Result<usize> {
         let update = "UPDATE endings INDEXED BY endings_by_final_disk SET final_disk = NULL
-            WHERE final_disk IS NOT NULL AND at < ?";
+            WHERE final_disk IS NOT NULL AND at < ?
+              AND ending ->> 'reason' NOT IN ('guest_panic', 'guest_shutdown')";
         self.connection.execute(update, [nanos(time)]).map_err(failed)
     }
 

@@ -31,6 +31,12 @@ impl Orchestrator {
         &self.node.provenance
     }
 
+    /// The same with each of its [other engines](crate::Config::other_engines).
+    #[doc(hidden)]
+    pub fn other_provenances(&self) -> Vec<Provenance> {
+        self.node.config.other_engines.iter().map(|it| self.node.provenance_with(it)).collect()
+    }
+
     /// The id of its repository.
     #[doc(hidden)]
     pub async fn repository_id(&self) -> Result<String> {

@@ -43,8 +43,8 @@ impl Orchestrator {
             .await
     }
 
-    /// Runs a sandbox that was lost, from its last durable snapshot, with its id and its tokens.
-    /// What it did after [that moment](Ended::restore_point) is gone.
+    /// Runs a sandbox that was lost, with its id and its tokens: from the disk that its guest's reboot or
+    /// panic left, or else from its last durable snapshot. What it did after [that moment](Ended::restore_point) is gone.
     pub async fn restore(&self, id: &str, how: Resume) -> Result<Sandbox> {
         let id = id.to_owned();
         self.operate("restore", |node| async move { history::restore(&node, &id, how).await }).await

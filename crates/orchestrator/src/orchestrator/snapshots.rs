@@ -1,8 +1,10 @@
 //! What can be asked of a node about snapshots and their repository.
 
+use jiff::Timestamp;
 use snapshot_repo::{Garbage, Name, Tag};
 
 use super::Orchestrator;
+use crate::adoption::{self, Adopted};
 use crate::boot::Loss;
 use crate::diff::{self, Comparison, Diff};
 use crate::error::{Error, Result, warn_if_failed};
@@ -15,7 +17,22 @@ use crate::{boot, history, names, random, tidy};
 impl Orchestrator {
     /// Every template and named snapshot, in no particular order.
     pub async fn tags(&self) -> Result<Vec<Tag>> {
-        Ok(self.node.repository().await?.all_named().await?.into_iter().map(|it| it.tag).collect())
+        self.tags_before(None, usize::MAX, |_| true).await
+    }
+
+    /// Up to `count` of those that are `wanted`, the newest first. To go on from an earlier call, give the
+    /// time and the name of its last as `last`.
+    pub async fn tags_before(
+        &self,
+        last: Option<(Timestamp, String)>,
+        count: usize,
+        wanted: impl Fn(&Tag) -> bool,
+    ) -> Result<Vec<Tag>> {
+        let before = last.as_ref().map(|(time, _)| *time);
+        let all = self.node.catalog.list(self.node.repository().await?, before).await?;
+        let start = last.map_or(0, |last| all.partition_point(|it| it.place() >= last));
+        let tags = all[start..].iter().map(|it| &it.tag).filter(|tag| wanted(tag));
+        Ok(tags.take(count).cloned().collect())
     }
 
     /// Deletes the snapshot `name:tag`, or every tag and build of `name`. Sandboxes started from it go on.
@@ -26,6 +43,7 @@ impl Orchestrator {
     /// Commits a sandbox's present state under `name`, or under a random one. A name that is in use
     /// moves to the new snapshot. The sandbox stays as it was.
     pub async fn snapshot(&self, id: &str, name: Option<Name>, scope: Scope) -> Result<Tag> {
+        let is_chosen = name.is_some();
         let name = name.unwrap_or_else(|| random::id().parse().expect("an id is a valid name"));
         names::check_not_base(&name)?;
         let sandbox = self.node.handle(id)?;
@@ -38,12 +56,16 @@ impl Orchestrator {
                     boot::disk_of(&node, snapshot, record.sandbox.machine, &record, Loss::Refused)
                         .await?;
             }
+            if is_chosen {
+                let checked = names::check_hides_no_image(node.patient_repository().await?, &name);
+                node.closing.run_until_cancelled(checked).await.ok_or(Error::ShuttingDown)??;
+            }
             let (id, mut tag) = (record.sandbox.id, Tag::new(name));
             tag.sandbox = Some(id.clone());
             (tag.template, tag.metadata) = (Some(record.sandbox.template), record.sandbox.metadata);
             let tag = names::commit_while_ours(&node, snapshot.clone(), tag, Some(&id)).await?;
             let durable = Durable { snapshot: snapshot.id, since };
-            let anchored = match sandbox.anchor(&node, tag.name.clone(), durable).await {
+            let anchored = match sandbox.anchor(&node, Some(tag.name.clone()), durable).await {
                 Err(Error::Ended { sandbox, .. }) => {
                     history::anchor(&node, &sandbox, durable).await
                 }
@@ -87,6 +109,13 @@ impl Orchestrator {
     /// The ids of the nodes for whose sake the repository keeps files.
     pub async fn holders(&self) -> Result<Vec<String>> {
         Ok(self.node.repository().await?.holders().await?.into_iter().collect())
+    }
+
+    /// Takes over the sandboxes that another node has committed, each as it was at its last committed
+    /// pause. That node must be gone for good.
+    pub async fn adopt(&self, node: &str) -> Result<Adopted> {
+        let from = node.to_owned();
+        self.operate("adopt", |node| async move { adoption::adopt(&node, &from).await }).await
     }
 
     /// Has the repository keep nothing more for another node, which must be gone for good.

@@ -90,7 +90,12 @@ impl Orchestrator {
 
     /// What every name refers to, in no particular order.
     pub async fn all_versions(&self) -> Result<Vec<Version>> {
-        templates::all(&self.node).await
+        templates::all(&self.node, |_| true).await
+    }
+
+    /// The same, without the snapshots that were taken of sandboxes.
+    pub async fn template_versions(&self) -> Result<Vec<Version>> {
+        templates::all(&self.node, |tag| tag.sandbox.is_none()).await
     }
 
     /// A template's tags, and `with_builds` its builds too, in no particular order.

@@ -11,9 +11,10 @@ use crate::ending::{Cause, Ending, Reason};
 use crate::error::{Error, Result, warn_if_failed};
 use crate::instance::Instance;
 use crate::lifecycle::Scope;
+use crate::link::Link;
 use crate::node::Node;
 use crate::store::Snapshot;
-use crate::{compact, history, log};
+use crate::{compact, fork_point, history, log};
 
 /// How long a kill waits for a guest to tell of its last commands.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -38,7 +39,9 @@ impl Owner {
             }
             _ => Cause(reason, None),
         };
-        let disk = self.final_disk(Vm::Alive).await;
+        let keeps_disk = self.node.config.keep_final_disk.is_some();
+        let _shut = view.link.as_ref().filter(|_| keeps_disk).map(Link::shut_valve);
+        let disk = if keeps_disk { self.final_disk().await } else { None };
         if let Err(error) = self.record_end(&Ending::new(self.record.clone(), cause), &disk).await {
             if let Some(instance) = &mut self.instance {
                 warn_if_failed("thaw the guest", instance.vm.thaw().await.map_err(Into::into));
@@ -62,8 +65,13 @@ impl Owner {
         let Some(instance) = &self.instance else { return };
         let cause = instance.cause_of_loss(&self.node).await;
         warn_if_failed("end a VM", instance.kill(&self.node).await);
-        let disk =
-            if instance.storage.is_cancelled() { None } else { self.final_disk(Vm::Dead).await };
+        let has_storage = !instance.storage.is_cancelled();
+        fork_point::secure_now(&self.node, &mut self.record).await;
+        let disk = if has_storage {
+            history::disk_left(&self.node, &self.record, cause.0).await
+        } else {
+            None
+        };
         let ending = Ending::new(self.record.clone(), cause);
         // Its loss must not go untold. If this server ends first, the next one finds it out.
         while let failed @ Err(_) = self.record_end(&ending, &disk).await {
@@ -103,14 +111,13 @@ impl Owner {
         }
     }
 
-    /// What the node keeps of the disk, if it keeps any. Not getting it does not hold up the end.
-    async fn final_disk(&mut self, vm: Vm) -> Option<Snapshot> {
-        self.node.config.keep_final_disk?;
+    /// The disk of a sandbox that is still alive. Not getting it does not hold up the end.
+    async fn final_disk(&mut self) -> Option<Snapshot> {
         let (node, guest, lineage) = (&self.node, self.guest(), self.record.lineage.clone());
         let Some(instance) = &mut self.instance else { return Some(self.head.clone()) };
         compact::make_room(node, &self.head).await;
         let stored = async {
-            let frozen = freeze(node, instance, vm).await?;
+            let frozen = freeze(node, instance).await?;
             let disk = instance.store(node, frozen, &self.head, guest, lineage).await?.snapshot;
             node.blocking(move |node| node.store.sync_files(&disk).map(|()| disk)).await
         };
@@ -121,18 +128,10 @@ impl Owner {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Vm {
-    Alive,
-    Dead,
-}
-
-async fn freeze(node: &Node, instance: &mut Instance, vm: Vm) -> Result<Frozen> {
-    if vm == Vm::Alive {
-        warn_if_failed("flush the final disk", instance.flush(node, LAST_FLUSH).await);
-        if let Ok(frozen) = timeout(LAST_FLUSH, instance.freeze(node, Scope::Filesystem)).await {
-            return frozen;
-        }
+async fn freeze(node: &Node, instance: &mut Instance) -> Result<Frozen> {
+    warn_if_failed("flush the final disk", instance.flush(node, LAST_FLUSH).await);
+    match timeout(LAST_FLUSH, instance.freeze(node, Scope::Filesystem)).await {
+        Ok(frozen) => frozen,
+        Err(_) => instance.salvage(node).await,
     }
-    instance.salvage(node).await
 }

@@ -5,6 +5,7 @@ use crate::compact;
 use crate::error::{Error, Result, warn_if_failed};
 use crate::instance::check_flow;
 use crate::lifecycle::{Event, Lifecycle, Rest, Scope};
+use crate::link::Link;
 use crate::log::{Incident, LogEntry};
 use crate::sandbox::{Durable, Record};
 use crate::store::Snapshot;
@@ -18,6 +19,7 @@ impl Owner {
             check_flow(self.node.storage.stalls(&instance.origin.id.to_string()).await?)?;
         }
         let disk_only = paused.saved == Scope::Filesystem;
+        let shut = view.link.as_ref().filter(|_| disk_only).map(Link::shut_valve);
         match event {
             Event::Pause(asked) if !healthy && (asked.require_healthy || disk_only) => {
                 return Err(Error::Unresponsive(self.record.sandbox.id.clone()));
@@ -44,6 +46,7 @@ impl Owner {
         self.note(self.pause_entry(event, healthy)).await;
         self.show();
         instance.end(&self.node).await;
+        drop(shut);
         Ok(())
     }
 

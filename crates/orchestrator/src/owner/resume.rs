@@ -1,12 +1,13 @@
 //! From paused to running. If any of it fails, the sandbox stays paused, with all that it had.
 
+use futures_util::future::OptionFuture;
 use tokio::time::Instant;
 use vmm::Machine;
 
 use super::{Owner, RETRY, save};
 use crate::boot::{self, DOUBTFUL_LIMIT, Loss};
 use crate::error::{Error, Result, warn_if_failed};
-use crate::instance::Instance;
+use crate::instance::{IfServiceFails, Instance};
 use crate::lifecycle::Event;
 use crate::log::LogEntry;
 use crate::options::Resume;
@@ -27,7 +28,8 @@ impl Owner {
             _ => (Resume::default(), "traffic"),
         };
         let machine = asked.size.applied_to(self.head.machine, self.node.config.largest)?;
-        let seat = self.seat.is_none().then(|| self.node.admit(machine)).transpose()?;
+        let seat = self.seat.is_none().then(|| self.node.admit(machine));
+        let seat = OptionFuture::from(seat).await.transpose()?;
         let origin = self.origin_for(asked, machine).await?;
         prefetch::alongside(&self.node, &origin);
         let turn = match seat {
@@ -55,7 +57,7 @@ impl Owner {
         event: Event,
         cause: &str,
     ) -> Result<()> {
-        let started = self.start(turn, &origin, &self.record).await;
+        let started = self.start(turn, &origin, &self.record, IfServiceFails::Warn).await;
         let lasting = started.as_ref().err().filter(|error| !error.is_storage_down());
         self.failed_start = lasting.map(|error| (Instant::now(), error.with_causes()));
         let mut instance = started?;
@@ -84,6 +86,7 @@ impl Owner {
         mut turn: Turn,
         origin: &Snapshot,
         record: &Record,
+        if_failed: IfServiceFails,
     ) -> Result<Instance> {
         turn.abandoned = self.doomed.clone();
         // It may only have been slow, so it gets its chance before its memory is called useless.
@@ -91,7 +94,7 @@ impl Owner {
         if doubtful {
             turn.patience = DOUBTFUL_LIMIT;
         }
-        match Instance::launch(&self.node, turn, origin, record).await {
+        match Instance::launch(&self.node, turn, origin, record, if_failed).await {
             Err(Error::Engine(vmm::Error::Timeout { .. }) | Error::Guest(_)) if doubtful => {
                 Err(Error::SavedUnresponsive(record.sandbox.id.clone()))
             }
@@ -107,6 +110,10 @@ impl Owner {
         // Asked again, so that the sandbox's time counts from when it runs.
         let running = self.after(event)?.expect("the event led to running a moment ago");
         self.update(|record| {
+            let paused = record.sandbox.lifecycle;
+            if paused.resting.is_none() {
+                record.last_pause = Some(paused.deadline);
+            }
             record.sandbox.lifecycle = running;
             record.place(instance);
         })

@@ -9,6 +9,7 @@ use snapshot_repo::Name;
 
 use super::Owner;
 use crate::error::{Result, warn_if_failed};
+use crate::instance::IfServiceFails;
 use crate::lifecycle::Scope;
 use crate::log::LogEntry;
 use crate::sandbox::{Durable, Record};
@@ -37,8 +38,9 @@ impl Owner {
         let origin = boot::fitted(&node, target.clone(), next.sandbox.machine, &next).await?;
         let mut turn = self.unless_killed(node.next_turn()).await?;
         turn.seat = Some(node.seats.occupy(origin.machine));
+        let if_failed = IfServiceFails::for_copy_of(&target);
         // What the old guest has done stays in the log.
-        let (new, _) = tokio::join!(self.start(turn, &origin, &next), self.check_in());
+        let (new, _) = tokio::join!(self.start(turn, &origin, &next, if_failed), self.check_in());
         let new = new?;
         next.place(&new);
         if let Err(error) = self.update(|record| *record = next).await {
@@ -62,7 +64,7 @@ impl Owner {
     }
 
     async fn replace_pause(&mut self, mut next: Record, target: Snapshot) -> Result<()> {
-        self.node.check_restorable(&target)?;
+        self.node.engine_for(&target)?;
         next.sandbox.lifecycle.saved =
             if target.has_memory() { Scope::Full } else { Scope::Filesystem };
         next.rolled_back = true;

@@ -73,9 +73,7 @@ impl Owner {
     }
 
     pub(super) fn guest(&self) -> Guest {
-        let mut guest = self.head.guest.clone();
-        guest.env_vars.clone_from(&self.record.env_vars);
-        guest
+        self.record.guest_on(&self.head)
     }
 
     /// Captures memory whatever the purpose, since the next capture builds on this one.
@@ -134,15 +132,17 @@ impl Owner {
         Ok(())
     }
 
-    /// Notes that a state which the running sandbox once had is safe, unless a later one is.
-    pub(super) async fn anchor(&mut self, name: Name, durable: Durable) -> Result<()> {
+    /// Notes that a state which the running sandbox once had is safe, unless a later one is. Other
+    /// nodes can find it too, if it has a `name`.
+    pub(super) async fn anchor(&mut self, name: Option<Name>, durable: Durable) -> Result<()> {
         if self.instance.is_none()
             || self.record.durable.is_some_and(|it| it.since >= durable.since)
         {
             return Ok(());
         }
         self.update(|record| {
-            (record.durable, record.anchor) = (Some(durable), Some((name, durable)))
+            record.durable = Some(durable);
+            record.anchor = name.map(|name| (name, durable)).or(record.anchor.take());
         })
         .await
     }
