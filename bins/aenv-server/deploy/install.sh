@@ -8,8 +8,8 @@ shopt -s nullglob
 umask 022
 
 readonly prefix=/opt/aenv links=/usr/local/bin units=/etc/systemd/system
-readonly settings=/etc/aenv/aenv.toml
-readonly services=(aenv.service aenv-sandboxes.service)
+readonly settings=/etc/aenv/aenv.toml environment=/etc/aenv/environment
+readonly services=(aenv.service aenv-sandboxes.service aenv-vms.service)
 readonly packages=(ca-certificates curl e2fsprogs kmod nftables qemu-system-x86 xz-utils)
 
 usage() {
@@ -92,6 +92,29 @@ add_assets() {
     ln -s "$prefix/assets" "$stage/assets"
 }
 
+# A service emulates only if its settings say so. One that an earlier release left to choose, and that
+# chose the emulator, gets that line, so that its sandboxes go on.
+keep_emulating() {
+    local flags=(--config "$settings") report home
+    [[ -x $prefix/bin/aenv-server && -e $settings ]] || return 0
+    report=$(unset AENV_SERVICE && "$prefix/bin/aenv-server" doctor "${flags[@]}" 2>/dev/null) || true
+    [[ $report == *"(emulated), because "* && $report != *"(emulated), because it was asked for"* ]] || return 0
+    # It has to have served that way: a KVM that broke since is a fault to repair.
+    home=$(sed -n -E "s/^[[:space:]]*home[[:space:]]*=[[:space:]]*[\"']([^\"']*).*/\\1/p" "$settings")
+    grep -qs '"kvm":false' "${home:-/var/lib/aenv}/launch.json" ||
+        [[ $(journalctl --unit aenv --grep 'engine: ' --lines 1 --output cat 2>/dev/null) == *"(emulated)"* ]] ||
+        return 0
+    sed --in-place --follow-symlinks -E -e '1s/^\xef\xbb\xbf//' -e '/^[[:space:]]*engine[[:space:]]*=/d' "$settings"
+    { echo 'engine = "qemu"' && cat "$settings"; } >"$stage/settings"
+    cat "$stage/settings" >"$settings"
+    echo "This service runs its guests in QEMU's emulator, so $settings now has engine = \"qemu\"."
+}
+
+# Prints the engine that the service's environment file names, if it names one.
+engine_in_environment() {
+    [[ ! -e $environment ]] || sed -n -E 's/^AENV_ENGINE="?([a-z]+).*/\1/p' "$environment" | tail -n 1
+}
+
 put_in_place() {
     local service
     mkdir -p "$prefix/bin" "$links"
@@ -115,7 +138,7 @@ clean_up() {
 }
 
 install_archive() {
-    local archive=$1 digest=$2 firecracker=$3 flags=()
+    local archive=$1 digest=$2 firecracker=$3 flags=() engine
     install_packages
     mkdir -p "$prefix"
     stage=$(mktemp --directory "$prefix/.new.XXXXXX")
@@ -123,9 +146,13 @@ install_archive() {
     unpack "$archive" "$digest"
     add_assets
 
+    engine=$(engine_in_environment)
+    [[ $engine ]] || keep_emulating
     [[ ! -e $settings ]] || flags=(--config "$settings")
+    [[ -z $engine ]] || flags+=(--engine "$engine")
     "$stage/bin/aenv-server" setup "${flags[@]}" ${firecracker:+"--fetch-firecracker=$firecracker"}
-    "$stage/bin/aenv-server" doctor "${flags[@]}"
+    AENV_SERVICE=1 "$stage/bin/aenv-server" doctor "${flags[@]}" ||
+        fail "nothing was installed; the service's settings go in $settings"
 
     put_in_place
     systemctl daemon-reload

@@ -4,15 +4,16 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::http::StatusCode;
 use axum::http::header::CONNECTION;
+use axum::http::{Method, Request, StatusCode};
 use axum::{Json, Router};
+use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::io::InspectReader;
@@ -20,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::lingering;
+use crate::places::{Places, Ticket};
 
 /// Longer than any SDK keeps an idle connection, so that it is always the client who closes one.
 const IDLE_LIMIT: Duration = Duration::from_secs(620);
@@ -37,13 +39,18 @@ const H2_STREAMS: u32 = 1024;
 const H2_STREAM_WINDOW: u32 = 256 << 10;
 /// Far more than a stream's, so that uploads to stalled guests do not stall the other streams.
 const H2_CONNECTION_WINDOW: u32 = 64 * H2_STREAM_WINDOW;
+/// As much as HTTP/1.1 takes.
+const H2_HEADER_BYTES: u32 = 400 << 10;
+
+/// The routes that answer anyone, so that a success there says nothing about the client.
+const OPEN_PATHS: [&str; 3] = ["/health", "/metrics", "/openapi.json"];
 
 /// Serves a router on listeners that share one limit on connections.
 #[derive(Clone)]
 pub(crate) struct Server {
     router: Router,
     refusal: Router,
-    room: Arc<Semaphore>,
+    places: Arc<Places>,
     closing: CancellationToken,
     connections: TaskTracker,
 }
@@ -58,7 +65,7 @@ impl Server {
         Self {
             router,
             refusal: Router::new().fallback((status, [(CONNECTION, "close")], Json(error))),
-            room: Semaphore::new(limit).into(),
+            places: Places::new(limit),
             closing: CancellationToken::new(),
             connections: TaskTracker::new(),
         }
@@ -100,31 +107,50 @@ impl Server {
     }
 
     async fn admit(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
-        match Arc::clone(&self.room).try_acquire_owned() {
-            Ok(permit) => {
-                // The permit goes where the stream does, which after an upgrade is another task.
-                let stream = InspectReader::new(stream, move |_| _ = permit.num_permits());
-                self.open(stream, tls, &self.router).await;
+        let ticket = self.places.arrive();
+        // The ticket goes where the stream does, which after an upgrade is another task.
+        let held = Arc::clone(&ticket);
+        let stream = InspectReader::new(stream, move |_| _ = &held);
+        let placeless = async {
+            sleep(SHORT_LIMIT).await;
+            if ticket.has_place() {
+                std::future::pending().await
             }
-            Err(_) => _ = timeout(SHORT_LIMIT, self.open(stream, tls, &self.refusal)).await,
+        };
+        tokio::select! {
+            () = self.open(stream, tls, &ticket) => {}
+            () = ticket.evicted.cancelled() => {}
+            () = placeless => {}
         }
     }
 
-    async fn open(&self, stream: impl Stream, tls: Option<TlsAcceptor>, router: &Router) {
-        let Some(tls) = tls else { return self.converse(stream, false, router).await };
+    async fn open(&self, stream: impl Stream, tls: Option<TlsAcceptor>, ticket: &Arc<Ticket>) {
+        let Some(tls) = tls else { return self.converse(stream, false, ticket).await };
         if let Ok(Ok(stream)) = timeout(SHORT_LIMIT, tls.accept(stream)).await {
             let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            self.converse(stream, is_h2, router).await;
+            self.converse(stream, is_h2, ticket).await;
         }
     }
 
     /// How a connection ends is its client's affair.
-    async fn converse(&self, stream: impl Stream, is_h2: bool, router: &Router) {
+    async fn converse(&self, stream: impl Stream, is_h2: bool, ticket: &Arc<Ticket>) {
         let (asked, mut requests) = watch::channel(());
-        let router = router.clone();
-        let service = service_fn(move |request| {
+        let (server, ticket) = (self.clone(), Arc::clone(ticket));
+        let service = service_fn(move |request: Request<Incoming>| {
             asked.send_replace(());
-            lingering::answer(router.clone(), request)
+            let admitted = ticket.admit();
+            let router = if admitted.is_some() { &server.router } else { &server.refusal };
+            let is_open =
+                request.method() == Method::OPTIONS || OPEN_PATHS.contains(&request.uri().path());
+            let answer = lingering::answer(router.clone(), request);
+            async move {
+                let answer = answer.await;
+                let is_accepted = answer.as_ref().is_ok_and(|it| it.status().as_u16() < 400);
+                if let Some(request) = admitted.filter(|_| is_accepted && !is_open) {
+                    request.vouch();
+                }
+                answer
+            }
         });
         // h2 has no timer of its own for this. The streams that are open go on.
         let unused = async {
@@ -139,6 +165,7 @@ impl Server {
             let mut http = http2::Builder::new(TokioExecutor::new());
             http.timer(TokioTimer::new()).keep_alive_interval(H2_PING).keep_alive_timeout(H2_PING);
             http.max_concurrent_streams(H2_STREAMS)
+                .max_header_list_size(H2_HEADER_BYTES)
                 .initial_stream_window_size(H2_STREAM_WINDOW)
                 .initial_connection_window_size(H2_CONNECTION_WINDOW);
             let connection = http.serve_connection(TokioIo::new(stream), service);
@@ -146,6 +173,7 @@ impl Server {
         } else {
             let mut http = http1::Builder::new();
             http.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT);
+            http.max_headers(envd_proto::MAX_HEADERS);
             let connection = http.serve_connection(TokioIo::new(stream), service).with_upgrades();
             run(connection, unused, |it| it.graceful_shutdown()).await;
         }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use orchestrator::Location;
 use serde::{Deserialize, Serialize};
 
-use crate::host::Program;
+use crate::engines::Program;
 use crate::key::write_secret;
 use crate::settings::{Cluster, NodeSettings};
 

@@ -76,9 +76,7 @@ pub(crate) fn acceptor(Tls { certificate, key, .. }: &Tls) -> Result<TlsAcceptor
         chain.with_context(|| format!("cannot read tls.certificate, {}", certificate.display()))?;
     let secret = PrivateKeyDer::from_pem_file(key)
         .with_context(|| format!("cannot read tls.key, {}", key.display()))?;
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds much faster")]
-    let provider = rustls::crypto::ring::default_provider();
-    let mut config = ServerConfig::builder_with_provider(provider.into())
+    let mut config = ServerConfig::builder_with_provider(http_client::crypto())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, secret)

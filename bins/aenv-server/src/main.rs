@@ -2,13 +2,16 @@
 
 mod connections;
 mod crash;
+mod disk_export;
 mod doctor;
-mod host;
+mod engines;
 mod key;
 mod launch;
 mod lingering;
 mod listen;
 mod parts;
+mod places;
+mod repair;
 mod serve;
 mod settings;
 mod setup;
@@ -23,6 +26,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 
 use crate::settings::{CommonFlags, Flags, LogFormat};
@@ -47,11 +51,22 @@ enum Command {
         fetch_firecracker: Option<Option<String>>,
     },
     /// Say which engine and disk export this host gets, why, and how to fix what it lacks.
-    Doctor(Flags),
+    Doctor {
+        #[command(flatten)]
+        flags: Flags,
+        /// Also prove it: boot, fork, pause and resume a guest, on a throwaway home
+        #[arg(long)]
+        run: bool,
+        /// Print one JSON report, which has no secret in it
+        #[arg(long)]
+        json: bool,
+    },
     /// Serve the API. When the server ends, sandboxes run on for the next one.
     Serve(Flags),
     /// Pause every sandbox, and end all of a home's processes, mounts and namespaces.
     Stop(Flags),
+    /// Rebuild a home's damaged database. It deletes nothing.
+    Repair(Flags),
     /// Be the one address of a cluster, by default on port 8080.
     Gateway(CommonFlags),
     /// Place a cluster's sandboxes, by default on port 9090. Run two or more.
@@ -62,6 +77,9 @@ enum Command {
     /// One comparison of two filesystems, which `serve` asks for.
     #[command(hide = true)]
     Diff,
+    /// One trial of a ublk device, which `serve` and `doctor` ask for.
+    #[command(hide = true)]
+    TryUblk,
 }
 
 fn main() -> ExitCode {
@@ -81,18 +99,24 @@ fn run(command: Command) -> Result<()> {
     let runtime = tokio::runtime::Runtime::new;
     let settle_on = |flags: Flags, port| {
         let settings = flags.resolve(port)?;
-        start_logging(settings.log_format).map(|()| settings)
+        start_logging(settings.log_format, "info", std::io::stderr).map(|()| settings)
     };
     let settle = |flags| settle_on(flags, 8000);
     match command {
         Command::Setup { flags, fetch_firecracker } => {
             setup::run(&settle(flags)?, fetch_firecracker)
         }
-        Command::Doctor(flags) => doctor::run(&settle(flags)?),
+        Command::Doctor { flags, run, json } => {
+            let settings = flags.resolve(8000)?;
+            start_logging(settings.log_format, "error", std::io::stderr)?;
+            runtime()?.block_on(doctor::run(&settings, run, json))
+        }
+        Command::Repair(flags) => repair::run(&flags.resolve_for_stop()?.0),
+        Command::TryUblk => Ok(blockdev_ublk::try_device()?),
         Command::Serve(flags) => runtime()?.block_on(serve::run(settle(flags)?)),
         Command::Stop(flags) => {
             let (home, log_format) = flags.resolve_for_stop()?;
-            start_logging(log_format)?;
+            start_logging(log_format, "info", std::io::stderr)?;
             runtime()?.block_on(stop::run(&home))
         }
         Command::Gateway(flags) => {
@@ -103,18 +127,23 @@ fn run(command: Command) -> Result<()> {
         }
         Command::Diff => Ok(orchestrator::serve_diff()?),
         Command::Storage(arguments) => {
-            start_logging(LogFormat::Text).and_then(|()| storage::run(&arguments))
+            start_logging(LogFormat::Text, "info", arguments.log_writer())?;
+            storage::run(&arguments)
         }
     }
 }
 
-fn start_logging(format: LogFormat) -> Result<()> {
-    let filter = std::env::var("AENV_LOG").unwrap_or_else(|_| "info".into());
+fn start_logging(
+    format: LogFormat,
+    default_level: &str,
+    writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
+) -> Result<()> {
+    let filter = std::env::var("AENV_LOG").unwrap_or_else(|_| default_level.into());
     // A misspelt level would be taken for a target, and silence all else.
     let is_clear = |part: &str| part.contains('=') || part.parse::<LevelFilter>().is_ok();
     let filter = filter.parse::<Targets>().ok().filter(|_| filter.split(',').all(is_clear));
     let filter = filter.context("AENV_LOG must be like `debug` or `warn,orchestrator=info`")?;
-    let output = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
+    let output = tracing_subscriber::fmt::layer().with_target(false).with_writer(writer);
     let output = match format {
         LogFormat::Text => output.with_ansi(std::io::stderr().is_terminal()).boxed(),
         LogFormat::Json => output.json().flatten_event(true).with_current_span(false).boxed(),

@@ -13,7 +13,7 @@ use crate::launch::Launch;
 use crate::listen::Listeners;
 use crate::settings::{ExportSetting, Settings};
 use crate::signals::Signals;
-use crate::{crash, host, key, storage};
+use crate::{crash, disk_export, engines, key, storage};
 
 pub(crate) async fn run(settings: Settings) -> Result<()> {
     crate::require_root("serve")?;
@@ -24,9 +24,10 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     config.diff_command = vec!["/proc/self/exe".into(), "diff".into()];
     config.after_step = crash::hook();
     let repository = config.repository.clone();
-    let (program, engine_reason) = host::choose_engine(&settings)?;
-    let engine = program.engine()?;
+    let (program, engine_reason) = engines::choose(&settings)?;
+    let engine = program.engine(settings.cpu_template.as_deref())?;
     let home = Home::lock(&settings.home)?;
+    config.other_engines = engines::other_versions(&settings, &program)?;
     let listeners = Listeners::bind(&settings)?;
     let membership = prepare_to_join(&settings, &listeners, &mut config)?;
     let key = if membership.is_some() { key::of_cluster()? } else { key::load(home.path())? };
@@ -34,15 +35,19 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     let storage = storaged::Client::new(&home.run_dir());
     let has_no_vms = !storage.is_running();
     options.disk_export = start_storage(&home, settings.disk_export).await?;
+    let export = settings.disk_export.settled_as(&options.disk_export);
 
     tracing::info!("engine: {}, because {engine_reason}", engine.info());
+    for other in &config.other_engines {
+        tracing::info!("{} restores the snapshots that it made", other.info());
+    }
     tracing::info!(
         "disk export: {}, because {}",
         options.disk_export.name,
         options.disk_export.reason
     );
     if !engine.info().kvm {
-        tracing::warn!("{}", host::EMULATION_WARNING);
+        tracing::warn!("{}", engines::EMULATION_WARNING);
     }
     options.engine_reason = engine_reason;
 
@@ -97,7 +102,7 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     };
     let outcome = tokio::select! {
         Err(error) = prepare => Err(error).context("cannot prepare the template `base`"),
-        Err(error) = storage::keep_alive(&node, settings.disk_export) => Err(error),
+        Err(error) = storage::keep_alive(&node, export) => Err(error),
         error = &mut in_cluster => {
             node.close().await;
             leave().await;
@@ -156,8 +161,9 @@ fn prepare_to_join(
 }
 
 async fn start_storage(home: &Home, setting: ExportSetting) -> Result<Choice> {
-    let choice = host::choose_export(setting)?;
-    let name = storage::ensure_running(home, setting).await?.disk_export.to_string();
+    let choice = disk_export::choose(setting)?;
+    let name =
+        storage::ensure_running(home, setting.settled_as(&choice)).await?.disk_export.to_string();
     if name == choice.name {
         return Ok(choice);
     }

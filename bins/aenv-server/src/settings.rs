@@ -69,7 +69,7 @@ pub(crate) struct Flags {
     /// The folder of the guest's kernel, initramfs and root [default: a release's own, else ~/.cache/aenv/assets]
     #[arg(long, value_name = "DIR", env = "AENV_ASSETS")]
     assets: Option<PathBuf>,
-    /// Firecracker, with its jailer beside it [default: on PATH, else in the assets]
+    /// Firecracker, with its jailer beside it [default: the pinned one in the assets, else on PATH]
     #[arg(long, value_name = "FILE", env = "AENV_FIRECRACKER")]
     firecracker: Option<PathBuf>,
 }
@@ -108,6 +108,7 @@ pub(crate) struct Settings {
     pub(crate) disk_export: ExportSetting,
     pub(crate) assets: PathBuf,
     pub(crate) firecracker: Option<PathBuf>,
+    pub(crate) cpu_template: Option<PathBuf>,
     pub(crate) domain: Option<String>,
     pub(crate) log_format: LogFormat,
     pub(crate) tls: Option<Tls>,
@@ -120,7 +121,9 @@ impl Flags {
     pub(crate) fn resolve(self, port: u16) -> Result<Settings> {
         let CommonFlags { config, listen, mut etcd, advertise, log_format } = self.common;
         let file = config.as_deref().map(File::read).transpose()?.unwrap_or_default();
-        let (node, mut cluster) = (file.node(), file.cluster);
+        let (mut node, mut cluster) = (file.node(), file.cluster);
+        // The service's unit names the cgroup that systemd has delegated to it.
+        node.default_cgroup(std::env::var_os("AENV_DEFAULT_CGROUP").map(PathBuf::from));
         etcd.retain(|url| !url.trim().is_empty());
         let urls = etcd.iter().map(|url| ("--etcd", url));
         for (flag, url) in urls.chain(advertise.iter().map(|url| ("--advertise", url))) {
@@ -139,6 +142,7 @@ impl Flags {
                 self.assets.or(file.assets).unwrap_or_else(default_assets),
             )?,
             firecracker: self.firecracker.or(file.firecracker),
+            cpu_template: file.cpu_template,
             domain: file.domain,
             log_format: log_format.or(file.log_format).unwrap_or_default(),
             tls: file.tls,
@@ -174,6 +178,11 @@ fn default_assets() -> PathBuf {
 }
 
 impl Settings {
+    /// Where it listens, without TLS and with.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        [self.listen].into_iter().chain(self.tls.as_ref().map(|tls| tls.listen))
+    }
+
     /// `port` is where the default domain leads.
     pub(crate) fn domain(&self, port: u16) -> String {
         self.domain.clone().unwrap_or_else(|| format!("localhost:{port}"))

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use guest_assets::Assets;
 
-use crate::host;
+use crate::engines;
 use crate::settings::{EngineSetting, Settings};
 
 /// Enough ublk devices for any node; the driver's own default is 64.
@@ -20,13 +20,22 @@ pub(crate) fn run(settings: &Settings, firecracker: Option<Option<String>>) -> R
     if let Some(copy) = firecracker {
         Assets::install_firecracker(&settings.assets, copy.as_deref(), &mut progress)?;
     } else if settings.engine != EngineSetting::Qemu
-        && host::find_firecracker(settings).is_none()
+        && settings.firecracker.is_none()
+        && Assets::firecracker_in(&settings.assets).is_none()
         && vmm::probe_kvm().is_ok()
     {
-        // Were QEMU to serve until a later fetch worked, its snapshots would then no longer restore.
-        Assets::install_firecracker(&settings.assets, None, &mut progress).context(
-            "cannot fetch Firecracker: give a copy of its release, or set the engine to qemu",
-        )?;
+        match Assets::install_firecracker(&settings.assets, None, &mut progress) {
+            Ok(_) => {}
+            Err(error) if engines::has_usable_firecracker_on_path() => {
+                eprintln!(
+                    "cannot fetch the pinned Firecracker, so the one on PATH serves: {error}"
+                );
+            }
+            // Were QEMU to serve until a later fetch worked, its snapshots would then no longer restore.
+            Err(error) => Err(error).context(
+                "cannot fetch Firecracker: give a copy of its release, or set the engine to qemu",
+            )?,
+        }
     }
     Assets::build(&settings.assets, &envd, &mut progress)?;
 

@@ -28,6 +28,7 @@ pub(crate) async fn run(path: &Path) -> Result<()> {
         println!("Stopped; no sandbox was running.");
         return Ok(());
     };
+    Home::check_database(home.path())?;
     storage::ensure_running(&home, ExportSetting::Fuse).await?;
     let mut config = launch.node.config()?;
     config.repository = launch.repository;
@@ -35,7 +36,7 @@ pub(crate) async fn run(path: &Path) -> Result<()> {
     let cluster = Some(launch.cluster).filter(|it| !it.etcd.is_empty());
     let member = cluster.map(|it| Member::new(&it.options("unused"), "")).transpose()?;
     config.cluster = member.as_ref().map(Member::cluster);
-    let node = Orchestrator::open(home, launch.program.engine()?, config).await?;
+    let node = Orchestrator::open(home, launch.program.engine(None)?, config).await?;
     let running =
         node.list().iter().filter(|sandbox| sandbox.lifecycle.state == State::Running).count();
     let stopped = match &member {

@@ -1,10 +1,12 @@
 //! The storage process: this same binary, started by the server and left running when it ends.
 
 use std::fs::File;
+use std::io::{self, Stderr};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -17,6 +19,8 @@ use crate::settings::ExportSetting;
 
 /// Its log's name in the home.
 const LOG: &str = "storage.log";
+/// A log that is larger takes the place of `storage.log.1`, and starts anew.
+const MAX_LOG: u64 = 8 << 20;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -26,6 +30,26 @@ pub(crate) struct Arguments {
     layers: PathBuf,
     #[arg(long)]
     disk_export: ExportSetting,
+    /// The file that standard error appends to.
+    #[arg(long)]
+    log: PathBuf,
+}
+
+impl Arguments {
+    /// Gives standard error for each line of the log, and keeps its file within [`MAX_LOG`].
+    pub(crate) fn log_writer(&self) -> impl Fn() -> Stderr + use<> {
+        let log = Mutex::new(self.log.clone());
+        move || {
+            let log = log.lock().expect("not poisoned");
+            let size = rustix::fs::fstat(io::stderr()).map_or(0, |found| found.st_size);
+            if size.cast_unsigned() > MAX_LOG {
+                // On a full disk the old lines are lost, which is better than losing the new ones.
+                let _ = std::fs::copy(&*log, log.with_added_extension("1"));
+                let _ = rustix::fs::ftruncate(io::stderr(), 0);
+            }
+            io::stderr()
+        }
+    }
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
@@ -85,6 +109,7 @@ pub(crate) async fn ensure_running(home: &Home, export: ExportSetting) -> Result
     command
         .arg("--disk-export")
         .arg(export.to_possible_value().context("no such export")?.get_name());
+    command.arg("--log").arg(&log_path);
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
     // Its own process group keeps it from the Ctrl-C that ends the server.
     command.env_remove(key::KEY).env_remove(key::CLUSTER_SECRET).current_dir("/").process_group(0);

@@ -48,6 +48,11 @@ pub(crate) enum Nodes {
         /// Its id or its URL
         node: String,
     },
+    /// Take over the committed sandboxes of a node that is gone for good, and print their ids
+    Adopt {
+        /// Its id, which `aenv gc --dry-run` lists
+        node: String,
+    },
     /// Have a drained node take sandboxes again
     Undrain {
         /// Its id or its URL
@@ -109,6 +114,9 @@ pub(crate) enum Command {
         /// Boot them from those snapshots' disks
         #[arg(long)]
         reboot: bool,
+        /// Go back to the last snapshot or pause, even if a reboot or a panic has left a later disk
+        #[arg(long, conflicts_with = "reboot")]
+        memory: bool,
     },
     /// Save sandboxes and stop their VMs
     Pause {
@@ -310,7 +318,7 @@ pub(crate) struct Matching {
     /// In this state
     #[arg(long, group = "filter", value_parser = state())]
     pub(crate) state: Option<State>,
-    /// Made at least this long ago, as in 90s, 5m, 2h or 1d
+    /// Made, or else paused or ended, at least this long ago, as in 90s, 5m, 2h or 1d
     #[arg(long, group = "filter", value_name = "TIME", value_parser = seconds)]
     pub(crate) older_than: Option<u32>,
     /// Every one

@@ -108,14 +108,23 @@ pub(crate) async fn restore(
     client: &Client,
     ids: &[String],
     timeout: Timeout,
-    reboot: bool,
+    memory: Option<bool>,
     output: Format,
 ) -> Result<ExitCode> {
     let mut request = Connect::default();
-    (request.timeout, request.memory) = (timeout.seconds, reboot.then_some(false));
+    (request.timeout, request.memory) = (timeout.seconds, memory);
     let restore = async |ended: &EndedSandbox| {
         let (id, point) = (&ended.sandbox_id, ended.restore_point.unwrap_or_default());
         client.restore(id, &request).await?;
+        if point == ended.ended_at {
+            let state = if memory == Some(true) {
+                "is as it was at its last snapshot or pause, and what it did since is gone"
+            } else {
+                "has booted from the disk that its guest left"
+            };
+            output::note(format_args!("{id} {state}"));
+            return Ok(());
+        }
         let is_inherited = point < ended.started_at;
         let whose = if is_inherited { " (its parent or template, then)" } else { "" };
         output::note(format_args!(

@@ -97,8 +97,9 @@ async fn run(Cli { command, server, output }: Cli) -> Result<ExitCode> {
         Command::List(args) if args.ended => endings::list(&client()?, args, output).await,
         Command::List(args) => lifecycle()?.list(args).await,
         Command::Explain { id } => endings::explain(&client()?, &id, output).await,
-        Command::Restore { ids, timeout, reboot } => {
-            endings::restore(&client()?, &ids, timeout, reboot, output).await
+        Command::Restore { ids, timeout, reboot, memory } => {
+            let memory = (memory || reboot).then_some(memory);
+            endings::restore(&client()?, &ids, timeout, memory, output).await
         }
         Command::Pause { ids, matching, .. } if ids.is_empty() => {
             cleanup::sandboxes(&client()?, CleanupAction::Pause, matching, output).await

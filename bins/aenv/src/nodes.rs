@@ -1,5 +1,6 @@
 //! `aenv nodes`.
 
+use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use aenv_client::Client;
@@ -20,13 +21,12 @@ pub(crate) async fn run(
     match command {
         None => output.print(&nodes, |nodes| table(nodes)),
         Some(Nodes::Drain { node }) => {
-            let (drained, mut tally) =
-                (client.drain(find(&nodes, &node)?).await?, Tally::default());
-            output.print(&drained.moved, Clone::clone)?;
-            for (id, cause) in &drained.failed {
-                tally.check::<()>(Err(anyhow!("{id} stays: {cause}")));
-            }
-            Ok(tally.status())
+            let drained = client.drain(find(&nodes, &node)?).await?;
+            report_moves(&drained.moved, &drained.failed, output)
+        }
+        Some(Nodes::Adopt { node }) => {
+            let adopted = client.adopt(&node).await?;
+            report_moves(&adopted.adopted, &adopted.failed, output)
         }
         Some(Nodes::Undrain { node }) => {
             let id = find(&nodes, &node)?;
@@ -34,6 +34,19 @@ pub(crate) async fn run(
             output.print(&id, |id| [id.to_string()])
         }
     }
+}
+
+fn report_moves(
+    moved: &Vec<String>,
+    failed: &BTreeMap<String, String>,
+    output: Format,
+) -> Result<ExitCode> {
+    output.print(moved, Clone::clone)?;
+    let mut tally = Tally::default();
+    for (id, cause) in failed {
+        tally.check::<()>(Err(anyhow!("{id} stays: {cause}")));
+    }
+    Ok(tally.status())
 }
 
 fn find<'a>(nodes: &'a [NodeStatus], text: &str) -> Result<&'a str> {

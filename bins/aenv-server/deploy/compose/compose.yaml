@@ -1,6 +1,7 @@
 # A whole cluster on one machine. It keeps one copy of its data, so it is for trying things out.
 #
 #   export AENV_API_KEY=e2b_$(openssl rand -hex 20)
+#   export AENV_ENGINE=qemu    # only on a machine without KVM
 #   docker compose up --detach
 #   aenv --url http://127.0.0.1:8080 nodes
 name: aenv
@@ -26,6 +27,7 @@ x-node: &node
   environment:
     <<: [*environment, *credentials]
     AENV_CONFIG: /etc/aenv/node.toml
+    AENV_ENGINE: ${AENV_ENGINE:-auto}
   # The time to pause and commit every sandbox.
   stop_grace_period: 10m
   depends_on:
@@ -46,11 +48,11 @@ services:
 
   node-1:
     <<: *node
-    volumes: ["node-1:/var/lib/aenv", "./node.toml:/etc/aenv/node.toml:ro", "/dev:/dev"]
+    volumes: ["node-1:/var/lib/aenv", "./node.toml:/etc/aenv/node.toml:ro", "/dev:/dev", "/run/udev:/run/udev"]
 
   node-2:
     <<: *node
-    volumes: ["node-2:/var/lib/aenv", "./node.toml:/etc/aenv/node.toml:ro", "/dev:/dev"]
+    volumes: ["node-2:/var/lib/aenv", "./node.toml:/etc/aenv/node.toml:ro", "/dev:/dev", "/run/udev:/run/udev"]
 
   etcd:
     image: ${ETCD_IMAGE:-quay.io/coreos/etcd:v3.5.21}

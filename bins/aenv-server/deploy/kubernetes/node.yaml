@@ -52,7 +52,10 @@ spec:
             - { name: home, mountPath: /var/lib/aenv }
             # Each ublk disk is a new device, which a container's own /dev would lack.
             - { name: dev, mountPath: /dev }
+            # For the rule that keeps the host's udev from reading those disks.
+            - { name: udev, mountPath: /run/udev }
       volumes:
         - { name: settings, configMap: { name: aenv } }
         - { name: home, hostPath: { path: /var/lib/aenv, type: DirectoryOrCreate } }
         - { name: dev, hostPath: { path: /dev } }
+        - { name: udev, hostPath: { path: /run/udev, type: DirectoryOrCreate } }

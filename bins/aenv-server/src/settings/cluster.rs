@@ -19,6 +19,8 @@ pub(crate) struct Cluster {
     pub(super) ca: Option<PathBuf>,
     pub(super) etcd_certificate: Option<PathBuf>,
     pub(super) etcd_key: Option<PathBuf>,
+    etcd_user: Option<String>,
+    pub(super) etcd_password_file: Option<PathBuf>,
     lease_seconds: Option<NonZeroU32>,
     restart_seconds: Option<NonZeroU32>,
     abandon_seconds: Option<NonZeroU32>,
@@ -38,6 +40,10 @@ impl Cluster {
             "cluster.etcd_certificate and cluster.etcd_key go together"
         );
         ensure!(
+            self.etcd_user.is_some() == self.etcd_password_file.is_some(),
+            "cluster.etcd_user and cluster.etcd_password_file go together"
+        );
+        ensure!(
             self.lease_seconds.is_none_or(|it| it.get() >= 3),
             "cluster.lease_seconds must be at least 3"
         );
@@ -53,6 +59,7 @@ impl Cluster {
         options.name = self.name.clone().unwrap_or(options.name);
         options.authorities.clone_from(&self.ca);
         options.identity = self.etcd_certificate.clone().zip(self.etcd_key.clone());
+        options.login = self.etcd_user.clone().zip(self.etcd_password_file.clone());
         options.lease = self.lease_seconds.map_or(options.lease, seconds);
         options.restart = self.restart_seconds.map_or(options.restart, seconds);
         options.abandon_after = self.abandon_seconds.map_or(options.abandon_after, seconds);
@@ -80,7 +87,7 @@ impl Cluster {
     }
 
     /// Where one of its URLs leads, if anywhere.
-    pub(crate) fn addresses_of(url: &str) -> Vec<SocketAddr> {
+    fn addresses_of(url: &str) -> Vec<SocketAddr> {
         let resolve = || {
             let url = url.trim().parse::<Uri>().ok()?;
             let usual = if url.scheme_str() == Some("https") { 443 } else { 80 };

@@ -24,6 +24,7 @@ pub(super) struct File {
     pub(super) disk_export: Option<ExportSetting>,
     pub(super) assets: Option<PathBuf>,
     pub(super) firecracker: Option<PathBuf>,
+    pub(super) cpu_template: Option<PathBuf>,
     pub(super) domain: Option<String>,
     pub(super) log_format: Option<LogFormat>,
     pub(super) tls: Option<Tls>,
@@ -99,6 +100,7 @@ impl File {
             ("home", self.home.as_mut()),
             ("assets", self.assets.as_mut()),
             ("firecracker", self.firecracker.as_mut()),
+            ("cpu_template", self.cpu_template.as_mut()),
             ("tls.certificate", certificate),
             ("tls.key", key),
             ("repository.path", self.repository.path.as_mut()),
@@ -107,6 +109,7 @@ impl File {
             ("cluster.ca", self.cluster.ca.as_mut()),
             ("cluster.etcd_certificate", self.cluster.etcd_certificate.as_mut()),
             ("cluster.etcd_key", self.cluster.etcd_key.as_mut()),
+            ("cluster.etcd_password_file", self.cluster.etcd_password_file.as_mut()),
         ];
         for (name, path) in paths {
             let Some(path) = path else { continue };

@@ -144,6 +144,10 @@ impl NodeSettings {
         }
     }
 
+    pub(super) fn default_cgroup(&mut self, cgroup: Option<PathBuf>) {
+        self.limits.cgroup = self.limits.cgroup.take().or(cgroup);
+    }
+
     pub(crate) fn max_connections(&self) -> usize {
         self.limits.max_connections.map_or(8192, |limit| limit.get() as usize)
     }
