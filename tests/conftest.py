@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import host
+from harness import host, registries
 from harness.cluster import behind_a_gateway
+from harness.layouts import Layout
 from harness.server import Server
 from harness.tls import serve_tls
 from harness.world import make_world
@@ -37,7 +38,9 @@ def pytest_configure(config):
         raise pytest.UsageError("these tests need root and AENV_BIN: run `cargo xtask test`")
     # Servers and VMs outlive their parent, so it has to get to its clean-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    host.isolate()
+    # That lab has no route out, and its tests are about its own network.
+    if os.environ.get("AENV_LAB") != "production":
+        host.isolate()
     # A release is tried on the host as it is.
     if config.option.engine == "qemu" and "AENV_DIST" not in os.environ:
         host.hide_useless_kvm(Path(os.environ["AENV_BIN"], "aenv-server"))
@@ -84,6 +87,22 @@ def server(running_server):
     server.delete_all()
     settle(lambda: server.collect() and server.holdings() == idle)
     assert server.holdings() == idle
+
+
+@pytest.fixture
+def options(pytestconfig):
+    return pytestconfig.option
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory):
+    with registries.serve(tmp_path_factory.mktemp("registry")) as served:
+        yield served
+
+
+@pytest.fixture(scope="session")
+def layout(clients, tmp_path_factory):
+    return Layout(tmp_path_factory.mktemp("images") / "layout", clients / "debian.tar")
 
 
 @pytest.fixture

@@ -60,14 +60,21 @@ exec 3> >(exec cat >/dev/vport0p1) 4> >(exec cat >/dev/vport0p2)
 cat /dev/vport0p3 >/dev/null &
 : >"$job/booted"
 
-status=0
-(
-    cd "$workdir"
-    export HOME=/root LANG=C.UTF-8 "${environment[@]}"
-    PATH=/run/bin:$PATH exec /usr/bin/setsid -- "${arguments[@]}"
-) </dev/null >&3 2>&4 3>&- 4>&- || status=$?
+run_job() {
+    local status=0
+    (
+        cd "$workdir"
+        export HOME=/root LANG=C.UTF-8 "${environment[@]}"
+        PATH=/run/bin:$PATH exec /usr/bin/setsid -- "$@" "${arguments[@]}"
+    ) </dev/null >&3 2>&4 3>&- 4>&- || status=$?
 
-printf %s "$status" >"$job/status"
-printf '\0%s' "$end_mark" >&3
-printf '\0%s' "$end_mark" >&4
-exec sleep infinity
+    printf %s "$status" >"$job/status"
+    printf '\0%s' "$end_mark" >&3
+    printf '\0%s' "$end_mark" >&4
+    exec sleep infinity
+}
+
+[[ -e $job/production.sh ]] || run_job
+# This process becomes systemd. The job stays beside it, with the host's files as its root.
+run_job bash "$job/production.sh" install &
+exec unshare --mount bash "$job/production.sh" boot 3>&- 4>&-

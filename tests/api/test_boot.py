@@ -1,9 +1,13 @@
 """Sandboxes that start from a disk: at another size, or without their memory."""
 
+import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx
 import pytest
-from e2b import GuestUnresponsiveException, Sandbox
+from e2b import GuestUnresponsiveException, Sandbox, SandboxException
 
 from harness import PATIENCE, wait_for
 from harness.guest import ask, connect, create, fork, sh, start_keeper
@@ -145,3 +149,20 @@ def test_a_guest_that_stalls_its_flush_holds_up_no_snapshot(server):
     stored = json.loads((server.home / "repository/names/stalled/default.json").read_text())
     assert not stored["manifest"]["flushed"]
     assert sh(create("stalled"), "wc -c < /root/unwritten", user="root") == str(8 << 20)
+
+
+def test_a_filesystem_pause_keeps_every_upload_that_it_let_through(server):
+    sandbox, acknowledged = create(), []
+
+    def upload_until_refused(name):
+        with suppress(SandboxException, httpx.TransportError):
+            for number in itertools.count():
+                sandbox.files.write(f"uploads/{name}-{number}", "kept")
+                acknowledged.append(f"{name}-{number}")
+
+    with ThreadPoolExecutor() as pool:
+        uploads = pool.map(upload_until_refused, "abcd")
+        wait_for("some uploads", lambda: len(acknowledged) > 20)
+        sandbox.pause(mode="filesystem")
+        list(uploads)
+    assert set(acknowledged) <= set(sh(connect(sandbox), "cd uploads; grep -l kept *").split())

@@ -5,6 +5,9 @@ import json
 import socket
 from contextlib import ExitStack, closing
 
+import pytest
+from e2b import InvalidArgumentException
+
 from harness import MIB, PATIENCE, wait_for
 from harness.guest import create, sh, start
 from harness.server import assert_refused
@@ -52,16 +55,18 @@ def test_connections_to_one_sandbox(server):
 
 
 def test_connections_to_the_server(server):
+    key = {"X-API-Key": server.key}
+
     def ask(stack, body=None):
         client = http.client.HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE)
-        stack.enter_context(closing(client)).request("GET", "/health", body)
+        stack.enter_context(closing(client)).request("GET", "/node", body, key)
         answer = client.getresponse()
         return answer.status, answer.read()
 
     with server.configured("[limits]\nmax_connections = 4"):
         with ExitStack() as stack:
             for _ in range(4):
-                wait_for("a connection", lambda: ask(stack)[0] == 204)
+                wait_for("a connection", lambda: ask(stack)[0] == 200)
             status, body = ask(stack, bytes(32 * MIB))
         assert status == 429
         assert "limit of 4 connections (max_connections)" in json.loads(body)["message"]
@@ -70,3 +75,26 @@ def test_connections_to_the_server(server):
         # A connection that never asks for anything does not keep its place.
         with socket.create_connection(("127.0.0.1", server.port), timeout=PATIENCE) as silent:
             assert silent.recv(1) == b""
+
+
+def test_connections_without_a_key_lock_nobody_out(server):
+    with server.configured("[limits]\nmax_connections = 16"), ExitStack() as stack:
+        for number in range(64):
+            stranger = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            # Some stay silent, some stop in the middle of a request, and some are refused.
+            request = b"GET /node HTTP/1.1\r\nHost: aenv\r\n\r\n"
+            stranger.sendall([b"", request[:20], request][number % 3])
+        assert server.answers()
+        assert sh(create(), "echo let in") == "let in"
+
+
+def test_a_listing_past_its_limit_names_that_limit(server):
+    sandbox = create()
+    # Hard links in memory are the quickest entries to make, and a file can have only so many.
+    fill = "import os; [os.link(f'/dev/shm/{n % 9}', f'/dev/shm/e{n}') for n in range(200_000)]"
+    script = (
+        f'mount -o remount,nr_inodes=1m /dev/shm; touch /dev/shm/{{0..8}}; python3 -Sc "{fill}"'
+    )
+    sh(sandbox, script, user="root")
+    with pytest.raises(InvalidArgumentException, match="limit of 200000 entries"):
+        sandbox.files.list("/dev/shm", request_timeout=PATIENCE)

@@ -23,6 +23,9 @@ class Handler(socketserver.StreamRequestHandler):
             self.wfile.write(b"HTTP/1.1 101 OK\\r\\nConnection: upgrade\\r\\nUpgrade: websocket\\r\\n\\r\\n")
         elif first.startswith("POST"):
             self.wfile.write(b"HTTP/1.1 200 OK\\r\\nTransfer-Encoding: chunked\\r\\n\\r\\n")
+        elif first.startswith("GET /headers"):
+            many = "".join(f"x-{number}: answered\\r\\n" for number in range(900))
+            return self.wfile.write(f"HTTP/1.0 200 OK\\r\\n{many}\\r\\n".encode())
         else:
             answer = json.dumps({"path": first.split()[1], **headers})
             return self.wfile.write(b"HTTP/1.0 200 OK\\r\\n\\r\\n" + answer.encode())
@@ -167,3 +170,10 @@ def test_the_proxy_speaks_tls_to_the_ports_that_want_it(server, tmp_path):
     assert get(server, sandbox, 8001, "/secure").json()["path"] == "/secure"
     assert_refused(get(server, sandbox, 8000), 502, "httpsPorts")
     assert sandbox.get_info().network["https_ports"] == [8000, 8001]
+
+
+def test_many_headers_pass_in_both_directions(server):
+    sandbox = serving()
+    headers = {f"x-{number}": "sent" for number in range(900)}
+    assert headers.items() <= get(server, sandbox, 8000, **headers).json().items()
+    assert get(server, sandbox, 8000, "/headers").headers["x-899"] == "answered"

@@ -51,3 +51,21 @@ def test_the_maximum_lifetime_bounds_those_created_under_it_running_or_paused(se
         brief = create()
         wait_for("its end", lambda: server.state_of(brief) is None)
         assert (server.state_of(older), server.state_of(sandbox)) == ("running", "paused")
+
+
+def test_a_paused_or_ended_sandbox_ages_from_its_pause_or_its_end(server):
+    def is_selected(since, **selection):
+        """However slow the host, it must not count as 4 s old until 4 s after `since`."""
+        body = {"olderThanSeconds": 4, "dryRun": True, **selection}
+        done = server.api.post("/cleanup/sandboxes", json=body).raise_for_status().json()["done"]
+        assert not done or datetime.now(UTC) - since >= timedelta(seconds=4)
+        return done == [sandbox.sandbox_id]
+
+    now, sandbox = datetime.now(UTC), create()
+    wait_for("it to age", lambda: is_selected(now, action="kill"))
+    now = datetime.now(UTC)
+    sandbox.pause()
+    wait_for("its pause to age", lambda: is_selected(now, action="kill", state="paused"))
+    now = datetime.now(UTC)
+    sandbox.kill()
+    wait_for("its ending to age", lambda: is_selected(now, action="forget"))

@@ -26,6 +26,7 @@ ROWS = {
     "scale": (latency.scale, None, 1.2),
     "disk_read": (disks.disk_read, 1.5, None),
     "disk_write": (disks.disk_write, 5, None),
+    "guest_write": (disks.guest_write, None, None),
     "shared_cache": (memory.shared_cache, None, 1.5),
     "overcommit": (memory.overcommit, 10, None),
     "overcommit_resumed": (memory.overcommit_resumed, None, None),

@@ -1,4 +1,4 @@
-"""Random I/O on an export of 16 layers, from the host, with no guest in between."""
+"""Random I/O on an export of 16 layers with no guest in between, and a guest's own writes."""
 
 import json
 import mmap
@@ -9,8 +9,10 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
+from bench.bare import copy_disk
+from bench.latency import restore
 from bench.rig import NO_POOL
-from bench.sampling import await_calm, interleave, row
+from bench.sampling import await_calm, interleave, row, timed
 from harness import MIB, host, wait_for
 
 LAYERS, BLOCK = 16, 64 << 10
@@ -136,3 +138,21 @@ def disk_read(rig):
 def disk_write(rig):
     with rig.server.configured(NO_POOL):
         return compare(rig, "randwrite")
+
+
+def guest_write(rig):
+    """Sequential writes in a guest, against those in a bare one whose disk is a plain file."""
+    mib = 256
+    script = f"dd if=/dev/zero of=file bs=1M count={mib} oflag=direct"
+
+    def speed_of(guest):
+        milliseconds, _ = timed(guest.envd.sh, script)
+        guest.kill()
+        return mib * 1000 / milliseconds
+
+    def baseline():
+        copy_disk(rig.bare_base / "disk", (vm := rig.bare_vm()).folder / "disk")
+        restore(vm, rig.bare_base)
+        return speed_of(vm)
+
+    return row("MiB/s", *interleave(rig.samples(5), lambda: speed_of(rig.create()), baseline))

@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from helpers import Endpoint
 
 from harness import PATIENCE, host
 from harness.checkout import built
+from harness.endpoint import Endpoint
 from harness.service import new_key
 
 

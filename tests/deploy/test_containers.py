@@ -7,9 +7,10 @@ import signal
 import subprocess
 
 import pytest
-from helpers import DEPLOY, Endpoint
 
 from harness import PATIENCE, host, wait_for
+from harness.checkout import DEPLOY
+from harness.endpoint import Endpoint
 from harness.guest import ask, connect
 from harness.service import new_key
 
@@ -43,7 +44,8 @@ def test_the_image_forks_and_its_sandboxes_outlast_the_server_and_the_container(
 
     def start():
         flags = ["--privileged", "--network=host", f"--volume={home}:/var/lib/aenv"]
-        started.append(name := podman("run", "-d", f"--env=AENV_API_KEY={key}", *flags, IMAGE))
+        variables = [f"--env=AENV_API_KEY={key}", "--env=AENV_ENGINE=qemu"]
+        started.append(name := podman("run", "-d", *variables, *flags, IMAGE))
         server.await_health(lambda: podman("inspect", "-f{{.State.Running}}", name) == "true")
         return name
 
@@ -88,6 +90,7 @@ def stores():
 def test_the_compose_cluster_forks_and_moves_a_sandbox_off_a_node(clients, stores, tmp_path):
     key, socket = new_key(), f"unix://{tmp_path}/podman.sock"
     variables = os.environ | stores | {"AENV_IMAGE": IMAGE, "AENV_API_KEY": key}
+    variables["AENV_ENGINE"] = "qemu"
     variables |= {"DOCKER_HOST": socket, "COMPOSE_PROJECT_NAME": f"aenv-test-{os.getpid()}"}
 
     def compose(*arguments):

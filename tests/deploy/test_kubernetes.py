@@ -6,9 +6,9 @@ import shutil
 import subprocess
 
 import pytest
-from helpers import DEPLOY
 
 from harness import PATIENCE, host, wait_for
+from harness.checkout import DEPLOY
 from harness.etcd import Etcd
 
 

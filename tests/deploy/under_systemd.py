@@ -13,9 +13,10 @@ import threading
 from pathlib import Path
 
 import pytest
-from helpers import DEPLOY, Endpoint
 
 from harness import PATIENCE, host, wait_for
+from harness.checkout import DEPLOY
+from harness.endpoint import Endpoint
 from harness.guest import ask, connect
 
 BOOT = """

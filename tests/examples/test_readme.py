@@ -2,31 +2,28 @@
 
 import os
 import re
-import subprocess
-import sys
 
-import httpx
 import pytest
 
-from harness import PATIENCE, host, wait_for
+from harness import host
 from harness.checkout import CHECKOUT, built
 from harness.clients import run
+from harness.readme import as_newcomer, serve_use_and_stop, snippets
 
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+PAGES = [
+    CHECKOUT / "README.md",
+    *sorted((CHECKOUT / "docs").glob("*.md")),
+    CHECKOUT / "CHANGELOG.md",
+]
 # The first block has the two commands: the demo, which is run below, and all of these tests.
-COMMANDS, SDK, SERVE, CLIENT = re.findall(
-    r"^```\w+\n(.*?)^```", PAGES[0].read_text(), re.MULTILINE | re.DOTALL
-)
+COMMANDS = snippets(PAGES[0])[0]
 
 
 @pytest.fixture
 def newcomer(tmp_path, bare_environment):
     """The variables of someone whose home is `tmp_path`, once `cargo xtask setup` has run."""
-    (cache := tmp_path / ".cache/aenv").mkdir(parents=True)
-    (cache / "assets").symlink_to(os.environ["AENV_ASSETS"])
-    (cache / "venv").symlink_to(sys.prefix)
-    yield bare_environment
-    host.run("rm", "-r", cache)
+    with as_newcomer(tmp_path):
+        yield bare_environment
 
 
 def test_the_demo_forks_sixteen_rollouts_and_leaves_nothing_running(newcomer, tmp_path):
@@ -39,36 +36,7 @@ def test_the_demo_forks_sixteen_rollouts_and_leaves_nothing_running(newcomer, tm
 
 
 def test_a_server_is_started_used_by_the_command_line_and_the_sdk_and_stopped(newcomer, tmp_path):
-    (tmp_path / "target").mkdir()
-    (tmp_path / "target/release").symlink_to(os.environ["AENV_BIN"])
-    (tmp_path / "lib").mkdir()
-    shell = ["bash", "-euo", "pipefail", "-c"]
-    preamble = f'sudo() {{ "$@"; }}\ncd "{tmp_path}"\n'
-    *use, stop = CLIENT.strip().splitlines()
-    script = "\n".join([*use, '"$PYTHON" -c "$SDK"'])
-
-    def is_healthy():
-        assert server.poll() is None
-        try:
-            return httpx.get("http://127.0.0.1:8000/health", trust_env=False).is_success
-        except httpx.TransportError:
-            return False
-
-    # Only the tests' own namespace sees this, so the default home is not the host's.
-    host.run("mount", "--bind", tmp_path / "lib", "/var/lib")
-    server = subprocess.Popen([*shell, preamble + SERVE], env=newcomer)
-    try:
-        wait_for("the server", is_healthy)
-        output = run([*shell, preamble + script], newcomer | {"PYTHON": sys.executable, "SDK": SDK})
-    finally:
-        stopped = run([*shell, preamble + stop], newcomer)
-        server.wait(PATIENCE)
-        host.run("umount", "/var/lib")
-        host.run("rm", "-r", tmp_path / "lib")
-    assert (
-        "GNU/Linux" in output and len(set(re.findall(r"^repo (\w+)$", output, re.MULTILINE))) == 16
-    )
-    assert "Stopped; sandboxes paused" in stopped
+    serve_use_and_stop(PAGES[0], newcomer, tmp_path)
 
 
 def anchors(page):

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
+DEPLOY = CHECKOUT / "bins/aenv-server/deploy"
 
 
 def built(name):

@@ -67,6 +67,7 @@ class Cluster(ExitStack):
         super().__init__()
         self.folders, self.options, self.settings, self.key = folders, options, settings, new_key()
         self.gateways, self.schedulers, self.nodes = [], [], []
+        self.before_start = lambda part: None
         token = hashlib.sha256(f"aenv cluster {self.key}".encode()).hexdigest()
         self.token = {"X-Aenv-Cluster-Token": token}
 
@@ -83,6 +84,7 @@ class Cluster(ExitStack):
         link, table = self.table()
         part = Part(kind, self.folders.mktemp(kind), self.key, table)
         part.link = link
+        self.before_start(part)
         part.spawn()
         self.callback(part.kill)
         getattr(self, f"{kind}s").append(part)
@@ -101,6 +103,7 @@ class Cluster(ExitStack):
         self.nodes.append(node := self.new_node(*arguments, **more))
         self.callback(host.run, "rm", "-r", node.home)
         self.callback(node.stop)
+        self.before_start(node)
         node.start()
         return node
 

@@ -8,7 +8,7 @@ import tomllib
 from contextlib import contextmanager
 from pathlib import Path
 
-from harness import PATIENCE, host
+from harness import PATIENCE, host, wait_for
 from harness.cgroups import Cgroup
 from harness.service import Service
 
@@ -28,6 +28,24 @@ def assert_refused(answer, status, cause):
     assert cause in answer.json()["message"]
 
 
+@contextmanager
+def own_server(folder, options, settings="", start=True, **variables):
+    """One that a test has to itself, and that the SDK uses meanwhile."""
+    folder.mkdir(exist_ok=True)
+    server = Server(folder, options.engine, options.disk_export, settings)
+    server.variables = variables
+    try:
+        if start:
+            server.start()
+        with server.as_the_sdks():
+            yield server
+    finally:
+        if server.process:
+            print(server.log.read_text()[-20_000:])
+            server.stop()
+            host.run("rm", "-r", server.home)
+
+
 class Server(Service):
     def __init__(self, folder, engine, disk_export, always="", limits=False, pool=False, key=None):
         """`always` has tables of settings that hold for every start.
@@ -36,6 +54,8 @@ class Server(Service):
         """
         super().__init__(folder, key)
         self.pool = pool
+        # What its environment has besides this process's.
+        self.variables = {}
         self.always, self.limits, self.cgroup = always, limits, Cgroup.unused()
         self.crash_file = folder / "crash"
         # With characters that break whatever pastes a path into a list of options.
@@ -79,6 +99,7 @@ class Server(Service):
         flags += [f"--engine={self.engine}", f"--disk-export={self.disk_export}"]
         with self.log.open("a") as log:
             variables = os.environ | {"AENV_API_KEY": self.key, "AENV_CRASH_FILE": self.crash_file}
+            variables |= self.variables
             self.process = subprocess.Popen(
                 self.command("serve", *flags), env=variables, stdout=log, stderr=log
             )
@@ -88,6 +109,14 @@ class Server(Service):
         subprocess.run(self.command("stop"), check=True, timeout=PATIENCE, stdout=sys.stderr)
         self.process.wait(PATIENCE)
         self.cgroup.remove()
+
+    def refusal_to_start(self):
+        """Starts it, and gives its log once it has failed."""
+        logged = self.log.stat().st_size if self.log.exists() else 0
+        self.spawn()
+        wait_for("it to end or to serve", lambda: self.process.poll() is not None or self.answers())
+        assert self.process.poll() == 1
+        return self.log.read_bytes()[logged:].decode()
 
     def storage(self):
         """The storage process's pid, if there is one."""

@@ -34,6 +34,9 @@ class Service:
 
     def is_healthy(self):
         assert self.process.poll() is None, f"it ended:\n{self.log.read_text()}"
+        return self.answers()
+
+    def answers(self):
         try:
             return self.own.get("/health").status_code == 204
         except httpx.TransportError:

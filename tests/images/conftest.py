@@ -1,21 +1,8 @@
-"""A registry, and images to put in it."""
+"""Images in the registry, and the command line."""
 
 import pytest
-import registries
-from layouts import Layout
 
 from harness.cli import Aenv
-
-
-@pytest.fixture(scope="session")
-def registry(tmp_path_factory):
-    with registries.serve(tmp_path_factory.mktemp("registry")) as served:
-        yield served
-
-
-@pytest.fixture(scope="session")
-def layout(clients, tmp_path_factory):
-    return Layout(tmp_path_factory.mktemp("images") / "layout", clients / "debian.tar")
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,8 @@
 
 import gzip
 
-from layouts import archive, file
+from harness import wait_for
+from harness.layouts import archive, file
 
 REAL = r"""
 # syntax=docker/dockerfile:1
@@ -150,3 +151,18 @@ def test_what_fails_is_named_with_its_line(aenv, busybox, tmp_path):
     write(tmp_path, {"context/Dockerfile": "FROM a".encode("utf-16")})
     assert "not UTF-8" in aenv.complaint("build", tmp_path / "context", "--tag=context")
     assert "--tag" in aenv.complaint("build", tmp_path / "context", status=2)
+
+
+def test_one_that_expands_without_bound_is_refused(server, aenv, busybox, tmp_path):
+    lines = [f"FROM {busybox}", f"ARG A={'a' * 1000}", *["ARG A=$A$A"] * 7]
+    lines += [f"ARG B{number}=$A\nRUN true" for number in range(250)]
+    (tmp_path / "Dockerfile").write_text("\n".join(lines))
+    assert "the limit of 64 MiB" in aenv.complaint("build", tmp_path, "--tag=large")
+
+    build = server.api.post("/v3/templates", json={"name": "large"}).raise_for_status().json()
+    path = f"/templates/large/builds/{build['buildID']}"
+    answer = server.api.post(f"/v2{path}", json={"dockerfile": {"text": "\n".join(lines)}})
+    if answer.is_success:
+        wait_for("its end", lambda: server.api.get(f"{path}/status").json()["status"] == "error")
+        answer = server.api.get(f"{path}/status")
+    assert "the limit of 64 MiB" in answer.text

@@ -5,14 +5,13 @@ import json
 import os
 
 import pytest
-import registries
 from e2b import Template
-from layouts import archive, file, hard_link
-from registries import LOGIN, PASSWORD, USER, blob_bytes
 
-from harness import MIB
+from harness import MIB, registries
 from harness.gate import Gate, Relay
 from harness.guest import create
+from harness.layouts import archive, file, hard_link
+from harness.registries import LOGIN, PASSWORD, USER, blob_bytes
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ from collections import defaultdict
 
 import pytest
 from e2b import SandboxException
-from layouts import archive, file, folder, hard_link, link, member, xattrs
-from registries import blob_bytes, copy
 
 from harness import MIB, PATIENCE, host
 from harness.guest import create, each, fork, sh
+from harness.layouts import archive, file, folder, hard_link, link, member, xattrs
+from harness.registries import blob_bytes, copy
 
 # The list in docs/images.md.
 ADDED = {"lost+found", "etc/hosts", "etc/resolv.conf"}

@@ -64,3 +64,17 @@ def test_local_images_do_not_take_each_others_names(aenv, busybox, debian, tmp_p
     rows = aenv.json("pull", "--jobs=1", *paths, status=1)
     assert [it["status"] for it in rows] == ["pulled", "pulled", "failed"]
     assert rows[0]["templateID"] != rows[1]["templateID"] and "--as" in rows[2]["error"]
+
+
+def test_a_pulled_images_reference_means_that_image(server, aenv, registry, layout):
+    registry.push(layout.busybox, "library/python:3.11-slim")
+    mirror = f'[images]\nmirrors."docker.io" = ["{registry.address}"]'
+    with server.configured(mirror):
+        aenv.run("pull", "python:3.11-slim")
+        [sandbox] = aenv.lines("start", "base")
+        assert "means the pulled image" in aenv.complaint("snapshot", sandbox, "python:3.11-slim")
+        for version in "12":
+            aenv.run("exec", sandbox, "sh", "-c", f"echo {version} >/tmp/version")
+            aenv.run("snapshot", sandbox, "python:mine")
+            assert read(aenv, "python:mine", "/tmp/version") == [version]
+        assert "delete that first" in aenv.json("pull", "python:mine", status=1)[0]["error"]

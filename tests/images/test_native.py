@@ -2,11 +2,10 @@
 
 import os
 
-from layouts import file
-from registries import blob_bytes, copy, skopeo
-
 from harness import MIB, host
 from harness.guest import checksum, connect, create, fork, sh, snapshot
+from harness.layouts import file
+from harness.registries import blob_bytes, copy, skopeo
 
 LARGE = """
 FROM {base}

@@ -1,13 +1,18 @@
 """Neither the cache nor a chain of layers grows without bound, and neither gives wrong data."""
 
 import os
+import shutil
 import threading
 
 import pytest
 from e2b import CommandExitException
 
-from harness import MIB
+from harness import MIB, host, wait_for
 from harness.guest import ask, checksum, create, each, sh, snapshot, start_keeper, write_random
+from harness.server import own_server
+
+# A repository on the home's own disk is not cached.
+ON_A_BUCKET = pytest.mark.parametrize("running_cluster", ["oss"], indirect=True, scope="session")
 
 
 def disk_usage(folder):
@@ -20,6 +25,7 @@ def disk_usage(folder):
     return total * 512
 
 
+@ON_A_BUCKET
 def test_images_of_four_times_the_cache_all_read_right(cluster, report):
     limit = 32
 
@@ -49,6 +55,40 @@ def test_images_of_four_times_the_cache_all_read_right(cluster, report):
         report(f"a cache with a limit of {limit} MiB took at most {max(usage) / MIB:.1f} MiB")
         assert 0.9 * limit * MIB < max(usage) <= 1.1 * limit * MIB
         assert not server.staged()
+
+
+@ON_A_BUCKET
+def test_the_cache_drops_what_was_collected_and_gives_way_on_a_short_disk(cluster, tmp_path):
+    def cache_64_mib(name):
+        source = create()
+        written = write_random(source, "data", 64)
+        snapshot(source, name)
+        source.kill()
+        wait_for("the commit to take its files", lambda: not server.staged())
+        reader = create(name)
+        assert checksum(reader, "data") == written
+        reader.kill()
+        wait_for("its slot to go", lambda: not server.files("slots"))
+        return disk_usage(server.home / "cache")
+
+    host.run("mount", "-t", "tmpfs", "-o", "size=1500m", "small", tmp_path)
+    settings = f"[repository]\n{cluster.store.settings}\n[capacity]\nmin_free_disk_mib = 200"
+    try:
+        with own_server(tmp_path, cluster.config.option, settings) as server:
+            cached = cache_64_mib("deleted")
+            server.delete_all()
+            wait_for(
+                "it to shrink",
+                lambda: server.collect() and disk_usage(server.home / "cache") < cached - 60 * MIB,
+            )
+
+            assert cache_64_mib("kept") > 64 * MIB
+            with (tmp_path / "filler").open("wb") as filler:
+                os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(tmp_path).free - 170 * MIB)
+            assert sh(create("kept"), "stat -c %s data") == str(64 * MIB)
+            server.delete_all()
+    finally:
+        host.run("umount", "--lazy", tmp_path)
 
 
 def test_many_generations_restore_right_from_few_layers(cluster, report, pytestconfig):

@@ -39,7 +39,7 @@ def prepare(server, model, operation):
 
 
 START = ["queue", "export_memory", "export_disk", "network", "launch", "vmm", "greet", "record"]
-CAPTURE = ["freeze", "store", "settle"]
+CAPTURE = ["write_back", "freeze", "store", "settle"]
 END = ["record", "end_vm", "clear"]
 STEPS = {
     "create": ["resolve", *START],

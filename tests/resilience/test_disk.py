@@ -3,15 +3,16 @@
 import fcntl
 import os
 import signal
+import sqlite3
 import struct
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 from e2b import Sandbox
 
-from harness import PATIENCE, host, wait_for
-from harness.guest import ask, checksum, connect, create, snapshot, start_keeper, write_random
+from harness import MIB, PATIENCE, host, wait_for
+from harness.guest import ask, checksum, connect, create, fork, snapshot, start_keeper, write_random
 from harness.server import Server, assert_refused
 
 # ext4 stops at once, and writes neither its journal nor any data.
@@ -85,7 +86,17 @@ class Rollout:
 
 def test_what_was_acknowledged_survives_a_power_cut(node):
     server, disk = node
-    paused, resumed, saved = Rollout(), Rollout(), Rollout()
+    paused, resumed, saved, forked = Rollout(), Rollout(), Rollout(), Rollout()
+    (child,) = fork(forked.sandbox, 1)
+    forked.sandbox.kill()
+    forked.sandbox = child
+
+    def is_fork_durable():
+        query = "SELECT durable = origin FROM sandboxes WHERE id = ?"
+        with closing(sqlite3.connect(server.home / "node.db")) as database:
+            return database.execute(query, [child.sandbox_id]).fetchone() == (1,)
+
+    wait_for("the fork to be durable", is_fork_durable)
     snapshot(saved.sandbox, "saved")
     resumed.sandbox.pause()
     ask(connect(resumed.sandbox), "(data := b'after the pause')")
@@ -106,7 +117,7 @@ def test_what_was_acknowledged_survives_a_power_cut(node):
     assert not unsynced.exists() or not unsynced.read_text()
     assert paused.is_in(connect(paused.sandbox))
     assert saved.is_in(create("saved"))
-    for lost in [resumed, saved]:
+    for lost in [resumed, saved, forked]:
         assert server.state_of(lost.sandbox) is None, "it was silently rewound"
         assert server.ending(lost.sandbox)["endReason"] == "node_lost"
         assert server.restore(lost.sandbox).status_code == 201
@@ -145,4 +156,39 @@ def test_a_full_disk_fails_what_needs_room_and_harms_nothing(node):
         assert rollout.is_in(connect(rollout.sandbox))
     writing.sandbox.kill()
     assert [it["kind"] for it in server.ending(writing.sandbox)["incidents"]] == ["disk_full"]
+    server.delete_all()
+
+
+def test_a_short_disk_is_named_with_what_holds_it_and_nothing_is_deleted_for_it(node):
+    server, disk = node
+    paused, running = Rollout(), create()
+    paused.sandbox.pause()
+
+    def refusal():
+        return server.api.post("/sandboxes", json={"templateID": "base"})
+
+    filler = disk.fill()
+    try:
+        os.truncate(filler, filler.stat().st_size - 30 * MIB)
+        wait_for("a warning", lambda: "running out of space" in server.log.read_text())
+        assert_refused(refusal(), 429, f"the disk of {server.home}")
+        running.kill()
+        wait_for("its slot to go", lambda: not server.files("slots"))
+        assert_refused(answer := refusal(), 507, "MiB by other files")
+        assert "MiB by the repository (templates, snapshots and 1 paused" in answer.text
+    finally:
+        filler.unlink()
+    assert paused.is_in(connect(paused.sandbox))
+    server.delete_all()
+
+
+def test_a_repository_on_the_same_disk_is_not_copied_into_the_cache(node):
+    server, _ = node
+    source = create()
+    written = write_random(source, "data", 32)
+    snapshot(source, "large")
+    source.kill()
+    wait_for("the commit to take its files", lambda: not server.staged())
+    assert checksum(create("large"), "data") == written
+    assert sum(host.file_sizes(server.home / "cache").values()) < 16 * MIB
     server.delete_all()

@@ -9,7 +9,7 @@ from e2b import CommandExitException
 
 from harness import wait_for
 from harness.cli import Aenv
-from harness.guest import connect, create, doom, fork, sh, snapshot
+from harness.guest import ask, connect, create, doom, fork, sh, snapshot, start_keeper
 from harness.server import assert_refused
 
 
@@ -91,13 +91,57 @@ def test_a_lost_sandbox_goes_back_to_its_last_durable_state_only_on_request(serv
     assert server.api.post(f"/sandboxes/{sandbox.sandbox_id}/connect", json={}).status_code == 404
     server.collect()
 
-    aenv.run("restore", sandbox.sandbox_id)
+    aenv.run("restore", "--memory", sandbox.sandbox_id)
 
     assert sh(sandbox, "cat note; echo $KEPT") == "at the snapshot\nyes"
     assert server.detail(sandbox)["restores"] == 1 and ended(server) == []
     assert_refused(server.restore(sandbox), 409, "not ended")
     sandbox.pause()
     assert connect(sandbox).is_running()
+
+
+def lose(server):
+    """Kills the one VMM that runs."""
+    wait_for("one VM to be left", lambda: len(server.vmms()) == 1)
+    os.kill(*server.vmms(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("end", ["echo b >/proc/sysrq-trigger", "echo c >/proc/sysrq-trigger"])
+def test_a_restore_boots_the_disk_that_a_reboot_or_a_panic_left(server, end):
+    sandbox = create()
+    sh(sandbox, "echo synced >note; sync")
+    doom(sandbox, end)
+    assert server.ending(sandbox)["hasFinalDisk"]
+    assert server.restore(sandbox).status_code == 201
+    assert sh(sandbox, "cat note") == "synced"
+
+
+def test_a_lost_child_goes_back_to_its_fork(server):
+    parent = create()
+    start_keeper(parent)
+    ask(parent, "(prepared := 'in memory')")
+    parent.files.write("note", "on disk")
+    (child,) = fork(parent, 1)
+    parent.kill()
+    lose(server)
+    server.ending(child)
+    assert server.restore(child).status_code == 201
+    assert (ask(child, "prepared"), child.files.read("note")) == ("in memory", "on disk")
+
+
+def test_the_pause_of_a_lost_sandbox_outlasts_the_history(server):
+    with server.configured("[sandboxes]\nhistory_seconds = 1"):
+        sandbox = create()
+        sandbox.files.write("note", "paused")
+        sandbox.pause()
+        connect(sandbox)
+        lose(server)
+        wait_for("it to end", lambda: server.state_of(sandbox) is None)
+        (later := create()).kill()
+        wait_for("a later ending to expire", lambda: later.sandbox_id not in ended(server))
+        server.collect()
+        assert server.restore(sandbox).status_code == 201
+        assert sandbox.files.read("note") == "paused"
 
 
 def test_a_final_disk_can_be_started_and_compared(server, aenv):

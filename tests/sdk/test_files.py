@@ -122,6 +122,27 @@ def test_a_watch_reports_each_change_in_order(sandbox, files, folder):
     assert events[-1].entry.type == FileType.DIR
 
 
+def test_a_watch_follows_a_folder_through_its_renames(sandbox, files, folder):
+    files.make_dir(f"{folder}/0")
+    watch, names = files.watch_dir(folder, recursive=True), set()
+
+    def has_seen_the_end():
+        names.update(event.name for event in watch.get_new_events())
+        return "end" in names
+
+    script = """
+import os
+for n in range(1, 51):
+    os.rename(str(n - 1), str(n))
+    open(f"{n}/file-{n}", "w").close()
+os.mkdir("end")
+"""
+    sh(sandbox, 'python3 -Sc "$SCRIPT"', cwd=folder, envs={"SCRIPT": script})
+    wait_for("the last event", has_seen_the_end)
+    watch.stop()
+    assert {f"{n}/file-{n}" for n in range(1, 51)} <= names
+
+
 def test_a_signed_url_allows_one_operation_on_one_file_for_a_time(sandbox, files, folder):
     path = f"{folder}/a b+ż"
     upload = sandbox.upload_url(path, user="root", use_signature_expiration=3600)

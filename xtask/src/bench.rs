@@ -1,27 +1,32 @@
-//! Runs the benchmark in `tests/bench`, here or in the lab.
+//! Runs the benchmark in `tests/bench`, here or in a lab.
 
 use anyhow::{Context, Result};
 
+use crate::engines::{self, Platform};
+use crate::lab::{self, Shape};
+use crate::packages;
 use crate::workspace::Workspace;
-use crate::{packages, suites};
 
 const PACKAGES: &[&str] = &["fio", "qemu-utils"];
-const IN_LAB: &str = "--lab";
+const LABS: [(&str, Shape); 2] = [("--production", Shape::Production), ("--lab", Shape::Small)];
 
 pub(crate) fn run(workspace: &Workspace, args: &[&str]) -> Result<()> {
     packages::install_these(workspace, PACKAGES)?;
-    let mut command = if args.contains(&IN_LAB) {
-        let firecracker = suites::firecracker(workspace)?.context(suites::NO_FIRECRACKER)?;
-        let mut lab = workspace.xtask_as_root();
-        lab.args(["lab", "--no-setup", "--", "env"]).env("AENV_FIRECRACKER", firecracker);
-        lab
-    } else {
-        workspace.as_root("env".as_ref())
+    let shape = LABS.into_iter().find(|(flag, _)| args.contains(flag)).map(|(_, shape)| shape);
+    let firecracker = engines::firecracker(workspace)?;
+    let (mut command, platform) = match shape {
+        Some(shape) => {
+            firecracker.as_ref().context(engines::NO_FIRECRACKER)?;
+            let mut lab = lab::command(workspace, shape);
+            lab.arg("env");
+            (lab, Some(Platform::PRODUCTION))
+        }
+        // The server then chooses, and takes Firecracker and ublk wherever they work.
+        None => (workspace.as_root("env".as_ref()), None),
     };
+    command.envs(firecracker.map(|path| ("AENV_FIRECRACKER", path)));
     command.arg("PYTHONPATH=tests").arg(workspace.python()).args(["-B", "-m", "bench"]);
-    if args.contains(&IN_LAB) {
-        command.args(["--engine=firecracker", "--disk-export=ublk"]);
-    }
-    command.args(args.iter().filter(|arg| **arg != IN_LAB));
+    command.args(platform.iter().flat_map(Platform::flags));
+    command.args(args.iter().filter(|arg| LABS.iter().all(|(flag, _)| flag != *arg)));
     workspace.signals.run(&mut command)
 }

@@ -1,6 +1,5 @@
 //! What the `deploy` suite needs. The tests have no network, so all that is fetched is fetched here.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -20,7 +19,7 @@ const TOOLS: [(&str, &str, &str); 3] = [
 ];
 
 /// Those of a small Debian server, and those that the install script would fetch.
-const HOST_PACKAGES: &str =
+pub(crate) const HOST_PACKAGES: &str =
     "systemd,dbus,apt,ca-certificates,curl,e2fsprogs,kmod,nftables,qemu-system-x86,xz-utils";
 
 const BASE_IMAGE: &str = "localhost/aenv-test-base";
@@ -37,21 +36,8 @@ pub(crate) fn prepare(workspace: &Workspace) -> Result<PathBuf> {
             "there is no micromamba to install {program} with"
         );
     }
-    unpack_host(workspace)?;
+    images::unpacked_root(workspace, "bookworm", "host", HOST_PACKAGES)?;
     step("Build the image", || build_image(workspace, &release)).map(|()| release)
-}
-
-/// The root of the machine on which the script installs. Unpacking it in the lab would take minutes.
-fn unpack_host(workspace: &Workspace) -> Result<()> {
-    let (archive, root) =
-        (images::make_root(workspace, "host", HOST_PACKAGES)?, workspace.clients.join("host"));
-    if root.exists() {
-        return Ok(());
-    }
-    let draft = root.with_extension("new");
-    fs::create_dir_all(&draft)?;
-    workspace.signals.run(as_root("tar").arg("-xf").arg(archive).arg("-C").arg(&draft))?;
-    Ok(fs::rename(draft, root)?)
 }
 
 /// Its base is made here too, so no registry is needed. Nor is GitHub, so it has no Firecracker.

@@ -18,14 +18,23 @@ pub(crate) const DEPLOY: &str = "bins/aenv-server/deploy";
 /// Gives the folder that holds it, with the install script and the digests of both.
 pub(crate) fn make(workspace: &Workspace) -> Result<PathBuf> {
     setup::run_with(workspace, Clients::Unwanted, ALL_FEATURES)?;
-    let (folder, archive) = (workspace.target.join("dist"), format!("{NAME}.tar.gz"));
+    let folder = pack(workspace, "dist")?;
+    if workspace.profile != "release" {
+        eprintln!("Its binaries have the {} profile, so do not publish it.", workspace.profile);
+    }
+    Ok(folder)
+}
+
+/// Packs the binaries and the assets as they are, into the folder `name` of Cargo's target folder.
+pub(crate) fn pack(workspace: &Workspace, name: &str) -> Result<PathBuf> {
+    let (folder, archive) = (workspace.target.join(name), format!("{NAME}.tar.gz"));
     step(&format!("Pack {}", folder.join(&archive).display()), || {
         let stage = tempfile::tempdir_in(&workspace.target)?;
         let (tree, draft) = (stage.path().join(NAME), stage.path().join("dist"));
         let binaries = ["aenv-server", "aenv", "envd"].map(|name| workspace.bin.join(name));
         copy(workspace, binaries, &tree.join("bin"))?;
         copy(workspace, Assets::entries(&workspace.assets)?, &tree.join("assets"))?;
-        let texts = [DEPLOY, "docs", "README.md", "LICENSE"];
+        let texts = [DEPLOY, "docs", "README.md", "CHANGELOG.md", "LICENSE"];
         copy(workspace, texts.map(|name| workspace.checkout.join(name)), &tree)?;
         copy(workspace, [tree.join("deploy/install.sh")], &draft)?;
 
@@ -45,14 +54,15 @@ pub(crate) fn make(workspace: &Workspace) -> Result<PathBuf> {
         }
         Ok(fs::rename(draft, &folder)?)
     })?;
-    if workspace.profile != "release" {
-        eprintln!("Its binaries have the {} profile, so do not publish it.", workspace.profile);
-    }
     Ok(folder)
 }
 
 /// `cp` keeps the holes of the base root.
-fn copy(workspace: &Workspace, from: impl IntoIterator<Item = PathBuf>, into: &Path) -> Result<()> {
+pub(crate) fn copy(
+    workspace: &Workspace,
+    from: impl IntoIterator<Item = PathBuf>,
+    into: &Path,
+) -> Result<()> {
     fs::create_dir_all(into)?;
     let mut cp = Command::new("cp");
     cp.args(["--recursive", "--sparse=always", "--reflink=auto", "--"]);

@@ -30,8 +30,31 @@ pub(crate) fn install(workspace: &Workspace) -> Result<()> {
     }
 }
 
-/// Gives a tar of Debian with these `packages`.
+/// Gives a tar of Debian 12 with these `packages`.
 pub(crate) fn make_root(workspace: &Workspace, name: &str, packages: &str) -> Result<PathBuf> {
+    make_root_of(workspace, "bookworm", name, packages)
+}
+
+/// Gives a folder with that `suite` of Debian. Unpacking it in the lab would take minutes.
+pub(crate) fn unpacked_root(
+    workspace: &Workspace,
+    suite: &str,
+    name: &str,
+    packages: &str,
+) -> Result<PathBuf> {
+    let root = workspace.clients.join(name);
+    if !root.exists() {
+        let draft = root.with_extension("new");
+        fs::create_dir_all(&draft)?;
+        let mut tar = process::as_root("tar".as_ref());
+        tar.arg("-xf").arg(make_root_of(workspace, suite, name, packages)?);
+        workspace.signals.run(tar.arg("-C").arg(&draft))?;
+        fs::rename(draft, &root)?;
+    }
+    Ok(root)
+}
+
+fn make_root_of(workspace: &Workspace, suite: &str, name: &str, packages: &str) -> Result<PathBuf> {
     let root = workspace.clients.join(format!("{name}.tar"));
     if root.exists() {
         return Ok(root);
@@ -40,7 +63,7 @@ pub(crate) fn make_root(workspace: &Workspace, name: &str, packages: &str) -> Re
         let draft = root.with_extension("new.tar");
         let mut command = process::as_root(Path::new("unshare"));
         command.args(["--mount", "mmdebstrap"]).args(OPTIONS).arg(format!("--include={packages}"));
-        workspace.signals.run(command.arg("bookworm").arg(&draft))?;
+        workspace.signals.run(command.arg(suite).arg(&draft))?;
         Ok(fs::rename(draft, &root)?)
     })?;
     Ok(root)

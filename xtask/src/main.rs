@@ -3,15 +3,18 @@
 mod bench;
 mod clients;
 mod cluster;
+mod debian13;
 mod demo;
 mod deploy;
 mod dist;
+mod engines;
 mod failures;
 mod images;
 mod lab;
 mod packages;
 mod process;
 mod progress;
+mod release;
 mod servers;
 mod setup;
 mod skips;
@@ -25,6 +28,7 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 
 use crate::clients::Clients;
+use crate::lab::Shape;
 use crate::workspace::Workspace;
 
 const USAGE: &str = "\
@@ -35,10 +39,12 @@ Usage: cargo xtask COMMAND
   demo                          Fork a sandbox into rollouts through the E2B SDK
   cluster                       Run etcd, an S3 server, two schedulers, a gateway and three nodes, until Ctrl-C
   test [SUITE...] [-- ARG...]   Run unit, root, api, images, repository, resilience, cluster, examples, lifecycle, sdk and lab,
-                                or those named, which may also be gateway, peers and deploy; ARGs go to pytest
+                                or those named; ARGs go to pytest. Where KVM works, they use Firecracker
+  test --all                    Also run the long suites: upgrade, qemu10, host, gateway, peers and deploy
   chaos [--seed N] [--kills N]  Kill the server, its storage and VMMs at random, and check every guest; 200 kills by default
-  bench [--json] [--lab] [ROW...]  Measure the product beside the bare engine, here or in the lab
+  bench [--json] [ROW...]       Measure the product beside the bare engine: here, or with --lab or --production in a lab
   lab -- CMD [ARG...]           Run CMD as root in an emulated machine that has KVM and ublk
+  lab --production -- CMD       The same in one with 96 GiB, systemd, udev, Docker and the installed service
   dist                          Make the release archive in target/dist, with its checksums and install script
   kernel                        Compile the tuned guest kernel, and have guests boot it from now on
   rootfs                        Make the base root anew
@@ -92,8 +98,9 @@ fn run(workspace: &Workspace, args: &[OsString]) -> Result<ExitCode> {
         (["bench", args @ ..], []) => {
             set_up(Clients::Unwanted).and_then(|()| bench::run(workspace, args))?
         }
-        (["lab"], command @ [_, ..]) => {
-            return set_up(Clients::Unwanted).and_then(|()| lab::run(workspace, command));
+        (["lab", option @ ..], command @ [_, ..]) if matches!(option, [] | ["--production"]) => {
+            let shape = if option.is_empty() { Shape::Small } else { Shape::Production };
+            return set_up(Clients::Unwanted).and_then(|()| lab::run(workspace, shape, command));
         }
         (["lab", ..], _) => bail!("the lab needs a command after `--`\n\n{USAGE}"),
         _ => bail!("cannot make sense of `{}`\n\n{USAGE}", args.join(" ".as_ref()).display()),

@@ -10,16 +10,12 @@ use std::{iter, thread};
 
 use anyhow::{Context, Result, ensure};
 
-pub(crate) use self::python::firecracker;
 use crate::clients::Clients;
 use crate::process;
 use crate::skips::Skip;
 use crate::workspace::Workspace;
 
 const ETCD_VARIABLE: &str = "AENV_ETCD_PROGRAM";
-
-pub(crate) const NO_FIRECRACKER: &str =
-    "there is no Firecracker in AENV_FIRECRACKER, on PATH or in the assets";
 
 /// The chaos test alone.
 pub(crate) const CHAOS_ALONE: Suite = Suite { name: "chaos", run: python::chaos, shares: false };
@@ -39,8 +35,11 @@ const SUITES: [Suite; 11] = [
     Suite { name: "lab", run: python::lab, shares: false },
 ];
 
-/// These repeat others or need another build, so they run only when they are named.
-const ON_REQUEST: [Suite; 3] = [
+/// These repeat others, or need another build or system. They run only when named, or with `--all`.
+const LONG: [Suite; 6] = [
+    Suite { name: "upgrade", run: python::upgrade, shares: true },
+    Suite { name: "qemu10", run: python::qemu10, shares: true },
+    Suite { name: "host", run: python::host, shares: true },
     Suite { name: "gateway", run: python::gateway, shares: false },
     Suite { name: "peers", run: python::peers, shares: false },
     Suite { name: "deploy", run: python::deploy, shares: false },
@@ -63,20 +62,34 @@ enum Outcome {
     Skipped(&'static str),
 }
 
-/// The suites with these names, or all of them if there is no name.
+/// The suites with these names. No name means all but the long ones.
 pub(crate) fn named(names: &[&str]) -> Result<Vec<Suite>> {
+    let all = || SUITES.into_iter().chain(LONG);
     let find = |name: &&str| {
-        let all = || SUITES.into_iter().chain(ON_REQUEST);
         let known = Vec::from_iter(all().map(|suite| suite.name)).join(", ");
         let suite = all().find(|suite| suite.name == *name);
         suite.with_context(|| format!("there is no suite `{name}`; the suites are {known}"))
     };
-    if names.is_empty() { Ok(SUITES.into()) } else { names.iter().map(find).collect() }
+    match names {
+        [] => Ok(SUITES.into()),
+        ["--all"] => Ok(all().collect()),
+        _ => names.iter().map(find).collect(),
+    }
 }
 
 pub(crate) fn clients(suites: &[Suite]) -> Clients {
-    let need_them =
-        ["cluster", "deploy", "examples", "gateway", "images", "peers", "repository", "sdk"];
+    let need_them = [
+        "cluster",
+        "deploy",
+        "examples",
+        "gateway",
+        "host",
+        "images",
+        "peers",
+        "repository",
+        "sdk",
+        "upgrade",
+    ];
     let wanted = suites.iter().any(|suite| need_them.contains(&suite.name));
     if wanted { Clients::Wanted } else { Clients::Unwanted }
 }

@@ -72,8 +72,15 @@ impl Workspace {
 
     /// Cargo, in the checkout and never as root unless the user is.
     pub(crate) fn cargo(&self, subcommand: &str) -> Command {
+        let mut cargo = self.cargo_unlocked(subcommand);
+        cargo.arg("--locked");
+        cargo
+    }
+
+    /// The same, but it may change the lock file.
+    pub(crate) fn cargo_unlocked(&self, subcommand: &str) -> Command {
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-        cargo.arg(subcommand).arg("--locked").current_dir(&self.checkout);
+        cargo.arg(subcommand).current_dir(&self.checkout);
         if env::var_os("CARGO_TARGET_DIR").is_some_and(|dir| Path::new(&dir).is_relative()) {
             cargo.env("CARGO_TARGET_DIR", &self.target);
         }

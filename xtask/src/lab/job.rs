@@ -15,6 +15,7 @@ use crate::process;
 use crate::workspace::Workspace;
 
 const INIT: &str = include_str!("../../../guest/lab/init.sh");
+const PRODUCTION: &str = include_str!("../../../guest/lab/production.sh");
 
 /// The folders that the lab has of its own.
 const COVERED: [&str; 4] = ["/tmp", "/var/tmp", "/run", "/dev/shm"];
@@ -44,6 +45,12 @@ impl Job {
         job.write("environment", assignments)?;
         job.write("visible", covered_folders(needed))?;
         Ok(job)
+    }
+
+    /// Has the init script boot the production lab's system too.
+    pub(super) fn add_system(&self, settings: &[OsString]) -> Result<()> {
+        fs::write(self.file("production.sh"), PRODUCTION)?;
+        self.write("system", settings)
     }
 
     pub(super) fn dir(&self) -> &Path {

@@ -15,6 +15,7 @@ use anyhow::{Context, Result};
 use guest_assets::Kernel;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::Shape;
 use super::job::Job;
 use crate::process::{self, Running};
 use crate::progress::tail;
@@ -32,7 +33,6 @@ const QEMU_OPTIONS: &str = "
     -nodefaults -no-user-config -no-reboot -display none
     -machine q35,memory-backend=ram,sata=off,smbus=off,i8042=off -accel tcg
     -cpu max,la57=off,erms=off,fsrm=off,cx16=off,avx=off,avx2=off,fma=off,f16c=off,vaes=off -smp 1
-    -m 8G -object memory-backend-memfd,id=ram,size=8G,share=on
     -serial file:console.log
     -device virtio-serial-pci,max_ports=4
     -chardev file,id=out,path=/dev/stdout -device virtserialport,chardev=out,nr=1,name=stdout
@@ -58,6 +58,7 @@ impl Machine {
         workspace: &Workspace,
         kernel: &Kernel,
         job: &Job,
+        shape: Shape,
     ) -> Result<(Self, ChildStdout, ChildStderr)> {
         let logs = [job.file("virtiofsd.log"), job.file("console.log")];
         let socket = UnixListener::bind(job.file("virtiofs.sock"))?;
@@ -68,6 +69,10 @@ impl Machine {
 
         let mut qemu = tethered("qemu-system-x86_64");
         qemu.current_dir(job.dir()).args(QEMU_OPTIONS.split_whitespace());
+        // Memory is not reserved, so the host pays only for what the lab touches.
+        let memory = if shape == Shape::Production { "96G" } else { "8G" };
+        qemu.args(["-m", memory, "-object"]);
+        qemu.arg(format!("memory-backend-memfd,id=ram,size={memory},share=on,reserve=off"));
         qemu.arg("-drive").arg(format!(
             "if=virtio,format=raw,cache=unsafe,discard=unmap,file={}",
             path_of(&scratch)

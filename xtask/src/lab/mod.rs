@@ -3,15 +3,18 @@
 //! It boots the guests' Debian kernel straight onto the host's root, shared over virtio-fs, so it has
 //! no image to build and runs the host's own programs. It is a test bench, not a sandbox: what runs in
 //! it is root on the host's files.
+//!
+//! The [production](Shape::Production) lab also boots a system of its own, beside which the command runs.
 
 mod job;
 mod machine;
 mod modules;
+mod production;
 mod relay;
 
 use std::ffi::OsString;
 use std::io;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -24,23 +27,42 @@ pub(crate) use self::machine::Virtiofsd;
 use crate::process;
 use crate::workspace::Workspace;
 
-const BOOT_DEADLINE: Duration = Duration::from_secs(180);
+const BOOT_DEADLINE: Duration = Duration::from_secs(300);
 
-/// Runs `command` in the lab and returns its status.
-pub(crate) fn run(workspace: &Workspace, command: &[OsString]) -> Result<ExitCode> {
+/// What kind of machine a lab is.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Shape {
+    /// It has 8 GiB, and runs nothing but the command.
+    Small,
+    /// It has 96 GiB, and Debian 13 with systemd, udev, Docker and the installed service.
+    Production,
+}
+
+/// A command that runs its further arguments in a lab.
+pub(crate) fn command(workspace: &Workspace, shape: Shape) -> Command {
+    let mut xtask = workspace.xtask_as_root();
+    xtask.args(["lab", "--no-setup"]);
+    xtask.args((shape == Shape::Production).then_some("--production")).arg("--");
+    xtask
+}
+
+/// Runs `arguments` in the lab and returns their status.
+pub(crate) fn run(workspace: &Workspace, shape: Shape, arguments: &[OsString]) -> Result<ExitCode> {
     if !process::is_root() {
-        let mut xtask = workspace.xtask_as_root();
-        xtask.args(["lab", "--no-setup", "--"]).args(command);
-        return workspace.signals.status(&mut xtask).map(process::exit_code);
+        let status = workspace.signals.status(command(workspace, shape).args(arguments));
+        return status.map(process::exit_code);
     }
     let kernel =
         Kernel::debian(&workspace.assets).context("the lab needs `cargo xtask setup` once")?;
-    let job = Job::new(workspace, &modules::root(workspace, &kernel)?, command)?;
+    let job = Job::new(workspace, &modules::root(workspace, &kernel)?, arguments)?;
+    if shape == Shape::Production {
+        job.add_system(&production::prepare(workspace)?)?;
+    }
     let start = Instant::now();
 
     thread::scope(|scope| {
         // Dropping the machine closes its output, which ends the relays.
-        let (machine, stdout, stderr) = Machine::start(workspace, &kernel, &job)?;
+        let (machine, stdout, stderr) = Machine::start(workspace, &kernel, &job, shape)?;
         let relays = [
             scope.spawn(|| relay::copy(stdout, io::stdout(), job.end_mark())),
             scope.spawn(|| relay::copy(stderr, io::stderr(), job.end_mark())),

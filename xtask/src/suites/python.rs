@@ -1,67 +1,67 @@
 //! The suites that pytest runs.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::process::Command;
-use std::{env, thread};
+use std::thread;
 
 use anyhow::{Result, ensure};
-use guest_assets::Assets;
 
 use super::rust::cargo_test;
-use super::{ETCD_VARIABLE, NO_FIRECRACKER, Outcome};
+use super::{ETCD_VARIABLE, Outcome};
+use crate::engines::{NO_FIRECRACKER, Platform, firecracker};
 use crate::failures::Failures;
+use crate::lab::{self, Shape};
 use crate::skips::Skip;
-use crate::workspace::{self, ALL_FEATURES, Workspace};
-use crate::{clients, process, setup};
+use crate::workspace::{ALL_FEATURES, Workspace};
+use crate::{clients, debian13, process, release, setup};
 
 const LIFECYCLE: &str = "tests/lifecycle";
 const CHAOS: &str = "tests/resilience/test_chaos.py";
 
 pub(super) fn api(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    on_qemu(workspace, "api", pytest_args)
+    here(workspace, "api", pytest_args)
 }
 
 pub(super) fn sdk(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    on_qemu(workspace, "sdk", pytest_args)
+    here(workspace, "sdk", pytest_args)
 }
 
 pub(super) fn images(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    on_qemu(workspace, "images", pytest_args)
+    here(workspace, "images", pytest_args)
 }
 
 pub(super) fn repository(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    on_qemu(workspace, "repository", pytest_args)
+    here(workspace, "repository", pytest_args)
 }
 
 pub(super) fn lifecycle(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    on_qemu(workspace, "lifecycle", pytest_args)
+    here(workspace, "lifecycle", pytest_args)
 }
 
 pub(super) fn resilience(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    parts_on_qemu(workspace, &[("resilience", &["tests/resilience", "--limits"])], pytest_args)
+    parts_here(workspace, &[("resilience", &["tests/resilience", "--limits"])], pytest_args)
 }
 
 pub(super) fn cluster(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    on_qemu(workspace, "cluster", pytest_args)
+    here(workspace, "cluster", pytest_args)
 }
 
 /// The lifecycle's tests look into a node's home, so their cluster has only one.
 pub(super) fn gateway(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     let parts: [Part; 2] =
         [("sdk", &["tests/sdk", "--gateway=3"]), ("lifecycle", &[LIFECYCLE, "--gateway=1"])];
-    parts_on_qemu(workspace, &parts, pytest_args)
+    parts_here(workspace, &parts, pytest_args)
 }
 
 pub(super) fn peers(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     setup::build(workspace, ALL_FEATURES)?;
-    on_qemu(workspace, "peers", pytest_args)
+    here(workspace, "peers", pytest_args)
 }
 
 /// A test build has the Rust examples too.
 pub(super) fn examples(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     workspace.signals.run(cargo_test(workspace).args(["--no-run", "--quiet"]))?;
-    on_qemu(workspace, "examples", pytest_args)
+    here(workspace, "examples", pytest_args)
 }
 
 pub(super) fn deploy(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
@@ -76,20 +76,45 @@ pub(super) fn deploy(workspace: &Workspace, pytest_args: &[OsString]) -> Result<
     pytest(workspace, python, &[], &[("deploy", &["tests/deploy"])], pytest_args)
 }
 
+pub(super) fn upgrade(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    let release = release::prepare(workspace)?;
+    let firecracker = firecracker(workspace)?;
+    let python = || {
+        let mut python = python(workspace);
+        python.env("AENV_RELEASE", &release);
+        python.envs(firecracker.iter().map(|path| ("AENV_FIRECRACKER", path)));
+        python
+    };
+    let options = Platform::native(workspace)?.flags();
+    pytest(workspace, python, &options, &[("upgrade", &["tests/upgrade"])], pytest_args)
+}
+
+/// The lifecycle's tests once more, on the QEMU that current distributions have.
+pub(super) fn qemu10(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    let mut path = OsString::from("PATH=");
+    path.extend([debian13::qemu(workspace)?.into(), ":".into(), process::root_path()]);
+    let python = || {
+        let mut env = workspace.as_root("env".as_ref());
+        env.arg(&path).arg(workspace.python());
+        env
+    };
+    pytest(workspace, python, &Platform::QEMU.flags(), &[("qemu10", &[LIFECYCLE])], pytest_args)
+}
+
+pub(super) fn host(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    in_lab(workspace, Shape::Production, &[("host", &["tests/host"])], pytest_args)
+}
+
 pub(super) fn chaos(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    parts_on_qemu(workspace, &[("chaos", &[CHAOS, "--limits", "--timeout=0"])], pytest_args)
+    parts_here(workspace, &[("chaos", &[CHAOS, "--limits", "--timeout=0"])], pytest_args)
 }
 
-fn on_qemu(workspace: &Workspace, name: &str, pytest_args: &[OsString]) -> Result<Outcome> {
-    parts_on_qemu(workspace, &[(name, &[&format!("tests/{name}")])], pytest_args)
+fn here(workspace: &Workspace, name: &str, pytest_args: &[OsString]) -> Result<Outcome> {
+    parts_here(workspace, &[(name, &[&format!("tests/{name}")])], pytest_args)
 }
 
-fn parts_on_qemu(
-    workspace: &Workspace,
-    parts: &[Part],
-    pytest_args: &[OsString],
-) -> Result<Outcome> {
-    let options = ["--engine=qemu", "--disk-export=fuse"];
+fn parts_here(workspace: &Workspace, parts: &[Part], pytest_args: &[OsString]) -> Result<Outcome> {
+    let options = Platform::native(workspace)?.flags();
     pytest(workspace, || python(workspace), &options, parts, pytest_args)
 }
 
@@ -102,33 +127,36 @@ fn python(workspace: &Workspace) -> Command {
 }
 
 pub(super) fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    if Platform::native(workspace)?.is_firecracker {
+        return Ok(Outcome::Skipped(
+            "KVM works here, so the other suites run on Firecracker itself",
+        ));
+    }
+    // A lab has one CPU, so two of them share the suite. Its memory tests are about half of it.
+    let memory = format!("{LIFECYCLE}/test_memory.py");
+    let rest = format!("--ignore={memory}");
+    let parts: [Part; 2] =
+        [("lab 1", &[&memory, CHAOS, "--limits"]), ("lab 2", &[LIFECYCLE, &rest, "--limits"])];
+    in_lab(workspace, Shape::Small, &parts, pytest_args)
+}
+
+/// Each of `parts` gets a lab of its own.
+fn in_lab(
+    workspace: &Workspace,
+    shape: Shape,
+    parts: &[Part],
+    pytest_args: &[OsString],
+) -> Result<Outcome> {
     let Some(firecracker) = firecracker(workspace)? else {
         return Ok(Outcome::Skipped(NO_FIRECRACKER));
     };
-    for binary in [&firecracker, &firecracker.with_file_name("jailer")] {
-        ensure!(binary.is_file(), "{} does not exist", binary.display());
-    }
     let python = || {
-        let mut lab = workspace.xtask_as_root();
-        lab.args(["lab", "--no-setup", "--"]).arg(workspace.python());
-        lab.env("AENV_FIRECRACKER", &firecracker);
+        let mut lab = lab::command(workspace, shape);
+        lab.arg(workspace.python()).env("AENV_FIRECRACKER", &firecracker);
+        lab.env("AENV_CLIENTS", &workspace.clients);
         lab
     };
-    // A lab has one CPU, so two of them share the suite. Its memory tests are about half of it.
-    let (memory, rest) =
-        (format!("{LIFECYCLE}/test_memory.py"), format!("--ignore={LIFECYCLE}/test_memory.py"));
-    let options = ["--engine=firecracker", "--disk-export=ublk", "--limits"];
-    let parts: [Part; 2] = [("lab 1", &[&memory, CHAOS]), ("lab 2", &[LIFECYCLE, &rest])];
-    pytest(workspace, python, &options, &parts, pytest_args)
-}
-
-pub(crate) fn firecracker(workspace: &Workspace) -> Result<Option<PathBuf>> {
-    let path = process::root_path();
-    let on_path =
-        || env::split_paths(&path).map(|dir| dir.join("firecracker")).find(|file| file.is_file());
-    Ok(workspace::path_in("AENV_FIRECRACKER")?
-        .or_else(on_path)
-        .or_else(|| Assets::firecracker_in(&workspace.assets)))
+    pytest(workspace, python, &Platform::PRODUCTION.flags(), parts, pytest_args)
 }
 
 /// The label that marks the lines of one pytest, and the arguments that select its tests.

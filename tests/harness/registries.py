@@ -53,6 +53,10 @@ class Registry:
     def layers(self, name):
         return self.manifest(name).json()["layers"]
 
+    def variables(self, name):
+        digest = self.manifest(name).json()["config"]["digest"]
+        return self.api.get(f"/{name.split(':')[0]}/blobs/{digest}").json()["config"]["Env"]
+
     def put_index(self, name, tags_by_architecture):
         repository, tag = name.split(":")
         entries = []

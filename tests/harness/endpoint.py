@@ -1,18 +1,13 @@
-"""What the tests of the deployments have in common."""
+"""A server that the test has not started itself, such as an installed service."""
 
 import httpx
 
 from harness import wait_for
-from harness.checkout import CHECKOUT
 from harness.guest import ask, create, fork, start_keeper
 from harness.unpooled import client
 
-DEPLOY = CHECKOUT / "bins/aenv-server/deploy"
-
 
 class Endpoint:
-    """A server that the test has not started itself."""
-
     def __init__(self, port, key):
         self.url = f"http://127.0.0.1:{port}"
         self.api = client(self.url, headers={"X-API-Key": key})

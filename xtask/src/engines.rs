@@ -1,0 +1,60 @@
+//! Which engine the tests get: Firecracker itself where KVM works, else QEMU here and Firecracker in the lab.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Stdio;
+
+use anyhow::{Context, Result, ensure};
+use guest_assets::Assets;
+use serde_json::Value;
+
+use crate::process;
+use crate::workspace::{self, Workspace};
+
+pub(crate) const NO_FIRECRACKER: &str =
+    "there is no Firecracker in AENV_FIRECRACKER, in the assets or on PATH";
+
+/// What a server runs its guests on.
+pub(crate) struct Platform {
+    pub(crate) is_firecracker: bool,
+    is_ublk: bool,
+}
+
+impl Platform {
+    pub(crate) const QEMU: Self = Self { is_firecracker: false, is_ublk: false };
+    pub(crate) const PRODUCTION: Self = Self { is_firecracker: true, is_ublk: true };
+
+    /// Asks the server what it would choose on this machine.
+    pub(crate) fn native(workspace: &Workspace) -> Result<Self> {
+        let mut doctor = workspace.server_as_root();
+        // Its status may be a failure for a reason that does not concern the tests.
+        let output = doctor.args(["doctor", "--json"]).stderr(Stdio::null()).output()?;
+        let report: Value = serde_json::from_slice(&output.stdout)
+            .context("`aenv-server doctor` gave no report")?;
+        if report["engine"]["name"] != "firecracker" {
+            return Ok(Self::QEMU);
+        }
+        Ok(Self { is_firecracker: true, is_ublk: report["diskExport"] == "ublk" })
+    }
+
+    /// For pytest, and for the benchmark.
+    pub(crate) fn flags(&self) -> [&'static str; 2] {
+        [
+            if self.is_firecracker { "--engine=firecracker" } else { "--engine=qemu" },
+            if self.is_ublk { "--disk-export=ublk" } else { "--disk-export=fuse" },
+        ]
+    }
+}
+
+/// The one that a server would choose, which has its jailer beside it.
+pub(crate) fn firecracker(workspace: &Workspace) -> Result<Option<PathBuf>> {
+    let path = process::root_path();
+    let on_path =
+        || env::split_paths(&path).map(|dir| dir.join("firecracker")).find(|file| file.is_file());
+    let named = workspace::path_in("AENV_FIRECRACKER")?;
+    let found = named.or_else(|| Assets::firecracker_in(&workspace.assets)).or_else(on_path);
+    for binary in found.iter().flat_map(|it| [it.clone(), it.with_file_name("jailer")]) {
+        ensure!(binary.is_file(), "{} does not exist", binary.display());
+    }
+    Ok(found)
+}

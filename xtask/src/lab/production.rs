@@ -1,0 +1,15 @@
+//! What the production-shaped lab needs besides the small one's kernel: a system, and a release to install.
+
+use std::ffi::OsString;
+
+use anyhow::{Context, Result};
+
+use crate::workspace::Workspace;
+use crate::{debian13, dist, engines};
+
+/// The settings that `guest/lab/production.sh` reads: the system's root, the release's folder, and Firecracker.
+pub(super) fn prepare(workspace: &Workspace) -> Result<Vec<OsString>> {
+    let firecracker = engines::firecracker(workspace)?.context(engines::NO_FIRECRACKER)?;
+    let paths = [debian13::root(workspace)?, dist::pack(workspace, "lab-dist")?, firecracker];
+    paths.iter().map(|path| Ok(path.canonicalize()?.into())).collect()
+}
