@@ -20,7 +20,9 @@ def test_it_works_over_tls_and_goes_on_when_any_one_member_of_etcd_dies(
     for member in members:
         member.url = member.url.replace("http", "https")
         member.flags = [f"--name={member.port}", f"--initial-cluster={everyone}"]
-        member.flags += [f"--cert-file={certificate}", f"--key-file={secret}"]
+        # With such a certificate of its own, etcd's JSON gateway cannot reach etcd.
+        own = tmp_path / "server-only"
+        member.flags += [f"--cert-file={own}.pem", f"--key-file={own}.key"]
         member.flags += ["--client-cert-auth", f"--trusted-ca-file={ca}"]
         member.spawn()
         request.addfinalizer(member.__exit__)

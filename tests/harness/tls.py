@@ -39,7 +39,7 @@ class Tls:
 
 
 def make_certificates(folder, names=f"DNS:*.{NAME}"):
-    """Writes ca.pem, and server.pem with server.key."""
+    """Writes ca.pem, server.pem, and server-only.pem, which no client may use. Each has a .key."""
 
     def issue(name, *more):
         new_key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc"]
@@ -47,11 +47,10 @@ def make_certificates(folder, names=f"DNS:*.{NAME}"):
         host.run("openssl", "req", "-x509", *new_key, *files, "-subj", f"/CN={name}", *more)
 
     issue("ca", "-addext", "keyUsage=keyCertSign")
-    issue(
-        "server",
-        *["-CA", folder / "ca.pem", "-CAkey", folder / "ca.key"],
-        *["-addext", f"subjectAltName={names}", "-addext", "basicConstraints=CA:FALSE"],
-    )
+    leaf = ["-CA", folder / "ca.pem", "-CAkey", folder / "ca.key"]
+    leaf += ["-addext", f"subjectAltName={names}", "-addext", "basicConstraints=CA:FALSE"]
+    issue("server", *leaf)
+    issue("server-only", *leaf, "-addext", "extendedKeyUsage=serverAuth")
 
 
 @contextmanager

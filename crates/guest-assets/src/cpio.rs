@@ -59,3 +59,17 @@ impl Archive {
         self.bytes.resize(self.bytes.len().next_multiple_of(4), 0);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_archive_of_any_size_leaves_the_firmware_no_part_of_its_last_page() {
+        for size in 0..=PAGE {
+            let mut archive = Archive::default();
+            archive.file("init", &vec![1; size]);
+            assert_eq!(archive.finish().len() % PAGE, 0, "with a file of {size} bytes");
+        }
+    }
+}

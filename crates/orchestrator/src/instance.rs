@@ -5,7 +5,7 @@ use std::sync::Arc;
 use envd_proto::control::Init;
 use futures_util::future::OptionFuture;
 use sandbox_net::Policy;
-use snapshot_repo::{Provenance, SnapshotId};
+use snapshot_repo::{Manifest, Provenance, SnapshotId};
 use storaged::{Image, Stalls};
 use tokio_util::sync::CancellationToken;
 use vmm::{Cgroup, EngineInfo, Origin, Spec, Vm};
