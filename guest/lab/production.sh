@@ -12,7 +12,7 @@ mapfile -d '' system <"${0%/*}/system"
 modules=${settings[1]} debian=/run/host${system[0]} release=/run/host${system[1]} firecracker=/run/host${system[2]}
 
 boot() {
-    modprobe overlay
+    /run/bin/modprobe overlay
     mkdir /run/scratch/{top,work,system}
     cd /run/scratch
     ln -s "$debian" debian
@@ -25,6 +25,7 @@ boot() {
     mount --bind ../home var/lib/aenv
     mount --bind ../shared scratch
     mount --rbind /dev dev
+    mount -t proc proc proc
     cp "$firecracker" "${firecracker%/*}/jailer" usr/local/bin
     echo lab >etc/hostname
     pivot_root . old

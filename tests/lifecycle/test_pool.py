@@ -138,6 +138,7 @@ def test_a_restore_starts_only_its_vmm_and_costs_the_same_for_any_size(server, t
 
     (programs, small), (_, large) = restore(256), restore(2048)
     expected = {"qemu": ["qemu-system-x86_64"], "firecracker": ["jailer", "firecracker"]}
-    assert programs == expected[server.engine]
+    # The `qemu10` suite starts its QEMU through the dynamic loader.
+    assert [it for it in programs if not it.startswith("ld-linux")] == expected[server.engine]
     report(f"a restore moved {small / MIB:.1f} MiB at 256 MiB, and {large / MIB:.1f} MiB at 2048")
     assert large - small < (2048 - 256) * MIB / 100

@@ -40,6 +40,8 @@ def machine(release, tmp_path):
     settings = f'\ufeffengine = "auto"\r\nhome = "{server.home}"\r\n[pool]\r\nmax_spares = 1\r\n'
     (tmp_path / "etc/aenv/aenv.toml").write_text(settings)
     yield server
+    if server.process:
+        server.stop()
     host.run("rm", "-r", tmp_path)
 
 
@@ -62,9 +64,8 @@ def install_today(folder):
     )
 
 
-def test_a_service_that_has_emulated_is_set_to_go_on_doing_so(machine, tmp_path):
+def test_a_service_that_emulates_is_set_to_go_on_doing_so(machine, tmp_path):
     machine.start()
-    machine.stop()
     done = install_today(tmp_path)
     assert done.returncode == 0, done.stdout
     assert tomllib.loads((tmp_path / "etc/aenv/aenv.toml").read_text()) == {

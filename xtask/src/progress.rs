@@ -17,10 +17,10 @@ pub(crate) fn step<T>(name: &str, work: impl FnOnce() -> Result<T>) -> Result<T>
     Ok(outcome)
 }
 
-/// The end of a log, for an error message.
+/// The end of a log, for an error message. A kernel's stack trace would crowd out the cause, so it is left off.
 pub(crate) fn tail(log: &Path) -> String {
     let bytes = fs::read(log).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);
-    let lines: Vec<_> = text.lines().collect();
+    let lines: Vec<_> = text.lines().take_while(|line| !line.ends_with("] Call Trace:")).collect();
     lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n")
 }

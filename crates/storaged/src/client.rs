@@ -87,7 +87,7 @@ impl Client {
 
     /// Says where committed files are read from, also for the exports that exist.
     pub async fn connect(&self, remote: Remote) -> Result<(), Error> {
-        self.call(Request::Connect { remote }).await
+        self.call(Request::Connect { remote: Box::new(remote) }).await
     }
 
     /// Gives the new path `to` the content of a file, staged or committed.

@@ -156,7 +156,7 @@ pub(crate) enum Request {
     ExportMemory { name: String, image: Image },
     Abandon { name: String },
     Remove { name: String },
-    Connect { remote: Remote },
+    Connect { remote: Box<Remote> },
     Copy { file: String, to: PathBuf },
     Unstage { file: String, seed: bool },
     Stalls { name: String },

@@ -66,7 +66,7 @@ fn requests() -> Vec<Request> {
         let mirrors = vec!["http://mirror.test:5000/prefix".into()];
         remote.registries.mirrors.insert("registry.test".into(), mirrors);
         remote.registries.plain_http.push("registry.test:5000".into());
-        Request::Connect { remote }
+        Request::Connect { remote: Box::new(remote) }
     };
     let mut bucket = Bucket::new("bucket", "region");
     // It took this process's own, which may be secret.

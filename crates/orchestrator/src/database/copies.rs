@@ -4,7 +4,6 @@
 //! Nothing else reads them, so they are not synced, and a failure to write one fails nothing.
 
 use std::fs::{self, File};
-use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
@@ -43,7 +42,7 @@ impl Copies {
             // ext4 starts to write a file out when it is truncated to nothing, so that is avoided.
             let file = File::options().write(true).create(true).truncate(false).open(&path)?;
             file.write_all_at(json.as_bytes(), 0)?;
-            io::Result::Ok(file.set_len(json.len() as u64)?)
+            file.set_len(json.len() as u64)
         };
         let json = database.column(ROWS, [id]).ok().and_then(|mut rows| rows.pop());
         if json.is_none_or(|json| write(json).is_err()) {
