@@ -8,10 +8,11 @@ from harness import PATIENCE, host
 ROOT = Path("/proc/1/root")
 
 
-def on_system(*command, status=0):
+def on_system(*command, status=0, under=()):
+    """`under` is a program of the lab's own, with its arguments, that is to run the command."""
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     done = subprocess.run(
-        ["on-system", *command], text=True, timeout=PATIENCE, check=False, **streams
+        [*under, "on-system", *command], text=True, timeout=PATIENCE, check=False, **streams
     )
     assert status in (None, done.returncode), done.stdout
     return done.stdout

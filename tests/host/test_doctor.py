@@ -5,24 +5,22 @@ from contextlib import contextmanager
 
 from system import on_system, other_firecracker
 
-from harness import host
-
 SETTINGS = "--config=/etc/aenv/aenv.toml"
 
 
-def doctor(*flags, status=0, before=()):
-    output = on_system(*before, "aenv-server", "doctor", "--json", SETTINGS, *flags, status=status)
+def doctor(*flags, before=(), **options):
+    output = on_system(*before, "aenv-server", "doctor", "--json", SETTINGS, *flags, **options)
     report, _ = json.JSONDecoder().raw_decode(output)
     return {check["name"]: check for check in report["checks"]}
 
 
 @contextmanager
 def nft_table(name, content):
-    host.run("nft", f"table ip {name} {{ {content}; }}")
+    on_system("nft", f"table ip {name} {{ {content}; }}")
     try:
         yield
     finally:
-        host.run("nft", "delete", "table", "ip", name)
+        on_system("nft", "delete", "table", "ip", name)
 
 
 def test_it_passes_on_firecracker_and_ublk(service, report):
@@ -53,9 +51,9 @@ def test_it_names_a_ublk_that_is_missing_or_hangs(service):
     export = doctor("--run", "--disk-export=ublk", status=1, before=hidden)["disk export"]
     assert "/dev/ublk-control" in export["detail"] and "modprobe ublk_drv" in export["advice"]
 
-    # The trial stops where it would ask the driver, as it does on the kernels that hang.
-    freeze = 'while :; do pkill -STOP -f "exe try-ubl[k]" && break; done & "$@"'
-    export = doctor(before=["sh", "-c", freeze, "sh"])["disk export"]
+    # The trial's process stops as it starts, and so never returns, as on the kernels that hang.
+    freeze = ["strace", "-f", "--quiet=all", "-o/dev/null", "-P/proc/self/exe"]
+    export = doctor(under=[*freeze, "--inject=execve:signal=STOP"])["disk export"]
     assert export["detail"].startswith("fuse, because adding a ublk device did not return")
 
 

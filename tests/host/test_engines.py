@@ -38,9 +38,8 @@ def with_settings(top):
 
 def test_the_pinned_firecracker_beats_one_on_the_path(service):
     other_firecracker("1.13.1", "/opt/stray")
-    shutil.copytree(
-        ROOT / "usr/local/bin", ROOT / "opt/pinned/firecracker-v1.16.1-1", symlinks=True
-    )
+    pinned = ROOT / f"opt/pinned/firecracker-v1.16.1-{1:016x}"
+    shutil.copytree(ROOT / "usr/local/bin", pinned, symlinks=True)
     command = ["env", "PATH=/opt/stray:/usr/local/bin:/usr/sbin:/usr/bin", "aenv-server", "doctor"]
     assert "engine       firecracker 1.16.1" in on_system(
         *command, "--assets=/opt/pinned", status=None

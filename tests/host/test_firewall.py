@@ -2,7 +2,7 @@
 
 from system import on_system, systemctl
 
-from harness import host, wait_for
+from harness import wait_for
 from harness.guest import create, sh, start
 from harness.world import HOST, PORT, PUBLIC, greetings
 
@@ -29,7 +29,7 @@ def test_docker_can_start_before_or_after_the_server_and_stop_leaves_its_rules(s
     assert "aenv" not in on_system("nft", "list", "ruleset").lower() and docker_drops()
 
     systemctl("stop", "docker.socket", "docker")
-    host.run("nft", "flush", "ruleset")
+    on_system("nft", "flush", "ruleset")
     on_system("sysctl", "net.ipv4.ip_forward=0")
     systemctl("start", "aenv")
     assert_online_and_isolated(sandbox := create())
@@ -51,7 +51,7 @@ def test_a_flush_of_the_ruleset_never_opens_the_host_and_creates_go_on(service, 
     for then in [["is-active", "aenv"], ["stop", "aenv"]]:
         await_knocks()
         systemctl(*then)
-        host.run("nft", "flush", "ruleset")
+        on_system("nft", "flush", "ruleset")
         systemctl("start", "aenv")
         await_knocks()
         assert not sandbox.files.exists("reached")

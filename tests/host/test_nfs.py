@@ -18,6 +18,8 @@ def test_a_snapshot_that_one_node_has_made_is_found_by_the_next_at_once(service,
         "/scratch 127.0.0.1(rw,fsid=0,no_root_squash,no_subtree_check)\n"
     )
     systemctl("start", "nfs-server")
+    # The nodes run Debian 12's nft, which cannot read the tables that the service's has made.
+    systemctl("stop", "aenv-sandboxes")
     with ExitStack() as stack:
         stack.callback(on_system, "systemctl", "stop", "nfs-server")
 

@@ -146,7 +146,12 @@ fn run(program: &str, arguments: &[&str], input: &str) -> io::Result<Result<Stri
     let sent = child.stdin.take().expect("stdin is piped").write_all(input.as_bytes());
     let output = child.wait_with_output()?;
     if !output.status.success() {
-        return Ok(Err(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        return Ok(Err(match complaint.trim() {
+            // An old nft crashes without a word on sets that a newer one has made.
+            "" => format!("{program} failed ({}); try a newer version of it", output.status),
+            complaint => complaint.to_owned(),
+        }));
     }
     sent.map(|()| Ok(String::from_utf8_lossy(&output.stdout).into_owned()))
 }
