@@ -86,7 +86,9 @@ def server(running_server):
         server.start()
     server.delete_all()
     settle(lambda: server.collect() and server.holdings() == idle)
-    assert server.holdings() == idle
+    # One kind at a time, so that a failure shows what is left.
+    for kind, held in server.holdings().items():
+        assert held == idle[kind], kind
 
 
 @pytest.fixture

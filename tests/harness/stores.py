@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from unittest import mock
 
@@ -78,6 +79,10 @@ class Bucket:
             self.process.send_signal(signal.SIGCONT)
 
 
+# Far apart, since the suites that run beside this one have the next pids.
+port_groups = count(os.getpid(), 499)
+
+
 @contextmanager
 def seaweedfs(folder):
     """Whatever is started meanwhile has its credentials, and no others."""
@@ -85,7 +90,7 @@ def seaweedfs(folder):
         pytest.skip("there is no SeaweedFS: `weed` is not on PATH, and nor is micromamba")
     others = {name: it for name, it in os.environ.items() if not name.startswith("AWS_")}
     # It also takes each port plus 10,000, and makes sockets in /tmp that are named for those.
-    first = 2000 + 4 * (os.getpid() % 2000)
+    first = 2000 + 4 * (next(port_groups) % 2000)
     master, volume, filer, s3 = range(first, first + 4)
     keys = dict(zip(["accessKey", "secretKey"], CREDENTIALS.values(), strict=True))
     identity = {"name": "tester", "credentials": [keys], "actions": ["Admin"]}

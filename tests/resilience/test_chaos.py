@@ -125,6 +125,11 @@ def _with_a_pool(server):
     pool = "[pool]\nspares_per_template = 1\nmax_spares = 2\nstandby_vmms = 1"
     with server.configured(pool):
         yield
+    # A collection removes the empty folders that a killed server has left once they are a day old.
+    for folder in server.home.glob("repository/*/*/"):
+        for path in [*folder.glob("*#*"), folder]:
+            with suppress(FileNotFoundError):
+                os.utime(path, (0, 0))
 
 
 def test_killing_the_server_loses_nothing(server, pytestconfig, report):

@@ -154,6 +154,7 @@ async fn half_written_files_go_after_a_day_and_a_sandboxs_record_goes_with_it() 
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         let written = std::time::SystemTime::now() - Duration::from_secs(3600 * hours_ago);
         fs::File::create(&path).unwrap().set_modified(written).unwrap();
+        fs::File::open(path.parent().unwrap()).unwrap().set_modified(written).unwrap();
         path
     };
     let old = ["blobs/a#1", "holds/node/a.b#1", "names/a/b.json#2"].map(|name| leave(name, 25));
@@ -162,6 +163,7 @@ async fn half_written_files_go_after_a_day_and_a_sandboxs_record_goes_with_it() 
 
     node.repository.collect(false).await.unwrap();
     assert!(old.iter().all(|path| !path.exists()) && recent.exists() && record.exists());
+    assert!(!shared.path().join("names/a").exists());
     node.repository.forget_paused("box", 1).await.unwrap();
     assert!(!record.parent().unwrap().exists());
 }
