@@ -80,9 +80,10 @@ def test_a_node_adopts_from_itself_what_a_repair_could_not_recover(tmp_path, opt
         assert "has no sandbox" in aenv.complaint("nodes", "adopt", node)
         server.end()
         damage_a_page(server.home / "node.db")
-        (server.home / "records" / sandbox.sandbox_id).unlink()
+        (server.home / "records" / sandbox.sandbox_id).write_text("torn")
 
-        assert "in the new database: 0" in run(server, "repair", status=0)
+        said = run(server, "repair", status=0)
+        assert "in the new database: 0" in said and f"if they run: {sandbox.sandbox_id}." in said
         server.start()
         server.collect()
         assert aenv.lines("nodes", "adopt", node) == [sandbox.sandbox_id]

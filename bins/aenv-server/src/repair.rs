@@ -22,8 +22,15 @@ pub(crate) fn run(path: &Path) -> Result<()> {
         repaired.set_aside.display(),
         repaired.stray_files
     );
+    if !repaired.missing.is_empty() {
+        println!(
+            "Not recovered, so the next server ends their VMs if they run: {}.",
+            repaired.missing.join(", ")
+        );
+    }
     println!(
-        "If a paused sandbox is missing, `aenv nodes adopt NODE` with this node's id gets back those that were committed."
+        "If a sandbox is missing, `aenv nodes adopt NODE` gets back its last committed pause. \
+         `aenv nodes` shows this node's id, and `aenv gc --dry-run` any earlier one."
     );
     Ok(())
 }

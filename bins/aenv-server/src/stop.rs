@@ -25,6 +25,7 @@ pub(crate) async fn run(path: &Path) -> Result<()> {
         // No server has started a sandbox here since the last stop, but one may have got this far.
         storaged::Client::new(&home.run_dir()).shut_down().await?;
         Network::remove(home.instance()).await?;
+        Home::check_database(home.path())?;
         println!("Stopped; no sandbox was running.");
         return Ok(());
     };

@@ -30,8 +30,8 @@ pub(super) struct Rows {
 const ROWS: &str = "SELECT json_object(
         'node', (SELECT value FROM facts WHERE name = 'node'),
         'record', json(record),
-        'snapshots', (SELECT json_group_array(json(manifest)) FROM snapshots
-            WHERE snapshots.id IN (head, origin, durable))
+        'snapshots', json((SELECT json_group_array(json(manifest)) FROM snapshots
+            WHERE snapshots.id IN (head, origin, durable)))
     ) FROM sandboxes WHERE id = ?";
 
 impl Copies {

@@ -29,6 +29,8 @@ const SUFFIXES: [&str; 3] = ["", "-wal", "-shm"];
 pub struct Repaired {
     /// How many running or paused sandboxes the new database has.
     pub sandboxes: usize,
+    /// The ids of those that could not be recovered. The next server ends any VM that they have.
+    pub missing: Vec<String>,
     /// The folder with the damaged database, and with the files that nothing accounts for.
     pub set_aside: PathBuf,
     /// How many such files there are.
@@ -55,6 +57,14 @@ pub(crate) fn repair(home: &Home) -> Result<Repaired> {
     new.fill(&Salvage::of(&kept), &Copies(home.records_dir()), &staging)?;
     new.put_fact("home", home.instance())?;
     let sandboxes = new.sandboxes()?.len();
+    let mut missing = Vec::new();
+    for id in store::list(&home.records_dir())? {
+        if new.sandbox(&id)?.is_none() && new.ending(&id)?.is_none() {
+            let record = home.records_dir().join(&id);
+            fs::copy(&record, set_aside.join(&id)).map_err(cannot("copy", &record))?;
+            missing.push(id);
+        }
+    }
     let mut stray_files = 0;
     for name in store::list(&home.store_dir())? {
         if !new.needs_file(name.trim_end_matches(".blob"))? {
@@ -68,7 +78,7 @@ pub(crate) fn repair(home: &Home) -> Result<Repaired> {
     SUFFIXES[1..].iter().try_for_each(|suffix| remove_if_present(&with_suffix(&old, suffix)))?;
     fs::rename(&draft, &old).map_err(cannot("replace", &old))?;
     File::open(home.path()).and_then(|it| it.sync_all()).map_err(cannot("sync", home.path()))?;
-    Ok(Repaired { sandboxes, set_aside, stray_files })
+    Ok(Repaired { sandboxes, missing, set_aside, stray_files })
 }
 
 fn with_suffix(database: &Path, suffix: &str) -> PathBuf {
