@@ -116,6 +116,17 @@ def test_a_restore_boots_the_disk_that_a_reboot_or_a_panic_left(server, end):
     assert sh(sandbox, "cat note") == "synced"
 
 
+def test_the_last_pause_can_be_restored_after_any_number_of_reboots(server):
+    start_keeper(sandbox := create())
+    ask(sandbox, "(secret := 'in memory')")
+    sandbox.pause()
+    for how in [{}, {"memory": True}]:
+        doom(connect(sandbox), "echo b >/proc/sysrq-trigger")
+        server.ending(sandbox)
+        server.api.post(f"/sandboxes/{sandbox.sandbox_id}/restore", json=how).raise_for_status()
+    assert ask(sandbox, "secret") == "in memory"
+
+
 def test_a_lost_child_goes_back_to_its_fork(server):
     parent = create()
     start_keeper(parent)

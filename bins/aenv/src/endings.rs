@@ -58,6 +58,12 @@ fn story(
     EndedSandboxDetail { ended, console, oom_kills, commands, incidents, .. }: &EndedSandboxDetail,
 ) -> Vec<String> {
     let id = &ended.sandbox_id;
+    let restore = |at: Timestamp| match at == ended.ended_at {
+        true => format!(
+            "`aenv restore {id}` boots its last disk; --memory goes back to its last snapshot or pause"
+        ),
+        false => format!("`aenv restore {id}` takes it back to {at:.0}"),
+    };
     let facts = [
         ("Sandbox", Some(id.clone())),
         ("Reason", Some(format!("{} ({})", name(ended.end_reason), name(ended.blame)))),
@@ -68,10 +74,7 @@ fn story(
         ("Parent", ended.parent_id.clone()),
         ("Metadata", Some(labels(&ended.metadata)).filter(|text| !text.is_empty())),
         ("Restores", (ended.restores > 0).then(|| ended.restores.to_string())),
-        (
-            "Restore",
-            ended.restore_point.map(|at| format!("`aenv restore {id}` takes it back to {at:.0}")),
-        ),
+        ("Restore", ended.restore_point.map(restore)),
         ("Disk", ended.has_final_disk.then(|| format!("`aenv start {id}` boots a copy"))),
     ];
     let fact = |(name, text): (&str, Option<String>)| Some(format!("{name:<10}{}", text?));

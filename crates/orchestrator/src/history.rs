@@ -58,15 +58,16 @@ pub(crate) async fn restore(node: &Arc<Node>, id: &str, how: Resume) -> Result<S
     let ending = find(node, id).await?;
     let left = ending.disk_to_boot().filter(|_| !how.with_memory);
     let Ending { mut record, reason, .. } = ending;
-    record.durable = left.or(record.durable);
     let refused = |why: String| Error::NotRestorable { sandbox: id.to_owned(), why };
-    let durable = record.durable.ok_or_else(|| refused(reason.to_string()))?;
+    // The record keeps its last snapshot or pause, for a later restore that asks for that.
+    let durable = left.or(record.durable).ok_or_else(|| refused(reason.to_string()))?;
     if record.sandbox.lifecycle.end_of_life.is_some_and(|end| end <= Timestamp::now()) {
         return Err(refused("its lifetime is over".into()));
     }
     let machine = how.size.applied_to(record.sandbox.machine, node.config.largest)?;
     let seat = node.admit(machine).await?;
     let source = kept(node, id, durable.snapshot)?;
+    let _held = record.durable.map(|it| kept(node, id, it.snapshot)).transpose()?;
     record.lineage = lineage::extended(&source.lineage, source.id);
     let origin = boot::origin(node, &source, machine, &record, how.reboot).await?;
     let lifecycle = &mut record.sandbox.lifecycle;
