@@ -221,6 +221,23 @@ def test_files_and_folders_go_up_and_come_down_unchanged(aenv, tmp_path):
     assert {it.name for it in back.iterdir()} == {name, "a", "empty"}
 
 
+def test_an_upload_that_fails_leaves_the_files_that_it_would_replace(aenv, tmp_path):
+    [box] = aenv.lines("start", "--timeout", "1h")
+    prepare = "mount -t tmpfs -o size=1M,mode=777 none /mnt; echo old >/mnt/file"
+    aenv.run("exec", box, "--user", "root", "sh", "-c", prepare)
+    (tmp_path / "file").write_bytes(bytes(2 * MIB))
+    for destination in ["/mnt", "/mnt/file"]:
+        assert "No space left" in aenv.complaint("upload", box, tmp_path / "file", destination)
+        assert aenv.lines("exec", box, "cat", "/mnt/file") == ["old"]
+
+    # This file is shorter than it says, so the upload breaks off in the middle of it.
+    assert "shrank" in aenv.complaint("upload", box, "/sys/class/net/lo/mtu", "/mnt/file")
+    assert aenv.lines("exec", box, "cat", "/mnt/file") == ["old"]
+    (tmp_path / "file").write_text("new")
+    aenv.run("upload", box, tmp_path / "file", "/mnt")
+    assert aenv.lines("exec", box, "cat", "/mnt/file") == ["new"]
+
+
 def test_logs_show_commands_and_follow_until_the_pause(aenv):
     (sandbox,) = aenv.lines("start")
     aenv.run("exec", sandbox, "sh", "-c", "printf 'a\\n\\033b'; exit 3", status=3)

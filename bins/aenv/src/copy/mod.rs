@@ -30,12 +30,25 @@ const BACKLOG: usize = 4;
 const MAX_COMPLAINT: usize = 4096;
 
 /// Tells in one letter what `$1` is, then unpacks into it if it is a folder, or else into `$2`.
+///
+/// `$3` is the name that the copy takes in a folder. tar removes a file before it writes the new one.
+/// So if there is anything to replace, tar starts only once the whole archive has come and has room.
 const RECEIVE: &str = r#"
-if [ -d "$1" ]; then printf d; set -- "$1" "$1"
+target=$1 folder=$2
+if [ -d "$1" ]; then printf d; target=$1/$3 folder=$1
 elif [ -f "$1" ]; then printf f
 elif [ -e "$1" ]; then printf o
 else printf n; fi
-exec tar -xpf - --no-same-owner --keep-directory-symlink --no-unquote --directory="$2""#;
+if [ -e "$target" ]; then
+    spool=$(mktemp) && exec 3>"$spool" 4<"$spool" && rm -- "$spool" && cat >&3 || exit
+    read -r blocks block_size < <(stat -fc '%a %S' -- "$folder")
+    if (( $(stat -Lc %s /proc/self/fd/4) > blocks * block_size )); then
+        echo "No space left on device: the disk must hold this upload twice" >&2
+        exit 1
+    fi
+    exec <&4
+fi
+exec tar -xpf - --no-same-owner --keep-directory-symlink --no-unquote --directory="$folder""#;
 
 /// Prints a line, with the size of `$1` if `$2` is true, and then an archive of it.
 const SEND: &str = r#"
@@ -51,7 +64,9 @@ pub(crate) async fn upload(client: &Client, args: Upload) -> Result<ExitCode> {
         Some((parent, name)) => (format!("{parent}/"), name),
         None => (".".to_owned(), remote.trim_end_matches('/')),
     };
-    let command = script(RECEIVE, [&remote, &parent], user, true);
+    // Without a name, the folder itself counts as what may be replaced.
+    let name_in_folder = own_name(&local).and_then(OsStr::to_str).unwrap_or_default();
+    let command = script(RECEIVE, &[&remote, &parent, name_in_folder], user, true);
 
     supervise(client, &id, command, async |process, events| {
         let mut tar = GuestTar { events, complaint: Vec::new() };
@@ -118,7 +133,7 @@ pub(crate) async fn download(client: &Client, args: Download) -> Result<ExitCode
         remote.push('.');
     }
     let progress = progress_bar();
-    let command = script(SEND, [&remote, &(!progress.is_hidden()).to_string()], user, false);
+    let command = script(SEND, &[&remote, &(!progress.is_hidden()).to_string()], user, false);
 
     supervise(client, &id, command, async move |_, events| {
         let mut tar = GuestTar { events, complaint: Vec::new() };
@@ -154,8 +169,8 @@ fn own_name(path: &Path) -> Option<&OsStr> {
     path.file_name().filter(|_| last != Some("."))
 }
 
-fn script(text: &str, [first, second]: [&str; 2], user: User, stdin: bool) -> Command {
-    let mut command = Command::new(["bash", "-c", text, "bash", first, second]);
+fn script(text: &str, arguments: &[&str], user: User, stdin: bool) -> Command {
+    let mut command = Command::new([&["bash", "-c", text, "bash"], arguments].concat());
     (command.user, command.stdin, command.skip_login) = (user.name, stdin, true);
     command.env.insert("TAR_OPTIONS".into(), String::new());
     command
@@ -188,7 +203,10 @@ impl GuestTar<'_> {
                 Some(Event::Exit(status)) => {
                     let said = String::from_utf8_lossy(&self.complaint);
                     let said: String = said.lines().map(|it| printable(it) + "\n").collect();
-                    bail!("tar failed in the sandbox with status {status}\n{}", said.trim_end());
+                    bail!(
+                        "the copy failed in the sandbox with status {status}\n{}",
+                        said.trim_end()
+                    );
                 }
                 Some(_) => {}
             }
