@@ -3,7 +3,9 @@
 import http.client
 import json
 import socket
-from contextlib import ExitStack, closing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 from e2b import InvalidArgumentException
@@ -79,11 +81,23 @@ def test_connections_to_the_server(server):
 
 def test_connections_without_a_key_lock_nobody_out(server):
     with server.configured("[limits]\nmax_connections = 16"), ExitStack() as stack:
-        for number in range(64):
-            stranger = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
-            # Some stay silent, some stop in the middle of a request, and some are refused.
-            request = b"GET /node HTTP/1.1\r\nHost: aenv\r\n\r\n"
-            stranger.sendall([b"", request[:20], request][number % 3])
+        address, over = ("127.0.0.1", server.port), threading.Event()
+        strangers = [stack.enter_context(socket.create_connection(address)) for _ in range(64)]
+        request = b"GET /node HTTP/1.1\r\nHost: aenv\r\n\r\n"
+
+        def keep_asking():
+            """So that no time limit frees their places."""
+            while not over.wait(0.5):
+                for stranger in strangers[::2]:
+                    with suppress(OSError):
+                        stranger.sendall(request)
+
+        # The others stay silent, or stop in the middle of a request.
+        for stranger in strangers[1::4]:
+            with suppress(OSError):
+                stranger.sendall(request[:20])
+        stack.enter_context(ThreadPoolExecutor(1)).submit(keep_asking)
+        stack.callback(over.set)
         assert server.answers()
         assert sh(create(), "echo let in") == "let in"
 

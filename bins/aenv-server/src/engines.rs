@@ -87,7 +87,7 @@ fn check_may_emulate(settings: &Settings, why: &anyhow::Error) -> Result<()> {
     ensure!(
         what.is_none(),
         "{why:#}, and {} does not fall back to QEMU's emulator, which is not a security boundary: \
-         repair KVM, or set engine = \"qemu\"",
+         repair KVM, or give --engine qemu, or set engine = \"qemu\"",
         what.unwrap_or_default()
     );
     Ok(())

@@ -318,7 +318,7 @@ pub(crate) struct Matching {
     /// In this state
     #[arg(long, group = "filter", value_parser = state())]
     pub(crate) state: Option<State>,
-    /// Made, or else paused or ended, at least this long ago, as in 90s, 5m, 2h or 1d
+    /// At least this old, as in 90s, 5m, 2h or 1d. A paused or ended sandbox ages from its pause or its end
     #[arg(long, group = "filter", value_name = "TIME", value_parser = seconds)]
     pub(crate) older_than: Option<u32>,
     /// Every one

@@ -41,7 +41,9 @@ fn advice(error: &Error) -> Option<String> {
         Error::NoSuchSandbox(_) => {
             "`aenv list` shows the sandboxes, and with --ended those that were."
         }
-        Error::Ended { .. } => "`aenv explain` tells more, and `aenv delete --ended` forgets it.",
+        Error::Ended { .. } => {
+            "`aenv explain` tells more, and whether `aenv restore` can bring it back. `aenv delete --ended` forgets it."
+        }
         Error::Ambiguous { .. } => "Give more of the id: `aenv list` shows them.",
         Error::Api { status: 404, .. } => {
             "`aenv list`, `aenv list --snapshots` and `aenv template list` show what exists."

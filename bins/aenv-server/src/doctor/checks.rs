@@ -32,8 +32,7 @@ pub(super) async fn run(settings: &Settings, report: &mut Report) -> Option<Choi
         let chosen = engine.insert(program.engine(settings.cpu_template.as_deref())?);
         describe_engine(chosen.info(), &reason)
     });
-    let fix =
-        "`aenv-server setup` fetches the supported Firecracker, which needs a working /dev/kvm.";
+    let fix = "Firecracker needs a working /dev/kvm. With that, `aenv-server setup` fetches the supported version.";
     report.add_step("engine", finding, Some(fix), None);
     report.engine = engine.as_ref().map(|engine| engine.info().clone());
 
