@@ -21,7 +21,7 @@ use crate::slot::{self, Slot};
 use crate::standby::{self, Standby};
 use crate::store::Snapshot;
 use crate::turn::Turn;
-use crate::{build, compact, greet, log, prefault};
+use crate::{build, compact, greet, prefault};
 
 pub(crate) struct Instance {
     pub(crate) slot: Slot,
@@ -54,19 +54,20 @@ impl IfServiceFails {
 
 impl Instance {
     /// Starts a VM from `snapshot`, as the sandbox of `record`. After a boot it also runs the template's
-    /// start command, and waits until that is ready.
+    /// start command, and waits until that is ready. It gives any warning for the sandbox's log, since a new
+    /// sandbox has no log yet.
     pub(crate) async fn launch(
         node: &Arc<Node>,
         turn: Turn,
         snapshot: &Snapshot,
         record: &Record,
         if_failed: IfServiceFails,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Option<LogEntry>)> {
         let identity = greet::identity(record, &snapshot.guest);
         let abandoned = turn.abandoned.clone();
         let instance = Self::start(node, turn, snapshot, &identity, &record.sandbox.egress).await?;
         if snapshot.has_memory() {
-            return Ok(instance);
+            return Ok((instance, None));
         }
         let id = &record.sandbox.id;
         let started = tokio::select! {
@@ -75,11 +76,10 @@ impl Instance {
             () = node.closing.cancelled() => Err(Error::ShuttingDown),
         };
         match started {
-            Ok(()) => Ok(instance),
+            Ok(()) => Ok((instance, None)),
             Err(Error::Invalid(failure)) if if_failed == IfServiceFails::Warn => {
                 let entry = LogEntry::lifecycle("running without its template's service");
-                log::note(node, id, entry.with("error", failure).warning()).await;
-                Ok(instance)
+                Ok((instance, Some(entry.with("error", failure).warning())))
             }
             Err(error) => {
                 instance.end(node).await;

@@ -75,8 +75,13 @@ impl Owner {
         timeout: Duration,
         first_entry: LogEntry,
     ) -> Result<Sandbox> {
-        let instance = Instance::launch(node, turn, &snapshot, &record, if_failed).await?;
-        Self::create_in(node, instance, record, timeout, first_entry).await
+        let (instance, warning) =
+            Instance::launch(node, turn, &snapshot, &record, if_failed).await?;
+        let sandbox = Self::create_in(node, instance, record, timeout, first_entry).await?;
+        if let Some(warning) = warning {
+            log::note(node, &sandbox.id, warning).instrument(span_of(&sandbox.id)).await;
+        }
+        Ok(sandbox)
     }
 
     /// The same, in a VM whose guest has just been told who it is.

@@ -98,7 +98,13 @@ impl Owner {
             Err(Error::Engine(vmm::Error::Timeout { .. }) | Error::Guest(_)) if doubtful => {
                 Err(Error::SavedUnresponsive(record.sandbox.id.clone()))
             }
-            outcome => outcome,
+            outcome => {
+                let (instance, warning) = outcome?;
+                if let Some(warning) = warning {
+                    self.note(warning).await;
+                }
+                Ok(instance)
+            }
         }
     }
 
