@@ -218,14 +218,18 @@ fn leave_dns_unanswered(table: &mut Transaction) {
     const PORT_UNREACHABLE: Step = Step::Has(0, &[3, 3]);
     /// Past the ICMP header, the query's IP header and its source port.
     const QUERY_TO_DNS: Step = Step::Has(8 + 20 + 2, DNS_PORT);
-    const REFUSES_CONNECTION: Step = Step::Has(13, &[0x14]);
+    const FROM_DNS: Step = Step::Has(0, DNS_PORT);
+    const RESET_AND_ACK: Step = Step::Has(13, &[0x14]);
+    /// Only the reset that refuses a SYN has the sequence number 0. One that ends an open connection
+    /// must arrive, or the guest would wait on that connection for ever.
+    const ANSWERS_SYN: Step = Step::Has(4, &[0; 4]);
     let from_gateway = Step::Is(End::Source, GATEWAY_ADDRESS);
     table.base_chain("output", "filter", libc::NF_INET_LOCAL_OUT, libc::NF_IP_PRI_FILTER);
     table.rules(
         "output",
         &[
             &[from_gateway, Step::IsIcmp, PORT_UNREACHABLE, QUERY_TO_DNS, Step::Drop],
-            &[from_gateway, Step::IsTcp, Step::Has(0, DNS_PORT), REFUSES_CONNECTION, Step::Drop],
+            &[from_gateway, Step::IsTcp, FROM_DNS, RESET_AND_ACK, ANSWERS_SYN, Step::Drop],
         ],
     );
 }

@@ -3,6 +3,8 @@
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::pin::pin;
+use std::time::Duration;
 
 use envd_proto::net::GATEWAY_ADDRESS;
 use rustix::mount::MountPropagationFlags;
@@ -201,16 +203,28 @@ fn dns_restarts_on_adoption_and_is_not_refused_while_it_is_down() {
         let namespace = start(INSTANCE).await.adopt(survivor.0).await.unwrap();
         assert_resolves(&guest).await;
 
-        let mut open = tcp_client(&guest).await.unwrap();
+        // The ninth connection is not accepted, so it ends with a reset. The answer to a later
+        // query shows that its handshake has arrived.
+        let mut open = Vec::new();
+        for _ in 0..9 {
+            open.push(tcp_client(&guest).await.unwrap());
+        }
+        ask(&guest, QUERY).await.unwrap();
         namespace.destroy().await.unwrap();
-        receive(&mut open).await.unwrap_err();
+        for connection in &mut open {
+            receive(connection).await.unwrap_err();
+        }
 
-        // A refusal of the query would arrive before that of the later datagram to another port.
+        // A refusal of the connection or the query would arrive before that of the later datagram
+        // to another port.
         let (query, other) = (udp_client(&guest).await, guest.udp(at("0.0.0.0", 0)));
         other.connect((GATEWAY_ADDRESS, 54)).await.unwrap();
+        let mut connecting = pin!(tcp_client(&guest));
+        tokio::time::timeout(Duration::ZERO, &mut connecting).await.unwrap_err();
         query.send(QUERY).await.unwrap();
         other.send(QUERY).await.unwrap();
         assert_eq!(other.recv(&mut [0]).await.unwrap_err().kind(), ErrorKind::ConnectionRefused);
         assert!(query.take_error().unwrap().is_none());
+        assert_eq!(guest.counter("Tcp", "AttemptFails"), 0, "the connection was refused");
     });
 }
