@@ -1,19 +1,30 @@
-"""A server whose home is on a filesystem of its own, which loses power or fills up."""
+"""A server whose home is on a filesystem of its own, which loses power, fills up or stalls."""
 
 import fcntl
 import os
 import signal
 import sqlite3
 import struct
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 from e2b import Sandbox
 
 from harness import MIB, PATIENCE, host, wait_for
-from harness.guest import ask, checksum, connect, create, fork, snapshot, start_keeper, write_random
-from harness.server import Server, assert_refused
+from harness.guest import (
+    ask,
+    checksum,
+    connect,
+    create,
+    fork,
+    sh,
+    snapshot,
+    start_keeper,
+    write_random,
+)
+from harness.server import Server, assert_refused, own_server
 
 # ext4 stops at once, and writes neither its journal nor any data.
 SHUTDOWN, WITHOUT_FLUSH = 0x8004587D, struct.pack("I", 2)
@@ -38,6 +49,15 @@ class Disk:
         descriptor = os.open(self.folder, os.O_RDONLY)
         fcntl.ioctl(descriptor, SHUTDOWN, WITHOUT_FLUSH)
         os.close(descriptor)
+
+    @contextmanager
+    def stalled(self):
+        """Has every write to it wait."""
+        host.run("fsfreeze", "--freeze", self.folder)
+        try:
+            yield
+        finally:
+            host.run("fsfreeze", "--unfreeze", self.folder)
 
     def fill(self):
         filler = self.folder / "filler"
@@ -192,3 +212,42 @@ def test_a_repository_on_the_same_disk_is_not_copied_into_the_cache(node):
     assert checksum(create("large"), "data") == written
     assert sum(host.file_sizes(server.home / "cache").values()) < 16 * MIB
     server.delete_all()
+
+
+def assert_served_during_a_stall(disk, write, request):
+    """For ten seconds, `request` is answered while more `write`s wait than the server has threads."""
+    count = 2 * os.cpu_count() + 2
+    with ThreadPoolExecutor(count) as pool:
+        with disk.stalled():
+            writes = [pool.submit(write, number) for number in range(count)]
+            end = time.monotonic() + 10
+            while time.monotonic() < end:
+                assert request()
+            assert not any(it.done() for it in writes)
+        for it in writes:
+            it.result()
+
+
+def test_running_sandboxes_are_served_while_the_databases_disk_stalls(node):
+    server, disk = node
+    served, changed = create(), create()
+    assert_served_during_a_stall(
+        disk, lambda number: changed.set_timeout(600 + number), served.is_running
+    )
+    server.delete_all()
+
+
+def test_running_sandboxes_are_served_while_the_repositorys_disk_stalls(tmp_path, options):
+    disk = Disk(tmp_path)
+    disk.mount()
+    try:
+        with own_server(tmp_path, options, f'[repository]\npath = "{disk.folder}/repository"'):
+            sandbox = create()
+            assert_served_during_a_stall(
+                disk,
+                lambda number: snapshot(sandbox, f"stalled-{number}"),
+                lambda: sh(sandbox, "echo served") == "served",
+            )
+    finally:
+        disk.unmount()
+        disk.image.unlink()

@@ -21,7 +21,7 @@ pub(crate) fn run(workspace: &Workspace, args: &[&str]) -> Result<()> {
             lab.arg("env");
             (lab, Some(Platform::PRODUCTION))
         }
-        // The server then chooses, and takes Firecracker and ublk wherever they work.
+        // Without a lab, the server chooses for itself, and uses Firecracker and ublk wherever they work.
         None => (workspace.as_root("env".as_ref()), None),
     };
     command.envs(firecracker.map(|path| ("AENV_FIRECRACKER", path)));

@@ -1,8 +1,8 @@
-//! The programs of others that the tests use, besides the venv's: an old Python SDK, Node with E2B's
-//! packages, SeaweedFS as an S3 server, etcd, and [what images are made with](crate::images).
+//! The third-party programs that the tests use, apart from those in the main venv: an old Python SDK, Node
+//! with E2B's packages, SeaweedFS as an S3 server, etcd, and [the tools that make images](crate::images).
 //!
-//! All of it is in one folder of the cache, which the tests get as `AENV_CLIENTS`. The link `node`
-//! is there only while `node_modules` is complete, so its absence is what makes them skip.
+//! They are all in one folder of the cache, which the tests get as `AENV_CLIENTS`. The symlink `node` exists
+//! only while `node_modules` is complete, and the tests that need Node are skipped if it is missing.
 
 use std::ffi::OsStr;
 use std::os::unix::fs::symlink;
@@ -33,11 +33,11 @@ pub(crate) const NO_WEED: &str =
 const ETCD: &str = "etcd=3.4";
 pub(crate) const NO_ETCD: &str = "there is no etcd on PATH, and no micromamba to install it with";
 
-/// How much a set-up needs the clients.
+/// Whether a set-up installs these programs, and whether a missing one is an error.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Clients {
     Unwanted,
-    /// Without Node, SeaweedFS or etcd, the tests that need them are skipped.
+    /// Install what is available. Without Node, SeaweedFS or etcd, the tests that need them are skipped.
     Wanted,
     Required,
 }
@@ -69,7 +69,7 @@ impl Clients {
     }
 }
 
-/// Installs SeaweedFS and etcd, and says why for each that is not to be had.
+/// Installs SeaweedFS and etcd. Returns a message for each one that cannot be installed.
 pub(crate) fn install_stores(workspace: &Workspace) -> Result<Vec<&'static str>> {
     let mut lacks = Vec::new();
     if weed(workspace).is_none() && !conda_install(workspace, "seaweedfs", SEAWEEDFS)? {
@@ -81,7 +81,7 @@ pub(crate) fn install_stores(workspace: &Workspace) -> Result<Vec<&'static str>>
     Ok(lacks)
 }
 
-/// The user's own Node if it fits, else conda-forge's.
+/// Finds the user's own Node if its version is supported, or else installs conda-forge's.
 fn find_node(workspace: &Workspace) -> Result<Option<PathBuf>> {
     let from_conda = workspace.clients.join("conda/bin/node");
     let mut candidates = on_path("node").into_iter().chain([from_conda.clone()]);
@@ -104,7 +104,7 @@ pub(crate) fn etcd(workspace: &Workspace) -> Option<PathBuf> {
     on_path("etcd").into_iter().chain([from_conda]).find(|file| file.is_file())
 }
 
-/// Installs a package of conda-forge in a folder of its own, if there is a micromamba to do it.
+/// Installs a conda-forge package in a folder of its own. Returns false if there is no micromamba.
 pub(crate) fn conda_install(workspace: &Workspace, folder: &str, package: &str) -> Result<bool> {
     let Some(micromamba) = on_path("micromamba").into_iter().next() else { return Ok(false) };
     let prefix = workspace.clients.join(folder);
@@ -137,7 +137,8 @@ fn is_supported(version: &str) -> bool {
 }
 
 fn install_packages(workspace: &Workspace, node: &Path, link: &Path) -> Result<()> {
-    let (source, folder) = (workspace.checkout.join(PACKAGE), &workspace.clients);
+    let source = workspace.checkout.join(PACKAGE);
+    let folder = &workspace.clients;
     let unchanged = |name| fs::read(source.join(name)).ok() == fs::read(folder.join(name)).ok();
     if fs::read_link(link).is_ok_and(|target| target == node)
         && folder.join("node_modules").is_dir()
@@ -151,7 +152,7 @@ fn install_packages(workspace: &Workspace, node: &Path, link: &Path) -> Result<(
             fs::copy(source.join(name), folder.join(name))
                 .with_context(|| format!("cannot copy {PACKAGE}/{name}"))?;
         }
-        // npm runs on the first `node` that it finds.
+        // npm runs on the first `node` in `PATH`, so put this Node's folder first.
         let bin = node.parent().context("Node has no folder")?;
         let path = [bin.as_os_str(), &process::root_path()].join(OsStr::new(":"));
         let mut npm = Command::new(bin.join("npm"));

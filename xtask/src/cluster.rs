@@ -1,4 +1,4 @@
-//! A whole cluster on this machine's loopback, until Ctrl-C. Nothing of it is kept but its logs.
+//! Runs a whole cluster on this machine's loopback until Ctrl-C. Only its logs are kept afterwards.
 
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -23,10 +23,10 @@ struct Cluster<'a> {
     workspace: &'a Workspace,
     data: PathBuf,
     logs: PathBuf,
-    /// The API's key, the cluster's secret and the bucket's, all in one.
+    /// One value that serves as the API key, the cluster's secret and the bucket's secret key.
     key: String,
     etcd: String,
-    /// In the order of their starts.
+    /// The cluster's processes, in the order in which they were started.
     running: Vec<(String, Running)>,
     homes: Vec<PathBuf>,
 }
@@ -39,24 +39,25 @@ pub(crate) fn run(workspace: &Workspace) -> Result<()> {
     let homes = Vec::from_iter((1..=NODES).map(|number| data.join(format!("node-{number}"))));
     let (etcd, running) = Default::default();
     let mut cluster = Cluster { workspace, data, logs, key: random_key()?, etcd, running, homes };
-    // An earlier run may have been killed.
+    // Remove what an earlier run has left, in case it was killed.
     cluster.clear()?;
-    let outcome =
-        step("Start the cluster", || cluster.start()).and_then(|url| cluster.attend(&url));
+    let outcome = step("Start the cluster", || cluster.start())
+        .and_then(|url| cluster.run_until_interrupted(&url));
     outcome.and(step("Stop the cluster", || cluster.clear()))
 }
 
 impl Cluster<'_> {
-    /// Gives the gateway's URL.
+    /// Starts every process of the cluster, and returns the gateway's URL.
     fn start(&mut self) -> Result<String> {
         [&self.data, &self.logs].into_iter().try_for_each(fs::create_dir_all)?;
         self.start_etcd()?;
-        let (config, endpoint) = (self.data.join("node.toml"), self.start_s3()?);
+        let config = self.data.join("node.toml");
+        let endpoint = self.start_s3()?;
         let settings = format!(
             "backend = 'oss'\nendpoint = '{endpoint}'\nbucket = '{BUCKET}'\nregion = 'local'"
         );
         fs::write(&config, format!("[repository]\n{settings}\n"))?;
-        // One after another, so that only the first builds `base`.
+        // Start the nodes one after another, so that only the first builds the template `base`.
         for (number, home) in (1..).zip(self.homes.clone()) {
             let mut serve = servers::server_command(self.workspace, "serve", &home)?;
             serve.arg("--config").arg(&config).env_remove("AWS_SESSION_TOKEN");
@@ -79,7 +80,8 @@ impl Cluster<'_> {
     }
 
     fn start_etcd(&mut self) -> Result<()> {
-        let (address, peers) = (free_address()?, format!("http://{}", free_address()?));
+        let address = free_address()?;
+        let peers = format!("http://{}", free_address()?);
         self.etcd = format!("http://{address}");
         let mut etcd = Command::new(clients::etcd(self.workspace).context(NO_ETCD)?);
         etcd.arg("--data-dir").arg(self.data.join("etcd")).arg("--auto-compaction-retention=5m");
@@ -92,10 +94,10 @@ impl Cluster<'_> {
         )
     }
 
-    /// Gives its endpoint.
+    /// Starts SeaweedFS, and returns its S3 endpoint.
     fn start_s3(&mut self) -> Result<String> {
-        let (dir, mut weed) =
-            (self.data.join("s3"), Command::new(clients::weed(self.workspace).context(NO_WEED)?));
+        let dir = self.data.join("s3");
+        let mut weed = Command::new(clients::weed(self.workspace).context(NO_WEED)?);
         fs::create_dir(&dir)?;
         let login = format!(r#"{{"accessKey": "aenv", "secretKey": "{}"}}"#, self.key);
         let identity =
@@ -113,7 +115,7 @@ impl Cluster<'_> {
             weed.arg(format!("-{name}.port={}", address.port()));
             weed.arg(format!("-{name}.port.grpc={}", free_address()?.port()));
         }
-        // This makes the bucket.
+        // The readiness probe also creates the bucket.
         self.launch("s3", &mut weed, (filer, &format!("PUT /buckets/{BUCKET}/.made")))?;
         Ok(format!("http://{s3}"))
     }
@@ -125,7 +127,8 @@ impl Cluster<'_> {
         self.launch(name, command, (address, HEALTH))
     }
 
-    /// It is out of Ctrl-C's reach, so that the nodes still have their stores while they stop.
+    /// Starts a process, and waits until it answers `probe`. It gets its own process group, so that Ctrl-C
+    /// does not end etcd and the S3 server while the nodes still need them to stop.
     fn launch(
         &mut self,
         name: &str,
@@ -139,8 +142,9 @@ impl Cluster<'_> {
         answered.with_context(|| format!("cannot start {name}"))
     }
 
-    fn attend(&self, url: &str) -> Result<()> {
-        let (key, bin) = (&self.key, self.workspace.bin.display());
+    fn run_until_interrupted(&self, url: &str) -> Result<()> {
+        let key = &self.key;
+        let bin = self.workspace.bin.display();
         println!("\nThe cluster runs until Ctrl-C. In another shell:\n");
         println!("  export AENV_URL={url} AENV_API_KEY={key} PATH=\"{bin}:$PATH\"");
         println!("  aenv nodes\n  aenv start base\n  eval \"$(aenv env)\"    # for E2B's SDKs\n");
@@ -149,7 +153,7 @@ impl Cluster<'_> {
             self.logs.display()
         );
         self.running.iter().for_each(|(name, process)| println!("  {name:<12} {}", process.0.id()));
-        // It ends only with a signal, which is no failure here.
+        // This waits until a signal arrives, which is not a failure here.
         let _ = self.workspace.signals.poll(|| Ok(None::<()>));
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! A root of Debian 13 in the cache: the system of the production lab, and the source of QEMU 10.
+//! A Debian 13 root filesystem in the cache. The production lab boots it, and QEMU 10 comes from it.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -11,7 +11,7 @@ use crate::{deploy, images};
 
 const MORE_PACKAGES: &str = "udev,docker.io,iptables,iproute2,nfs-kernel-server,procps";
 
-/// Runs that root's QEMU with that root's libraries, so it needs nothing of this system's.
+/// A wrapper that runs the Debian 13 QEMU with the Debian 13 libraries, so that it needs none of this system's.
 const QEMU_SCRIPT: &str = r#"#!/bin/sh
 usr=${0%/*}/../debian13/usr
 libraries=$usr/lib/x86_64-linux-gnu
@@ -26,7 +26,7 @@ pub(crate) fn root(workspace: &Workspace) -> Result<PathBuf> {
     images::unpacked_root(workspace, "trixie", "debian13", &packages)
 }
 
-/// Gives a folder for `PATH`, whose `qemu-system-x86_64` is QEMU 10.
+/// Returns a folder to put on `PATH`, in which `qemu-system-x86_64` is QEMU 10.
 pub(crate) fn qemu(workspace: &Workspace) -> Result<PathBuf> {
     let folder = root(workspace)?.with_file_name("qemu10");
     let program = folder.join("qemu-system-x86_64");

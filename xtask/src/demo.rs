@@ -1,4 +1,4 @@
-//! The demo: a server of its own, the example against it, and nothing left running afterwards.
+//! The demo. It starts its own server, runs the example against it, and leaves nothing running.
 //!
 //! The server's home is kept, so that only the first run builds the base template.
 
@@ -17,7 +17,8 @@ const EXAMPLE: &str = "docs/examples/fork_rollouts.py";
 
 pub(crate) fn run(workspace: &Workspace) -> Result<()> {
     let _lock = workspace.lock("demo")?;
-    let (home, log) = (workspace.cache.join("demo"), workspace.cache.join("demo.log"));
+    let home = workspace.cache.join("demo");
+    let log = workspace.cache.join("demo.log");
     let address = free_address()?;
     let key = random_key()?;
 

@@ -1,4 +1,4 @@
-//! What the `deploy` suite needs. The tests have no network, so all that is fetched is fetched here.
+//! Prepares what the `deploy` suite needs. The tests have no network, so all downloads happen here.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,21 +11,22 @@ use crate::{clients, dist, images, packages, process};
 
 const PACKAGES: &[&str] = &["aardvark-dns", "buildah", "iptables", "netavark", "podman", "runc"];
 
-/// Each folder of the cache, a package of conda-forge for it, and a program that this has.
+/// The tools from conda-forge: for each, its folder in the cache, its package, and a program that the package
+/// has.
 const TOOLS: [(&str, &str, &str); 3] = [
     ("compose", "docker-compose=5", "docker-compose"),
     ("kubectl", "kubernetes-client=1.34", "kubectl"),
     ("kubernetes", "kubernetes-server=1.34", "kube-apiserver"),
 ];
 
-/// Those of a small Debian server, and those that the install script would fetch.
+/// The packages of a small Debian server, and those that the install script would fetch.
 pub(crate) const HOST_PACKAGES: &str =
     "systemd,dbus,apt,ca-certificates,curl,e2fsprogs,kmod,nftables,qemu-system-x86,xz-utils";
 
 const BASE_IMAGE: &str = "localhost/aenv-test-base";
 const IMAGE: &str = "localhost/aenv-test";
 
-/// Gives the folder of the release.
+/// Prepares the suite, and returns the release's folder.
 pub(crate) fn prepare(workspace: &Workspace) -> Result<PathBuf> {
     let release = dist::make(workspace)?;
     packages::install_these(workspace, PACKAGES)?;
@@ -40,7 +41,8 @@ pub(crate) fn prepare(workspace: &Workspace) -> Result<PathBuf> {
     step("Build the image", || build_image(workspace, &release)).map(|()| release)
 }
 
-/// Its base is made here too, so no registry is needed. Nor is GitHub, so it has no Firecracker.
+/// Builds the container image. Its base image is also made here, so no registry is needed. Nothing is fetched
+/// from GitHub either, so the image has no Firecracker.
 fn build_image(workspace: &Workspace, release: &Path) -> Result<()> {
     if !workspace.signals.status(as_root("podman").args(["image", "exists", BASE_IMAGE]))?.success()
     {

@@ -15,7 +15,7 @@ use crate::workspace::{ALL_FEATURES, Workspace};
 const NAME: &str = concat!("aenv-server-", env!("CARGO_PKG_VERSION"), "-x86_64-linux");
 pub(crate) const DEPLOY: &str = "bins/aenv-server/deploy";
 
-/// Gives the folder that holds it, with the install script and the digests of both.
+/// Makes the release. Returns the folder that holds the archive, the install script and their checksums.
 pub(crate) fn make(workspace: &Workspace) -> Result<PathBuf> {
     setup::run_with(workspace, Clients::Unwanted, ALL_FEATURES)?;
     let folder = pack(workspace, "dist")?;
@@ -27,10 +27,12 @@ pub(crate) fn make(workspace: &Workspace) -> Result<PathBuf> {
 
 /// Packs the binaries and the assets as they are, into the folder `name` of Cargo's target folder.
 pub(crate) fn pack(workspace: &Workspace, name: &str) -> Result<PathBuf> {
-    let (folder, archive) = (workspace.target.join(name), format!("{NAME}.tar.gz"));
+    let folder = workspace.target.join(name);
+    let archive = format!("{NAME}.tar.gz");
     step(&format!("Pack {}", folder.join(&archive).display()), || {
         let stage = tempfile::tempdir_in(&workspace.target)?;
-        let (tree, draft) = (stage.path().join(NAME), stage.path().join("dist"));
+        let tree = stage.path().join(NAME);
+        let draft = stage.path().join("dist");
         let binaries = ["aenv-server", "aenv", "envd"].map(|name| workspace.bin.join(name));
         copy(workspace, binaries, &tree.join("bin"))?;
         copy(workspace, Assets::entries(&workspace.assets)?, &tree.join("assets"))?;
@@ -57,7 +59,7 @@ pub(crate) fn pack(workspace: &Workspace, name: &str) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// `cp` keeps the holes of the base root.
+/// Copies files and folders with `cp`, which keeps the sparse image of the base root sparse.
 pub(crate) fn copy(
     workspace: &Workspace,
     from: impl IntoIterator<Item = PathBuf>,

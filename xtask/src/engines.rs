@@ -14,7 +14,7 @@ use crate::workspace::{self, Workspace};
 pub(crate) const NO_FIRECRACKER: &str =
     "there is no Firecracker in AENV_FIRECRACKER, in the assets or on PATH";
 
-/// What a server runs its guests on.
+/// The engine and the disk export that a server uses.
 pub(crate) struct Platform {
     pub(crate) is_firecracker: bool,
     is_ublk: bool,
@@ -27,7 +27,7 @@ impl Platform {
     /// Asks the server what it would choose on this machine.
     pub(crate) fn native(workspace: &Workspace) -> Result<Self> {
         let mut doctor = workspace.server_as_root();
-        // Its status may be a failure for a reason that does not concern the tests.
+        // The exit status is ignored, because `doctor` may fail for a reason that does not concern the tests.
         let output = doctor.args(["doctor", "--json"]).stderr(Stdio::null()).output()?;
         let report: Value = serde_json::from_slice(&output.stdout)
             .context("`aenv-server doctor` gave no report")?;
@@ -37,7 +37,7 @@ impl Platform {
         Ok(Self { is_firecracker: true, is_ublk: report["diskExport"] == "ublk" })
     }
 
-    /// For pytest, and for the benchmark.
+    /// Returns the flags that select this platform, for pytest and for the benchmark.
     pub(crate) fn flags(&self) -> [&'static str; 2] {
         [
             if self.is_firecracker { "--engine=firecracker" } else { "--engine=qemu" },
@@ -46,7 +46,7 @@ impl Platform {
     }
 }
 
-/// The one that a server would choose, which has its jailer beside it.
+/// Finds the Firecracker that a server would choose, and checks that its jailer is beside it.
 pub(crate) fn firecracker(workspace: &Workspace) -> Result<Option<PathBuf>> {
     let path = process::root_path();
     let on_path =

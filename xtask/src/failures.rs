@@ -1,14 +1,15 @@
-//! Keeps the gist of each failure that a test runner reports. Other suites' output may bury the
-//! report, or a log may keep only its end.
+//! Extracts a summary of each failure from a test runner's output. The full report may be buried under other
+//! suites' output, or be cut from a log that keeps only its end.
 
-/// For each test. The last are kept, since a chain of exceptions ends with the test's own.
+/// How many lines of detail are kept for each test. The last lines are kept, because a chain of exceptions
+/// ends with the test's own.
 const MAX_DETAILS: usize = 12;
 const MAX_WIDTH: usize = 300;
 
 #[derive(Default)]
 pub(crate) struct Failures {
     pub(crate) lines: Vec<String>,
-    /// Where in `lines` the details of the present test start.
+    /// The index in `lines` at which the details of the current test start.
     details: Option<usize>,
 }
 
@@ -23,7 +24,8 @@ impl Failures {
         }
     }
 
-    /// A test's thread has its name, and a panic's message ends at a note or an empty line.
+    /// Reads a line from Rust's test harness. A test's thread is named after the test, and a panic's message
+    /// ends at a note or an empty line.
     pub(crate) fn read_libtest(&mut self, line: &str) {
         if line.starts_with("thread '") && line.contains(" panicked at ") {
             self.begin(line.into());
@@ -48,7 +50,8 @@ impl Failures {
     }
 }
 
-/// The text of a line such as `___ text ___`. A long text leaves room for only one `rule` a side.
+/// Returns the title in a line such as `___ title ___`. A long title has only one `rule` character on each
+/// side.
 fn title(line: &str, rule: char) -> Option<&str> {
     let text = line.strip_prefix(rule)?.strip_suffix(rule)?.trim_matches(rule);
     let text = text.strip_prefix(' ')?.strip_suffix(' ')?;
@@ -85,7 +88,8 @@ E is what it printed";
 
     #[test]
     fn a_panic_keeps_its_thread_and_its_message() {
-        let (panic, mut failures) = ("thread 'sum' (7) panicked at a.rs:2:5:", Failures::default());
+        let panic = "thread 'sum' (7) panicked at a.rs:2:5:";
+        let mut failures = Failures::default();
         for line in ["printed", panic, "overflow", "", "failures:"] {
             failures.read_libtest(line);
         }

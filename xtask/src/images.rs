@@ -1,4 +1,5 @@
-//! What the `images` suite makes its images of. The tests have no network, so it is fetched beforehand.
+//! Prepares the root filesystems from which the `images` suite makes its images. The tests have no network,
+//! so they are fetched beforehand.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -21,7 +22,7 @@ const OPTIONS: [&str; 5] = [
 pub(crate) fn install(workspace: &Workspace) -> Result<()> {
     packages::install_unstarted(workspace, packages::FOR_IMAGES)?;
     make_root(workspace, "debian", "busybox-static")?;
-    // Only the tuned kernel runs Docker.
+    // The Docker image is only made for the tuned guest kernel, because no other can run Docker.
     match Assets::open(&workspace.assets) {
         Ok(assets) if assets.kernel_release().ends_with("-aenv") => {
             make_root(workspace, "docker", "docker.io,busybox-static").map(drop)
@@ -30,12 +31,13 @@ pub(crate) fn install(workspace: &Workspace) -> Result<()> {
     }
 }
 
-/// Gives a tar of Debian 12 with these `packages`.
+/// Returns the path of a tar archive of Debian 12 with these `packages`.
 pub(crate) fn make_root(workspace: &Workspace, name: &str, packages: &str) -> Result<PathBuf> {
     make_root_of(workspace, "bookworm", name, packages)
 }
 
-/// Gives a folder with that `suite` of Debian. Unpacking it in the lab would take minutes.
+/// Returns a folder with an unpacked root of the Debian release `suite`. Unpacking it in the lab would take
+/// minutes.
 pub(crate) fn unpacked_root(
     workspace: &Workspace,
     suite: &str,

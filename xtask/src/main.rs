@@ -38,9 +38,9 @@ Usage: cargo xtask COMMAND
   setup --all                   The same, and install E2B's other clients, an S3 server, etcd and a registry, for tests
   demo                          Fork a sandbox into rollouts through the E2B SDK
   cluster                       Run etcd, an S3 server, two schedulers, a gateway and three nodes, until Ctrl-C
-  test [SUITE...] [-- ARG...]   Run unit, root, api, images, repository, resilience, cluster, examples, lifecycle, sdk and lab,
-                                or those named; ARGs go to pytest. Where KVM works, they use Firecracker
-  test --all                    Also run the long suites: upgrade, qemu10, host, gateway, peers and deploy
+  test [SUITE...] [-- ARG...]   Run unit, root, api, resilience, lifecycle and sdk, or the suites that are named;
+                                ARGs go to pytest. Where KVM works, they use Firecracker
+  test --all                    Also run images, cluster, repository, examples, lab, upgrade, qemu10, host, gateway, peers and deploy
   chaos [--seed N] [--kills N]  Kill the server, its storage and VMMs at random, and check every guest; 200 kills by default
   bench [--json] [ROW...]       Measure the product beside the bare engine: here, or with --lab or --production in a lab
   lab -- CMD [ARG...]           Run CMD as root in an emulated machine that has KVM and ublk
@@ -53,7 +53,10 @@ demo, cluster, test, chaos, bench and lab run setup first, and kernel last, unle
 
 fn main() -> ExitCode {
     let args: Vec<_> = env::args_os().skip(1).collect();
-    let outcome = Workspace::find().and_then(|workspace| {
+    // The demo and the tests measure nothing, so they use the binaries that are quicker to compile.
+    let is_quick = args.first().is_some_and(|command| command == "demo" || command == "test");
+    let default_profile = if is_quick { "quick" } else { "release" };
+    let outcome = Workspace::find(default_profile).and_then(|workspace| {
         let outcome = run(&workspace, &args);
         workspace.signals.exit_code().map_or(outcome, Ok)
     });
@@ -65,7 +68,8 @@ fn main() -> ExitCode {
 
 fn run(workspace: &Workspace, args: &[OsString]) -> Result<ExitCode> {
     let mut halves = args.splitn(2, |arg| arg == "--");
-    let (ours, passed_on) = (halves.next().unwrap_or_default(), halves.next().unwrap_or_default());
+    let ours = halves.next().unwrap_or_default();
+    let passed_on = halves.next().unwrap_or_default();
     let ours: Vec<_> = ours.iter().map(|arg| arg.to_string_lossy()).collect();
     let words: Vec<&str> =
         ours.iter().map(AsRef::as_ref).filter(|word| *word != "--no-setup").collect();

@@ -41,7 +41,7 @@ pub(crate) const FOR_THE_KERNEL: &[&str] = &["bc", "bison", "flex", "libelf-dev"
 /// Installs the packages that are missing. If none is, it needs neither root nor the network.
 pub(crate) fn install(workspace: &Workspace) -> Result<()> {
     install_these(workspace, PACKAGES)?;
-    // It comes with QEMU up to 7.2, and has a package of its own since.
+    // virtiofsd comes with QEMU up to 7.2, and is a separate package with later versions.
     if Virtiofsd::find().is_none() {
         install_these(workspace, &["virtiofsd"])?;
     }
@@ -59,7 +59,8 @@ pub(crate) fn install_these(workspace: &Workspace, packages: &[&str]) -> Result<
     Ok(())
 }
 
-/// The same, and leaves no registry listening on every address, as Debian's package would.
+/// Like [`install_these`], but first masks the `docker-registry` service. Debian's package would otherwise
+/// start a registry that listens on every address.
 pub(crate) fn install_unstarted(workspace: &Workspace, packages: &[&str]) -> Result<()> {
     let is_new = missing(&["docker-registry"])?.is_some_and(|missing| !missing.is_empty());
     if is_new && Path::new("/run/systemd/system").exists() {
@@ -73,7 +74,7 @@ pub(crate) fn install_unstarted(workspace: &Workspace, packages: &[&str]) -> Res
 fn missing<'a>(packages: &[&'a str]) -> Result<Option<Vec<&'a str>>> {
     let mut query = Command::new("dpkg-query");
     query.args(["--show", "--showformat=${Package} ${db:Status-Status}\n"]).args(packages);
-    // Its status is a failure as soon as one name is unknown, so only the listing counts.
+    // dpkg-query fails if any one name is unknown, so its exit status is ignored and only its output is used.
     let listing = match query.output() {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         output => String::from_utf8(output.context("cannot run dpkg-query")?.stdout)?,
@@ -95,7 +96,8 @@ fn apt_install(workspace: &Workspace, packages: &[&str]) -> Result<()> {
     };
     step(&format!("Install {}", packages.join(", ")), || {
         process::authorize()?;
-        // One broken third-party source fails the update, and need not fail the installation.
+        // The status of the update is ignored. One broken third-party source fails it, but need not stop the
+        // installation.
         workspace.signals.status(apt_get().arg("update"))?;
         workspace.signals.run(apt_get().args(["install", "--no-install-recommends"]).args(packages))
     })

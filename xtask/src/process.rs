@@ -1,7 +1,7 @@
 //! Child processes, sudo and signals.
 //!
-//! A signal does not end xtask. It fails whatever wait is under way, so that clean-up runs as it does
-//! for any other error, and no child outlives the function that started it.
+//! A signal does not end xtask directly. It makes the current wait fail, so that clean-up runs as it does for
+//! any other error, and no child outlives the function that started it.
 
 use std::env;
 use std::ffi::OsString;
@@ -20,22 +20,22 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 const POLL: Duration = Duration::from_millis(20);
 
-/// How long a child gets to end in good order, before each firmer request.
+/// How long a child has to exit cleanly before it gets the next, stronger signal.
 const GRACE: Duration = Duration::from_secs(20);
 
 pub(crate) fn is_root() -> bool {
     geteuid().is_root()
 }
 
-/// The user's `PATH`, with the folders that only root's usually has.
+/// Returns the user's `PATH`, plus the `sbin` folders that usually only root's `PATH` has.
 pub(crate) fn root_path() -> OsString {
     let mut path = env::var_os("PATH").unwrap_or("/usr/bin:/bin".into());
     path.push(":/usr/sbin:/sbin");
     path
 }
 
-/// The words to put before a command to run it as root. The environment is handed over as such, so
-/// that a secret in it shows neither in a process listing nor in sudo's log.
+/// Returns the words to put before a command to run it as root. The environment is inherited and not passed
+/// as arguments, so that a secret in it shows neither in a process listing nor in sudo's log.
 pub(crate) fn sudo() -> Vec<OsString> {
     if is_root() {
         return Vec::new();
@@ -69,7 +69,7 @@ pub(crate) fn exit_code(status: ExitStatus) -> ExitCode {
     code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from)
 }
 
-/// A child that is ended, if it still runs, when this is dropped.
+/// A child process that is terminated, if it is still running, when this is dropped.
 pub(crate) struct Running(pub(crate) Child);
 
 impl Running {
@@ -78,9 +78,9 @@ impl Running {
         child.map(Self).with_context(|| format!("cannot run {}", command.get_program().display()))
     }
 
-    /// Waits up to `patience`, whatever signals arrive.
-    pub(crate) fn ends_within(&mut self, patience: Duration) -> Option<ExitStatus> {
-        let deadline = Instant::now() + patience;
+    /// Waits up to `timeout`, whatever signals arrive.
+    pub(crate) fn ends_within(&mut self, timeout: Duration) -> Option<ExitStatus> {
+        let deadline = Instant::now() + timeout;
         loop {
             match self.0.try_wait() {
                 Ok(None) if Instant::now() < deadline => thread::sleep(POLL),
@@ -92,7 +92,7 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        // SIGTERM first, because sudo can pass that on.
+        // Send SIGTERM first, because sudo can forward it to the command, which it cannot do with SIGKILL.
         for signal in [Signal::TERM, Signal::KILL] {
             if self.ends_within(Duration::ZERO).is_none()
                 && kill_process(Pid::from_child(&self.0), signal).is_ok()
@@ -103,7 +103,7 @@ impl Drop for Running {
     }
 }
 
-/// The last signal that asked xtask to end, and the waits that it cuts short.
+/// Records the last signal that asked xtask to end, and provides waits that fail once a signal has arrived.
 pub(crate) struct Signals(Arc<AtomicUsize>);
 
 impl Signals {
@@ -129,7 +129,7 @@ impl Signals {
         Ok(())
     }
 
-    /// Calls `ready` until it has an answer.
+    /// Calls `ready` until it returns a value or fails, or a signal arrives.
     pub(crate) fn poll<T>(&self, mut ready: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         loop {
             self.check()?;
@@ -161,11 +161,11 @@ impl Signals {
         self.check()?;
         let (reader, writer) = io::pipe()?;
         let child = Running::spawn(command.stdout(writer.try_clone()?).stderr(writer))?;
-        // The command has kept this process's ends of the pipe.
+        // `command` still holds this process's copies of the pipe's write end. Replace them to close them.
         command.stdout(Stdio::null()).stderr(Stdio::null());
         let output = BufReader::new(reader);
         let (sender, lines) = mpsc::channel();
-        // Never joined: a process that the child leaked may hold the pipe open for ever.
+        // This thread is never joined, because a process that the child leaked may hold the pipe open for ever.
         thread::spawn(move || {
             output.split(b'\n').map_while(Result::ok).try_for_each(|l| sender.send(l))
         });
@@ -185,7 +185,7 @@ impl Signals {
 
     fn wait(&self, mut child: Running) -> Result<ExitStatus> {
         let status = self.poll(|| Ok(child.0.try_wait()?));
-        // Ctrl-C has reached the child too, which may have cleaning up of its own to do.
+        // Ctrl-C has reached the child too, so give it time for its own clean-up.
         if self.received() == Some(SIGINT) {
             child.ends_within(GRACE);
         }
@@ -193,7 +193,7 @@ impl Signals {
     }
 }
 
-/// The result of a thread; its panic becomes this one's.
+/// Joins a thread and returns its result. If the thread panicked, the panic continues in the caller.
 pub(crate) fn join<T>(thread: thread::ScopedJoinHandle<T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -17,7 +17,8 @@ pub(crate) fn step<T>(name: &str, work: impl FnOnce() -> Result<T>) -> Result<T>
     Ok(outcome)
 }
 
-/// The end of a log, for an error message. A kernel's stack trace would crowd out the cause, so it is left off.
+/// Returns the end of a log, for an error message. It stops before a kernel stack trace, which would crowd
+/// out the cause.
 pub(crate) fn tail(log: &Path) -> String {
     let bytes = fs::read(log).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);

@@ -16,7 +16,7 @@ use crate::{dist, process};
 const COMMIT: &str = "6f3518e";
 const BINARIES: [&str; 3] = ["aenv-server", "aenv", "envd"];
 
-/// The release's Rust examples, each with its crate, and all that they use.
+/// The release's Rust examples, each as its crate and its name. The next two constants list their dependencies.
 const RUST_EXAMPLES: [(&str, &str); 3] =
     [("api-e2b", "mount"), ("orchestrator", "fork"), ("overlaybd-lite", "read_stack")];
 const OUR_CRATES: [&str; 7] =
@@ -39,9 +39,10 @@ pub(crate) fn prepare(workspace: &Workspace) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// A build that was cut off goes on where it was.
+/// Builds the release in `folder`. An interrupted build resumes where it stopped.
 fn build(workspace: &Workspace, folder: &Path) -> Result<()> {
-    let (source, archive) = (folder.join("source"), folder.join("source.tar"));
+    let source = folder.join("source");
+    let archive = folder.join("source.tar");
     fs::create_dir_all(&source)?;
     let mut git = Command::new("git");
     git.current_dir(&workspace.checkout).args(["archive", COMMIT, "--output"]).arg(&archive);
@@ -60,7 +61,8 @@ fn build(workspace: &Workspace, folder: &Path) -> Result<()> {
         &folder.join("bin"),
     )?;
 
-    // Its set-up keeps those of today's assets that it would make the same, and packs its own envd.
+    // Start from a copy of the current assets. The release's `setup` keeps those that it would build
+    // identically, and packs its own envd.
     let assets = folder.join("assets");
     dist::copy(workspace, Assets::entries(&workspace.assets)?, &assets)?;
     let mut setup = process::as_root(&folder.join("bin/aenv-server"));
@@ -68,7 +70,8 @@ fn build(workspace: &Workspace, folder: &Path) -> Result<()> {
     Ok(fs::remove_dir_all(target)?)
 }
 
-/// Against today's crates, from a package outside the workspace, as a user's program would be.
+/// Checks that the release's examples compile against the current crates. They are built in a package outside
+/// the workspace, as a user's program would be.
 fn check_rust_examples(workspace: &Workspace, release: &Path) -> Result<()> {
     let package = tempfile::tempdir_in(&workspace.cache)?;
     let quoted = |path: PathBuf| serde_json::to_string(&path);

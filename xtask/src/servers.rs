@@ -20,7 +20,8 @@ pub(crate) const HEALTH: &str = "GET /health";
 const START_DEADLINE: Duration = Duration::from_secs(300);
 const STOP_DEADLINE: Duration = Duration::from_secs(120);
 
-/// The command is out of Ctrl-C's reach, so that the server always ends by an orderly `stop`.
+/// Makes an `aenv-server` command in its own process group. Ctrl-C does not reach it, so the server always
+/// ends through an orderly `stop`.
 pub(crate) fn server_command(workspace: &Workspace, verb: &str, home: &Path) -> Result<Command> {
     process::authorize()?;
     let mut command = workspace.server_as_root();

@@ -1,6 +1,6 @@
-//! From a machine with Rust, a C compiler and apt to one that can run sandboxes and their tests.
+//! Turns a machine with Rust, a C compiler and apt into one that can run sandboxes and their tests.
 //!
-//! Each step finds out by itself that it has nothing to do. Downloads overlap with compiling.
+//! Each step detects by itself when its work is already done. Downloads run in parallel with compiling.
 
 use std::path::Path;
 use std::process::Command;
@@ -81,17 +81,19 @@ pub(crate) fn build(workspace: &Workspace, features: &str) -> Result<()> {
     })
 }
 
-/// A venv is finished once it holds a copy of the requirements that it was made from.
+/// Makes a venv, unless it is up to date. A copy of the requirements is written last, and marks the venv as
+/// complete.
 pub(crate) fn make_venv(workspace: &Workspace, requirements: &str, venv: &Path) -> Result<()> {
     let name = format!("Make a Python venv from {requirements}");
     let requirements = workspace.checkout.join(requirements);
     let wanted = fs::read(&requirements)
         .with_context(|| format!("cannot read {}", requirements.display()))?;
-    let (stamp, its_python) = (venv.join("requirements.txt"), venv.join("bin/python"));
+    let stamp = venv.join("requirements.txt");
+    let its_python = venv.join("bin/python");
     if its_python.exists() && fs::read(&stamp).is_ok_and(|installed| installed == wanted) {
         return Ok(());
     }
-    // The system's own, if it has one, is the one for which python3-venv was installed.
+    // Prefer the system's Python, because python3-venv was installed for that one.
     let python = if Path::new(SYSTEM_PYTHON).exists() { SYSTEM_PYTHON } else { "python3" };
     step(&name, || {
         workspace.signals.run(Command::new(python).args(["-m", "venv", "--clear"]).arg(venv))?;

@@ -15,26 +15,26 @@ impl Skip {
         Self { test: test.into(), reason: reason.into() }
     }
 
-    /// From a line of the summary that `pytest -rs` prints.
+    /// Parses a line of the summary that `pytest -rs` prints.
     pub(crate) fn from_pytest(line: &str) -> Option<Self> {
         let (_count, rest) = line.strip_prefix("SKIPPED [")?.split_once("] ")?;
         rest.split_once(": ").map(|(test, reason)| Self::new(test, reason))
     }
 }
 
-/// Follows the output of `cargo test -- --show-output`.
+/// Parses the output of `cargo test -- --show-output`.
 ///
-/// Rust's harness has no way to skip a test once it runs. One that finds it cannot do its work prints
-/// `skipped: why`, or writes `SKIPPED what: why` past the harness's capture, and passes.
+/// Rust's test harness cannot skip a test that has started. So a test that finds that it cannot run prints
+/// `skipped: why`, or writes `SKIPPED what: why` bypassing the harness's capture, and then passes.
 #[derive(Default)]
 pub(crate) struct Libtest {
     pub(crate) skips: Vec<Skip>,
     in_successes: bool,
-    speaker: String,
+    current_test: String,
 }
 
 impl Libtest {
-    /// Takes in a line, and tells whether it is worth showing: what passing tests printed is not.
+    /// Reads one line, and returns whether to show it. The captured output of passing tests is not shown.
     pub(crate) fn read(&mut self, line: &str) -> bool {
         if line == "successes:" {
             self.in_successes = true;
@@ -55,9 +55,9 @@ impl Libtest {
         } else if let Some(test) =
             line.strip_prefix("---- ").and_then(|l| l.strip_suffix(" stdout ----"))
         {
-            self.speaker = test.into();
+            self.current_test = test.into();
         } else if let Some(why) = line.strip_prefix("skipped: ") {
-            self.skips.push(Skip::new(&self.speaker, why));
+            self.skips.push(Skip::new(&self.current_test, why));
         }
         !self.in_successes
     }

@@ -1,4 +1,4 @@
-//! The test suites. All that were asked for run, even after a failure, and a summary ends the output.
+//! The test suites. Every requested suite runs, even after a failure, and the output ends with a summary.
 
 mod python;
 mod rust;
@@ -20,23 +20,24 @@ const ETCD_VARIABLE: &str = "AENV_ETCD_PROGRAM";
 /// The chaos test alone.
 pub(crate) const CHAOS_ALONE: Suite = Suite { name: "chaos", run: python::chaos, shares: false };
 
-const SUITES: [Suite; 11] = [
+/// The suites that run by default, which are enough for an ordinary change. Of those that can run in
+/// parallel, the longest comes first, so that the parallel lanes finish at about the same time.
+const DEFAULT: [Suite; 6] = [
     Suite { name: "unit", run: rust::unit, shares: false },
     Suite { name: "root", run: rust::root, shares: false },
-    // The longest first, so that the lanes end together.
     Suite { name: "api", run: python::api, shares: true },
-    Suite { name: "images", run: python::images, shares: true },
-    Suite { name: "repository", run: python::repository, shares: true },
     Suite { name: "resilience", run: python::resilience, shares: true },
-    Suite { name: "cluster", run: python::cluster, shares: true },
-    Suite { name: "examples", run: python::examples, shares: true },
     Suite { name: "lifecycle", run: python::lifecycle, shares: true },
     Suite { name: "sdk", run: python::sdk, shares: true },
-    Suite { name: "lab", run: python::lab, shares: false },
 ];
 
-/// These repeat others, or need another build or system. They run only when named, or with `--all`.
-const LONG: [Suite; 6] = [
+/// These run only when they are named, or with `--all`.
+const ON_REQUEST: [Suite; 11] = [
+    Suite { name: "images", run: python::images, shares: true },
+    Suite { name: "cluster", run: python::cluster, shares: true },
+    Suite { name: "repository", run: python::repository, shares: true },
+    Suite { name: "examples", run: python::examples, shares: true },
+    Suite { name: "lab", run: python::lab, shares: false },
     Suite { name: "upgrade", run: python::upgrade, shares: true },
     Suite { name: "qemu10", run: python::qemu10, shares: true },
     Suite { name: "host", run: python::host, shares: true },
@@ -45,15 +46,16 @@ const LONG: [Suite; 6] = [
     Suite { name: "deploy", run: python::deploy, shares: false },
 ];
 
-/// How many suites that share the machine run at a time. Each also waits for leases and deadlines,
-/// so it takes three to keep two cores busy.
+/// How many suites with `shares` run at a time. Each spends some of its time waiting for leases and
+/// deadlines, so it takes three to keep two cores busy.
 const LANES: usize = 3;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Suite {
     name: &'static str,
     run: fn(&Workspace, pytest_args: &[OsString]) -> Result<Outcome>,
-    /// It keeps at most about one core busy, in namespaces of its own, so others can run beside it.
+    /// Whether other suites can run at the same time. Such a suite has its own namespaces, and keeps at most
+    /// about one core busy.
     shares: bool,
 }
 
@@ -62,16 +64,19 @@ enum Outcome {
     Skipped(&'static str),
 }
 
-/// The suites with these names. No name means all but the long ones.
+fn all() -> impl Iterator<Item = Suite> {
+    DEFAULT.into_iter().chain(ON_REQUEST)
+}
+
+/// Returns the suites with these names, or the default suites if no name is given.
 pub(crate) fn named(names: &[&str]) -> Result<Vec<Suite>> {
-    let all = || SUITES.into_iter().chain(LONG);
     let find = |name: &&str| {
         let known = Vec::from_iter(all().map(|suite| suite.name)).join(", ");
         let suite = all().find(|suite| suite.name == *name);
         suite.with_context(|| format!("there is no suite `{name}`; the suites are {known}"))
     };
     match names {
-        [] => Ok(SUITES.into()),
+        [] => Ok(DEFAULT.into()),
         ["--all"] => Ok(all().collect()),
         _ => names.iter().map(find).collect(),
     }
@@ -108,7 +113,8 @@ pub(crate) fn run(workspace: &Workspace, suites: &[Suite], pytest_args: &[OsStri
         workspace.signals.check()?;
     }
 
-    let (mut summary, mut failed) = (Vec::new(), Vec::new());
+    let mut summary = Vec::new();
+    let mut failed = Vec::new();
     for (name, outcome, seconds) in results {
         match outcome {
             Ok(Outcome::Skipped(reason)) => summary.push(format!("{name:<10} SKIPPED: {reason}")),
@@ -131,12 +137,18 @@ pub(crate) fn run(workspace: &Workspace, suites: &[Suite], pytest_args: &[OsStri
             }
         }
     }
+    let left_out =
+        all().map(|suite| suite.name).filter(|name| suites.iter().all(|ran| ran.name != *name));
+    let left_out = Vec::from_iter(left_out).join(", ");
+    if !left_out.is_empty() {
+        summary.push(format!("Not run: {left_out}. `cargo xtask test --all` runs every suite."));
+    }
     println!("\n==> Summary\n{}", summary.join("\n"));
     ensure!(failed.is_empty(), "these suites failed: {}", failed.join(", "));
     Ok(())
 }
 
-/// Does `work` on each item, [`LANES`] at a time, and gives the results in the items' order.
+/// Runs `work` on each item, [`LANES`] at a time, and returns the results in the items' order.
 fn in_lanes<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     let taken = AtomicUsize::new(0);
     let next = || {
@@ -159,7 +171,7 @@ mod tests {
 
     #[test]
     fn a_lane_that_is_free_takes_the_next_item_and_results_keep_their_order() {
-        // The first item can end only once another lane has got through to the last.
+        // The first item can finish only once another lane has reached the last item.
         let meeting = Barrier::new(2);
         let items = Vec::from_iter(0..=LANES);
         let results = in_lanes(&items, |&item| {

@@ -1,4 +1,4 @@
-//! Where things are. Nothing that xtask makes goes into the checkout, apart from cargo's own output.
+//! The paths that xtask uses. It writes nothing into the checkout, apart from cargo's own output.
 
 use std::env;
 use std::fs::{self, File};
@@ -13,7 +13,7 @@ use crate::process::{self, Signals};
 /// The cargo features of every build that xtask starts.
 pub(crate) const FEATURES: &str = "aenv-server/ublk";
 
-/// Those of a release.
+/// The cargo features of a release.
 pub(crate) const ALL_FEATURES: &str = "aenv-server/ublk,aenv-server/peers";
 
 /// The checkout and the folders that go with it, all absolute.
@@ -22,7 +22,7 @@ pub(crate) struct Workspace {
     pub(crate) cache: PathBuf,
     pub(crate) assets: PathBuf,
     pub(crate) venv: PathBuf,
-    /// The other clients that the `sdk` suite drives.
+    /// The folder of the third-party programs that the tests use, such as the clients of the `sdk` suite.
     pub(crate) clients: PathBuf,
     /// Cargo's target folder.
     pub(crate) target: PathBuf,
@@ -35,23 +35,25 @@ pub(crate) struct Workspace {
 }
 
 impl Workspace {
-    pub(crate) fn find() -> Result<Self> {
-        // Checkouts may share a target folder, so the one that compiled this is only the fallback.
+    pub(crate) fn find(default_profile: &'static str) -> Result<Self> {
+        // Prefer the variable's value at run time. Checkouts may share a target folder, so this binary may
+        // have been compiled in another checkout.
         let manifest_dir =
             path_in("CARGO_MANIFEST_DIR")?.unwrap_or(env!("CARGO_MANIFEST_DIR").into());
         let checkout = manifest_dir.parent().context("cannot find the checkout")?.into();
 
-        // However the target folder was configured, this program is in it.
+        // Derive the target folder from this binary's path, which works however that folder was configured.
         let xtask = env::current_exe().context("cannot find xtask's own binary")?;
         let target = xtask.ancestors().nth(2).context("cannot find the target folder")?.to_owned();
 
         let default_assets = Assets::default_dir();
         let cache = default_assets.parent().context("cannot find the cache")?.to_owned();
-        // Made now, as the user, lest a step that runs as root make it first.
+        // Create the cache now, as the user, so that a step that runs as root does not create it first.
         fs::create_dir_all(&cache).with_context(|| format!("cannot create {}", cache.display()))?;
 
         let profile = match env::var_os("AENV_PROFILE").unwrap_or_default().to_str() {
-            Some("" | "release") => "release",
+            Some("") => default_profile,
+            Some("release") => "release",
             Some("quick") => "quick",
             _ => bail!("AENV_PROFILE must be `release` or `quick`"),
         };
@@ -70,21 +72,22 @@ impl Workspace {
         })
     }
 
-    /// Cargo, in the checkout and never as root unless the user is.
+    /// Returns a cargo command with `--locked` that runs in the checkout, as the user and not through sudo.
     pub(crate) fn cargo(&self, subcommand: &str) -> Command {
         let mut cargo = self.cargo_unlocked(subcommand);
         cargo.arg("--locked");
         cargo
     }
 
-    /// The same, but it may change the lock file.
+    /// Like [`Self::cargo`], but without `--locked`, so it may change the lock file.
     pub(crate) fn cargo_unlocked(&self, subcommand: &str) -> Command {
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
         cargo.arg(subcommand).current_dir(&self.checkout);
         if env::var_os("CARGO_TARGET_DIR").is_some_and(|dir| Path::new(&dir).is_relative()) {
             cargo.env("CARGO_TARGET_DIR", &self.target);
         }
-        // `cargo run` set these for xtask. Build scripts that watch them would run again.
+        // Remove the variables that `cargo run` set for xtask. Build scripts that watch them would otherwise
+        // run again.
         for (name, _) in env::vars_os() {
             if name
                 .to_str()
@@ -111,7 +114,7 @@ impl Workspace {
         self.as_root(&self.bin.join("aenv-server"))
     }
 
-    /// This program again, for the steps that need root in its own code.
+    /// Returns a command that runs xtask itself as root, for the steps whose own code needs root.
     pub(crate) fn xtask_as_root(&self) -> Command {
         self.as_root(&self.xtask)
     }
@@ -120,7 +123,8 @@ impl Workspace {
         self.venv.join("bin/python")
     }
 
-    /// Waits until no other xtask is using `what` in the cache, and keeps it until the file is dropped.
+    /// Locks `what` in the cache, waiting for any other xtask that holds it. Dropping the file releases the
+    /// lock.
     pub(crate) fn lock(&self, what: &str) -> Result<File> {
         let path = self.cache.join(format!("{what}.lock"));
         let file = File::open(&path).or_else(|_| File::create(&path));

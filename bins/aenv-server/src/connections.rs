@@ -20,29 +20,34 @@ use tokio_util::io::InspectReader;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::connection_slots::{ConnectionSlots, Slot};
 use crate::lingering;
-use crate::places::{Places, Ticket};
 
-/// Longer than any SDK keeps an idle connection, so that it is always the client who closes one.
+/// How long a connection may be idle. It is longer than any SDK keeps an idle connection, so that the client
+/// is always the side that closes one.
 const IDLE_LIMIT: Duration = Duration::from_secs(620);
-/// For a TLS handshake, for a first request, and for all of a connection that is only there to be refused.
+/// The time limit for a TLS handshake, for the first request to arrive, and for the whole life of a
+/// connection that has no slot and is only kept open to be refused.
 const SHORT_LIMIT: Duration = Duration::from_secs(10);
-/// How long finished operations have to send their answers. A stream could last for ever.
+/// How long finished operations have to send their responses at shutdown. There must be a limit, because a
+/// streaming response could last for ever.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// The same for a gateway, whose operations are all still under way, on the nodes.
+/// The grace period of a gateway. It is longer, because a gateway's operations are all still running on the
+/// nodes.
 const LONG_GRACE: Duration = Duration::from_secs(20);
 
-/// How long an h2 client may be silent before it is pinged, and then before it is given up on.
+/// How long an h2 client may be silent before it is pinged, and how long it then has to answer the ping.
 const H2_PING: Duration = Duration::from_secs(300);
 const H2_STREAMS: u32 = 1024;
 const H2_STREAM_WINDOW: u32 = 256 << 10;
-/// Far more than a stream's, so that uploads to stalled guests do not stall the other streams.
+/// The flow-control window of a connection. It is far larger than that of a stream, so that uploads to
+/// stalled guests do not stall the other streams.
 const H2_CONNECTION_WINDOW: u32 = 64 * H2_STREAM_WINDOW;
-/// As much as HTTP/1.1 takes.
+/// The limit on a request's headers over h2. It matches the limit over HTTP/1.1.
 const H2_HEADER_BYTES: u32 = 400 << 10;
 
-/// The routes that answer anyone, so that a success there says nothing about the client.
+/// The routes that need no authentication. A successful request to one does not authenticate its connection.
 const OPEN_PATHS: [&str; 3] = ["/health", "/metrics", "/openapi.json"];
 
 /// Serves a router on listeners that share one limit on connections.
@@ -50,7 +55,7 @@ const OPEN_PATHS: [&str; 3] = ["/health", "/metrics", "/openapi.json"];
 pub(crate) struct Server {
     router: Router,
     refusal: Router,
-    places: Arc<Places>,
+    slots: Arc<ConnectionSlots>,
     closing: CancellationToken,
     connections: TaskTracker,
 }
@@ -65,7 +70,7 @@ impl Server {
         Self {
             router,
             refusal: Router::new().fallback((status, [(CONNECTION, "close")], Json(error))),
-            places: Places::new(limit),
+            slots: ConnectionSlots::new(limit),
             closing: CancellationToken::new(),
             connections: TaskTracker::new(),
         }
@@ -82,7 +87,7 @@ impl Server {
                     Ok((stream, _)) => {
                         _ = server.connections.spawn(server.clone().admit(stream, tls.clone()))
                     }
-                    // A peer gave up, or descriptors are short. Both pass.
+                    // The peer gave up, or the process is out of file descriptors. Both are temporary.
                     Err(error) => {
                         tracing::warn!(%error, "cannot accept a connection");
                         sleep(Duration::from_millis(100)).await;
@@ -92,7 +97,7 @@ impl Server {
         });
     }
 
-    /// Takes no more requests. Those under way go on.
+    /// Stops accepting connections and requests. Requests in progress continue.
     pub(crate) fn close(&self) {
         self.closing.cancel();
         self.connections.close();
@@ -107,38 +112,41 @@ impl Server {
     }
 
     async fn admit(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
-        let ticket = self.places.arrive();
-        // The ticket goes where the stream does, which after an upgrade is another task.
-        let held = Arc::clone(&ticket);
+        let slot = self.slots.register();
+        // The stream holds a reference to the slot, so that the slot stays taken when an upgrade moves the
+        // stream to another task.
+        let held = Arc::clone(&slot);
         let stream = InspectReader::new(stream, move |_| _ = &held);
-        let placeless = async {
+        let without_slot = async {
             sleep(SHORT_LIMIT).await;
-            if ticket.has_place() {
+            if slot.is_held() {
                 std::future::pending().await
             }
         };
         tokio::select! {
-            () = self.open(stream, tls, &ticket) => {}
-            () = ticket.evicted.cancelled() => {}
-            () = placeless => {}
+            () = self.open(stream, tls, &slot) => {}
+            () = slot.evicted.cancelled() => {}
+            () = without_slot => {}
         }
     }
 
-    async fn open(&self, stream: impl Stream, tls: Option<TlsAcceptor>, ticket: &Arc<Ticket>) {
-        let Some(tls) = tls else { return self.converse(stream, false, ticket).await };
+    async fn open(&self, stream: impl Stream, tls: Option<TlsAcceptor>, slot: &Arc<Slot>) {
+        let Some(tls) = tls else { return self.serve_http(stream, false, slot).await };
         if let Ok(Ok(stream)) = timeout(SHORT_LIMIT, tls.accept(stream)).await {
             let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            self.converse(stream, is_h2, ticket).await;
+            self.serve_http(stream, is_h2, slot).await;
         }
     }
 
-    /// How a connection ends is its client's affair.
-    async fn converse(&self, stream: impl Stream, is_h2: bool, ticket: &Arc<Ticket>) {
+    /// Serves HTTP on one connection. Errors are not reported, because how a connection ends is up to its
+    /// client.
+    async fn serve_http(&self, stream: impl Stream, is_h2: bool, slot: &Arc<Slot>) {
         let (asked, mut requests) = watch::channel(());
-        let (server, ticket) = (self.clone(), Arc::clone(ticket));
+        let server = self.clone();
+        let slot = Arc::clone(slot);
         let service = service_fn(move |request: Request<Incoming>| {
             asked.send_replace(());
-            let admitted = ticket.admit();
+            let admitted = slot.admit();
             let router = if admitted.is_some() { &server.router } else { &server.refusal };
             let is_open =
                 request.method() == Method::OPTIONS || OPEN_PATHS.contains(&request.uri().path());
@@ -146,13 +154,17 @@ impl Server {
             async move {
                 let answer = answer.await;
                 let is_accepted = answer.as_ref().is_ok_and(|it| it.status().as_u16() < 400);
-                if let Some(request) = admitted.filter(|_| is_accepted && !is_open) {
-                    request.vouch();
+                if let Some(request) = admitted
+                    && is_accepted
+                    && !is_open
+                {
+                    request.mark_authenticated();
                 }
                 answer
             }
         });
-        // h2 has no timer of its own for this. The streams that are open go on.
+        // Resolves when the connection has gone too long without a new request, with true if it never had
+        // one. hyper has no idle timer for h2, so this is that timer. Streams that are open continue.
         let unused = async {
             let mut limit = SHORT_LIMIT;
             while let Ok(Ok(())) = timeout(limit, requests.changed()).await {
@@ -180,8 +192,8 @@ impl Server {
     }
 }
 
-/// Serves a connection until `unused`, which says whether it never carried a request. One that did
-/// gets to finish those that are under way.
+/// Serves a connection until it ends or `unused` resolves. If `unused` gives `Some(true)`, the connection
+/// never carried a request and is dropped at once. Otherwise it may finish the requests in progress.
 async fn run<C: Future>(
     connection: C,
     unused: impl Future<Output = Option<bool>>,

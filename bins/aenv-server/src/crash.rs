@@ -1,8 +1,8 @@
 //! Crashes on demand, for the tests of recovery.
 //!
-//! `AENV_CRASH_FILE` names a file. While that holds a step's name and a number, such as `record 2`,
-//! each end of that step counts it down. The one that reaches zero removes the file, and kills the
-//! server as `kill -9` would.
+//! `AENV_CRASH_FILE` names a file that holds a step's name and a count, such as `record 2`. Each time that
+//! step finishes, the count goes down by one. When it reaches zero, the server removes the file and kills
+//! itself with SIGKILL.
 
 use std::sync::Mutex;
 use std::{env, fs};

@@ -1,4 +1,4 @@
-//! Chooses how disks reach the VMs on this host, with the reason.
+//! Chooses how this host exports disks to VMs, through ublk or FUSE, and gives the reason for the choice.
 
 use std::io::{Read, Seek};
 use std::process::{Command, Stdio};
@@ -10,7 +10,7 @@ use blockdev::Kind;
 
 use crate::settings::ExportSetting;
 
-/// A trial takes milliseconds, unless the kernel hangs on it.
+/// How long the ublk trial may take. It takes milliseconds, unless it hangs in the kernel.
 const TRIAL_LIMIT: Duration = Duration::from_secs(20);
 
 pub(crate) fn choose(setting: ExportSetting) -> Result<Choice> {
@@ -27,16 +27,18 @@ pub(crate) fn choose(setting: ExportSetting) -> Result<Choice> {
 }
 
 impl ExportSetting {
-    /// What to tell the storage process, so that it does not try ublk where the trial has failed.
-    pub(crate) fn settled_as(self, choice: &Choice) -> Self {
+    /// Returns the setting to pass to the storage process. If FUSE was chosen, the setting is `Fuse`, so that
+    /// the storage process does not try ublk on a host where the trial has failed.
+    pub(crate) fn resolved_as(self, choice: &Choice) -> Self {
         if choice.name == Kind::Fuse.to_string() { Self::Fuse } else { self }
     }
 }
 
-/// The trial runs in a process of its own, since a call that hangs in the kernel cannot be taken back.
+/// Checks that a ublk device can be added. The trial runs in a child process, because a call that hangs in
+/// the kernel cannot be cancelled.
 fn try_ublk() -> Result<()> {
     blockdev_ublk::exporter(0)?;
-    // Not a pipe, which a child that cannot be killed would keep open.
+    // The child's errors go to a file. A child that cannot be killed would keep a pipe open.
     let mut errors = tempfile::tempfile()?;
     let mut command = Command::new("/proc/self/exe");
     command.arg("try-ublk").stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors.try_clone()?);

@@ -1,4 +1,5 @@
-//! `aenv-server doctor`. It makes the same choices as `serve`, and changes nothing in its home.
+//! `aenv-server doctor`, which checks whether this host can serve. It makes the same choices as `serve`, and
+//! changes nothing in the server's home.
 
 mod checks;
 mod rehearsal;

@@ -1,4 +1,5 @@
-//! Chooses the engine for this host, with its reason, and finds the other versions that snapshots may need.
+//! Chooses the engine (Firecracker or QEMU) for this host and gives the reason. Also finds the other
+//! Firecracker versions that existing snapshots may need.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,10 +18,10 @@ use crate::settings::{EngineSetting, Settings};
 pub(crate) const EMULATION_WARNING: &str =
     "guests run in QEMU's emulator, which is slow and is not a security boundary";
 
-/// The folder of a home that has a copy of each Firecracker that the home has known.
+/// The folder in the home that holds a copy of each Firecracker version that its servers have found.
 const KEPT: &str = "engines";
 
-/// Enough to make the same engine again.
+/// An engine's binary and mode: enough for a later process to construct the same engine.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Program {
@@ -57,7 +58,8 @@ pub(crate) fn choose(settings: &Settings) -> Result<(Program, String)> {
         (EngineSetting::Qemu, Err(why)) => Ok((qemu()?, format!("it was asked for, and {why:#}"))),
         (setting, probe) => match probe.and_then(|()| firecracker(found.as_deref())) {
             Ok(program) => Ok((program, "KVM works, and Firecracker is installed".into())),
-            // A host that has a Firecracker is not meant to run another engine in its place.
+            // If KVM works and a Firecracker is installed, a broken Firecracker is an error. The operator
+            // does not expect QEMU to run in its place.
             Err(why) if setting == EngineSetting::Firecracker || kvm && found.is_some() => {
                 Err(why.context("Firecracker cannot run here"))
             }
@@ -71,7 +73,8 @@ pub(crate) fn choose(settings: &Settings) -> Result<(Program, String)> {
     }
 }
 
-/// The emulator does not contain hostile code, so only somebody who is trying things out gets it unasked.
+/// Refuses to fall back to QEMU's emulator unless this looks like a local trial: not in a cluster, not a
+/// service, and listening only on loopback. The emulator is not a security boundary against hostile code.
 fn check_may_emulate(settings: &Settings, why: &anyhow::Error) -> Result<()> {
     let is_started_by_systemd =
         std::env::var("SYSTEMD_EXEC_PID").is_ok_and(|pid| pid == std::process::id().to_string());
@@ -93,7 +96,7 @@ fn check_may_emulate(settings: &Settings, why: &anyhow::Error) -> Result<()> {
     Ok(())
 }
 
-/// The one that the operator names, else the pinned one, else any on `PATH`.
+/// Finds the Firecracker that the operator named, else the pinned one in the assets, else any on `PATH`.
 fn find_firecracker(settings: &Settings) -> Option<PathBuf> {
     let given = settings.firecracker.clone();
     given.or_else(|| Assets::firecracker_in(&settings.assets)).or_else(|| on_path("firecracker"))
@@ -110,9 +113,10 @@ fn firecracker(path: Option<&Path>) -> Result<Program> {
     program.engine(None).map(|_| program)
 }
 
-/// One Firecracker of each other series that this host has, for the snapshots that `chosen` cannot read.
+/// Returns one engine for each other Firecracker release series on this host. They restore the snapshots that
+/// `chosen` cannot read.
 ///
-/// The home keeps a copy of each, so its snapshots still restore after the binary has been replaced.
+/// A copy of each binary is kept in the home, so that its snapshots still restore after it has been replaced.
 pub(crate) fn other_versions(
     settings: &Settings,
     chosen: &Program,
@@ -147,14 +151,15 @@ pub(crate) fn other_versions(
     Ok(engines.split_off(1))
 }
 
-/// Copies a Firecracker and its jailer into the new `folder`, unless that is there.
+/// Copies a Firecracker and its jailer into `folder`. Does nothing if `folder` already exists.
 fn keep(firecracker: &Path, folder: &Path) -> Result<()> {
     if folder.exists() {
         return Ok(());
     }
     let parent = folder.parent().context("it has no parent")?;
     fs::create_dir_all(parent)?;
-    let (draft, firecracker) = (tempfile::tempdir_in(parent)?, firecracker.canonicalize()?);
+    let draft = tempfile::tempdir_in(parent)?;
+    let firecracker = firecracker.canonicalize()?;
     for (from, name) in
         [(&firecracker, "firecracker"), (&firecracker.with_file_name("jailer"), "jailer")]
     {

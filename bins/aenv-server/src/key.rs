@@ -1,5 +1,5 @@
-//! The API key: the operator's, or else one that is generated into the home and kept. By default it is
-//! also a cluster's secret.
+//! The API key. The operator sets it, or else it is generated once and stored in the home. By default it is
+//! also the cluster's secret.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -27,7 +27,7 @@ pub(crate) fn load(home: &Path) -> Result<String> {
     checked(&key, &source).inspect(|_| tracing::info!("the API key is in {source}"))
 }
 
-/// None is generated, since all must have the same.
+/// Returns the API key of a cluster. It is never generated, because all gateways and nodes need the same key.
 pub(crate) fn of_cluster() -> Result<String> {
     let key = variable(KEY).with_context(|| {
         format!("every gateway and node of a cluster needs the same key in {KEY}")
@@ -55,19 +55,19 @@ fn checked(key: &str, source: &str) -> Result<String> {
 }
 
 fn read_or_generate(path: &Path) -> Result<String> {
-    match fs::read_to_string(path) {
+    match text_file::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {}
         read => return Ok(read?),
     }
     let mut bytes = [0; 20];
     getrandom::fill(&mut bytes).map_err(anyhow::Error::msg)?;
-    // Some releases of E2B's SDK refuse a key of any other form.
+    // Some releases of E2B's SDK refuse a key that is not `e2b_` followed by hex digits.
     let key = format!("e2b_{}\n", hex::encode(bytes));
     write_secret(path, key.as_bytes())?;
     Ok(key)
 }
 
-/// The file is for its owner alone, and even after a power cut it is whole.
+/// Writes a file that only its owner can read. The write is atomic, even across a power cut.
 pub(crate) fn write_secret(path: &Path, content: &[u8]) -> io::Result<()> {
     let new = path.with_extension("new");
     let mut file =

@@ -1,4 +1,4 @@
-//! How the last server opened its home, so that `stop` needs no settings of its own.
+//! The settings with which the last server ran, saved in its home so that `stop` needs no settings of its own.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -16,7 +16,7 @@ use crate::settings::{Cluster, NodeSettings};
 pub(crate) struct Launch {
     pub(crate) program: Program,
     pub(crate) node: NodeSettings,
-    /// With its credentials, which `stop` may not have in its own environment.
+    /// The repository's location. It includes the credentials, which `stop` may not have in its environment.
     pub(crate) repository: Option<Location>,
     #[serde(default)]
     pub(crate) cluster: Cluster,

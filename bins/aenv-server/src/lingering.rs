@@ -1,9 +1,11 @@
-//! Reads a request's body to its end, whether or not its route wants it.
+//! Reads a request's body to its end, even if its handler does not. This is known as a lingering close.
 //!
-//! A refusal is often ready while the client is still sending. To close on what is unread sends a
-//! reset, which can overtake the refusal, and some clients read nothing until they have sent all.
+//! An error response is often ready while the client is still sending. Closing a socket with unread data
+//! sends a TCP reset, which can make the client lose the response. Also, some clients read nothing until they
+//! have sent the whole request.
 //!
-//! This belongs outside of all routes. Inside a cluster's, it would use up a body that is to be sent again.
+//! This must wrap the outermost router. Inside the cluster's router, it would consume a body that has to be
+//! sent again.
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -22,14 +24,15 @@ use hyper_util::service::TowerToHyperService;
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 
-/// For how long a client may go on sending for nothing. SDKs give a whole request a minute.
+/// How long an unwanted body is read and discarded. SDKs give a whole request one minute.
 const LIMIT: Duration = Duration::from_secs(60);
 
 pub(crate) async fn answer(
     router: Router,
     request: Request<Incoming>,
 ) -> Result<Response, Infallible> {
-    // A client that asks first may never send its body, and its next request would be taken for that.
+    // Close the connection after a request with an `Expect` header. The client may never send the body, and
+    // its next request would then be mistaken for that body.
     let is_last = request.version() == Version::HTTP_11 && request.headers().contains_key(EXPECT);
     let request = request.map(|body| Lingering(Body::new(body)));
     let mut response = TowerToHyperService::new(router).call(request).await?;
@@ -63,7 +66,7 @@ impl HttpBody for Lingering {
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let frame = ready!(Pin::new(&mut self.0).poll_frame(context));
         if !matches!(frame, Some(Ok(_))) {
-            // A chunked body does not say of itself that it is over.
+            // A chunked body does not report `is_end_stream` even at its end, so replace it with one that does.
             self.0 = Body::empty();
         }
         Poll::Ready(frame)

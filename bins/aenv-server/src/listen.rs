@@ -1,4 +1,4 @@
-//! The sockets that the settings ask for: a plain one, and maybe one with TLS.
+//! The listening sockets: one for plain HTTP, and optionally one for TLS.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use tokio_rustls::TlsAcceptor;
 use crate::connections::Server;
 use crate::settings::{Settings, Tls};
 
-/// The plain one, and then any with TLS.
+/// The plain listener, followed by the TLS listener if there is one.
 pub(crate) struct Listeners(Vec<Listener>);
 
 impl Listeners {
@@ -24,7 +24,8 @@ impl Listeners {
         Ok(Self([plain].into_iter().chain(secure).collect()))
     }
 
-    /// The one that others are told of. SDKs put `https://` before a domain.
+    /// The listener whose address is advertised. That is the TLS listener if there is one, because SDKs put
+    /// `https://` before a domain.
     pub(crate) fn main(&self) -> &Listener {
         self.0.last().expect("there is a plain one")
     }
@@ -50,7 +51,8 @@ impl Listener {
         let bind = || {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.set_reuseaddr(true)?;
-            // Connections inherit both. A client that vanishes would otherwise hold its streams open.
+            // Accepted connections inherit both options. Without keepalive, a client that vanishes would hold
+            // its streams open.
             socket.set_keepalive(true)?;
             socket.set_nodelay(true)?;
             rustix::net::sockopt::set_tcp_keepidle(&socket, Duration::from_secs(60))?;

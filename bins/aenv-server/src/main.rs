@@ -1,5 +1,6 @@
 //! The AgentENV server: its arguments, and the wiring of its parts.
 
+mod connection_slots;
 mod connections;
 mod crash;
 mod disk_export;
@@ -10,7 +11,6 @@ mod launch;
 mod lingering;
 mod listen;
 mod parts;
-mod places;
 mod repair;
 mod serve;
 mod settings;
@@ -41,7 +41,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Make the guest's kernel, initramfs and root, and prepare this host.
+    /// Build the guest's kernel, initramfs and root filesystem, and prepare this host.
     Setup {
         #[command(flatten)]
         flags: Flags,
@@ -50,34 +50,34 @@ enum Command {
         #[arg(long, value_name = "RELEASE", require_equals = true)]
         fetch_firecracker: Option<Option<String>>,
     },
-    /// Say which engine and disk export this host gets, why, and how to fix what it lacks.
+    /// Check this host: show which engine and disk export it gets, why, and how to fix what is missing.
     Doctor {
         #[command(flatten)]
         flags: Flags,
-        /// Also prove it: boot, fork, pause and resume a guest, on a throwaway home
+        /// Also boot, fork, pause and resume a real guest, in a temporary home
         #[arg(long)]
         run: bool,
-        /// Print one JSON report, which has no secret in it
+        /// Print the report as one JSON document. It contains no secrets
         #[arg(long)]
         json: bool,
     },
-    /// Serve the API. When the server ends, sandboxes run on for the next one.
+    /// Serve the API. When the server exits, sandboxes keep running and the next server adopts them.
     Serve(Flags),
-    /// Pause every sandbox, and end all of a home's processes, mounts and namespaces.
+    /// Pause every sandbox, and remove all the processes, mounts and namespaces that belong to the home.
     Stop(Flags),
     /// Rebuild a home's damaged database. It deletes nothing.
     Repair(Flags),
-    /// Be the one address of a cluster, by default on port 8080.
+    /// Run a gateway, the address at which clients reach a cluster. The default port is 8080.
     Gateway(CommonFlags),
-    /// Place a cluster's sandboxes, by default on port 9090. Run two or more.
+    /// Run a scheduler, which places a cluster's sandboxes on nodes. Run two or more. The default port is 9090.
     Scheduler(CommonFlags),
     /// The storage process, which `serve` starts.
     #[command(hide = true)]
     Storage(storage::Arguments),
-    /// One comparison of two filesystems, which `serve` asks for.
+    /// Compare two filesystems. `serve` runs this once for each diff.
     #[command(hide = true)]
     Diff,
-    /// One trial of a ublk device, which `serve` and `doctor` ask for.
+    /// Check that a ublk device can be added. `serve` and `doctor` run this.
     #[command(hide = true)]
     TryUblk,
 }
@@ -93,18 +93,18 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<()> {
-    // Each sandbox, layer and stream holds files open.
+    // Raise the limit on open files, because each sandbox, layer and stream holds some.
     let hard = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?;
     let runtime = tokio::runtime::Runtime::new;
-    let settle_on = |flags: Flags, port| {
+    let resolve_with_port = |flags: Flags, port| {
         let settings = flags.resolve(port)?;
         start_logging(settings.log_format, "info", std::io::stderr).map(|()| settings)
     };
-    let settle = |flags| settle_on(flags, 8000);
+    let resolve = |flags| resolve_with_port(flags, 8000);
     match command {
         Command::Setup { flags, fetch_firecracker } => {
-            setup::run(&settle(flags)?, fetch_firecracker)
+            setup::run(&resolve(flags)?, fetch_firecracker)
         }
         Command::Doctor { flags, run, json } => {
             let settings = flags.resolve(8000)?;
@@ -113,17 +113,17 @@ fn run(command: Command) -> Result<()> {
         }
         Command::Repair(flags) => repair::run(&flags.resolve_for_stop()?.0),
         Command::TryUblk => Ok(blockdev_ublk::try_device()?),
-        Command::Serve(flags) => runtime()?.block_on(serve::run(settle(flags)?)),
+        Command::Serve(flags) => runtime()?.block_on(serve::run(resolve(flags)?)),
         Command::Stop(flags) => {
             let (home, log_format) = flags.resolve_for_stop()?;
             start_logging(log_format, "info", std::io::stderr)?;
             runtime()?.block_on(stop::run(&home))
         }
         Command::Gateway(flags) => {
-            runtime()?.block_on(parts::gateway(settle_on(flags.into(), 8080)?))
+            runtime()?.block_on(parts::gateway(resolve_with_port(flags.into(), 8080)?))
         }
         Command::Scheduler(flags) => {
-            runtime()?.block_on(parts::scheduler(settle_on(flags.into(), 9090)?))
+            runtime()?.block_on(parts::scheduler(resolve_with_port(flags.into(), 9090)?))
         }
         Command::Diff => Ok(orchestrator::serve_diff()?),
         Command::Storage(arguments) => {
@@ -139,7 +139,8 @@ fn start_logging(
     writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
 ) -> Result<()> {
     let filter = std::env::var("AENV_LOG").unwrap_or_else(|_| default_level.into());
-    // A misspelt level would be taken for a target, and silence all else.
+    // Each part must be a level or `target=level`. A misspelt level would be parsed as a target, which would
+    // silence all other logging.
     let is_clear = |part: &str| part.contains('=') || part.parse::<LevelFilter>().is_ok();
     let filter = filter.parse::<Targets>().ok().filter(|_| filter.split(',').all(is_clear));
     let filter = filter.context("AENV_LOG must be like `debug` or `warn,orchestrator=info`")?;

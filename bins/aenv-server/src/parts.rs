@@ -10,7 +10,8 @@ use crate::settings::Settings;
 use crate::signals::Signals;
 
 pub(crate) async fn gateway(settings: Settings) -> Result<()> {
-    let (mut signals, options) = (Signals::catch()?, options(&settings)?);
+    let mut signals = Signals::catch()?;
+    let options = options(&settings)?;
     let listeners = Listeners::bind(&settings)?;
     let gateway = Gateway::new(
         &options,
@@ -32,7 +33,8 @@ pub(crate) async fn gateway(settings: Settings) -> Result<()> {
 }
 
 pub(crate) async fn scheduler(settings: Settings) -> Result<()> {
-    let (mut signals, scheduler) = (Signals::catch()?, Scheduler::new(&options(&settings)?)?);
+    let mut signals = Signals::catch()?;
+    let scheduler = Scheduler::new(&options(&settings)?)?;
     let listeners = Listeners::bind(&settings)?;
     let url = settings.cluster.url_of(listeners.main().scheme(), listeners.main().address)?;
     let server = Server::new(scheduler.router(), settings.node.max_connections());

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use api_types::Choice;
 use cluster::Member;
 use guest_assets::Assets;
-use orchestrator::{Error, Home, Orchestrator};
+use orchestrator::{Error, Home, Orchestrator, StoreError};
 
 use crate::connections::Server;
 use crate::launch::Launch;
@@ -20,7 +20,7 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     let mut signals = Signals::catch()?;
     let mut config = settings.node.config()?;
     config.assets = Some(Assets::open(&settings.assets)?);
-    // This very program, even after an upgrade has replaced its file.
+    // `/proc/self/exe` is the running binary, even after an upgrade has replaced its file.
     config.diff_command = vec!["/proc/self/exe".into(), "diff".into()];
     config.after_step = crash::hook();
     let repository = config.repository.clone();
@@ -35,7 +35,7 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     let storage = storaged::Client::new(&home.run_dir());
     let has_no_vms = !storage.is_running();
     options.disk_export = start_storage(&home, settings.disk_export).await?;
-    let export = settings.disk_export.settled_as(&options.disk_export);
+    let export = settings.disk_export.resolved_as(&options.disk_export);
 
     tracing::info!("engine: {}, because {engine_reason}", engine.info());
     for other in &config.other_engines {
@@ -72,7 +72,8 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     if let Some((member, _)) = &membership {
         router = member.router(&node, router, &domain);
     }
-    let (server, urls) = (Server::new(router, max_connections), listeners.urls());
+    let server = Server::new(router, max_connections);
+    let urls = listeners.urls();
     listeners.serve(&server);
     let mut in_cluster = Box::pin(async {
         let Some((member, url)) = &membership else { return std::future::pending().await };
@@ -84,10 +85,12 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
         }
     };
     let prepare = async {
-        // The sandboxes that there are can be served meanwhile.
+        // If the repository is down and the node already has sandboxes, keep serving them and retry.
         while let Err(error) = node.prepare().await {
             match &error {
-                Error::Repository(cause) if cause.is_outage() && !node.list().is_empty() => {
+                Error::Store(StoreError::Repository(cause))
+                    if cause.is_outage() && !node.list().is_empty() =>
+                {
                     tracing::warn!(error = error.with_causes(), "waiting for the repository");
                     tokio::time::sleep(Duration::from_secs(5)).await;
                 }
@@ -106,14 +109,14 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
         error = &mut in_cluster => {
             node.close().await;
             leave().await;
-            leave_nothing_idle(&node).await;
+            stop_if_empty(&node).await;
             return Err(error).context("cannot join the cluster");
         }
         () = signals.next() => Ok(()),
     };
 
     server.close();
-    // The operations that are under way still need the node's lease.
+    // Keep the cluster membership running while the node closes: operations in progress still need its lease.
     tokio::select! {
         _ = in_cluster => node.close().await,
         () = node.close() => {}
@@ -121,15 +124,15 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     leave().await;
     server.drain().await;
     if outcome.is_err() {
-        leave_nothing_idle(&node).await;
+        stop_if_empty(&node).await;
     }
     outcome.inspect(|()| {
         tracing::info!("ended; sandboxes run on until `aenv-server stop --home {}`", path.display())
     })
 }
 
-/// After a failure, the storage process and the network stay only for the sake of sandboxes.
-async fn leave_nothing_idle(node: &Orchestrator) {
+/// After a failure, stops the storage process and removes the network, unless the node has sandboxes.
+async fn stop_if_empty(node: &Orchestrator) {
     let stop = async {
         node.stop().await?;
         Launch::forget(node.home().path())
@@ -141,18 +144,21 @@ async fn leave_nothing_idle(node: &Orchestrator) {
     }
 }
 
-/// If the node is to be in a cluster, gives its part there and its URL.
+/// If etcd is configured, returns the node's cluster membership and the URL at which other members reach it.
 fn prepare_to_join(
     settings: &Settings,
     listeners: &Listeners,
     config: &mut orchestrator::Config,
 ) -> Result<Option<(Member, String)>> {
-    let (cluster, listener) = (&settings.cluster, listeners.main());
+    let cluster = &settings.cluster;
+    let listener = listeners.main();
     if cluster.etcd.is_empty() {
         return Ok(None);
     }
     let key = key::of_cluster()?;
-    let member = Member::new(&cluster.options(&key::cluster_secret()?), &key)?;
+    let mut options = cluster.options(&key::cluster_secret()?);
+    options.image_key = settings.api_options(key.clone(), listener.address.port()).image_key;
+    let member = Member::new(&options, &key)?;
     config.cluster = Some(member.cluster());
     if cluster.peers {
         config.peers = Some(member.peers(cluster.address_of(listener.address)?));
@@ -163,7 +169,7 @@ fn prepare_to_join(
 async fn start_storage(home: &Home, setting: ExportSetting) -> Result<Choice> {
     let choice = disk_export::choose(setting)?;
     let name =
-        storage::ensure_running(home, setting.settled_as(&choice)).await?.disk_export.to_string();
+        storage::ensure_running(home, setting.resolved_as(&choice)).await?.disk_export.to_string();
     if name == choice.name {
         return Ok(choice);
     }

@@ -1,4 +1,4 @@
-//! The operator's settings. Flags beat the environment, which beats the file, which beats defaults.
+//! The operator's settings. In order of precedence: flags, environment variables, the settings file, defaults.
 
 mod capacity;
 mod cluster;
@@ -27,7 +27,7 @@ pub(crate) use self::tables::NodeSettings;
 
 const DEFAULT_HOME: &str = "/var/lib/aenv";
 
-/// Those that a gateway and a scheduler have too.
+/// The flags that nodes, gateways and schedulers all take.
 #[derive(Args, Default)]
 pub(crate) struct CommonFlags {
     /// A TOML file of settings
@@ -36,13 +36,13 @@ pub(crate) struct CommonFlags {
     /// The IP address and port to listen on [default: 127.0.0.1, with port 8000 for a node]
     #[arg(long, value_name = "ADDR", env = "AENV_LISTEN")]
     listen: Option<SocketAddr>,
-    /// The etcd of the cluster that this is a part of. Name each member, between commas
+    /// The URLs of the cluster's etcd members, separated by commas
     #[arg(long, value_name = "URL", env = "AENV_ETCD", value_delimiter = ',')]
     etcd: Vec<String>,
-    /// Where the rest of that cluster reaches this [default: where it listens]
+    /// The URL at which the rest of the cluster reaches this process [default: the address that it listens on]
     #[arg(long, value_name = "URL", env = "AENV_ADVERTISE")]
     advertise: Option<String>,
-    /// How the log on standard error is written [default: text]
+    /// The format of the log on standard error [default: text]
     #[arg(long, value_name = "FORMAT", env = "AENV_LOG_FORMAT")]
     log_format: Option<LogFormat>,
 }
@@ -60,16 +60,18 @@ pub(crate) struct Flags {
     /// The folder that holds this server's state [default: /var/lib/aenv]
     #[arg(long, value_name = "DIR", env = "AENV_HOME")]
     home: Option<PathBuf>,
-    /// What runs the VMs [default: auto]
+    /// The VMM that runs the VMs [default: auto]
     #[arg(long, env = "AENV_ENGINE")]
     engine: Option<EngineSetting>,
-    /// How disks reach the VMs [default: auto]
+    /// How disks are exported to the VMs [default: auto]
     #[arg(long, env = "AENV_DISK_EXPORT")]
     disk_export: Option<ExportSetting>,
-    /// The folder of the guest's kernel, initramfs and root [default: a release's own, else ~/.cache/aenv/assets]
+    /// The folder with the guest's kernel, initramfs and root filesystem [default: the one in the installed
+    /// release, else ~/.cache/aenv/assets]
     #[arg(long, value_name = "DIR", env = "AENV_ASSETS")]
     assets: Option<PathBuf>,
-    /// Firecracker, with its jailer beside it [default: the pinned one in the assets, else on PATH]
+    /// The Firecracker binary, with its jailer in the same folder [default: the pinned one in the assets,
+    /// else the one on PATH]
     #[arg(long, value_name = "FILE", env = "AENV_FIRECRACKER")]
     firecracker: Option<PathBuf>,
 }
@@ -117,12 +119,13 @@ pub(crate) struct Settings {
 }
 
 impl Flags {
-    /// `port` is the one to listen on by default.
+    /// Merges the flags with the settings file and the defaults. `port` is the default port to listen on.
     pub(crate) fn resolve(self, port: u16) -> Result<Settings> {
         let CommonFlags { config, listen, mut etcd, advertise, log_format } = self.common;
         let file = config.as_deref().map(File::read).transpose()?.unwrap_or_default();
-        let (mut node, mut cluster) = (file.node(), file.cluster);
-        // The service's unit names the cgroup that systemd has delegated to it.
+        let mut node = file.node();
+        let mut cluster = file.cluster;
+        // The systemd unit sets this variable to the cgroup that systemd has delegated to the service.
         node.default_cgroup(std::env::var_os("AENV_DEFAULT_CGROUP").map(PathBuf::from));
         etcd.retain(|url| !url.trim().is_empty());
         let urls = etcd.iter().map(|url| ("--etcd", url));
@@ -151,7 +154,8 @@ impl Flags {
         })
     }
 
-    /// A mistake in the file must not keep a shutdown from pausing the sandboxes.
+    /// Returns only the home and the log format, and tolerates mistakes in the settings file. Such a mistake
+    /// must not keep a shutdown from pausing the sandboxes.
     pub(crate) fn resolve_for_stop(self) -> Result<(PathBuf, LogFormat)> {
         let file = self.common.config.as_deref().map(|path| {
             File::read(path).or_else(|error| {
@@ -167,7 +171,7 @@ impl Flags {
     }
 }
 
-/// A release has `assets` beside its `bin`.
+/// Returns the `assets` folder beside the `bin` folder of an installed release, else the default in the cache.
 fn default_assets() -> PathBuf {
     let of_release = || {
         let program = std::env::current_exe().ok()?;
@@ -178,12 +182,12 @@ fn default_assets() -> PathBuf {
 }
 
 impl Settings {
-    /// Where it listens, without TLS and with.
+    /// The addresses to listen on: the plain one, and the TLS one if it is configured.
     pub(crate) fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
         [self.listen].into_iter().chain(self.tls.as_ref().map(|tls| tls.listen))
     }
 
-    /// `port` is where the default domain leads.
+    /// The domain under which sandboxes are reached. The default is `localhost:<port>`.
     pub(crate) fn domain(&self, port: u16) -> String {
         self.domain.clone().unwrap_or_else(|| format!("localhost:{port}"))
     }

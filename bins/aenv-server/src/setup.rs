@@ -1,4 +1,5 @@
-//! `aenv-server setup`. It does nothing twice, so it is also how to upgrade the guest.
+//! `aenv-server setup`. It skips work that is already done, so running it again is how to upgrade the guest
+//! assets.
 
 use std::process::{Command, Stdio};
 
@@ -11,7 +12,8 @@ use crate::settings::{EngineSetting, Settings};
 /// Enough ublk devices for any node; the driver's own default is 64.
 pub(crate) const UBLK_DEVICES: u32 = 16384;
 
-/// `firecracker` demands that, and may say where a copy of its release is.
+/// Runs the set-up. If `firecracker` is `Some`, Firecracker is fetched even without KVM. The inner value is
+/// the path or URL of a copy of its release archive.
 pub(crate) fn run(settings: &Settings, firecracker: Option<Option<String>>) -> Result<()> {
     crate::require_root("setup")?;
     let envd = std::env::current_exe()?.with_file_name("envd");
@@ -31,7 +33,8 @@ pub(crate) fn run(settings: &Settings, firecracker: Option<Option<String>>) -> R
                     "cannot fetch the pinned Firecracker, so the one on PATH serves: {error}"
                 );
             }
-            // Were QEMU to serve until a later fetch worked, its snapshots would then no longer restore.
+            // Do not fall back to QEMU. Once a later fetch succeeded, the server would switch to Firecracker,
+            // and QEMU's snapshots would no longer restore.
             Err(error) => Err(error).context(
                 "cannot fetch Firecracker: give a copy of its release, or set the engine to qemu",
             )?,
@@ -39,8 +42,8 @@ pub(crate) fn run(settings: &Settings, firecracker: Option<Option<String>>) -> R
     }
     Assets::build(&settings.assets, &envd, &mut progress)?;
 
-    // The rest makes a host better, and is not needed to serve.
-    // In a container this fails, though the host may have loaded the driver.
+    // The remaining steps are optional: a host can serve without ublk. `modprobe` fails in a container, but
+    // the host may have loaded the driver already.
     let _ = Command::new("modprobe").arg("ublk_drv").stderr(Stdio::null()).status();
     if blockdev_ublk::device_limit().is_some()
         && let Err(error) = blockdev_ublk::raise_device_limit(UBLK_DEVICES)

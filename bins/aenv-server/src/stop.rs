@@ -1,7 +1,7 @@
 //! `aenv-server stop`.
 //!
-//! It ends the server, if there is one, and then opens the home as the next server would. So it
-//! works the same whether the last one is alive or crashed.
+//! It stops the server, if one is running, and then opens the home as the next server would. So it works the
+//! same whether the last server is alive or has crashed.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -22,7 +22,8 @@ pub(crate) async fn run(path: &Path) -> Result<()> {
     ensure!(is_home, "no server has used {}: name its home with --home", path.display());
     let home = take_over(path).await?;
     let Some(launch) = Launch::load(home.path())? else {
-        // No server has started a sandbox here since the last stop, but one may have got this far.
+        // No server has started a sandbox here since the last stop, but one may have started the storage
+        // process and set up the network.
         storaged::Client::new(&home.run_dir()).shut_down().await?;
         Network::remove(home.instance()).await?;
         Home::check_database(home.path())?;
@@ -33,7 +34,7 @@ pub(crate) async fn run(path: &Path) -> Result<()> {
     storage::ensure_running(&home, ExportSetting::Fuse).await?;
     let mut config = launch.node.config()?;
     config.repository = launch.repository;
-    // It speaks to etcd alone, so it needs neither the secret nor the key.
+    // `stop` only talks to etcd, so it needs neither the cluster's secret nor the API key.
     let cluster = Some(launch.cluster).filter(|it| !it.etcd.is_empty());
     let member = cluster.map(|it| Member::new(&it.options("unused"), "")).transpose()?;
     config.cluster = member.as_ref().map(Member::cluster);
@@ -54,31 +55,32 @@ pub(crate) async fn run(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Other nodes then take over what is committed. What is not is left for a restart.
+/// Stops a node and leaves its cluster. Other nodes then take over the sandboxes that are committed to the
+/// repository. The others stay in this home until the node restarts.
 async fn stop_in_cluster(node: &Orchestrator, member: &Member) -> Result<(), Error> {
-    let attend = async {
+    let membership = async {
         tracing::warn!("cannot join the cluster: {}", member.run(node, None).await);
         std::future::pending().await
     };
     let stopped = tokio::select! {
         biased;
-        never = attend => never,
+        never = membership => never,
         stopped = node.stop() => stopped,
     };
     member.leave(node, node.list().iter().any(|it| it.stage < Stage::Committed)).await;
     stopped
 }
 
-/// Asks the home's holder to end, and waits for it to finish what it is doing.
+/// Locks the home. If another process holds the lock, sends it SIGTERM and waits for it to finish its work.
 async fn take_over(path: &Path) -> Result<Home> {
     let deadline = Instant::now() + Duration::from_secs(600);
     let mut asked = None;
     loop {
         match Home::lock(path) {
-            Err(Error::HomeInUse { pid, .. }) if Instant::now() < deadline => {
+            Err(orchestrator::StoreError::HomeInUse { pid, .. }) if Instant::now() < deadline => {
                 if let Some(pid) = pid.and_then(Pid::from_raw).filter(|pid| asked != Some(*pid)) {
                     asked = Some(pid);
-                    // It may have ended since it was seen. The next turn tells.
+                    // The process may have exited already. The next attempt to lock will show that.
                     let _ = kill_process(pid, Signal::TERM);
                 }
                 tokio::time::sleep(Duration::from_millis(20)).await;

@@ -17,9 +17,9 @@ use storaged::{Client, Server, Status};
 use crate::key;
 use crate::settings::ExportSetting;
 
-/// Its log's name in the home.
+/// The name of the storage process's log file in the home.
 const LOG: &str = "storage.log";
-/// A log that is larger takes the place of `storage.log.1`, and starts anew.
+/// When the log grows past this size, it is copied to `storage.log.1` and truncated.
 const MAX_LOG: u64 = 8 << 20;
 
 #[derive(Args)]
@@ -36,14 +36,16 @@ pub(crate) struct Arguments {
 }
 
 impl Arguments {
-    /// Gives standard error for each line of the log, and keeps its file within [`MAX_LOG`].
+    /// Returns the logger's writer factory. Each call gives standard error, after rotating the log file if it
+    /// has passed [`MAX_LOG`].
     pub(crate) fn log_writer(&self) -> impl Fn() -> Stderr + use<> {
         let log = Mutex::new(self.log.clone());
         move || {
             let log = log.lock().expect("not poisoned");
             let size = rustix::fs::fstat(io::stderr()).map_or(0, |found| found.st_size);
             if size.cast_unsigned() > MAX_LOG {
-                // On a full disk the old lines are lost, which is better than losing the new ones.
+                // If the disk is full, the copy fails and the old lines are lost. That is better than losing
+                // new ones.
                 let _ = std::fs::copy(&*log, log.with_added_extension("1"));
                 let _ = rustix::fs::ftruncate(io::stderr(), 0);
             }
@@ -53,7 +55,7 @@ impl Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
-    // Tells this home's ublk devices from those of others on the host.
+    // The folder's device and inode numbers distinguish this home's ublk devices from others on the host.
     let folder = arguments.dir.metadata()?;
     let owner = folder.dev().rotate_left(40) ^ folder.ino();
     let exporter = match arguments.disk_export {
@@ -69,9 +71,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     Ok(server.serve()?)
 }
 
-/// Starts another whenever the storage process dies. It returns only if it cannot watch it.
+/// Restarts the storage process whenever it dies. Returns only if the process cannot be watched.
 pub(crate) async fn keep_alive(node: &Orchestrator, export: ExportSetting) -> Result<()> {
-    let (home, client) = (node.home(), Client::new(&node.home().run_dir()));
+    let home = node.home();
+    let client = Client::new(&node.home().run_dir());
     loop {
         client.ended().await?;
         node.storage_died();
@@ -92,7 +95,7 @@ pub(crate) async fn keep_alive(node: &Orchestrator, export: ExportSetting) -> Re
     }
 }
 
-/// Starts the home's storage process, unless it has one.
+/// Starts the home's storage process, unless it is already running.
 pub(crate) async fn ensure_running(home: &Home, export: ExportSetting) -> Result<Status> {
     let client = Client::new(&home.run_dir());
     if client.is_running() {
@@ -100,7 +103,7 @@ pub(crate) async fn ensure_running(home: &Home, export: ExportSetting) -> Result
     }
     let log_path = home.path().join(LOG);
     let log = File::options().append(true).create(true).open(&log_path)?;
-    // An upgrade may have replaced this program's file.
+    // If an upgrade has replaced this program's file, its path is gone, and `/proc/self/exe` is used instead.
     let program = std::env::current_exe()?;
     let mut command =
         Command::new(if program.exists() { &program } else { Path::new("/proc/self/exe") });
@@ -111,10 +114,11 @@ pub(crate) async fn ensure_running(home: &Home, export: ExportSetting) -> Result
         .arg(export.to_possible_value().context("no such export")?.get_name());
     command.arg("--log").arg(&log_path);
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
-    // Its own process group keeps it from the Ctrl-C that ends the server.
+    // The process gets its own process group, so that the Ctrl-C that ends the server does not reach it.
     command.env_remove(key::KEY).env_remove(key::CLUSTER_SECRET).current_dir("/").process_group(0);
     let mut child = command.spawn().context("cannot start the storage process")?;
-    // Every VM dies with it, so the kernel should kill almost anything else first. A container may forbid this.
+    // Every VM dies with the storage process, so the OOM killer should choose almost anything else first. A
+    // container may forbid this write.
     let _ = std::fs::write(format!("/proc/{}/oom_score_adj", child.id()), "-900");
 
     let deadline = Instant::now() + Duration::from_secs(60);

@@ -24,7 +24,7 @@ pub(crate) struct Cli {
     pub(crate) command: Command,
     #[command(flatten)]
     pub(crate) server: Server,
-    /// Print for people or for scripts
+    /// The output format: a table for people, or JSON for scripts
     #[arg(short, long, global = true, value_name = "FORMAT", default_value = "table")]
     #[arg(help_heading = "Global options")]
     pub(crate) output: Format,
@@ -33,29 +33,30 @@ pub(crate) struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]
 pub(crate) struct Server {
-    /// The server [default: the saved one, else http://127.0.0.1:8000]
+    /// The server's URL [default: the saved one, else http://127.0.0.1:8000]
     #[arg(long, global = true, env = "AENV_URL")]
     pub(crate) url: Option<String>,
-    /// Its key. Other users can see a flag, so prefer the variable or `aenv auth`
+    /// The server's API key. Other users of this host can see flags, so prefer the variable or `aenv auth`
     #[arg(long, global = true, value_name = "KEY", env = "AENV_API_KEY", hide_env_values = true)]
     pub(crate) api_key: Option<String>,
 }
 
 #[derive(Subcommand)]
 pub(crate) enum Nodes {
-    /// Move every sandbox off a node, and print their ids. It takes no more until it restarts or is undrained
+    /// Move every sandbox off a node, and print their ids. The node accepts no new sandboxes until it
+    /// restarts or is undrained
     Drain {
-        /// Its id or its URL
+        /// The node's id or URL
         node: String,
     },
     /// Take over the committed sandboxes of a node that is gone for good, and print their ids
     Adopt {
-        /// Its id, which `aenv gc --dry-run` lists
+        /// The node's id, which `aenv gc --dry-run` lists
         node: String,
     },
-    /// Have a drained node take sandboxes again
+    /// Let a drained node accept sandboxes again
     Undrain {
-        /// Its id or its URL
+        /// The node's id or URL
         node: String,
     },
 }
@@ -83,11 +84,11 @@ pub(crate) enum Command {
     Upload(Upload),
     /// Copy a file or folder out of a sandbox
     Download(Download),
-    /// Show what was done to a sandbox, the commands that it ran, and its kernel's errors
+    /// Show a sandbox's lifecycle events, the commands that it ran, and its kernel's errors
     Logs {
         /// The sandbox
         id: String,
-        /// Go on showing new entries, until it pauses or ends
+        /// Keep showing new entries until the sandbox pauses or ends
         #[arg(short, long)]
         follow: bool,
     },
@@ -95,11 +96,11 @@ pub(crate) enum Command {
     Timeout {
         /// The sandbox
         id: String,
-        /// From now, as in 300, 90s, 5m or 2h
+        /// The time from now, as in 300, 90s, 5m or 2h
         #[arg(value_parser = seconds)]
         time: u32,
     },
-    /// Tell why a sandbox ended, and what it did before
+    /// Show why a sandbox ended, and what it did before that
     Explain {
         /// The sandbox
         id: String,
@@ -111,10 +112,10 @@ pub(crate) enum Command {
         ids: Vec<String>,
         #[command(flatten)]
         timeout: Timeout,
-        /// Boot them from those snapshots' disks
+        /// Boot the sandboxes from the disks of those snapshots, without their memory
         #[arg(long)]
         reboot: bool,
-        /// Go back to the last snapshot or pause, even if a reboot or a panic has left a later disk
+        /// Go back to the last snapshot or pause, even if a guest reboot or panic has left a more recent disk
         #[arg(long, conflicts_with = "reboot")]
         memory: bool,
     },
@@ -123,20 +124,20 @@ pub(crate) enum Command {
         /// The sandboxes
         #[arg(value_name = "ID", required_unless_present = "filter", conflicts_with_all = ["filter", "dry_run"])]
         ids: Vec<String>,
-        /// Save only their files, so that a resume boots them
+        /// Save only the filesystem and not the memory, so that a resume boots the sandbox
         #[arg(long, conflicts_with = "filter")]
         filesystem_only: bool,
         #[command(flatten)]
         matching: Matching,
     },
-    /// Let paused sandboxes run on from where they were
+    /// Resume paused sandboxes from where they stopped
     Resume {
         /// The sandboxes
         #[arg(value_name = "ID", required = true)]
         ids: Vec<String>,
         #[command(flatten)]
         timeout: Timeout,
-        /// Boot them from their disks, and give up their memory
+        /// Boot the sandboxes from their disks, and discard their saved memory
         #[arg(long)]
         reboot: bool,
         #[command(flatten)]
@@ -146,30 +147,30 @@ pub(crate) enum Command {
     Fork {
         /// The sandbox
         id: String,
-        /// How many copies
+        /// The number of copies
         #[arg(short = 'n', long, default_value_t = 1)]
         count: u32,
         #[command(flatten)]
         timeout: Timeout,
     },
-    /// Save a sandbox's state for `aenv start`, and print its name
+    /// Save a sandbox's state as a snapshot that `aenv start` can use, and print the snapshot's name
     Snapshot {
         /// The sandbox
         id: String,
-        /// NAME or NAME:TAG [default: a random name]
+        /// The snapshot's name, as NAME or NAME:TAG [default: a random name]
         name: Option<String>,
-        /// Save only its files, so that each sandbox started from it boots
+        /// Save only the filesystem and not the memory, so that each sandbox started from the snapshot boots
         #[arg(long)]
         filesystem_only: bool,
     },
-    /// Give a sandbox the state of a snapshot, under the same id
+    /// Roll a sandbox back to a snapshot. The sandbox keeps its id
     Rollback {
         /// The sandbox
         id: String,
         /// The snapshot, as NAME or NAME:TAG
         snapshot: String,
     },
-    /// Draw which snapshots and sandboxes come of which, with each one's own size
+    /// Draw the ancestry of snapshots and sandboxes, with the size that each adds to its parent
     Tree,
     /// List the files that differ between two snapshots or sandboxes
     Diff(Diff),
@@ -181,7 +182,7 @@ pub(crate) enum Command {
     Push {
         /// A template or a snapshot, as NAME or NAME:TAG
         template: String,
-        /// The reference that it gets
+        /// The image reference to push to
         image: String,
     },
     /// List, tag and delete templates, and see their builds
@@ -192,24 +193,25 @@ pub(crate) enum Command {
         #[command(subcommand)]
         command: Option<Nodes>,
     },
-    /// Free what nothing in the repository refers to
+    /// Delete the files in the repository that nothing refers to
     Gc {
         /// Only say what would be freed
         #[arg(long)]
         dry_run: bool,
-        /// Delete what is kept for this node, its paused sandboxes included. It must be gone for good
+        /// Delete everything that is kept for this node, including its paused sandboxes. The node must be
+        /// gone for good
         #[arg(long, value_name = "NODE", conflicts_with = "dry_run")]
         forget_node: Option<String>,
     },
     /// Delete sandboxes or snapshots for good
     Delete {
-        /// The sandboxes, or with --snapshot the snapshots' whole names
+        /// The sandboxes, or with --snapshot the full names of the snapshots
         #[arg(value_name = "ID", required_unless_present = "filter", conflicts_with_all = ["filter", "dry_run"])]
         ids: Vec<String>,
         /// Delete snapshots instead
         #[arg(long, alias = "snapshots", conflicts_with = "state")]
         snapshot: bool,
-        /// Delete what is kept of ended sandboxes instead
+        /// Delete the records and saved state of ended sandboxes instead
         #[arg(long, conflicts_with_all = ["snapshot", "state"])]
         ended: bool,
         #[command(flatten)]
@@ -250,29 +252,30 @@ pub(crate) struct Size {
 
 #[derive(Args)]
 pub(crate) struct Start {
-    /// A template or a snapshot, as NAME or NAME:TAG, a pulled image, or the id of an ended sandbox whose disk is kept
+    /// What to start from: a template or a snapshot, as NAME or NAME:TAG, a pulled image, or the id of an
+    /// ended sandbox whose disk was kept
     #[arg(default_value = "base")]
     pub(crate) template: String,
-    /// Take TEMPLATE for an image, and pull it first unless it is there
+    /// Treat TEMPLATE as an image, and pull it first unless the server has it
     #[arg(long, requires = "template")]
     pub(crate) cold: bool,
     #[command(flatten)]
     pub(crate) timeout: Timeout,
     #[command(flatten)]
     pub(crate) size: Size,
-    /// Boot the snapshot's disk, and leave its memory aside
+    /// Boot from the snapshot's disk, and ignore its saved memory
     #[arg(long)]
     pub(crate) reboot: bool,
-    /// What happens when the time is up [default: pause]
+    /// What happens to the sandbox when its timeout expires [default: pause]
     #[arg(long, value_name = "ACTION")]
     pub(crate) on_timeout: Option<OnTimeout>,
-    /// Pause it after this long with nothing to do, until its next request; 0 is never
+    /// Pause the sandbox once it has been idle this long. Its next request wakes it. 0 means never
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     pub(crate) idle_timeout: Option<u32>,
-    /// Set a variable for all of its commands
+    /// Set an environment variable for all of the sandbox's commands
     #[arg(short, long, value_name = "K=V", value_parser = pair)]
     pub(crate) env: Vec<(String, String)>,
-    /// Add a label, for `aenv list` to find it by
+    /// Add a label, which `aenv list` can filter by
     #[arg(long, value_name = "K=V", value_parser = pair)]
     pub(crate) metadata: Vec<(String, String)>,
 }
@@ -297,7 +300,7 @@ pub(crate) struct List {
     /// List the sandboxes that have ended instead, each with the reason
     #[arg(long, conflicts_with = "state")]
     pub(crate) ended: bool,
-    /// Only those whose end was the doing of this
+    /// Only sandboxes whose end is blamed on this
     #[arg(long, requires = "ended", value_parser = one_of::<Blame>(["workload", "infrastructure"]))]
     pub(crate) blame: Option<Blame>,
     /// List snapshots instead
@@ -321,7 +324,7 @@ pub(crate) struct Matching {
     /// At least this old, as in 90s, 5m, 2h or 1d. A paused or ended sandbox ages from its pause or its end
     #[arg(long, group = "filter", value_name = "TIME", value_parser = seconds)]
     pub(crate) older_than: Option<u32>,
-    /// Every one
+    /// Everything, with no filter
     #[arg(long, group = "filter")]
     pub(crate) all: bool,
     /// Only print what matches
@@ -331,14 +334,14 @@ pub(crate) struct Matching {
 
 #[derive(Args)]
 pub(crate) struct Diff {
-    /// A snapshot's name, or else a sandbox
+    /// The first side: a snapshot's name, or else a sandbox's id
     pub(crate) from: String,
-    /// Another
+    /// The second side, in the same form
     pub(crate) to: String,
     /// Look only in this folder
     #[arg(default_value = "/")]
     pub(crate) path: String,
-    /// Also read the files whose size and times are the same
+    /// Also compare the contents of files whose size and timestamps are the same
     #[arg(long)]
     pub(crate) read_all: bool,
 }
@@ -358,7 +361,7 @@ pub(crate) struct Exec {
     /// Start in this folder
     #[arg(long, value_name = "DIR")]
     pub(crate) cwd: Option<String>,
-    /// Set a variable
+    /// Set an environment variable
     #[arg(short, long, value_name = "K=V", value_parser = pair)]
     pub(crate) env: Vec<(String, String)>,
 }
@@ -367,9 +370,9 @@ pub(crate) struct Exec {
 pub(crate) struct Upload {
     /// The sandbox
     pub(crate) id: String,
-    /// What to copy. FOLDER/. stands for what is in the folder
+    /// The local file or folder to copy. FOLDER/. copies only the folder's contents
     pub(crate) local: PathBuf,
-    /// A folder to copy it into, or else the copy's path
+    /// An existing folder in the sandbox to copy into, or else the path of the copy
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     pub(crate) remote: String,
     #[command(flatten)]
@@ -380,10 +383,10 @@ pub(crate) struct Upload {
 pub(crate) struct Download {
     /// The sandbox
     pub(crate) id: String,
-    /// What to copy. FOLDER/. stands for what is in the folder
+    /// The file or folder in the sandbox to copy. FOLDER/. copies only the folder's contents
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     pub(crate) remote: String,
-    /// A folder to copy it into, or else the copy's path
+    /// An existing local folder to copy into, or else the path of the copy
     pub(crate) local: PathBuf,
     #[command(flatten)]
     pub(crate) user: User,

@@ -1,4 +1,4 @@
-//! Which server to use, and the commands about that: `auth` and `env`.
+//! Resolves which server and key to use, and implements `aenv auth` and `aenv env`.
 
 use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};
@@ -49,9 +49,10 @@ pub(crate) async fn save(server: &Server, output: Format) -> Result<ExitCode> {
 }
 
 fn ask_for_key(url: &ServerUrl) -> Result<String> {
-    let answer = match io::stdin().is_terminal() {
-        true => rpassword::prompt_password(format!("API key for {url}: ")),
-        false => io::stdin().lines().next().unwrap_or(Ok(String::new())),
+    let answer = if io::stdin().is_terminal() {
+        rpassword::prompt_password(format!("API key for {url}: "))
+    } else {
+        io::stdin().lines().next().unwrap_or(Ok(String::new()))
     };
     let key = answer.context("cannot read the key")?.trim().to_owned();
     ensure!(
@@ -68,7 +69,7 @@ pub(crate) fn print_sdk_variables(server: &Server, output: Format) -> Result<Exi
     })
 }
 
-/// Between single quotes, only a single quote means anything to a POSIX shell.
+/// Quotes `text` for a POSIX shell. Between single quotes, only a single quote needs escaping.
 fn quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }

@@ -1,4 +1,4 @@
-//! `aenv pause` and `aenv delete`, for all that matches a filter.
+//! `aenv pause` and `aenv delete` when they are given a filter instead of ids.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail};
 use api_types::{CleanSandboxes, CleanSnapshots, Cleaned, CleanupAction, Selection};
 
 use crate::args::Matching;
-use crate::failure::Tally;
+use crate::failure::FailureCount;
 use crate::output::{self, Format};
 
 pub(crate) async fn sandboxes(
@@ -18,8 +18,9 @@ pub(crate) async fn sandboxes(
     output: Format,
 ) -> Result<ExitCode> {
     let mut request = CleanSandboxes::default();
-    (request.action, request.state, request.selection) =
-        (action, matching.state, selection(matching)?);
+    request.action = action;
+    request.state = matching.state;
+    request.selection = selection(matching)?;
     report(&client.clean_sandboxes(&request).await?, &request.selection, output)
 }
 
@@ -36,12 +37,15 @@ pub(crate) async fn snapshots(
 fn selection(matching: Matching) -> Result<Selection> {
     let mut selection = Selection::default();
     selection.metadata = wanted_labels(matching.metadata)?;
-    (selection.template, selection.older_than_seconds) = (matching.template, matching.older_than);
-    (selection.all, selection.dry_run) = (matching.all, matching.dry_run);
+    selection.template = matching.template;
+    selection.older_than_seconds = matching.older_than;
+    selection.all = matching.all;
+    selection.dry_run = matching.dry_run;
     Ok(selection)
 }
 
-/// Keeping only a key's last value would match what the first was meant to leave out.
+/// Collects the labels of a filter, and refuses two different values for one key. Keeping only the last value
+/// would match items that the first value was meant to exclude.
 pub(crate) fn wanted_labels(pairs: Vec<(String, String)>) -> Result<BTreeMap<String, String>> {
     let mut labels = BTreeMap::new();
     for (key, value) in pairs {
@@ -54,14 +58,14 @@ pub(crate) fn wanted_labels(pairs: Vec<(String, String)>) -> Result<BTreeMap<Str
 
 fn report(cleaned: &Cleaned, selection: &Selection, format: Format) -> Result<ExitCode> {
     format.print(&cleaned.done, Clone::clone)?;
-    let mut tally = Tally::default();
+    let mut failures = FailureCount::default();
     for (name, cause) in &cleaned.failed {
-        tally.check::<()>(Err(anyhow!("{name}: {cause}")));
+        failures.check::<()>(Err(anyhow!("{name}: {cause}")));
     }
     if cleaned.done.is_empty() && cleaned.failed.is_empty() {
         output::note("nothing matches");
     } else if selection.dry_run {
         output::note("this was a dry run, and nothing was changed");
     }
-    Ok(tally.status())
+    Ok(failures.status())
 }

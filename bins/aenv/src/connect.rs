@@ -1,7 +1,7 @@
 //! `aenv connect`: a login shell in a sandbox, on this terminal.
 //!
-//! The terminal is raw while the shell runs, so Ctrl-C and the like are the guest's to act on. It is
-//! restored before anything else is done or said, however the shell or the connection ends.
+//! The terminal is in raw mode while the shell runs, so Ctrl-C and similar keys go to the guest. However the
+//! shell or the connection ends, the terminal is restored before anything else is done or printed.
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -14,22 +14,25 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use crate::exec::{relay_input, relay_output};
 use crate::supervise::{Ending, supervise};
 
-/// Nearly every terminal can act as this one, and a guest may not know ours by its own name.
+/// The `TERM` that the shell gets. Nearly every terminal is compatible with it, and the guest may have no
+/// terminfo entry for the user's real terminal.
 const TERM: &str = "xterm-256color";
-/// Undoes what a program that was cut off may have left on: the other screen, mouse reports,
-/// bracketed paste, a hidden cursor and colours.
-const TIDY: &[u8] = b"\x1b[?1047l\x1b[?1000;1002;1003;1006l\x1b[?2004l\x1b[?25h\x1b[m\n";
+/// Escape sequences that reset what an interrupted program may have left enabled: the alternate screen, mouse
+/// reporting, bracketed paste, a hidden cursor and colours.
+const RESET_MODES: &[u8] = b"\x1b[?1047l\x1b[?1000;1002;1003;1006l\x1b[?2004l\x1b[?25h\x1b[m\n";
 
 pub(crate) async fn run(client: &Client, id: &str, user: Option<String>) -> Result<ExitCode> {
     ensure!(
         io::stdin().is_terminal(),
         "standard input is not a terminal\nTo feed a shell a script, run `aenv exec -i ID bash`."
     );
-    // Before the size is read, so that no change is missed.
+    // Catch SIGWINCH before the size is first read, so that no resize is missed.
     let resizes = signal(SignalKind::window_change()).context("cannot catch signals")?;
     let mut shell =
         Command::new(["sh", "-c", "command -v bash >/dev/null && exec bash --login; exec sh -l"]);
-    (shell.user, shell.terminal, shell.skip_login) = (user, Some(size()), true);
+    shell.user = user;
+    shell.terminal = Some(size());
+    shell.skip_login = true;
     shell.env.insert("TERM".into(), TERM.into());
 
     supervise(client, id, shell, async |process, events| {
@@ -48,7 +51,7 @@ pub(crate) async fn run(client: &Client, id: &str, user: Option<String>) -> Resu
 async fn relay_size(process: &Process, mut resizes: Signal) -> Result<()> {
     while resizes.recv().await.is_some() {
         match process.resize(size()).await {
-            // The shell may just have ended, and its status is on the way.
+            // An error from envd is ignored: the shell may just have exited, and its status is on the way.
             Ok(()) | Err(Error::Envd(_)) => {}
             Err(error) => return Err(error.into()),
         }
@@ -56,7 +59,7 @@ async fn relay_size(process: &Process, mut resizes: Signal) -> Result<()> {
     Ok(())
 }
 
-/// A terminal need not know its size, as on a serial line.
+/// Returns the terminal's size, or 80 by 24 if the terminal does not report one, as on a serial line.
 fn size() -> TerminalSize {
     match tcgetwinsize(io::stdin()) {
         Ok(it) if it.ws_col > 0 && it.ws_row > 0 => {
@@ -87,7 +90,7 @@ impl Drop for RawMode {
         // These fail only if the terminal has gone.
         let _ = tcsetattr(io::stdin(), OptionalActions::Now, &self.before);
         if self.cut_off && io::stdout().is_terminal() {
-            let _ = io::stdout().write_all(TIDY);
+            let _ = io::stdout().write_all(RESET_MODES);
         }
     }
 }

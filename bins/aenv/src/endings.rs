@@ -10,11 +10,11 @@ use jiff::Timestamp;
 
 use crate::args::{List, Timeout};
 use crate::cleanup::wanted_labels;
-use crate::failure::Tally;
+use crate::failure::FailureCount;
 use crate::output::{self, Format};
 use crate::tables::{align, labels, name, printable, span};
 
-/// The whole id of a sandbox that is alive, or else of one that has ended.
+/// Expands `prefix` to the full id of a live sandbox, or else of one that has ended.
 pub(crate) async fn any_id(client: &Client, prefix: &str) -> Result<String, Error> {
     match client.find(prefix).await {
         Err(Error::NoSuchSandbox(_) | Error::Ended { .. }) => {
@@ -26,7 +26,8 @@ pub(crate) async fn any_id(client: &Client, prefix: &str) -> Result<String, Erro
 
 async fn find(client: &Client, prefix: &str) -> Result<EndedSandboxDetail, Error> {
     match client.find_ended(prefix).await {
-        // If it is alive, the server says so.
+        // The prefix may match a live sandbox. Asking with its full id gets the server's error that it has
+        // not ended.
         Err(Error::NoSuchSandbox(_)) => client.find_ended(&any_id(client, prefix).await?).await,
         found => found,
     }
@@ -35,7 +36,8 @@ async fn find(client: &Client, prefix: &str) -> Result<EndedSandboxDetail, Error
 pub(crate) async fn list(client: &Client, args: List, output: Format) -> Result<ExitCode> {
     let mut filter = EndedFilter::default();
     filter.metadata = wanted_labels(args.metadata)?;
-    (filter.template, filter.blame) = (args.template, args.blame);
+    filter.template = args.template;
+    filter.blame = args.blame;
     let row = |it: &EndedSandbox| {
         [
             it.sandbox_id.clone(),
@@ -51,18 +53,22 @@ pub(crate) async fn list(client: &Client, args: List, output: Format) -> Result<
 }
 
 pub(crate) async fn explain(client: &Client, id: &str, output: Format) -> Result<ExitCode> {
-    output.print(&find(client, id).await?, |it| story(it).into_iter().map(|line| printable(&line)))
+    output
+        .print(&find(client, id).await?, |it| describe(it).into_iter().map(|line| printable(&line)))
 }
 
-fn story(
+fn describe(
     EndedSandboxDetail { ended, console, oom_kills, commands, incidents, .. }: &EndedSandboxDetail,
 ) -> Vec<String> {
     let id = &ended.sandbox_id;
-    let restore = |at: Timestamp| match at == ended.ended_at {
-        true => format!(
-            "`aenv restore {id}` boots its last disk; --memory goes back to its last snapshot or pause"
-        ),
-        false => format!("`aenv restore {id}` takes it back to {at:.0}"),
+    let restore = |at: Timestamp| {
+        if at == ended.ended_at {
+            format!(
+                "`aenv restore {id}` boots its last disk; --memory goes back to its last snapshot or pause"
+            )
+        } else {
+            format!("`aenv restore {id}` takes it back to {at:.0}")
+        }
     };
     let facts = [
         ("Sandbox", Some(id.clone())),
@@ -115,9 +121,11 @@ pub(crate) async fn restore(
     output: Format,
 ) -> Result<ExitCode> {
     let mut request = Connect::default();
-    (request.timeout, request.memory) = (timeout.seconds, memory);
+    request.timeout = timeout.seconds;
+    request.memory = memory;
     let restore = async |ended: &EndedSandbox| {
-        let (id, point) = (&ended.sandbox_id, ended.restore_point.unwrap_or_default());
+        let id = &ended.sandbox_id;
+        let point = ended.restore_point.unwrap_or_default();
         client.restore(id, &request).await?;
         if point == ended.ended_at {
             let state = if memory == Some(true) {
@@ -142,7 +150,8 @@ pub(crate) async fn forget(client: &Client, ids: &[String], output: Format) -> R
     for_each(client, "delete", ids, output, async |it| client.forget(&it.sandbox_id).await).await
 }
 
-/// Finds them all first, and goes on past failures. In JSON it prints the ids that did not fail.
+/// Resolves all the prefixes first, and then runs `act` on each sandbox, continuing after failures. With JSON
+/// output, it prints the ids that succeeded.
 async fn for_each(
     client: &Client,
     verb: &str,
@@ -150,16 +159,19 @@ async fn for_each(
     output: Format,
     act: impl AsyncFn(&EndedSandbox) -> Result<(), Error>,
 ) -> Result<ExitCode> {
-    let (mut tally, mut found, mut done) = (Tally::default(), Vec::new(), Vec::new());
+    let mut failures = FailureCount::default();
+    let mut found = Vec::new();
+    let mut done = Vec::new();
     for prefix in prefixes {
-        let ended = tally.check(find(client, prefix).await.map(|it| it.ended).map_err(Into::into));
+        let ended =
+            failures.check(find(client, prefix).await.map(|it| it.ended).map_err(Into::into));
         found.extend(ended.filter(|it| !found.contains(it)));
     }
     for ended in &found {
         let outcome =
             act(ended).await.with_context(|| format!("cannot {verb} {}", ended.sandbox_id));
-        done.extend(tally.check(outcome).map(|()| &ended.sandbox_id));
+        done.extend(failures.check(outcome).map(|()| &ended.sandbox_id));
     }
     output.print(&done, |_| [])?;
-    Ok(tally.status())
+    Ok(failures.status())
 }

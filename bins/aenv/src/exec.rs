@@ -1,4 +1,4 @@
-//! `aenv exec`: ties a process in a sandbox to this one's streams and exit status.
+//! `aenv exec`: runs a process in a sandbox, and relays its standard streams and its exit status.
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
@@ -10,16 +10,18 @@ use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use crate::args::Exec;
 use crate::supervise::{Ending, supervise};
 
-/// The status when `aenv` itself fails, as with `env` and `timeout`.
+/// The exit status when `aenv` itself fails. `env` and `timeout` use the same value.
 pub(crate) const OWN_FAILURE: u8 = 125;
 /// The status of a process that SIGPIPE ended.
 const BROKEN_PIPE: u8 = 141;
-/// The most input that one call carries.
+/// The most bytes of input that one request carries.
 pub(crate) const CHUNK: usize = 256 << 10;
 
 pub(crate) async fn run(client: &Client, args: Exec) -> Result<ExitCode> {
     let mut command = Command::new(args.argv);
-    (command.user, command.cwd, command.stdin) = (args.user.name, args.cwd, args.interactive);
+    command.user = args.user.name;
+    command.cwd = args.cwd;
+    command.stdin = args.interactive;
     command.env = args.env.into_iter().collect();
 
     supervise(client, &args.id, command, async |process, events| {
@@ -62,7 +64,7 @@ pub(crate) async fn relay_input(process: &Process) -> Result<()> {
         let sent = if len > 0 { process.write(chunk).await } else { process.close_stdin().await };
         match sent {
             Ok(()) if len > 0 => {}
-            // A process need not read all of its input.
+            // Stop at the end of the input, or if envd refuses more: a process need not read all of its input.
             Ok(()) | Err(Error::Envd(_)) => return Ok(()),
             Err(error) => return Err(error.into()),
         }

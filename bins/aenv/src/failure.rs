@@ -64,14 +64,14 @@ pub(crate) fn require_running(detail: &SandboxDetail) -> Result<()> {
     }
 }
 
-/// The exit status of a command that goes on past its failures.
+/// Tracks whether anything failed, for the exit status of a command that continues after failures.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct FailureCount {
     failed: bool,
 }
 
-impl Tally {
-    /// Passes on a success, and reports a failure.
+impl FailureCount {
+    /// Returns the value of a success. A failure is printed and recorded.
     pub(crate) fn check<T>(&mut self, outcome: Result<T>) -> Option<T> {
         self.failed |= outcome.is_err();
         outcome.inspect_err(report).ok()

@@ -8,7 +8,7 @@ use api_types::{Connect, Fork, NewSandbox, NewSnapshot, Pause, SetTimeout, State
 
 use crate::args::{List, OnTimeout, Size, Start, Timeout};
 use crate::cleanup::wanted_labels;
-use crate::failure::{Tally, require_running};
+use crate::failure::{FailureCount, require_running};
 use crate::output::Format;
 use crate::tables;
 
@@ -22,7 +22,8 @@ impl Lifecycle {
         let mut request = NewSandbox::default();
         request.template_id = args.template;
         request.timeout = args.timeout.seconds;
-        (request.cpu_count, request.memory_mb) = (args.size.cpus, args.size.memory_mib);
+        request.cpu_count = args.size.cpus;
+        request.memory_mb = args.size.memory_mib;
         request.memory = args.reboot.then_some(false);
         request.auto_pause = args.on_timeout.map(|action| action == OnTimeout::Pause);
         request.idle_timeout = args.idle_timeout;
@@ -33,7 +34,8 @@ impl Lifecycle {
 
     pub(crate) async fn list(&self, args: List) -> Result<ExitCode> {
         let mut filter = Filter::default();
-        (filter.state, filter.metadata) = (args.state, wanted_labels(args.metadata)?);
+        filter.state = args.state;
+        filter.metadata = wanted_labels(args.metadata)?;
         filter.template = args.template;
         self.output.print(&self.client.list(&filter).await?, |list| tables::sandboxes(list))
     }
@@ -45,16 +47,18 @@ impl Lifecycle {
     pub(crate) async fn fork(&self, id: &str, count: u32, timeout: Timeout) -> Result<ExitCode> {
         let parent = self.client.find(id).await?;
         let mut request = Fork::default();
-        (request.count, request.timeout) = (Some(count), timeout.seconds);
+        request.count = Some(count);
+        request.timeout = timeout.seconds;
         let outcomes = self.client.fork(&parent.sandbox.sandbox_id, &request).await?;
 
-        let mut tally = Tally::default();
+        let mut failures = FailureCount::default();
         let children = outcomes.into_iter().zip(1..).filter_map(|(child, number)| {
-            tally.check(child.with_context(|| format!("child {number} of {count} did not start")))
+            failures
+                .check(child.with_context(|| format!("child {number} of {count} did not start")))
         });
         let children: Vec<_> = children.collect();
         self.output.print(&children, |all| all.iter().map(|child| child.sandbox_id.clone()))?;
-        Ok(tally.status())
+        Ok(failures.status())
     }
 
     pub(crate) async fn snapshot(
@@ -65,7 +69,8 @@ impl Lifecycle {
     ) -> Result<ExitCode> {
         let source = self.client.find(id).await?;
         let mut request = NewSnapshot::default();
-        (request.name, request.memory) = (name, filesystem_only.then_some(false));
+        request.name = name;
+        request.memory = filesystem_only.then_some(false);
         let snapshot = self.client.snapshot(&source.sandbox.sandbox_id, &request).await?;
         self.output.print(&snapshot, |it| [it.snapshot_id.clone()])
     }
@@ -83,7 +88,7 @@ impl Lifecycle {
         let mut request = Pause::default();
         request.memory = filesystem_only.then_some(false);
         let pause = async |id: &str| match self.client.pause(id, &request).await {
-            // It is paused already.
+            // 409 means that the sandbox is already paused.
             Err(Error::Api { status: 409, .. }) => Ok(()),
             outcome => Ok(outcome?),
         };
@@ -98,8 +103,10 @@ impl Lifecycle {
         size: Size,
     ) -> Result<ExitCode> {
         let mut request = Connect::default();
-        (request.timeout, request.memory) = (timeout.seconds, reboot.then_some(false));
-        (request.cpu_count, request.memory_mb) = (size.cpus, size.memory_mib);
+        request.timeout = timeout.seconds;
+        request.memory = reboot.then_some(false);
+        request.cpu_count = size.cpus;
+        request.memory_mb = size.memory_mib;
         let resume = async |id: &str| {
             let boots = reboot || size.cpus.is_some() || size.memory_mib.is_some();
             if boots && self.client.get(id).await?.state == State::Running {
@@ -116,42 +123,45 @@ impl Lifecycle {
 
     pub(crate) async fn delete_snapshots(&self, names: &[String]) -> Result<ExitCode> {
         let delete = async |name: &str| Ok(self.client.delete_snapshot(name).await?);
-        self.for_each("delete", names, Tally::default(), delete).await
+        self.for_each("delete", names, FailureCount::default(), delete).await
     }
 
-    /// Finds them all first, or deleting one could change what a later prefix means.
+    /// Runs `act` on each sandbox. All the prefixes are resolved first, because deleting one sandbox could
+    /// change what a later prefix matches.
     async fn for_sandboxes(
         &self,
         verb: &str,
         prefixes: &[String],
         act: impl AsyncFn(&str) -> Result<()>,
     ) -> Result<ExitCode> {
-        let (mut tally, mut ids) = (Tally::default(), Vec::new());
+        let mut failures = FailureCount::default();
+        let mut ids = Vec::new();
         for prefix in prefixes {
             let found = match self.client.find(prefix).await {
-                // The rest would all fail in the same way.
+                // Stop here, because the remaining lookups would all fail in the same way.
                 Err(error @ (Error::Unreachable { .. } | Error::Unauthorized(_))) => Err(error)?,
                 found => found.map(|found| found.sandbox.sandbox_id),
             };
-            ids.extend(tally.check(found.map_err(Into::into)).filter(|id| !ids.contains(id)));
+            ids.extend(failures.check(found.map_err(Into::into)).filter(|id| !ids.contains(id)));
         }
-        self.for_each(verb, &ids, tally, act).await
+        self.for_each(verb, &ids, failures, act).await
     }
 
-    /// Goes on past failures. In JSON it prints the targets that did not fail.
+    /// Runs `act` on each target, continuing after failures. With JSON output, it prints the targets that
+    /// succeeded.
     async fn for_each(
         &self,
         verb: &str,
         targets: &[String],
-        mut tally: Tally,
+        mut failures: FailureCount,
         act: impl AsyncFn(&str) -> Result<()>,
     ) -> Result<ExitCode> {
         let mut done = Vec::new();
         for target in targets {
             let outcome = act(target).await.with_context(|| format!("cannot {verb} {target:?}"));
-            done.extend(tally.check(outcome).map(|()| target));
+            done.extend(failures.check(outcome).map(|()| target));
         }
         self.output.print(&done, |_| [])?;
-        Ok(tally.status())
+        Ok(failures.status())
     }
 }

@@ -12,7 +12,8 @@ use crate::output::{self, Format};
 use crate::tables::printable;
 
 const POLL: Duration = Duration::from_secs(1);
-/// How far back each poll looks, in milliseconds: the guest dates its entries by a clock of its own.
+/// How far each poll reaches back before the last entry, in milliseconds. The guest timestamps its entries
+/// with its own clock, so they can arrive out of order.
 const OVERLAP: i64 = 10_000;
 
 pub(crate) async fn run(
@@ -22,9 +23,10 @@ pub(crate) async fn run(
     format: Format,
 ) -> Result<ExitCode> {
     let id = any_id(client, id).await?;
-    let (mut since, mut shown) = (0, Vec::new());
+    let mut since = 0;
+    let mut shown = Vec::new();
     loop {
-        // The state comes first, so that the last round has the entry of the pause or the end.
+        // Read the state before the log, so that the last poll includes the entry for the pause or the end.
         let runs = match client.get(&id).await {
             Err(Error::Ended { .. }) => false,
             found => found.map(|it| it.state == State::Running || it.paused_by.is_some())?,
@@ -38,7 +40,7 @@ pub(crate) async fn run(
             };
             text.push('\n');
         }
-        if !output::offer(text.as_bytes())? || !follow || !runs {
+        if !output::try_print(text.as_bytes())? || !follow || !runs {
             return Ok(ExitCode::SUCCESS);
         }
         since = entries
@@ -53,9 +55,10 @@ fn line(LogEntry { timestamp, level, message, fields, .. }: &LogEntry) -> String
     let level = if *level >= LogLevel::Warn { "WARN" } else { "INFO" };
     let source = fields.get("logger").map_or("", String::as_str);
     let details = fields.iter().filter(|(name, _)| *name != "logger").map(|(name, value)| {
-        match value.is_empty() || value.contains(|c: char| c.is_whitespace() || c == '"') {
-            true => format!(" {name}={value:?}"),
-            false => format!(" {name}={value}"),
+        if value.is_empty() || value.contains(|c: char| c.is_whitespace() || c == '"') {
+            format!(" {name}={value:?}")
+        } else {
+            format!(" {name}={value}")
         }
     });
     let details: String = details.collect();

@@ -44,7 +44,7 @@ fn main() -> ExitCode {
 fn block_on(task: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(task);
-    // A read of standard input cannot be cancelled, and may never return.
+    // Do not wait for blocking tasks: a read of standard input cannot be cancelled, and may never return.
     runtime.shutdown_background();
     outcome
 }

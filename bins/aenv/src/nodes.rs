@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail};
 use api_types::{NodeLoad, NodeStatus};
 
 use crate::args::Nodes;
-use crate::failure::Tally;
+use crate::failure::FailureCount;
 use crate::output::Format;
 use crate::tables::{align, name, size};
 
@@ -42,11 +42,11 @@ fn report_moves(
     output: Format,
 ) -> Result<ExitCode> {
     output.print(moved, Clone::clone)?;
-    let mut tally = Tally::default();
+    let mut failures = FailureCount::default();
     for (id, cause) in failed {
-        tally.check::<()>(Err(anyhow!("{id} stays: {cause}")));
+        failures.check::<()>(Err(anyhow!("{id} stays: {cause}")));
     }
-    Ok(tally.status())
+    Ok(failures.status())
 }
 
 fn find<'a>(nodes: &'a [NodeStatus], text: &str) -> Result<&'a str> {

@@ -1,5 +1,5 @@
-//! Results go to standard output, and all else to standard error. A reader that has left, as
-//! `head` does, is no failure.
+//! Results go to standard output, and everything else to standard error. A reader that closes the pipe early,
+//! as `head` does, is not a failure.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
@@ -16,7 +16,7 @@ pub(crate) enum Format {
 }
 
 impl Format {
-    /// Prints a command's result, as one JSON document or as the `lines` made of it.
+    /// Prints a command's result, either as one JSON document or as the text that `lines` makes from it.
     pub(crate) fn print<'a, T: Serialize, L: IntoIterator<Item = String>>(
         self,
         result: &'a T,
@@ -31,11 +31,11 @@ impl Format {
 }
 
 pub(crate) fn print(bytes: &[u8]) -> Result<ExitCode> {
-    offer(bytes).map(|_| ExitCode::SUCCESS)
+    try_print(bytes).map(|_| ExitCode::SUCCESS)
 }
 
-/// Prints, and says whether the reader is still there.
-pub(crate) fn offer(bytes: &[u8]) -> Result<bool> {
+/// Writes to standard output. Returns false if the reader has closed the pipe.
+pub(crate) fn try_print(bytes: &[u8]) -> Result<bool> {
     match io::stdout().write_all(bytes) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
         outcome => outcome.map(|()| true).context("cannot write to standard output"),
@@ -43,6 +43,6 @@ pub(crate) fn offer(bytes: &[u8]) -> Result<bool> {
 }
 
 pub(crate) fn note(message: impl Display) {
-    // There is nowhere else to tell of this failing.
+    // If standard error cannot be written, there is nowhere to report that.
     let _ = writeln!(io::stderr(), "aenv: {message}");
 }

@@ -25,7 +25,7 @@ pub(crate) async fn roll_back(
 }
 
 pub(crate) async fn diff(client: &Client, args: Diff, output: Format) -> Result<ExitCode> {
-    // A whole name comes before the start of an id.
+    // An argument that is a snapshot's name is taken as that, even if it is also the prefix of a sandbox's id.
     let names: Vec<_> = client.lineage().await?.into_iter().flat_map(|it| it.names).collect();
     let whole = async |text: String| {
         if names.iter().any(|name| *name == text || name.split(':').next() == Some(&text)) {
@@ -37,7 +37,8 @@ pub(crate) async fn diff(client: &Client, args: Diff, output: Format) -> Result<
         }
     };
     let mut how = Comparison::default();
-    (how.path, how.read_all) = (Some(args.path), args.read_all);
+    how.path = Some(args.path);
+    how.read_all = args.read_all;
     let diff = client.diff(&whole(args.from).await?, &whole(args.to).await?, &how).await?;
     if diff.truncated {
         output::note(
@@ -62,7 +63,8 @@ pub(crate) async fn collect(
     output: Format,
 ) -> Result<ExitCode> {
     let mut request = Collect::default();
-    (request.dry_run, request.forget_node) = (Some(dry_run), forget_node);
+    request.dry_run = Some(dry_run);
+    request.forget_node = forget_node;
     let lines = |Garbage { files, bytes, kept_files, kept_bytes, other_nodes, .. }: &Garbage| {
         let verb = if dry_run { "Would free" } else { "Freed" };
         let summary = format!(

@@ -1,7 +1,8 @@
-//! Ties the life of a process in a sandbox to this one's.
+//! Ties the lifetime of a process in a sandbox to the lifetime of `aenv`.
 //!
-//! envd lets a process outlive its client. So this one ends the other when it is interrupted, fails
-//! or loses its reader. SIGHUP is left alone without a terminal, since catching it would defeat `nohup`.
+//! envd lets a process outlive its client. So `aenv` ends the guest process when `aenv` is interrupted,
+//! fails, or finds its output closed. SIGHUP is caught only for a command on a terminal, because catching it
+//! would defeat `nohup`.
 
 use std::future::poll_fn;
 use std::io;
@@ -23,21 +24,23 @@ const GRACE: Duration = Duration::from_secs(2);
 pub(crate) enum Ending {
     /// The process exited with this status.
     Exited(u8),
-    /// It may still run, and this one is to exit with this status.
+    /// The process may still be running. `aenv` must end it, and then exit with this status.
     Abandoned(u8),
 }
 
-/// Starts `command` in the sandbox `id` and has `attend` work with it. A signal drops that work.
+/// Starts `command` in the sandbox `id`, and calls `interact` to handle its input and output. A signal
+/// cancels `interact` and ends the process.
 pub(crate) async fn supervise(
     client: &Client,
     id: &str,
     command: Command,
-    attend: impl AsyncFnOnce(&Process, &mut Events) -> Result<Ending>,
+    interact: impl AsyncFnOnce(&Process, &mut Events) -> Result<Ending>,
 ) -> Result<ExitCode> {
     let target = client.find(id).await?;
     require_running(&target)?;
 
-    // From here on a signal is kept, until there is a process to end.
+    // Catch signals before the process starts. One that arrives during the start is acted on once there is a
+    // process to kill.
     let mut signals = Signals::catch(command.terminal.is_some()).context("cannot catch signals")?;
     let mut spawn = pin!(client.spawn(&target.sandbox, command));
     let (process, mut events) = tokio::select! {
@@ -49,7 +52,7 @@ pub(crate) async fn supervise(
     };
 
     let ending = tokio::select! {
-        ending = attend(&process, &mut events) => ending,
+        ending = interact(&process, &mut events) => ending,
         status = signals.next() => Ok(Ending::Abandoned(status)),
     };
     match ending {
@@ -58,23 +61,23 @@ pub(crate) async fn supervise(
             signals.unless_repeated(end(&process, &mut events)).await.map(|()| status.into())
         }
         Err(error) => {
-            // What broke the work has likely broken this too, and is the failure to tell of.
+            // The kill has probably failed for the same reason, so report the original error.
             let _ = timeout(GRACE, process.kill()).await;
             Err(error)
         }
     }
 }
 
-/// Asks the process to end, and soon after insists. Its last output is dropped, since ours may be
-/// closed or stuck.
+/// Sends SIGTERM, and then SIGKILL after at most [`GRACE`]. The process's remaining output is discarded,
+/// because the output of `aenv` may be closed or blocked.
 async fn end(process: &Process, events: &mut Events) -> Result<(), Error> {
     process.terminate().await?;
     let _ = timeout(GRACE, async { while let Ok(Some(_)) = events.next().await {} }).await;
-    // Even if it has gone, its children may not have.
+    // Send SIGKILL even if the process has exited, because its children may still be running.
     process.kill().await
 }
 
-/// The ways in which this process is asked to stop, each with the status that it would cause.
+/// The signals that ask `aenv` to stop, each with the exit status that it results in.
 struct Signals {
     #[cfg(unix)]
     streams: Vec<(tokio::signal::unix::Signal, u8)>,
@@ -99,7 +102,7 @@ impl Signals {
         Ok(Self { streams: vec![(tokio::signal::windows::ctrl_c()?, 130)] })
     }
 
-    /// Waits for one, and gives its status.
+    /// Waits for a signal, and returns the exit status for it.
     async fn next(&mut self) -> u8 {
         poll_fn(|context| {
             let caught = self.streams.iter_mut().find_map(|(stream, status)| {
@@ -110,13 +113,13 @@ impl Signals {
         .await
     }
 
-    /// Lets a later signal cut short the ending of the process, in case the server hangs. Early ones
-    /// do not count: `timeout` sends its signal twice, and so do people.
+    /// Runs `end`, but gives up at a further signal, in case the server hangs. Signals in the first few
+    /// seconds are ignored, because `timeout` sends its signal twice, and so do people.
     async fn unless_repeated(
         &mut self,
         end: impl Future<Output = Result<(), Error>>,
     ) -> Result<()> {
-        let insisted = async {
+        let repeated = async {
             let earliest = Instant::now() + 2 * GRACE;
             while Instant::now() < earliest {
                 self.next().await;
@@ -124,7 +127,7 @@ impl Signals {
         };
         tokio::select! {
             ended = end => ended.context("cannot end the command, which may still run"),
-            () = insisted => bail!("interrupted, so the command may still run"),
+            () = repeated => bail!("interrupted, so the command may still run"),
         }
     }
 }

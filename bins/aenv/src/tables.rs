@@ -1,4 +1,4 @@
-//! Lists for people: a heading and one line an item, whatever its labels hold.
+//! Tables for people to read: a heading, and exactly one line for each item, whatever its labels contain.
 
 use std::collections::BTreeMap;
 
@@ -42,7 +42,7 @@ pub(crate) fn labels(metadata: &BTreeMap<String, String>) -> String {
     Vec::from_iter(metadata.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")
 }
 
-/// As the API spells it.
+/// Returns the name of an enum value as the API spells it.
 pub(crate) fn name(value: impl serde::Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or_default().to_owned()
 }
@@ -51,7 +51,7 @@ pub(crate) fn size(bytes: u64) -> String {
     indicatif::BinaryBytes(bytes).to_string()
 }
 
-/// In the largest unit of which there are at least two.
+/// Formats the time between two moments, in the largest unit of which there are at least two.
 pub(crate) fn span(from: Timestamp, to: Timestamp) -> String {
     let seconds = (to.as_second() - from.as_second()).max(0);
     let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
@@ -77,7 +77,7 @@ pub(crate) fn align<const N: usize>(
     rows.iter().map(line).collect()
 }
 
-/// Spells out control characters, which would break the row or steer the terminal.
+/// Escapes control characters, which would break the row or be interpreted by the terminal.
 pub(crate) fn printable(text: &str) -> String {
     let spell = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
     text.chars().map(spell).collect()

@@ -7,15 +7,17 @@ use jiff::Timestamp;
 
 use crate::tables::{align, size, span};
 
-/// An only child goes straight below its parent, so that a long chain stays on the screen.
+/// Draws the lineage as a tree. A snapshot that is an only child is not indented further, except below a
+/// root, so that a long chain fits on the screen.
 pub(crate) fn draw(family: &[Relative]) -> Vec<String> {
     let mut children = HashMap::<_, Vec<_>>::new();
     family.iter().for_each(|it| children.entry(it.parent.as_deref()).or_default().push(it));
     let roots = children.remove(&None).unwrap_or_default();
-    // Each with what goes before its own line, and before those of its descendants.
+    // Each item comes with the prefix of its own line, and the prefix of its descendants' lines.
     let mut pending: Vec<_> =
         roots.into_iter().rev().map(|it| (it, String::new(), String::new())).collect();
-    let (mut rows, now) = (Vec::new(), Timestamp::now());
+    let mut rows = Vec::new();
+    let now = Timestamp::now();
     while let Some((relative, lead, indent)) = pending.pop() {
         let (name, kind) = match (relative.kind, relative.state) {
             (RelativeKind::Snapshot, _) => (relative.names.join(", "), "snapshot"),
@@ -30,16 +32,16 @@ pub(crate) fn draw(family: &[Relative]) -> Vec<String> {
             span(relative.created_at, now),
         ]);
 
-        let heirs = children.remove(&Some(relative.id.as_str())).unwrap_or_default();
-        for (from_last, heir) in heirs.iter().rev().enumerate() {
-            let (branch, below) = match (from_last, heirs.len()) {
-                (_, 1) if heir.kind == RelativeKind::Snapshot && relative.parent.is_some() => {
+        let own_children = children.remove(&Some(relative.id.as_str())).unwrap_or_default();
+        for (from_last, child) in own_children.iter().rev().enumerate() {
+            let (branch, below) = match (from_last, own_children.len()) {
+                (_, 1) if child.kind == RelativeKind::Snapshot && relative.parent.is_some() => {
                     ("↳ ", "")
                 }
                 (0, _) => ("└─ ", "   "),
                 _ => ("├─ ", "│  "),
             };
-            pending.push((heir, indent.clone() + branch, indent.clone() + below));
+            pending.push((child, indent.clone() + branch, indent.clone() + below));
         }
     }
     align(["NAME", "KIND", "OWN SIZE", "AGE"], rows.into_iter())
@@ -53,7 +55,8 @@ mod tests {
     fn branches_are_indented_and_chains_are_not() {
         let snapshot = |(name, parent): (&str, &str)| {
             let mut it = Relative::default();
-            (it.id, it.names) = (name.into(), vec![name.into()]);
+            it.id = name.into();
+            it.names = vec![name.into()];
             it.parent = Some(parent.into()).filter(|parent: &String| !parent.is_empty());
             it
         };

@@ -1,4 +1,4 @@
-//! The calls of the API. Ids, names and filters are encoded, so no text can reach another route.
+//! The API's calls. Ids, names and filters are percent-encoded, so that no argument can select another route.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,7 @@ use crate::envd::Envd;
 use crate::transport::{Response, Transport, read_json, secret, to_json};
 use crate::{Command, Credentials, Error, Events, Process, Result};
 
-/// A server's API. Clones share their connections.
+/// A client for one server's API. Clones share their connections.
 #[derive(Clone, Debug)]
 pub struct Client {
     pub(crate) transport: Transport,
@@ -43,12 +43,12 @@ pub struct Filter {
 pub struct Comparison {
     /// The folder to look in. By default that is the root.
     pub path: Option<String>,
-    /// Whether to read files with the same size and times too.
+    /// Whether to also compare the contents of files whose size and timestamps are the same.
     pub read_all: bool,
 }
 
 impl Client {
-    /// Makes a client. It connects at its first call.
+    /// Makes a client. It does not connect until its first call.
     pub fn new(credentials: &Credentials) -> Result<Self> {
         let mut headers = HeaderMap::new();
         headers.insert(API_KEY_HEADER, secret("API key", &credentials.api_key)?);
@@ -56,7 +56,7 @@ impl Client {
         Ok(Self { transport: Transport::new(credentials.url.clone())?, headers })
     }
 
-    /// Tells how the server runs sandboxes.
+    /// Returns how the server runs sandboxes: its engine and its disk export.
     pub async fn node(&self) -> Result<Node> {
         read_json(self.call(Method::GET, "/node").await?).await
     }
@@ -71,7 +71,7 @@ impl Client {
         read_json(self.call(Method::GET, &sandbox_path(id, "")).await?).await
     }
 
-    /// Looks up a sandbox by its id, or by a start that no other id has. An empty text finds none.
+    /// Looks up a sandbox by its id, or by a unique prefix of its id. An empty prefix matches nothing.
     pub async fn find(&self, prefix: &str) -> Result<SandboxDetail> {
         if prefix.is_empty() {
             return Err(Error::NoSuchSandbox(String::new()));
@@ -84,13 +84,13 @@ impl Client {
         matches.retain(|listed| listed.sandbox.sandbox_id.starts_with(prefix));
         match &matches[..] {
             [] => Err(Error::NoSuchSandbox(prefix.to_owned())),
-            // A list has no access tokens.
+            // Fetch the sandbox again, because a list leaves out the access tokens.
             [only] => self.get(&only.sandbox.sandbox_id).await,
             many => Err(Error::Ambiguous { prefix: prefix.to_owned(), count: many.len() }),
         }
     }
 
-    /// Every sandbox that passes `filter`, newest first.
+    /// Lists every sandbox that matches `filter`, newest first.
     pub async fn list(&self, filter: &Filter) -> Result<Vec<SandboxDetail>> {
         let parts = [
             word_query("state", filter.state),
@@ -105,17 +105,18 @@ impl Client {
         self.post(&sandbox_path(id, "/pause"), request).await.map(drop)
     }
 
-    /// Has a sandbox run for at least the request's timeout, resuming it if it is paused.
+    /// Keeps a sandbox running for at least the request's timeout, and resumes it if it is paused.
     pub async fn connect(&self, id: &str, request: &Connect) -> Result<Sandbox> {
         read_json(self.post(&sandbox_path(id, "/connect"), request).await?).await
     }
 
-    /// Has a running sandbox time out that long from now, be it sooner or later than before.
+    /// Sets a running sandbox's deadline to the request's timeout from now, whether that is sooner or later
+    /// than before.
     pub async fn set_timeout(&self, id: &str, request: &SetTimeout) -> Result<()> {
         self.post(&sandbox_path(id, "/timeout"), request).await.map(drop)
     }
 
-    /// Starts copies of a sandbox. Each succeeds or fails by itself.
+    /// Starts copies of a sandbox. Each copy succeeds or fails independently.
     pub async fn fork(&self, id: &str, request: &Fork) -> Result<Vec<Result<Sandbox>>> {
         let response = self.post(&sandbox_path(id, "/fork"), request).await?;
         let children = read_json::<Vec<_>>(response).await?.into_iter().map(|child| match child {
@@ -136,7 +137,7 @@ impl Client {
         self.call(Method::DELETE, &sandbox_path(id, "")).await.map(drop)
     }
 
-    /// Saves a sandbox's state under a name, from which others can start.
+    /// Saves a sandbox's state as a named snapshot, from which other sandboxes can start.
     pub async fn snapshot(&self, id: &str, request: &NewSnapshot) -> Result<Snapshot> {
         read_json(self.post(&sandbox_path(id, "/snapshots"), request).await?).await
     }
@@ -151,12 +152,12 @@ impl Client {
         self.call(Method::DELETE, &format!("/templates/{}", encode(name))).await.map(drop)
     }
 
-    /// Gives a sandbox the state of a snapshot.
+    /// Rolls a sandbox back to a snapshot.
     pub async fn roll_back(&self, id: &str, request: &Rollback) -> Result<()> {
         self.post(&sandbox_path(id, "/rollback"), request).await.map(drop)
     }
 
-    /// Every snapshot, fork and sandbox, with who comes of whom. Oldest first.
+    /// Lists every snapshot, fork point and sandbox with its parent, oldest first.
     pub async fn lineage(&self) -> Result<Vec<Relative>> {
         read_json(self.call(Method::GET, "/lineage").await?).await
     }
@@ -169,14 +170,15 @@ impl Client {
         read_json(self.call(Method::GET, &query).await?).await
     }
 
-    /// Frees what nothing in the repository refers to.
+    /// Deletes the files in the repository that nothing refers to.
     pub async fn collect_garbage(&self, request: &Collect) -> Result<Garbage> {
         read_json(self.post("/repository/gc", request).await?).await
     }
 
-    /// Starts `command` in a running sandbox, which must have its access token: a listed one has not.
+    /// Starts `command` in a running sandbox. `sandbox` must include its access token, which [`Self::list`]
+    /// leaves out.
     ///
-    /// The process has no time limit, and runs on if both halves are dropped.
+    /// The process has no time limit, and keeps running if both [`Process`] and [`Events`] are dropped.
     pub async fn spawn(&self, sandbox: &Sandbox, command: Command) -> Result<(Process, Events)> {
         let envd = Envd::new(self.transport.clone(), sandbox, command.user.as_deref())?;
         command.start(envd).await
@@ -187,7 +189,8 @@ impl Client {
         path: &str,
         query: Vec<String>,
     ) -> Result<Vec<T>> {
-        let (mut items, mut page) = (Vec::new(), query.clone());
+        let mut items = Vec::new();
+        let mut page = query.clone();
         loop {
             let response = self.call(Method::GET, &format!("{path}?{}", page.join("&"))).await?;
             let next = response.headers().get(NEXT_TOKEN_HEADER).map(encode);
@@ -206,12 +209,13 @@ impl Client {
     }
 }
 
-/// The part of a query for a text or a plain enum, if there is one.
+/// Formats a string or a unit enum variant as the query parameter `name`. Returns `None` if there is no value.
 pub(crate) fn word_query(name: &str, value: Option<impl Serialize>) -> Option<String> {
     Some(format!("{name}={}", encode(serde_json::to_value(value).ok()?.as_str()?)))
 }
 
-/// E2B's form: each text is encoded, then put in a form, and the form in the query.
+/// Formats the `metadata` parameter as E2B does. Each key and value is percent-encoded, the pairs are
+/// form-encoded, and the whole form is encoded again as the parameter's value.
 pub(crate) fn metadata_query(metadata: &BTreeMap<String, String>) -> Option<String> {
     let field = |text| encode(encode(text));
     let form: Vec<_> = metadata.iter().map(|(k, v)| format!("{}={}", field(k), field(v))).collect();

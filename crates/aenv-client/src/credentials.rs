@@ -1,6 +1,7 @@
 //! A server's URL with its key, and the file that remembers them.
 //!
-//! The two are saved as a pair, and a saved key is only ever handed out with the URL of that pair.
+//! The URL and the key are saved as a pair, and a saved key is only ever used with the URL that it was saved
+//! with.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ use crate::{Error, Result, ServerUrl};
 pub struct Credentials {
     /// The server.
     pub url: ServerUrl,
-    /// Its API key.
+    /// The server's API key.
     pub api_key: String,
 }
 
@@ -27,7 +28,8 @@ impl Credentials {
         Self { url, api_key: api_key.into() }
     }
 
-    /// Fills in what is not given from `saved`, which is called only then. The URL has a default.
+    /// Completes `url` and `api_key` from the saved credentials. `saved` is called only if one of them is
+    /// missing. A URL that is neither given nor saved takes its default.
     pub fn resolve(
         url: Option<ServerUrl>,
         api_key: Option<String>,
@@ -49,9 +51,9 @@ impl Credentials {
             ("E2B_SANDBOX_URL", self.url.to_string()),
             ("E2B_VOLUME_API_URL", self.url.to_string()),
             ("E2B_API_KEY", self.api_key.clone()),
-            // An SDK builds any URL that it is not given from this, by default E2B's own.
+            // An SDK derives any URL that it is not given from this domain, which would default to E2B's own.
             ("E2B_DOMAIN", self.url.domain().unwrap_or("localhost").to_owned()),
-            // Over HTTP/1.1 each open command holds a connection, and Python stops at 200.
+            // Over HTTP/1.1 each running command holds a connection, and the Python SDK's default limit is 200.
             ("E2B_MAX_CONNECTIONS", "4096".to_owned()),
         ]
     }
@@ -70,28 +72,30 @@ pub struct CredentialsFile {
 }
 
 impl CredentialsFile {
-    /// The one under `$XDG_CONFIG_HOME`, else under `%APPDATA%` on Windows and `~/.config` elsewhere.
+    /// The current user's file: under `$XDG_CONFIG_HOME`, else under `%APPDATA%` on Windows and `~/.config`
+    /// elsewhere.
     pub fn of_user() -> Result<Self> {
-        let usual = match cfg!(windows) {
-            true => env::var_os("APPDATA").map(PathBuf::from),
-            false => env::home_dir().map(|home| home.join(".config")),
+        let usual = if cfg!(windows) {
+            env::var_os("APPDATA").map(PathBuf::from)
+        } else {
+            env::home_dir().map(|home| home.join(".config"))
         };
         let chosen = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
         let config = chosen.into_iter().chain(usual).find(|folder| folder.is_absolute());
         config.map(|config| Self::under(&config)).ok_or(Error::NoConfigFolder)
     }
 
-    /// The one under the configuration folder `config`.
+    /// The file under the configuration folder `config`.
     fn under(config: &Path) -> Self {
         Self { folder: config.join("aenv") }
     }
 
-    /// Its path.
+    /// The file's path.
     pub fn path(&self) -> PathBuf {
         self.folder.join("credentials.json")
     }
 
-    /// What is saved, if anything is.
+    /// Reads the saved credentials. Returns `None` if there is no file.
     pub fn load(&self) -> Result<Option<Credentials>> {
         match fs::read(self.path()).and_then(|json| Ok(serde_json::from_slice(&json)?)) {
             Ok(credentials) => Ok(Some(credentials)),
@@ -100,7 +104,7 @@ impl CredentialsFile {
         }
     }
 
-    /// Replaces what is saved, in one step. At no time can another user read the key.
+    /// Replaces the saved credentials atomically. At no time can another user read the key.
     pub fn save(&self, credentials: &Credentials) -> Result<()> {
         let write = || -> io::Result<()> {
             fs::create_dir_all(&self.folder)?;
@@ -150,7 +154,8 @@ mod tests {
     #[test]
     fn a_damaged_file_is_an_error_until_it_is_saved_over() {
         let config = tempfile::tempdir().unwrap();
-        let (file, credentials) = (CredentialsFile::under(config.path()), pair("http://a", "k"));
+        let file = CredentialsFile::under(config.path());
+        let credentials = pair("http://a", "k");
         assert_eq!(file.load().unwrap(), None);
         file.save(&credentials).unwrap();
         fs::write(file.path(), "{").unwrap();

@@ -25,7 +25,7 @@ pub struct EndedFilter {
 }
 
 impl Client {
-    /// Every ended sandbox that passes `filter` and is still remembered, the latest first.
+    /// Lists the ended sandboxes that match `filter` and that the server still remembers, latest first.
     pub async fn ended(&self, filter: &EndedFilter) -> Result<Vec<EndedSandbox>> {
         let parts = [
             metadata_query(&filter.metadata),
@@ -35,7 +35,8 @@ impl Client {
         self.all_pages("/ended-sandboxes", parts.into_iter().flatten().collect()).await
     }
 
-    /// All that is known of an ended sandbox, given its id or a start that no other ended one's has.
+    /// Returns all that is known of an ended sandbox, given its id or a prefix that is unique among ended
+    /// sandboxes.
     pub async fn find_ended(&self, prefix: &str) -> Result<EndedSandboxDetail> {
         let get = async |id: &str| {
             read_json(self.call(Method::GET, &format!("/ended-sandboxes/{}", encode(id))).await?)
@@ -57,12 +58,12 @@ impl Client {
         }
     }
 
-    /// Runs a lost sandbox from its last durable snapshot. What it did after that is gone.
+    /// Runs a lost sandbox again from its last durable snapshot. Its changes since that snapshot are gone.
     pub async fn restore(&self, id: &str, request: &Connect) -> Result<Sandbox> {
         read_json(self.post(&format!("/sandboxes/{}/restore", encode(id)), request).await?).await
     }
 
-    /// Has the server forget an ended sandbox, and free what it kept of it.
+    /// Has the server forget an ended sandbox, and free the state that it kept for it.
     pub async fn forget(&self, id: &str) -> Result<()> {
         self.call(Method::DELETE, &format!("/ended-sandboxes/{}", encode(id))).await.map(drop)
     }

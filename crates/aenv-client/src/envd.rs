@@ -1,6 +1,6 @@
-//! Connect calls to one sandbox's envd, through the server's proxy.
+//! Calls to one sandbox's envd, in the Connect RPC protocol, through the server's proxy.
 //!
-//! They carry the sandbox's own token, and never the API key.
+//! The calls carry the sandbox's own access token, and never the API key.
 
 use api_types::{SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER, Sandbox};
 use base64::Engine;
@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 use crate::transport::{MAX_MESSAGE, Response, Transport, read_json, secret, to_json};
 use crate::{Error, Result};
 
-/// Less than the minute after which many load balancers cut a silent connection.
+/// The interval of envd's keepalive messages. Many load balancers cut a connection that is silent for a minute.
 const KEEPALIVE_SECONDS: u16 = 30;
 
 #[derive(Clone, Debug)]
@@ -41,7 +41,7 @@ impl Envd {
             headers.insert(ACCESS_TOKEN_HEADER, secret("access token", token)?);
         }
         if let Some(user) = user {
-            // envd would take what comes before a colon for the whole name.
+            // In Basic authentication a colon ends the name, so envd would see only the part before it.
             if user.contains(':') {
                 return Err(Error::unsendable("user name", "it has a colon"));
             }
@@ -70,7 +70,7 @@ impl Envd {
     }
 }
 
-/// The answer to a streaming call. It is read no faster than it is taken.
+/// The response to a streaming call. The body is read only as fast as the caller takes messages.
 #[derive(Debug)]
 pub(crate) struct Messages {
     body: Incoming,
@@ -78,7 +78,7 @@ pub(crate) struct Messages {
 }
 
 impl Messages {
-    /// The next message, or `None` at the frame that tells of success.
+    /// Returns the next message, or `None` at a final frame that reports success.
     pub(crate) async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         loop {
             match self.decoder.next_frame().map_err(Error::malformed)? {

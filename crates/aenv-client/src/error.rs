@@ -1,4 +1,4 @@
-//! The ways in which a client fails. No error holds a key or a token.
+//! The client's errors. No error contains a key or a token.
 
 use std::io;
 use std::path::PathBuf;
@@ -12,11 +12,11 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
-/// Why an operation was refused, or what failed beneath it.
+/// Why an operation was refused or failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A text cannot be a server's URL.
+    /// A string is not a valid server URL.
     #[error("the server's URL {0}")]
     InvalidUrl(&'static str),
     /// No key was given, and none is saved for this server.
@@ -34,7 +34,7 @@ pub enum Error {
     /// The saved credentials are unreadable or damaged.
     #[error("cannot read {}", path.display())]
     Load {
-        /// Their file.
+        /// The credentials file.
         path: PathBuf,
         /// What is wrong with it.
         source: io::Error,
@@ -42,7 +42,7 @@ pub enum Error {
     /// The credentials could not be saved.
     #[error("cannot write {}", path.display())]
     Save {
-        /// Their file.
+        /// The credentials file.
         path: PathBuf,
         /// The host's error.
         source: io::Error,
@@ -53,7 +53,7 @@ pub enum Error {
     /// A key, token or id has characters that a header cannot carry, or a request is too long.
     #[error("cannot send this {what}")]
     Unsendable {
-        /// Which of them.
+        /// Which value could not be sent.
         what: &'static str,
         /// What is wrong with it.
         source: Cause,
@@ -64,19 +64,19 @@ pub enum Error {
     Unreachable {
         /// The server.
         url: ServerUrl,
-        /// Why not.
+        /// Why the connection failed.
         source: io::Error,
     },
-    /// The connection failed under a request, which may have taken effect.
+    /// The connection failed during a request, which may have taken effect.
     #[error("the connection broke off")]
     Broken(#[source] Cause),
-    /// The server pointed elsewhere, and the client did not follow.
+    /// The server answered with a redirect, which the client does not follow.
     #[error("the server redirects to {0:?}")]
     Redirected(String),
-    /// The answer is not in the API's form.
+    /// The response is not in the API's format.
     #[error("the answer is not an AgentENV server's")]
     Malformed(#[source] Cause),
-    /// The key is not this server's.
+    /// The server refused the API key.
     #[error("the server at {0} refused the API key")]
     Unauthorized(ServerUrl),
     /// The server refused or failed.
@@ -94,24 +94,24 @@ pub enum Error {
     #[error("{message}")]
     #[non_exhaustive]
     Ended {
-        /// Why.
+        /// Why the sandbox ended.
         reason: EndReason,
-        /// The same in words.
+        /// The server's description of the reason.
         message: String,
     },
-    /// The agent in a sandbox refused or failed.
+    /// envd, the agent in the sandbox, refused or failed.
     #[error(transparent)]
     Envd(#[from] envd_proto::connect::Error),
-    /// No id is, or starts with, this text.
+    /// No sandbox has an id that equals or starts with this text.
     #[error("sandbox {0:?} was not found")]
     NoSuchSandbox(String),
     /// More than one id starts with this text.
     #[error("the ids of {count} sandboxes start with {prefix:?}")]
     #[non_exhaustive]
     Ambiguous {
-        /// The text.
+        /// The prefix that was given.
         prefix: String,
-        /// How many do.
+        /// How many ids start with it.
         count: usize,
     },
 }

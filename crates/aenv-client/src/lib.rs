@@ -1,8 +1,8 @@
 //! A client for AgentENV's API and for the sandboxes behind it.
 //!
-//! [`Client`] makes the API's calls, and [`Client::spawn`] runs a [`Command`] in a sandbox. A client
-//! talks to its own server alone: it follows no redirect and reads no proxy variable. It needs a
-//! Tokio runtime, and nothing that only Linux has.
+//! [`Client`] makes the API's calls, and [`Client::spawn`] runs a [`Command`] in a sandbox. A client talks
+//! only to its own server: it follows no redirect and reads no proxy variable. It needs a Tokio runtime, and
+//! uses nothing that is specific to Linux.
 //!
 //! ```no_run
 //! use aenv_client::{Client, Command, Credentials, Event};

@@ -8,12 +8,12 @@ use crate::transport::read_json;
 use crate::{Client, Result};
 
 impl Client {
-    /// Every node, by id. A server that is in no cluster is the only one.
+    /// Lists every node, ordered by id. A server that is not in a cluster lists only itself.
     pub async fn nodes(&self) -> Result<Vec<NodeStatus>> {
         read_json(self.call(Method::GET, "/nodes").await?).await
     }
 
-    /// Has a node take no more sandboxes, and waits while it moves those that it has to others.
+    /// Stops a node from accepting sandboxes, and waits while it moves its sandboxes to other nodes.
     pub async fn drain(&self, node: &str) -> Result<Drained> {
         read_json(self.call(Method::POST, &drain_path(node)).await?).await
     }
@@ -23,7 +23,7 @@ impl Client {
         read_json(self.call(Method::POST, &format!("/nodes/{}/adopt", encode(node))).await?).await
     }
 
-    /// Has a node take sandboxes again.
+    /// Lets a drained node accept sandboxes again.
     pub async fn undrain(&self, node: &str) -> Result<()> {
         self.call(Method::DELETE, &drain_path(node)).await.map(drop)
     }

@@ -1,4 +1,5 @@
-//! A process in a sandbox, in two halves: [`Process`] acts on it while [`Events`] follows it.
+//! A process in a sandbox, in two halves: [`Process`] sends it input and signals, and [`Events`] receives its
+//! output and exit status.
 
 use std::collections::BTreeMap;
 
@@ -21,30 +22,32 @@ const SIGTERM: u8 = 15;
 pub struct Command {
     /// The program and its arguments. No shell splits or expands them.
     pub argv: Vec<String>,
-    /// Who runs it, if not the sandbox's default user.
+    /// The user to run as, if not the sandbox's default user.
     pub user: Option<String>,
-    /// Where it starts, if not in the sandbox's default folder.
+    /// The working directory, if not the sandbox's default.
     pub cwd: Option<String>,
-    /// Variables that add to the sandbox's, or override them.
+    /// Environment variables that add to those of the sandbox, or override them.
     pub env: BTreeMap<String, String>,
-    /// Whether its standard input is open to [`Process::write`]. Otherwise it is empty.
+    /// Whether standard input stays open for [`Process::write`]. Otherwise the process reads an empty input.
     pub stdin: bool,
-    /// A terminal to run it on. That always takes input, and all its output is [`Event::Stdout`].
+    /// The size of a terminal to run on. A terminal always accepts input, and all its output is
+    /// [`Event::Stdout`].
     pub terminal: Option<TerminalSize>,
     /// Whether to leave out the login scripts, which take time and may print.
     pub skip_login: bool,
 }
 
 impl Command {
-    /// A program, followed by its arguments.
+    /// Makes a command from a program followed by its arguments.
     pub fn new(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { argv: argv.into_iter().map(Into::into).collect(), ..Self::default() }
     }
 
-    /// Uses bash, or else `sh`, or in an image that has neither, no shell.
+    /// Starts the command through bash, or else through `sh`. If the image has neither, starts it directly.
     pub(crate) async fn start(self, envd: Envd) -> Result<(Process, Events)> {
         for shell in ["/bin/bash", "/bin/sh"] {
-            // The word after the script is the shell's `$0`, which starts its complaint if there is no such program.
+            // The word after the script becomes the shell's `$0`, which prefixes the error if the program is
+            // missing.
             let script = if shell == "/bin/bash" { r#"exec -- "$@""# } else { r#"exec "$@""# };
             let words = [shell, "-l", "-c", script, shell.trim_start_matches("/bin/")].into_iter();
             let words = words
@@ -62,8 +65,10 @@ impl Command {
 
     fn request(&self, words: impl Iterator<Item = String>) -> StartRequest {
         let mut request = StartRequest::new(Config::program(words));
-        (request.process.envs, request.process.cwd) = (self.env.clone(), self.cwd.clone());
-        (request.pty, request.stdin) = (self.terminal.map(|size| Pty { size }), Some(self.stdin));
+        request.process.envs = self.env.clone();
+        request.process.cwd = self.cwd.clone();
+        request.pty = self.terminal.map(|size| Pty { size });
+        request.stdin = Some(self.stdin);
         request
     }
 }
@@ -72,11 +77,11 @@ impl Command {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// It wrote to standard output. The bytes may be cut anywhere.
+    /// The process wrote to standard output. A chunk may end anywhere, even within a character.
     Stdout(Vec<u8>),
-    /// It wrote to standard error.
+    /// The process wrote to standard error.
     Stderr(Vec<u8>),
-    /// It ended, with this status as a shell gives it: a signal is 128 plus its number.
+    /// The process ended. The status is as a shell reports it: 128 plus the number for a signal.
     Exit(u8),
 }
 
@@ -100,36 +105,39 @@ impl Process {
         }
     }
 
-    /// Writes to its standard input, and returns once its pipe or terminal has taken all of `bytes`.
+    /// Writes to the process's standard input, and returns once its pipe or terminal has accepted all of
+    /// `bytes`.
     pub async fn write(&self, bytes: Vec<u8>) -> Result<()> {
         let input = if self.has_terminal { Input::Pty(bytes) } else { Input::Stdin(bytes) };
         let request = SendInputRequest { process: self.selector(), input };
         self.envd.unary(proto::SEND_INPUT, &request).await
     }
 
-    /// Changes the size of its terminal.
+    /// Resizes the process's terminal.
     pub async fn resize(&self, size: TerminalSize) -> Result<()> {
         let request = UpdateRequest { process: self.selector(), pty: Some(Pty { size }) };
         self.envd.unary(proto::UPDATE, &request).await
     }
 
-    /// Ends its standard input.
+    /// Closes the process's standard input.
     pub async fn close_stdin(&self) -> Result<()> {
         self.envd.unary(proto::CLOSE_STDIN, &SelectRequest { process: self.selector() }).await
     }
 
-    /// Sends SIGTERM to it and to the rest of its process group. That it has ended is no error.
+    /// Sends SIGTERM to the process and the rest of its process group. It is not an error if the process has
+    /// ended.
     pub async fn terminate(&self) -> Result<()> {
         self.signal(Signal::Term, SIGTERM).await
     }
 
-    /// The same with SIGKILL.
+    /// Like [`Self::terminate`], but sends SIGKILL.
     pub async fn kill(&self) -> Result<()> {
         self.signal(Signal::Kill, SIGKILL).await
     }
 
-    /// envd signals only one pid, which would leave a script's children running, so a shell signals
-    /// the group. That can fail, as when the guest has no pids left; envd's own way cannot.
+    /// Signals the process group with a shell's `kill`, because envd's own call signals only one pid and
+    /// would leave a script's children running. Starting the shell can fail, as when the guest has no pids
+    /// left. envd's call cannot fail that way, so it is the fallback.
     async fn signal(&self, signal: Signal, number: u8) -> Result<()> {
         if matches!(self.signal_group(number).await, Ok(true)) {
             return Ok(());
@@ -145,7 +153,7 @@ impl Process {
         let script = format!("kill -{number} -{}", self.pid);
         let request = StartRequest::new(Config::program(["/bin/sh", "-c", &script]));
         let (_, mut events) = Self::start(self.envd.clone(), request).await?;
-        // It is silent when it succeeds.
+        // `kill` prints nothing when it succeeds, so the first event is its exit.
         Ok(events.next().await? == Some(Event::Exit(0)))
     }
 
@@ -154,14 +162,14 @@ impl Process {
     }
 }
 
-/// The half of a process that gives its output and its end. The process waits for a slow reader.
+/// The half of a process that yields its output and its exit status. A slow reader blocks the process.
 #[derive(Debug)]
 pub struct Events {
     messages: Option<Messages>,
 }
 
 impl Events {
-    /// The next event. `None` comes only after [`Event::Exit`]. Cancelling this loses nothing.
+    /// Returns the next event. `None` comes only after [`Event::Exit`]. This is cancel-safe: no event is lost.
     pub async fn next(&mut self) -> Result<Option<Event>> {
         let Some(messages) = &mut self.messages else { return Ok(None) };
         while let Some(EventResponse { event }) = messages.next().await? {
@@ -181,7 +189,7 @@ impl Events {
     }
 }
 
-/// envd tells of a signal only in words.
+/// Converts an exit to the status that a shell would report. envd reports a signal only as text.
 fn shell_status(exit: &Exit) -> u8 {
     let status = match exit.status.strip_prefix("signal: ") {
         None => u8::try_from(exit.exit_code).ok(),
@@ -200,7 +208,8 @@ mod tests {
     fn a_signal_is_128_plus_its_number_and_an_unknown_end_is_a_failure() {
         let status = |exit_code, status: &str| {
             let mut exit = Exit::default();
-            (exit.exit_code, exit.status) = (exit_code, status.into());
+            exit.exit_code = exit_code;
+            exit.status = status.into();
             shell_status(&exit)
         };
         assert_eq!([status(0, "exit status 0"), status(7, "exit status 7")], [0, 7]);

@@ -17,12 +17,13 @@ use crate::transport::read_json;
 use crate::{Client, Error, Result};
 
 impl Client {
-    /// Has the server make an image into a template, unless it has. [Follow](Self::build) the build.
+    /// Has the server make an image into a template, unless it has already done so. Follow the build's
+    /// progress with [`Self::build`].
     pub async fn pull(&self, request: &Pull) -> Result<Pulled> {
         read_json(self.post("/images/pull", request).await?).await
     }
 
-    /// Sends a manifest, a configuration or a layer of an image that is in no registry.
+    /// Uploads a manifest, a configuration or a layer of an image that is not in a registry.
     pub async fn upload_blob(
         &self,
         digest: &str,
@@ -31,7 +32,7 @@ impl Client {
         self.put(&format!("/images/blobs/{}", encode(digest)), content).await
     }
 
-    /// The digests of the layers that the server lacks, of a manifest that it was sent.
+    /// Returns the digests of the layers that the server lacks, for a manifest that was uploaded.
     pub async fn missing_layers(&self, request: &MissingLayers) -> Result<Vec<String>> {
         read_json(self.post("/images/missing-layers", request).await?).await
     }
@@ -41,12 +42,12 @@ impl Client {
         read_json(self.post("/images/push", request).await?).await
     }
 
-    /// Notes a build, which waits to be [started](Self::start_build).
+    /// Registers a build, which then waits to be [started](Self::start_build).
     pub async fn request_build(&self, request: &NewBuild) -> Result<RequestedBuild> {
         read_json(self.post("/v3/templates", request).await?).await
     }
 
-    /// Sends a tar archive of a build's files, unless the server has those with this `hash`.
+    /// Uploads a tar archive of a build's files, unless the server already has an archive with this `hash`.
     pub async fn upload_files(
         &self,
         template: &str,
@@ -56,7 +57,7 @@ impl Client {
         let asked = format!("/templates/{}/files/{}", encode(template), encode(hash));
         let FileUpload { present, url, .. } =
             read_json(self.call(Method::GET, &asked).await?).await?;
-        // Whatever host that names, it goes to this server.
+        // Use only the URL's path, so that the upload goes to this server whatever host the URL names.
         let path = url
             .rfind("/uploads/")
             .map(|at| &url[at..])
@@ -64,7 +65,7 @@ impl Client {
         if present { Ok(()) } else { self.put(path, content).await }
     }
 
-    /// Gives a build its steps.
+    /// Sends a registered build its steps, and so starts it.
     pub async fn start_build(
         &self,
         template: &str,
@@ -76,7 +77,7 @@ impl Client {
             .map(drop)
     }
 
-    /// How far a build has come, with some of its log from `offset` on.
+    /// Returns a build's status, with a page of its log that starts at `offset`.
     pub async fn build(&self, template: &str, build: &str, offset: usize) -> Result<BuildProgress> {
         let path = format!(
             "/templates/{}/builds/{}/status?logsOffset={offset}",
@@ -99,12 +100,12 @@ impl Client {
         Ok(alias.template_id)
     }
 
-    /// Every template, by name.
+    /// Lists every template, ordered by name.
     pub async fn templates(&self) -> Result<Vec<Template>> {
         read_json(self.call(Method::GET, "/templates").await?).await
     }
 
-    /// Gives a build further tags.
+    /// Adds tags to a build.
     pub async fn assign_tags(&self, request: &AssignTags) -> Result<AssignedTags> {
         read_json(self.post("/templates/tags", request).await?).await
     }

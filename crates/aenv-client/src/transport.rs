@@ -1,6 +1,6 @@
 //! HTTP/1.1 to one server, over TLS or not, with each failure as an [`Error`].
 //!
-//! Only connecting has a time limit: a large fork or a command takes as long as it takes.
+//! Only connecting has a time limit, because a large fork or a command can take any length of time.
 
 use std::io;
 
@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 
 use crate::{Error, Result, ServerUrl};
 
-/// The most that is held of one answer or one frame. A guest can send what it likes.
+/// The most bytes of one response or frame that are held in memory. A guest can send any amount.
 pub(crate) const MAX_MESSAGE: usize = 64 << 20;
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, io::Error>;
@@ -39,7 +39,8 @@ impl Transport {
         Ok(Self { url, pool: Client::builder(TokioExecutor::new()).build(connector) })
     }
 
-    /// Returns at the head of the answer, if that tells of success.
+    /// Sends a request, and returns as soon as the headers of a successful response arrive. Any other status
+    /// is an error.
     pub(crate) async fn send(
         &self,
         method: Method,
@@ -78,10 +79,12 @@ impl Transport {
         }
     }
 
-    /// Reads a failure, which is envd's, the server's, or that of something in between.
+    /// Converts an unsuccessful response to an error. It may come from envd, the server, or a proxy in between.
     async fn refusal(&self, response: Response, is_keyed: bool) -> Error {
         let status = response.status();
-        if let Some(target) = response.headers().get(LOCATION).filter(|_| status.is_redirection()) {
+        if let Some(target) = response.headers().get(LOCATION)
+            && status.is_redirection()
+        {
             return Error::Redirected(String::from_utf8_lossy(target.as_bytes()).into_owned());
         }
         let body = read(response).await.unwrap_or_default();
@@ -123,7 +126,7 @@ pub(crate) fn to_json(message: &impl Serialize) -> Result<Bytes> {
     Ok(serde_json::to_vec(message).map_err(|error| Error::unsendable("request", error))?.into())
 }
 
-/// A header's value that `Debug` does not show.
+/// Makes a header value that is marked as sensitive, so that `Debug` does not show it.
 pub(crate) fn secret(what: &'static str, text: &str) -> Result<HeaderValue> {
     let mut value = HeaderValue::from_str(text).map_err(|error| Error::unsendable(what, error))?;
     value.set_sensitive(true);

@@ -1,4 +1,4 @@
-//! A server's URL, in one spelling, so that two of them can be compared.
+//! A server's URL in normalised form, so that two URLs can be compared.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -16,9 +16,9 @@ use crate::{Error, Result};
 #[serde(try_from = "String", into = "String")]
 pub struct ServerUrl {
     https: bool,
-    /// In lower case, and without the scheme's own port.
+    /// The host in lower case, with the port unless it is the scheme's default.
     authority: String,
-    /// Without a slash at its end.
+    /// The path, without a trailing slash.
     path: String,
 }
 
@@ -27,7 +27,7 @@ impl ServerUrl {
         self.https
     }
 
-    /// The host and port, unless the host is an address, which can have no subdomains.
+    /// Returns the host and port, or `None` if the host is an IP address, which can have no subdomains.
     pub(crate) fn domain(&self) -> Option<&str> {
         let host = self.authority.split(':').next()?;
         let is_address = host.starts_with('[') || host.parse::<IpAddr>().is_ok();

@@ -1,4 +1,4 @@
-//! The client against answers that a healthy server is slow or unable to give, from a scripted one.
+//! Tests the client against a scripted server, for responses that a healthy server rarely or never gives.
 
 use aenv_client::{Client, Command, Credentials, Error, Filter};
 use api_types::{Fork, ForkResult, Sandbox, SandboxDetail};
@@ -9,10 +9,11 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 
-/// An answer: what follows `HTTP/1.1` in its head, and its body.
+/// A scripted response: the part of its head that follows `HTTP/1.1`, and its body.
 type Answer = (&'static str, Vec<u8>);
 
-/// Gives each answer in turn and then stops listening. The task returns the requests' heads.
+/// Starts a server that sends each response in turn and then stops listening. Its task returns the requests'
+/// heads.
 async fn script(answers: Vec<Answer>) -> (Client, JoinHandle<Vec<String>>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap()).parse().unwrap();

@@ -33,7 +33,7 @@ async fn main() -> Result<()> {
     let storage = std::thread::spawn(|| storage.serve());
     let node = Orchestrator::open(home, Arc::new(engine), config).await?;
 
-    // A request for a sandbox's port may have any path, so the API gets all that is left.
+    // A request for a sandbox's port may have any path, so the API must be the fallback for all other routes.
     let app = Router::new()
         .route("/app/count", get(count))
         .with_state(node.clone())

@@ -1,4 +1,6 @@
-//! The API key.
+//! Authentication of callers, and the access rule of each route.
+
+use std::sync::Arc;
 
 use api_types::API_KEY_HEADER;
 use axum::extract::{Request, State};
@@ -7,24 +9,55 @@ use axum::middleware::Next;
 use axum::response::Response;
 use subtle::ConstantTimeEq;
 
-use crate::Shared;
 use crate::error::ApiError;
+use crate::options::Options;
 
-/// Says why, unless `headers` have the API key.
-pub fn check_key(headers: &HeaderMap, api_key: &str) -> Result<(), &'static str> {
+/// A caller whose API key has been checked. Handlers find it in the request's extensions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Principal {
+    /// The holder of the server's API key, who may do everything.
+    Operator,
+}
+
+/// Who may call a route.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Anyone, without a key. This is for health probes and metrics scrapers, which should not have to hold a
+    /// key that controls every sandbox.
+    Public,
+    /// Whoever has a URL that this server signed. The handler checks the signature.
+    SignedUrl,
+    /// Only the [operator](Principal::Operator).
+    Operator,
+}
+
+impl Access {
+    /// Whether the caller has to [authenticate].
+    pub fn needs_key(self) -> bool {
+        match self {
+            Self::Public | Self::SignedUrl => false,
+            Self::Operator => true,
+        }
+    }
+}
+
+/// Checks the API key in `headers`. Returns the caller, or the message for a 401 response.
+pub fn authenticate(headers: &HeaderMap, api_key: &str) -> Result<Principal, &'static str> {
     match headers.get(API_KEY_HEADER).filter(|key| !key.is_empty()) {
-        Some(key) if key.as_bytes().ct_eq(api_key.as_bytes()).into() => Ok(()),
+        Some(key) if key.as_bytes().ct_eq(api_key.as_bytes()).into() => Ok(Principal::Operator),
         Some(_) => Err("the API key in X-API-Key is not this server's"),
         None => Err("the API key is missing: send it in the X-API-Key header"),
     }
 }
 
 pub(crate) async fn require_key(
-    State(api): Shared,
-    request: Request,
+    State(options): State<Arc<Options>>,
+    mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    check_key(request.headers(), &api.options.api_key)
+    let principal = authenticate(request.headers(), &options.api_key)
         .map_err(|refusal| ApiError::new(StatusCode::UNAUTHORIZED, refusal))?;
+    request.extensions_mut().insert(principal);
     Ok(next.run(request).await)
 }

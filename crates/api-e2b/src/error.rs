@@ -1,18 +1,24 @@
-//! Failures, as E2B's SDKs expect them: always JSON, with a status that they act on.
+//! Error responses in the form that E2B's SDKs expect: always JSON, with a status that the SDKs act on.
 //!
-//! SDKs repeat a request that gets 429, 502, 503 or 504, even a POST. So those are only for
-//! requests that did nothing.
+//! SDKs retry any request that gets 429, 502, 503 or 504, even a POST. So use those statuses only for
+//! requests that had no effect.
 
+use api_types::{Blame, EndReason};
 use axum::http::StatusCode;
 use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use orchestrator::{Error, Limit, Reason};
+use orchestrator::{Error, ErrorKind, Limit, Reason, TemplateError};
 
-use crate::endings;
-use crate::gateway::{INCOMPATIBLE_SNAPSHOT, Misdirected};
+/// The `error_code` for a snapshot whose memory this node cannot restore. Another node may be able to.
+pub const INCOMPATIBLE_SNAPSHOT: &str = "incompatible_snapshot";
 
-/// How long a client is told to wait after a 429. SDKs try three more times.
+/// A response extension that marks a request as having had no effect, because its sandbox has moved to
+/// another node.
+#[derive(Clone, Copy, Debug)]
+pub struct Misdirected;
+
+/// The `Retry-After` value of a 429 response. SDKs retry three times.
 const RETRY_SECONDS: &str = "2";
 
 #[derive(Debug)]
@@ -24,7 +30,8 @@ pub(crate) struct ApiError {
 impl ApiError {
     pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
         let mut body = Box::<api_types::Error>::default();
-        (body.code, body.message) = (status.as_u16(), message.into());
+        body.code = status.as_u16();
+        body.message = message.into();
         Self { status, body }
     }
 
@@ -33,79 +40,72 @@ impl ApiError {
     }
 
     pub(crate) fn ended_for(mut self, reason: Reason) -> Self {
-        self.body.end_reason = Some(endings::end_reason(reason));
-        self.body.blame = Some(endings::blame(reason));
+        self.body.end_reason = Some(end_reason(reason));
+        self.body.blame = Some(blame(reason));
         self
     }
 }
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
-        let mut message = error.with_causes();
-        if matches!(&error, Error::NoSuchTemplate(text) if text.contains(['/', '@'])) {
-            message += ": an image has to be pulled first, as with `aenv pull`";
+        let mut answer = Self::new(status_of(error.kind()), message_of(&error));
+        if answer.status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::error!(error = answer.body.message, "a request failed");
         }
-        if error.is_disk_full() {
-            message = format!("the node's disk is full: {message}");
+        answer.body.error_code = code_of(&error).map(String::from);
+        match error {
+            Error::AtCapacity(limit) => answer.body.limit = Some(limit.to_string()),
+            Error::DiskShort { .. } => answer.body.limit = Some(Limit::FreeDisk.to_string()),
+            Error::Ended { reason, .. } => answer = answer.ended_for(reason),
+            _ => {}
         }
-        let code = match error {
-            Error::SavedUnresponsive(_) => Some("sandbox_snapshot_guest_agent_unresponsive"),
-            Error::KeyReused(_) => Some("idempotency_request_mismatch"),
-            Error::OutcomeUnknown(_) => Some("idempotency_outcome_unknown"),
-            Error::AtCapacity(_) | Error::Draining => Some("at_capacity"),
-            Error::DiskShort { may_pass: true, .. } => Some("at_capacity"),
-            Error::Incompatible(_) => Some(INCOMPATIBLE_SNAPSHOT),
-            Error::ClusterUnavailable(_) => Some("cluster_unavailable"),
-            _ => None,
-        };
-        let status = match error {
-            Error::AtCapacity(_) | Error::Draining => StatusCode::TOO_MANY_REQUESTS,
-            Error::ClusterUnavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
-            Error::DiskShort { may_pass: true, .. } => StatusCode::TOO_MANY_REQUESTS,
-            Error::DiskShort { .. } => StatusCode::INSUFFICIENT_STORAGE,
-            Error::Moved(_) => StatusCode::MISDIRECTED_REQUEST,
-            Error::Incompatible(_) => StatusCode::BAD_REQUEST,
-            _ if code.is_some() => StatusCode::CONFLICT,
-            Error::Invalid(_) | Error::Unflushed(_) | Error::Filesystem(_) => {
-                StatusCode::BAD_REQUEST
-            }
-            Error::NoSuchSandbox(_)
-            | Error::Ended { .. }
-            | Error::NoFinalDisk(_)
-            | Error::NothingToAdopt { .. }
-            | Error::NoSuchTemplate(_)
-            | Error::NoSuchState(_)
-            | Error::NoSuchBuild(_) => StatusCode::NOT_FOUND,
-            Error::Paused(_)
-            | Error::Running(_)
-            | Error::NotEnded(_)
-            | Error::NodeInUse(_)
-            | Error::NodeAlive(_)
-            | Error::NotRestorable { .. } => StatusCode::CONFLICT,
-            _ if error.is_disk_full() => StatusCode::INSUFFICIENT_STORAGE,
-            _ if error.is_storage_down() => StatusCode::SERVICE_UNAVAILABLE,
-            Error::ShuttingDown
-            | Error::Unresponsive(_)
-            | Error::Stalled
-            | Error::WakeFailed(_) => StatusCode::SERVICE_UNAVAILABLE,
-            Error::Image(ref cause) if cause.is_passing() => StatusCode::SERVICE_UNAVAILABLE,
-            Error::Image(_) => StatusCode::BAD_REQUEST,
-            // Whatever it had begun in the repository is garbage, and nothing else has changed.
-            Error::Repository(ref cause) if cause.is_outage() => StatusCode::SERVICE_UNAVAILABLE,
-            _ => {
-                tracing::error!(error = message, "a request failed");
-                StatusCode::INTERNAL_SERVER_ERROR
-            }
-        };
-        let mut answer = Self::new(status, message);
-        answer.body.error_code = code.map(String::from);
-        answer.body.limit = match error {
-            Error::AtCapacity(limit) => Some(limit.to_string()),
-            Error::DiskShort { .. } => Some(Limit::FreeDisk.to_string()),
-            _ => None,
-        };
-        if let Error::Ended { reason, .. } = error { answer.ended_for(reason) } else { answer }
+        answer
     }
+}
+
+fn status_of(kind: ErrorKind) -> StatusCode {
+    match kind {
+        ErrorKind::Invalid => StatusCode::BAD_REQUEST,
+        ErrorKind::NotFound => StatusCode::NOT_FOUND,
+        ErrorKind::Conflict => StatusCode::CONFLICT,
+        ErrorKind::Moved => StatusCode::MISDIRECTED_REQUEST,
+        ErrorKind::AtCapacity => StatusCode::TOO_MANY_REQUESTS,
+        ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        ErrorKind::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
+        _ => StatusCode::INTERNAL_SERVER_ERROR,
+    }
+}
+
+fn message_of(error: &Error) -> String {
+    let message = error.with_causes();
+    match error {
+        Error::Template(TemplateError::NoSuchTemplate(name)) if name.contains(['/', '@']) => {
+            format!("{message}: an image has to be pulled first, as with `aenv pull`")
+        }
+        _ if error.is_disk_full() => format!("the node's disk is full: {message}"),
+        _ => message,
+    }
+}
+
+/// Returns an `error_code` for the errors that a client may need to tell apart from others with the same status.
+fn code_of(error: &Error) -> Option<&'static str> {
+    match error {
+        Error::SavedUnresponsive(_) => Some("sandbox_snapshot_guest_agent_unresponsive"),
+        Error::KeyReused(_) => Some("idempotency_request_mismatch"),
+        Error::OutcomeUnknown(_) => Some("idempotency_outcome_unknown"),
+        Error::ClusterUnavailable(_) => Some("cluster_unavailable"),
+        _ if error.kind() == ErrorKind::AtCapacity => Some("at_capacity"),
+        _ if error.is_incompatible() => Some(INCOMPATIBLE_SNAPSHOT),
+        _ => None,
+    }
+}
+
+pub(crate) fn end_reason(reason: Reason) -> EndReason {
+    serde_json::from_value(reason.name().into()).unwrap_or(EndReason::Unknown)
+}
+
+pub(crate) fn blame(reason: Reason) -> Blame {
+    if reason.is_infrastructure() { Blame::Infrastructure } else { Blame::Workload }
 }
 
 impl IntoResponse for ApiError {

@@ -1,4 +1,4 @@
-//! Reads the parts of a request. Unlike axum's own extractors, these refuse in JSON.
+//! Extractors for the parts of a request. Unlike axum's own, they reject a bad request with a JSON error.
 
 use std::fmt::Display;
 use std::str::FromStr;
@@ -13,10 +13,10 @@ use utoipa::IntoParams;
 
 use crate::error::ApiError;
 
-/// The most bytes in the body of a request to the API, other than an upload.
+/// The size limit, in bytes, for the body of an API request. It does not apply to uploads.
 pub const MAX_BODY: usize = 1 << 20;
 
-/// A JSON object, whatever the content type says. No body at all, or null, is `{}`.
+/// A body that is parsed as a JSON object, whatever its content type. An empty body or `null` counts as `{}`.
 pub(crate) struct Body<T>(pub(crate) T);
 
 impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
@@ -49,7 +49,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
 #[derive(IntoParams)]
 #[into_params(names("id"), parameter_in = Path)]
 pub(crate) struct SandboxId(
-    /// The sandbox.
+    /// The sandbox's id.
     pub(crate) String,
 );
 
@@ -87,7 +87,7 @@ impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T>
     }
 }
 
-/// Reads a part of a request that has a form of its own.
+/// Parses a string from a request, such as an image reference or a digest. A failure becomes a 400.
 pub(crate) fn parse<T: FromStr<Err: Display>>(text: &str) -> Result<T, ApiError> {
     text.parse().map_err(|error: T::Err| ApiError::bad_request(error.to_string()))
 }
@@ -108,12 +108,13 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
     }
 }
 
-/// Refuses, by name, each field that asks for something this server does not do. SDKs also send
-/// fields that only spell out what it does anyway; those pass.
+/// Fails with a 400 that names the field if one of `other`, a body's unknown fields, asks for a feature that
+/// this server lacks. SDKs also send fields that only ask for what the server does anyway, and those are
+/// accepted.
 pub(crate) fn refuse_unsupported(other: &Map<String, Value>) -> Result<(), ApiError> {
     let asks_nothing = |name: &str, value: &Value| match name {
         _ if value.is_null() => true,
-        // Every sandbox is secured. Old SDKs send `false`, and use the token if they get one.
+        // Every sandbox requires its access token. Old SDKs send `false`, but still use a token if they get one.
         "secure" => value.is_boolean(),
         "iam" | "rules" => *value == json!({}),
         "volumeMounts" => *value == json!([]),

@@ -1,4 +1,5 @@
-//! `Idempotency-Key`: a request that is sent again gets the first one's answer, and does nothing.
+//! The `Idempotency-Key` header. A request that repeats a key has no effect, and gets the response to the
+//! first request with that key.
 
 use api_types::IDEMPOTENCY_KEY_HEADER;
 use axum::extract::FromRequestParts;
@@ -9,13 +10,13 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use utoipa::IntoParams;
 
-use crate::Api;
 use crate::error::ApiError;
+use crate::state::Api;
 
 #[derive(IntoParams)]
 #[into_params(names("Idempotency-Key"), parameter_in = Header)]
 pub(crate) struct IdempotencyKey(
-    /// Makes the request safe to repeat for 24 hours: 1 to 255 visible ASCII characters.
+    /// A key of 1 to 255 visible ASCII characters. It makes the request safe to repeat for 24 hours.
     Option<String>,
 );
 
@@ -32,7 +33,8 @@ impl<S: Send + Sync> FromRequestParts<S> for IdempotencyKey {
 }
 
 impl IdempotencyKey {
-    /// Answers 201 with what `work` makes, or with what it made for the same key and `request`.
+    /// Runs `work`, and responds with a 201 and its result. If `work` has already run for the same key and
+    /// `request`, responds with the stored result instead.
     pub(crate) async fn create<T: Serialize>(
         self,
         api: &Api,

@@ -1,5 +1,6 @@
-//! Gives each request an id, a span, a line in the log and a place in the metrics.
+//! Middleware that gives each request an id and a tracing span, logs it, and records it in the metrics.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use api_types::REQUEST_ID_HEADER;
@@ -15,44 +16,52 @@ use prometheus_client::registry::{Registry, Unit};
 use tracing::Instrument;
 use uuid::Uuid;
 
-use crate::Shared;
-use crate::proxy::Target;
+use crate::proxy::{Connections, Target};
 
 pub(crate) struct Metrics {
     registry: Registry,
     requests: Family<[(&'static str, String); 3], Histogram>,
     proxy_connections: Gauge,
+    open_connections: Connections,
 }
 
 impl Metrics {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(open_connections: Connections) -> Self {
         let latency: fn() -> Histogram = || Histogram::new(exponential_buckets(0.001, 2.0, 18));
-        let (requests, proxy_connections) =
-            (Family::new_with_constructor(latency), Gauge::default());
+        let requests = Family::new_with_constructor(latency);
+        let proxy_connections = Gauge::default();
         let mut registry = Registry::with_prefix("aenv");
         let help = "Time from a request to the head of its answer";
         registry.register_with_unit("http_request", help, Unit::Seconds, requests.clone());
         let help = "Connections that the proxy has open to sandboxes";
         registry.register("proxy_connections", help, proxy_connections.clone());
-        Self { registry, requests, proxy_connections }
+        Self { registry, requests, proxy_connections, open_connections }
     }
 
-    /// Appends these metrics, and ends the text.
-    pub(crate) fn finish(&self, out: &mut String, proxy_connections: usize) {
-        self.proxy_connections.set(proxy_connections.try_into().unwrap_or(i64::MAX));
+    /// Appends the API's metrics to `out`, followed by the end marker of the OpenMetrics format.
+    pub(crate) fn finish(&self, out: &mut String) {
+        self.proxy_connections.set(self.open_connections.total().try_into().unwrap_or(i64::MAX));
         encode(out, &self.registry).expect("a string takes any text");
     }
 }
 
-pub(crate) async fn observe(State(api): Shared, request: Request, next: Next) -> Response {
-    let (start, id) = (Instant::now(), request_id(&request));
+pub(crate) async fn observe(
+    State(metrics): State<Arc<Metrics>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let start = Instant::now();
+    let id = request_id(&request);
     let route = request.extensions().get::<MatchedPath>().cloned();
-    // The query stays out of the log, since it may hold a signature.
-    let (method, uri) = (request.method().clone(), request.uri().clone());
+    // The query is not logged, because it may contain a signature.
+    let method = request.method().clone();
+    let uri = request.uri().clone();
     let span = tracing::error_span!("request", request_id = id);
     let mut response = next.run(request).instrument(span.clone()).await;
 
-    let (elapsed, status, path) = (start.elapsed(), response.status().as_u16(), uri.path());
+    let elapsed = start.elapsed();
+    let status = response.status().as_u16();
+    let path = uri.path();
     let ms = u64::try_from(elapsed.as_millis()).unwrap_or(u64::MAX);
     let proxied = response.extensions().get::<Target>();
     let in_path = || {
@@ -73,7 +82,8 @@ pub(crate) async fn observe(State(api): Shared, request: Request, next: Next) ->
         None => tracing::info!(%method, path, status, ms, "answered"),
     });
 
-    // Strangers and guests choose methods and statuses, and must not be able to multiply the series.
+    // Unauthenticated callers and guests can choose methods and statuses freely. Their requests get coarse
+    // labels, so that they cannot create an unbounded number of time series.
     let labels = match (proxied, route) {
         (None, Some(route)) if status != 401 && status != 405 => {
             [method.to_string(), route.as_str().to_owned(), status.to_string()]
@@ -83,7 +93,7 @@ pub(crate) async fn observe(State(api): Shared, request: Request, next: Next) ->
     };
     let [method, route, status] = labels;
     let labels = [("method", method), ("route", route), ("status", status)];
-    api.metrics.requests.get_or_create(&labels).observe(elapsed.as_secs_f64());
+    metrics.requests.get_or_create(&labels).observe(elapsed.as_secs_f64());
 
     if let Ok(id) = HeaderValue::try_from(id) {
         response.headers_mut().entry(REQUEST_ID_HEADER).or_insert(id);
@@ -91,7 +101,7 @@ pub(crate) async fn observe(State(api): Shared, request: Request, next: Next) ->
     response
 }
 
-/// The id under which a request is logged: the client's own, if that is fit for a log.
+/// Returns the id under which a request is logged: the client's own if it is safe to log, or else a new one.
 pub fn request_id(request: &Request) -> String {
     let given = request.headers().get(REQUEST_ID_HEADER).and_then(|id| id.to_str().ok());
     let is_fit =

@@ -1,13 +1,12 @@
-//! The OpenAPI document: what each route declares, and the failures that follow from its shape.
+//! Generates the OpenAPI document from what each route declares. The common error responses are added
+//! according to the route's path, body and access rule.
 
-use axum::http::header::CONTENT_TYPE;
-use axum::response::IntoResponse;
 use utoipa::OpenApi;
 use utoipa::openapi::path::Operation;
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Ref, RefOr, ResponseBuilder};
 
-use crate::routes;
+use crate::handlers;
 
 const SCHEME: &str = "apiKey";
 
@@ -21,14 +20,14 @@ const SCHEME: &str = "apiKey";
 )]
 struct Skeleton;
 
-/// The API's OpenAPI 3.1 document, in JSON. It leaves out what the proxy passes on to a sandbox.
+/// Returns the API's OpenAPI 3.1 document as JSON. It does not cover the requests that are proxied to sandboxes.
 pub fn openapi() -> String {
     let mut document = Skeleton::openapi();
-    for (router, keyed) in [(routes::keyed(), true), (routes::open(), false)] {
-        let mut part = router.into_openapi();
+    for needs_key in [true, false] {
+        let mut part = handlers::router(|access| access.needs_key() == needs_key).into_openapi();
         for (path, item) in &mut part.paths.paths {
             for operation in [&mut item.get, &mut item.post, &mut item.put, &mut item.delete] {
-                operation.iter_mut().for_each(|operation| complete(operation, path, keyed));
+                operation.iter_mut().for_each(|operation| complete(operation, path, needs_key));
             }
         }
         document.merge(part);
@@ -38,21 +37,15 @@ pub fn openapi() -> String {
     document.to_pretty_json().expect("it has only JSON in it") + "\n"
 }
 
-/// Gives this document.
-#[utoipa::path(get, path = "/openapi.json", operation_id = "getOpenApi", responses((status = 200, description = "The document", body = Object)))]
-pub(crate) async fn serve() -> impl IntoResponse {
-    ([(CONTENT_TYPE, "application/json")], openapi())
-}
-
-fn complete(operation: &mut Operation, path: &str, keyed: bool) {
+fn complete(operation: &mut Operation, path: &str, needs_key: bool) {
     let failures = [
         ("400", true, "The request is malformed, past a limit, or asks for what is not supported"),
-        ("401", keyed, "The API key is missing or wrong"),
+        ("401", needs_key, "The API key is missing or wrong"),
         ("404", path.contains('{'), "What the path names does not exist"),
         ("413", operation.request_body.is_some(), "The body is too large"),
         ("429", true, "The node has no room, or the server too many connections"),
-        ("500", keyed, "The node failed"),
-        ("507", keyed && operation.request_body.is_some(), "The host's disk is full"),
+        ("500", needs_key, "The node failed"),
+        ("507", needs_key && operation.request_body.is_some(), "The host's disk is full"),
         ("503", true, "Nothing was done, and the request may be repeated"),
     ];
     let responses = &mut operation.responses.responses;
@@ -67,7 +60,7 @@ fn complete(operation: &mut Operation, path: &str, keyed: bool) {
         }
     }
     operation.tags = None;
-    operation.security = keyed.then(|| vec![SecurityRequirement::new(SCHEME, [""; 0])]);
+    operation.security = needs_key.then(|| vec![SecurityRequirement::new(SCHEME, [""; 0])]);
 }
 
 #[cfg(test)]

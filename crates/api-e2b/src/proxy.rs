@@ -1,14 +1,17 @@
-//! Carries requests to a port of a sandbox, and their answers back.
+//! Proxies requests to a port of a sandbox.
 //!
-//! SDKs read the proxy's failures closely. A sandbox that cannot be reached is a 502, never a 404,
-//! which they would take for envd's own answer. Its message has `was not found` if the sandbox is
-//! not running, and `port is not open` if it is.
+//! SDKs depend on the status and the wording of the proxy's errors. A sandbox that cannot be reached gets a
+//! 502, never a 404, which SDKs would take for a response from envd, the guest agent. The message contains
+//! `was not found` if the sandbox is not running, and `port is not open` if it runs but nothing listens on
+//! the port.
 
 mod access;
 mod connections;
 pub(crate) mod relay;
 pub(crate) mod target;
 mod tls;
+
+use std::sync::Arc;
 
 use api_types::{API_KEY_HEADER, TRAFFIC_TOKEN_HEADER};
 use axum::extract::{Request, State};
@@ -18,42 +21,48 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use envd_proto::net::ENVD_PORT;
-use orchestrator::{Connection, Error, Lifecycle};
+use orchestrator::{Connection, Error, Lifecycle, Orchestrator, RuntimeError};
 use subtle::ConstantTimeEq;
 
-use self::connections::Connections;
-use self::relay::{Tether, relay};
+pub(crate) use self::connections::Connections;
+use self::relay::{ConnectionGuards, relay};
 pub(crate) use self::target::Target;
 use self::tls::Tls;
 use crate::error::ApiError;
-use crate::{Api, Shared};
+use crate::options::Options;
 
 const NOT_FOUND: &str = "The sandbox was not found";
 
 pub(crate) struct Proxy {
+    node: Orchestrator,
+    options: Arc<Options>,
     connections: Connections,
     tls: Tls,
 }
 
 impl Proxy {
-    pub(crate) fn new() -> Self {
-        Self { connections: Connections::default(), tls: Tls::new() }
+    pub(crate) fn new(node: Orchestrator, options: Arc<Options>) -> Self {
+        Self { node, options, connections: Connections::default(), tls: Tls::new() }
     }
 
-    pub(crate) fn open_connections(&self) -> usize {
-        self.connections.total()
+    pub(crate) fn connections(&self) -> Connections {
+        self.connections.clone()
     }
 }
 
-/// Takes the requests that name a sandbox, and passes on the others. An answer to one of the former
-/// has its [`Target`] as an extension.
-pub(crate) async fn divert(State(api): Shared, request: Request, next: Next) -> Response {
-    let target = match Target::of(&request, &api) {
+/// Proxies a request that identifies a sandbox, and adds its [`Target`] to the response's extensions. Any
+/// other request is passed on to the API's routes.
+pub(crate) async fn intercept(
+    State(proxy): State<Arc<Proxy>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let target = match Target::of(&request, &proxy.node, &proxy.options.domain) {
         Ok(Some(target)) => target,
         Ok(None) => return next.run(request).await,
         Err(error) => return error.into_response(),
     };
-    let mut response = forward(&api, &target, request).await.unwrap_or_else(|mut error| {
+    let mut response = forward(&proxy, &target, request).await.unwrap_or_else(|mut error| {
         error.body.sandbox_id = Some(target.id.clone());
         error.into_response()
     });
@@ -62,14 +71,15 @@ pub(crate) async fn divert(State(api): Shared, request: Request, next: Next) -> 
 }
 
 async fn forward(
-    api: &Api,
+    proxy: &Proxy,
     Target { id, port }: &Target,
     mut request: Request,
 ) -> Result<Response, ApiError> {
-    let (node, limit) = (&api.node, api.options.max_connections_per_sandbox);
-    let sandbox = node.get(id).map_err(unreachable)?;
+    let node = &proxy.node;
+    let limit = proxy.options.max_connections_per_sandbox;
+    let sandbox = node.get(id).await.map_err(unreachable)?;
     access::admit(&request, &sandbox, *port)?;
-    let counted = api.proxy.connections.add(id, limit).ok_or_else(|| {
+    let counted = proxy.connections.add(id, limit).ok_or_else(|| {
         let message = format!(
             "the sandbox is at the limit of {limit} connections (max_connections_per_sandbox)"
         );
@@ -77,7 +87,9 @@ async fn forward(
     })?;
     let connection = loop {
         match node.dial(id, *port).await {
-            Err(Error::Paused(_)) if wakes(node.get(id).map_err(unreachable)?.lifecycle) => {
+            Err(Error::Paused(_))
+                if may_wake(node.get(id).await.map_err(unreachable)?.lifecycle) =>
+            {
                 if *port == ENVD_PORT && request.method() == Method::OPTIONS {
                     return Ok(access::preflight(&request));
                 }
@@ -90,42 +102,48 @@ async fn forward(
     let Connection { stream, ended, in_use, valve, .. } = connection.map_err(unreachable)?;
 
     relay::to_http1(&mut request);
-    drop_credentials(request.headers_mut(), &api.options.api_key);
-    let mask = sandbox.ingress.host_mask.as_deref().filter(|_| *port != ENVD_PORT);
-    if let Some(masked) = mask.and_then(|mask| masked_host(mask, *port))
+    drop_credentials(request.headers_mut(), &proxy.options.api_key);
+    if *port != ENVD_PORT
+        && let Some(mask) = sandbox.ingress.host_mask.as_deref()
+        && let Some(masked) = masked_host(mask, *port)
         && let Some(original) = request.headers_mut().insert(HOST, masked)
     {
         request.headers_mut().insert("x-forwarded-host", original);
     }
-    let tether = Tether { valve, _counted: counted, _in_use: in_use };
-    let relayed = match sandbox.ingress.https_ports.contains(port) {
-        false => relay(request, stream, tether).await.map_err(|error| error.to_string()),
-        true => match api.proxy.tls.over(stream).await {
-            Ok(stream) => relay(request, stream, tether).await.map_err(|error| error.to_string()),
+    let guards = ConnectionGuards { valve, _counted: counted, _in_use: in_use };
+    let relayed = if sandbox.ingress.https_ports.contains(port) {
+        match proxy.tls.over(stream).await {
+            Ok(stream) => relay(request, stream, guards).await.map_err(|error| error.to_string()),
             Err(error) => Err(format!("it is in httpsPorts, but TLS failed: {error}")),
-        },
+        }
+    } else {
+        relay(request, stream, guards).await.map_err(|error| error.to_string())
     };
-    relayed.map_err(|cause| match ended.is_cancelled() {
-        true => match node.get(id) {
+    match relayed {
+        Ok(response) => Ok(response),
+        Err(_) if ended.is_cancelled() => Err(match node.get(id).await {
             Ok(_) | Err(Error::Moved(_)) => {
                 bad_gateway("The sandbox was not found: it stopped running")
             }
             Err(error) => unreachable(error),
-        },
-        false => {
-            bad_gateway(format!("The server on port {port} of the sandbox broke off: {cause}"))
+        }),
+        Err(cause) => {
+            Err(bad_gateway(format!("The server on port {port} of the sandbox broke off: {cause}")))
         }
-    })
+    }
 }
 
-/// Another request may have woken it already.
-fn wakes(lifecycle: Lifecycle) -> bool {
+/// Whether a request may resume the sandbox. It is also true for a running sandbox, because another request
+/// may just have resumed it.
+fn may_wake(lifecycle: Lifecycle) -> bool {
     lifecycle.auto_resume.is_some()
-        || lifecycle.resting.is_some()
+        || lifecycle.auto_paused.is_some()
         || lifecycle.state == orchestrator::State::Running
 }
 
-/// No guest gets the key to all the others. Its own web app may use the header for other keys.
+/// Removes the traffic token and the server's API key from a request. The key would give a guest control of
+/// all other sandboxes. Any other value in the key's header stays, because the guest's own web app may use
+/// it.
 fn drop_credentials(headers: &mut HeaderMap, api_key: &str) {
     headers.remove(TRAFFIC_TOKEN_HEADER);
     if headers
@@ -137,13 +155,14 @@ fn drop_credentials(headers: &mut HeaderMap, api_key: &str) {
     }
 }
 
-/// The `Host` that `mask` gives for `port`, if that is a valid one.
+/// Returns the `Host` header that `mask` gives for `port`, or `None` if the result is not a valid host.
 pub(crate) fn masked_host(mask: &str, port: u16) -> Option<HeaderValue> {
     let host: Authority = mask.replace("${PORT}", &port.to_string()).parse().ok()?;
     host.as_str().parse().ok()
 }
 
-/// A 502 would tell its client that it is gone, when nothing is lost.
+/// Returns the error for a sandbox that could not be resumed. The status is 502 only if the sandbox is gone
+/// or stays paused, because SDKs take a 502 to mean that the sandbox is not running.
 fn not_woken(error: Error) -> ApiError {
     match error {
         Error::AtCapacity(_) | Error::DiskShort { .. } | Error::Draining | Error::Moved(_) => {
@@ -167,7 +186,7 @@ fn unreachable(error: Error) -> ApiError {
         Error::Paused(_) => {
             bad_gateway("The sandbox was not found running: it is paused, so connect to it first")
         }
-        Error::PortClosed(port) => {
+        Error::Runtime(RuntimeError::PortClosed(port)) => {
             let mut error = bad_gateway("The sandbox is running, but the port is not open");
             error.body.port = Some(port);
             error

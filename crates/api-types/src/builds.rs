@@ -1,4 +1,4 @@
-//! Building templates: what clients send, and what they are told of a build.
+//! The requests and responses for building templates.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use crate::{LogLevel, Login};
 
-/// `POST /v3/templates`.
+/// The body of `POST /v3/templates`, which registers a build.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -17,37 +17,37 @@ pub struct NewBuild {
     /// The template, as `name` or `name:tag`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// The same, from older SDKs.
+    /// The name that older SDKs use for the field `name`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alias: Option<String>,
-    /// Tags for the build. With none at all, it gets `default`.
+    /// Tags for the build. If no tag is given here or in the name, the build gets `default`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tags: Option<Vec<String>>,
-    /// Its number of vCPUs.
+    /// The template's number of vCPUs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_count: Option<u32>,
-    /// Its memory, in MiB.
+    /// The template's memory, in MiB.
     #[serde(rename = "memoryMB", skip_serializing_if = "Option::is_none")]
     pub memory_mb: Option<u32>,
-    /// Its disk, in MiB.
+    /// The template's disk size, in MiB.
     #[serde(rename = "diskSizeMB", skip_serializing_if = "Option::is_none")]
     pub disk_size_mb: Option<u32>,
     /// How much of the disk should be free, in MiB.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_free_disk_mb: Option<u32>,
-    /// The most vCPUs that its sandboxes will ask for.
+    /// The most vCPUs that sandboxes of this template will ask for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_cpu_count: Option<u32>,
-    /// The most memory that they will ask for, in MiB.
+    /// The most memory that sandboxes of this template will ask for, in MiB.
     #[serde(rename = "maxMemoryMB", skip_serializing_if = "Option::is_none")]
     pub max_memory_mb: Option<u32>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// A build that has been noted.
+/// A build that has been registered, and waits to be started.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -58,85 +58,86 @@ pub struct RequestedBuild {
     /// The build's id, a UUID.
     #[serde(rename = "buildID")]
     pub build_id: String,
-    /// The template's name.
+    /// A list that holds the template's name.
     pub names: Vec<String>,
-    /// The same, for older SDKs.
+    /// The same as `names`, for older SDKs.
     pub aliases: Vec<String>,
     /// The tags that the build gets.
     pub tags: Vec<String>,
-    /// False, since every client of a server has the one key.
+    /// Always false, because all clients of a server share one API key.
     pub public: bool,
 }
 
-/// `GET /templates/{name}/files/{hash}`.
+/// The response to `GET /templates/{name}/files/{hash}`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct FileUpload {
-    /// Whether the server has these files.
+    /// Whether the server already has the files with this hash.
     pub present: bool,
-    /// Where to `PUT` them as a tar archive, with no key, for an hour.
+    /// The URL to `PUT` the files to, as a tar archive. It needs no API key, and is valid for an hour.
     pub url: String,
 }
 
-/// `POST /v2/templates/{name}/builds/{build}`. It starts from an image, a template or a Dockerfile.
+/// The body of `POST /v2/templates/{name}/builds/{build}`. A build starts from an image, a template or a
+/// Dockerfile.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct StartBuild {
-    /// An image's reference.
+    /// The reference of the image to start from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub from_image: Option<String>,
-    /// The login for that image's registry.
+    /// The login for the registry of `fromImage`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub from_image_registry: Option<RegistryLogin>,
-    /// A template or a snapshot.
+    /// The template or snapshot to start from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub from_template: Option<String>,
-    /// What is done to either.
+    /// The steps to apply to `fromImage` or `fromTemplate`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub steps: Option<Vec<BuildStep>>,
-    /// In place of all those.
+    /// A Dockerfile to build, in place of `fromImage`, `fromTemplate` and `steps`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dockerfile: Option<Dockerfile>,
-    /// Logins by registry, for this request alone.
+    /// Registry logins, by registry host. They are used only for this request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub logins: Option<BTreeMap<String, Login>>,
-    /// Whether to do every step, even if it is cached.
+    /// Whether to run every step, even if it is cached.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub force: Option<bool>,
     /// A command to leave running in the template.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_cmd: Option<String>,
-    /// A command that succeeds once that is ready.
+    /// A command that succeeds once the start command is ready.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ready_cmd: Option<String>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// A login, in E2B's form.
+/// A registry login, in E2B's format.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct RegistryLogin {
-    /// `registry` or `gcp`.
+    /// The kind of login: `registry` or `gcp`.
     #[serde(rename = "type")]
     pub kind: String,
-    /// For the first.
+    /// The user name, for the type `registry`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub username: Option<String>,
-    /// For the first.
+    /// The password, for the type `registry`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub password: Option<String>,
-    /// For the second.
+    /// The service account's JSON key, for the type `gcp`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service_account_json: Option<String>,
 }
 
-/// One step. Its other fields are for the SDK itself.
+/// One step of a build. Any other fields that an SDK sends are for its own use, and are ignored.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -144,13 +145,13 @@ pub struct BuildStep {
     /// `RUN`, `COPY`, `ENV`, `WORKDIR` or `USER`.
     #[serde(rename = "type")]
     pub kind: String,
-    /// Its arguments.
+    /// The step's arguments.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub args: Option<Vec<String>>,
-    /// For a `COPY`, the key of its upload.
+    /// For a `COPY`, the hash under which its files were uploaded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub files_hash: Option<String>,
-    /// Whether to do it and all that follow, even if they are cached.
+    /// Whether to run this step and all later ones, even if they are cached.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub force: Option<bool>,
 }
@@ -160,43 +161,43 @@ pub struct BuildStep {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Dockerfile {
-    /// Its text.
+    /// The Dockerfile's text.
     pub text: String,
-    /// The key of the upload that it copies from.
+    /// The hash under which the build context was uploaded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub context_hash: Option<String>,
-    /// Values for its `ARG`s.
+    /// Values for the Dockerfile's `ARG`s.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub args: Option<BTreeMap<String, String>>,
     /// The stage to build, if not the last.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// How far a build has come.
+/// The status of a build.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum BuildStatus {
-    /// It waits for its steps, or for its turn.
+    /// The build is waiting for its steps, or is queued behind other builds.
     #[default]
     Waiting,
-    /// It is being worked on.
+    /// The build is running.
     Building,
-    /// Its template can be started.
+    /// The build has succeeded, and sandboxes can start from its template.
     Ready,
-    /// It has failed, and left nothing.
+    /// The build has failed, and produced no template.
     Error,
-    /// One that a later server has, and this client does not know. No server sends this name.
+    /// A value from a newer server that this client does not know. No server sends the name `unknown` itself.
     #[serde(other)]
     Unknown,
 }
 
-/// `GET /templates/{name}/builds/{build}/status`.
+/// The response to `GET /templates/{name}/builds/{build}/status`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -207,13 +208,13 @@ pub struct BuildProgress {
     /// The build's id.
     #[serde(rename = "buildID")]
     pub build_id: String,
-    /// How far it has come.
+    /// The build's status.
     pub status: BuildStatus,
-    /// Its log, from `logsOffset` on.
+    /// The build's log, from `logsOffset` on.
     pub log_entries: Vec<BuildLogEntry>,
-    /// Empty, as at E2B.
+    /// Always empty, as in E2B's API. Use `logEntries`.
     pub logs: Vec<String>,
-    /// Why it failed.
+    /// Why the build failed, if it did.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<BuildFailure>,
 }
@@ -223,11 +224,11 @@ pub struct BuildProgress {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct BuildLogEntry {
-    /// When it happened.
+    /// When the entry was logged.
     pub timestamp: Timestamp,
-    /// How much it matters.
+    /// The entry's severity.
     pub level: LogLevel,
-    /// `base`, a step's number from 1, or `finalize`.
+    /// The step that logged the entry: `base`, a step's number from 1, or `finalize`.
     pub step: String,
     /// What happened, or a line of a command's output.
     pub message: String,
@@ -238,8 +239,8 @@ pub struct BuildLogEntry {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct BuildFailure {
-    /// `base`, a step's number from 1, or `finalize`.
+    /// The step that failed: `base`, a step's number from 1, or `finalize`.
     pub step: String,
-    /// What went wrong, and then the end of the command's output.
+    /// What went wrong, followed by the end of the command's output.
     pub message: String,
 }

@@ -1,4 +1,4 @@
-//! AgentENV's own additions for acting on all that matches a filter.
+//! AgentENV's extensions for acting on every sandbox or snapshot that matches a filter.
 
 use std::collections::BTreeMap;
 
@@ -8,23 +8,24 @@ use utoipa::ToSchema;
 
 use crate::State;
 
-/// Which sandboxes or snapshots. Each part that is given must match.
+/// A filter for sandboxes or snapshots. Every field that is given must match.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Selection {
-    /// Labels. A snapshot has those of the sandbox that it was taken of.
+    /// Labels that must all match. A snapshot has the labels of the sandbox that it was taken of.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub metadata: BTreeMap<String, String>,
-    /// What the sandbox came from, as `name` or `name:tag`.
+    /// The template or snapshot that the sandbox came from, as `name` or `name:tag`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub template: Option<String>,
-    /// The least age. That of a paused sandbox counts from its pause, and of an ended one from its end.
+    /// The minimum age. A paused sandbox's age counts from its pause, and an ended sandbox's from its end.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub older_than_seconds: Option<u32>,
-    /// Must be true if nothing else narrows the choice, so that an empty filter harms nothing.
+    /// Must be true if no other field narrows the selection, so that an empty filter cannot match everything
+    /// by accident.
     pub all: bool,
-    /// Whether only to say what matches.
+    /// Whether to only report what matches, and change nothing.
     pub dry_run: bool,
 }
 
@@ -33,55 +34,55 @@ pub struct Selection {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum CleanupAction {
-    /// Pause it, if it runs.
+    /// Pause the sandbox, if it is running.
     #[default]
     Pause,
-    /// End it.
+    /// End the sandbox.
     Kill,
-    /// Forget it, if it has ended, and so free what it could be restored from.
+    /// Forget the sandbox if it has ended, which frees the state that it could be restored from.
     Forget,
 }
 
-/// `POST /cleanup/sandboxes`.
+/// The body of `POST /cleanup/sandboxes`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct CleanSandboxes {
-    /// What to do.
+    /// What to do to each sandbox that matches.
     pub action: CleanupAction,
-    /// Only to those in this state.
+    /// Match only sandboxes in this state.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state: Option<State>,
-    /// To which.
+    /// Which sandboxes to act on.
     #[serde(flatten)]
     pub selection: Selection,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// `POST /cleanup/snapshots`.
+/// The body of `POST /cleanup/snapshots`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct CleanSnapshots {
-    /// Which to delete. Templates that were built or pulled never match.
+    /// Which snapshots to delete. Templates that were built or pulled never match.
     #[serde(flatten)]
     pub selection: Selection,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// What came of a clean-up.
+/// The result of a clean-up.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Cleaned {
-    /// The ids or names of those to which it was done, or in a dry run would be. Oldest first.
+    /// The ids or names that were acted on, or that would be in a dry run. Oldest first.
     pub done: Vec<String>,
-    /// Whether nothing was really done.
+    /// Whether this was a dry run, which changed nothing.
     #[serde(rename = "dryRun")]
     pub dry_run: bool,
-    /// The others that matched, each with the cause.
+    /// The ids or names that matched but failed, each with the cause.
     pub failed: BTreeMap<String, String>,
 }

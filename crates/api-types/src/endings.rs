@@ -1,4 +1,4 @@
-//! AgentENV's own additions for sandboxes that have ended.
+//! AgentENV's extensions for sandboxes that have ended.
 
 use std::collections::BTreeMap;
 
@@ -11,39 +11,39 @@ use utoipa::ToSchema;
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum EndReason {
-    /// A client asked for it.
+    /// A client killed the sandbox.
     #[default]
     Killed,
-    /// Its deadline, its retention or its lifetime ran out.
+    /// The sandbox's deadline, its retention while paused, or its maximum lifetime ran out.
     TimedOut,
-    /// Its kernel panicked.
+    /// The guest's kernel panicked.
     GuestPanic,
-    /// Its guest halted, powered off or rebooted.
+    /// The guest halted, powered off or rebooted.
     GuestShutdown,
-    /// Its VMM crashed, or something on the host killed that.
+    /// The VMM crashed, or something on the host killed it.
     VmmCrash,
-    /// The host had no memory for it.
+    /// The host ran out of memory for the sandbox.
     HostOutOfMemory,
-    /// Its disk or its memory could not be served.
+    /// The host could not serve the sandbox's disk or memory.
     StorageFailure,
-    /// Its host went down while it ran.
+    /// The host went down while the sandbox was running.
     NodeLost,
-    /// One that a later server has, and this client does not know. No server sends this name.
+    /// A value from a newer server that this client does not know. No server sends the name `unknown` itself.
     #[serde(other)]
     Unknown,
 }
 
-/// Whose doing an end was.
+/// Who is responsible for the end of a sandbox.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Blame {
-    /// That of what ran in the sandbox, or of its owner.
+    /// The code that ran in the sandbox, or the sandbox's owner.
     #[default]
     Workload,
-    /// The platform's. The rollout says nothing about the agent.
+    /// The platform. The outcome of the rollout says nothing about the agent that ran in the sandbox.
     Infrastructure,
-    /// One that a later server has, and this client does not know. No server sends this name.
+    /// A value from a newer server that this client does not know. No server sends the name `unknown` itself.
     #[serde(other)]
     Unknown,
 }
@@ -53,62 +53,65 @@ pub enum Blame {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct EndedSandbox {
-    /// Its id.
+    /// The sandbox's id.
     #[serde(rename = "sandboxID")]
     pub sandbox_id: String,
-    /// What it came from, as `name:tag`.
+    /// The template or snapshot that the sandbox came from, as `name:tag`.
     #[serde(rename = "templateID")]
     pub template_id: String,
-    /// The sandbox of which it was a fork.
+    /// The sandbox that this one was forked from.
     #[serde(rename = "parentID", skip_serializing_if = "Option::is_none")]
     pub parent_id: Option<String>,
-    /// Its labels.
+    /// The sandbox's labels.
     pub metadata: BTreeMap<String, String>,
-    /// When it was created.
+    /// When the sandbox was created.
     pub started_at: Timestamp,
-    /// When it ended, or when the server found that out.
+    /// When the sandbox ended, or when the server noticed that it had.
     pub ended_at: Timestamp,
-    /// Why.
+    /// Why the sandbox ended.
     pub end_reason: EndReason,
-    /// Whose doing that was.
+    /// Who is responsible for the end.
     pub blame: Blame,
-    /// What else is known of it.
+    /// Further details of the cause, if any are known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
-    /// How often it had been lost and restored before.
+    /// How many times the sandbox had been lost and restored before this end.
     pub restores: u32,
-    /// The moment to which a restore takes it back. Without one, it cannot be restored.
+    /// The moment that a restore takes the sandbox back to. If it is absent, the sandbox cannot be restored.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restore_point: Option<Timestamp>,
-    /// Whether its id names its last disk, for a create or a diff.
+    /// Whether the sandbox's last disk was kept. If so, a create or a diff accepts the sandbox's id as the
+    /// name of that disk.
     pub has_final_disk: bool,
 }
 
-/// `GET /ended-sandboxes/{id}`. Its console, kills and commands are the guest's own word.
+/// The response to `GET /ended-sandboxes/{id}`. `console`, `oomKills` and `commands` are reported by the
+/// guest, and are not verified.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct EndedSandboxDetail {
-    /// What it was, and why it ended.
+    /// The sandbox, and why it ended.
     #[serde(flatten)]
     pub ended: EndedSandbox,
-    /// How the platform disturbed it during its life, whatever ended that. Oldest first.
+    /// The platform's faults that affected the sandbox during its life, whether or not they ended it. Oldest
+    /// first.
     pub incidents: Vec<Incident>,
-    /// The last of what its console and its VMM printed.
+    /// The last output of the guest's console and of the VMM.
     pub console: String,
-    /// The processes that its kernel killed for lack of memory, oldest first.
+    /// The processes that the guest's kernel killed for lack of memory, oldest first.
     pub oom_kills: Vec<OomKill>,
-    /// The latest commands that it ran, oldest first.
+    /// The last commands that the sandbox ran, oldest first.
     pub commands: Vec<CommandRun>,
 }
 
-/// A way in which the platform disturbed a sandbox.
+/// An event in which the platform disturbed a sandbox.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Incident {
     /// When the server noticed.
     pub timestamp: Timestamp,
-    /// Such as `lost`, `disk_full` or `memory_pressure`.
+    /// The kind of incident, such as `lost`, `disk_full` or `memory_pressure`.
     pub kind: String,
     /// What happened.
     pub message: String,
@@ -118,38 +121,38 @@ pub struct Incident {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct OomKill {
-    /// When.
+    /// When the process was killed.
     pub timestamp: Timestamp,
-    /// The kernel's words.
+    /// The kernel's log message.
     pub message: String,
 }
 
-/// A command that a sandbox ran. One with no `exitCode`, `signal` or `error` was not seen to end.
+/// A command that a sandbox ran. If it has no `exitCode`, `signal` or `error`, its end was not observed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct CommandRun {
-    /// Its script, or its words.
+    /// The command's shell script, or its program and arguments.
     pub command: String,
-    /// When it started.
+    /// When the command started.
     pub started_at: Timestamp,
-    /// Its process's id.
+    /// The process id in the guest.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pid: Option<u32>,
-    /// Its exit code.
+    /// The exit code, if the command exited.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<i32>,
-    /// The signal that ended it.
+    /// The signal that ended the command.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub signal: Option<i32>,
-    /// Why it could not be run.
+    /// Why the command could not be run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    /// Whether it was ended for taking too long.
+    /// Whether the command was killed for taking too long.
     pub timed_out: bool,
-    /// How long it ran, in milliseconds.
+    /// How long the command ran, in milliseconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub duration_ms: Option<u64>,
-    /// The end of its output.
+    /// The end of the command's output.
     pub output: String,
 }

@@ -1,6 +1,6 @@
 //! The host names under which a sandbox's ports are reached.
 
-/// What `<port>-<id>.<domain>` names.
+/// The sandbox and the port that a host name of the form `<port>-<id>.<domain>` refers to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SandboxHost {
     /// The sandbox's id, in lower case.
@@ -10,7 +10,7 @@ pub struct SandboxHost {
 }
 
 impl SandboxHost {
-    /// Reads a `host` that is directly under `domain`. The port at the end of either does not matter.
+    /// Parses a `host` that is directly under `domain`. A `:port` suffix on either is ignored.
     pub fn parse(host: &str, domain: &str) -> Option<Self> {
         let name =
             |text: &str| Some(text.split(':').next()?.trim_end_matches('.').to_ascii_lowercase());

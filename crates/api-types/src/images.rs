@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-/// A name and a password for a registry.
+/// A user name and a password for a registry.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Login {
-    /// The name.
+    /// The user name.
     pub username: String,
     /// The password, or a token.
     pub password: String,
@@ -24,82 +24,83 @@ impl fmt::Debug for Login {
     }
 }
 
-/// `POST /images/pull`.
+/// The body of `POST /images/pull`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Pull {
     /// The image's reference.
     pub image: String,
-    /// Its manifest's digest, if that and its other blobs were uploaded.
+    /// The digest of the image's manifest, if the manifest and the other blobs were uploaded instead of being
+    /// in a registry.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub manifest: Option<String>,
-    /// Whether to ask the registry even if it was pulled before.
+    /// Whether to check the registry even if the image was pulled before.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub update: Option<bool>,
-    /// Its number of vCPUs.
+    /// The template's number of vCPUs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_count: Option<u32>,
-    /// Its memory, in MiB.
+    /// The template's memory, in MiB.
     #[serde(rename = "memoryMB", skip_serializing_if = "Option::is_none")]
     pub memory_mb: Option<u32>,
-    /// Its disk, in MiB.
+    /// The template's disk size, in MiB.
     #[serde(rename = "diskSizeMB", skip_serializing_if = "Option::is_none")]
     pub disk_size_mb: Option<u32>,
-    /// Logins by registry, for this request alone.
+    /// Registry logins, by registry host. They are used only for this request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub logins: Option<BTreeMap<String, Login>>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// Where an image is kept.
+/// The result of a pull: the template that holds the image.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Pulled {
-    /// Its reference, in full.
+    /// The image's full reference.
     pub image: String,
     /// The template, as `name:tag`.
     #[serde(rename = "templateID")]
     pub template_id: String,
-    /// The build that is making that, unless it was there already.
+    /// The build that is making the template. It is absent if the template already existed.
     #[serde(rename = "buildID", skip_serializing_if = "Option::is_none")]
     pub build_id: Option<String>,
 }
 
-/// `POST /images/missing-layers`.
+/// The body of `POST /images/missing-layers`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct MissingLayers {
-    /// The digest of a manifest that was uploaded, as was its configuration.
+    /// The digest of the image's manifest. The manifest and its configuration must have been uploaded.
     pub manifest: String,
-    /// Its disk, in MiB.
+    /// The disk size that the template will have, in MiB.
     #[serde(rename = "diskSizeMB", skip_serializing_if = "Option::is_none")]
     pub disk_size_mb: Option<u32>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// `POST /images/push`.
+/// The body of `POST /images/push`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Push {
-    /// A template or a snapshot.
+    /// The template or snapshot whose disk is pushed.
     #[serde(rename = "templateID")]
     pub template_id: String,
-    /// The reference that its disk gets.
+    /// The image reference to push to.
     pub image: String,
-    /// Logins by registry, for this request alone.
+    /// Registry logins, by registry host. They are used only for this request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub logins: Option<BTreeMap<String, Login>>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
@@ -110,8 +111,8 @@ pub struct Push {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Pushed {
-    /// Its reference, in full.
+    /// The image's full reference.
     pub image: String,
-    /// Its digest.
+    /// The digest of the image's manifest.
     pub digest: String,
 }

@@ -1,4 +1,4 @@
-//! What the server tells of a sandbox's past: its usage, and its log.
+//! A sandbox's resource metrics and its log.
 
 use std::collections::BTreeMap;
 
@@ -6,49 +6,49 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// What a sandbox used at one moment. Sizes are in bytes.
+/// A sample of a sandbox's resource usage. Sizes are in bytes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Metric {
-    /// That moment.
+    /// When the sample was taken.
     pub timestamp: Timestamp,
-    /// The same, in seconds since the Unix epoch.
+    /// The same time, in seconds since the Unix epoch.
     pub timestamp_unix: i64,
-    /// Its number of vCPUs.
+    /// The sandbox's number of vCPUs.
     pub cpu_count: u32,
-    /// The share of them all that was busy since the metric before, from 0 to 100.
+    /// The CPU usage since the previous sample, as a percentage of all vCPUs, from 0 to 100.
     pub cpu_used_pct: f32,
-    /// Memory that cannot be reclaimed.
+    /// The memory that is in use and cannot be reclaimed.
     pub mem_used: u64,
-    /// Memory that its kernel manages.
+    /// The total memory that the guest's kernel manages.
     pub mem_total: u64,
-    /// Memory that caches files.
+    /// The memory in the guest's page cache.
     pub mem_cache: u64,
-    /// The part of its root filesystem that is in use.
+    /// The space in use on the root filesystem.
     pub disk_used: u64,
-    /// That filesystem's size.
+    /// The size of the root filesystem.
     pub disk_total: u64,
 }
 
-/// `GET /sandboxes/metrics`.
+/// The response to `GET /sandboxes/metrics`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct LatestMetrics {
-    /// The latest metric of each sandbox that has one, by its id.
+    /// The latest sample of each sandbox that has one, by sandbox id.
     pub sandboxes: BTreeMap<String, Metric>,
 }
 
-/// How much an entry of a log matters.
+/// The severity of a log entry.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
 )]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum LogLevel {
-    /// It is detail.
+    /// Detail for debugging.
     Debug,
-    /// All is well.
+    /// A normal event.
     #[default]
     Info,
     /// Something went wrong.
@@ -61,38 +61,38 @@ pub enum LogLevel {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct LogEntry {
-    /// When it happened.
+    /// When the event happened.
     pub timestamp: Timestamp,
-    /// How much it matters.
+    /// The entry's severity.
     pub level: LogLevel,
     /// What happened.
     pub message: String,
-    /// Details. `logger` says who tells it: `lifecycle`, `process` or `kernel`.
+    /// Details of the event. `logger` names the source: `lifecycle`, `process` or `kernel`.
     pub fields: BTreeMap<String, String>,
 }
 
-/// An entry, in the form that E2B's command line reads.
+/// A log entry, in the format that E2B's command line reads.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct LogLine {
-    /// When it happened.
+    /// When the event happened.
     pub timestamp: Timestamp,
-    /// A JSON object of its level, message and fields.
+    /// The entry's level, message and fields, encoded as a JSON object.
     pub line: String,
 }
 
-/// `GET /sandboxes/{id}/logs`.
+/// The response to `GET /sandboxes/{id}/logs`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Logs {
     /// The entries as lines, oldest first.
     pub logs: Vec<LogLine>,
-    /// The same entries.
+    /// The same entries, in structured form.
     pub log_entries: Vec<LogEntry>,
 }
 
-/// `GET /v2/sandboxes/{id}/logs`.
+/// The response to `GET /v2/sandboxes/{id}/logs`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct LogEntries {

@@ -1,6 +1,7 @@
 //! The JSON bodies of AgentENV's HTTP API, which is E2B's.
 //!
-//! Each request has a default, so a client starts from that and sets what it needs.
+//! Each request type implements `Default`, so a client starts from the default and sets the fields that it
+//! needs.
 //!
 //! ```
 //! let mut request = api_types::Fork::default();
@@ -54,13 +55,13 @@ pub use templates::{
 pub const API_KEY_HEADER: &str = "x-api-key";
 /// The header that makes a create, a fork or a snapshot safe to repeat.
 pub const IDEMPOTENCY_KEY_HEADER: &str = "idempotency-key";
-/// The header that ties a request and its answer to the server's log.
+/// The header with the id that identifies a request and its response in the server's log.
 pub const REQUEST_ID_HEADER: &str = "x-request-id";
 /// The header that holds the `nextToken` of a list's next page. The last page has none.
 pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
 /// The header that sends a request to a sandbox instead of the API.
 pub const SANDBOX_ID_HEADER: &str = "e2b-sandbox-id";
-/// The header that says to which of its ports.
+/// The header that selects the port in the sandbox that such a request goes to.
 pub const SANDBOX_PORT_HEADER: &str = "e2b-sandbox-port";
 /// The header that carries a sandbox's traffic token.
 pub const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";

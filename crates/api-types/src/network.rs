@@ -4,56 +4,57 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-/// The `network` of a sandbox.
+/// A sandbox's network settings.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Network {
-    /// Whether its ports can be reached without the traffic token, as they can by default.
+    /// Whether the sandbox's ports can be reached without the traffic token. The default is true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_public_traffic: Option<bool>,
-    /// Whether servers on its loopback can be reached, as they can by default.
+    /// Whether servers that listen on the sandbox's loopback address can be reached. The default is true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expose_localhost_ports: Option<bool>,
-    /// The `Host` that its servers see, with `${PORT}` standing for the port.
+    /// The `Host` header that servers in the sandbox see. `${PORT}` stands for the port.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mask_request_host: Option<String>,
-    /// The ports on which it speaks TLS. Their certificates are not checked.
+    /// The ports on which servers in the sandbox speak TLS. Their certificates are not checked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub https_ports: Option<Vec<u16>>,
-    /// What it may reach.
+    /// The rules for outbound traffic.
     #[serde(flatten)]
     pub egress: Egress,
 }
 
-/// What a sandbox may reach.
+/// The rules for a sandbox's outbound traffic.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Egress {
-    /// Addresses, CIDRs, hostnames and `*.domain`s that it may reach even if they are denied.
+    /// The addresses, CIDRs, hostnames and `*.domain` patterns that the sandbox may reach, even if they are
+    /// also denied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_out: Option<Vec<String>>,
-    /// Addresses and CIDRs that it may not reach.
+    /// The addresses and CIDRs that the sandbox may not reach.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deny_out: Option<Vec<String>>,
-    /// The addresses of its name servers.
+    /// The addresses of the sandbox's name servers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dns_servers: Option<Vec<String>>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// `PUT /sandboxes/{id}/network`. Whatever it leaves out is cleared.
+/// The body of `PUT /sandboxes/{id}/network`. Any setting that it leaves out is cleared.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct SetNetwork {
-    /// False denies everything that is not allowed.
+    /// If false, all outbound traffic is denied except what `allowOut` lists.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_internet_access: Option<bool>,
-    /// What it may reach.
+    /// The rules for outbound traffic.
     #[serde(flatten)]
     pub egress: Egress,
 }

@@ -1,89 +1,89 @@
-//! AgentENV's own additions for the nodes of a cluster.
+//! AgentENV's extensions for the nodes of a cluster.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// Whether a node takes sandboxes.
+/// Whether a node accepts new sandboxes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum NodeState {
-    /// It does, while it has room.
+    /// The node accepts sandboxes while it has room.
     #[default]
     Ready,
-    /// Its server is starting or restarting.
+    /// The node's server is starting or restarting.
     Starting,
-    /// It has been told to move its sandboxes away.
+    /// The node has been told to move its sandboxes to other nodes.
     Draining,
-    /// It is in the cluster, and does not answer.
+    /// The node is in the cluster, but does not answer.
     Unreachable,
-    /// It has left the cluster, and has not been forgotten.
+    /// The node has left the cluster, but has not been forgotten yet.
     Lost,
     /// A state from a later release.
     #[serde(other)]
     Unknown,
 }
 
-/// One node.
+/// The status of one node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct NodeStatus {
-    /// Its id, which is the `clientID` of its sandboxes.
+    /// The node's id, which is the `clientID` of its sandboxes.
     #[serde(rename = "nodeID")]
     pub node_id: String,
-    /// Whether it takes sandboxes.
+    /// Whether the node accepts new sandboxes.
     pub state: NodeState,
-    /// Where the rest of its cluster reaches it.
+    /// The URL at which the rest of the cluster reaches the node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
-    /// How full it is, if it answers.
+    /// The node's load. It is absent if the node does not answer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub load: Option<NodeLoad>,
 }
 
-/// How full a node is.
+/// The load on a node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct NodeLoad {
-    /// Its sandboxes that run, are idle or are starting.
+    /// The number of sandboxes that are running, idle or starting.
     pub running: u32,
-    /// Its others.
+    /// The number of the node's other sandboxes, which are paused.
     pub paused: u32,
-    /// The memory that the former have been given.
+    /// The total memory size of the sandboxes that `running` counts, in MiB.
     #[serde(rename = "promisedMemoryMB")]
     pub promised_memory_mb: u64,
-    /// How much more of the host's memory may be used before it refuses sandboxes.
+    /// How much more of the host's memory may be used before the node refuses sandboxes, in MiB.
     #[serde(rename = "freeMemoryMB")]
     pub free_memory_mb: u64,
-    /// The host's memory.
+    /// The host's total memory, in MiB.
     #[serde(rename = "memoryMB")]
     pub memory_mb: u64,
-    /// The host's CPUs.
+    /// The host's number of CPUs.
     pub cpu_count: u32,
-    /// The share of them that was busy lately, from 0 to 100.
+    /// The recent CPU usage, as a percentage of all CPUs, from 0 to 100.
     pub cpu_used_pct: f32,
 }
 
-/// What came of a drain.
+/// The result of draining a node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Drained {
     /// The sandboxes that are on other nodes now.
     pub moved: Vec<String>,
-    /// Those that are still there, as they were, each with the cause.
+    /// The sandboxes that could not be moved and are unchanged, each with the cause.
     pub failed: BTreeMap<String, String>,
 }
 
-/// What came of an adoption.
+/// The result of adopting a node's sandboxes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Adopted {
-    /// The sandboxes that the server has now, each as it was at its last committed pause.
+    /// The sandboxes that this server took over, each in the state of its last committed pause.
     pub adopted: Vec<String>,
-    /// Those that stay in the repository as they were, each with the cause.
+    /// The sandboxes that could not be adopted and stay in the repository unchanged, each with the cause.
     pub failed: BTreeMap<String, String>,
 }

@@ -1,4 +1,4 @@
-//! What clients send. Timeouts are in seconds, and 300 where they may be left out.
+//! The bodies of requests about sandboxes. Timeouts are in seconds, and an optional timeout defaults to 300.
 //!
 //! Fields that a type does not know are kept in `other`, so that the server can refuse them by name.
 
@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 
 use crate::Network;
 
-/// `POST /sandboxes` and `POST /v2/sandboxes`.
+/// The body of `POST /sandboxes` and `POST /v2/sandboxes`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -19,195 +19,199 @@ pub struct NewSandbox {
     #[serde(rename = "templateID")]
     #[schema(example = "base")]
     pub template_id: String,
-    /// How long it runs.
+    /// How long the sandbox runs, in seconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<u32>,
-    /// Its number of vCPUs. Any but the template's costs a boot.
+    /// The number of vCPUs. If it differs from the template's, the sandbox has to boot.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_count: Option<u32>,
-    /// Its memory, in MiB. Any but the template's costs a boot.
+    /// The memory, in MiB. If it differs from the template's, the sandbox has to boot.
     #[serde(rename = "memoryMB", skip_serializing_if = "Option::is_none")]
     pub memory_mb: Option<u32>,
-    /// False boots the template's disk, and leaves its memory aside.
+    /// If false, the sandbox boots from the template's disk, and the template's saved memory is ignored.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<bool>,
-    /// Whether it then pauses or ends. By default that is up to the server.
+    /// Whether the sandbox pauses (true) or ends (false) at its timeout. The default is a setting of the
+    /// server.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_pause: Option<bool>,
-    /// False has that pause save the filesystem alone.
+    /// If false, the pause at the timeout saves only the filesystem.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_pause_memory: Option<bool>,
-    /// Whether traffic wakes it from a pause.
+    /// Whether incoming traffic resumes the sandbox when it is paused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_resume: Option<AutoResume>,
-    /// How long it is kept once paused. Null is for ever, and absent is up to the server.
+    /// How long the sandbox is kept once it is paused. Null means for ever. The default is a setting of the
+    /// server.
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<u64>)]
     pub paused_retention_seconds: Option<Option<u64>>,
-    /// After how many seconds with nothing to do it is paused until its next request. Zero is never,
-    /// and absent is up to the server.
+    /// After this many idle seconds, the sandbox is paused until its next request. Zero means never. The
+    /// default is a setting of the server.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idle_timeout: Option<u32>,
-    /// False denies everything that `network` does not allow.
+    /// If false, all outbound traffic is denied except what `network` allows.
     #[serde(rename = "allow_internet_access", skip_serializing_if = "Option::is_none")]
     pub allow_internet_access: Option<bool>,
-    /// Who reaches it, and what it reaches.
+    /// The settings for inbound and outbound traffic.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network: Option<Network>,
-    /// Labels, for finding it again.
+    /// Labels, which lists can filter by.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metadata: Option<BTreeMap<String, String>>,
-    /// Variables for its commands.
+    /// Environment variables for the sandbox's commands.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub env_vars: Option<BTreeMap<String, String>>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// Whether traffic wakes a paused sandbox.
+/// Whether incoming traffic resumes a paused sandbox.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct AutoResume {
-    /// Whether it does.
+    /// True if traffic resumes the sandbox.
     pub enabled: bool,
 }
 
-/// `PUT /sandboxes/{id}/paused-retention`.
+/// The body of `PUT /sandboxes/{id}/paused-retention`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct SetRetention {
-    /// How long it is kept once paused. Null is for ever, and must be spelled out.
+    /// How long the sandbox is kept once it is paused. Null means for ever. The field is required even if it
+    /// is null.
     #[serde(deserialize_with = "Option::deserialize")]
     #[schema(required)]
     pub paused_retention_seconds: Option<u64>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// `POST /sandboxes/{id}/connect` and `POST /v2/sandboxes/{id}/connect`.
+/// The body of `POST /sandboxes/{id}/connect` and `POST /v2/sandboxes/{id}/connect`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Connect {
-    /// How long, at least, it runs from now.
+    /// The minimum time that the sandbox runs from now, in seconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<u32>,
-    /// False boots a paused sandbox from its disk, and gives up its memory.
+    /// If false, a paused sandbox boots from its disk, and its saved memory is discarded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<bool>,
-    /// The number of vCPUs that it boots with.
+    /// The number of vCPUs that the sandbox boots with.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_count: Option<u32>,
-    /// The memory that it boots with, in MiB.
+    /// The memory that the sandbox boots with, in MiB.
     #[serde(rename = "memoryMB", skip_serializing_if = "Option::is_none")]
     pub memory_mb: Option<u32>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// `POST /sandboxes/{id}/resume`.
+/// The body of `POST /sandboxes/{id}/resume`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Resume {
-    /// How long it runs.
+    /// How long the sandbox runs, in seconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<u32>,
-    /// Whether it then pauses or ends. By default that stays as it was.
+    /// Whether the sandbox pauses (true) or ends (false) at its timeout. By default it keeps its previous
+    /// setting.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_pause: Option<bool>,
-    /// False boots a paused sandbox from its disk, and gives up its memory.
+    /// If false, the sandbox boots from its disk, and its saved memory is discarded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<bool>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// `POST /sandboxes/{id}/timeout`.
+/// The body of `POST /sandboxes/{id}/timeout`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct SetTimeout {
-    /// How long it runs from now.
+    /// How long the sandbox runs from now, in seconds.
     pub timeout: u32,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// `POST /sandboxes/{id}/refreshes`.
+/// The body of `POST /sandboxes/{id}/refreshes`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Refresh {
-    /// How long, at least, it runs from now.
+    /// The minimum time that the sandbox runs from now, in seconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub duration: Option<u32>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// `POST /sandboxes/{id}/pause`.
+/// The body of `POST /sandboxes/{id}/pause`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Pause {
-    /// False saves the filesystem alone, so that a resume is a boot.
+    /// If false, only the filesystem is saved, so a resume boots the sandbox.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<bool>,
-    /// Whether to refuse a guest whose agent does not answer.
+    /// Whether to refuse the pause if envd, the agent in the guest, does not answer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub require_healthy_guest: Option<bool>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// `POST /sandboxes/{id}/fork`.
+/// The body of `POST /sandboxes/{id}/fork`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Fork {
-    /// How many children, from 1, which is the default, to 100.
+    /// The number of children, from 1 to 100. The default is 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<u32>,
-    /// How long each runs.
+    /// How long each child runs, in seconds.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<u32>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// `POST /sandboxes/{id}/snapshots`.
+/// The body of `POST /sandboxes/{id}/snapshots`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct NewSnapshot {
-    /// `name` or `name:tag`. By default it gets a random name.
+    /// The snapshot's name, as `name` or `name:tag`. The default is a random name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// False saves the filesystem alone, so that each sandbox made from it boots.
+    /// If false, only the filesystem is saved, so each sandbox made from the snapshot boots.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<bool>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// Tells a field that is null from one that is absent.
+/// Deserialises a field that is present as `Some`, so that a null field can be told from an absent one.
 fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
     field: D,
 ) -> Result<Option<T>, D::Error> {

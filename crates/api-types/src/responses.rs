@@ -1,4 +1,4 @@
-//! What the server answers.
+//! The bodies of the server's responses.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use crate::{Blame, EndReason, Network, Stage};
 
-/// The body of every failure.
+/// The body of every error response.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Error {
@@ -16,10 +16,10 @@ pub struct Error {
     pub code: u16,
     /// The cause.
     pub message: String,
-    /// A name for the cause, where a client can act on it.
+    /// A machine-readable name for the cause, if it is one that a client can act on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error_code: Option<String>,
-    /// The setting whose limit was met, with the `error_code` `at_capacity`.
+    /// The setting whose limit was reached, if `error_code` is `at_capacity`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<String>,
     /// The sandbox that the proxy could not reach.
@@ -31,7 +31,7 @@ pub struct Error {
     /// Why the sandbox has ended, if it has.
     #[serde(rename = "endReason", skip_serializing_if = "Option::is_none")]
     pub end_reason: Option<EndReason>,
-    /// Whose doing that was.
+    /// Who is responsible for the sandbox's end.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blame: Option<Blame>,
 }
@@ -41,105 +41,108 @@ pub struct Error {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Sandbox {
-    /// Its id.
+    /// The sandbox's id.
     #[serde(rename = "sandboxID")]
     pub sandbox_id: String,
-    /// The name of the template or snapshot that it came from.
+    /// The name of the template or snapshot that the sandbox came from.
     #[serde(rename = "templateID")]
     pub template_id: String,
-    /// The same name.
+    /// The same as `templateID`.
     pub alias: String,
-    /// The node that has it.
+    /// The id of the node that holds the sandbox.
     #[serde(rename = "clientID")]
     pub client_id: String,
-    /// The version of its envd.
+    /// The version of envd, the agent in the guest.
     pub envd_version: String,
-    /// The domain under which SDKs look for it, unless they are given a sandbox URL.
+    /// The domain under which SDKs reach the sandbox, unless they are given a sandbox URL.
     pub domain: String,
-    /// What its envd demands in `X-Access-Token`. Lists leave it out.
+    /// The token that envd requires in `X-Access-Token`. Lists leave it out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub envd_access_token: Option<String>,
-    /// What its other ports demand, if they are not public. Lists leave it out.
+    /// The token that the sandbox's other ports require, if they are not public. Lists leave it out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub traffic_access_token: Option<String>,
-    /// Its number of vCPUs.
+    /// The sandbox's number of vCPUs.
     pub cpu_count: u32,
-    /// Its memory, in MiB.
+    /// The sandbox's memory, in MiB.
     #[serde(rename = "memoryMB")]
     pub memory_mb: u32,
 }
 
-/// All that the API tells of a sandbox.
+/// The full description of a sandbox.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct SandboxDetail {
-    /// Its identity and size.
+    /// The sandbox's identity and size.
     #[serde(flatten)]
     pub sandbox: Sandbox,
-    /// Whether it runs.
+    /// Whether the sandbox is running or paused.
     pub state: State,
-    /// When it was created.
+    /// When the sandbox was created.
     pub started_at: Timestamp,
-    /// When it will stop running, or when it did.
+    /// When the sandbox will stop running, or when it stopped.
     pub end_at: Timestamp,
-    /// What happens then.
+    /// What happens to the sandbox at its timeout, and whether traffic resumes it.
     pub lifecycle: Lifecycle,
-    /// How far its last pause or capture has come, or else what it started from.
+    /// How durable the sandbox's latest pause or snapshot is. If it has had none, this describes the snapshot
+    /// that it started from.
     #[serde(default)]
     pub snapshot_stage: Stage,
-    /// What its pause saved, while it is paused.
+    /// What the pause saved. It is present only while the sandbox is paused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_mode: Option<PauseMode>,
-    /// Why the server paused it, if nobody asked for that. Its deadline stands, and any use wakes it.
+    /// Why the server paused the sandbox, if no client asked for the pause. The deadline still applies, and
+    /// any use of the sandbox resumes it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub paused_by: Option<PausedBy>,
-    /// After how many seconds with nothing to do it is paused until its next request.
+    /// After this many idle seconds, the sandbox is paused until its next request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idle_timeout: Option<u64>,
-    /// The sandbox of which it is a fork.
+    /// The sandbox that this one was forked from.
     #[serde(rename = "parentID", skip_serializing_if = "Option::is_none")]
     pub parent_id: Option<String>,
-    /// How often it was lost, and restored to an earlier state.
+    /// How many times the sandbox was lost and restored to an earlier state.
     #[serde(default)]
     pub restores: u32,
-    /// True while it is paused, if its agent did not answer just before that.
+    /// True while the sandbox is paused, if envd did not answer just before the pause.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub envd_unresponsive_at_pause: Option<bool>,
-    /// The most vCPUs that it can boot with.
+    /// The most vCPUs that the sandbox can boot with.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_cpu_count: Option<u32>,
-    /// The most memory that it can boot with, in MiB.
+    /// The most memory that the sandbox can boot with, in MiB.
     #[serde(rename = "maxMemoryMB", skip_serializing_if = "Option::is_none")]
     pub max_memory_mb: Option<u32>,
-    /// Its disk's size, in MiB.
+    /// The sandbox's disk size, in MiB.
     #[serde(rename = "diskSizeMB")]
     pub disk_size_mb: u64,
-    /// Whether it may reach what `network` does not speak of.
+    /// Whether the sandbox may reach destinations that `network` neither allows nor denies.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_internet_access: Option<bool>,
-    /// Who reaches it, and what it reaches.
+    /// The settings for inbound and outbound traffic.
     #[serde(default)]
     pub network: Network,
-    /// Its labels.
+    /// The sandbox's labels.
     pub metadata: BTreeMap<String, String>,
-    /// How long it is kept once paused; null means for ever. SDKs need the field even then.
+    /// How long the sandbox is kept once it is paused. Null means for ever. It is always sent, because SDKs
+    /// require it.
     #[schema(required)]
     pub paused_retention_seconds: Option<u64>,
-    /// When it will be deleted; null means never. SDKs need the field even then.
+    /// When the sandbox will be deleted. Null means never. It is always sent, because SDKs require it.
     #[schema(required)]
     pub expires_at: Option<Timestamp>,
 }
 
-/// Whether a sandbox runs.
+/// Whether a sandbox is running or paused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum State {
-    /// It does.
+    /// The sandbox is running.
     #[default]
     Running,
-    /// It is saved, and can be resumed.
+    /// The sandbox is saved, and can be resumed.
     Paused,
 }
 
@@ -148,11 +151,11 @@ pub enum State {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum PausedBy {
-    /// Its host was short of memory.
+    /// The host was short of memory.
     MemoryPressure,
-    /// It had nothing to do. Its `state` is `running` all the same.
+    /// The sandbox was idle. Its `state` is still reported as `running`.
     Idle,
-    /// A cause that a later server has, and this client does not know. No server sends this name.
+    /// A value from a newer server that this client does not know. No server sends the name `unknown` itself.
     #[serde(other)]
     Unknown,
 }
@@ -168,36 +171,36 @@ pub enum PauseMode {
     Filesystem,
 }
 
-/// What happens to a sandbox by itself.
+/// What happens to a sandbox automatically.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Lifecycle {
-    /// What happens when its time is up.
+    /// What happens when the sandbox's timeout expires.
     pub on_timeout: OnTimeout,
-    /// Whether traffic wakes it from a pause.
+    /// Whether incoming traffic resumes the sandbox when it is paused.
     pub auto_resume: bool,
 }
 
-/// What happens when a sandbox's time is up.
+/// What happens when a sandbox's timeout expires.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum OnTimeout {
-    /// It is paused.
+    /// The sandbox is paused.
     #[default]
     Pause,
-    /// It ends.
+    /// The sandbox ends.
     Kill,
 }
 
-/// One child of a fork.
+/// The outcome for one child of a fork.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ForkResult {
-    /// It started.
+    /// The child started.
     Sandbox(Sandbox),
-    /// It did not.
+    /// The child failed to start.
     Error(Error),
 }
 
@@ -206,38 +209,38 @@ pub enum ForkResult {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Snapshot {
-    /// `name:tag`, which a create takes as its `templateID`.
+    /// The snapshot's name, as `name:tag`. A create accepts it as `templateID`.
     #[serde(rename = "snapshotID")]
     pub snapshot_id: String,
-    /// Its names, each with its tag.
+    /// All the snapshot's names, each with its tag.
     pub names: Vec<String>,
-    /// The sandbox that it was taken of.
+    /// The sandbox that the snapshot was taken of.
     #[serde(rename = "sandboxID")]
     pub sandbox_id: String,
-    /// How far it has come. A snapshot gets its name only once it is committed.
+    /// How durable the snapshot is. A snapshot gets its name only once it is committed.
     #[serde(default)]
     pub stage: Stage,
-    /// When it was committed.
+    /// When the snapshot was committed.
     pub created_at: Timestamp,
 }
 
-/// `GET /node`: how this node runs sandboxes.
+/// The response to `GET /node`, which says how this node runs sandboxes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Node {
-    /// Its id.
+    /// The node's id.
     #[serde(rename = "nodeID")]
     pub node_id: String,
     /// The server's version.
     pub version: String,
-    /// `firecracker` or `qemu`.
+    /// The VMM that runs the VMs: `firecracker` or `qemu`.
     pub engine: Choice,
     /// The engine's version.
     pub engine_version: String,
     /// Whether guests run on KVM. An emulator is not a security boundary.
     pub kvm: bool,
-    /// `ublk` or `fuse`.
+    /// How disks are exported to the VMs: `ublk` or `fuse`.
     pub disk_export: Choice,
 }
 
@@ -245,14 +248,14 @@ pub struct Node {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Choice {
-    /// What it chose.
+    /// The name of the option that was chosen.
     pub name: String,
-    /// Why.
+    /// Why it was chosen.
     pub reason: String,
 }
 
 impl Choice {
-    /// That of `name`, for this `reason`.
+    /// Records that `name` was chosen for `reason`.
     pub fn new(name: impl Into<String>, reason: impl Into<String>) -> Self {
         Self { name: name.into(), reason: reason.into() }
     }

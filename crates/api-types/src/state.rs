@@ -1,4 +1,4 @@
-//! AgentENV's own additions for stored state: rollback, lineage, diffs and garbage collection.
+//! AgentENV's extensions for stored state: rollback, lineage, diffs and garbage collection.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -7,32 +7,32 @@ use utoipa::ToSchema;
 
 use crate::State;
 
-/// How far a snapshot has come.
+/// How durable a snapshot is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Stage {
-    /// It can be used on its node.
+    /// The snapshot can be used on its node, but may not survive a power cut.
     #[default]
     Captured,
-    /// It survives a power cut.
+    /// The snapshot is on its node's disk, and survives a power cut.
     Durable,
-    /// It is in the repository, and so survives its node.
+    /// The snapshot is in the repository, and so survives the loss of its node.
     Committed,
-    /// One that a later server has, and this client does not know. No server sends this name.
+    /// A value from a newer server that this client does not know. No server sends the name `unknown` itself.
     #[serde(other)]
     Unknown,
 }
 
-/// `POST /sandboxes/{id}/rollback`.
+/// The body of `POST /sandboxes/{id}/rollback`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Rollback {
-    /// A snapshot or template, as `name` or `name:tag`.
+    /// The snapshot or template to roll back to, as `name` or `name:tag`.
     #[serde(rename = "snapshotID")]
     #[schema(example = "base")]
     pub snapshot_id: String,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
@@ -43,11 +43,11 @@ pub struct Rollback {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Relative {
-    /// A sandbox's id, or else one that serves only as others' `parent`.
+    /// For a sandbox, its id. For other items, an id whose only use is to be the `parent` of others.
     pub id: String,
-    /// What it is.
+    /// The kind of item.
     pub kind: RelativeKind,
-    /// The nearest of its ancestors that is listed too.
+    /// The id of the item's nearest ancestor that is also in the list.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub parent: Option<String>,
     /// A snapshot's names.
@@ -56,9 +56,9 @@ pub struct Relative {
     /// A sandbox's state.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state: Option<State>,
-    /// When it was made.
+    /// When the item was created.
     pub created_at: Timestamp,
-    /// The size of what it stores and its parent does not.
+    /// The number of bytes that the item stores in addition to what its parent stores.
     pub own_bytes: u64,
 }
 
@@ -70,22 +70,22 @@ pub enum RelativeKind {
     /// A template or a named snapshot.
     #[default]
     Snapshot,
-    /// A state without a name, from which two or more went on.
+    /// An unnamed state from which two or more items descend.
     Fork,
     /// A sandbox.
     Sandbox,
-    /// One that a later server has, and this client does not know. No server sends this name.
+    /// A value from a newer server that this client does not know. No server sends the name `unknown` itself.
     #[serde(other)]
     Unknown,
 }
 
-/// `GET /diff`.
+/// The response to `GET /diff`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Diff {
-    /// In the order of their paths.
+    /// The files that differ, ordered by path.
     pub changes: Vec<Change>,
-    /// Whether there may be more: it stopped at a limit, or could not read all that there is.
+    /// Whether the list may be incomplete, because the comparison reached a limit or could not read everything.
     pub truncated: bool,
 }
 
@@ -93,11 +93,11 @@ pub struct Diff {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Change {
-    /// Its absolute path, with a slash at the end if it is a folder.
+    /// The file's absolute path, with a trailing slash if it is a folder.
     pub path: String,
-    /// How it differs.
+    /// How the file differs.
     pub kind: ChangeKind,
-    /// Its size in bytes: the later one, unless it was removed.
+    /// The file's size in bytes on the `to` side, or on the `from` side if it was removed.
     pub size: u64,
 }
 
@@ -106,16 +106,16 @@ pub struct Change {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum ChangeKind {
-    /// Only the second has it.
+    /// The file exists only on the `to` side.
     Added,
-    /// Only the first has it.
+    /// The file exists only on the `from` side.
     Removed,
-    /// Both have it.
+    /// The file exists on both sides, but differs.
     #[default]
     Modified,
 }
 
-/// `POST /repository/gc`.
+/// The body of `POST /repository/gc`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -123,10 +123,10 @@ pub struct Collect {
     /// Whether to only count what would be freed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dry_run: Option<bool>,
-    /// A node that is gone for good, for which nothing is to be kept any longer.
+    /// The id of a node that is gone for good. Everything that the repository keeps for that node is released.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub forget_node: Option<String>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
@@ -137,14 +137,14 @@ pub struct Collect {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Garbage {
-    /// How many files it freed, or would have.
+    /// The number of files that were freed, or that would be in a dry run.
     pub files: u64,
-    /// Their size.
+    /// The total size of the freed files.
     pub bytes: u64,
-    /// How many files stay.
+    /// The number of files that are kept.
     pub kept_files: u64,
-    /// Their size.
+    /// The total size of the kept files.
     pub kept_bytes: u64,
-    /// The other nodes for whose sake some of those stay.
+    /// The other nodes for which some of the files are kept.
     pub other_nodes: Vec<String>,
 }

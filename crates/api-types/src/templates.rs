@@ -12,104 +12,104 @@ use crate::BuildStatus;
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Template {
-    /// Its name.
+    /// The template's name.
     #[serde(rename = "templateID")]
     pub template_id: String,
-    /// The same.
+    /// A list that holds the template's name.
     pub names: Vec<String>,
-    /// The same, for older SDKs.
+    /// The same as `names`, for older SDKs.
     pub aliases: Vec<String>,
-    /// False, since every client of a server has the one key.
+    /// Always false, because all clients of a server share one API key.
     pub public: bool,
-    /// Whether it is built in.
+    /// Whether this is the built-in template.
     pub is_default: bool,
-    /// When the oldest of its names was given.
+    /// The earliest time at which one of the template's tags was assigned or a build in progress was requested.
     pub created_at: Timestamp,
-    /// When the newest was.
+    /// The latest time at which one of the template's tags was assigned or a build in progress was requested.
     pub updated_at: Timestamp,
-    /// Null, since there are no accounts.
+    /// Always null, because there are no user accounts.
     pub created_by: Option<String>,
-    /// When this server was last asked for a sandbox of it.
+    /// When this server was last asked to create a sandbox from the template.
     pub last_spawned_at: Option<Timestamp>,
-    /// How often that was, since the server started.
+    /// How many times this server was asked for a sandbox from the template since it started.
     pub spawn_count: u64,
-    /// How many of its builds are kept.
+    /// How many of the template's builds are kept.
     pub build_count: usize,
-    /// `ready`, unless its first build is under way.
+    /// `ready`, unless the template's first build is still in progress.
     pub build_status: BuildStatus,
     /// The build with the tag `default`, or else the newest.
     #[serde(rename = "buildID")]
     pub build_id: String,
-    /// That build's number of vCPUs.
+    /// The number of vCPUs of the build `buildID`.
     pub cpu_count: u32,
-    /// Its memory, in MiB.
+    /// The memory of the build `buildID`, in MiB.
     #[serde(rename = "memoryMB")]
     pub memory_mb: u32,
-    /// Its disk, in MiB.
+    /// The disk size of the build `buildID`, in MiB.
     #[serde(rename = "diskSizeMB")]
     pub disk_size_mb: u64,
-    /// The version of its envd.
+    /// The version of envd in the build `buildID`.
     pub envd_version: String,
     /// The build with the tag `default`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub default_build: Option<TemplateBuild>,
-    /// Its tags.
+    /// The template's tags.
     pub tags: Vec<TemplateTag>,
 }
 
-/// One of its builds.
+/// One build of a template.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct TemplateBuild {
-    /// Its id.
+    /// The build's id.
     #[serde(rename = "buildID")]
     pub build_id: String,
-    /// How far it has come.
+    /// The build's status.
     pub status: BuildStatus,
-    /// The tags that point at it.
+    /// The tags that point at the build.
     pub tags: Vec<String>,
-    /// When it was asked for.
+    /// When the build was requested.
     pub created_at: Timestamp,
-    /// When it ended, or else the same.
+    /// The same as `finishedAt`, or as `createdAt` if the build has not ended.
     pub updated_at: Timestamp,
-    /// When it ended.
+    /// When the build ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
-    /// Its number of vCPUs.
+    /// The build's number of vCPUs.
     pub cpu_count: u32,
-    /// Its memory, in MiB.
+    /// The build's memory, in MiB.
     #[serde(rename = "memoryMB")]
     pub memory_mb: u32,
-    /// Its disk, in MiB.
+    /// The build's disk size, in MiB.
     #[serde(rename = "diskSizeMB", skip_serializing_if = "Option::is_none")]
     pub disk_size_mb: Option<u64>,
-    /// The version of its envd.
+    /// The version of envd in the build.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub envd_version: Option<String>,
 }
 
-/// One of its tags.
+/// One tag of a template.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct TemplateTag {
     /// The tag.
     pub tag: String,
-    /// The build that it points at.
+    /// The build that the tag points at.
     #[serde(rename = "buildID")]
     pub build_id: String,
-    /// When it was given to that.
+    /// When the tag was assigned to that build.
     pub created_at: Timestamp,
     /// The image's reference, if the build was a pull.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-    /// That image's digest.
+    /// The image's digest, if the build was a pull.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
 }
 
-/// `GET /templates/aliases/{name}`.
+/// The response to `GET /templates/aliases/{name}`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -117,47 +117,47 @@ pub struct TemplateAlias {
     /// The template's name.
     #[serde(rename = "templateID")]
     pub template_id: String,
-    /// False, since every client of a server has the one key.
+    /// Always false, because all clients of a server share one API key.
     pub public: bool,
 }
 
-/// `POST /templates/tags`.
+/// The body of `POST /templates/tags`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct AssignTags {
-    /// `name`, `name:tag` or `name:<build id>`.
+    /// The build to tag, as `name`, `name:tag` or `name:<build id>`.
     pub target: String,
-    /// The tags that it gets.
+    /// The tags to assign to the build.
     pub tags: Vec<String>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
 }
 
-/// What a build got.
+/// The tags that were assigned to a build.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct AssignedTags {
-    /// The build.
+    /// The build's id.
     #[serde(rename = "buildID")]
     pub build_id: String,
     /// The tags.
     pub tags: Vec<String>,
 }
 
-/// `DELETE /templates/tags`.
+/// The body of `DELETE /templates/tags`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct RemoveTags {
     /// The template.
     pub name: String,
-    /// The tags that it loses.
+    /// The tags to remove.
     pub tags: Vec<String>,
-    /// Any other fields.
+    /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,

@@ -16,27 +16,28 @@ use fuser::{
 };
 use rustix::fs::FallocateFlags;
 
-use crate::crew::Crew;
 use crate::table::{Node, Role, Table};
+use crate::worker_pool::WorkerPool;
 
 const FOREVER: Duration = Duration::from_secs(1 << 30);
 
-/// Guests touch memory at random, so reading further ahead caches much that nobody uses. Reading
-/// less makes more faults wait, and under KVM each of those costs a private copy of the page.
+/// The readahead size, which is a compromise. Guests touch memory at random, so more readahead caches much
+/// that nobody uses. Less makes more page faults wait for I/O, and under KVM each such fault costs a private
+/// copy of the page.
 const READAHEAD: u32 = 64 << 10;
 
 #[derive(Clone)]
 pub(crate) struct Files {
     table: Arc<Table>,
-    crew: Arc<Crew>,
+    workers: Arc<WorkerPool>,
 }
 
 impl Files {
-    pub(crate) fn new(table: Arc<Table>, crew: Arc<Crew>) -> Self {
-        Self { table, crew }
+    pub(crate) fn new(table: Arc<Table>, workers: Arc<WorkerPool>) -> Self {
+        Self { table, workers }
     }
 
-    /// Runs `operation` on a file, and turns its failure into the kernel's terms.
+    /// Runs `operation` on the file with this inode, and converts its error to an errno.
     fn with<T>(
         &self,
         inode: INodeNo,
@@ -69,9 +70,11 @@ impl Files {
         if written != Err(Errno::ENOSPC) {
             return confirm(reply, written, data);
         }
-        // The wait would take one of the threads that all guests' reads need. If no other can be
-        // had, the reply is dropped, which answers with an error.
-        let (files, data) = (self.clone(), data.to_vec());
+        // Wait for free space on a new thread, so as not to block one of the threads that serve all guests'
+        // reads. If the thread cannot be spawned, the reply is dropped, which answers the write with an
+        // error.
+        let files = self.clone();
+        let data = data.to_vec();
         let _ = std::thread::Builder::new().name("await-room".into()).spawn(move || {
             let written = files.with(inode, |node| node.device.write_patiently(&data, offset));
             confirm(reply, written, &data);
@@ -81,7 +84,8 @@ impl Files {
 
 impl Filesystem for Files {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        // Each fails only by naming the nearest value that this kernel allows, which then stays.
+        // These calls fail only if the kernel does not allow the value. The kernel's own value then stays in
+        // effect.
         let _ = config.set_max_readahead(READAHEAD);
         let _ = config.set_max_background(256);
         Ok(())
@@ -143,7 +147,7 @@ impl Filesystem for Files {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        self.crew.serve(|| self.answer_read(inode, offset, size, reply));
+        self.workers.serve(|| self.answer_read(inode, offset, size, reply));
     }
 
     fn write(
@@ -158,7 +162,7 @@ impl Filesystem for Files {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        self.crew.serve(|| self.answer_write(inode, offset, data, reply));
+        self.workers.serve(|| self.answer_write(inode, offset, data, reply));
     }
 
     fn fallocate(
@@ -175,12 +179,13 @@ impl Filesystem for Files {
         let zeroes = mode.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE);
         let punch = |node: &Node| match node.role {
             Role::Disk if zeroes => node.device.discard(offset, length),
-            // QEMU's balloon punches a hole in the file before it frees its private pages, and
-            // frees nothing if that fails. The other VMs still need what was there.
+            // Report success and change nothing. QEMU's balloon punches a hole in the file before it frees
+            // its private pages, and frees nothing if the punch fails. But other VMs still need the file's
+            // content.
             Role::Memory if mode.contains(FallocateFlags::PUNCH_HOLE) => Ok(()),
             _ => Err(rustix::io::Errno::OPNOTSUPP.into()),
         };
-        self.crew.serve(|| match self.with(inode, punch) {
+        self.workers.serve(|| match self.with(inode, punch) {
             Ok(()) => reply.ok(),
             Err(errno) => reply.error(errno),
         });
@@ -216,7 +221,8 @@ const ROOT: FileAttr = FileAttr {
     blksize: 4096,
 };
 
-/// The root's mode keeps others out, so a file is open to whoever is handed it.
+/// A file's attributes. The mode can be permissive because only root can enter the mount's root folder.
+/// Anyone else needs to be handed the file, as by a bind mount.
 fn attributes(node: &Node) -> FileAttr {
     let size = node.device.size();
     FileAttr {

@@ -16,9 +16,9 @@
 //! # }
 //! ```
 
-mod crew;
 mod filesystem;
 mod table;
+mod worker_pool;
 
 use std::fs::{self, OpenOptions};
 use std::io;
@@ -30,15 +30,15 @@ use fuser::{BackgroundSession, Config, INodeNo, MountOption, Notifier, SessionAC
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 
-use crate::crew::Crew;
 use crate::filesystem::Files;
 use crate::table::{Role, Table};
+use crate::worker_pool::WorkerPool;
 
 /// A mounted folder of exports, which only root can enter. Dropping it unmounts it.
 pub struct Mount {
     dir: PathBuf,
     table: Arc<Table>,
-    crew: Arc<Crew>,
+    workers: Arc<WorkerPool>,
     session: BackgroundSession,
 }
 
@@ -58,10 +58,11 @@ impl Mount {
         let cpus = std::thread::available_parallelism()?.get();
         let threads = (2 * cpus).clamp(32, 128);
         config.n_threads = Some(threads);
-        let (table, crew) = (Arc::<Table>::default(), Arc::new(Crew::new(threads, cpus + 6)));
-        let files = Files::new(Arc::clone(&table), Arc::clone(&crew));
+        let table = Arc::<Table>::default();
+        let workers = Arc::new(WorkerPool::new(threads, cpus + 6));
+        let files = Files::new(Arc::clone(&table), Arc::clone(&workers));
         let session = fuser::spawn_mount(files, dir, &config)?;
-        Ok(Self { dir: dir.to_owned(), table, crew, session })
+        Ok(Self { dir: dir.to_owned(), table, workers, session })
     }
 
     /// Exports `device` as a memory file. It is only ever read.
@@ -86,7 +87,7 @@ impl Mount {
 
 impl Drop for Mount {
     fn drop(&mut self) {
-        self.crew.dismiss();
+        self.workers.shut_down();
     }
 }
 
@@ -105,7 +106,7 @@ pub fn check() -> io::Result<()> {
     OpenOptions::new().read(true).write(true).open("/dev/fuse").map(drop)
 }
 
-/// Removes the mount on `dir`, if there is one, whether or not its process lives.
+/// Removes the mount on `dir`, if there is one, whether or not the process that serves it is alive.
 pub fn detach(dir: &Path) -> io::Result<()> {
     match unmount(dir, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
         Ok(()) | Err(Errno::INVAL | Errno::NOENT) => Ok(()),
@@ -125,14 +126,15 @@ impl Export for File {
         &self.path
     }
 
-    /// The host caches no writes: each has reached the device, or failed in its writer's face.
+    /// There is nothing to flush. The host caches no writes, so each has either reached the device or
+    /// returned an error to the writer.
     fn flush(&self) -> io::Result<()> {
         Ok(())
     }
 
     fn close(&self) -> io::Result<()> {
         self.table.remove(&self.name);
-        // With its name the kernel drops the inode, and with that the cached pages.
+        // Invalidating the directory entry makes the kernel drop the inode, and with it the cached pages.
         match self.notifier.inval_entry(INodeNo::ROOT, self.name.as_ref()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             other => other,

@@ -1,7 +1,7 @@
 //! The files of one mount.
 //!
-//! An inode number is the hash of the file's name. So it needs no record, and a process that took
-//! over the mount would arrive at the same numbers.
+//! An inode number is the hash of the file's name. So the numbers need not be stored, and a process that took
+//! over the mount would arrive at the same ones.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -61,7 +61,8 @@ impl Table {
     }
 }
 
-/// Never the root's number, and small enough to serve as an offset in the folder.
+/// Hashes a name to an inode number. The result is never the root's number, and is small enough to serve as a
+/// `readdir` offset.
 fn inode_of(name: &str) -> u64 {
     (xxhash_rust::xxh3::xxh3_64(name.as_bytes()) >> 2) + 2
 }

@@ -1,11 +1,12 @@
 //! Keeps a device's page cache small, both its dirty pages and its clean ones.
 //!
-//! A VMM writes through the host's cache, which a capture must flush while the guest is frozen. So
-//! write-back is started on a timer. The kernel's own limit for a device, the bdi's `max_bytes`, is kept
-//! as a share of the host's memory, and on a large host it rounds to zero and throttles every write.
+//! A VMM writes through the host's page cache, which a capture must flush while the guest is frozen. So
+//! write-back is started on a timer. The kernel's own per-device limit, the bdi's `max_bytes`, is no
+//! alternative: it is stored as a share of the host's memory, and on a large host it rounds to zero and
+//! throttles every write.
 //!
-//! A VMM also reads through that cache, so each device would hold its own copy of data that the layers
-//! beneath cache once for all. The kernel has no limit for clean pages, so they are dropped.
+//! A VMM also reads through the page cache, so each device would hold its own copy of data that is already
+//! cached once in the shared layers. The kernel has no limit for clean pages, so this module drops them.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -17,13 +18,14 @@ use std::time::Duration;
 
 use rustix::fs::{Advice, fadvise};
 
-/// Far more than is read ahead, which would have to be read again.
+/// The page cache is dropped after this many bytes of I/O. It is far more than the readahead size, because
+/// pages that were read ahead and then dropped have to be read again.
 const TRIM_EVERY: u64 = 4 << 20;
 /// How often write-back is started while the guest writes. The interval doubles while it does not.
 const BUSY_INTERVAL: Duration = Duration::from_millis(20);
 const IDLE_INTERVAL: Duration = Duration::from_millis(640);
 
-enum Order {
+enum Command {
     Trim,
     Stop,
 }
@@ -34,26 +36,26 @@ struct Traffic {
     has_writes: AtomicBool,
 }
 
-/// Counts the bytes that a device moves.
+/// Counts the bytes that a device reads and writes, and tells the [`Cleaner`] when to drop the page cache.
 #[derive(Clone)]
 pub(crate) struct Meter {
     traffic: Arc<Traffic>,
-    orders: Sender<Order>,
+    commands: Sender<Command>,
 }
 
 pub(crate) struct Cleaner {
     traffic: Arc<Traffic>,
-    orders: Receiver<Order>,
+    commands: Receiver<Command>,
 }
 
 /// Dropping it ends [`Cleaner::run`].
-pub(crate) struct Stop(Sender<Order>);
+pub(crate) struct Stop(Sender<Command>);
 
 pub(crate) fn new() -> (Meter, Cleaner, Stop) {
     let traffic = Arc::default();
-    let (sender, orders) = mpsc::channel();
-    let meter = Meter { traffic: Arc::clone(&traffic), orders: sender.clone() };
-    (meter, Cleaner { traffic, orders }, Stop(sender))
+    let (sender, commands) = mpsc::channel();
+    let meter = Meter { traffic: Arc::clone(&traffic), commands: sender.clone() };
+    (meter, Cleaner { traffic, commands }, Stop(sender))
 }
 
 impl Meter {
@@ -61,26 +63,28 @@ impl Meter {
         self.traffic.has_writes.fetch_or(is_write, Ordering::Relaxed);
         let before = self.traffic.untrimmed.fetch_add(bytes, Ordering::Relaxed);
         if before < TRIM_EVERY && before + bytes >= TRIM_EVERY {
-            let _ = self.orders.send(Order::Trim);
+            let _ = self.commands.send(Command::Trim);
         }
     }
 }
 
 impl Cleaner {
-    /// Not for the queue's thread, which has to serve the writes that this starts.
+    /// Starts write-back and drops cached pages until [`Stop`] is dropped. It must not run on the queue's
+    /// thread, which has to serve the writes that it starts.
     ///
-    /// No failure matters here: a capture flushes the rest, and the kernel evicts it once it needs the room.
+    /// Failures are ignored: a capture flushes any remaining dirty pages, and the kernel evicts clean pages
+    /// when it needs the memory.
     pub(crate) fn run(&self, device: &Path) {
         let mut interval = IDLE_INTERVAL;
         loop {
-            match self.orders.recv_timeout(interval) {
-                Ok(Order::Trim) => {
+            match self.commands.recv_timeout(interval) {
+                Ok(Command::Trim) => {
                     self.traffic.untrimmed.store(0, Ordering::Relaxed);
                     // This starts write-back too.
                     let _ = File::open(device).map(|file| fadvise(file, 0, None, Advice::DontNeed));
                 }
                 Err(RecvTimeoutError::Timeout) => _ = File::open(device).map(start_write_back),
-                Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => return,
+                Ok(Command::Stop) | Err(RecvTimeoutError::Disconnected) => return,
             }
             interval = if self.traffic.has_writes.swap(false, Ordering::Relaxed) {
                 BUSY_INTERVAL
@@ -91,7 +95,8 @@ impl Cleaner {
     }
 }
 
-/// It does not wait for the writes, and so uses up no error that a flush has to see.
+/// Starts write-back without waiting for it. Waiting would consume a write error that a later flush has to
+/// see.
 #[expect(unsafe_code, reason = "rustix has no sync_file_range")]
 fn start_write_back(device: File) {
     // SAFETY: the call takes no pointer, and the descriptor is open.
@@ -100,6 +105,6 @@ fn start_write_back(device: File) {
 
 impl Drop for Stop {
     fn drop(&mut self) {
-        let _ = self.0.send(Order::Stop);
+        let _ = self.0.send(Command::Stop);
     }
 }

@@ -1,7 +1,7 @@
 //! The life of one ublk device.
 //!
-//! libublk ties a device's handle to the thread that made it. So each device has a thread that adds
-//! it, cleans its cache while its queue serves it, and deletes it.
+//! libublk ties a device's handle to the thread that made it. So each device has a control thread, which adds
+//! the device, cleans its page cache while the queue's thread serves requests, and finally deletes it.
 
 use std::fs::File;
 use std::io;
@@ -29,7 +29,8 @@ pub(crate) struct Ublk {
 impl Ublk {
     pub(crate) fn new(owner: u64) -> io::Result<Self> {
         unscanned::install_udev_rule()?;
-        // On a thread of its own, because libublk leaves a ring open on each thread that calls it.
+        // Query the driver on a temporary thread, because libublk leaves an io_uring open on each thread that
+        // calls it.
         let features = thread::spawn(UblkCtrl::get_features).join().ok().flatten();
         features.map(|_| Self { owner }).ok_or_else(|| {
             io::Error::other("the ublk driver does not answer; it needs Linux 6.5 and io_uring")
@@ -46,7 +47,8 @@ impl Exporter for Ublk {
         let lost_write = Arc::new(AtomicBool::new(false));
         let (meter, cleaner, stop) = cache::new();
         let served = queue::Served { device, lost_write: Arc::clone(&lost_write), meter };
-        let (owner, (started, path)) = (self.owner, mpsc::channel());
+        let owner = self.owner;
+        let (started, path) = mpsc::channel();
         let thread = thread::Builder::new()
             .name("ublk".into())
             .spawn(move || run(owner, served, started, cleaner).map_err(io::Error::other))?;
@@ -59,7 +61,7 @@ impl Exporter for Ublk {
     }
 }
 
-/// Adds a device, tells `started` its path, and deletes it when `cleaner` is stopped.
+/// Adds a device, sends its path to `started`, and deletes the device when `cleaner` is stopped.
 fn run(
     owner: u64,
     served: queue::Served,
@@ -93,7 +95,8 @@ fn run(
             }
         },
     )?;
-    // Before the id is free, or this could remove the mark of the next device that gets it.
+    // Remove the udev mark before the device's id is freed. Later, it could be the mark of the next device
+    // with that id.
     drop(mark);
     control.del_dev().map(drop)
 }
@@ -101,7 +104,7 @@ fn run(
 fn describe(device: &mut UblkDev, size: u64) {
     device.set_default_params(size);
     let parameters = &mut device.tgt.params;
-    // A write is as safe as it will get once it is answered, so there is no cache to flush.
+    // Advertise no volatile write cache. A flush would not make a completed write any more durable.
     parameters.basic.attrs = 0;
     parameters.types |= sys::UBLK_PARAM_TYPE_DISCARD;
     parameters.discard = sys::ublk_param_discard {
@@ -132,10 +135,11 @@ impl Export for UblkExport {
 
     fn flush(&self) -> io::Result<()> {
         File::open(&self.path)?.sync_all()?;
-        // The kernel reports a failed write-back only once, and the VMM may have been the one told.
-        match self.lost_write.load(Ordering::Acquire) {
-            true => Err(io::Error::other("a write that the guest believes done has failed")),
-            false => Ok(()),
+        // The kernel reports a failed write-back only once, possibly to the VMM, so check our own flag too.
+        if self.lost_write.load(Ordering::Acquire) {
+            Err(io::Error::other("a write that the guest believes done has failed"))
+        } else {
+            Ok(())
         }
     }
 

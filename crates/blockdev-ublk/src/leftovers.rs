@@ -1,4 +1,5 @@
-//! A ublk device outlives the process that served it, until somebody deletes it.
+//! Deletes the ublk devices of a dead process. A device outlives the process that served it until it is
+//! deleted.
 
 use std::sync::mpsc;
 use std::thread;

@@ -27,9 +27,9 @@ use blockdev::Exporter;
 
 pub use crate::trial::try_device;
 
-/// The ublk exporter, or why this host or this build has none.
+/// Returns the ublk exporter, or an error that says why this host or this build has none.
 ///
-/// Its devices bear the number `owner`, for [`remove_leftovers`].
+/// Its devices are tagged with the number `owner`, by which [`remove_leftovers`] finds them.
 pub fn exporter(owner: u64) -> io::Result<Box<dyn Exporter>> {
     const CONTROL: &str = "/dev/ublk-control";
     fs::OpenOptions::new()

@@ -15,13 +15,14 @@ use crate::unscanned;
 #[derive(Clone)]
 pub(crate) struct Served {
     pub(crate) device: Arc<dyn Device>,
-    /// Set for good once a write has failed: the host's cache had already accepted it.
+    /// Set permanently once a write has failed. The page cache had already accepted that write, so the guest
+    /// believes that it succeeded.
     pub(crate) lost_write: Arc<AtomicBool>,
     pub(crate) meter: Meter,
 }
 
 impl Served {
-    /// Returns when the device is stopped.
+    /// Serves the queue's requests, and returns when the device is stopped.
     pub(crate) fn serve(&self, index: u16, device: &UblkDev) {
         let mut buffers = device.alloc_queue_io_bufs();
         let queue = UblkQueue::new(index, device).and_then(|queue| {
@@ -31,7 +32,8 @@ impl Served {
         let queue = match queue {
             Ok(queue) => queue,
             Err(error) => {
-                // Releases the thread that waits to start the device, with a failure.
+                // Report the failure to the thread that is waiting to start the device, so that it does not
+                // hang.
                 device.notify_buffer_registration_complete(true);
                 return tracing::error!(%error, "cannot start a ublk queue");
             }
@@ -52,9 +54,10 @@ impl Served {
         });
     }
 
-    /// Returns how many bytes were moved.
+    /// Carries out one request, and returns how many bytes were transferred.
     fn handle(&self, request: &sys::ublksrv_io_desc, buffer: &mut [u8]) -> io::Result<i32> {
-        let (offset, length) = (request.start_sector * 512, u64::from(request.nr_sectors) * 512);
+        let offset = request.start_sector * 512;
+        let length = u64::from(request.nr_sectors) * 512;
         let data = usize::try_from(length).ok().and_then(|length| buffer.get_mut(..length));
         let moved = i32::try_from(length).unwrap_or(0);
         let written = match (request.op_flags & 0xff, data) {

@@ -1,4 +1,5 @@
-//! A trial device, which shows that ublk works on this host and does not merely answer.
+//! A trial device, which shows that ublk really serves I/O on this host, and not only that its driver
+//! answers.
 
 use std::fs::File;
 use std::io;
@@ -36,7 +37,8 @@ impl Device for Filled {
 /// and give that a time limit.
 pub fn try_device() -> io::Result<()> {
     let export = crate::exporter(0)?.export("trial", Arc::new(Filled))?;
-    let (path, mut sector) = (export.path(), [0; 512]);
+    let path = export.path();
+    let mut sector = [0; 512];
     let read = File::open(path).and_then(|device| device.read_exact_at(&mut sector, 0));
     let read = read.map_err(|error| io::Error::other(format!("{}: {error}", path.display())));
     export.close().and(read)?;

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 /// A fixed number of bytes that many threads read and write at once.
 ///
-/// An error's `raw_os_error` is what the VMM gets; without one it gets `EIO`.
+/// The VMM gets an error's `raw_os_error`, or `EIO` if the error has none.
 pub trait Device: Send + Sync {
     /// The size in bytes, a multiple of 512.
     fn size(&self) -> u64;
@@ -35,16 +35,16 @@ pub trait Device: Send + Sync {
     /// Makes whole sectors read as zeros.
     fn discard(&self, offset: u64, length: u64) -> io::Result<()>;
 
-    /// Like [`write_at`](Device::write_at), but it may wait for room where that fails for lack of
-    /// it. A guest takes a failed write for a broken disk, and gives up its filesystem.
+    /// Like [`write_at`](Device::write_at), but when the host's disk is full it may wait for free space
+    /// instead of failing. A guest treats a failed write as a broken disk, and stops using its filesystem.
     fn write_patiently(&self, data: &[u8], offset: u64) -> io::Result<()> {
         self.write_at(data, offset)
     }
 }
 
-/// A way of exporting disks.
+/// A mechanism for exporting disks.
 pub trait Exporter: Send + Sync {
-    /// Which way this is.
+    /// Which mechanism this is.
     fn kind(&self) -> Kind;
 
     /// Exports `device`. No other live export may have the same `name`, which is a file name.
@@ -56,15 +56,15 @@ pub trait Export: Send + Sync {
     /// The file or block device to open.
     fn path(&self) -> &Path;
 
-    /// Hands the [`Device`] every write that the host has cached for it. This fails if any write
-    /// that the host accepted was lost, now or earlier.
+    /// Writes to the [`Device`] every write that the host has cached for it. Fails if any write that the host
+    /// accepted has been lost, now or earlier.
     fn flush(&self) -> io::Result<()>;
 
     /// Removes the export, which nobody should have open.
     fn close(&self) -> io::Result<()>;
 }
 
-/// The ways of exporting a disk.
+/// The mechanisms for exporting a disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]

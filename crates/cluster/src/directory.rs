@@ -1,4 +1,5 @@
-//! Who is in the cluster, as etcd last said. While etcd is silent, this stays as it was.
+//! A cached list of the cluster's members, kept up to date by a watch on etcd. While etcd is unreachable, the
+//! list stays as it was.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -19,24 +20,24 @@ const RETRY: Duration = Duration::from_millis(250);
 pub(crate) struct Directory {
     etcd: Etcd,
     members: watch::Sender<Arc<Members>>,
-    /// Why it may be out of date, if it may.
-    doubt: Mutex<Option<String>>,
+    /// Why `members` may be out of date, or `None` while the watch on etcd works.
+    stale_reason: Mutex<Option<String>>,
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Members {
     pub(crate) nodes: BTreeMap<String, Arc<Node>>,
-    /// Their URLs, by id.
+    /// The URL of each scheduler, by the scheduler's id.
     pub(crate) schedulers: BTreeMap<String, String>,
-    /// The URL of each node that has been here, lost or not.
+    /// The URL of each node that has joined the cluster, by the node's id. Lost nodes are included.
     pub(crate) homes: BTreeMap<String, String>,
 }
 
 pub(crate) struct Node {
     pub(crate) id: String,
     pub(crate) registration: Registration,
-    /// Cancelled when it leaves. From then on its sandboxes may be elsewhere, so nothing more of it is
-    /// passed on.
+    /// Cancelled when the node leaves the cluster. From then on its sandboxes may run elsewhere, so no more
+    /// of its responses are passed on.
     pub(crate) gone: CancellationToken,
 }
 
@@ -51,7 +52,8 @@ impl Members {
         self.nodes.values().filter(|node| node.registration.is_serving)
     }
 
-    /// The same node for the same `key`, whoever asks, and mostly also after others have come or gone.
+    /// Chooses a node for `key` by rendezvous hashing. Every caller gets the same node for the same key, and
+    /// most keys keep their node when other nodes join or leave.
     pub(crate) fn node_for(&self, key: &str) -> Option<Arc<Node>> {
         let seed = xxh3_64(key.as_bytes());
         let rank = |it: &&Arc<Node>| {
@@ -64,7 +66,8 @@ impl Members {
         self.node_for(&fastrand::u64(..).to_string())
     }
 
-    /// `old` has the nodes whose tokens go on.
+    /// Applies one change from etcd. A node that is also in `old` keeps its [`gone`](Node::gone) token,
+    /// unless that has been cancelled.
     fn apply(&mut self, change: Change, old: &Self) {
         let (key, entry) = match &change {
             Change::Put(entry) => (&entry.key, Some(entry)),
@@ -82,7 +85,9 @@ impl Members {
                     old.nodes.get(id).map(|it| it.gone.clone()).filter(|it| !it.is_cancelled());
                 Arc::new(Node { id: id.to_owned(), registration, gone: gone.unwrap_or_default() })
             });
-            if let Some(left) = self.nodes.get(id).filter(|_| node.is_none()) {
+            if let Some(left) = self.nodes.get(id)
+                && node.is_none()
+            {
                 left.gone.cancel();
             }
             set(&mut self.nodes, id, node);
@@ -96,8 +101,8 @@ impl Members {
 
 impl Directory {
     pub(crate) fn new(etcd: Etcd) -> Self {
-        let doubt = Mutex::new(Some("it has not answered yet".into()));
-        Self { etcd, members: watch::Sender::default(), doubt }
+        let stale_reason = Mutex::new(Some("it has not answered yet".into()));
+        Self { etcd, members: watch::Sender::default(), stale_reason }
     }
 
     pub(crate) fn members(&self) -> Arc<Members> {
@@ -108,48 +113,57 @@ impl Directory {
         self.members.subscribe()
     }
 
-    /// Fails while etcd is silent.
+    /// Fails while etcd is unreachable, which means that the list of members may be out of date.
     pub(crate) fn check(&self) -> Result<()> {
-        self.doubt.lock().expect("not poisoned").clone().map_or(Ok(()), |why| Err(Error::Etcd(why)))
+        self.stale_reason
+            .lock()
+            .expect("not poisoned")
+            .clone()
+            .map_or(Ok(()), |why| Err(Error::Etcd(why)))
     }
 
-    /// Breaks all that is open to any node, as if each had left and come back.
-    pub(crate) fn sever(&self) {
+    /// Aborts every open request and connection to any node, as if each node had left and joined again.
+    pub(crate) fn disconnect_all(&self) {
         let mut members = Members::clone(&self.members());
         for node in members.nodes.values_mut() {
             node.gone.cancel();
-            let (id, registration) = (node.id.clone(), node.registration.clone());
+            let id = node.id.clone();
+            let registration = node.registration.clone();
             *node = Arc::new(Node { id, registration, gone: CancellationToken::new() });
         }
         self.members.send_replace(members.into());
     }
 
-    /// Keeps it up to date. A watch that has been quiet for `patience` is tested with a read.
-    pub(crate) async fn follow(&self, patience: Duration) -> Infallible {
+    /// Keeps the directory up to date. When the watch has been quiet for `silence_limit`, a read checks that
+    /// etcd still answers.
+    pub(crate) async fn follow(&self, silence_limit: Duration) -> Infallible {
         let mut was_logged = false;
         loop {
-            let Err(error) = self.follow_once(patience, &mut was_logged).await else { continue };
+            let Err(error) = self.follow_once(silence_limit, &mut was_logged).await else {
+                continue;
+            };
             if !std::mem::replace(&mut was_logged, true) {
                 tracing::warn!("{error}");
             }
             let why = if let Error::Etcd(why) = error { why } else { error.to_string() };
-            *self.doubt.lock().expect("not poisoned") = Some(why);
+            *self.stale_reason.lock().expect("not poisoned") = Some(why);
             sleep(RETRY).await;
         }
     }
 
-    async fn follow_once(&self, patience: Duration, was_logged: &mut bool) -> Result<()> {
+    async fn follow_once(&self, silence_limit: Duration, was_logged: &mut bool) -> Result<()> {
         let (entries, revision) = self.etcd.list(keys::MEMBERS).await?;
         self.update(Members::default(), entries.into_iter().map(Change::Put).collect());
         let mut watch = self.etcd.watch(keys::MEMBERS, revision).await?;
-        *self.doubt.lock().expect("not poisoned") = None;
+        *self.stale_reason.lock().expect("not poisoned") = None;
         if std::mem::take(was_logged) {
             tracing::info!("etcd answers again");
         }
-        while !watch.is_doubtful() {
-            match timeout(patience, watch.next()).await {
+        while !watch.may_be_stale() {
+            match timeout(silence_limit, watch.next()).await {
                 Ok(Ok(changes)) => self.update(Members::clone(&self.members()), changes),
-                // Another member may well go on.
+                // The watch has broken, but another member of etcd may still work. So start again without an
+                // error.
                 Ok(Err(_)) => break,
                 Err(_) => drop(self.etcd.get(keys::FORMAT).await?),
             }

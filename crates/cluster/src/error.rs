@@ -1,50 +1,50 @@
-//! The ways in which the parts of a cluster fail each other, and what a client is told of that.
+//! The errors in calls between the parts of a cluster, and the responses that clients get for them.
 
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 
-/// Is `false` on an answer to a request that may have taken effect. SDKs obey it.
+/// A response header that is set to `false` if the request may have taken effect. SDKs then do not retry it.
 pub(crate) const SHOULD_RETRY_HEADER: &str = "should-retry";
 
 /// The outcome of an operation in a cluster.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why it failed.
+/// Why an operation in a cluster failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The settings are wrong, so trying again is of no use.
+    /// The settings are wrong, so retrying will not help.
     #[error("{0}")]
     Settings(String),
-    /// etcd did not answer, or refused.
+    /// etcd did not answer, or refused the request.
     #[error("the cluster's etcd is not available: {0}")]
     Etcd(String),
     /// A request could not be sent.
     #[error("cannot reach {url}: {cause}")]
     #[non_exhaustive]
     Unreachable {
-        /// Where it was to go.
+        /// The URL that could not be reached.
         url: String,
-        /// Why not.
+        /// Why the connection failed.
         cause: String,
     },
-    /// A request got no answer, and may have taken effect.
+    /// A request got no valid response, and may have taken effect.
     #[error("{url} broke off, and may have acted on the request: {cause}")]
     #[non_exhaustive]
     Broken {
-        /// Where it went.
+        /// The URL that the request was sent to.
         url: String,
-        /// What happened.
+        /// What went wrong.
         cause: String,
     },
-    /// No node can do this now. Nothing was done.
+    /// No node can handle the request at the moment. The request had no effect.
     #[error("{0}")]
     Unavailable(String),
-    /// A request was refused, with this answer.
+    /// A request was refused, with this response body.
     #[error("{}", .0.message)]
     Refused(Box<api_types::Error>),
-    /// This node failed.
+    /// This node's orchestrator failed.
     #[error("{}", .0.with_causes())]
     Node(Box<orchestrator::Error>),
 }
@@ -52,7 +52,8 @@ pub enum Error {
 impl Error {
     pub(crate) fn refused(status: StatusCode, message: impl Into<String>) -> Self {
         let mut body = Box::<api_types::Error>::default();
-        (body.code, body.message) = (status.as_u16(), message.into());
+        body.code = status.as_u16();
+        body.message = message.into();
         Self::Refused(body)
     }
 }
@@ -82,7 +83,7 @@ impl IntoResponse for Error {
                 let status = StatusCode::from_u16(body.code).unwrap_or(StatusCode::BAD_GATEWAY);
                 (status, Json(body)).into_response()
             }
-            // SDKs would send it again.
+            // SDKs retry a 502 unless they are told not to, and this request may have taken effect.
             Self::Broken { .. } => {
                 let answer = Self::refused(StatusCode::BAD_GATEWAY, self.to_string());
                 ([(SHOULD_RETRY_HEADER, "false")], answer).into_response()
@@ -93,7 +94,7 @@ impl IntoResponse for Error {
     }
 }
 
-/// Only the innermost says what happened.
+/// Returns the message of the innermost error, since the errors that wrap it do not say what happened.
 pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     http_client::root_cause(error).to_string()
 }

@@ -1,7 +1,8 @@
-//! The part of etcd's API that a cluster uses, over gRPC as `etcdctl` uses it.
+//! A client for the part of etcd's API that a cluster needs. Like `etcdctl`, it uses gRPC.
 //!
-//! Keys are relative to the cluster's prefix, and every read is linearizable. A request that one member
-//! fails goes to the next, so a transaction that says `false` may have been beaten by its own first try.
+//! Keys are relative to the cluster's prefix, and every read is linearizable. A request that fails on one
+//! member of etcd is retried on the next. So a transaction may return `false` because its own first attempt
+//! succeeded.
 
 mod members;
 mod messages;
@@ -35,7 +36,7 @@ pub(crate) struct Etcd {
 pub(crate) struct Entry {
     pub(crate) key: String,
     pub(crate) value: Vec<u8>,
-    /// Of its last change.
+    /// The revision at which the key was last modified.
     pub(crate) revision: i64,
 }
 
@@ -59,7 +60,7 @@ impl Etcd {
         format!("{}{key}", self.prefix).into()
     }
 
-    /// The first key under `prefix`, which ends in a slash, and the first that is past it.
+    /// Returns the start and the exclusive end of the range of keys under `prefix`, which must end in a slash.
     fn range(&self, prefix: &str) -> (Vec<u8>, Vec<u8>) {
         (self.key(prefix), self.key(&format!("{}0", prefix.trim_end_matches('/'))))
     }
@@ -78,7 +79,7 @@ impl Etcd {
         Ok(answer.kvs.pop().map(|it| self.entry(it)))
     }
 
-    /// Reads them at one instant.
+    /// Reads two keys atomically.
     pub(crate) async fn get_both(&self, keys: [&str; 2]) -> Result<[Option<Entry>; 2]> {
         let read =
             |key| RequestOp { request_range: Some(self.read_of(key)), ..RequestOp::default() };
@@ -88,7 +89,7 @@ impl Etcd {
         Ok([(); 2].map(|()| Some(self.entry(found.next()?.response_range?.kvs.pop()?))))
     }
 
-    /// All under `prefix` as it was at one revision, and that revision.
+    /// Returns all entries under `prefix` as they were at one revision, and that revision.
     pub(crate) async fn list(&self, prefix: &str) -> Result<(Vec<Entry>, i64)> {
         let (key, range_end) = self.range(prefix);
         let mut request = RangeRequest { key, range_end, limit: PAGE, revision: 0 };
@@ -98,15 +99,18 @@ impl Etcd {
             if request.revision == 0 {
                 request.revision = page.header.unwrap_or_default().revision;
             }
-            let after =
-                page.kvs.last().filter(|_| page.more).map(|it| [&it.key[..], &[0]].concat());
+            let after = if page.more {
+                page.kvs.last().map(|it| [&it.key[..], &[0]].concat())
+            } else {
+                None
+            };
             entries.extend(page.kvs.into_iter().map(|it| self.entry(it)));
             let Some(after) = after else { return Ok((entries, request.revision)) };
             request.key = after;
         }
     }
 
-    /// What follows `prefix` in each key under it.
+    /// Lists the keys under `prefix`, with the prefix removed.
     pub(crate) async fn names(&self, prefix: &str) -> Result<Vec<String>> {
         let (entries, _) = self.list(prefix).await?;
         Ok(entries
@@ -125,7 +129,7 @@ impl Etcd {
         Ok(Lease(granted.id))
     }
 
-    /// Says `false` if it has run out.
+    /// Renews a lease. Returns `false` if the lease has already expired.
     pub(crate) async fn renew(&self, Lease(id): Lease) -> Result<bool> {
         let renewed: LeaseResponse =
             self.call(LEASE_KEEP_ALIVE, LeaseKeepAliveRequest { id }).await?;
@@ -141,29 +145,29 @@ impl Etcd {
     }
 }
 
-/// Changes that are all made if every condition holds, and else none.
+/// A set of changes that etcd applies atomically, and only if every condition holds.
 #[must_use]
 pub(crate) struct Transaction<'a> {
     etcd: &'a Etcd,
     request: TxnRequest,
 }
 
-/// The first key, and the first that is past the range. Without that, the range is the one key.
-type Keys = (Vec<u8>, Vec<u8>);
+/// The first key of a range, and its exclusive end. If the end is empty, the range is just the first key.
+type KeyRange = (Vec<u8>, Vec<u8>);
 
 impl Transaction<'_> {
-    fn only(&self, key: &str) -> Keys {
+    fn only(&self, key: &str) -> KeyRange {
         (self.etcd.key(key), Vec::new())
     }
 
-    fn compare(mut self, (key, range_end): Keys, result: i32, revision: i64) -> Self {
+    fn compare(mut self, (key, range_end): KeyRange, result: i32, revision: i64) -> Self {
         let mod_revision = Some(revision);
         let condition = Compare { result, target: MOD_REVISION, key, mod_revision, range_end };
         self.request.compare.push(condition);
         self
     }
 
-    /// A key that is absent has the revision 0.
+    /// Requires that `key` was last modified at `revision`. An absent key has the revision 0.
     pub(crate) fn if_revision(self, key: &str, revision: i64) -> Self {
         let keys = self.only(key);
         self.compare(keys, EQUAL, revision)
@@ -173,7 +177,7 @@ impl Transaction<'_> {
         self.if_revision(key, 0)
     }
 
-    /// That no key is under `prefix`.
+    /// Requires that there is no key under `prefix`.
     pub(crate) fn if_none(self, prefix: &str) -> Self {
         let keys = self.etcd.range(prefix);
         self.compare(keys, EQUAL, 0)
@@ -201,13 +205,13 @@ impl Transaction<'_> {
         self.delete_range(keys)
     }
 
-    fn delete_range(mut self, (key, range_end): Keys) -> Self {
+    fn delete_range(mut self, (key, range_end): KeyRange) -> Self {
         let request_delete_range = Some(DeleteRangeRequest { key, range_end });
         self.request.success.push(RequestOp { request_delete_range, ..RequestOp::default() });
         self
     }
 
-    /// Says whether the conditions held.
+    /// Runs the transaction. Returns whether the conditions held, and so whether the changes were made.
     pub(crate) async fn commit(self) -> Result<bool> {
         let answer: TxnResponse = self.etcd.call(TXN, self.request).await?;
         Ok(answer.succeeded)

@@ -1,4 +1,4 @@
-//! HTTP/1.1 to the other parts of the cluster, over TLS or not.
+//! The HTTP/1.1 client for calls to the other parts of the cluster, with or without TLS.
 
 use std::time::Duration;
 
@@ -15,22 +15,23 @@ use crate::error::{Error, Result, root_cause};
 use crate::options::Options;
 
 pub(crate) const CONNECT_LIMIT: Duration = Duration::from_secs(2);
-/// How long what was sent may go unacknowledged. TCP's own limit is a quarter of an hour.
+/// How long sent data may stay unacknowledged before the connection fails. TCP's default is a quarter of an hour.
 pub(crate) const SILENCE_LIMIT: Duration = Duration::from_secs(30);
-/// Of an answer that is read whole.
+/// The size limit for a response that is read into memory.
 const MAX_ANSWER: usize = 256 << 20;
 
-/// Clones share their connections.
+/// An HTTP client. Clones share one connection pool.
 #[derive(Clone)]
 pub(crate) struct Http(Client<Connector, Body>);
 
 impl Http {
-    /// For requests that their receiver reads at once.
+    /// Creates a client for requests whose bodies the receiver reads immediately.
     pub(crate) fn new(options: &Options) -> Result<Self> {
         Self::with(options, Some(SILENCE_LIMIT))
     }
 
-    /// For bodies that a guest may be slow to read, which TCP's limit does not tell from silence.
+    /// Creates a client for bodies that a guest may be slow to read. It has no [`SILENCE_LIMIT`], because
+    /// TCP's timeout cannot tell a slow reader from a dead peer.
     pub(crate) fn for_streams(options: &Options) -> Result<Self> {
         Self::with(options, None)
     }
@@ -42,10 +43,12 @@ impl Http {
         Ok(Self(pool.build(connector)))
     }
 
-    /// Sends a request that has only a path to the server at `url`, and returns at the head of the answer.
+    /// Sends `request`, whose URI must be only a path, to the server at `url`. Returns as soon as the
+    /// response's headers arrive.
     pub(crate) async fn send(&self, url: &str, mut request: Request) -> Result<Response> {
         let path = request.uri().path_and_query().map_or("/", |it| it.as_str());
-        let target = format!("{url}{path}").parse::<Uri>().ok().filter(|_| path.starts_with('/'));
+        let target =
+            if path.starts_with('/') { format!("{url}{path}").parse::<Uri>().ok() } else { None };
         *request.uri_mut() = target.ok_or_else(|| {
             Error::refused(StatusCode::BAD_REQUEST, "the request's target is not a path")
         })?;
@@ -67,7 +70,8 @@ pub(crate) async fn read(url: &str, body: Body) -> Result<Bytes> {
     axum::body::to_bytes(body, MAX_ANSWER).await.map_err(|error| broken(url, root_cause(&error)))
 }
 
-/// Gives `text` as a scheme and an authority, with nothing after them.
+/// Checks that `text` is an HTTP or HTTPS URL with only a scheme and an authority, and returns it as
+/// `scheme://authority`. `what` names the URL in the error message.
 pub fn base_url(what: &str, text: &str) -> Result<String> {
     let uri = text.trim().parse::<Uri>().ok();
     let uri = uri.filter(|it| it.path() == "/" && it.query().is_none());

@@ -1,15 +1,15 @@
-//! What etcd holds, under `/aenv/<the cluster's name>/`. Each value is JSON.
+//! The keys that a cluster stores in etcd, under `/aenv/<the cluster's name>/`. Each value is JSON.
 //!
 //! ```text
-//! format                       the version of all this, and the id of the repository
+//! format                       the version of this layout, and the id of the repository
 //! members/nodes/<node>         a node's Registration, under its lease
 //! members/schedulers/<id>      a scheduler's URL, under its lease
-//! members/homes/<node>         the URL of a node that has been here, until it is forgotten
-//! sandboxes/<sandbox>          a claim
-//! owned/<node>/<sandbox>       an index of the claims, written with them
-//! forfeit/<node>/<sandbox>     it was taken from that node, which has yet to let go
-//! forgotten/<node>             a node that may not come back
-//! receipts/<sha256 of a key>   what came of a repeatable request, under a lease
+//! members/homes/<node>         the URL of a node that has joined, kept while the node is lost
+//! sandboxes/<sandbox>          a claim, which says which node owns the sandbox
+//! owned/<node>/<sandbox>       an index of the claims by node, written in the same transaction
+//! forfeit/<node>/<sandbox>     the sandbox was revoked from that node, which has yet to drop it
+//! forgotten/<node>             marks a node that is not allowed to join again
+//! receipts/<sha256 of a key>   the outcome of a request with an idempotency key, under a lease
 //! ```
 
 use serde::{Deserialize, Serialize};
@@ -29,25 +29,31 @@ pub(crate) struct Format {
     pub(crate) repository: String,
 }
 
-/// What a node says of itself. Its load changes too often for etcd, so schedulers ask for that.
+/// What a node publishes about itself in etcd. Its load changes too often to be stored there, so schedulers
+/// ask the node for it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Registration {
     pub(crate) url: String,
-    /// Random for each run of its server.
+    /// A random number that is different for each run of the node's server.
     pub(crate) incarnation: u64,
-    /// A digest of its API key and its secret, if it is to serve.
+    /// A digest of the node's API key and cluster secret. `None` if the node is not going to serve requests.
     pub(crate) credentials: Option<String>,
-    /// Whether it has let go of all that was taken from it. Until then, it is sent nothing.
+    /// Whether the node has dropped all the sandboxes that were revoked from it. Until then, it is sent no
+    /// requests.
     pub(crate) is_serving: bool,
-    /// Whether it can also start sandboxes.
+    /// Whether the node is serving and can also start sandboxes.
     pub(crate) is_ready: bool,
-    /// Whether it is ready, and is not being drained.
+    /// Whether the node is ready, and is not being drained.
     pub(crate) takes_work: bool,
+    /// The node's [`image_key`](crate::Options::image_key). A gateway needs it to tell which template or
+    /// image a create request starts from.
+    pub(crate) image_key: Option<String>,
 }
 
-/// Whether some of `nodes` tell their credentials, and none has these.
-pub(crate) fn is_odd_one_out<'a>(
+/// Whether at least one of `nodes` has published its credentials, and none of the published ones equal
+/// `credentials`.
+pub(crate) fn credentials_mismatch<'a>(
     credentials: &str,
     nodes: impl IntoIterator<Item = &'a Registration>,
 ) -> bool {
@@ -71,13 +77,15 @@ pub(crate) fn claim(sandbox: &str) -> String {
     format!("sandboxes/{sandbox}")
 }
 
-/// With no `sandbox`, it is the prefix of them all.
+/// The key that lists `sandbox` as owned by `node`. With an empty `sandbox`, it is the prefix of all such
+/// keys of that node.
 pub(crate) fn owned(node: &str, sandbox: &str) -> String {
     format!("owned/{node}/{sandbox}")
 }
 
-/// With no `sandbox`, it is the prefix of them all.
-pub(crate) fn forfeit(node: &str, sandbox: &str) -> String {
+/// The key that marks `sandbox` as revoked from `node`. With an empty `sandbox`, it is the prefix of all such
+/// keys of that node.
+pub(crate) fn revoked(node: &str, sandbox: &str) -> String {
     format!("forfeit/{node}/{sandbox}")
 }
 

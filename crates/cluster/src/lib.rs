@@ -5,11 +5,12 @@
 //!               │  ╲                    │   ▲
 //!               │   ╲──► Scheduler ─────┼───┘ asks each node for its load
 //!               ▼            ▼          ▼
-//!              etcd: who is here, and which node owns each sandbox
+//!              etcd: the cluster's members, and which node owns each sandbox
 //! ```
 //!
-//! Only nodes write who owns what, and each asks before it changes a sandbox. Gateways and schedulers
-//! keep nothing that matters, so any number of each can run, and any can be killed.
+//! Only nodes write which node owns a sandbox, and a node checks its ownership before it changes a sandbox.
+//! Gateways and schedulers keep no state that cannot be rebuilt, so any number of each can run, and any of
+//! them can be killed.
 //!
 //! ```no_run
 //! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
@@ -24,18 +25,18 @@
 //! # }
 //! ```
 
-mod calls;
+mod client;
 mod directory;
 mod error;
 mod etcd;
-mod exchange;
+mod forwarded_request;
 mod gateway;
 mod http;
 mod keys;
+mod lease_keeper;
 mod member;
 mod options;
 mod placement;
-mod presence;
 mod protocol;
 mod replay;
 mod scheduler;

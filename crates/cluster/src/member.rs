@@ -1,11 +1,12 @@
-//! A node's part in a cluster.
+//! A node's membership of a cluster.
 //!
-//! It joins in three steps. It registers, after which no other node can take anything from it. It lets go
-//! of what was taken before that. Only then does it say that it serves, and gateways send it requests.
+//! A node joins in three steps. First it registers in etcd, after which no other node can take over its
+//! sandboxes. Then it drops the sandboxes that were taken over before it registered. Only then does it mark
+//! itself as serving, so that gateways send it requests.
 
-mod entry;
-mod front;
-pub(crate) mod ledger;
+pub(crate) mod etcd_cluster;
+mod forwarding;
+mod join_checks;
 mod receipts;
 mod routes;
 
@@ -18,74 +19,86 @@ use axum::Router;
 use orchestrator::{Cluster, Orchestrator, PeerSettings};
 use tokio::time::{Instant, sleep, timeout};
 
-use self::ledger::Ledger;
-use crate::calls::QUICK;
+use self::etcd_cluster::EtcdCluster;
+use crate::client::QUICK_CALL_TIMEOUT;
 use crate::error::{Error, Result};
 use crate::etcd::Lease;
 use crate::keys::{self, Registration};
 use crate::options::Options;
-use crate::{http, presence};
+use crate::{http, lease_keeper};
 
-/// Mends what a failed write has left, such as the claim of a sandbox that never started.
+/// How often a node reconciles its claims with its sandboxes. That repairs what a failed write has left
+/// behind, such as the claim of a sandbox that never started.
 const RECONCILE_INTERVAL: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(1);
 
-/// A node's part in a cluster. Clones are handles on the same.
+/// A node's membership of a cluster. Clones share the same state.
 #[derive(Clone)]
-pub struct Member(Arc<Ledger>);
+pub struct Member(Arc<EtcdCluster>);
 
 impl Member {
-    /// Prepares to join, without asking anything of etcd. Every node and gateway must have the same `api_key`.
+    /// Prepares to join, without contacting etcd. Every node and gateway must have the same `api_key`.
     pub fn new(options: &Options, api_key: &str) -> Result<Self> {
-        Ok(Self(Arc::new(Ledger::new(options, api_key)?)))
+        Ok(Self(Arc::new(EtcdCluster::new(options, api_key)?)))
     }
 
-    /// What goes in the node's [`Config`](orchestrator::Config::cluster).
+    /// Returns the value for the node's [`Config::cluster`](orchestrator::Config::cluster).
     pub fn cluster(&self) -> Arc<dyn Cluster> {
         self.0.clone()
     }
 
-    /// What goes in its [`Config`](orchestrator::Config::peers), if it is to share its cache at `listen`.
+    /// Returns the value for the node's [`Config::peers`](orchestrator::Config::peers), for a node that
+    /// shares its cache with other nodes at `listen`.
     pub fn peers(&self, listen: SocketAddr) -> PeerSettings {
-        PeerSettings::new(listen, self.0.calls.options.proof("peers"))
+        PeerSettings::new(listen, self.0.client.options.proof("peers"))
     }
 
-    /// The node's `api`, which has `domain`, with the routes that the rest of the cluster calls. A request
-    /// for a sandbox that is elsewhere is passed on.
+    /// Wraps `api`, the node's API router for `domain`. The result adds the routes that the rest of the
+    /// cluster calls, and forwards requests for sandboxes that are on other nodes.
     pub fn router(&self, node: &Orchestrator, api: Router, domain: &str) -> Router {
-        front::router(Arc::clone(&self.0), node.clone(), api, domain.to_owned())
+        forwarding::router(Arc::clone(&self.0), node.clone(), api, domain.to_owned())
     }
 
-    /// Keeps `node` in the cluster, and returns only if it can never be. Its router is reached at `url`.
-    /// With none, it only looks after its claims, as while it stops.
+    /// Keeps `node` in the cluster. Returns only on an error that retrying cannot fix.
+    ///
+    /// `url` is where the others reach the node's router. With `None`, the node serves no requests and only
+    /// maintains its claims, which is what it needs while it stops.
     pub async fn run(&self, node: &Orchestrator, url: Option<&str>) -> Error {
         let url = match url.map(|url| http::base_url("a node's URL", url)).transpose() {
             Ok(url) => url,
             Err(error) => return error,
         };
         self.0.me.get_or_init(|| node.id().to_owned());
-        let stay = async {
+        let keep_registered = async {
             loop {
-                let lease = self.0.presence.begin().await;
+                let lease = self.0.lease_keeper.begin().await;
                 tokio::select! {
-                    () = self.0.presence.hold(lease) => self.0.is_serving.store(false, Ordering::Relaxed),
-                    error = self.attend(node, url.as_deref(), lease) => return error,
+                    () = self.0.lease_keeper.hold(lease) => self.0.is_serving.store(false, Ordering::Relaxed),
+                    error = self.maintain_membership(node, url.as_deref(), lease) => return error,
                 }
             }
         };
         tokio::select! {
-            never = self.0.calls.directory.follow(self.0.calls.options.lease) => match never {},
-            error = stay => error,
+            never = self.0.client.directory.follow(self.0.client.options.lease) => match never {},
+            error = keep_registered => error,
         }
     }
 
-    async fn attend(&self, node: &Orchestrator, url: Option<&str>, lease: Lease) -> Error {
+    /// Joins the cluster under `lease`. Then keeps the node's registration up to date, and reconciles its
+    /// claims at intervals. Returns only if the settings are wrong.
+    async fn maintain_membership(
+        &self,
+        node: &Orchestrator,
+        url: Option<&str>,
+        lease: Lease,
+    ) -> Error {
         let mut registration = self.0.registration(url.unwrap_or_default());
         let mut logged = String::new();
         while let Err(error) = self.join(node, &registration, lease).await {
             match &error {
                 Error::Settings(_) => return error,
-                // It needs only its lease now, to let go of its claims.
+                // The node is shutting down. It no longer has to join, but it needs its lease to release its
+                // claims.
                 Error::Node(cause) if matches!(**cause, orchestrator::Error::ShuttingDown) => {
                     std::future::pending().await
                 }
@@ -115,7 +128,7 @@ impl Member {
                 }
                 next_round = Instant::now() + RECONCILE_INTERVAL;
             }
-            sleep(presence::RETRY).await;
+            sleep(lease_keeper::RETRY).await;
         }
     }
 
@@ -125,45 +138,51 @@ impl Member {
         registration: &Registration,
         lease: Lease,
     ) -> Result<()> {
-        let (ledger, repository) = (&self.0, node.repository_id().await?);
-        // A node that has served is not put out by one that came in while it had no lease.
-        let is_new = !registration.url.is_empty() && !ledger.has_joined.load(Ordering::Relaxed);
+        let cluster = &self.0;
+        let repository = node.repository_id().await?;
+        // Credentials are checked only at the first join. Otherwise a node with other credentials, which
+        // joined while this one had no lease, could lock this one out.
+        let is_new = !registration.url.is_empty() && !cluster.has_joined.load(Ordering::Relaxed);
         let check = || async {
-            ledger.check_format(&repository).await?;
+            cluster.check_format(&repository).await?;
             if is_new {
-                ledger.check_credentials(node.id()).await?;
+                cluster.check_credentials(node.id()).await?;
             }
-            ledger.check_not_forgotten(node.id()).await
+            cluster.check_not_forgotten(node.id()).await
         };
         check().await?;
-        ledger.register(registration, lease).await?;
-        // What happened just before has been missed, and whatever happens from now on sees this node.
+        cluster.register(registration, lease).await?;
+        // Check again, because the cluster may have changed between the first check and the registration. Any
+        // later change will see this node's registration.
         check().await?;
-        ledger.has_joined.store(true, Ordering::Relaxed);
+        cluster.has_joined.store(true, Ordering::Relaxed);
         Ok(node.reconcile().await?)
     }
 
-    /// Leaves, once [`run`](Self::run) has been dropped. If `node` is restarting, its sandboxes are left
-    /// to it [for a while](Options::restart). Else other nodes take them now.
+    /// Leaves the cluster. Call it after dropping the future of [`run`](Self::run). If `node` is restarting,
+    /// its sandboxes stay reserved for it for [`Options::restart`]. Otherwise other nodes take them over at
+    /// once.
     pub async fn leave(&self, node: &Orchestrator, is_restarting: bool) {
-        let (ledger, etcd, me) = (&self.0, &self.0.calls.etcd, node.id());
+        let cluster = &self.0;
+        let etcd = &self.0.client.etcd;
+        let me = node.id();
         let leave = async {
-            let [owned, forfeit] = ledger.held_by(me).await?;
+            let holdings = cluster.held_by(me).await?;
             let key = keys::node(me);
             let change = etcd.transaction().if_present(&key);
-            let change = if owned.is_empty() && forfeit.is_empty() {
+            let change = if holdings.owned.is_empty() && holdings.revoked.is_empty() {
                 change.delete(&key).delete(&keys::home(me))
             } else if is_restarting {
                 let url =
-                    ledger.calls.directory.members().homes.get(me).cloned().unwrap_or_default();
+                    cluster.client.directory.members().homes.get(me).cloned().unwrap_or_default();
                 let away = Registration { url, ..Registration::default() };
-                change.put(&key, &away, Some(etcd.grant(ledger.calls.options.restart).await?))
+                change.put(&key, &away, Some(etcd.grant(cluster.client.options.restart).await?))
             } else {
                 change.delete(&key)
             };
             change.commit().await
         };
-        if !matches!(timeout(QUICK, leave).await, Ok(Ok(_))) {
+        if !matches!(timeout(QUICK_CALL_TIMEOUT, leave).await, Ok(Ok(_))) {
             tracing::warn!("cannot tell etcd that this node leaves; its lease will run out");
         }
     }

@@ -8,34 +8,40 @@ use sha2::{Digest, Sha256};
 use crate::error::{Error, Result};
 use crate::etcd::Etcd;
 
-/// How to reach a cluster, and how patient to be with its parts.
+/// How to reach a cluster, and how long to wait for its nodes and schedulers.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Options {
     /// The URL of each of etcd's members.
     pub etcd: Vec<String>,
-    /// Tells it from other clusters in the same etcd. By default it is `default`.
+    /// The cluster's name, which separates it from other clusters in the same etcd. The default is `default`.
     pub name: String,
-    /// What its parts prove themselves to each other with.
+    /// The shared secret with which gateways, schedulers and nodes authenticate to each other.
     pub secret: String,
-    /// A PEM file of the authorities that sign for `https://` URLs. By default they are the host's.
+    /// A PEM file of the certificate authorities to trust for `https://` URLs. The default is the host's.
     pub authorities: Option<PathBuf>,
-    /// The PEM files of a certificate and its key, for an etcd that wants one of its clients.
+    /// The PEM files of a client certificate and its key, for an etcd that requires one.
     pub identity: Option<(PathBuf, PathBuf)>,
-    /// The name of a user of etcd and a file with its password, for an etcd that wants a login.
+    /// An etcd user name and a file with that user's password, for an etcd that requires a login.
     pub login: Option<(String, PathBuf)>,
-    /// After how long without a word a node or a scheduler counts as lost: 10 s by default.
+    /// How long a node or a scheduler may go without renewing its lease before it counts as lost. The default
+    /// is 10 s.
     pub lease: Duration,
-    /// The same for a node whose server has ended in good order, as for an upgrade: 30 s by default.
+    /// How long a node may be away after a clean shutdown of its server, as for an upgrade, before it counts
+    /// as lost. The default is 30 s.
     pub restart: Duration,
-    /// How long the running sandboxes of a lost node wait for it, if nobody asks for them: a minute by default.
+    /// How long the running sandboxes of a lost node are left alone in case the node returns, unless a client
+    /// asks for one of them. The default is a minute.
     pub abandon_after: Duration,
-    /// How long an idempotency key is kept: a day by default.
+    /// How long an idempotency key is kept. The default is a day.
     pub keep_receipts: Duration,
+    /// On a node, set this to the API's [`image_key`](api_e2b::Options::image_key). Gateways learn it from
+    /// the nodes.
+    pub image_key: Option<String>,
 }
 
 impl Options {
-    /// Options with every default.
+    /// Returns the default options for this etcd and this secret.
     pub fn new(etcd: Vec<String>, secret: impl Into<String>) -> Self {
         Self {
             etcd,
@@ -48,6 +54,7 @@ impl Options {
             restart: Duration::from_secs(30),
             abandon_after: Duration::from_secs(60),
             keep_receipts: Duration::from_secs(24 * 3600),
+            image_key: None,
         }
     }
 
@@ -58,18 +65,20 @@ impl Options {
         tls
     }
 
-    /// Reads from etcd once, to show that these options lead to it and are let in.
+    /// Reads from etcd once, to check that it is reachable with these options and accepts their credentials.
     pub async fn try_etcd(&self) -> Result<()> {
         self.check()?;
         Etcd::new(self)?.get("any").await.map(drop)
     }
 
-    /// What stands for the secret on the network, for one `purpose`.
+    /// Derives a token for one `purpose` from the secret. The token is sent over the network instead of the
+    /// secret.
     pub(crate) fn proof(&self, purpose: &str) -> String {
         hex::encode(Sha256::digest(format!("aenv {purpose} {}", self.secret)))
     }
 
-    /// Is the same for two parts exactly if their secrets are, and their API keys.
+    /// Returns a digest that is equal for two parts of a cluster exactly if they have the same secret and the
+    /// same API key.
     pub(crate) fn credentials(&self, api_key: &str) -> String {
         self.proof(&format!("key {api_key}"))
     }
@@ -89,7 +98,8 @@ impl Options {
     }
 }
 
-/// A cluster's name is a part of each key in etcd. The error calls it `what`.
+/// Checks that `name` is valid as a cluster's name, which is part of each key in etcd. `what` names the
+/// setting in the error message.
 pub fn check_name(what: &str, name: &str) -> Result<()> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     if !name.is_empty() && name.chars().all(is_plain) {

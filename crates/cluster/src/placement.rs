@@ -1,8 +1,9 @@
-//! Chooses a node for a sandbox. It touches no clock, socket or lock.
+//! Chooses a node for a sandbox. This module uses no clock, socket or lock.
 //!
-//! Reports are a second old, and other schedulers place meanwhile, so the emptiest node would draw a whole
-//! burst. Instead each choice is the best of a few random nodes and a few that have the layers, and counts
-//! against its node until that next reports.
+//! The nodes' load reports are up to a second old, and other schedulers place sandboxes meanwhile. So always
+//! choosing the emptiest node would send a whole burst to that node. Instead, each choice is the best of a
+//! few random nodes and a few nodes that have the sandbox's layers. The sandbox then counts towards the
+//! chosen node's load until that node's next report.
 
 #[cfg(test)]
 mod simulation;
@@ -14,33 +15,36 @@ use orchestrator::{Load, Need, Provenance};
 
 use crate::protocol::Inventory;
 
-/// How many nodes are drawn from them all, and from those that have each layer.
+/// How many candidates are drawn at random from all nodes.
 const DRAWN: usize = 4;
+/// How many more candidates are drawn for each layer, from the nodes that have that layer.
 const DRAWN_PER_LAYER: usize = 2;
-/// How many are named as peers for a layer.
+/// The maximum number of peers that are returned for a layer.
 const PEERS: usize = 3;
 
-/// Each of these costs as much as being that much fuller, where a full node is 1: having none of the
-/// layers, having every CPU busy, and starting a sandbox on each CPU.
+/// The weights in a node's cost, on a scale where an empty node costs 0 and a full one 1. `COLD` is the most
+/// that missing layers can add. `BUSY` is added if every CPU is busy. `CROWDED` is added if one sandbox is
+/// starting for each CPU.
 const COLD: f64 = 0.2;
 const BUSY: f64 = 0.25;
 const CROWDED: f64 = 0.2;
-/// Lacking this many bytes costs half of [`COLD`].
+/// A node that lacks this many bytes of layers gets half of [`COLD`] added to its cost.
 const HALF_COLD: f64 = (64 << 20) as f64;
-/// A sandbox is expected to take one part in so many of its memory from the host.
+/// A sandbox is expected to use its memory size, divided by this number, of the host's memory.
 const OVERCOMMIT: u64 = 4;
 
 pub(crate) struct Placer {
-    /// A node that leaves frees its place, so that the others keep their numbers.
+    /// The nodes, indexed by number. A node that leaves is replaced by `None`, so that the others keep their
+    /// numbers.
     nodes: Vec<Option<Node>>,
     numbers: HashMap<String, usize>,
-    /// The nodes that have each layer, or are about to.
+    /// For each layer, the numbers of the nodes that have it or are about to fetch it.
     holders: HashMap<u64, Vec<usize>>,
     placed: Mark,
     random: Rng,
 }
 
-/// How many sandboxes had been placed at some moment.
+/// A logical timestamp: the number of sandboxes that had been placed at some moment.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(crate) struct Mark(u64);
 
@@ -48,25 +52,26 @@ pub(crate) struct Mark(u64);
 struct Node {
     id: String,
     load: Load,
-    /// One for each version of its engine.
+    /// Describes the node's host and engine. There is one entry for each version of the engine that the node has.
     provenances: Vec<Provenance>,
     peer_address: Option<String>,
-    /// As it has reported them.
+    /// The layers that the node has reported.
     announced: HashSet<u64>,
-    /// Those, and the layers of what has been placed there since.
+    /// The reported layers, plus the layers of the sandboxes that have been placed on the node since.
     layers: HashSet<u64>,
-    /// What has been placed there since its report was asked for, with the memory of each.
-    coming: VecDeque<(Mark, u64)>,
-    coming_memory: u64,
+    /// The sandboxes placed on the node since its last report was requested, each with its memory size.
+    pending: VecDeque<(Mark, u64)>,
+    pending_memory: u64,
 }
 
-/// Worse comes later.
+/// How well a node suits a sandbox. The variants are ordered from best to worst.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Fit {
     Fits,
-    /// Its report may be out of date, and else its refusal tells the client which limit was met.
+    /// The node seems to have no room, but is still worth trying. Its report may be out of date, and if not,
+    /// its refusal tells the client which limit was reached.
     Full,
-    /// Its engine may refuse the snapshot.
+    /// The node's engine may refuse to restore the snapshot.
     Doubtful,
     Incompatible,
 }
@@ -81,18 +86,19 @@ impl Node {
     }
 
     fn rate(&self, need: &Need) -> (Fit, f64) {
-        let (load, memory) = (&self.load, need.machine.map_or(0, |it| it.memory_bytes()));
-        let running = u64::from(load.running) + self.coming.len() as u64 + u64::from(memory > 0);
-        let (added, share) = (self.coming_memory + memory, |part: u64, whole: u64| {
-            part as f64 / whole.max(1) as f64
-        });
+        let load = &self.load;
+        let memory = need.machine.map_or(0, |it| it.memory_bytes());
+        let running = u64::from(load.running) + self.pending.len() as u64 + u64::from(memory > 0);
+        let added = self.pending_memory + memory;
+        let share = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
         let promised = load.promised_memory + added;
         let of_limits = f64::max(
             load.max_running.map_or(0.0, |most| share(running, most.into())),
             load.max_promised_memory.map_or(0.0, |most| share(promised, most)),
         );
-        let (expected, used) = (added / OVERCOMMIT, load.memory.saturating_sub(load.free_memory));
-        // Guests grow, so what has been promised counts even while it is not used.
+        let expected = added / OVERCOMMIT;
+        let used = load.memory.saturating_sub(load.free_memory);
+        // Count promised memory even while it is unused, because guests use more of theirs over time.
         let of_host =
             share(used + expected, load.memory).max(share(promised / OVERCOMMIT, load.memory));
 
@@ -107,18 +113,24 @@ impl Node {
         let cost = of_limits.max(of_host)
             + COLD * lacking / (lacking + HALF_COLD)
             + BUSY * f64::from(load.busy)
-            + CROWDED * share(self.coming.len() as u64, load.cpus.into());
+            + CROWDED * share(self.pending.len() as u64, load.cpus.into());
         (fit, cost)
     }
 }
 
 impl Placer {
     pub(crate) fn new(random: Rng) -> Self {
-        let (nodes, numbers, holders) = Default::default();
-        Self { nodes, numbers, holders, placed: Mark(0), random }
+        Self {
+            nodes: Default::default(),
+            numbers: Default::default(),
+            holders: Default::default(),
+            placed: Mark(0),
+            random,
+        }
     }
 
-    /// To be taken before a node is asked for its report.
+    /// Returns the current mark. Take it before asking a node for its report, and pass it to
+    /// [`report`](Self::report).
     pub(crate) fn mark(&self) -> Mark {
         self.placed
     }
@@ -127,7 +139,7 @@ impl Placer {
         self.numbers.len()
     }
 
-    /// Takes in what a node has said, which counts all that was placed up to `mark`.
+    /// Records a node's report, which is taken to include every sandbox that was placed up to `mark`.
     pub(crate) fn report(
         &mut self,
         id: &str,
@@ -138,14 +150,15 @@ impl Placer {
         let number = self.numbers.get(id).copied().unwrap_or_else(|| self.add(id));
         let node = self.nodes[number].as_mut().expect("a number has a node");
         node.load = load;
-        while let Some((_, memory)) = node.coming.pop_front_if(|(placed, _)| *placed <= mark) {
-            node.coming_memory -= memory;
+        while let Some((_, memory)) = node.pending.pop_front_if(|(placed, _)| *placed <= mark) {
+            node.pending_memory -= memory;
         }
         if let Some(Inventory { provenance, others, layers, peer_address }) = inventory {
             node.provenances = [provenance].into_iter().chain(others).collect();
             node.peer_address = peer_address;
             node.announced = layers.into_iter().collect();
-            let (announced, gone) = (node.announced.clone(), &node.layers - &node.announced);
+            let announced = node.announced.clone();
+            let gone = &node.layers - &node.announced;
             self.forget_layers(number, gone);
             self.note_layers(number, announced);
         }
@@ -185,14 +198,14 @@ impl Placer {
         }
     }
 
-    /// Chooses a node that is not among `tried`. If none fits, it is the one that comes nearest.
+    /// Chooses a node that is not in `tried`. If no node fits, it chooses the one that comes closest.
     pub(crate) fn place(&mut self, need: &Need, tried: &[String]) -> Option<String> {
         let mut drawn =
             Vec::from_iter((0..DRAWN).filter_map(|_| self.random.choice(0..self.nodes.len())));
         for holders in need.layers.iter().filter_map(|layer| self.holders.get(&layer.key)) {
             drawn.extend((0..DRAWN_PER_LAYER).filter_map(|_| self.random.choice(holders)));
         }
-        // So few cost nothing to rate, and a draw would often miss the best.
+        // In a small cluster, rate every node. That is cheap, and a random draw would often miss the best node.
         if self.nodes.len() <= DRAWN {
             drawn.extend(0..self.nodes.len());
         }
@@ -203,8 +216,8 @@ impl Placer {
         self.note_layers(number, need.layers.iter().map(|layer| layer.key));
         let node = self.nodes[number].as_mut()?;
         if let Some(machine) = need.machine {
-            node.coming.push_back((self.placed, machine.memory_bytes()));
-            node.coming_memory += machine.memory_bytes();
+            node.pending.push_back((self.placed, machine.memory_bytes()));
+            node.pending_memory += machine.memory_bytes();
         }
         Some(node.id.clone())
     }
@@ -225,7 +238,7 @@ impl Placer {
         numbers.into_iter().filter_map(rate).reduce(better).map(|((fit, _), number)| (number, fit))
     }
 
-    /// The addresses of a few random nodes that have announced a layer.
+    /// Returns the addresses of a few random nodes, other than `except`, that have reported the layer `key`.
     pub(crate) fn peers(&mut self, key: u64, except: &str) -> Vec<String> {
         let holders =
             self.holders.get(&key).into_iter().flatten().filter_map(|it| self.nodes[*it].as_ref());
@@ -247,20 +260,23 @@ pub(crate) mod tests {
         Provenance::of_this_host(EngineInfo::new(engine, "1.0.0", false))
     }
 
-    /// Of a node with a GiB for each of `most` sandboxes.
+    /// Returns the load of a node that can run `most` sandboxes, and has a GiB of memory for each.
     pub(crate) fn load(running: u32, most: u32, cpus: u32) -> Load {
         let mut load = Load::default();
-        (load.running, load.max_running) = (running, Some(most));
-        (load.memory, load.free_memory) = (u64::from(most) << 30, u64::from(most) << 30);
-        (load.cpus, load.has_room) = (cpus, true);
+        load.running = running;
+        load.max_running = Some(most);
+        load.memory = u64::from(most) << 30;
+        load.free_memory = u64::from(most) << 30;
+        load.cpus = cpus;
+        load.has_room = true;
         load
     }
 
     fn placer(nodes: &[(&str, u32, &str, &[u64])]) -> Placer {
         let mut placer = Placer::new(Rng::with_seed(1));
         for (id, running, engine, layers) in nodes {
-            let (layers, peer_address) =
-                (layers.iter().copied().collect(), Some(format!("at {id}")));
+            let layers = layers.iter().copied().collect();
+            let peer_address = Some(format!("at {id}"));
             let inventory =
                 Inventory { provenance: on(engine), others: Vec::new(), layers, peer_address };
             placer.report(id, placer.mark(), load(*running, 100, 8), Some(inventory));
@@ -270,7 +286,8 @@ pub(crate) mod tests {
 
     fn need(engine: &str) -> Need {
         let mut need = Need::default();
-        (need.machine, need.provenance) = (Some(Machine::new(1, 512)), Some(on(engine)));
+        need.machine = Some(Machine::new(1, 512));
+        need.provenance = Some(on(engine));
         need.layers = vec![Layer { key: 7, size: 1 << 30 }];
         need
     }

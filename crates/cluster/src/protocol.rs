@@ -1,33 +1,34 @@
-//! What the parts of a cluster say to each other, as JSON under [`PREFIX`].
+//! The calls between gateways, schedulers and nodes. Each is a POST of JSON to a path under [`PREFIX`].
 //!
-//! They are upgraded one at a time. So fields and routes are only ever added, and unknown fields are ignored.
+//! The parts of a cluster are upgraded one at a time. So fields and routes may only be added, and unknown
+//! fields are ignored.
 
 use std::collections::BTreeSet;
 
-use axum::http::Uri;
 use orchestrator::{IfRunning, Load, Need, Provenance};
-use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub(crate) const PREFIX: &str = "/cluster/v1/";
 
-/// On every request from one part to another.
+/// The header that authenticates a call or a forwarded request as coming from a part of the cluster.
 pub(crate) const TOKEN_HEADER: &str = "x-aenv-cluster-token";
-/// On a client's request that is passed on: a [`Passage`].
-pub(crate) const PASSAGE_HEADER: &str = "x-aenv-passage";
-/// On the answer to that: the node that has its sandbox, if one does.
+/// The header that marks a client's request as forwarded. Its value is a [`ForwardHeader`] in JSON.
+pub(crate) const FORWARD_HEADER: &str = "x-aenv-passage";
+/// A header on the response to a forwarded request. It names the node that has the request's sandbox, if any
+/// does.
 pub(crate) const OWNER_HEADER: &str = "x-aenv-owner";
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Passage {
-    /// As the gateway read it, which alone knows the domain.
+pub(crate) struct ForwardHeader {
+    /// The request's destination, as the gateway determined it. Only the gateway knows the domain that the
+    /// client used.
     pub(crate) addressee: api_e2b::gateway::Addressee,
-    /// How many nodes have passed it on.
+    /// How many nodes have forwarded the request.
     pub(crate) hops: u8,
 }
 
-/// A request to a node or a scheduler, each of which has a route of its own.
+/// A request to a node or a scheduler. Each type of request has its own route.
 pub(crate) trait Call: Serialize + Sync {
     const ROUTE: &str;
     type Answer: serde::de::DeserializeOwned;
@@ -47,8 +48,8 @@ macro_rules! routes {
 }
 
 routes! {
-    // Of a node.
-    "report": Survey => Report,
+    // Calls to a node.
+    "report": AskForReport => Report,
     "need": Describe => Need,
     "has": Has => bool,
     "identify": Credential => Option<String>,
@@ -58,49 +59,51 @@ routes! {
     "lend": Lend => orchestrator::Committed,
     "undo": Undo => (),
     "release": Release => (),
-    // Of a scheduler.
-    "place": Place => Option<String>,
+    // Calls to a scheduler.
+    "place": ChooseNode => Option<String>,
     "peers": FindPeers => Vec<Vec<String>>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Survey {
-    /// The digest in the last report.
+pub(crate) struct AskForReport {
+    /// The digest from the node's previous report, if the caller has one.
     pub(crate) known: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Report {
     pub(crate) load: Load,
-    /// Of the inventory.
+    /// The digest of the node's inventory.
     pub(crate) digest: u64,
-    /// Left out if it is known.
+    /// The inventory, or `None` if its digest equals [`AskForReport::known`].
     pub(crate) inventory: Option<Inventory>,
 }
 
-/// What changes seldom.
+/// The part of a node's report that seldom changes.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Inventory {
     pub(crate) provenance: Provenance,
-    /// The same with each other version of its engine.
+    /// Like `provenance`, for each other version of the engine that the node has.
     #[serde(default)]
     pub(crate) others: Vec<Provenance>,
     pub(crate) layers: BTreeSet<u64>,
     pub(crate) peer_address: Option<String>,
 }
 
+/// Asks a node what a sandbox of `template` would need.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Describe {
     pub(crate) template: String,
 }
 
-/// Whether the node has a sandbox or its ending.
+/// Asks whether a node has a sandbox, or the record of that sandbox having ended.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Has {
     pub(crate) sandbox: String,
 }
 
-/// What tells the sandbox of a request that names none.
+/// Asks a node which of its sandboxes an access token or a signed URL belongs to. It is for requests that do
+/// not name their sandbox.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Credential {
     pub(crate) method: String,
@@ -108,32 +111,36 @@ pub(crate) struct Credential {
     pub(crate) token: Option<String>,
 }
 
+/// Asks a node which node owns a sandbox. If the owner is lost, the asked node takes the sandbox over.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Locate {
     pub(crate) sandbox: String,
     pub(crate) if_running: IfRunning,
 }
 
+/// Asks a node to commit a sandbox's current disk to the repository for a short time, so that the caller can
+/// diff it.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Lend {
     pub(crate) sandbox: String,
 }
 
-/// Ends and forgets a sandbox that no client has heard of.
+/// Asks a node to kill and forget a sandbox whose creation was never reported to a client.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Undo {
     pub(crate) sandbox: String,
 }
 
+/// Asks a node to release the files that it holds only as a cache, so that garbage collection can free them.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Release {
     pub(crate) dry_run: bool,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Place {
+pub(crate) struct ChooseNode {
     pub(crate) wanted: Wanted,
-    /// The nodes that are not to be chosen.
+    /// The nodes that must not be chosen.
     pub(crate) tried: Vec<String>,
 }
 
@@ -147,39 +154,26 @@ pub(crate) enum Wanted {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct FindPeers {
     pub(crate) layers: Vec<u64>,
-    /// The node that asks.
+    /// The calling node, which is left out of the answer.
     pub(crate) except: String,
 }
 
-/// The parts of a path of the API, as its router reads them, and without the version.
-pub(crate) fn segments(uri: &Uri) -> Vec<String> {
-    let parts = uri.path().split('/').skip(1).skip_while(|part| matches!(*part, "v2" | "v3"));
-    parts.map(|part| percent_decode_str(part).decode_utf8_lossy().into_owned()).collect()
-}
-
-/// The sandbox that a path of the API is about.
-pub(crate) fn subject(uri: &Uri) -> Option<String> {
-    match &segments(uri)[..] {
-        [kind, id, ..] if kind == "sandboxes" || kind == "ended-sandboxes" => {
-            orchestrator::is_id(id).then(|| id.clone())
-        }
-        _ => None,
-    }
-}
-
-/// The sandboxes in an answer of the API, each of which has a `sandboxID` and a `clientID`.
+/// Returns the sandboxes in an API response. Each is an object with a `sandboxID` and a `clientID`.
 pub(crate) fn sandboxes_in(answer: &mut Value) -> Vec<&mut Map<String, Value>> {
     match answer {
         Value::Array(items) => items.iter_mut().flat_map(sandboxes_in).collect(),
-        Value::Object(fields) => match fields.contains_key("clientID") {
-            true => vec![fields],
-            false => fields.get_mut("sandbox").map(sandboxes_in).unwrap_or_default(),
-        },
+        Value::Object(fields) => {
+            if fields.contains_key("clientID") {
+                vec![fields]
+            } else {
+                fields.get_mut("sandbox").map(sandboxes_in).unwrap_or_default()
+            }
+        }
         _ => Vec::new(),
     }
 }
 
-/// The ids of one of those, and of its node.
+/// Returns the sandbox's id and its node's id from an object that [`sandboxes_in`] found.
 pub(crate) fn ids_of(sandbox: &Map<String, Value>) -> Option<(&str, &str)> {
     sandbox.get("sandboxID")?.as_str().zip(sandbox.get("clientID")?.as_str())
 }

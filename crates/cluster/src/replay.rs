@@ -1,4 +1,5 @@
-//! A request's body that streams as it comes, and can be sent again while little of it has been read.
+//! A request body that is streamed as it arrives, but can be sent again from the start as long as no more
+//! than a limit has been read.
 
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -8,42 +9,47 @@ use axum::body::{Body, HttpBody};
 use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
 
-pub(crate) struct Replay(Arc<Mutex<Tape>>);
+pub(crate) struct Replay(Arc<Mutex<Buffer>>);
 
-struct Tape {
+struct Buffer {
     source: Body,
     has_ended: bool,
     recorded: Vec<Bytes>,
-    /// How many more bytes may be recorded, or `None` once some were not.
+    /// How many more bytes may be recorded, or `None` once the recording is incomplete.
     room: Option<usize>,
-    /// Only the latest copy is given anything, so that an abandoned one takes nothing from it.
+    /// The number of the latest copy. Only that copy may read, so that an abandoned copy cannot take data
+    /// from it.
     copies: u32,
 }
 
-struct Copy {
-    tape: Arc<Mutex<Tape>>,
+struct ReplayBody {
+    buffer: Arc<Mutex<Buffer>>,
     number: u32,
-    /// How many of the recorded parts it has given.
+    /// How many of the recorded chunks this copy has returned.
     position: usize,
 }
 
-fn lock(tape: &Mutex<Tape>) -> MutexGuard<'_, Tape> {
-    tape.lock().expect("not poisoned")
+fn lock(buffer: &Mutex<Buffer>) -> MutexGuard<'_, Buffer> {
+    buffer.lock().expect("not poisoned")
 }
 
 impl Replay {
     pub(crate) fn new(source: Body, limit: usize) -> Self {
-        let tape =
-            Tape { source, has_ended: false, recorded: Vec::new(), room: Some(limit), copies: 0 };
-        Self(Arc::new(tape.into()))
+        let buffer =
+            Buffer { source, has_ended: false, recorded: Vec::new(), room: Some(limit), copies: 0 };
+        Self(Arc::new(buffer.into()))
     }
 
-    /// The body from its start, unless more than the limit has been read of it.
+    /// Returns a copy of the body that reads from the start, or `None` if more than the limit has been read.
     pub(crate) fn rewind(&self) -> Option<Body> {
-        let mut tape = lock(&self.0);
-        tape.room?;
-        tape.copies += 1;
-        Some(Body::new(Copy { tape: Arc::clone(&self.0), number: tape.copies, position: 0 }))
+        let mut buffer = lock(&self.0);
+        buffer.room?;
+        buffer.copies += 1;
+        Some(Body::new(ReplayBody {
+            buffer: Arc::clone(&self.0),
+            number: buffer.copies,
+            position: 0,
+        }))
     }
 }
 
@@ -53,7 +59,7 @@ impl Drop for Replay {
     }
 }
 
-impl HttpBody for Copy {
+impl HttpBody for ReplayBody {
     type Data = Bytes;
     type Error = axum::Error;
 
@@ -61,41 +67,43 @@ impl HttpBody for Copy {
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        let Self { tape, number, position } = self.get_mut();
-        let mut tape = lock(tape);
-        if tape.copies != *number {
+        let Self { buffer, number, position } = self.get_mut();
+        let mut buffer = lock(buffer);
+        if buffer.copies != *number {
             return Poll::Ready(Some(Err(axum::Error::new("the request has gone elsewhere"))));
         }
-        if let Some(part) = tape.recorded.get(*position) {
+        if let Some(part) = buffer.recorded.get(*position) {
             *position += 1;
             return Poll::Ready(Some(Ok(Frame::data(part.clone()))));
         }
-        if tape.has_ended {
+        if buffer.has_ended {
             return Poll::Ready(None);
         }
-        let frame = ready!(Pin::new(&mut tape.source).poll_frame(context));
-        tape.has_ended = frame.is_none();
+        let frame = ready!(Pin::new(&mut buffer.source).poll_frame(context));
+        buffer.has_ended = frame.is_none();
         if let Some(frame) = &frame {
             let part = frame.as_ref().ok().and_then(Frame::data_ref);
-            tape.room = tape.room.zip(part).and_then(|(room, part)| room.checked_sub(part.len()));
-            match part.filter(|_| tape.room.is_some()) {
-                Some(part) => tape.recorded.push(part.clone()),
-                None => tape.recorded = Vec::new(),
+            buffer.room =
+                buffer.room.zip(part).and_then(|(room, part)| room.checked_sub(part.len()));
+            match part {
+                Some(part) if buffer.room.is_some() => buffer.recorded.push(part.clone()),
+                _ => buffer.recorded = Vec::new(),
             }
-            *position = tape.recorded.len();
+            *position = buffer.recorded.len();
         }
         Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
-        let tape = lock(&self.tape);
-        self.position >= tape.recorded.len() && (tape.has_ended || tape.source.is_end_stream())
+        let buffer = lock(&self.buffer);
+        self.position >= buffer.recorded.len()
+            && (buffer.has_ended || buffer.source.is_end_stream())
     }
 
     fn size_hint(&self) -> SizeHint {
-        let tape = lock(&self.tape);
-        let recorded: usize = tape.recorded.iter().skip(self.position).map(Bytes::len).sum();
-        let unread = tape.source.size_hint().exact();
+        let buffer = lock(&self.buffer);
+        let recorded: usize = buffer.recorded.iter().skip(self.position).map(Bytes::len).sum();
+        let unread = buffer.source.size_hint().exact();
         unread.map_or_else(SizeHint::new, |unread| SizeHint::with_exact(unread + recorded as u64))
     }
 }

@@ -1,7 +1,7 @@
-//! Says on which node a sandbox should start, and has the sandboxes of lost nodes taken over.
+//! Chooses the node on which a sandbox starts, and has other nodes take over the sandboxes of lost nodes.
 //!
-//! Replicas do not know of each other, and none leads. Each asks every node for its load, and all that
-//! one does may as well be done twice.
+//! Replicas of the scheduler do not know of each other, and there is no leader. Each replica polls every node
+//! for its load, and everything that a replica does is safe to do twice.
 
 mod needs;
 mod sweep;
@@ -24,24 +24,24 @@ use prometheus_client::registry::Registry;
 use tokio::time::{sleep, timeout};
 
 use self::needs::Needs;
-use crate::calls::{Calls, QUICK};
+use crate::client::{ClusterClient, QUICK_CALL_TIMEOUT};
 use crate::directory::Node;
 use crate::error::{Error, Result};
+use crate::lease_keeper::{self, LeaseKeeper};
 use crate::options::Options;
 use crate::placement::Placer;
-use crate::presence::{self, Presence};
-use crate::protocol::{FindPeers, Place, Survey, path};
+use crate::protocol::{AskForReport, ChooseNode, FindPeers, path};
 use crate::{gateway, http, keys};
 
-const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// One replica of the scheduler. Clones are handles on the same.
+/// One replica of the scheduler. Clones share the same state.
 #[derive(Clone)]
 pub struct Scheduler(Arc<Shared>);
 
 struct Shared {
-    calls: Calls,
-    presence: Presence,
+    client: ClusterClient,
+    lease_keeper: LeaseKeeper,
     key: String,
     placer: Mutex<Placer>,
     needs: Needs,
@@ -51,28 +51,30 @@ struct Shared {
 }
 
 impl Scheduler {
-    /// Prepares one, without asking anything of etcd.
+    /// Creates a scheduler, without contacting etcd.
     pub fn new(options: &Options) -> Result<Self> {
-        let (calls, mut registry) = (Calls::new(options)?, Registry::with_prefix("aenv_scheduler"));
-        let (placements, nodes) = (Counter::default(), Gauge::default());
+        let client = ClusterClient::new(options)?;
+        let mut registry = Registry::with_prefix("aenv_scheduler");
+        let placements = Counter::default();
+        let nodes = Gauge::default();
         registry.register("placements", "Nodes that were chosen", placements.clone());
         registry.register("nodes", "Nodes that take work, and have reported", nodes.clone());
         Ok(Self(Arc::new(Shared {
-            presence: Presence::new(calls.etcd.clone(), options.lease),
+            lease_keeper: LeaseKeeper::new(client.etcd.clone(), options.lease),
             key: format!("{}{:016x}", keys::SCHEDULERS, fastrand::u64(..)),
             placer: Placer::new(fastrand::Rng::new()).into(),
             needs: Needs::default(),
-            calls,
+            client,
             registry,
             placements,
             nodes,
         })))
     }
 
-    /// `/health`, `/metrics`, and the routes that the rest of the cluster calls.
+    /// Returns a router for `/health`, `/metrics`, and the routes that the rest of the cluster calls.
     pub fn router(&self) -> Router {
         Router::new()
-            .route(&path::<Place>(), post(place))
+            .route(&path::<ChooseNode>(), post(place))
             .route(&path::<FindPeers>(), post(find_peers))
             .route_layer(from_fn_with_state(Arc::clone(&self.0), require_token))
             .route("/health", get(health))
@@ -83,25 +85,30 @@ impl Scheduler {
             .with_state(Arc::clone(&self.0))
     }
 
-    /// Does its work, and returns only if it never can. Its router is reached at `url`.
+    /// Runs the scheduler. `url` is where the others reach its router. Returns only if that URL is invalid.
     pub async fn run(&self, url: &str) -> Error {
         let (shared, url) = match http::base_url("a scheduler's URL", url) {
             Ok(url) => (&self.0, url),
             Err(error) => return error,
         };
         let never = tokio::select! {
-            never = shared.calls.directory.follow(SURVEY_INTERVAL) => never,
-            never = shared.stay(&url) => never,
-            never = shared.survey() => never,
-            never = sweep::sweep(&shared.calls) => never,
+            never = shared.client.directory.follow(POLL_INTERVAL) => never,
+            never = shared.keep_registered(&url) => never,
+            never = shared.poll_nodes() => never,
+            never = sweep::sweep(&shared.client) => never,
         };
         match never {}
     }
 
-    /// Has nobody ask it any more, once [`run`](Self::run) has been dropped.
+    /// Removes the scheduler from the cluster, so that nobody calls it any more. Call it after dropping the
+    /// future of [`run`](Self::run).
     pub async fn leave(&self) {
-        // Else its lease runs out.
-        let _ = timeout(QUICK, self.0.calls.etcd.transaction().delete(&self.0.key).commit()).await;
+        // If this fails, the key is deleted anyway when its lease expires.
+        let _ = timeout(
+            QUICK_CALL_TIMEOUT,
+            self.0.client.etcd.transaction().delete(&self.0.key).commit(),
+        )
+        .await;
     }
 }
 
@@ -110,20 +117,20 @@ impl Shared {
         self.placer.lock().expect("not poisoned")
     }
 
-    async fn stay(&self, url: &str) -> Infallible {
+    async fn keep_registered(&self, url: &str) -> Infallible {
         loop {
-            let lease = self.presence.begin().await;
-            match self.calls.etcd.transaction().put(&self.key, &url, Some(lease)).commit().await {
-                Ok(_) => self.presence.hold(lease).await,
-                Err(_) => sleep(presence::RETRY).await,
+            let lease = self.lease_keeper.begin().await;
+            match self.client.etcd.transaction().put(&self.key, &url, Some(lease)).commit().await {
+                Ok(_) => self.lease_keeper.hold(lease).await,
+                Err(_) => sleep(lease_keeper::RETRY).await,
             }
         }
     }
 
-    async fn survey(&self) -> Infallible {
-        // The digest of each node's inventory. A node is here exactly while the placer has it.
+    async fn poll_nodes(&self) -> Infallible {
+        // The digest of each node's inventory. This map always has the same nodes as the placer.
         let mut known: HashMap<String, u64> = HashMap::new();
-        let mut changes = self.calls.directory.changes();
+        let mut changes = self.client.directory.changes();
         loop {
             let members = changes.borrow_and_update().clone();
             let nodes =
@@ -136,14 +143,15 @@ impl Shared {
                 self.placer().remove(id);
             }
             known = reported;
-            let _ = timeout(SURVEY_INTERVAL, changes.changed()).await;
+            let _ = timeout(POLL_INTERVAL, changes.changed()).await;
         }
     }
 
-    /// Gives the node's id and its digest, if it answers.
+    /// Asks a node for its report, and passes that to the placer. Returns the node's id and the digest of its
+    /// inventory, or `None` if the call fails.
     async fn ask(&self, node: &Node, known: Option<u64>) -> Option<(String, u64)> {
         let mark = self.placer().mark();
-        match self.calls.ask_quickly(node.url(), &Survey { known }).await {
+        match self.client.ask_quickly(node.url(), &AskForReport { known }).await {
             Ok(report) => {
                 self.placer().report(&node.id, mark, report.load, report.inventory);
                 Some((node.id.clone(), report.digest))
@@ -165,12 +173,12 @@ async fn require_token(
     mut request: Request,
     next: Next,
 ) -> Result<Response> {
-    shared.calls.require_token(request.headers_mut())?;
+    shared.client.require_token(request.headers_mut())?;
     Ok(next.run(request).await)
 }
 
-async fn place(State(shared): Scheduling, Json(call): Json<Place>) -> Json<Option<String>> {
-    let need = shared.needs.of(&shared.calls, call.wanted).await;
+async fn place(State(shared): Scheduling, Json(call): Json<ChooseNode>) -> Json<Option<String>> {
+    let need = shared.needs.of(&shared.client, call.wanted).await;
     let chosen = shared.placer().place(&need, &call.tried);
     shared.placements.inc_by(chosen.is_some().into());
     Json(chosen)
@@ -185,9 +193,9 @@ async fn find_peers(
 }
 
 async fn health(State(shared): Scheduling) -> Result<StatusCode> {
-    shared.calls.directory.check()?;
+    shared.client.directory.check()?;
     let is_listed = shared
-        .calls
+        .client
         .directory
         .members()
         .schedulers

@@ -1,4 +1,5 @@
-//! The limit on what a Dockerfile expands to. A few lines that double a variable could otherwise fill any memory.
+//! The limit on how much text a Dockerfile expands to. Without it, a few lines that each double a variable
+//! could exhaust the memory.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -1,4 +1,4 @@
-//! What each instruction means. Whatever would change the result, and cannot be done, is an error.
+//! Evaluates instructions. An unsupported feature is an error if ignoring it would change the build's result.
 
 use crate::lines::Instruction;
 use crate::words::Expander;
@@ -25,16 +25,16 @@ const KEYWORDS: [(&str, &[&str]); 17] = [
     ("WORKDIR", &[]),
 ];
 
-/// Arguments that need no `ARG`, in either case.
+/// The build arguments that need no `ARG` instruction. They may be in upper or lower case.
 const PROXIES: [&str; 5] = ["all_proxy", "ftp_proxy", "http_proxy", "https_proxy", "no_proxy"];
 
-/// Runs its argument as a file, for the sake of its `#!` line.
+/// A script that writes its argument to a file and runs that file, so that its `#!` line takes effect.
 const RUN_SCRIPT: &str =
     r#"f=/dev/shm/script.$$; printf %s "$1" >$f && chmod +x $f && $f; s=$?; rm -f $f; exit $s"#;
 
 type Outcome<T> = Result<T, String>;
 
-/// What the instructions so far have set.
+/// The variables, build arguments and shell that the instructions so far have set.
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
     env: Variables,
@@ -43,7 +43,7 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// That of an image with these variables, and perhaps a `SHELL`.
+    /// Makes the scope of a base image that has the variables `env`, and optionally a `SHELL`.
     pub fn new(env: Variables, shell: Option<Vec<String>>) -> Self {
         Self { env, args: Variables::new(), shell }
     }
@@ -56,7 +56,7 @@ impl Scope {
         self.args
     }
 
-    /// Roughly the memory that a copy of it takes.
+    /// Estimates how many bytes a clone of the scope takes.
     pub(crate) fn size(&self) -> usize {
         const PER_TEXT: usize = size_of::<String>();
         let variables = self.env.iter().chain(&self.args).flat_map(|(name, value)| [name, value]);
@@ -105,8 +105,8 @@ pub(crate) fn actions(
             scope.env.extend(variables.clone());
             vec![Action::Env(variables)]
         }
-        "WORKDIR" => vec![Action::Workdir(filled(it, words.word(&it.rest)?)?)],
-        "USER" => vec![Action::User(filled(it, words.word(&it.rest)?)?)],
+        "WORKDIR" => vec![Action::Workdir(non_empty(it, words.word(&it.rest)?)?)],
+        "USER" => vec![Action::User(non_empty(it, words.word(&it.rest)?)?)],
         "SHELL" => {
             scope.shell = Some(
                 it.list()
@@ -130,7 +130,7 @@ pub(crate) fn actions(
     })
 }
 
-fn filled(it: &Instruction, text: String) -> Outcome<String> {
+fn non_empty(it: &Instruction, text: String) -> Outcome<String> {
     Some(text).filter(|text| !text.is_empty()).ok_or_else(|| format!("{} is empty", it.rest))
 }
 
@@ -196,7 +196,7 @@ fn command(it: &Instruction, scope: &Scope) -> Outcome<Vec<String>> {
     Ok([shell, vec![script]].concat())
 }
 
-/// The sources and then the destination, as they were written.
+/// Returns the sources and then the destination of a `COPY` or `ADD`, unexpanded.
 pub(crate) fn operands(it: &Instruction, words: &Expander) -> Vec<String> {
     it.list().unwrap_or_else(|| words.split(&it.rest))
 }

@@ -14,9 +14,9 @@ const MAX_STAGES: usize = 250;
 #[derive(Clone, Debug)]
 pub struct Dockerfile {
     pub(crate) escape: char,
-    /// What the builder gave.
+    /// The build arguments that the caller supplied.
     pub(crate) given: Variables,
-    /// The arguments from before the first stage.
+    /// The global build arguments: the predefined ones, and those declared before the first `FROM`.
     pub(crate) globals: Variables,
     pub(crate) budget: Budget,
     stages: Vec<Stage>,
@@ -31,7 +31,7 @@ struct Stage {
 }
 
 impl Dockerfile {
-    /// Reads a file, with values for its `ARG`s.
+    /// Parses a Dockerfile. `args` holds values for its `ARG`s.
     pub fn parse(text: &str, args: &Variables) -> Result<Self, Error> {
         let (instructions, escape) = lines::instructions(text)?;
         if let Some(excess) = instructions.get(MAX_INSTRUCTIONS) {
@@ -106,7 +106,8 @@ impl Dockerfile {
             .position(|it| it.name.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(name)))
     }
 
-    /// What `text` means in the stage `user`.
+    /// Resolves the operand of a `FROM` or a `--from` to a stage or an image. `user` is the stage that it
+    /// appears in.
     pub(crate) fn resolve(&self, text: &str, user: usize) -> Result<Origin, String> {
         let name = self.expand_global(text)?;
         match self.named(&name).or(name.parse().ok()) {
@@ -118,7 +119,7 @@ impl Dockerfile {
         }
     }
 
-    /// The stage of this name, or else the last.
+    /// Returns the number of the stage called `name`, or of the last stage if no name is given.
     pub fn target(&self, name: Option<&str>) -> Result<usize, Error> {
         let missing = |reason| Error { line: None, reason };
         match name {
@@ -149,13 +150,15 @@ impl Dockerfile {
         self.stages[stage].line
     }
 
-    /// The stages that `target` needs, itself last, and the images.
+    /// Returns the stages that must be built for `target`, in order and ending with `target`, and the images
+    /// that they use.
     ///
     /// # Panics
     ///
     /// If no stage has that number.
     pub fn needs(&self, target: usize) -> Result<(Vec<usize>, Vec<String>), Error> {
-        let (mut stages, mut images) = (vec![target], Vec::new());
+        let mut stages = vec![target];
+        let mut images = Vec::new();
         for (number, stage) in self.stages.iter().enumerate().rev() {
             if !stages.contains(&number) {
                 continue;
@@ -178,7 +181,7 @@ impl Dockerfile {
         Ok((stages, images))
     }
 
-    /// Patterns that cover all that a build of `target` can take of its context.
+    /// Returns patterns that cover every file that a build of `target` can copy from its context.
     ///
     /// # Panics
     ///
@@ -199,7 +202,8 @@ impl Dockerfile {
         Ok(sources.filter(|it| !it.starts_with("<<")).map(pattern).collect())
     }
 
-    /// What a stage does. `scope` is that of its origin, and becomes its own.
+    /// Evaluates a stage into steps. `scope` must be the scope of the stage's origin, and is updated to the
+    /// scope at the end of the stage.
     ///
     /// # Panics
     ///

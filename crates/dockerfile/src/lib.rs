@@ -1,4 +1,4 @@
-//! Read Dockerfiles and `.dockerignore` files, as the steps and files of a build. It does no I/O.
+//! Parses Dockerfiles and `.dockerignore` files into the steps and files of a build. This crate does no I/O.
 //!
 //! What a stage does depends on the variables of the image that it starts from. So a file is first
 //! [parsed](Dockerfile::parse), and each stage [evaluated](Dockerfile::steps) once those are known.
@@ -33,14 +33,14 @@ pub use step::{Action, Copy, Files, Origin, Step};
 /// Variables, by name.
 pub type Variables = std::collections::BTreeMap<String, String>;
 
-/// Something in a file that is wrong, or cannot be done.
+/// A mistake or an unsupported feature in a file.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}{reason}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
 #[non_exhaustive]
 pub struct Error {
-    /// Where it starts, from 1.
+    /// The line on which the problem starts, counted from 1.
     pub line: Option<usize>,
-    /// What it is.
+    /// What is wrong.
     pub reason: String,
 }
 

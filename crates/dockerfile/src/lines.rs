@@ -1,4 +1,4 @@
-//! Cuts a Dockerfile into instructions: directives, comments, continued lines and here-documents.
+//! Splits a Dockerfile into instructions. It handles directives, comments, continued lines and here-documents.
 
 use crate::Error;
 
@@ -7,7 +7,7 @@ const BLANKS: [char; 2] = [' ', '\t'];
 #[derive(Clone, Debug)]
 pub(crate) struct Instruction {
     pub(crate) line: usize,
-    /// In upper case.
+    /// The instruction's keyword, in upper case.
     pub(crate) keyword: String,
     /// Each `--name=value`, as written.
     pub(crate) flags: Vec<(String, String)>,
@@ -18,13 +18,13 @@ pub(crate) struct Instruction {
 #[derive(Clone, Debug)]
 pub(crate) struct HereDocument {
     pub(crate) name: String,
-    /// Whether its name had no quotes.
+    /// Whether variables in the content are expanded. They are unless the name is quoted.
     pub(crate) expands: bool,
     pub(crate) content: String,
 }
 
 impl Instruction {
-    /// Its arguments, if they are a JSON list of strings.
+    /// Returns the instruction's arguments, if they are a JSON list of strings.
     pub(crate) fn list(&self) -> Option<Vec<String>> {
         serde_json::from_str(&self.rest).ok()
     }
@@ -40,7 +40,7 @@ impl Instruction {
     }
 }
 
-/// Also gives the file's escape character.
+/// Returns the file's instructions and its escape character.
 pub(crate) fn instructions(text: &str) -> Result<(Vec<Instruction>, char), Error> {
     let text = text.trim_start_matches('\u{feff}');
     let escape = escape_of(text)?;
@@ -74,7 +74,7 @@ pub(crate) fn instructions(text: &str) -> Result<(Vec<Instruction>, char), Error
     Ok((found, escape))
 }
 
-/// Directives are the comments of the form `# key=value` with which a file starts.
+/// Reads the `escape` directive. Directives are the comments of the form `# key=value` at the start of a file.
 fn escape_of(text: &str) -> Result<char, Error> {
     let directives = text.lines().map_while(|line| line.trim().strip_prefix('#')?.split_once('='));
     match (1..).zip(directives).find(|(_, (key, _))| key.trim().eq_ignore_ascii_case("escape")) {
@@ -91,7 +91,8 @@ fn split(line: usize, text: &str) -> Instruction {
         text.split_once(char::is_whitespace)
             .map_or((text, ""), |(word, rest)| (word, rest.trim_start()))
     }
-    let ((keyword, mut rest), mut flags) = (first_word(text), Vec::new());
+    let (keyword, mut rest) = first_word(text);
+    let mut flags = Vec::new();
     while let Some((flag, after)) = rest.strip_prefix("--").map(first_word) {
         let (name, value) = flag.split_once('=').unwrap_or((flag, "true"));
         flags.push((name.to_owned(), value.to_owned()));
@@ -106,7 +107,8 @@ fn split(line: usize, text: &str) -> Instruction {
     }
 }
 
-/// Each `<<NAME` outside of quotes and arithmetic: its name, whether it expands, and whether it is `<<-`.
+/// Finds each here-document marker, `<<NAME`, outside quotes and arithmetic. Returns its name, whether its
+/// content is expanded, and whether it is `<<-`, which strips leading tabs.
 fn markers(mut text: &str) -> Vec<(String, bool, bool)> {
     let mut found = Vec::new();
     while let Some(first) = text.chars().next() {

@@ -1,4 +1,4 @@
-//! Patterns for the files of a build's context. Paths are relative to it, with `/` between their parts.
+//! Patterns for the files of a build's context. Paths are relative to the context, and separated by `/`.
 
 use glob::MatchOptions;
 
@@ -21,7 +21,8 @@ enum Part {
 }
 
 impl Pattern {
-    /// As for Docker, `..` does not lead above the context, and a leading `/` means its root.
+    /// Parses a pattern. As in Docker, `..` cannot lead above the context, and a leading `/` means the
+    /// context's root.
     pub fn new(text: &str) -> Self {
         let mut parts = Vec::new();
         for name in text.split('/').filter(|name| !matches!(*name, "" | ".")) {
@@ -40,24 +41,25 @@ impl Pattern {
         Self(parts)
     }
 
-    /// Whether it matches `path` itself.
+    /// Whether the pattern matches `path` itself.
     pub fn matches(&self, path: &str) -> bool {
         self.states(path).last().is_some_and(|last| last.contains(&self.0.len()))
     }
 
-    /// Whether it matches `path`, or a folder above that.
+    /// Whether the pattern matches `path` or one of its ancestors.
     pub fn covers(&self, path: &str) -> bool {
         self.states(path).iter().any(|states| states.contains(&self.0.len()))
     }
 
-    /// Whether it could cover anything in the folder `path`.
+    /// Whether the pattern could cover anything inside the folder `path`.
     pub fn reaches_into(&self, path: &str) -> bool {
         self.covers(path) || self.states(path).last().is_some_and(|last| !last.is_empty())
     }
 
-    /// How many of its parts can have been used up, before `path` and after each name in it.
+    /// Runs the pattern over `path` as a non-deterministic automaton, whose state is the number of parts
+    /// consumed. Returns the possible states before the first name in `path` and after each name.
     fn states(&self, path: &str) -> Vec<Vec<usize>> {
-        // A final `**` stands for at least one name.
+        // `**` may match no name at all, except at the end of the pattern, where it needs at least one.
         let skips =
             |at: usize| matches!(self.0.get(at), Some(Part::AnyDepth)) && at + 1 < self.0.len();
         let close = |mut states: Vec<usize>| {
@@ -84,12 +86,12 @@ impl Pattern {
     }
 }
 
-/// A `.dockerignore` file. The last line that covers a path decides.
+/// A `.dockerignore` file. The last line that covers a path decides whether the path is ignored.
 #[derive(Clone, Debug, Default)]
 pub struct Ignore(Vec<(Pattern, bool)>);
 
 impl Ignore {
-    /// Reads one.
+    /// Parses the text of a `.dockerignore` file.
     pub fn parse(text: &str) -> Result<Self, Error> {
         let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
         let rule =
@@ -114,7 +116,7 @@ impl Ignore {
             .is_some_and(|(_, ignores)| *ignores)
     }
 
-    /// Whether an exception could bring back anything in the folder `path`.
+    /// Whether a `!` line could re-include anything inside the folder `path`.
     pub fn has_exception_in(&self, path: &str) -> bool {
         self.0.iter().any(|(pattern, ignores)| !ignores && pattern.reaches_into(path))
     }

@@ -14,15 +14,15 @@ pub enum Origin {
     Image(String),
 }
 
-/// One instruction.
+/// One step of a build. An instruction can result in none, one or several.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Step {
-    /// The line on which it starts.
+    /// The line on which the instruction starts.
     pub line: usize,
-    /// As it was written, on one line.
+    /// The instruction as it was written, joined into one line.
     pub text: String,
-    /// What it does.
+    /// What the step does.
     pub action: Action,
 }
 
@@ -35,18 +35,18 @@ pub enum Action {
     Run {
         /// The program and its arguments.
         argv: Vec<String>,
-        /// The build's arguments, which are variables for this alone.
+        /// The build arguments, which are environment variables for this command only.
         args: Variables,
     },
     /// Copies files.
     Copy(Copy),
-    /// Sets variables.
+    /// Sets environment variables.
     Env(Variables),
-    /// Sets the folder, and makes it.
+    /// Sets the working directory, and creates it.
     Workdir(String),
     /// Sets `USER[:GROUP]`.
     User(String),
-    /// Nothing, though its author may expect something: this says what.
+    /// Does nothing, although the Dockerfile's author may expect an effect. The text explains that to the user.
     Notice(String),
 }
 
@@ -56,11 +56,11 @@ pub enum Action {
 pub struct Copy {
     /// What is copied.
     pub files: Files,
-    /// Where to, from the current folder.
+    /// The destination. A relative path starts at the working directory.
     pub destination: String,
-    /// `USER[:GROUP]`.
+    /// The owner of the copies, as `USER[:GROUP]`.
     pub owner: Option<String>,
-    /// The permission bits of all of it.
+    /// The permission bits for everything that is copied.
     pub mode: Option<u32>,
 }
 
@@ -70,7 +70,7 @@ pub struct Copy {
 pub enum Files {
     /// What these [patterns](crate::Pattern) match in the build's context.
     Context(Vec<String>),
-    /// The same, with each tar archive unpacked.
+    /// Like `Context`, but each tar archive is unpacked, as `ADD` does.
     Unpacked(Vec<String>),
     /// What these patterns match in a stage or an image.
     From(Origin, Vec<String>),
@@ -78,7 +78,7 @@ pub enum Files {
     Text {
         /// The file's name, if the destination is a folder.
         name: String,
-        /// Its content.
+        /// The file's content.
         content: String,
     },
 }

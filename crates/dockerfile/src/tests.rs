@@ -4,7 +4,7 @@ fn variables(pairs: &[(&str, &str)]) -> Variables {
     pairs.iter().map(|(name, value)| ((*name).into(), (*value).into())).collect()
 }
 
-/// Of the last stage, on an image that has a `PATH`.
+/// Returns the actions of the last stage, evaluated on a base image that sets `PATH`.
 fn evaluate(text: &str, args: &[(&str, &str)]) -> Result<Vec<Action>, Error> {
     let file = Dockerfile::parse(text, &variables(args))?;
     let steps =

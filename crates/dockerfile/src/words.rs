@@ -1,4 +1,4 @@
-//! Docker's small shell: quotes, escapes and variables. It runs nothing.
+//! Docker's shell-like expansion of words: quotes, escapes and variables. It runs no commands.
 
 use std::iter::Peekable;
 use std::str::Chars;
@@ -8,7 +8,7 @@ use crate::budget::Budget;
 /// How deeply `${…}` may nest, and how long a text may grow.
 const MAX_DEPTH: usize = 32;
 const MAX_LENGTH: usize = 1 << 20;
-/// Of a value that a pattern is applied to, which is tried between any two places in it.
+/// The longest value that a pattern may be applied to. The pattern is tried on every substring, which is slow.
 const MAX_SEARCHED: usize = 4096;
 const TOO_LONG: &str = "it expands to more than 1 MiB";
 
@@ -21,9 +21,11 @@ pub(crate) struct Expander<'a> {
 type Outcome = Result<String, String>;
 
 impl Expander<'_> {
-    /// Cuts `text` at the blanks that are not quoted, and leaves each word as it was written.
+    /// Splits `text` at unquoted whitespace, and leaves each word as it was written.
     pub(crate) fn split(&self, text: &str) -> Vec<String> {
-        let (mut words, mut closer, mut chars) = (vec![String::new()], None, text.chars());
+        let mut words = vec![String::new()];
+        let mut closer = None;
+        let mut chars = text.chars();
         while let Some(c) = chars.next() {
             let word = words.last_mut().expect("it starts with one");
             match (closer, c) {
@@ -45,12 +47,12 @@ impl Expander<'_> {
         words
     }
 
-    /// Takes the quotes and escapes out of `text`, and puts its variables in.
+    /// Removes the quotes and escapes from `text`, and expands its variables.
     pub(crate) fn word(&self, text: &str) -> Outcome {
         self.counted(self.until(&mut text.chars().peekable(), None, 0)?)
     }
 
-    /// The same for a here-document, in which quotes are text.
+    /// Expands a here-document. Unlike in [`Self::word`], quotes are ordinary characters.
     pub(crate) fn document(&self, text: &str) -> Outcome {
         self.counted(self.quoted(&mut text.chars().peekable(), None, 0)?)
     }
@@ -100,7 +102,7 @@ impl Expander<'_> {
         Err(TOO_LONG.into())
     }
 
-    /// What follows a `$`.
+    /// Expands the variable reference that follows a `$`.
     fn variable(&self, chars: &mut Peekable<Chars>, depth: usize) -> Outcome {
         let is_braced = chars.next_if_eq(&'{').is_some();
         let name = String::from_iter(std::iter::from_fn(|| {
@@ -119,8 +121,8 @@ impl Expander<'_> {
         let operator = chars.next().ok_or("a `${` is not closed")?;
         let is_greedy = "#%/".contains(operator) && chars.next_if_eq(&operator).is_some();
         let mut operand = |end| self.until(chars, Some(end), depth + 1);
-        let (set, text) =
-            (value.filter(|it| !(counts_empty && it.is_empty())), value.unwrap_or_default());
+        let set = value.filter(|it| !(counts_empty && it.is_empty()));
+        let text = value.unwrap_or_default();
         Ok(match (operator, counts_empty) {
             ('}', false) => text.into(),
             ('-', _) => operand('}').map(|default| set.map_or(default, String::from))?,
@@ -141,7 +143,7 @@ impl Expander<'_> {
     }
 }
 
-/// Only `*` and `?` are special.
+/// Compiles the pattern of a `${…}` expansion, in which only `*` and `?` are special.
 fn pattern(text: &str) -> glob::Pattern {
     let mut plain = text.replace('[', "[[]");
     while plain.contains("**") {
@@ -184,7 +186,8 @@ mod tests {
 
     #[test]
     fn a_replacement_stops_at_the_limit_and_a_long_value_takes_no_pattern() {
-        let (short, long) = ("s".repeat(64), "l".repeat(MAX_LENGTH / 4));
+        let short = "s".repeat(64);
+        let long = "l".repeat(MAX_LENGTH / 4);
         let lookup = |name: &str| Some(if name == "SHORT" { &*short } else { &*long });
         let expander = Expander { escape: '\\', budget: &Budget::default(), lookup: &lookup };
         assert_eq!(expander.word("${SHORT//?/$LONG}").unwrap_err(), TOO_LONG);

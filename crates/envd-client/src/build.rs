@@ -36,8 +36,8 @@ impl Client {
         self.upload(&path, control_key, archive).await
     }
 
-    /// Packs what `patterns` match, for another guest's [`copy_in`](Self::copy_in). The stream lasts
-    /// only as long as this connection.
+    /// Packs the files that match `patterns` into an archive for another guest's [`copy_in`](Self::copy_in).
+    /// The returned stream works only while this connection is open.
     pub async fn copy_out(
         &mut self,
         control_key: &str,
@@ -49,13 +49,13 @@ impl Client {
         Ok(answer.into_data_stream().map_err(io::Error::other))
     }
 
-    /// The ranges of bytes of a blank guest's disk that its filesystem has no use for.
+    /// Returns the byte ranges of a blank guest's disk that its filesystem does not use.
     pub async fn unused_space(&mut self, control_key: &str) -> Result<Vec<Range<u64>>, Error> {
         const MAX_ANSWER: usize = 64 << 20;
         self.control(build::UNUSED_SPACE, control_key, &connect::Empty {}, MAX_ANSWER).await
     }
 
-    /// Does a task, and gives its answer if it is a question.
+    /// Runs a task. Returns the result if the task is a question, and `true` otherwise.
     pub async fn task(&mut self, control_key: &str, task: &Task) -> Result<bool, Error> {
         self.control(build::TASK, control_key, task, MAX_UNARY_ANSWER).await
     }

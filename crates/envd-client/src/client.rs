@@ -30,7 +30,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Speaks to the envd at the other end of `stream`.
+    /// Makes a client for the envd at the other end of `stream`.
     pub async fn over(stream: TcpStream) -> Result<Self, Error> {
         stream.set_nodelay(true).map_err(Error::Socket)?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
@@ -38,7 +38,7 @@ impl Client {
         Ok(Self { sender, driver: AbortOnDropHandle::new(tokio::spawn(driver)) })
     }
 
-    /// Gives back the connection, ready for any other request. No call may be under way.
+    /// Returns the underlying connection, ready for any other request. No call may be in progress.
     pub async fn into_stream(self) -> Result<TcpStream, Error> {
         drop(self.sender);
         Ok(self.driver.await.map_err(|error| Error::Socket(error.into()))??)
@@ -59,9 +59,9 @@ impl Client {
         Ok(())
     }
 
-    /// Asks what the guest uses, and for its events after the one with the number `after`.
+    /// Returns the guest's resource usage, and the events whose numbers are greater than `after`.
     ///
-    /// A report that is beyond the protocol's limits is [`Error::TooLarge`].
+    /// Fails with [`Error::TooLarge`] if the report exceeds the protocol's limits.
     pub async fn report(&mut self, control_key: &str, after: u64) -> Result<Report, Error> {
         let mut request = report::Request::default();
         request.after = after;
@@ -72,13 +72,14 @@ impl Client {
             event.source.len() <= 16
                 && event.message.len() + fields.sum::<usize>() <= report::MAX_EVENT_TEXT
         };
-        match report.events.len() <= report::MAX_EVENTS && report.events.iter().all(fits) {
-            true => Ok(report),
-            false => Err(Error::TooLarge { limit: report::MAX_EVENT_TEXT }),
+        if report.events.len() <= report::MAX_EVENTS && report.events.iter().all(fits) {
+            Ok(report)
+        } else {
+            Err(Error::TooLarge { limit: report::MAX_EVENT_TEXT })
         }
     }
 
-    /// Returns once all that the guest had written is on its disk.
+    /// Has the guest flush its caches. Returns once everything that it had written is on its disk.
     pub async fn flush(&mut self, control_key: &str) -> Result<(), Error> {
         let Empty {} =
             self.control(control::FLUSH, control_key, &Empty {}, MAX_UNARY_ANSWER).await?;
@@ -92,7 +93,7 @@ impl Client {
         Ok(())
     }
 
-    /// Asks whether the guest is at work.
+    /// Asks whether the guest is busy.
     pub async fn activity(&mut self, control_key: &str) -> Result<report::Activity, Error> {
         self.control(control::ACTIVITY, control_key, &Empty {}, MAX_UNARY_ANSWER).await
     }
@@ -122,14 +123,15 @@ impl Client {
     pub(crate) async fn exchange(&mut self, request: Request<Body>) -> Result<Incoming, Error> {
         self.sender.ready().await?;
         let response = self.sender.send_request(request).await?;
-        match response.status().is_success() {
-            true => Ok(response.into_body()),
-            false => Err(refusal(response).await),
+        if response.status().is_success() {
+            Ok(response.into_body())
+        } else {
+            Err(refusal(response).await)
         }
     }
 }
 
-/// The error that a failed call's answer holds.
+/// Reads the error from the response to a failed call.
 pub(crate) async fn refusal(response: Response<Incoming>) -> Error {
     let unknown = Code::Unknown.because(format!("status {}", response.status()));
     match collect(response.into_body(), MAX_UNARY_ANSWER).await {

@@ -15,7 +15,7 @@ pub enum Error {
     /// The connection broke, or the peer does not speak HTTP.
     #[error("the connection to envd failed")]
     Connection(#[from] hyper::Error),
-    /// A key or token is not fit to be a header.
+    /// A key or token is not a valid HTTP header value.
     #[error("cannot build the request to envd")]
     Request(#[from] http::Error),
     /// envd understood the call and answered with an error.
@@ -23,7 +23,7 @@ pub enum Error {
     Refused {
         /// The kind of failure.
         code: Code,
-        /// The guest's words, shortened and without control characters.
+        /// The guest's error message, truncated and with control characters replaced by spaces.
         message: String,
     },
     /// The answer is not the message that the call should have.
@@ -35,7 +35,7 @@ pub enum Error {
     /// The answer, or a command's output, is longer than the host accepts.
     #[error("envd sent more than the limit of {limit} bytes")]
     TooLarge {
-        /// The limit that was passed.
+        /// The limit that was exceeded.
         limit: usize,
     },
     /// A command's stream stopped early.

@@ -1,8 +1,8 @@
 //! The host's client for envd's control and process calls.
 //!
-//! A guest may be hostile, so all that envd sends is bounded in size before it is used. Nothing
-//! here is bounded in time: callers set deadlines. A [`Client`] whose call was dropped half way, or
-//! failed with anything but [`Error::Refused`], has lost its connection.
+//! A guest may be hostile, so the size of everything that envd sends is limited before it is used. No call
+//! has a timeout: callers must set their own deadlines. A [`Client`] has lost its connection if a call was
+//! cancelled half-way, or failed with any error other than [`Error::Refused`].
 //!
 //! ```no_run
 //! # async fn example(entropy: Vec<u8>) -> Result<(), Box<dyn std::error::Error>> {

@@ -13,7 +13,7 @@ use crate::{Client, Error};
 const MAX_FRAME: usize = 1 << 20;
 pub(crate) const MAX_OUTPUT: usize = 16 << 20;
 
-/// What a command left behind.
+/// The exit code and output of a command that has ended.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Output {
@@ -39,7 +39,7 @@ pub enum Progress {
     Exit(Exit),
 }
 
-/// A command that is being followed. Dropping this does not stop it.
+/// The event stream of a running command. Dropping this does not stop the command.
 #[derive(Debug)]
 pub struct Running<'a> {
     body: Incoming,
@@ -79,8 +79,8 @@ impl Client {
 }
 
 impl Running<'_> {
-    /// The exit comes at the stream's very end, which leaves the connection fit for the next call.
-    /// Cancelling this loses nothing.
+    /// Returns the command's next event. [`Progress::Exit`] is returned only once the whole stream has been
+    /// read, so that the connection is ready for the next call. This method is cancel-safe.
     pub async fn next(&mut self) -> Result<Progress, Error> {
         loop {
             match self.decoder.next_frame()? {
@@ -107,7 +107,8 @@ impl Running<'_> {
         }
     }
 
-    /// Waits for its end. More than 16 MiB of output is [`Error::TooLarge`].
+    /// Waits for the command to end and returns its output. Fails with [`Error::TooLarge`] if there is more
+    /// than 16 MiB of output.
     pub async fn output(mut self) -> Result<Output, Error> {
         let mut output = Output::default();
         while output.stdout.len() + output.stderr.len() <= MAX_OUTPUT {

@@ -1,4 +1,4 @@
-//! A way to a server that listens only on the guest's loopback.
+//! Tunnels to servers that listen only on the guest's loopback interface.
 
 use bytes::Bytes;
 use envd_proto::connect;
@@ -13,10 +13,10 @@ use tokio::net::TcpStream;
 use crate::Error;
 use crate::client::{post, refusal};
 
-/// Asks the envd at the other end of `stream` to join it to `port` on the guest's loopback, and gives
-/// it back. It is for protocols in which the client speaks first.
+/// Asks the envd at the other end of `stream` to connect the stream to `port` on the guest's loopback
+/// interface, and returns the stream. This works only for protocols in which the client speaks first.
 ///
-/// If nothing listens there, envd refuses as [`Unavailable`](connect::Code::Unavailable).
+/// If nothing listens on the port, envd refuses with [`Unavailable`](connect::Code::Unavailable).
 pub async fn tunnel(stream: TcpStream, control_key: &str, port: u16) -> Result<TcpStream, Error> {
     let request = post(control::TUNNEL, connect::UNARY_CONTENT_TYPE)
         .header(control::KEY_HEADER, control_key)

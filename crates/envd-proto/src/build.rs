@@ -1,56 +1,59 @@
-//! The [control calls](crate::control) with which a host makes templates. They need no program of
-//! the image's, so they work in any.
+//! The [control calls](crate::control) that a host uses to build templates. envd implements them itself and
+//! runs no program from the image, so they work with any image.
 
 use serde::{Deserialize, Serialize};
 
-/// Applies the OCI layer in the body, a plain tar archive, to the disk of a
-/// [blank](crate::control::Init::blank) guest. The disk is unmounted again by the answer, which is
+/// Applies an OCI layer to the disk of a [blank](crate::control::Init::blank) guest. The request body is the
+/// layer, as an uncompressed tar archive. The disk is unmounted again before envd answers with
 /// [`Empty`](crate::connect::Empty).
 pub const APPLY_LAYER: &str = "/control/v1/apply-layer";
 
-/// Unpacks the tar archive in the body as the [`Destination`] in the query says, which is
-/// percent-encoded JSON. The answer is [`Empty`](crate::connect::Empty).
+/// Unpacks the tar archive in the request body. The query string is a [`Destination`], as percent-encoded
+/// JSON. The answer is [`Empty`](crate::connect::Empty).
 ///
-/// An archive that starts with `./` is the content of a folder. Any other is one file.
+/// An archive whose first entry is `./` holds the contents of a folder. Any other archive holds one file.
 pub const COPY_IN: &str = "/control/v1/copy-in";
 
-/// Packs what a list of patterns matches, as an archive for [`COPY_IN`].
+/// Packs the files that match a list of patterns into an archive that [`COPY_IN`] accepts.
 pub const COPY_OUT: &str = "/control/v1/copy-out";
 
-/// Lets a [blank](crate::control::Init::blank) guest finish its disk's journal, and answers with the ranges
-/// of bytes that its filesystem then has no use for, in order.
+/// Has a [blank](crate::control::Init::blank) guest replay its disk's journal. The answer lists the byte
+/// ranges of the disk that the filesystem does not use after that, in ascending order.
 pub const UNUSED_SPACE: &str = "/control/v1/unused-space";
 
-/// Does a [`Task`]. The answer is `true`, unless the task is a question.
+/// Runs a [`Task`]. The answer is a boolean: the result if the task is a question, and `true` otherwise.
 pub const TASK: &str = "/control/v1/task";
 
 /// Where and how [`COPY_IN`] places files.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Destination {
-    /// From the default directory. One file goes inside it if it is a folder or ends in a slash.
+    /// The target path. A relative path starts at the default working directory. If the path is a folder or
+    /// ends in a slash, a single file is placed inside it.
     pub path: String,
-    /// `USER[:GROUP]`, in place of each file's own. Empty is the default user.
+    /// The owner to give every file, as `USER[:GROUP]`, instead of the owner in the archive. An empty string
+    /// means the default user.
     pub owner: Option<String>,
-    /// In place of each file's own.
+    /// The mode to give every file, instead of the mode in the archive.
     pub mode: Option<u32>,
 }
 
-/// A small piece of a build.
+/// A small operation that a template build needs in the guest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum Task {
-    /// Adds an account with a home, unless there is one. `user` may also use sudo.
+    /// Adds an account with a home directory, unless the account exists. The account named `user` is also
+    /// allowed to use sudo.
     AddUser(String),
-    /// Makes a folder and its parents, for the default user.
+    /// Creates a folder and its missing parents, owned by the default user.
     MakeFolder(String),
-    /// Asks whether a path leads to anything.
+    /// Asks whether a path exists, following symbolic links.
     Exists(String),
-    /// Asks whether every command, and all that it started, has ended.
+    /// Asks whether every command, and every process that a command started, has ended.
     IsIdle,
-    /// Kills all of those, and waits until they are gone.
+    /// Kills every command and every process that a command started, and waits until they are gone.
     KillAll,
-    /// Writes out the filesystem so that it is whole without its journal.
+    /// Writes the filesystem to the disk so that it is complete without its journal.
     Checkpoint,
 }

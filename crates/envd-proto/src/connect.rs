@@ -1,8 +1,8 @@
 //! The Connect RPC protocol, with its JSON codec and no compression.
 //!
-//! A unary call is a POST of one JSON message, answered by another or by an [`Error`]. A stream is
-//! a run of frames: a flag byte, a big-endian 32-bit length, and that much JSON. A streamed answer
-//! has status 200 whatever happens, and tells its outcome in a last frame.
+//! A unary call is a POST of one JSON message, and its answer is one JSON message or an [`Error`]. A stream
+//! is a sequence of frames. Each frame is a flag byte, a big-endian 32-bit length, and that many bytes of
+//! JSON. A streamed answer always has HTTP status 200, and its last frame reports the outcome.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -16,7 +16,7 @@ pub const UNARY_CONTENT_TYPE: &str = "application/json";
 /// The content type of a streaming call.
 pub const STREAM_CONTENT_TYPE: &str = "application/connect+json";
 
-/// The header that limits a call, in milliseconds.
+/// The header that sets a call's timeout, in milliseconds.
 pub const TIMEOUT_HEADER: &str = "connect-timeout-ms";
 
 /// The header that says after how many idle seconds a stream should carry a keepalive.
@@ -35,21 +35,21 @@ pub struct Empty {}
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Code {
-    /// The request is wrong in itself.
+    /// The request is invalid, whatever the state of the guest.
     InvalidArgument,
     /// The call's time ran out.
     DeadlineExceeded,
     /// No such file, process or watcher.
     NotFound,
-    /// What was to be made is already there.
+    /// The file or directory to create already exists.
     AlreadyExists,
-    /// The guest's kernel refused.
+    /// The guest's kernel denied the operation.
     PermissionDenied,
     /// A disk is full or a limit was reached.
     ResourceExhausted,
     /// The target is in the wrong state for this call.
     FailedPrecondition,
-    /// No such call, or an encoding that envd lacks.
+    /// envd does not implement the call or the encoding.
     Unimplemented,
     /// A failure that is not the caller's doing.
     Internal,
@@ -63,7 +63,7 @@ pub enum Code {
 }
 
 impl Code {
-    /// The status of a unary call that fails with this code.
+    /// The HTTP status of a unary call that fails with this code.
     pub fn http_status(self) -> u16 {
         match self {
             Self::InvalidArgument | Self::FailedPrecondition => 400,
@@ -79,19 +79,19 @@ impl Code {
         }
     }
 
-    /// An error of this kind.
+    /// Makes an error with this code and `message`.
     pub fn because(self, message: impl Into<String>) -> Error {
         Error { code: self, message: message.into() }
     }
 }
 
-/// A failed call, as it travels.
+/// The error of a failed call, in its wire format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     /// The kind of failure.
     pub code: Code,
-    /// Its cause, for a person.
+    /// A description of the cause, for people to read.
     #[serde(default)]
     pub message: String,
 }
@@ -134,12 +134,12 @@ pub enum FrameError {
     Json(#[from] serde_json::Error),
 }
 
-/// Frames a message.
+/// Encodes a message as a frame.
 pub fn encode(message: &impl Serialize) -> Result<Bytes, FrameError> {
     frame(MESSAGE, message)
 }
 
-/// Frames the outcome of a call, which ends its answer.
+/// Encodes the outcome of a call as the last frame of its answer.
 pub fn encode_end(outcome: Result<(), Error>) -> Result<Bytes, FrameError> {
     frame(END, &EndOfStream { error: outcome.err() })
 }
@@ -147,32 +147,33 @@ pub fn encode_end(outcome: Result<(), Error>) -> Result<Bytes, FrameError> {
 fn frame(flags: u8, payload: &impl Serialize) -> Result<Bytes, FrameError> {
     let mut frame = vec![flags, 0, 0, 0, 0];
     serde_json::to_writer(&mut frame, payload)?;
-    seal(frame)
+    fill_in_length(frame)
 }
 
-/// Frames a message whose JSON is `bytes` in base64, between `before` and `after`.
+/// Encodes a frame whose JSON text is `before`, then `bytes` in base64, then `after`.
 pub(crate) fn encode_around(before: &str, bytes: &[u8], after: &str) -> Result<Bytes, FrameError> {
-    let (start, len) = (HEADER_LEN + before.len(), bytes.len().div_ceil(3) * 4);
+    let start = HEADER_LEN + before.len();
+    let len = bytes.len().div_ceil(3) * 4;
     let mut frame = vec![0; start + len + after.len()];
     frame[0] = MESSAGE;
     frame[HEADER_LEN..start].copy_from_slice(before.as_bytes());
     STANDARD.encode_slice(bytes, &mut frame[start..]).expect("room was made for it");
     frame[start + len..].copy_from_slice(after.as_bytes());
-    seal(frame)
+    fill_in_length(frame)
 }
 
 /// Fills in a frame's length.
-fn seal(mut frame: Vec<u8>) -> Result<Bytes, FrameError> {
+fn fill_in_length(mut frame: Vec<u8>) -> Result<Bytes, FrameError> {
     let len = frame.len() - HEADER_LEN;
     let too_large = |_| FrameError::TooLarge { len, limit: u32::MAX as usize };
     frame[1..HEADER_LEN].copy_from_slice(&u32::try_from(len).map_err(too_large)?.to_be_bytes());
     Ok(frame.into())
 }
 
-/// Cuts a stream of bytes into frames, however they arrive.
+/// Splits a stream of bytes into frames, no matter where the stream was divided into chunks.
 ///
-/// A frame's length is checked as soon as its header is in. So a caller that takes every frame
-/// before it pushes again holds at most the limit plus one push.
+/// A frame's length is checked as soon as its header has arrived. So if the caller takes every complete frame
+/// before it pushes again, the decoder buffers at most the limit plus the bytes of one push.
 #[derive(Debug)]
 pub struct Decoder {
     buffer: BytesMut,
@@ -190,7 +191,8 @@ impl Decoder {
         self.buffer.extend_from_slice(bytes);
     }
 
-    /// Takes the next frame, or `None` if it needs more bytes. An error is final.
+    /// Takes the next frame, or returns `None` if more bytes are needed. After an error, the rest of the
+    /// stream cannot be decoded.
     pub fn next_frame<T: DeserializeOwned>(&mut self) -> Result<Option<Frame<T>>, FrameError> {
         let Some((&[flags, len @ ..], rest)) = self.buffer.split_first_chunk::<HEADER_LEN>() else {
             return Ok(None);
@@ -212,7 +214,8 @@ impl Decoder {
         Ok(Some(frame))
     }
 
-    /// Checks, once the bytes have ended and every frame is taken, that nothing is left over.
+    /// Checks that no partial frame is left over. Call it once the stream has ended and every frame has been
+    /// taken.
     pub fn finish(&self) -> Result<(), FrameError> {
         if self.buffer.is_empty() { Ok(()) } else { Err(FrameError::Truncated) }
     }
@@ -227,7 +230,8 @@ mod tests {
         let error = Code::NotFound.because("gone");
         let stream = [encode(&"é").unwrap(), encode_end(Err(error.clone())).unwrap()].concat();
         for size in 1..=stream.len() {
-            let (mut decoder, mut frames) = (Decoder::new(100), Vec::new());
+            let mut decoder = Decoder::new(100);
+            let mut frames = Vec::new();
             for piece in stream.chunks(size) {
                 decoder.push(piece);
                 frames.extend(std::iter::from_fn(|| decoder.next_frame::<String>().unwrap()));

@@ -1,7 +1,7 @@
-//! What a host tells envd. These are unary calls, authorized by [`KEY_HEADER`].
+//! The calls that a host makes to envd. They are unary calls, authorised by the key in [`KEY_HEADER`].
 //!
-//! An old envd lives on in snapshots, so a version's messages only ever gain optional fields, and
-//! both sides ignore fields that they do not know.
+//! Snapshots keep old versions of envd running. So the messages of one protocol version only ever gain
+//! optional fields, and both sides ignore fields that they do not know.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,33 +11,37 @@ use serde::{Deserialize, Serialize};
 
 use crate::json;
 
-/// What every control path starts with. A proxy must not forward these.
+/// The prefix of every control path. A proxy must not forward requests for these paths.
 pub const PREFIX: &str = "/control/";
 
-/// Gives the guest its identity: [`InitRequest`] to [`InitReply`].
+/// Gives the guest its identity. Takes an [`InitRequest`] and returns an [`InitReply`].
 pub const INIT: &str = "/control/v1/init";
 
-/// Sets the guest's clock: [`Clock`] to [`Empty`](crate::connect::Empty).
+/// Sets the guest's clock. Takes a [`Clock`] and returns [`Empty`](crate::connect::Empty).
 pub const CLOCK: &str = "/control/v1/clock";
 
-/// Reaches a server on the guest's loopback: [`Tunnel`] to a 101, after which the connection is that
-/// server's. If nothing listens, the error is [`Unavailable`](crate::connect::Code::Unavailable).
+/// Opens a tunnel to a server on the guest's loopback interface. Takes a [`Tunnel`] and answers with HTTP
+/// status 101, after which envd relays the connection's bytes to and from that server. If nothing listens on
+/// the port, the error is [`Unavailable`](crate::connect::Code::Unavailable).
 pub const TUNNEL: &str = "/control/v1/tunnel";
 
-/// Asks how the guest is: [`Request`](crate::report::Request) to [`Report`](crate::report::Report).
+/// Asks for the guest's resource usage and events. Takes a [`Request`](crate::report::Request) and returns a
+/// [`Report`](crate::report::Report).
 pub const REPORT: &str = "/control/v1/report";
 
-/// Writes all that the guest has cached to its disk: [`Empty`](crate::connect::Empty) to the same.
+/// Writes the guest's dirty caches to its disk. Takes and returns [`Empty`](crate::connect::Empty).
 pub const FLUSH: &str = "/control/v1/flush";
 
-/// Frees the guest's clean caches, for the host to have: [`Empty`](crate::connect::Empty) to the same.
+/// Drops the guest's clean caches, so that the host can have their memory back. Takes and returns
+/// [`Empty`](crate::connect::Empty).
 pub const RECLAIM: &str = "/control/v1/reclaim";
 
-/// Asks whether the guest is at work: [`Empty`](crate::connect::Empty) to [`Activity`](crate::report::Activity).
+/// Asks whether the guest is busy. Takes [`Empty`](crate::connect::Empty) and returns an
+/// [`Activity`](crate::report::Activity).
 pub const ACTIVITY: &str = "/control/v1/activity";
 
-/// The header that carries the control key. The first init after boot decides the key for good, so
-/// it belongs to a snapshot and all that descend from it.
+/// The header that carries the control key. The first init after boot sets the key permanently, so a snapshot
+/// and all its descendants share one key.
 pub const KEY_HEADER: &str = "x-control-key";
 
 /// A reading of the wall clock.
@@ -56,7 +60,7 @@ impl Clock {
     }
 }
 
-/// Who a guest is from now on. It wholly replaces what an earlier init said.
+/// The identity of a guest from now on. It completely replaces the identity from any earlier init.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -65,20 +69,22 @@ pub struct Init {
     pub sandbox_id: String,
     /// New processes see this as `E2B_TEMPLATE_ID`.
     pub template_id: String,
-    /// What SDKs must present.
+    /// The token that SDKs must present with their requests.
     pub access_token: String,
     /// Secret random bytes for the guest's kernel: at least 32, and never used twice.
     #[serde(with = "json::bytes")]
     pub entropy: Vec<u8>,
-    /// Variables for every new process.
+    /// Environment variables for every new process.
     #[serde(default)]
     pub env_vars: BTreeMap<String, String>,
-    /// `USER[:GROUP]`, for calls that name none. If absent, `user` where that exists, else root.
+    /// The `USER[:GROUP]` for calls that name no user. If this is absent, the default is the account `user`
+    /// if that exists, and otherwise root.
     pub default_user: Option<String>,
-    /// What an empty path means. If absent, the user's home.
+    /// The directory that an empty path stands for. If this is absent, it is the user's home directory.
     pub default_workdir: Option<String>,
-    /// Whether to leave the disk unmounted. A guest mounts it at the first init that does not say so,
-    /// and until then can be restored on any disk of the same size.
+    /// Whether the guest should leave its disk unmounted. Such a guest is called *blank*. A guest mounts its
+    /// disk at the first init in which this is false. Until then, a snapshot of the guest can be restored
+    /// with any disk of the same size.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub blank: bool,
 }
@@ -126,7 +132,7 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
-    /// One to `port`.
+    /// A request for a tunnel to `port`.
     pub fn to(port: u16) -> Self {
         Self { port }
     }
@@ -136,14 +142,14 @@ impl Tunnel {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct InitRequest {
-    /// The time of sending.
+    /// The host's time when the request was sent.
     pub clock: Clock,
     /// The guest's identity.
     pub init: Init,
 }
 
 impl InitRequest {
-    /// One that is sent now.
+    /// Makes a request that carries the current time.
     pub fn new(init: Init) -> Self {
         Self { clock: Clock::now(), init }
     }
@@ -178,7 +184,7 @@ mod tests {
         assert!(!shown.contains("secret") && !shown.contains("201"), "{shown}");
     }
 
-    /// Stored snapshots hold agents that expect exactly this.
+    /// Stored snapshots contain versions of envd that expect exactly this JSON.
     #[test]
     fn version_one_keeps_its_wire_form() {
         let wire = serde_json::json!({

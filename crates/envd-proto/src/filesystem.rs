@@ -1,6 +1,6 @@
 //! The `filesystem.Filesystem` service and the `/files` endpoint: their paths and messages.
 //!
-//! A call that names no answer here is answered by [`Empty`](crate::connect::Empty).
+//! If no answer is named for a call below, the call returns [`Empty`](crate::connect::Empty).
 
 use std::collections::BTreeMap;
 
@@ -13,33 +13,34 @@ use subtle::ConstantTimeEq;
 
 use crate::json::{self, is_default};
 
-/// Describes a path: [`PathRequest`] to [`EntryResponse`].
+/// Describes a path. Takes a [`PathRequest`] and returns an [`EntryResponse`].
 pub const STAT: &str = "/filesystem.Filesystem/Stat";
-/// Makes a directory and its parents: [`PathRequest`] to [`EntryResponse`].
+/// Creates a directory and its parents. Takes a [`PathRequest`] and returns an [`EntryResponse`].
 pub const MAKE_DIR: &str = "/filesystem.Filesystem/MakeDir";
-/// Renames: [`MoveRequest`] to [`EntryResponse`].
+/// Renames a path. Takes a [`MoveRequest`] and returns an [`EntryResponse`].
 pub const MOVE: &str = "/filesystem.Filesystem/Move";
-/// Lists a directory: [`ListDirRequest`] to [`ListDirResponse`].
+/// Lists a directory. Takes a [`ListDirRequest`] and returns a [`ListDirResponse`].
 pub const LIST_DIR: &str = "/filesystem.Filesystem/ListDir";
-/// Removes a path and all below it: [`PathRequest`].
+/// Removes a path and everything below it. Takes a [`PathRequest`].
 pub const REMOVE: &str = "/filesystem.Filesystem/Remove";
-/// Watches a directory: [`WatchRequest`] to a stream of [`WatchDirResponse`].
+/// Watches a directory. Takes a [`WatchRequest`] and returns a stream of [`WatchDirResponse`].
 pub const WATCH_DIR: &str = "/filesystem.Filesystem/WatchDir";
-/// Starts a watch that is polled: [`WatchRequest`] to [`Watcher`].
+/// Starts a watch that the client polls. Takes a [`WatchRequest`] and returns a [`Watcher`].
 pub const CREATE_WATCHER: &str = "/filesystem.Filesystem/CreateWatcher";
-/// Takes a watcher's events so far: [`Watcher`] to [`WatcherEvents`].
+/// Collects the events that a watcher has seen so far. Takes a [`Watcher`] and returns [`WatcherEvents`].
 pub const GET_WATCHER_EVENTS: &str = "/filesystem.Filesystem/GetWatcherEvents";
-/// Ends a watcher: [`Watcher`].
+/// Stops a watcher. Takes a [`Watcher`].
 pub const REMOVE_WATCHER: &str = "/filesystem.Filesystem/RemoveWatcher";
 
-/// Plain HTTP, with a [`FilesQuery`]: GET downloads, and POST uploads and lists what was [`Written`].
+/// A plain HTTP endpoint whose query string is a [`FilesQuery`]. GET downloads a file. POST uploads files and
+/// returns a list of [`Written`].
 pub const FILES: &str = "/files";
 
 /// The request of [`STAT`], [`MAKE_DIR`] and [`REMOVE`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PathRequest {
-    /// Absolute, or relative to the user's home.
+    /// The path, either absolute or relative to the user's home directory.
     pub path: String,
 }
 
@@ -75,7 +76,7 @@ pub struct ListDirRequest {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ListDirResponse {
-    /// Depth first, in name order.
+    /// The entries, depth first and sorted by name.
     pub entries: Vec<Entry>,
 }
 
@@ -93,19 +94,20 @@ pub enum FileType {
     /// A directory.
     #[serde(rename = "FILE_TYPE_DIRECTORY")]
     Directory,
-    /// A symbolic link that leads nowhere.
+    /// A dangling symbolic link.
     #[serde(rename = "FILE_TYPE_SYMLINK")]
     Symlink,
 }
 
-/// What is at a path. Fields at their zero value are not sent, as old clients reject unknown ones.
+/// Describes the file at a path. Fields that have their zero value are not sent, because old clients reject
+/// fields that they do not know.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Entry {
     /// The path's last part.
     pub name: String,
-    /// Its kind; for a symbolic link, its target's.
+    /// The file's type. For a symbolic link, this is the type of its target.
     #[serde(rename = "type")]
     pub kind: FileType,
     /// The absolute path.
@@ -113,16 +115,16 @@ pub struct Entry {
     /// Its length in bytes.
     #[serde(with = "json::decimal", skip_serializing_if = "is_default")]
     pub size: u64,
-    /// Its permission bits; for a symbolic link, its target's.
+    /// The permission bits. For a symbolic link, these are the bits of its target.
     #[serde(skip_serializing_if = "is_default")]
     pub mode: u32,
-    /// Its own kind and permissions, such as `-rw-r--r--`.
+    /// The type and permissions as `ls -l` shows them, such as `-rw-r--r--`. A symbolic link is not followed.
     #[serde(skip_serializing_if = "is_default")]
     pub permissions: String,
-    /// Its owner's name, or number if it has none.
+    /// The owner's name, or the numeric id if it has no name.
     #[serde(skip_serializing_if = "is_default")]
     pub owner: String,
-    /// Its group's name, or number if it has none.
+    /// The group's name, or the numeric id if it has no name.
     #[serde(skip_serializing_if = "is_default")]
     pub group: String,
     /// When its content last changed.
@@ -131,7 +133,7 @@ pub struct Entry {
     /// Where a symbolic link finally leads.
     #[serde(skip_serializing_if = "is_default")]
     pub symlink_target: Option<String>,
-    /// What its upload attached to it.
+    /// The keys and values that were attached to the file when it was uploaded.
     #[serde(skip_serializing_if = "is_default")]
     pub metadata: BTreeMap<String, String>,
     /// Whether it is a symbolic link.
@@ -148,7 +150,7 @@ pub struct WatchRequest {
     pub path: String,
     /// Whether to watch the directories below it too, present and future.
     pub recursive: bool,
-    /// Whether events should describe their file.
+    /// Whether each event should include an [`Entry`] for its file.
     pub include_entry: bool,
     /// Whether to accept a network or FUSE mount, where changes may go unseen.
     pub allow_network_mounts: bool,
@@ -170,12 +172,12 @@ pub enum WatchDirResponse {
 /// A change in a watched directory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
-    /// The path, relative to that directory.
+    /// The path that changed, relative to the watched directory.
     pub name: String,
     /// What happened.
     #[serde(rename = "type")]
     pub kind: EventType,
-    /// The file, if that was asked for and it is still there.
+    /// A description of the file, if the request asked for one and the file still exists.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub entry: Option<Box<Entry>>,
 }
@@ -222,19 +224,19 @@ pub struct WatcherEvents {
 #[serde(default)]
 #[non_exhaustive]
 pub struct FilesQuery {
-    /// The file. If empty, each part of a multipart upload names its own.
+    /// The file's path. If it is empty, each part of a multipart upload gives its own path.
     pub path: String,
-    /// The account. If empty, the sandbox's default.
+    /// The account to act as. If it is empty, the sandbox's default user is used.
     pub username: String,
-    /// Stands in for the access token.
+    /// A signature that authorises the request instead of the access token.
     pub signature: Option<String>,
     /// When the signature stops working, in seconds since the Unix epoch.
     pub signature_expiration: Option<i64>,
 }
 
 impl FilesQuery {
-    /// Whether this bears the signature of a holder of `token`, for the `operation` `read` or
-    /// `write`. It may have expired.
+    /// Whether the query was signed with `token` for `operation`, which is `read` or `write`. This does not
+    /// check whether the signature has expired.
     pub fn is_signed(&self, operation: &str, token: &str) -> bool {
         let Self { path, username, signature, signature_expiration } = self;
         let expiry = signature_expiration.map(|expiry| format!(":{expiry}")).unwrap_or_default();
@@ -245,7 +247,7 @@ impl FilesQuery {
         presented.as_bytes().ct_eq(expected.as_bytes()).into()
     }
 
-    /// Whether the signature's time is past.
+    /// Whether the signature has expired.
     pub fn has_expired(&self) -> bool {
         self.signature_expiration.is_some_and(|expiry| expiry < jiff::Timestamp::now().as_second())
     }
@@ -259,7 +261,7 @@ pub struct Written {
     pub name: String,
     /// The absolute path.
     pub path: String,
-    /// What the upload attached to it.
+    /// The keys and values that the upload attached to the file.
     #[serde(default, skip_serializing_if = "is_default")]
     pub metadata: BTreeMap<String, String>,
 }

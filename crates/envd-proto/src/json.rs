@@ -5,7 +5,8 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// Bytes, as base64. Readers must take both alphabets, with or without padding.
+/// Encodes bytes as base64. A decoder must accept both the standard and the URL-safe alphabet, with or
+/// without padding.
 pub(crate) mod bytes {
     use base64::Engine;
     use base64::engine::general_purpose::{
@@ -26,7 +27,7 @@ pub(crate) mod bytes {
     }
 }
 
-/// A 64-bit number, as a string, since JavaScript's numbers are too narrow for it.
+/// Encodes a 64-bit number as a string, because a JavaScript number cannot hold every such value.
 pub(crate) mod decimal {
     use serde::{Deserialize, Deserializer, Serializer, de};
 

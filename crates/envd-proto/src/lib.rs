@@ -24,7 +24,7 @@ pub mod net;
 pub mod process;
 pub mod report;
 
-/// The version that envd reports. The SDKs decide by it which features they may use.
+/// The version that envd reports. The SDKs use it to decide which features are available.
 pub const VERSION: &str = "0.6.4";
 
 /// The header that carries a sandbox's access token.
@@ -33,6 +33,6 @@ pub const ACCESS_TOKEN_HEADER: &str = "x-access-token";
 /// The path that answers 204 to anyone while envd is up.
 pub const HEALTH: &str = "/health";
 
-/// The most headers in a request to a guest, or in its answer. Every hop on the way accepts this
-/// many. Users are promised 1,000, and the rest is for the headers that gateways and nodes add.
+/// The maximum number of headers in a request to a guest, or in the response. Every hop on the way accepts
+/// this many. Users are promised 1,000, and the rest is for the headers that gateways and nodes add.
 pub const MAX_HEADERS: usize = 1024;

@@ -1,7 +1,8 @@
 //! The link between a guest and its host.
 //!
-//! Every guest has the same addresses, each in a network namespace of its own, so a snapshot runs
-//! anywhere without being reconfigured. Stored snapshots hold these values: they never change.
+//! Every guest has the same addresses and runs in its own network namespace, so a snapshot can be restored
+//! anywhere without being reconfigured. These values must never change, because stored snapshots contain
+//! them.
 
 use std::net::Ipv4Addr;
 
@@ -11,7 +12,7 @@ pub const ENVD_PORT: u16 = 49983;
 /// The guest's address.
 pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 2);
 
-/// The guest's default route, which is also its name server.
+/// The guest's default gateway, which is also its name server.
 pub const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 1);
 
 /// The prefix length of the network that holds the guest and its gateway.

@@ -1,6 +1,6 @@
 //! The `process.Process` service: its paths and messages.
 //!
-//! A call that names no answer here is answered by [`Empty`](crate::connect::Empty).
+//! If no answer is named for a call below, the call returns [`Empty`](crate::connect::Empty).
 
 use std::collections::BTreeMap;
 
@@ -10,21 +10,22 @@ use serde::{Deserialize, Serialize};
 use crate::connect::{self, FrameError};
 use crate::json;
 
-/// Starts a process: [`StartRequest`] to a stream of [`EventResponse`].
+/// Starts a process. Takes a [`StartRequest`] and returns a stream of [`EventResponse`].
 pub const START: &str = "/process.Process/Start";
-/// Follows a process from now on: [`SelectRequest`] to a stream of [`EventResponse`].
+/// Follows a process's output from now on. Takes a [`SelectRequest`] and returns a stream of
+/// [`EventResponse`].
 pub const CONNECT: &str = "/process.Process/Connect";
-/// Lists live processes: an empty message to [`ListResponse`].
+/// Lists the running processes. Takes an empty message and returns a [`ListResponse`].
 pub const LIST: &str = "/process.Process/List";
-/// Writes to a process: [`SendInputRequest`].
+/// Writes input to a process. Takes a [`SendInputRequest`].
 pub const SEND_INPUT: &str = "/process.Process/SendInput";
-/// Writes to a process in order: a stream of [`StreamInputRequest`].
+/// Writes input to a process, preserving its order. Takes a stream of [`StreamInputRequest`].
 pub const STREAM_INPUT: &str = "/process.Process/StreamInput";
-/// Ends a process's standard input: [`SelectRequest`].
+/// Closes a process's standard input. Takes a [`SelectRequest`].
 pub const CLOSE_STDIN: &str = "/process.Process/CloseStdin";
-/// Signals a process: [`SendSignalRequest`].
+/// Sends a signal to a process. Takes a [`SendSignalRequest`].
 pub const SEND_SIGNAL: &str = "/process.Process/SendSignal";
-/// Resizes a process's terminal: [`UpdateRequest`].
+/// Resizes a process's terminal. Takes an [`UpdateRequest`].
 pub const UPDATE: &str = "/process.Process/Update";
 
 /// What to run.
@@ -36,9 +37,9 @@ pub struct Config {
     pub cmd: String,
     /// Its arguments, without its own name.
     pub args: Vec<String>,
-    /// Variables that add to the sandbox's, or override them.
+    /// Environment variables that add to those of the sandbox, or override them.
     pub envs: BTreeMap<String, String>,
-    /// Where it starts.
+    /// The working directory.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cwd: Option<String>,
 }
@@ -82,14 +83,14 @@ pub struct StartRequest {
     pub process: Config,
     /// A terminal to run it on, instead of pipes.
     pub pty: Option<Pty>,
-    /// A name to select it by.
+    /// A name by which later calls can select the process.
     pub tag: Option<String>,
     /// Whether standard input stays open for writing. Absent means that it does.
     pub stdin: Option<bool>,
 }
 
 impl StartRequest {
-    /// One for a process on pipes, with no input.
+    /// Makes a request for a process with pipes for its output and no standard input.
     pub fn new(process: Config) -> Self {
         Self { process, stdin: Some(false), ..Self::default() }
     }
@@ -138,7 +139,7 @@ pub enum Event {
     Keepalive {},
 }
 
-/// Bytes from a process, cut anywhere, even inside a character.
+/// A chunk of a process's output. It may end anywhere, even inside a multi-byte character.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -152,10 +153,10 @@ pub enum Output {
 }
 
 impl Output {
-    /// Frames the [`EventResponse`] that carries this.
+    /// Encodes the [`EventResponse`] that carries this output as a frame.
     ///
-    /// It gives what [`connect::encode`] would, several times as fast: most of that one's time
-    /// goes on searching the base64 for characters to escape.
+    /// The result is the same as that of [`connect::encode`], but this is several times as fast. The general
+    /// encoder spends most of its time searching the base64 text for characters to escape.
     pub fn frame(&self) -> Result<Bytes, FrameError> {
         let (before, bytes) = match self {
             Self::Stdout(bytes) => (r#"{"event":{"data":{"stdout":""#, bytes),
@@ -175,9 +176,9 @@ pub struct Exit {
     pub exit_code: i32,
     /// False if a signal ended it.
     pub exited: bool,
-    /// The same in words.
+    /// How the process ended, as text, such as `exit status 1` or `signal: killed`.
     pub status: String,
-    /// The status again, unless it is success.
+    /// A copy of `status` if the process failed, and `None` if it succeeded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }
@@ -193,7 +194,7 @@ pub struct ListResponse {
 /// A live process.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Info {
-    /// What was asked for.
+    /// The configuration that the process was started with.
     pub config: Config,
     /// Its id.
     pub pid: u32,

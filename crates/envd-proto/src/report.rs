@@ -7,34 +7,35 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// The most events in one report, which is also the most that envd keeps.
+/// The maximum number of events in one report. envd also keeps no more than this many.
 pub const MAX_EVENTS: usize = 1000;
 
-/// The most bytes in one report, as JSON. The events that do not fit are left for the next.
+/// The maximum size of one report's JSON, in bytes. Events that do not fit are left for the next report.
 pub const MAX_REPORT: usize = 256 << 10;
 
-/// The most bytes in an event's message and fields together.
+/// The maximum combined size of an event's message and fields, in bytes.
 pub const MAX_EVENT_TEXT: usize = 4096;
 
-/// The question.
+/// A host's request for a [`Report`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Request {
-    /// The number of the last event that the host has. envd may forget it, and all before it.
+    /// The number of the last event that the host has received. envd may discard that event and all earlier
+    /// ones.
     pub after: u64,
 }
 
-/// The answer.
+/// The guest's resource usage and recent events.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Report {
-    /// What the machine uses now.
+    /// The guest's current resource usage.
     pub usage: Usage,
     /// What has happened, oldest first.
     pub events: Vec<Event>,
-    /// The number of the latest event, which may not have fitted.
+    /// The number of the latest event, even if that event did not fit in this report.
     pub latest: u64,
 }
 
@@ -47,29 +48,29 @@ pub struct Usage {
     pub cpu_percent: f32,
     /// Memory that the kernel manages.
     pub memory_total: u64,
-    /// The part of that which cannot be reclaimed.
+    /// The part of `memory_total` that cannot be reclaimed.
     pub memory_used: u64,
-    /// The part that caches files.
+    /// The part of `memory_total` that caches files.
     pub memory_cached: u64,
     /// The root filesystem's size.
     pub disk_total: u64,
-    /// The part of that which is in use.
+    /// The part of `disk_total` that is in use.
     pub disk_used: u64,
 }
 
-/// What keeps a guest from being idle.
+/// The signs of activity from which a host decides whether a guest is idle.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Activity {
-    /// The commands that envd has started, and that still run.
+    /// The number of commands that envd has started and that are still running.
     pub commands: usize,
-    /// Its TCP connections with the world outside, open or opening.
+    /// The number of TCP connections to the outside world that are established or being opened.
     pub connections: usize,
-    /// How long its CPUs have been busy since it booted, in all.
+    /// How long the guest's CPUs have been busy since boot, summed over all CPUs.
     pub busy: Duration,
-    /// How long they have had work, by the clock. Unlike `busy`, which counts ticks, it includes the
-    /// time for which the host did not run them.
+    /// How long the guest's CPUs have not been idle since boot, measured by the clock. Unlike `busy`, which
+    /// counts ticks, this includes the time in which a CPU had work but the host did not run it.
     pub awake: Duration,
 }
 
@@ -78,13 +79,14 @@ pub struct Activity {
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Event {
-    /// Counts from 1, since the guest booted or became another sandbox. A gap means lost events.
+    /// The event's sequence number. Numbering starts at 1 when the guest boots, and again when it becomes
+    /// another sandbox. A gap means that events were lost.
     pub number: u64,
-    /// When, as the time since the Unix epoch on the guest's clock.
+    /// When the event happened, as the time since the Unix epoch on the guest's clock.
     pub since_epoch: Duration,
-    /// Whether it tells of trouble.
+    /// Whether the event reports a problem.
     pub warning: bool,
-    /// What tells it: `process` or `kernel`.
+    /// Where the event comes from: `process` or `kernel`.
     pub source: String,
     /// What happened.
     pub message: String,

@@ -1,7 +1,8 @@
 //! The guest's users and groups, read straight from `/etc/passwd` and `/etc/group`.
 //!
-//! The C library's lookups would load the image's NSS modules into a process that runs on another
-//! libc. The files are read anew for each call, because the workload adds accounts when it likes.
+//! The C library's lookup functions are not used, because they would load the image's NSS modules into a
+//! process that runs on a different libc. The files are read again for each call, because the workload can
+//! add accounts at any time.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -23,7 +24,8 @@ pub(crate) struct Accounts {
 
 impl Accounts {
     pub(crate) fn load() -> Result<Self> {
-        // An image with no account files still has root. The first match wins, so these come last.
+        // Append entries for root, so that it exists even in an image with no account files. The first match
+        // wins, so the image's own entries take precedence.
         let passwd = read("/etc/passwd")? + "\nroot:x:0:0::/root:";
         let group = read("/etc/group")? + "\nroot:x:0:";
         Ok(Self { passwd, group })
@@ -38,7 +40,8 @@ impl Accounts {
             .ok_or_else(|| Code::Unauthenticated.because(format!("there is no user {name:?}")))
     }
 
-    /// Reads `USER[:GROUP]` as an image's configuration has it, where a number needs no account.
+    /// Resolves `USER[:GROUP]` by the rules of an OCI image's configuration, where a numeric id is valid even
+    /// if no account has it.
     pub(crate) fn identity(&self, text: &str) -> Result<User> {
         let (name, group) = text.split_once(':').unwrap_or((text, ""));
         let nameless = |uid| User { name: name.to_owned(), uid, gid: 0, home: "/".into() };
@@ -56,13 +59,13 @@ impl Accounts {
         records(&self.group).find(|group| group.name == name).map(|group| group.id)
     }
 
-    /// The first number for people that neither a user nor a group has.
+    /// Returns the lowest id from 1000 up that no user and no group has.
     pub(crate) fn free_id(&self) -> u32 {
         let is_taken = |id| records(&self.passwd).chain(records(&self.group)).any(|it| it.id == id);
         (1000..).find(|id| !is_taken(*id)).expect("the files are finite")
     }
 
-    /// Every group that `user` is in, its own first.
+    /// Returns the ids of all groups that `user` is in, with the primary group first.
     pub(crate) fn groups_of(&self, user: &User) -> Vec<u32> {
         let others = records(&self.group)
             .filter(|group| group.id != user.gid && group.rest.split(',').any(|m| m == user.name));
@@ -85,7 +88,7 @@ fn read(path: &str) -> Result<String> {
     }
 }
 
-/// A line of either file: both begin `name:password:id:`.
+/// A line of `/etc/passwd` or `/etc/group`. In both files, lines begin with `name:password:id:`.
 struct Record<'a> {
     name: &'a str,
     id: u32,
@@ -109,7 +112,7 @@ fn records(text: &str) -> impl Iterator<Item = Record<'_>> {
     })
 }
 
-/// The last id is no account's: to the kernel it means "leave unchanged".
+/// Parses a user or group id. `u32::MAX` is rejected, because to the kernel it means "leave unchanged".
 fn parse_id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|&id| id != u32::MAX)
 }

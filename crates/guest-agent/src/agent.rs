@@ -1,17 +1,17 @@
-//! All that the agent remembers between calls.
+//! The state that the agent keeps between calls.
 
 use std::io;
 use std::sync::Arc;
 
 use crate::control::Control;
-use crate::files::{Commits, Watchers};
+use crate::files::{CommitLocks, Watchers};
 use crate::kernel::Kernel;
 use crate::limits::Groups;
 use crate::process::{Launcher, NullDevice, Table};
 use crate::report::Reporter;
 
 pub(crate) struct Agent {
-    pub(crate) commits: Commits,
+    pub(crate) commits: CommitLocks,
     pub(crate) control: Control,
     pub(crate) groups: Option<Arc<Groups>>,
     pub(crate) launcher: Launcher,
@@ -22,14 +22,14 @@ pub(crate) struct Agent {
 }
 
 impl Agent {
-    /// `kernel` is present when the machine is ours: that is, as PID 1.
+    /// `kernel` is `Some` only if envd runs as PID 1, and so may change machine-wide settings.
     pub(crate) fn new(kernel: Option<Kernel>) -> io::Result<Self> {
         Ok(Self {
             groups: kernel.is_some().then(Groups::set_up).transpose()?,
             launcher: Launcher::new(kernel.is_some())?,
             reporter: Reporter::new(kernel.is_some())?,
             control: Control::new(kernel),
-            commits: Commits::default(),
+            commits: CommitLocks::default(),
             null_device: NullDevice::open()?,
             processes: Table::default(),
             watchers: Watchers::default(),

@@ -1,7 +1,7 @@
-//! The host's calls, and the identity that they give the guest.
+//! The host's control calls, and the identity that they give the guest.
 //!
-//! The first init sets the control key. It comes before any workload exists, since nothing can be
-//! started without one; so the workload never gets to choose the key.
+//! The first init call sets the control key. No process can be started before that call, so the workload
+//! never gets to choose the key.
 
 use std::sync::{Arc, Mutex};
 
@@ -21,9 +21,9 @@ use crate::kernel::Kernel;
 use crate::rpc;
 use crate::runtime::{blocking, lock};
 use crate::sandbox::Sandbox;
-use crate::tunnel::FarEnd;
+use crate::tunnel::TunnelTarget;
 
-/// Tells one connection from the others.
+/// Identifies one accepted connection.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct ConnectionId(u64);
 
@@ -37,7 +37,7 @@ struct Binding {
     key: Vec<u8>,
     sandbox_id: String,
     sandbox: Arc<Sandbox>,
-    /// Whether the machine is ours, and its disk is not its root yet.
+    /// Whether envd runs as PID 1 and has not yet mounted the disk as the root.
     is_blank: bool,
 }
 
@@ -45,15 +45,15 @@ pub(crate) struct Control {
     kernel: Option<Kernel>,
     binding: Mutex<Option<Binding>>,
     /// The connection that carried the latest init.
-    survivor: watch::Sender<ConnectionId>,
+    init_connection: watch::Sender<ConnectionId>,
 }
 
 impl Control {
     pub(crate) fn new(kernel: Option<Kernel>) -> Self {
-        Self { kernel, binding: Mutex::default(), survivor: watch::Sender::default() }
+        Self { kernel, binding: Mutex::default(), init_connection: watch::Sender::default() }
     }
 
-    /// The sandbox that this guest is now.
+    /// Returns the sandbox that the latest init described. Fails before the first init.
     pub(crate) fn sandbox(&self) -> Result<Arc<Sandbox>> {
         lock(&self.binding).as_ref().map(|bound| bound.sandbox.clone()).ok_or_else(not_ready)
     }
@@ -62,7 +62,7 @@ impl Control {
         lock(&self.binding).as_ref().is_some_and(|bound| bound.is_blank)
     }
 
-    /// Lets in a call of the host's whose body is not a message.
+    /// Checks the control key of a call whose body is a raw stream and not a JSON message.
     pub(crate) fn admit_stream(&self, headers: &HeaderMap) -> Result<Arc<Sandbox>> {
         check_key(lock(&self.binding).as_ref(), presented_key(headers))?;
         self.sandbox()
@@ -70,8 +70,10 @@ impl Control {
 
     /// Completes when, from now on, an init arrives on a connection other than `id`.
     pub(crate) fn eviction(&self, id: ConnectionId) -> impl Future<Output = ()> + use<> {
-        let mut survivor = self.survivor.subscribe();
-        async move { while survivor.changed().await.is_ok() && *survivor.borrow() == id {} }
+        let mut init_connection = self.init_connection.subscribe();
+        async move {
+            while init_connection.changed().await.is_ok() && *init_connection.borrow() == id {}
+        }
     }
 
     fn init(&self, key: &[u8], request: &InitRequest, from: ConnectionId) -> Result<InitReply> {
@@ -93,11 +95,12 @@ impl Control {
         let is_blank = was_blank && request.init.blank;
         let sandbox_id = request.init.sandbox_id.clone();
         *binding = Some(Binding { key: key.to_vec(), sandbox_id, sandbox, is_blank });
-        self.survivor.send_replace(from);
+        self.init_connection.send_replace(from);
         Ok(InitReply::current())
     }
 
-    /// The balloon reports only large runs of free pages, which is what compaction makes.
+    /// Drops the caches and then compacts memory. Compaction is needed because the balloon reports only large
+    /// runs of free pages to the host.
     async fn reclaim(&self) -> Result<()> {
         if self.kernel.is_none() {
             return Ok(());
@@ -114,7 +117,8 @@ impl Control {
         kernel.set_clock(clock.since_epoch).doing("set the clock")
     }
 
-    /// Takes a request's key and message. A stranger's body is not worth reading.
+    /// Returns a request's control key and message. The key is checked first, so that the body of an
+    /// unauthorised request is never read.
     async fn receive<T: serde::de::DeserializeOwned>(
         &self,
         request: Request,
@@ -124,7 +128,7 @@ impl Control {
         Ok((key, rpc::read_message(request).await?))
     }
 
-    /// Takes the message of a call that only works after an init.
+    /// Checks the control key and reads the message of a call that is only valid after the first init.
     pub(crate) async fn admit<T: serde::de::DeserializeOwned>(
         &self,
         request: Request,
@@ -134,10 +138,10 @@ impl Control {
     }
 }
 
-/// Writes out every filesystem, with no upload half applied. This blocks.
+/// Syncs every filesystem, at a moment when no upload is half written. This blocks.
 fn flush(agent: &Agent) -> Result<()> {
     if agent.control.kernel.is_some() {
-        let _no_commits = agent.commits.hold_back();
+        let _no_commits = agent.commits.lock_all();
         rustix::fs::sync();
     }
     Ok(())
@@ -195,14 +199,15 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         }))
     };
 
-    let tunnel =
-        async |State(agent): State<Arc<Agent>>, Extension::<FarEnd>(far_end), request: Request| {
-            let opened = async {
-                let Tunnel { port, .. } = agent.control.admit(request).await?;
-                far_end.connect(port).await
-            };
-            opened.await.unwrap_or_else(|error| rpc::refusal(&error))
+    let tunnel = async |State(agent): State<Arc<Agent>>,
+                        Extension::<TunnelTarget>(far_end),
+                        request: Request| {
+        let opened = async {
+            let Tunnel { port, .. } = agent.control.admit(request).await?;
+            far_end.connect(port).await
         };
+        opened.await.unwrap_or_else(|error| rpc::refusal(&error))
+    };
     Router::new()
         .route(control::INIT, post(init))
         .route(control::CLOCK, post(clock))

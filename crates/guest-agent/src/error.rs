@@ -1,4 +1,4 @@
-//! The two ways to fail: the agent cannot start, or a call is answered with an error.
+//! The agent's two kinds of error: a failure to start, and the error that a call is answered with.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
@@ -24,15 +24,15 @@ impl From<StartError> for Error {
     }
 }
 
-/// Says what a failed system call was for. Each description completes "cannot ...".
+/// Adds to an I/O error a description of what was being done. Each description completes "cannot ...".
 pub(crate) trait Context<T>: Sized {
-    /// For a step of starting.
+    /// Describes a step of booting or of starting the server.
     fn step(self, step: impl Display) -> Result<T, StartError>;
 
-    /// For the work of a call.
+    /// Describes an action that was done for a call.
     fn doing(self, action: impl Display) -> Result<T>;
 
-    /// For the work of a call on one path.
+    /// Describes an action that was done to `path` for a call.
     fn at(self, verb: &str, path: &Path) -> Result<T> {
         self.doing(format_args!("{verb} {path:?}"))
     }
@@ -75,7 +75,7 @@ fn code_of(error: &io::Error) -> Code {
     }
 }
 
-/// The caller's mistake.
+/// Makes an `InvalidArgument` error, for a mistake by the caller.
 pub(crate) fn invalid(message: impl Display) -> Error {
     Code::InvalidArgument.because(message.to_string())
 }

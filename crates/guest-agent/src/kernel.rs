@@ -14,7 +14,7 @@ use crate::runtime::lock;
 const RNDADDENTROPY: Opcode = opcode::write::<[c_int; 2]>(b'R', 0x03);
 const RNDRESEEDCRNG: Opcode = opcode::none(b'R', 0x07);
 
-/// The size of the kernel's pool. Longer entropy goes in by pieces.
+/// The size of the kernel's entropy pool. Longer input is added in pieces of this size.
 const POOL_BYTES: usize = 32;
 
 /// The kernel's `rand_pool_info`, with room for its trailing array.
@@ -25,23 +25,28 @@ struct PoolInfo {
     bytes: [u8; POOL_BYTES],
 }
 
-/// The right to change the machine, which only PID 1 takes.
+/// Sets the guest kernel's clock and reseeds its random number generator. envd creates this only when it runs
+/// as PID 1, so having one also means that machine-wide changes are allowed.
 pub(crate) struct Kernel {
-    /// Opened at boot, so that nothing the workload does to `/dev` can make an init fail.
+    /// `/dev/urandom`. It is opened at boot, so that nothing the workload does to `/dev` can make an init
+    /// fail.
     random: File,
     /// What [`boot_time`] would be, had the workload never stepped the wall clock.
     true_boot_time: Mutex<Option<Timespec>>,
 }
 
-/// The wall clock's reading at the start of the monotonic one. Only a step of the wall clock changes it.
+/// Returns the wall-clock time at which the monotonic clock was zero. It changes only when the wall clock is
+/// stepped.
 fn boot_time() -> Timespec {
     let reading = || {
         let before = clock_gettime(ClockId::Monotonic);
         let wall = clock_gettime(ClockId::Realtime);
         (clock_gettime(ClockId::Monotonic) - before, wall - before)
     };
-    // The quickest reading is the one that nothing interrupted.
-    [reading(), reading(), reading()].into_iter().min().expect("there are three").1
+    // Use the fastest of three readings, because that one is the least likely to have been interrupted.
+    let readings = [reading(), reading(), reading()];
+    let (_duration, boot_time) = readings.into_iter().min().expect("there are three");
+    boot_time
 }
 
 impl Kernel {
@@ -49,8 +54,8 @@ impl Kernel {
         Ok(Self { random: File::open("/dev/urandom")?, true_boot_time: Mutex::default() })
     }
 
-    /// Steps the wall clock to the host's time, plus whatever the workload has stepped it by.
-    /// Deadlines are on the monotonic clock, and do not notice.
+    /// Steps the wall clock to the host's time, plus any offset by which the workload has stepped it.
+    /// Deadlines are not affected, because they use the monotonic clock.
     pub(crate) fn set_clock(&self, since_epoch: Duration) -> io::Result<()> {
         let host = Timespec::try_from(since_epoch).map_err(io::Error::other)?;
         let mut true_boot_time = lock(&self.true_boot_time);
@@ -67,7 +72,8 @@ impl Kernel {
 
     /// Makes all later kernel randomness depend on `entropy`.
     ///
-    /// Adding alone would not do: forks would share a stream until the next periodic reseed.
+    /// The generator is reseeded explicitly. If the entropy were only added to the pool, forks would produce
+    /// the same random numbers until the next periodic reseed.
     #[expect(unsafe_code, reason = "these ioctls have no safe wrapper")]
     pub(crate) fn reseed(&self, entropy: &[u8]) -> io::Result<()> {
         for piece in entropy.chunks(POOL_BYTES) {

@@ -1,7 +1,7 @@
 //! The logic of envd: PID 1, processes and files inside a guest.
 //!
-//! [`run_as_init`] takes a machine from its initramfs to serving the E2B SDKs. [`serve`] is the
-//! same server without the machine, for tests.
+//! [`run_as_init`] boots a machine from its initramfs and then serves the E2B SDKs. [`serve`] runs the same
+//! server without booting or managing a machine, for tests.
 //!
 //! One thread runs the event loop and another starts processes. File work goes to threads that end
 //! when idle, so that a slow disk delays no other call. An idle agent has no timer running.

@@ -1,11 +1,13 @@
-//! What login shells do, in which the SDKs run every command.
+//! Start-up scripts for login shells. The SDKs run every command in a login shell.
 //!
-//! Debian, Ubuntu, Alpine, Fedora and Arch all read `/etc/profile.d`, in the order of its names.
+//! Debian, Ubuntu, Alpine, Fedora and Arch all run the scripts in `/etc/profile.d`, in name order.
 
-/// Holds the `PATH` that a sandbox or a command was given, until a login shell takes it.
+/// The variable that carries the `PATH` that a sandbox or a command was given, until a login shell restores
+/// `PATH` from it.
 pub(crate) const GIVEN_PATH: &str = "AENV_GIVEN_PATH";
 
-/// Images set up their environments in `~/.bashrc`, which mostly returns at once if there is no prompt.
+/// A script that makes a login shell read `~/.bashrc`, where many images set up their environment. It also
+/// sets `PS1`, because most such files return at once if there is no prompt.
 const READ_BASHRC: &str = r#"# Written at boot. Has a login bash read ~/.bashrc once, even for a single command.
 if [ -n "${BASH_VERSION-}" ] && [ -f ~/.bashrc ]; then
   : "${PS1=\\$ }"
@@ -22,7 +24,8 @@ fi
 
 /// Each script's path and text.
 pub(crate) fn scripts() -> [(&'static str, String); 2] {
-    // Most images' `/etc/profile` resets `PATH`. What their own scripts add to it later is kept.
+    // Most images' `/etc/profile` resets `PATH`, so this script restores it. The script runs first, so
+    // anything that the image's own scripts add to `PATH` afterwards is kept.
     let restore_path = format!(
         "# Written at boot. Restores the PATH that the sandbox or the command was given.\n\
          if [ -n \"${{{GIVEN_PATH}+set}}\" ]; then\n  \

@@ -1,18 +1,19 @@
-//! The kernel's counters, through descriptors that stay open whatever becomes of `/proc`.
+//! Reads the kernel's counters. The descriptors stay open, so they work whatever the workload does to
+//! `/proc`.
 
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-/// All that is wanted of each file is in its first page.
+/// How much of each file is read. All the needed fields are in the first page.
 const HEAD: usize = 4096;
 
-/// In bytes.
+/// The figures from `/proc/meminfo`, in bytes.
 pub(crate) struct Memory {
     pub(crate) total: u64,
-    /// What is free, or could be freed.
+    /// Memory that is free or can be reclaimed.
     pub(crate) available: u64,
-    /// What caches the disk.
+    /// Memory that caches data from the disk.
     pub(crate) cached: u64,
 }
 
@@ -34,7 +35,7 @@ impl Meminfo {
     }
 }
 
-/// The time of all CPUs since boot.
+/// The time that all CPUs together have spent since boot, in clock ticks.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Ticks {
     pub(crate) busy: u64,
@@ -50,7 +51,8 @@ impl Stat {
 
     pub(crate) fn read(&self) -> io::Result<Ticks> {
         let mut ticks = Ticks::default();
-        // The columns after these count nested guests, whose time is in the first two as well.
+        // Only the first eight columns are summed. The later ones count the time of nested guests, which the
+        // first two columns already include.
         for (column, count) in numbers(&head(&self.0)?, "cpu ").take(8).enumerate() {
             match column {
                 // Idle, and waiting for I/O.
@@ -61,7 +63,7 @@ impl Stat {
         Ok(ticks)
     }
 
-    /// How many are online, whichever of them this process may run on.
+    /// Returns the number of online CPUs, regardless of this process's CPU affinity.
     pub(crate) fn cpus(&self) -> io::Result<usize> {
         Ok(head(&self.0)?.lines().skip(1).take_while(|line| line.starts_with("cpu")).count())
     }
@@ -70,7 +72,7 @@ impl Stat {
 /// What the memory manager has done since boot.
 #[derive(Clone, Copy)]
 pub(crate) struct Paging {
-    /// Waits for a mapped page to be read from the disk.
+    /// How often a task has had to wait for a mapped page to be read from the disk.
     pub(crate) major_faults: u64,
     pub(crate) kills: u64,
 }

@@ -1,7 +1,7 @@
 //! Turns async functions into Connect routes.
 //!
-//! A handler takes a [`Call`], and the only way to get one is to present the access token, which is
-//! checked before any of the body is read. Deadlines and keepalives are dealt with here too.
+//! A handler takes a [`Call`], which can only be made from a request with the right access token. The token
+//! is checked before any of the body is read. This module also handles deadlines and keepalives.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,7 +30,8 @@ use crate::sandbox::{Caller, Sandbox};
 const MAX_MESSAGE: usize = 32 << 20;
 const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(90);
 
-/// The protocol allows a timeout ten digits. Keeping to that keeps instants from overflowing.
+/// The cap on numeric headers. The Connect protocol allows at most ten digits in a timeout, and this cap also
+/// keeps deadlines from overflowing an `Instant`.
 const MAX_HEADER_NUMBER: u64 = 9_999_999_999;
 
 type Route = MethodRouter<Arc<Agent>>;
@@ -40,7 +41,7 @@ pub(crate) struct Call {
     pub(crate) agent: Arc<Agent>,
     pub(crate) sandbox: Arc<Sandbox>,
     pub(crate) deadline: Deadline,
-    /// Whether the client is one that fails on fields added since it was made.
+    /// Whether the client is an old SDK that fails on fields that it does not know.
     pub(crate) legacy: bool,
     keepalive: Duration,
     username: String,
@@ -62,17 +63,18 @@ impl Call {
         })
     }
 
-    /// Does `work`, which may block, for the call's user.
+    /// Looks up the call's user and passes it to `work`, on a thread that may block.
     pub(crate) async fn as_caller<T: Send + 'static>(
         &self,
         work: impl FnOnce(Caller) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (sandbox, username) = (self.sandbox.clone(), self.username.clone());
+        let sandbox = self.sandbox.clone();
+        let username = self.username.clone();
         blocking(move || work(sandbox.caller(&username)?)).await
     }
 }
 
-/// Reads a numeric header, in which zero means the same as none.
+/// Reads a numeric header. A value of zero is treated like a missing header.
 fn number(headers: &HeaderMap, name: &str) -> Result<Option<u64>> {
     let Some(value) = headers.get(name) else { return Ok(None) };
     match value.to_str().ok().and_then(|text| text.parse().ok()) {
@@ -91,12 +93,12 @@ fn username(headers: &HeaderMap) -> Result<String> {
     Ok(text.split(':').next().unwrap_or_default().to_owned())
 }
 
-/// When a call's time is up, if ever, on the monotonic clock.
+/// A call's deadline on the monotonic clock, or `None` if it has no timeout.
 #[derive(Clone, Copy)]
 pub(crate) struct Deadline(Option<Instant>);
 
 impl Deadline {
-    /// Runs `work` until the deadline, which wins a tie.
+    /// Runs `work` until the deadline. If both are ready at once, the deadline wins.
     pub(crate) async fn limit<T>(self, work: impl Future<Output = T>) -> Result<T> {
         let Some(deadline) = self.0 else { return Ok(work.await) };
         tokio::select! {
@@ -201,13 +203,15 @@ impl Outbox {
         Self(stream::iter([frame(message)]).boxed())
     }
 
-    /// Sends `frames` until the call's deadline, and `keepalive` whenever they pause for too long.
+    /// Sends `frames` until the call's deadline. Whenever no frame has come for the call's keepalive
+    /// interval, it sends `keepalive`.
     pub(crate) fn new(
         call: &Call,
         keepalive: &impl Serialize,
         frames: impl Stream<Item = Result<Bytes>> + Send + 'static,
     ) -> Self {
-        let (deadline, interval) = (call.deadline, call.keepalive);
+        let deadline = call.deadline;
+        let interval = call.keepalive;
         let paced =
             stream::unfold((frames.boxed(), frame(keepalive)), move |mut state| async move {
                 let next = match deadline.limit(timeout(interval, state.0.next())).await {

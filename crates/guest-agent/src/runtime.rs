@@ -1,4 +1,4 @@
-//! Living beside the event loop: blocking work, locks and raw descriptors.
+//! Helpers for code that runs with the event loop: blocking work, locks, and polling raw descriptors.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -9,7 +9,7 @@ use tokio::io::unix::AsyncFd;
 
 use crate::error::{Context, Result};
 
-/// Starts `work` where it may block, and returns a future of its outcome.
+/// Starts `work` on a thread that may block, and returns a future of its result.
 pub(crate) fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> impl Future<Output = Result<T>> {
@@ -17,7 +17,8 @@ pub(crate) fn blocking<T: Send + 'static>(
     async { task.await.doing("finish the call")? }
 }
 
-/// Locks in spite of poison: a panic may cost PID 1 one call, but not all later ones.
+/// Locks `mutex` even if it is poisoned. In PID 1, a panic may fail one call but must not fail all later
+/// ones.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -31,7 +32,7 @@ pub(crate) fn pollable(fd: Arc<OwnedFd>) -> io::Result<Pollable> {
 
 #[expect(unsafe_code, reason = "tokio has no safe way to poll a terminal or inotify")]
 pub(crate) fn pollable_for(fd: Arc<OwnedFd>, interest: Interest) -> io::Result<Pollable> {
-    // SAFETY: the `AsyncFd` holds a share of the descriptor, which therefore stays open and the
-    // same for as long as it lives.
+    // SAFETY: the `AsyncFd` holds an `Arc` of the descriptor, so the descriptor stays open and unchanged for
+    // as long as the `AsyncFd` lives.
     Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }

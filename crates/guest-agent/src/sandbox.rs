@@ -1,6 +1,7 @@
-//! What the latest init said, and what follows from it: who may call, as whom, and where.
+//! The settings from the latest init: the access token, the environment, the default user and the default
+//! working directory.
 //!
-//! A [`Sandbox`] never changes. An init makes a new one, so a call sees one identity throughout.
+//! A [`Sandbox`] never changes. Each init makes a new one, so a call sees one identity throughout.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
@@ -74,7 +75,7 @@ impl Sandbox {
         Ok(Caller { accounts, user, workdir })
     }
 
-    /// The environment of a new process. Later entries win.
+    /// Returns the environment of a new process. If a name occurs twice, the later entry wins.
     pub(crate) fn environment(
         &self,
         user: &User,
@@ -107,7 +108,7 @@ fn check_variables(variables: &BTreeMap<String, String>) -> Result<()> {
     Ok(())
 }
 
-/// On whose behalf a call works.
+/// The user on whose behalf a call works.
 pub(crate) struct Caller {
     pub(crate) accounts: Accounts,
     pub(crate) user: User,
@@ -116,7 +117,8 @@ pub(crate) struct Caller {
 }
 
 impl Caller {
-    /// The absolute path that this caller means by `path`.
+    /// Resolves `path` to an absolute path. An empty path means the default directory if there is one, and
+    /// other relative paths start at the user's home.
     pub(crate) fn resolve(&self, path: &str) -> PathBuf {
         match &self.workdir {
             Some(workdir) if path.is_empty() => workdir.clone(),
@@ -125,7 +127,8 @@ impl Caller {
     }
 }
 
-/// Joins `path` to `home`. A `..` is folded only when no link can make that wrong.
+/// Joins `path` to `home`. A `..` cancels the component before it only if that component is not a symbolic
+/// link.
 fn resolve(home: &Path, path: &str) -> PathBuf {
     let path = Path::new(path);
     let mut resolved = home.to_owned();

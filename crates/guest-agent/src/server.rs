@@ -1,7 +1,8 @@
 //! The event loop: routes, and the life of a connection.
 //!
-//! A connection's task owns all that its requests hold, their places among a process's listeners
-//! included. So ending that task is all it takes to be rid of a peer that a restore left behind.
+//! A connection's task owns everything that its requests hold, including their subscriptions to process
+//! output. So ending that task is enough to clean up a connection whose peer no longer exists after a
+//! restore.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -28,13 +29,13 @@ use crate::agent::Agent;
 use crate::control::ConnectionId;
 use crate::error::{Code, Context, StartError};
 use crate::kernel::Kernel;
-use crate::tunnel::FarEnd;
+use crate::tunnel::TunnelTarget;
 use crate::{boot, build, control, files, limits, process, rpc};
 
-/// How long a thread for file work outlives its last job.
+/// How long an idle thread of the blocking pool is kept before it exits.
 const IDLE_THREAD_LIFE: Duration = Duration::from_secs(2);
 
-/// How long a peer may go on sending after its last answer.
+/// How long envd keeps reading and discarding a peer's data after the last response.
 const LINGER: Duration = Duration::from_secs(30);
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
@@ -79,27 +80,29 @@ async fn accept(listener: TcpListener, agent: Arc<Agent>) -> Infallible {
     let routes = routes(agent.clone());
     let mut id = ConnectionId::default();
     loop {
-        // Failing means a peer that gave up, or a shortage of memory or descriptors. Both pass.
+        // `accept` fails if a peer gave up, or if memory or descriptors are short. Both are temporary, so
+        // retry.
         let Ok((mut stream, _)) = listener.accept().await else {
             sleep(ACCEPT_RETRY).await;
             continue;
         };
         id = id.next();
-        let (evicted, routes) = (agent.control.eviction(id), routes.clone());
+        let evicted = agent.control.eviction(id);
+        let routes = routes.clone();
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                // Closing now resets the connection, and frees what was queued for it.
+                // With zero linger, closing resets the connection and frees the data that was queued for it.
                 () = evicted => drop(stream.set_zero_linger()),
-                () = converse(&mut stream, id, routes) => {}
+                () = serve_connection(&mut stream, id, routes) => {}
             }
         });
     }
 }
 
-async fn converse(stream: &mut TcpStream, id: ConnectionId, routes: Router) {
+async fn serve_connection(stream: &mut TcpStream, id: ConnectionId, routes: Router) {
     let routes = TowerToHyperService::new(routes);
-    let far_end = FarEnd::default();
+    let far_end = TunnelTarget::default();
     let service = service_fn(|mut request: Request<Incoming>| {
         request.extensions_mut().insert(id);
         request.extensions_mut().insert(far_end.clone());
@@ -109,7 +112,7 @@ async fn converse(stream: &mut TcpStream, id: ConnectionId, routes: Router) {
                 Method::OPTIONS => preflight(&request),
                 _ => routes.call(request).await?,
             };
-            // Any origin will do, since authority comes from a token and never from a cookie.
+            // Any origin is allowed, because requests are authorised by a token and never by a cookie.
             for name in [ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS] {
                 response.headers_mut().insert(name, HeaderValue::from_static("*"));
             }
@@ -121,7 +124,8 @@ async fn converse(stream: &mut TcpStream, id: ConnectionId, routes: Router) {
     http.max_headers(envd_proto::MAX_HEADERS);
     let served = http.serve_connection(TokioIo::new(&mut *stream), service).await;
     if served.is_ok() && !far_end.join(stream).await {
-        // Closing on the unread rest of a refused upload would send a reset, and lose the refusal.
+        // Drain the rest of a refused upload. Closing with unread data would send a reset, and the client
+        // would lose the error response.
         let _ = timeout(LINGER, tokio::io::copy(stream, &mut tokio::io::sink())).await;
     }
 }

@@ -10,11 +10,12 @@ use tokio::net::TcpStream;
 use crate::error::{Code, Result};
 use crate::runtime::lock;
 
-/// Where a connection's bytes go once it has stopped speaking HTTP. Each connection has one.
+/// The local server to which a connection is relayed after its HTTP upgrade. Each connection has one of
+/// these, which is empty until the host asks for a tunnel.
 #[derive(Clone, Default)]
-pub(crate) struct FarEnd(Arc<Mutex<Option<TcpStream>>>);
+pub(crate) struct TunnelTarget(Arc<Mutex<Option<TcpStream>>>);
 
-impl FarEnd {
+impl TunnelTarget {
     pub(crate) async fn connect(&self, port: u16) -> Result<Response> {
         let addresses = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
         let addresses = addresses.map(|address| SocketAddr::new(address, port));
@@ -24,7 +25,8 @@ impl FarEnd {
         Ok(StatusCode::SWITCHING_PROTOCOLS.into_response())
     }
 
-    /// Carries bytes both ways until both sides have finished. Says whether there was a far end.
+    /// Relays bytes in both directions until both sides have finished. Returns false at once if no tunnel was
+    /// opened on this connection.
     pub(crate) async fn join(&self, host: &mut TcpStream) -> bool {
         let Some(mut server) = lock(&self.0).take() else { return false };
         let _ = server.set_nodelay(true);

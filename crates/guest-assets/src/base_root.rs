@@ -4,15 +4,16 @@ use std::fs::File;
 use std::path::Path;
 
 use crate::error::{Error, IoContext};
-use crate::store::{Part, Store, Workshop};
+use crate::store::{BuildDirs, Part, Store};
 use crate::{recipe, tool};
 
 const KIND: &str = "base";
 pub(crate) const IMAGE: &str = "root.ext4";
 const SIZE: u64 = 16 << 30;
 
-/// The image starts as one hole, so neither mke2fs nor any guest has to zero the journal or the inode
-/// tables. Without backup superblocks and room to grow, the empty part stays a hole.
+/// The image starts as one hole and reads as zeros, so neither mke2fs nor any guest has to zero the journal
+/// or the inode tables. There are no backup superblocks and no blocks reserved for resizing, so the unused
+/// part of the image stays a hole.
 const MKE2FS_OPTIONS: &str = "-q -t ext4 -b 4096 -m 0 -O has_journal,^resize_inode,sparse_super2 \
                               -E assume_storage_prezeroed=1,num_backup_sb=0,root_owner=0:0";
 
@@ -25,7 +26,7 @@ pub(crate) fn ensure(store: &Store, progress: &mut dyn FnMut(&str)) -> Result<Pa
 
 pub(crate) fn make(store: &Store, progress: &mut dyn FnMut(&str)) -> Result<Part, Error> {
     tool::MKE2FS.command()?;
-    store.add(KIND, &key(), |Workshop { out, scratch }| {
+    store.add(KIND, &key(), |BuildDirs { out, scratch }| {
         progress("Installing Debian for the base root, which takes a minute or so");
         tool::bootstrap(scratch, bootstrap_options())?;
 
@@ -34,7 +35,8 @@ pub(crate) fn make(store: &Store, progress: &mut dyn FnMut(&str)) -> Result<Part
     })
 }
 
-/// Makes the sparse file `image` an ext4 filesystem of `size` bytes, empty or with a copy of `tree`.
+/// Creates `image` as a sparse file with an ext4 filesystem of `size` bytes. The filesystem holds a copy of
+/// `tree` if that is given, and is empty otherwise.
 pub fn make_filesystem(image: &Path, size: u64, tree: Option<&Path>) -> Result<(), Error> {
     File::create(image).and_then(|file| file.set_len(size)).cannot("create", image)?;
     let mut mke2fs = tool::MKE2FS.command()?;

@@ -9,7 +9,7 @@ const DIRECTORY: usize = 0o040_755;
 const FILE: usize = 0o100_755;
 const CHARACTER_DEVICE: usize = 0o020_600;
 
-/// An archive in the making. Paths have no leading slash, and their parents are added as needed.
+/// An archive under construction. Paths have no leading slash, and their parents are added as needed.
 #[derive(Default)]
 pub(crate) struct Archive {
     bytes: Vec<u8>,
@@ -29,8 +29,8 @@ impl Archive {
         self.add(path, CHARACTER_DEVICE, (major, minor), &[]);
     }
 
-    /// Fills the last page. From QEMU 8 on, the firmware puts its ACPI tables in what is left of that page,
-    /// and a guest whose tables do not fit there finds no disk.
+    /// Ends the archive and pads it to a whole page. From QEMU 8 on, the firmware puts its ACPI tables in the
+    /// unused part of the last page, and a guest whose tables do not fit there finds no disk.
     pub(crate) fn finish(mut self) -> Vec<u8> {
         self.add("TRAILER!!!", 0, (0, 0), &[]);
         self.bytes.resize(self.bytes.len().next_multiple_of(PAGE), 0);

@@ -16,7 +16,7 @@ pub enum Error {
         /// Where it should be.
         path: PathBuf,
     },
-    /// The step creates files that belong to other users.
+    /// The step needs root, because it creates files that belong to other users.
     #[error("only root can make the guest kernel and the base root; run this again with sudo")]
     NeedsRoot,
     /// The host lacks a program or a file that the step uses.
@@ -37,7 +37,7 @@ pub enum Error {
         /// The last lines that it printed.
         tail: String,
     },
-    /// A download is not the file that was pinned.
+    /// A download does not have the pinned digest.
     #[error("{url} has the SHA-256 {actual}, not {expected}")]
     Checksum {
         /// Where it came from.
@@ -47,7 +47,7 @@ pub enum Error {
         /// The digest of what arrived.
         actual: String,
     },
-    /// An input is not what it has to be.
+    /// An input file is not valid for its purpose.
     #[error("cannot use {}: {reason}", path.display())]
     Unusable {
         /// The input.
@@ -55,14 +55,14 @@ pub enum Error {
         /// What is wrong with it.
         reason: String,
     },
-    /// The operating system refused.
+    /// An I/O operation failed.
     #[error("cannot {action} {}", path.display())]
     Io {
         /// What was tried.
         action: &'static str,
         /// What it was tried on.
         path: PathBuf,
-        /// The refusal.
+        /// The operating system's error.
         source: io::Error,
     },
 }

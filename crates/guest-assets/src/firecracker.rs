@@ -1,4 +1,4 @@
-//! Firecracker's official release. Nothing in the download is looked at before its digest is checked.
+//! Installs Firecracker's official release. The download's digest is checked before anything is unpacked.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use crate::error::{Error, IoContext};
-use crate::store::{Part, Store, Workshop};
+use crate::store::{BuildDirs, Part, Store};
 use crate::tool;
 
 const FIRECRACKER: &str = "firecracker";
@@ -18,7 +18,8 @@ pub(crate) const OFFICIAL: Release<'static> = Release {
     sha256: "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6",
 };
 
-/// One release archive. Versions are kept side by side, since a snapshot needs the one that took it.
+/// One release archive. Versions are kept side by side, because a snapshot can only be restored by the
+/// version that took it.
 pub(crate) struct Release<'a> {
     site: &'a str,
     version: &'a str,
@@ -42,10 +43,10 @@ impl Release<'_> {
             return Ok(binary);
         }
         progress(&format!("Fetching Firecracker {}", self.version));
-        let part = store.add(FIRECRACKER, self.version, |workshop| {
-            let archive = workshop.scratch.join("release.tgz");
+        let part = store.add(FIRECRACKER, self.version, |dirs| {
+            let archive = dirs.scratch.join("release.tgz");
             self.fetch(copy, &archive)?;
-            self.unpack(&archive, workshop)
+            self.unpack(&archive, dirs)
         })?;
         Ok(part.dir().join(FIRECRACKER))
     }
@@ -68,7 +69,7 @@ impl Release<'_> {
         }
     }
 
-    fn unpack(&self, archive: &Path, Workshop { out, scratch }: &Workshop) -> Result<(), Error> {
+    fn unpack(&self, archive: &Path, BuildDirs { out, scratch }: &BuildDirs) -> Result<(), Error> {
         let mut tar = tool::TAR.command()?;
         tar.args(["--extract", "--gzip", "--no-same-owner", "--file"]).arg(archive);
         tool::TAR.run(tar.current_dir(scratch))?;
@@ -81,7 +82,8 @@ impl Release<'_> {
     }
 }
 
-/// The binary of each release in `root`, whichever version of this program pinned it.
+/// Returns the `firecracker` binary of every release in `root`, including releases that other versions of
+/// this program installed.
 pub(crate) fn all(root: &Path) -> Vec<PathBuf> {
     let parts = Part::list(root, &format!("{FIRECRACKER}-")).unwrap_or_default();
     parts.iter().map(|part| part.dir().join(FIRECRACKER)).collect()
@@ -115,7 +117,8 @@ mod tests {
 
     #[test]
     fn a_release_is_installed_once_with_its_jailer_beside_it() {
-        let (site, assets) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let site = tempfile::tempdir().unwrap();
+        let assets = tempfile::tempdir().unwrap();
         let url = format!("file://{}", site.path().display());
         let release = Release { site: &url, version: "v1", sha256: &publish(site.path()) };
         assert_eq!(release.find(assets.path()), None);
@@ -131,7 +134,8 @@ mod tests {
 
     #[test]
     fn a_copy_of_the_release_takes_the_place_of_its_site() {
-        let (site, assets) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let site = tempfile::tempdir().unwrap();
+        let assets = tempfile::tempdir().unwrap();
         let release =
             Release { site: "file:///nowhere", version: "v1", sha256: &publish(site.path()) };
         let copy = site.path().join("v1/firecracker-v1-x86_64.tgz");
@@ -141,7 +145,8 @@ mod tests {
 
     #[test]
     fn a_download_with_another_digest_is_refused() {
-        let (site, assets) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let site = tempfile::tempdir().unwrap();
+        let assets = tempfile::tempdir().unwrap();
         let digest = publish(site.path());
         let url = format!("file://{}", site.path().display());
         let release = Release { site: &url, version: "v1", sha256: OFFICIAL.sha256 };

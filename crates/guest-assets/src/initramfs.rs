@@ -1,4 +1,5 @@
-//! The initramfs: envd and all that it needs to reach the root disk, so that no image has to hold them.
+//! The initramfs. It holds envd and everything that envd needs to mount the root disk, so that images need
+//! not contain any of that.
 
 use std::fs;
 use std::path::Path;
@@ -31,7 +32,8 @@ impl Init {
     }
 }
 
-/// Where the loader finds what `program` needs, with none of the hints that a guest would lack.
+/// Returns the paths of the loader and the libraries that `program` needs. `LD_LIBRARY_PATH` and `LD_PRELOAD`
+/// are ignored, because they are not set in a guest.
 fn libraries(program: &Path) -> Result<Vec<String>, Error> {
     let mut ldd = tool::LDD.command()?;
     ldd.arg("--").arg(program).env_remove("LD_LIBRARY_PATH").env_remove("LD_PRELOAD");
@@ -81,8 +83,8 @@ pub(crate) fn ensure(
     for (position, module) in modules.iter().enumerate() {
         archive.file(&format!("modules/{position:02}-{}.ko", module.name), &module.elf);
     }
-    store.add(KIND, &key, |workshop| {
-        let path = workshop.out.join(ARCHIVE);
+    store.add(KIND, &key, |dirs| {
+        let path = dirs.out.join(ARCHIVE);
         fs::write(&path, archive.finish()).cannot("write", &path)
     })
 }

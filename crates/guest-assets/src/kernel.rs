@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, IoContext};
-use crate::store::{Part, Store, Workshop};
+use crate::store::{BuildDirs, Part, Store};
 use crate::{recipe, tool};
 
 const KIND: &str = "kernel";
@@ -57,7 +57,8 @@ impl Kernel {
             let path = self.modules.join(name);
             fs::read_to_string(&path).cannot("read", &path)
         };
-        let (built_in, loadable) = (list("modules.builtin")?, list("modules.order")?);
+        let built_in = list("modules.builtin")?;
+        let loadable = list("modules.order")?;
         let mut order = Vec::new();
         for driver in drivers.into_iter().filter(|driver| module_path(&built_in, driver).is_none())
         {
@@ -93,7 +94,8 @@ pub(crate) struct Module {
     pub(crate) elf: Vec<u8>,
 }
 
-/// The line for a module in one of the kernel's lists. In a module's name, `-` and `_` are the same.
+/// Finds a module's line in `modules.builtin` or `modules.order`. In a module's name, `-` and `_` are
+/// equivalent.
 fn module_path<'a>(list: &'a str, name: &str) -> Option<&'a str> {
     let file = format!("/{name}.ko").replace('-', "_");
     list.lines().find(|path| path.replace('-', "_").ends_with(&file))
@@ -121,7 +123,7 @@ fn key() -> String {
     recipe::key([recipe::SUITE, recipe::KERNEL_DOWNLOAD])
 }
 
-fn fetch(Workshop { out, scratch }: &Workshop) -> Result<(), Error> {
+fn fetch(BuildDirs { out, scratch }: &BuildDirs) -> Result<(), Error> {
     let hook = format!("--extract-hook={}", recipe::KERNEL_DOWNLOAD);
     tool::bootstrap(scratch, ["--variant=extract", &hook])?;
 
@@ -171,7 +173,8 @@ fn payload(image: &[u8]) -> Option<&[u8]> {
         return None;
     }
     let start = (usize::from(image[SETUP_SECTS]) + 1) * 512 + word(PAYLOAD_OFFSET)?;
-    // The last four bytes are the uncompressed size, which a decompressor would take for damage.
+    // Leave out the last four bytes. They hold the uncompressed size, which a decompressor would treat as
+    // trailing garbage.
     image.get(start..)?.get(..word(PAYLOAD_LENGTH)?.checked_sub(4)?)
 }
 
@@ -217,7 +220,8 @@ mod tests {
         let mut image = vec![0; 1024 + 16];
         image[0x1f1] = 1;
         image[0x202..0x206].copy_from_slice(b"HdrS");
-        (image[0x248], image[0x24c]) = (16, 8);
+        image[0x248] = 16;
+        image[0x24c] = 8;
         image.extend(b"datasize");
         assert_eq!(payload(&image), Some(&b"data"[..]));
         assert!((0..image.len() - 4).all(|len| payload(&image[..len]).is_none()));

@@ -1,7 +1,8 @@
 //! Build and find the guest kernel, initramfs and base root filesystem.
 //!
-//! The assets live in one folder that every user can read. Each part is made once for its inputs and
-//! never changes afterwards, so a running server is not disturbed by a later build.
+//! The assets live in one folder that every user can read. Each asset, such as the kernel, is a *part* of
+//! that folder. A part is built once for its inputs and never changes afterwards, so a later build does not
+//! disturb a running server.
 //!
 //! ```no_run
 //! use guest_assets::Assets;
@@ -55,8 +56,9 @@ impl Assets {
     /// Makes the parts that `dir` lacks, with `envd` as the guest's init, and returns the set that
     /// [`open`](Self::open) finds from now on.
     ///
-    /// `progress` hears of each slow step as it starts. Making the kernel or the base root takes root
-    /// and Debian's archive. Concurrent builds take turns, and an interrupted one changes nothing.
+    /// `progress` is called at the start of each slow step. Making the kernel or the base root needs root
+    /// privileges and access to Debian's package archive. Concurrent builds run one after the other, and an
+    /// interrupted build changes nothing.
     pub fn build(dir: &Path, envd: &Path, progress: &mut dyn FnMut(&str)) -> Result<Self, Error> {
         let init = initramfs::Init::read(envd)?;
         let store = Store::lock(dir, progress)?;
@@ -70,16 +72,16 @@ impl Assets {
         Self::open(dir)
     }
 
-    /// Does the slow part of [`build`](Self::build), which needs no envd and so can run while that
-    /// compiles: makes the kernel and the base root, if `dir` lacks them.
+    /// Makes the kernel and the base root, if `dir` lacks them. This is the slow part of
+    /// [`build`](Self::build). It needs no envd, so it can run while envd is being compiled.
     pub fn prepare(dir: &Path, progress: &mut dyn FnMut(&str)) -> Result<(), Error> {
         let store = Store::lock(dir, progress)?;
         kernel::ensure(&store, progress)?;
         base_root::ensure(&store, progress).map(drop)
     }
 
-    /// Compiles the tuned kernel, unless `dir` has it. Each later [`build`](Self::build) takes it in
-    /// place of Debian's.
+    /// Compiles the tuned kernel, unless `dir` has it. Every later [`build`](Self::build) uses it instead of
+    /// Debian's kernel.
     pub fn compile_kernel(dir: &Path, progress: &mut dyn FnMut(&str)) -> Result<(), Error> {
         let store = Store::lock(dir, progress)?;
         match tuned::find(&store)? {
@@ -88,7 +90,7 @@ impl Assets {
         }
     }
 
-    /// Makes the base root anew from today's packages, and puts it in place of the present one.
+    /// Rebuilds the base root from Debian's current packages, and selects it instead of the present one.
     pub fn remake_base_root(dir: &Path, progress: &mut dyn FnMut(&str)) -> Result<(), Error> {
         let store = Store::lock(dir, progress)?;
         let base_root = base_root::make(&store, progress)?;
@@ -109,7 +111,8 @@ impl Assets {
         })
     }
 
-    /// The files and folders of `dir` that [`open`](Self::open) needs, for a copy of it.
+    /// Lists the files and folders in `dir` that [`open`](Self::open) needs, for callers that copy the
+    /// assets.
     pub fn entries(dir: &Path) -> Result<Vec<PathBuf>, Error> {
         Ok(Selection::required(dir)?.entries())
     }
@@ -140,9 +143,9 @@ impl Assets {
         &self.fingerprint
     }
 
-    /// Downloads and verifies the official Firecracker release, unless `dir` has it, and returns the
-    /// path of `firecracker`. Its `jailer` is beside it. `copy` is the path or URL of its archive, if
-    /// that is not to come from GitHub.
+    /// Downloads and verifies the official Firecracker release, unless `dir` has it, and returns the path of
+    /// `firecracker`. The `jailer` binary is in the same folder. `copy` is the path or URL of a copy of the
+    /// release archive, to use instead of GitHub.
     pub fn install_firecracker(
         dir: &Path,
         copy: Option<&str>,
@@ -156,7 +159,8 @@ impl Assets {
         firecracker::OFFICIAL.find(dir)
     }
 
-    /// That binary, and those that earlier releases put there.
+    /// Returns every `firecracker` binary in `dir`, including those that earlier releases of this program
+    /// installed.
     pub fn all_firecrackers_in(dir: &Path) -> Vec<PathBuf> {
         firecracker::all(dir)
     }

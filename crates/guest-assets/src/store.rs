@@ -6,8 +6,8 @@
 //! .staging/                work in progress
 //! ```
 //!
-//! A part gets its name, and `current` its content, by a rename after a sync, so readers take no lock
-//! and never see half of anything. Writers hold a lock on the folder itself.
+//! A part gets its final name, and `current` gets its new content, by a rename after a sync. So readers need
+//! no lock and never see anything half written. Writers hold a lock on the folder itself.
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
@@ -21,10 +21,11 @@ use crate::recipe;
 const CURRENT: &str = "current";
 const STAGING: &str = ".staging";
 
-/// How many unselected parts of each kind stay, for servers that were started with them.
+/// How many unselected parts of each kind are kept, because servers that were started with them may still be
+/// running.
 const SPARES: usize = 2;
 
-/// A finished part.
+/// A finished part: a folder that holds one asset, such as a kernel, and never changes.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Part {
     root: PathBuf,
@@ -95,7 +96,7 @@ pub(crate) struct Selection {
 }
 
 impl Selection {
-    /// `None` if nothing was selected, or the record is damaged: a build mends both.
+    /// Reads the `current` file. Returns `None` if it is missing or damaged, since a build repairs both.
     pub(crate) fn read(root: &Path) -> Result<Option<Self>, Error> {
         let root = path::absolute(root).cannot("find", root)?;
         let path = root.join(CURRENT);
@@ -115,7 +116,7 @@ impl Selection {
         Self::read(root)?.ok_or(Error::Missing { part: "set of guest assets", path: root.into() })
     }
 
-    /// Its parts, and the file that names them.
+    /// Returns the paths of the selected parts, and of the `current` file that names them.
     pub(crate) fn entries(&self) -> Vec<PathBuf> {
         self.parts().map(Part::dir).into_iter().chain([self.kernel.root.join(CURRENT)]).collect()
     }
@@ -130,10 +131,10 @@ impl Selection {
 }
 
 /// Where a part is put together.
-pub(crate) struct Workshop {
-    /// Becomes the part.
+pub(crate) struct BuildDirs {
+    /// The folder that becomes the part.
     pub(crate) out: PathBuf,
-    /// Is thrown away.
+    /// A folder for temporary files, which is removed afterwards.
     pub(crate) scratch: PathBuf,
 }
 
@@ -166,27 +167,28 @@ impl Store {
         &self.root
     }
 
-    /// Adds the part that `fill` puts together, or nothing if it fails.
+    /// Adds a part whose files `fill` creates. If `fill` fails, nothing is added.
     pub(crate) fn add(
         &self,
         kind: &str,
         key: &str,
-        fill: impl FnOnce(&Workshop) -> Result<(), Error>,
+        fill: impl FnOnce(&BuildDirs) -> Result<(), Error>,
     ) -> Result<Part, Error> {
         let staging = self.staging()?;
-        let workshop =
-            Workshop { out: staging.path().join("out"), scratch: staging.path().join("scratch") };
-        for dir in [&workshop.out, &workshop.scratch] {
+        let dirs =
+            BuildDirs { out: staging.path().join("out"), scratch: staging.path().join("scratch") };
+        for dir in [&dirs.out, &dirs.scratch] {
             fs::create_dir(dir).cannot("create", dir)?;
         }
-        fill(&workshop)?;
+        fill(&dirs)?;
         let serial = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
         let part = Part { root: self.root.clone(), name: format!("{kind}-{key}-{serial:016x}") };
-        self.install(&workshop.out, &part.dir())?;
+        self.install(&dirs.out, &part.dir())?;
         Ok(part)
     }
 
-    /// Makes `selection` the one in use, and removes parts that have long been out of it.
+    /// Makes `selection` the current one, and removes all but the newest [`SPARES`] unselected parts of each
+    /// kind.
     pub(crate) fn select(&self, selection: &Selection) -> Result<(), Error> {
         if Selection::read(&self.root)?.as_ref() == Some(selection) {
             return Ok(());
@@ -200,7 +202,8 @@ impl Store {
         for selected in selection.parts() {
             let same_kind = Part::list(&self.root, &format!("{}-", selected.kind()))?;
             for old in same_kind.iter().filter(|part| *part != selected).skip(SPARES) {
-                // Moved first, so that an interruption leaves no half-removed part under its name.
+                // Move the part into the staging folder, which is deleted afterwards. That way an
+                // interruption cannot leave a half-removed part under its name.
                 fs::rename(old.dir(), staging.path().join(&old.name))
                     .cannot("remove", &old.dir())?;
             }
@@ -211,7 +214,8 @@ impl Store {
     /// An empty private folder, removed when dropped.
     fn staging(&self) -> Result<tempfile::TempDir, Error> {
         let parent = self.root.join(STAGING);
-        // Under the lock, anything there is left from an interrupted run. What resists goes next time.
+        // The lock is held, so anything in the folder is left from an interrupted run. Whatever cannot be
+        // removed now is tried again next time.
         let _ = fs::remove_dir_all(&parent);
         fs::DirBuilder::new()
             .recursive(true)
@@ -246,9 +250,8 @@ mod tests {
     use super::*;
 
     fn add(store: &Store, kind: &str, key: &str) -> Part {
-        let fill = |workshop: &Workshop| {
-            fs::write(workshop.out.join("file"), key).cannot("write", &workshop.out)
-        };
+        let fill =
+            |dirs: &BuildDirs| fs::write(dirs.out.join("file"), key).cannot("write", &dirs.out);
         store.add(kind, key, fill).unwrap()
     }
 
@@ -256,8 +259,8 @@ mod tests {
     fn a_part_that_fails_half_way_is_not_kept() {
         let dir = tempfile::tempdir().unwrap();
         let store = Store::lock(dir.path(), &mut |_| ()).unwrap();
-        let result = store.add("base", "1", |workshop| {
-            fs::write(workshop.out.join("file"), "half").unwrap();
+        let result = store.add("base", "1", |dirs| {
+            fs::write(dirs.out.join("file"), "half").unwrap();
             Err(Error::NeedsRoot)
         });
         assert!(matches!(result, Err(Error::NeedsRoot)));
@@ -281,7 +284,8 @@ mod tests {
         let foreign = dir.path().join("initramfs-of-1");
         fs::create_dir(&foreign).unwrap();
         let made = ["1", "2", "3", "4", "5"].map(|key| add(&store, "initramfs", key));
-        let (kernel, base_root) = (add(&store, "kernel", "1"), add(&store, "base", "1"));
+        let kernel = add(&store, "kernel", "1");
+        let base_root = add(&store, "base", "1");
         let selection = Selection { kernel, initramfs: made[0].clone(), base_root };
         store.select(&selection).unwrap();
 

@@ -1,4 +1,5 @@
-//! The host's programs that make the assets. They run without a terminal, and speak only when they fail.
+//! The host's programs that make the assets. They run without a terminal, and their output is shown only if
+//! they fail.
 
 use std::ffi::OsStr;
 use std::io::ErrorKind;
@@ -19,7 +20,7 @@ pub(crate) const XZ: Tool = Tool { name: "xz", package: "xz-utils" };
 pub(crate) const ZSTD: Tool = Tool { name: "zstd", package: "zstd" };
 const UNSHARE: Tool = Tool { name: "unshare", package: "util-linux" };
 
-/// What compiling a kernel takes, besides libelf's headers.
+/// The programs needed to compile a kernel. libelf's headers are needed too.
 pub(crate) const COMPILERS: [Tool; 5] = [
     Tool { name: "bc", package: "bc" },
     Tool { name: "bison", package: "bison" },
@@ -39,7 +40,8 @@ pub(crate) struct Tool {
 }
 
 impl Tool {
-    /// A command for this tool. Asking for it early fails a step before its slow part.
+    /// Returns a command for this tool, or fails if it is not installed. Call it early to make a step fail
+    /// before its slow part.
     pub(crate) fn command(self) -> Result<Command, Error> {
         let path = env::var_os("PATH").unwrap_or_default();
         let program = env::split_paths(&path)
@@ -82,7 +84,7 @@ pub(crate) fn bootstrap(
     scratch: &Path,
     options: impl IntoIterator<Item = impl AsRef<OsStr>>,
 ) -> Result<(), Error> {
-    // A folder that this process has just made belongs to its effective user.
+    // Check for root. This process has just created `scratch`, so its owner is the effective user.
     if fs::metadata(scratch).cannot("read", scratch)?.uid() != 0 {
         return Err(Error::NeedsRoot);
     }
@@ -92,8 +94,9 @@ pub(crate) fn bootstrap(
     let proxies = env::vars_os().filter(|(name, _)| {
         name.to_str().is_some_and(|name| name.to_ascii_lowercase().ends_with("_proxy"))
     });
-    // mmdebstrap mounts the host's /dev, /proc and /sys in the tree. In a namespace of its own, they
-    // cannot outlive it and be met by whoever removes the remains of an interrupted run.
+    // mmdebstrap mounts the host's /dev, /proc and /sys in the tree. Run it in its own mount namespace, so
+    // that these mounts cannot outlive it. Otherwise, removing the remains of an interrupted run could
+    // descend into them.
     let mut command = UNSHARE.command()?;
     command.args(["--mount", "--"]).arg(MMDEBSTRAP.command()?.get_program());
     command.env_clear().envs(proxies).env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");

@@ -1,12 +1,12 @@
-//! The one way in which AgentENV's programs make HTTP connections.
+//! The HTTP clients and connectors through which all of AgentENV's programs make their connections.
 //!
 //! | Traffic | Uses | Proxies |
 //! |---|---|---|
 //! | To registries and buckets | [`outbound`] | Those that the environment names |
 //! | To a server, to etcd and within a cluster | [`direct`] | None |
 //!
-//! Direct traffic carries users' paths as they came, which is why it does not use `reqwest`: that
-//! would resolve a `..` in them.
+//! Direct traffic must carry users' paths unchanged. So it does not use `reqwest`, which would resolve a `..`
+//! in them.
 //!
 //! ```
 //! let client = http_client::outbound(&http_client::Proxies::from_environment())?;
@@ -27,9 +27,9 @@ use rustls::ClientConfig;
 pub use crate::proxies::Proxies;
 pub use crate::tls::{Tls, crypto};
 
-/// How long a host outside may take to accept a connection and finish its handshake.
+/// How long an external host may take to accept a connection and finish its handshake.
 pub const CONNECT_LIMIT: Duration = Duration::from_secs(10);
-/// Less than the 20 s after which AWS closes an idle connection.
+/// How long an idle connection stays in the pool. It is less than the 20 s after which AWS closes one.
 const IDLE_LIMIT: Duration = Duration::from_secs(15);
 /// How long a connection is silent before TCP checks that its peer is still there.
 const KEEPALIVE: Duration = Duration::from_secs(30);
@@ -37,27 +37,28 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 /// Opens connections for one of hyper's clients.
 pub type Connector = HttpsConnector<HttpConnector>;
 
-/// Why no client can be made.
+/// Why a client could not be made.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A certificate or a key is unreadable or malformed.
     #[error("cannot use {}: {cause}", path.display())]
     Pem {
-        /// Its file.
+        /// The file's path.
         path: PathBuf,
         /// What is wrong with it.
         cause: String,
     },
-    /// A variable does not name a proxy. Its value is left out, since it may hold a password.
+    /// A proxy variable is not a valid URL. The error leaves out the value, which may hold a password.
     #[error("{0} must be a URL like http://proxy.example.com:3128")]
     Proxy(&'static str),
-    /// The library refused.
+    /// `reqwest` could not build the client.
     #[error("cannot make an HTTP client")]
     Client(#[from] reqwest::Error),
 }
 
-/// A client for hosts outside. It follows no redirect, since its caller decides where credentials go.
+/// Makes a client for external hosts. It follows no redirect, because the caller must decide where
+/// credentials go.
 pub fn outbound(proxies: &Proxies) -> Result<reqwest::Client, Error> {
     let builder = reqwest::Client::builder()
         .tls_backend_preconfigured(Tls::default().config()?)
@@ -69,8 +70,8 @@ pub fn outbound(proxies: &Proxies) -> Result<reqwest::Client, Error> {
     Ok(proxies.rules()?.into_iter().fold(builder, reqwest::ClientBuilder::proxy).build()?)
 }
 
-/// A connector that uses no proxy. With `silence_limit`, a connection fails once what was sent on it has
-/// gone unacknowledged for that long.
+/// Makes a connector that uses no proxy. With `silence_limit`, a connection fails once sent data has gone
+/// unacknowledged for that long (`TCP_USER_TIMEOUT`, on Linux only).
 pub fn direct(
     tls: ClientConfig,
     connect_limit: Duration,

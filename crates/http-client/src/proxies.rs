@@ -1,7 +1,7 @@
-//! The proxies that the usual variables name.
+//! The proxy settings from `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`.
 //!
-//! They are a value, and not read at each use, because a storage process outlives the server that
-//! started it and has to follow the next server's.
+//! The settings are a value that can be passed on, and are not read from the environment at each use. That is
+//! because a storage process outlives the server that started it, and has to use the next server's proxies.
 
 use std::fmt;
 
@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
-/// Loopback, and the link-local services from which a cloud's machines get their credentials.
+/// The destinations that never go through a proxy: loopback, and the link-local metadata services from which
+/// cloud machines get their credentials.
 const ALWAYS_DIRECT: &str = "localhost,127.0.0.0/8,::1,169.254.0.0/16,fd00:ec2::/32";
 
 /// The proxies for outbound HTTP. The default is [what the environment says](Self::from_environment).
@@ -22,7 +23,7 @@ pub struct Proxies {
 }
 
 impl Proxies {
-    /// Reads `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`. As with curl, their lower-case names come first.
+    /// Reads `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`. As with curl, the lower-case names take precedence.
     pub fn from_environment() -> Self {
         let read = |name: &str| {
             let values = [name.to_ascii_lowercase(), name.to_owned()].map(std::env::var);

@@ -1,4 +1,4 @@
-//! Whom a client trusts, and what it proves itself with.
+//! A client's TLS configuration: the certificate authorities that it trusts, and its own certificate.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use rustls::{ClientConfig, RootCertStore};
 
 use crate::Error;
 
-/// The ciphers of every TLS connection, a server's included.
+/// Returns the cryptography provider for every TLS connection, on both the client and the server side.
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds much faster")]
 pub fn crypto() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
@@ -30,7 +30,7 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// Reads the files.
+    /// Reads the PEM files, and builds the rustls configuration.
     pub fn config(&self) -> Result<ClientConfig, Error> {
         let builder = ClientConfig::builder_with_provider(crypto())
             .with_safe_default_protocol_versions()
@@ -42,7 +42,7 @@ impl Tls {
                 builder.with_root_certificates(roots)
             }
             None if self.is_unused => builder.with_root_certificates(roots),
-            // A host without authorities can still speak plain HTTP.
+            // If the host has no certificate authorities, trust none. Plain HTTP still works.
             None => {
                 let trusting = builder.clone().with_native_roots();
                 trusting.unwrap_or_else(|_| builder.with_root_certificates(roots))

@@ -1,4 +1,4 @@
-//! gzip and zstd, known by their content, since media types often lie.
+//! Decompresses gzip and zstd. The format is detected from the content, because media types are often wrong.
 
 use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read};
 
@@ -6,10 +6,12 @@ use flate2::bufread::MultiGzDecoder;
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
-/// The `zstd` command's own limit, and so the most that a frame can make us allocate.
+/// The largest zstd window, which bounds what a frame can make the decoder allocate. The `zstd` command has
+/// the same limit.
 const MAX_WINDOW: u64 = 128 << 20;
 
-/// Reads `input` through gzip or zstd if it starts as those do, and otherwise as it is.
+/// Returns a reader that decompresses `input` if it starts with the magic number of gzip or zstd.
+/// Uncompressed input is passed through, and xz and bzip2 are refused.
 pub fn decompress<'a>(mut input: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut magic = Vec::new();
     input.by_ref().take(6).read_to_end(&mut magic)?;
@@ -31,7 +33,8 @@ pub fn decompress<'a>(mut input: impl Read + 'a) -> io::Result<Box<dyn Read + 'a
     })
 }
 
-/// Any number of frames. `zstd:chunked` layers have one for each file, and their index in skippable ones.
+/// A zstd decoder for any number of frames. `zstd:chunked` layers have a frame for each file, and keep their
+/// index in skippable frames.
 struct Zstd<R> {
     input: R,
     frame: FrameDecoder,

@@ -9,7 +9,7 @@ use sha2::{Digest as _, Sha256};
 
 use crate::Error;
 
-/// A digest, written `sha256:<64 hex digits>`. So it is safe to use in a path.
+/// A digest, written `sha256:<64 hex digits>`. No other form is accepted, so a digest is safe to use in a path.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Digest([u8; 32]);
@@ -26,12 +26,12 @@ impl Digest {
         io::copy(&mut input, &mut hashing).map(|_| hashing.digest())
     }
 
-    /// Its digits alone.
+    /// The hex digits, without the `sha256:` prefix.
     pub fn hex(&self) -> String {
         hex::encode(self.0)
     }
 
-    /// Its bytes.
+    /// The digest's raw bytes.
     pub fn bytes(&self) -> [u8; 32] {
         self.0
     }
@@ -75,16 +75,16 @@ impl From<Digest> for String {
     }
 }
 
-/// A writer that takes the digest of what goes through it.
+/// A writer that computes the digest of the bytes that pass through it.
 pub struct Hashing<W>(W, Sha256);
 
 impl<W> Hashing<W> {
-    /// Writes on to `output`.
+    /// Makes a writer that forwards to `output`.
     pub fn new(output: W) -> Self {
         Self(output, Sha256::new())
     }
 
-    /// Of all that was written so far.
+    /// Returns the digest of everything that was written so far.
     pub fn digest(&self) -> Digest {
         Digest(self.1.clone().finalize().into())
     }

@@ -1,4 +1,4 @@
-//! The ways in which an image cannot be had.
+//! The errors from reading and writing images.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A text does not name an image.
+    /// A string is not a valid image reference.
     #[error("{text:?} is not an image reference: {reason}")]
     Reference {
         /// The text.
@@ -18,23 +18,23 @@ pub enum Error {
         /// What is wrong with it.
         reason: &'static str,
     },
-    /// The image is for other machines than x86-64 Linux.
+    /// The image is not for x86-64 Linux.
     #[error("the image is for {0}, and sandboxes are linux/amd64")]
     Platform(String),
-    /// The image is damaged, or not one that can be used.
+    /// The image is damaged or unsupported.
     #[error("{0}")]
     Unusable(String),
-    /// Neither the registry nor a mirror would do it.
+    /// The request failed at the registry and at every mirror.
     #[error("cannot {action}: {cause}")]
     Registry {
-        /// What was asked, of which image.
+        /// The operation that failed, with the image's name.
         action: String,
         /// What each host answered.
         cause: String,
-        /// Whether asking again later may help.
+        /// Whether the failure may be temporary, so that a later retry may help.
         passing: bool,
     },
-    /// A call to the host failed.
+    /// A local file operation failed.
     #[error("cannot {action} {}", path.display())]
     Io {
         /// What was being done.
@@ -51,7 +51,7 @@ pub(crate) fn cannot(action: &'static str, path: &Path) -> impl FnOnce(io::Error
 }
 
 impl Error {
-    /// Whether asking again later may help.
+    /// Whether the failure may be temporary, so that a later retry may help.
     pub fn is_passing(&self) -> bool {
         matches!(self, Self::Registry { passing: true, .. })
     }

@@ -1,4 +1,4 @@
-//! What an image is, out of its manifest and its configuration.
+//! An image, as parsed from its manifest and its configuration.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -14,13 +14,13 @@ const OVERLAYBD: &str = "containerd.io/snapshot/overlaybd/";
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Image {
-    /// Of its manifest.
+    /// The digest of the image's manifest.
     pub digest: Digest,
-    /// How its commands run.
+    /// How the image's commands run.
     pub config: Config,
-    /// Bottom first.
+    /// The layers, lowest first.
     pub layers: Vec<Layer>,
-    /// Whether its manifest says that the layers are overlaybd's, and can be read in place.
+    /// Whether the manifest says that the layers are in overlaybd format, so that they can be read in place.
     pub is_native: bool,
 }
 
@@ -28,15 +28,15 @@ pub struct Image {
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
-    /// Their variables.
+    /// The environment variables.
     pub env: BTreeMap<String, String>,
-    /// `USER[:GROUP]`, if not root.
+    /// The user, as `USER[:GROUP]`, if not root.
     pub user: Option<String>,
-    /// Their folder, if not the root.
+    /// The working directory, if not `/`.
     pub workdir: Option<String>,
-    /// What a Dockerfile's `RUN` uses, if not `/bin/sh -c`.
+    /// The shell that a Dockerfile's `RUN` uses, if not `/bin/sh -c`.
     pub shell: Option<Vec<String>>,
-    /// Instructions that a Dockerfile which starts from it is meant to begin with.
+    /// The `ONBUILD` instructions, which a Dockerfile that starts from this image is meant to run first.
     pub on_build: Vec<String>,
 }
 
@@ -44,11 +44,11 @@ pub struct Config {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Layer {
-    /// Of its blob.
+    /// The digest of the layer's blob.
     pub digest: Digest,
-    /// Of its blob, in bytes.
+    /// The size of the blob, in bytes.
     pub size: u64,
-    /// Of its blob once that is decompressed.
+    /// The digest of the decompressed blob.
     pub diff_id: Digest,
 }
 
@@ -86,23 +86,24 @@ impl Image {
 
     /// Reads a manifest, and the configuration that it names.
     pub fn parse(manifest: &[u8], config: &[u8]) -> Result<Self> {
-        let (digest, manifest) = (Digest::of(manifest), Manifest::parse(manifest)?);
+        let digest = Digest::of(manifest);
+        let manifest = Manifest::parse(manifest)?;
         check_digest("the configuration", manifest.config.digest, Digest::of(config))?;
         let Document { platform, config, rootfs } = spec::parse("configuration", config)?;
         if !platform.fits() {
             return Err(Error::Platform(platform.to_string()));
         }
-        let (described, diff_ids) =
-            (manifest.layers.unwrap_or_default(), rootfs.diff_ids.unwrap_or_default());
+        let described = manifest.layers.unwrap_or_default();
+        let diff_ids = rootfs.diff_ids.unwrap_or_default();
         if described.len() != diff_ids.len() {
             return Err(Error::Unusable(
                 "its manifest and its configuration list different layers".into(),
             ));
         }
         described.iter().try_for_each(check_kind)?;
-        // That one only holds a trace of what to fetch ahead.
+        // Drop overlaybd's acceleration layer, which holds only a prefetch trace.
         let mut layers = Vec::from_iter(described.iter().zip(diff_ids));
-        layers.retain(|(it, _)| note(it, "acceleration-layer") != Some("yes"));
+        layers.retain(|(it, _)| annotation(it, "acceleration-layer") != Some("yes"));
         Ok(Self {
             digest,
             config: config.unwrap_or_default().into(),
@@ -131,13 +132,13 @@ impl From<Runtime> for Config {
 }
 
 impl Layer {
-    /// An overlaybd layer, which is its own blob.
+    /// Describes an overlaybd layer. Its blob is used as it is, so its diff id is its digest.
     pub fn native(digest: Digest, size: u64) -> Self {
         Self { digest, size, diff_id: digest }
     }
 
-    /// Decompresses its `blob` into `output`, up to `limit` bytes. What that got is only right if
-    /// this succeeds.
+    /// Decompresses the layer's `blob` into `output`, up to `limit` bytes, and checks the diff id. What was
+    /// written to `output` is only valid if this succeeds.
     pub fn unpack(&self, blob: impl Read, limit: u64, output: impl Write) -> io::Result<()> {
         let mut output = Hashing::new(io::BufWriter::with_capacity(256 << 10, output));
         let size = io::copy(&mut decompress(blob)?.take(limit.saturating_add(1)), &mut output)?;
@@ -153,24 +154,25 @@ impl Layer {
 
     pub(crate) fn describe_native(&self) -> Descriptor {
         let mut it = Descriptor::new(spec::PLAIN_LAYER, self.digest, self.size);
-        let notes = [
+        let annotations = [
             ("blob-digest", self.digest.to_string()),
             ("blob-size", self.size.to_string()),
             ("blob-fs-type", "ext4".into()),
             ("version", "0.1.0".into()),
         ];
-        it.annotations.extend(notes.map(|(key, value)| (format!("{OVERLAYBD}{key}"), value)));
+        it.annotations.extend(annotations.map(|(key, value)| (format!("{OVERLAYBD}{key}"), value)));
         it
     }
 }
 
-fn note<'a>(layer: &'a Descriptor, key: &str) -> Option<&'a str> {
+fn annotation<'a>(layer: &'a Descriptor, key: &str) -> Option<&'a str> {
     layer.annotations.get(&format!("{OVERLAYBD}{key}")).map(String::as_str)
 }
 
-/// A tool that compresses a layer on the way may leave its annotations, which are then wrong.
+/// Whether a layer is in overlaybd format. The annotated digest must match the layer's, because a tool that
+/// recompresses a layer may keep annotations that are then wrong.
 fn is_native(layer: &Descriptor) -> bool {
-    match note(layer, "blob-digest") {
+    match annotation(layer, "blob-digest") {
         Some(digest) => digest == layer.digest.to_string(),
         None => {
             layer.media_type.split(['.', '+']).any(|part| ["overlaybd", "zfile"].contains(&part))
@@ -181,12 +183,12 @@ fn is_native(layer: &Descriptor) -> bool {
 fn check_kind(layer: &Descriptor) -> Result<()> {
     let kind = if ["turbo-oci/target-digest", "fastoci/target-digest"]
         .iter()
-        .any(|key| note(layer, key).is_some())
+        .any(|key| annotation(layer, key).is_some())
     {
         "a TurboOCI index"
     } else if layer.media_type.ends_with("+encrypted") {
         "encrypted"
-    } else if note(layer, "blob-fs-type").is_some_and(|kind| kind != "ext4") {
+    } else if annotation(layer, "blob-fs-type").is_some_and(|kind| kind != "ext4") {
         "of another filesystem than ext4"
     } else {
         return Ok(());
@@ -195,10 +197,9 @@ fn check_kind(layer: &Descriptor) -> Result<()> {
 }
 
 pub(crate) fn check_digest(what: &str, expected: Digest, actual: Digest) -> Result<()> {
-    match expected == actual {
-        true => Ok(()),
-        false => Err(Error::Unusable(format!(
-            "{what} has the digest {actual}, and should have {expected}"
-        ))),
+    if expected == actual {
+        Ok(())
+    } else {
+        Err(Error::Unusable(format!("{what} has the digest {actual}, and should have {expected}")))
     }
 }

@@ -1,7 +1,7 @@
 //! Read OCI images from registries, layouts and archives, and write them to registries.
 //!
-//! Whatever is read whole is checked against its digest. Nothing here unpacks a layer's files: that
-//! is left to a guest, so that an untrusted archive stays off the host.
+//! Anything that is read in full is checked against its digest. This crate never extracts a layer's files. A
+//! guest does that, so that an untrusted archive is not unpacked on the host.
 //!
 //! ```no_run
 //! use image_oci::{Client, Reference, Settings};

@@ -1,6 +1,7 @@
 //! An image in local files: an OCI layout, a tar archive of one, or what `docker save` writes.
 //!
-//! An archive is read in place. Its paths and links are only ever looked up among its own members.
+//! An archive is read in place. Paths and links in it are resolved only among its own members, never on the
+//! host.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -19,24 +20,24 @@ use crate::{Digest, Image, Reference, decompress};
 /// The annotations that name an entry of a layout. The second is often a bare tag.
 const NAMES: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
 
-/// One image in local files. All of its calls block.
+/// One image in local files. All its methods block.
 pub struct Local {
     /// The image.
     pub image: Image,
-    /// Its manifest, which for an old `docker save` is made up.
+    /// The image's manifest. For an archive from `docker save`, it is generated.
     pub manifest: Vec<u8>,
-    /// Its configuration.
+    /// The image's configuration.
     pub config: Vec<u8>,
-    /// What the files call it: a reference, or a bare tag.
+    /// The name that the files give the image: a reference, or a bare tag.
     pub name: Option<String>,
     files: Files,
-    /// The blobs that are not where a layout has them.
+    /// The paths of the blobs that may not be under `blobs/sha256`, where an OCI layout keeps them.
     elsewhere: HashMap<Digest, PathBuf>,
 }
 
 struct Files {
     path: PathBuf,
-    /// Where each member is, if it is an archive.
+    /// The byte range of each member, if the path is an archive.
     members: Option<HashMap<PathBuf, Range<u64>>>,
     decompressed: Option<NamedTempFile>,
 }
@@ -50,9 +51,10 @@ struct Saved {
 }
 
 impl Local {
-    /// Opens a folder or an archive. `wanted` chooses by name, where that holds several images.
+    /// Opens a folder or an archive. If it holds several images, `wanted` selects one by name.
     pub fn open(path: &Path, wanted: Option<&str>) -> Result<Self> {
-        let (files, mut elsewhere) = (Files::open(path)?, HashMap::new());
+        let files = Files::open(path)?;
+        let mut elsewhere = HashMap::new();
         let (manifest, name) = if files.member("manifest.json".as_ref()).is_ok() {
             files.saved_by_docker(wanted, &mut elsewhere)?
         } else if files.member("index.json".as_ref()).is_ok() {
@@ -97,17 +99,20 @@ impl Files {
             io::copy(&mut decompress(File::open(&self.path)?)?, &mut plain)?;
             self.decompressed = Some(plain);
         }
-        let (file, mut members, mut links) = (self.archive()?, HashMap::new(), Vec::new());
+        let file = self.archive()?;
+        let mut members = HashMap::new();
+        let mut links = Vec::new();
         let length = file.metadata()?.len();
         for entry in tar::Archive::new(file).entries_with_seek()? {
             let entry =
                 entry.map_err(|_| io::Error::other("it is not a tar archive, or is truncated"))?;
-            let (name, start) = (tidy(&entry.path()?), entry.raw_file_position());
+            let name = normalize(&entry.path()?);
+            let start = entry.raw_file_position();
             match entry.link_name()? {
                 Some(target) if entry.header().entry_type().is_symlink() => {
-                    links.push((tidy(&name.with_file_name("").join(target)), name));
+                    links.push((normalize(&name.with_file_name("").join(target)), name));
                 }
-                Some(target) => links.push((tidy(&target), name)),
+                Some(target) => links.push((normalize(&target), name)),
                 None if start.saturating_add(entry.size()) > length => {
                     return Err(io::Error::other("it is truncated"));
                 }
@@ -127,17 +132,17 @@ impl Files {
 
     fn member(&self, name: &Path) -> Result<Take<File>> {
         let open = || match &self.members {
-            None => File::open(self.path.join(tidy(name)))
+            None => File::open(self.path.join(normalize(name)))
                 .and_then(|file| Ok((file.metadata()?.len(), file))),
             Some(members) => {
-                let (place, mut file) =
-                    (members.get(&tidy(name)).ok_or(ErrorKind::NotFound)?, self.archive()?);
+                let place = members.get(&normalize(name)).ok_or(ErrorKind::NotFound)?;
+                let mut file = self.archive()?;
                 file.seek(SeekFrom::Start(place.start)).map(|_| (place.end - place.start, file))
             }
         };
         open()
             .map(|(size, file)| file.take(size))
-            .map_err(cannot("find", &self.path.join(tidy(name))))
+            .map_err(cannot("find", &self.path.join(normalize(name))))
     }
 
     fn document(&self, name: &Path) -> Result<Vec<u8>> {
@@ -192,7 +197,8 @@ impl Files {
     }
 }
 
-/// The entries of one image, and its fullest name.
+/// Selects the entries of the image called `wanted`, or of the only image. Returns them with the image's most
+/// complete name.
 fn select<T>(
     mut entries: Vec<T>,
     names: impl Fn(&T) -> Vec<String>,
@@ -221,8 +227,8 @@ fn blob_path(digest: Digest) -> PathBuf {
     Path::new("blobs/sha256").join(digest.hex())
 }
 
-/// A relative path that cannot lead upwards.
-fn tidy(path: &Path) -> PathBuf {
+/// Makes `path` relative, and resolves `..` so that it cannot escape the root.
+fn normalize(path: &Path) -> PathBuf {
     path.components().fold(PathBuf::new(), |so_far, part| match part {
         Component::Normal(name) => so_far.join(name),
         Component::ParentDir => so_far.parent().unwrap_or(&so_far).to_owned(),

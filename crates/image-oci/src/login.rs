@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::{env, fmt, fs};
+use std::{env, fmt};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -13,16 +13,16 @@ use serde::Deserialize;
 use crate::error::{Result, cannot};
 use crate::reference::canonical;
 
-/// The name under which credential helpers give an identity token.
+/// The user name with which credential helpers mark an identity token.
 const TOKEN_USER: &str = "<token>";
 
-/// A name and a password. Under the name `<token>`, the password is an identity token.
+/// A user name and a password. If the user name is `<token>`, the password is an identity token.
 #[derive(Clone, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Login {
-    /// The name.
+    /// The user name.
     pub username: String,
-    /// The secret.
+    /// The password or the identity token.
     pub password: String,
 }
 
@@ -46,24 +46,25 @@ struct Saved {
 }
 
 impl Login {
-    /// A name with its password.
+    /// Makes a login from a user name and a password.
     pub fn new(username: impl Into<String>, password: impl Into<String>) -> Self {
         Self { username: username.into(), password: password.into() }
     }
 
-    /// What `docker login` saved for a registry: in the file `config`, or else in Docker's own
-    /// `config.json`. It may run a credential helper, and blocks. One that fails counts as no login.
+    /// Returns the login that `docker login` saved for `registry`, from the file `config` or else from
+    /// Docker's own `config.json`. This blocks, and may run a credential helper. A helper that fails is
+    /// treated as having no login.
     pub fn saved(registry: &str, config: Option<&Path>) -> Result<Option<Self>> {
         let Some(path) = config.map(Path::to_owned).or_else(default_config) else {
             return Ok(None);
         };
-        let text = match fs::read_to_string(&path) {
+        let text = match text_file::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound && config.is_none() => {
                 return Ok(None);
             }
             text => text.map_err(cannot("read", &path))?,
         };
-        let config: DockerConfig = match text.trim_start_matches('\u{feff}').trim() {
+        let config: DockerConfig = match text.trim() {
             "" => DockerConfig::default(),
             text => {
                 serde_json::from_str(text).map_err(|error| cannot("read", &path)(error.into()))?
@@ -113,7 +114,7 @@ fn default_config() -> Option<PathBuf> {
     Some(folder.or_else(|| Some(env::home_dir()?.join(".docker")))?.join("config.json"))
 }
 
-/// A key may be a URL, as Docker Hub's is.
+/// Returns the registry that a key in Docker's `config.json` names. The key may be a URL, as Docker Hub's is.
 fn host_in(key: &str) -> String {
     let rest = key.split_once("://").map_or(key, |(_, rest)| rest);
     canonical(rest.split('/').next().unwrap_or_default())
@@ -128,7 +129,7 @@ fn ask_helper(helper: &str, key: &str) -> Option<Saved> {
         .stderr(Stdio::null())
         .spawn()
         .ok()?;
-    // One that has not read it says so by its status.
+    // A failed write is ignored: a helper that did not read the key reports that in its exit status.
     let _ = child.stdin.take()?.write_all(key.as_bytes());
     let output = child.wait_with_output().ok().filter(|output| output.status.success())?;
     serde_json::from_slice(&output.stdout).ok()
@@ -146,7 +147,8 @@ mod tests {
             "a.test:5000": {"username": "bob", "password": "c"},
             "b.test": {},
         });
-        fs::write(&file, format!("\u{feff}{}\r\n", serde_json::json!({"auths": auths}))).unwrap();
+        std::fs::write(&file, format!("\u{feff}{}\r\n", serde_json::json!({"auths": auths})))
+            .unwrap();
         let find = |host| {
             Login::saved(host, Some(file.path()))
                 .unwrap()

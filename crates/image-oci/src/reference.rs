@@ -1,4 +1,4 @@
-//! The names of images, by Docker's rules. A valid one is safe to use in a URL.
+//! Image references, parsed by Docker's rules. A valid reference is safe to use in a URL.
 
 use std::fmt;
 use std::str::FromStr;
@@ -20,7 +20,7 @@ pub struct Reference {
 }
 
 impl Reference {
-    /// A host, perhaps with a port.
+    /// The registry's host, with its port if it has one.
     pub fn registry(&self) -> &str {
         &self.registry
     }
@@ -30,18 +30,18 @@ impl Reference {
         &self.repository
     }
 
-    /// The digest, if it is pinned to one.
+    /// The digest, if the reference is pinned to one.
     pub fn digest(&self) -> Option<Digest> {
         self.digest
     }
 
-    /// Which of the repository's images it is: the digest, or else the tag.
+    /// The digest, or else the tag: the part that selects an image within the repository.
     pub fn version(&self) -> String {
         self.digest.map(String::from).or(self.tag.clone()).unwrap_or_else(|| "latest".into())
     }
 }
 
-/// One spelling for each registry.
+/// Returns the canonical name of a registry: in lower case, and with Docker Hub's aliases as `docker.io`.
 pub(crate) fn canonical(host: &str) -> String {
     match host.to_ascii_lowercase() {
         host if ["index.docker.io", "registry-1.docker.io"].contains(&&*host) => DOCKER_HUB.into(),

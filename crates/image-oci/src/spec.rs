@@ -16,9 +16,9 @@ pub(crate) const ACCEPTED: &str = "application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.v2+json, \
     application/vnd.docker.distribution.manifest.list.v2+json";
 
-/// The most that is read of any document.
+/// The size limit for a manifest, an index or a configuration.
 pub(crate) const MAX_DOCUMENT: usize = 8 << 20;
-/// How many indexes may stand above a manifest.
+/// How many levels of indexes may be nested above a manifest.
 pub(crate) const MAX_NESTING: usize = 4;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,7 +55,7 @@ pub(crate) struct Platform {
 }
 
 impl Platform {
-    /// What does not say is taken to fit.
+    /// Whether a sandbox can run this platform. A field that is empty counts as a match.
     pub(crate) fn fits(&self) -> bool {
         matches!(&*self.os, "linux" | "") && matches!(&*self.architecture, "amd64" | "x86_64" | "")
     }
@@ -95,14 +95,14 @@ pub(crate) struct Index {
     pub(crate) manifests: Option<Vec<Descriptor>>,
 }
 
-/// If `document` is an index, the entry that a sandbox can run.
+/// If `document` is an index, returns the digest of the entry that a sandbox can run.
 pub(crate) fn choose(document: &[u8]) -> Result<Option<Digest>> {
     parse::<Index>("manifest", document)?.manifests.as_deref().map(choose_among).transpose()
 }
 
 pub(crate) fn choose_among(entries: &[Descriptor]) -> Result<Digest> {
     let fitting = entries.iter().filter(|it| it.platform.as_ref().is_none_or(Platform::fits));
-    // The plainest variant runs on every host.
+    // Prefer the lowest CPU variant, which runs on every host.
     let rank = |it: &&Descriptor| {
         (it.platform.is_none(), it.platform.as_ref().map(|it| it.variant.clone()))
     };

@@ -1,126 +1,81 @@
-//! What a node needs of a cluster, if it is in one.
+//! What a node needs of a cluster, as one trait for each job. The crate `cluster` implements them with etcd and
+//! HTTP, and [`Standalone`] implements them for a node that is in no cluster.
 //!
-//! The cluster keeps a [`Claim`] for each sandbox, which names its node. That node renews the claim
-//! before it runs or changes a paused sandbox, and so learns in time if that is no longer its to do.
-//! [`claims`] has the rules, and [`arrival`] the ways in which a sandbox comes from another node.
+//! Whatever cannot be reached is an [`Error::ClusterUnavailable`](crate::Error::ClusterUnavailable).
 
-pub(crate) mod arrival;
-pub(crate) mod claims;
-pub(crate) mod drain;
-pub(crate) mod load;
-pub(crate) mod spill;
+mod messages;
+mod standalone;
 
 use std::fmt::Debug;
-use std::time::Duration;
 
 use async_trait::async_trait;
-use serde::{Deserialize, Serialize};
+use node_store::{PeerLocator, Receipt};
+use sandbox_model::Sandbox;
 use snapshot_repo::Committed;
 
-pub use self::claims::Claim;
-pub use self::drain::Drained;
-pub use self::load::{Layer, Load, Need};
+pub use self::messages::{Child, Claim, ClaimStatus, Holdings, IfRunning, Need, Offer};
+pub(crate) use self::standalone::Standalone;
 use crate::error::Result;
-use crate::sandbox::{Record, Sandbox};
 
-/// How many nodes are asked for room, one after another.
-pub(crate) const TRIES: usize = 3;
+/// How many other nodes are asked for room, one after another, before a move or a fork's child fails.
+pub(crate) const NODES_TO_TRY: usize = 3;
 
-/// A cluster, as one of its nodes sees it. What cannot be reached is an
-/// [`Error::ClusterUnavailable`](crate::Error::ClusterUnavailable).
+/// A cluster, as one of its nodes sees it.
+pub trait Cluster: ClaimStore + OtherNodes + ReceiptStore + PeerLocator + Debug {}
+
+impl<T: ClaimStore + OtherNodes + ReceiptStore + PeerLocator + Debug> Cluster for T {}
+
+/// Keeps each sandbox's [`Claim`], which says which node owns the sandbox.
 #[async_trait]
-pub trait Cluster: Debug + Send + Sync {
+pub trait ClaimStore: Send + Sync {
     /// Fails at once if this node knows that it cannot write claims now.
-    fn check(&self) -> Result<()>;
+    fn check_writable(&self) -> Result<()>;
 
-    /// The latest word on a sandbox.
-    async fn read(&self, sandbox: &str) -> Result<Standing>;
+    /// Returns what the cluster knows of a sandbox at this moment.
+    async fn read(&self, sandbox: &str) -> Result<ClaimStatus>;
 
-    /// Replaces or removes a claim, unless anything in `seen` has changed, and says whether it did.
-    /// If the old claim was another node's, the sandbox is forfeit for that node from then on.
-    async fn write(&self, sandbox: &str, seen: &Standing, claim: Option<&Claim>) -> Result<bool>;
+    /// Replaces a claim, or with `None` deletes it, unless anything in `seen` has changed. Returns whether it did.
+    /// If the old claim was another node's, the sandbox is marked as revoked from that node.
+    async fn write(&self, sandbox: &str, seen: &ClaimStatus, claim: Option<&Claim>)
+    -> Result<bool>;
 
-    /// Notes that this node has let go of a sandbox that was forfeit.
-    async fn acknowledge(&self, sandbox: &str) -> Result<()>;
+    /// Removes the mark that a sandbox was revoked from this node. Call it once the node has dropped the sandbox.
+    async fn acknowledge_revocation(&self, sandbox: &str) -> Result<()>;
 
-    /// The sandboxes that are this node's, and those that are forfeit for it.
-    async fn holdings(&self) -> Result<[Vec<String>; 2]>;
+    /// Lists the sandboxes that this node owns, and those that were revoked from it.
+    async fn holdings(&self) -> Result<Holdings>;
 
-    /// Keeps another node from ever coming back. Gives `false` if it is here, or still owns a sandbox.
-    async fn forget(&self, node: &str) -> Result<bool>;
+    /// Keeps another node from ever joining again. Returns `false` if it is in the cluster, or still owns a sandbox.
+    async fn forget_node(&self, node: &str) -> Result<bool>;
+}
 
-    /// Chooses another node that is not among `tried`, if there is one.
-    async fn place(&self, need: &Need, tried: &[String]) -> Result<Option<String>>;
+/// Chooses and calls the cluster's other nodes.
+#[async_trait]
+pub trait OtherNodes: Send + Sync {
+    /// Fails if this node is in no cluster, and so can never have other nodes.
+    fn check_in_cluster(&self) -> Result<()>;
 
-    /// Has `node` [accept](crate::Orchestrator::accept) a sandbox.
+    /// Chooses another node that meets `need` and is not among `tried`, if there is one.
+    async fn choose(&self, need: &Need, tried: &[String]) -> Result<Option<String>>;
+
+    /// Has `node` take over one of this node's sandboxes.
     async fn offer(&self, node: &str, offer: &Offer) -> Result<()>;
 
-    /// Has `node` [start](crate::Orchestrator::receive) a child of a fork. If that may have
-    /// happened unheard, the error is [`Unanswered`](crate::Error::Unanswered).
-    async fn send(&self, node: &str, child: &Child) -> Result<Sandbox>;
+    /// Has `node` start a child of a fork. If the child may have started although no answer came, the error is
+    /// [`Unanswered`](crate::Error::Unanswered).
+    async fn start_child(&self, node: &str, child: &Child) -> Result<Sandbox>;
 
-    /// Has `node` [lend](crate::Orchestrator::lend) the state of one of its sandboxes.
-    async fn borrow(&self, node: &str, sandbox: &str) -> Result<Committed>;
-
-    /// For each of `layers`, the addresses of some other nodes that may have it cached.
-    async fn peers(&self, layers: &[Layer]) -> Result<Vec<Vec<String>>>;
-
-    /// Gives the receipt for `key`, once nobody works under it any more, or else writes one.
-    async fn claim_key(&self, key: &str, digest: &str) -> Result<Option<Receipt>>;
-
-    /// Completes the receipt that this node wrote. Without an outcome, it frees the key.
-    async fn settle_key(&self, key: &str, outcome: Option<String>) -> Result<()>;
+    /// Has `node` commit the present disk of one of its sandboxes, so that this node can read it.
+    async fn borrow_disk(&self, node: &str, sandbox: &str) -> Result<Committed>;
 }
 
-/// What a cluster knows of one sandbox. The default is that it has never heard of it.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Standing {
-    /// Its claim.
-    pub claim: Option<Claim>,
-    /// Tells that claim from all earlier and later ones.
-    pub revision: i64,
-    /// Whether the claim's node is no longer in the cluster.
-    pub is_orphan: bool,
-    /// Whether it was taken from this node, which has yet to let go of it.
-    pub is_forfeit: bool,
-}
+/// Keeps the receipts of requests that carry an idempotency key.
+#[async_trait]
+pub trait ReceiptStore: Send + Sync {
+    /// Returns the receipt for `key`, once no other node is working on it. If there is none, writes one without
+    /// an outcome and returns `None`.
+    async fn get_or_insert(&self, key: &str, digest: &str) -> Result<Option<Receipt>>;
 
-/// What is kept of a [repeatable request](crate::Orchestrator::once).
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Receipt {
-    /// Tells the request from others.
-    pub digest: String,
-    /// What came of it, if that is known.
-    pub outcome: Option<String>,
-}
-
-/// A node's consent that another takes one of its sandboxes, which is paused and committed.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Offer {
-    pub(crate) sandbox: String,
-    /// Of the claim. The offer lapses when that changes.
-    pub(crate) revision: i64,
-    /// Whether it is about to run.
-    pub(crate) needs_room: bool,
-    /// Whether it ran until the move, and goes on without a request.
-    pub(crate) runs_on: bool,
-}
-
-/// A child of a fork, for which its parent's node has no room.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Child {
-    pub(crate) record: Record,
-    pub(crate) snapshot: Committed,
-    pub(crate) timeout: Duration,
-}
-
-/// What to do with a sandbox whose node is lost, if it was not paused and committed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum IfRunning {
-    /// Leave it to its node, which may yet come back.
-    Leave,
-    /// End it as [lost](crate::Reason::NodeLost).
-    End,
+    /// Gives the receipt that this node wrote its outcome. With `None`, deletes it, so that the key can be used again.
+    async fn complete(&self, key: &str, outcome: Option<String>) -> Result<()>;
 }

@@ -1,6 +1,7 @@
 //! A node's settings.
 
 use std::ffi::OsString;
+use std::fmt;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
@@ -10,11 +11,14 @@ use std::time::Duration;
 use guest_assets::Assets;
 use sandbox_net::Ipv4Net;
 use snapshot_repo::Location;
+use storaged::PeerSettings;
+use template_builder::BuildConfig;
+use vm_runtime::{PoolConfig, host_cpus, host_size};
 use vmm::{DiskRate, Engine, Machine};
 
-use crate::{Cluster, PeerSettings, limits};
+use crate::cluster::Cluster;
 
-/// A node's settings. Each has a working default.
+/// A node's settings. Each one has a working default.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Config {
@@ -26,13 +30,13 @@ pub struct Config {
     pub base: Machine,
     /// The largest size that a sandbox may ask for. By default it is the host's.
     pub largest: Machine,
-    /// The age at which a sandbox is deleted, running or paused. It is fixed for each at its creation.
+    /// The age at which a sandbox is deleted, running or paused. It is fixed for each sandbox at its creation.
     pub max_lifetime: Option<Duration>,
     /// How much may run at once.
     pub capacity: Capacity,
     /// How many VMs are restored ahead of time.
     pub pool: PoolConfig,
-    /// After how long with nothing to do a guest that has grown gives up its caches, if ever.
+    /// How long a guest whose memory has grown may be idle before it drops its caches. With `None`, it never does.
     pub reclaim_after: Option<Duration>,
     /// The cgroup under which each VM gets its own. With `None` the node picks one, or on a host
     /// that has none to give, does without.
@@ -43,9 +47,9 @@ pub struct Config {
     pub network_rate: Option<NonZeroU32>,
     /// How long a sandbox that has ended is remembered.
     pub history: Duration,
-    /// For how much of that time its last disk is kept, if at all.
+    /// How long an ended sandbox's last disk is kept. With `None`, it is not kept.
     pub keep_final_disk: Option<Duration>,
-    /// Called with its name after each step of an operation, which lets a test crash there.
+    /// Called with the step's name after each step of an operation, which lets a test crash there.
     #[doc(hidden)]
     pub after_step: Option<fn(&str)>,
     /// How often each running guest is asked for its usage and its events. With `None`, it is asked
@@ -55,14 +59,14 @@ pub struct Config {
     pub repository: Option<Location>,
     /// How long a guest's read or a commit waits for a bucket that fails or does not answer.
     pub patience: Duration,
-    /// How long a sandbox is paused before it is committed. One that resumes sooner costs no upload.
+    /// How long a sandbox is paused before it is committed. A sandbox that resumes sooner costs no upload.
     pub commit_delay: Duration,
     /// The least time between two collections of the repository's garbage, which follow deletions
-    /// on this node. With `None` there are only those that are asked for.
+    /// on this node. With `None`, garbage is collected only on request.
     pub gc_interval: Option<Duration>,
     /// The folder for what was read of the repository. By default it is in the home.
     pub cache: Option<PathBuf>,
-    /// The most bytes that it holds.
+    /// The most bytes that the cache holds.
     pub cache_limit: u64,
     /// A program that calls [`serve_diff`](crate::serve_diff), and its arguments. Without one, the node
     /// compares no filesystems.
@@ -71,31 +75,31 @@ pub struct Config {
     pub name_servers: Vec<SocketAddr>,
     /// The range from which each sandbox's link to the host takes an address.
     pub address_pool: Option<Ipv4Net>,
-    /// Private ranges that guests may reach after all, such as a package mirror's.
+    /// Private ranges that guests may reach, such as a package mirror's.
     pub open_ranges: Vec<Ipv4Net>,
     /// How images are pulled and templates built.
     pub builds: BuildConfig,
     /// The cluster that the node is in, if any.
     pub cluster: Option<Arc<dyn Cluster>>,
-    /// How it shares its cache with the other nodes there, if it does.
+    /// How the node shares its cache with the cluster's other nodes, if it does.
     pub peers: Option<PeerSettings>,
 }
 
 /// How much a node runs at once. Sizes are in bytes. Paused sandboxes count against none of it.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Capacity {
     /// The most running sandboxes.
     pub max_sandboxes: Option<u32>,
-    /// The most memory that they may have been promised in all, whatever they use of it.
+    /// The most that the memory sizes of all running sandboxes may add up to, however little they use.
     pub max_total_memory: Option<u64>,
-    /// With less free memory on the host, none starts. With less than half, some are paused.
+    /// With less free memory on the host, no sandbox starts. With less than half of this, some are paused.
     pub min_free_memory: u64,
-    /// With less free space in the home, none starts.
+    /// With less free space in the home, no sandbox starts.
     pub min_free_disk: u64,
     /// The most VMs that start at a time.
     pub max_concurrent_starts: usize,
-    /// How long a start waits for its turn.
+    /// How long a start may wait in the queue behind other starts.
     pub max_queue_time: Duration,
 }
 
@@ -104,63 +108,46 @@ impl Default for Capacity {
         Self {
             max_sandboxes: None,
             max_total_memory: None,
-            min_free_memory: (limits::host_size().memory_bytes() / 10).clamp(256 << 20, 16 << 30),
+            min_free_memory: (host_size().memory_bytes() / 10).clamp(256 << 20, 16 << 30),
             min_free_disk: 1 << 30,
-            max_concurrent_starts: 4 * limits::host_cpus(),
+            max_concurrent_starts: 4 * host_cpus(),
             // SDKs give a whole request a minute.
             max_queue_time: Duration::from_secs(45),
         }
     }
 }
 
-/// What a node makes ahead of time: VMs of the templates that are in demand, and VMMs for any.
-#[derive(Debug)]
+/// One of the limits in a node's [`Capacity`]. It displays as the name of its setting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct PoolConfig {
-    /// The most for one template.
-    pub spares_per_template: usize,
-    /// The most in all. By default that is four for each CPU.
-    pub max_spares: usize,
-    /// How many VMMs wait for a VM, each in a network namespace of its own.
-    pub standby_vmms: usize,
+pub enum Limit {
+    /// [`Capacity::max_sandboxes`].
+    Sandboxes,
+    /// [`Capacity::max_total_memory`].
+    TotalMemory,
+    /// [`Capacity::min_free_memory`].
+    FreeMemory,
+    /// [`Capacity::min_free_disk`].
+    FreeDisk,
+    /// [`Capacity::max_concurrent_starts`].
+    Starts,
 }
 
-impl Default for PoolConfig {
-    fn default() -> Self {
-        let cpus = limits::host_cpus();
-        Self {
-            spares_per_template: cpus.clamp(2, 8),
-            max_spares: 4 * cpus,
-            standby_vmms: cpus.clamp(4, 32),
+impl Limit {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Sandboxes => "max_sandboxes",
+            Self::TotalMemory => "max_total_memory_mib",
+            Self::FreeMemory => "min_free_memory_mib",
+            Self::FreeDisk => "min_free_disk_mib",
+            Self::Starts => "max_concurrent_starts",
         }
     }
 }
 
-/// How images are pulled and templates built.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct BuildConfig {
-    /// How registries are reached.
-    pub registries: image_oci::Settings,
-    /// The size in bytes of the disk that an image is put on.
-    pub disk_size: u64,
-    /// The most bytes of an image as its registry holds it, and of any upload.
-    pub max_image_size: u64,
-    /// How many builds work at a time. By default that is half of the host's CPUs, and at least two.
-    pub concurrency: usize,
-    /// How long one may work.
-    pub timeout: Duration,
-}
-
-impl Default for BuildConfig {
-    fn default() -> Self {
-        Self {
-            registries: image_oci::Settings::default(),
-            disk_size: 32 << 30,
-            max_image_size: 20 << 30,
-            concurrency: (limits::host_cpus() / 2).max(2),
-            timeout: Duration::from_secs(2 * 3600),
-        }
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
     }
 }
 
@@ -170,7 +157,7 @@ impl Default for Config {
             assets: None,
             other_engines: Vec::new(),
             base: Machine::new(1, 512),
-            largest: limits::host_size(),
+            largest: host_size(),
             max_lifetime: None,
             capacity: Capacity::default(),
             pool: PoolConfig::default(),

@@ -1,22 +1,20 @@
-//! Connections to a guest's ports.
+//! Connections from clients to a guest's ports.
 
-use std::io;
 use std::time::Duration;
 
-use envd_proto::connect::Code;
 use envd_proto::net::ENVD_PORT;
+use sandbox_model::IoError;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
+use vm_runtime::Valve;
 
 use crate::error::{Error, Result};
-use crate::handle::View;
-use crate::idle::InUse;
-use crate::link::{Link, Valve};
-use crate::node::Node;
+use crate::gate::InUse;
+use crate::registry::Registry;
 
 /// How long a guest may take to accept a connection. It may be frozen for a capture meanwhile.
-const LIMIT: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A connection to a port of a guest.
 #[derive(Debug)]
@@ -24,58 +22,37 @@ const LIMIT: Duration = Duration::from_secs(30);
 pub struct Connection {
     /// The connection.
     pub stream: TcpStream,
-    /// Cancelled when the sandbox pauses or ends. The stream itself just falls silent.
+    /// Cancelled when the sandbox pauses or ends. The stream itself only falls silent then.
     pub ended: CancellationToken,
-    /// To read the stream through, so that no write is acknowledged and then lost to a pause.
+    /// Read the stream through this valve, so that no write is acknowledged and then lost to a pause.
     pub valve: Valve,
-    /// To be kept for as long as the stream is.
+    /// Keep this for as long as the stream is in use, so that the sandbox is not paused as idle.
     pub in_use: InUse,
 }
 
-pub(crate) async fn dial(node: &Node, id: &str, port: u16) -> Result<Connection> {
+pub(crate) async fn dial(registry: &Registry, id: &str, port: u16) -> Result<Connection> {
     loop {
-        let sandbox = node.handle(id)?;
-        let in_use = sandbox.gate.enter().await;
-        // It may have left for another node while the gate was shut.
-        let view = node.handle(id)?.view();
+        let in_use = registry.get(id).await?.gate.enter().await;
+        // The sandbox may have moved to another node while its gate was shut.
+        let sandbox = registry.get(id).await?;
         if port == ENVD_PORT {
-            sandbox.monitor.used.notify_one();
+            sandbox.monitor.envd_used.notify_one();
         }
-        let link = view.link.as_ref().ok_or_else(|| Error::Paused(id.to_owned()))?;
-        let outcome =
-            link.ended.run_until_cancelled(timeout(LIMIT, reach(&view, link, port))).await;
-        // If that VM has ended, the sandbox now is paused, gone, or in another.
-        if let Some(stream) = outcome.filter(|_| !link.ended.is_cancelled()) {
-            let stream = stream.map_err(|elapsed| failed(port, elapsed.into())).flatten()?;
-            let ended = link.ended.child_token();
-            return Ok(Connection { stream, ended, valve: link.valve(), in_use });
+        let vm = sandbox.vm().ok_or_else(|| Error::Paused(sandbox.id.clone()))?;
+        let connect = vm.connect(port, sandbox.inspect(|it| it.ingress.loopback));
+        let outcome = vm.ended().run_until_cancelled(timeout(CONNECT_TIMEOUT, connect)).await;
+        // If this VM has ended, the sandbox is now paused, gone, or running in another VM. So look again.
+        if let Some(outcome) = outcome
+            && !vm.ended().is_cancelled()
+        {
+            let stream = outcome
+                .map_err(|elapsed| IoError::new(format!("connect to port {port}"), elapsed))??;
+            return Ok(Connection {
+                stream,
+                ended: vm.ended().child_token(),
+                valve: vm.valve(),
+                in_use,
+            });
         }
-    }
-}
-
-/// Tries the guest's own address, and then, through envd, its loopback.
-async fn reach(view: &View, link: &Link, port: u16) -> Result<TcpStream> {
-    match connect(link, port).await {
-        Err(Error::PortClosed(_)) if view.sandbox.ingress.loopback => {}
-        outcome => return outcome,
-    }
-    let envd = connect(link, ENVD_PORT).await?;
-    envd_client::tunnel(envd, &view.control_key, port).await.map_err(|error| match error {
-        // An envd from before there were tunnels does not know the route.
-        envd_client::Error::Refused { code: Code::Unavailable | Code::NotFound, .. } => {
-            Error::PortClosed(port)
-        }
-        other => other.into(),
-    })
-}
-
-async fn connect(link: &Link, port: u16) -> Result<TcpStream> {
-    link.connect(port).await.map_err(|source| failed(port, source))
-}
-
-fn failed(port: u16, source: io::Error) -> Error {
-    match source.kind() {
-        io::ErrorKind::ConnectionRefused => Error::PortClosed(port),
-        _ => Error::Io { action: format!("connect to port {port}"), source },
     }
 }

@@ -3,22 +3,23 @@
 mod helper;
 mod walk;
 
-use std::fs;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use node_store::{Scratch, Snapshot, Snapshots, Transfers, images, remove_export};
+use node_tasks::{Tasks, warn_if_failed};
+use sandbox_model::{NewSandbox, Record};
 use serde::{Deserialize, Serialize};
+use template_builder::Templates;
 
 pub use self::helper::serve_diff;
-use crate::cluster::{IfRunning, arrival, claims};
-use crate::error::{Error, Result, cannot, warn_if_failed};
-use crate::handle::{Handle, Purpose};
-use crate::node::Node;
-use crate::options::NewSandbox;
-use crate::sandbox::Record;
-use crate::slot::Slot;
-use crate::store::Snapshot;
-use crate::{boot, names, prefetch, random};
+use crate::cluster::{IfRunning, OtherNodes};
+use crate::error::{Error, Result};
+use crate::handle::{Purpose, SandboxHandle};
+use crate::origins::{IfUnflushed, Origins};
+use crate::ownership::Ownership;
+use crate::registry::Registry;
 
 /// How two filesystems are compared.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -64,50 +65,73 @@ pub enum ChangeKind {
     Modified,
 }
 
-pub(crate) async fn diff(node: &Arc<Node>, from: &str, to: &str, how: Comparison) -> Result<Diff> {
-    let disks = [flushed_disk(node, from).await?, flushed_disk(node, to).await?];
-    // As slots, the folders and their exports are cleared away even after a crash.
-    let slots = [random::id(), random::id()];
-    let compared = async {
-        let paths =
-            [export(node, &slots[0], &disks[0]).await?, export(node, &slots[1], &disks[1]).await?];
-        helper::run(&node.config.diff_command, paths, how).await
-    };
-    let compared = node.closing.run_until_cancelled(compared).await;
-    for slot in &slots {
-        warn_if_failed("clear a slot", Slot::clear(node, slot).await);
-    }
-    let mut diff = compared.ok_or(Error::ShuttingDown)??;
-    diff.truncated |= disks.iter().any(|disk| disk.has_memory() && !disk.flushed);
-    Ok(diff)
+pub(crate) struct Differ {
+    /// The program that calls [`serve_diff`], and its arguments.
+    pub(crate) command: Vec<OsString>,
+    pub(crate) registry: Arc<Registry>,
+    pub(crate) templates: Arc<Templates>,
+    pub(crate) origins: Origins,
+    pub(crate) ownership: Arc<Ownership>,
+    pub(crate) other_nodes: Arc<dyn OtherNodes>,
+    pub(crate) transfers: Transfers,
+    pub(crate) snapshots: Snapshots,
+    pub(crate) storage: storaged::Client,
+    pub(crate) tasks: Tasks,
 }
 
-/// `text` is a sandbox's id, or else a snapshot's name.
-async fn flushed_disk(node: &Arc<Node>, text: &str) -> Result<Snapshot> {
-    if node.handle(text).is_err()
-        && let Some(other) = claims::settle(node, text, Some(IfRunning::End)).await?
-        && other != node.store.node_id
-    {
-        return arrival::bring(node, &node.in_cluster()?.borrow(&other, text).await?).await;
+impl Differ {
+    /// Each side is a sandbox's id, or else a snapshot's name.
+    pub(crate) async fn diff(&self, from: &str, to: &str, how: Comparison) -> Result<Diff> {
+        let disks = [self.disk_of(from).await?, self.disk_of(to).await?];
+        let folders = [self.snapshots.scratch()?, self.snapshots.scratch()?];
+        let compare = async {
+            let paths = [
+                self.export(&disks[0], &folders[0]).await?,
+                self.export(&disks[1], &folders[1]).await?,
+            ];
+            helper::run(&self.command, paths, how).await
+        };
+        let compared = self.tasks.unless_closing(compare).await;
+        for folder in &folders {
+            warn_if_failed("remove an export", remove_export(&self.storage, folder.name()).await);
+        }
+        let mut diff = compared??;
+        // Such a guest may have written files that are only in its memory.
+        diff.truncated |= disks.iter().any(|disk| disk.has_memory() && !disk.flushed);
+        Ok(diff)
     }
-    if let Ok(sandbox) = node.handle(text) {
-        return disk_of_sandbox(node, &sandbox).await;
+
+    /// Captures a sandbox of this node, with all its writes on its disk if its guest can do that.
+    pub(crate) async fn disk_of_sandbox(&self, sandbox: &SandboxHandle) -> Result<Snapshot> {
+        let captured = sandbox.capture(Purpose::Comparison).await?;
+        Ok(self.origins.flushed(&captured.head, &captured.record, IfUnflushed::LoseWrites).await?)
     }
-    let (name, snapshot) = names::resolve(node, text).await.map_err(|error| match error {
-        Error::NoSuchTemplate(text) => Error::NoSuchState(text),
-        other => other,
-    })?;
-    let record = Record::new(name, &snapshot, NewSandbox::new(text));
-    boot::flushed(node, snapshot, &record, boot::Loss::Accepted).await
-}
 
-pub(crate) async fn disk_of_sandbox(node: &Arc<Node>, sandbox: &Handle) -> Result<Snapshot> {
-    let (record, snapshot, _) = sandbox.capture(node, Purpose::Comparison).await?;
-    boot::flushed(node, snapshot, &record, boot::Loss::Accepted).await
-}
+    async fn disk_of(&self, text: &str) -> Result<Snapshot> {
+        let node_id = &self.ownership.node_id;
+        if !self.registry.contains(text)
+            && let Some(owner) = self.ownership.resolve(&text.into(), Some(IfRunning::End)).await?
+            && *owner != **node_id
+        {
+            return Ok(self
+                .transfers
+                .import(&self.other_nodes.borrow_disk(&owner, text).await?)
+                .await?);
+        }
+        if let Some(sandbox) = self.registry.find(text) {
+            return self.disk_of_sandbox(&sandbox).await;
+        }
+        let (name, snapshot) = self.templates.resolve(text).await.map_err(|error| match error {
+            template_builder::Error::NoSuchTemplate(text) => Error::NoSuchState(text),
+            other => other.into(),
+        })?;
+        // If the snapshot's guest has to run to flush its disk, it runs as a sandbox that is never listed.
+        let stand_in = Record::new(node_id, name, &snapshot, NewSandbox::new(text));
+        Ok(self.origins.flushed(&snapshot, &stand_in, IfUnflushed::LoseWrites).await?)
+    }
 
-async fn export(node: &Node, slot: &str, snapshot: &Snapshot) -> Result<PathBuf> {
-    let scratch = &node.home.slots_dir().join(slot);
-    fs::create_dir(scratch).map_err(cannot("create", scratch))?;
-    Ok(node.storage.export_disk(slot, prefetch::disk_of(snapshot), scratch).await?)
+    /// The export is named for its folder, so after a crash the next server removes both.
+    async fn export(&self, snapshot: &Snapshot, folder: &Scratch) -> Result<PathBuf> {
+        Ok(self.storage.export_disk(folder.name(), images::disk_of(snapshot), folder).await?)
+    }
 }

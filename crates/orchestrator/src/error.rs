@@ -1,50 +1,64 @@
 //! The ways in which a node refuses or fails.
 
-use std::io;
-use std::path::{Path, PathBuf};
-
+use node_tasks::ShuttingDown;
+use sandbox_model::{ErrorKind, Invalid, IoError, Reason, SandboxId};
 use vmm::EngineInfo;
 
-use crate::{Limit, Reason};
+use crate::config::Limit;
 
 /// The outcome of an operation on a node.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why an operation was refused, or what failed beneath it.
+/// Why an operation was refused, or what failed beneath it. [`Error::kind`] says what a caller can do about it.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// There is no such sandbox, or it ended long ago.
     #[error("sandbox {0:?} was not found")]
-    NoSuchSandbox(String),
+    NoSuchSandbox(SandboxId),
     /// The sandbox has ended.
     #[error("sandbox {sandbox:?} was not found: it has ended, because {reason}")]
     #[non_exhaustive]
     Ended {
         /// Its id.
-        sandbox: String,
-        /// Why.
+        sandbox: SandboxId,
+        /// Why it ended.
         reason: Reason,
     },
-    /// The operation is for sandboxes that have ended.
+    /// There is neither a sandbox with this id, nor a snapshot of this name.
+    #[error("there is no sandbox or snapshot {0:?}")]
+    NoSuchState(String),
+    /// The operation needs a running sandbox.
+    #[error("sandbox {0} is paused")]
+    Paused(SandboxId),
+    /// The operation needs a paused sandbox.
+    #[error("sandbox {0} is already running")]
+    Running(SandboxId),
+    /// The operation needs a sandbox that has ended.
     #[error("sandbox {0} has not ended")]
-    NotEnded(String),
+    NotEnded(SandboxId),
     /// Nothing is kept from which an ended sandbox could run again.
     #[error("sandbox {sandbox} has no restore point, because {why}")]
     #[non_exhaustive]
     NotRestorable {
         /// Its id.
-        sandbox: String,
-        /// Why not.
+        sandbox: SandboxId,
+        /// Why nothing is kept.
         why: String,
     },
-    /// The last disk of an ended sandbox is not there.
+    /// The operation needs envd, the guest's agent, which does not answer. Nothing was done.
+    #[error("the agent in sandbox {0} does not answer in time; the sandbox runs on")]
+    Unresponsive(SandboxId),
+    /// A paused sandbox's memory holds an envd that does not answer. The sandbox is still paused.
     #[error(
-        "the final disk of sandbox {0} does not exist: see sandboxes.keep_final_disk_seconds in the server's settings"
+        "the agent in sandbox {0} did not answer when that was paused, nor does it now: resume it without its memory, which boots it from its disk"
     )]
-    NoFinalDisk(String),
-    /// The node has no room now. Nothing was done.
-    // Harbor waits for room when it reads `maximum number of concurrent`.
+    SavedUnresponsive(SandboxId),
+    /// A sandbox could not be resumed a moment ago, and it is too soon to try again.
+    #[error("its last start failed a moment ago: {0}")]
+    WakeFailed(String),
+    /// The node has reached one of its limits. Nothing was done.
+    // Harbor waits and retries when it reads `maximum number of concurrent`.
     #[error("this node has reached its maximum number of concurrent sandboxes (capacity.{0})")]
     AtCapacity(Limit),
     /// The home's disk has less than [`min_free_disk`](crate::Capacity::min_free_disk) left. Nothing was done.
@@ -54,17 +68,17 @@ pub enum Error {
     )]
     #[non_exhaustive]
     DiskShort {
-        /// Which disk, and what holds its space.
+        /// Which disk it is, and what uses its space.
         report: String,
-        /// Whether sandboxes are running, which free space when they end.
+        /// Whether sandboxes are running, which will free space when they end.
         may_pass: bool,
     },
-    /// The node takes no sandboxes, since it is being drained. Nothing was done.
+    /// The node takes no sandboxes, because it is being drained. Nothing was done.
     #[error("this node is being drained, so its maximum number of concurrent sandboxes is 0")]
     Draining,
-    /// The sandbox is another node's now. Nothing was done.
+    /// The sandbox belongs to another node now. Nothing was done.
     #[error("sandbox {0} has moved to another node")]
-    Moved(String),
+    Moved(SandboxId),
     /// A node cannot be forgotten yet.
     #[error("node {0} is in the cluster, or has sandboxes that are yet to be taken over")]
     NodeInUse(String),
@@ -80,243 +94,187 @@ pub enum Error {
     NothingToAdopt {
         /// The node that was named.
         node: String,
-        /// The other nodes that have sandboxes there.
+        /// The other nodes that have sandboxes in the repository.
         others: Vec<String>,
     },
-    /// The operation needs the cluster, or another node of it. Nothing was done.
+    /// The operation needs the cluster, or another node of it, which cannot be reached. Nothing was done.
     #[error("{0}")]
     ClusterUnavailable(String),
-    /// Another node was asked to start a sandbox, and broke off. It may have done so.
+    /// Another node was asked to start a sandbox, and the connection broke. The sandbox may have started.
     #[error("{0}")]
     Unanswered(String),
-    /// There is no template or snapshot of this name.
-    #[error("template or snapshot {0:?} does not exist")]
-    NoSuchTemplate(String),
-    /// There is neither a sandbox with this id, nor a snapshot of this name.
-    #[error("there is no sandbox or snapshot {0:?}")]
-    NoSuchState(String),
-    /// The template has no such build, or its record has expired.
-    #[error("build {0:?} was not found")]
-    NoSuchBuild(String),
-    /// The operation is for running sandboxes.
-    #[error("sandbox {0} is paused")]
-    Paused(String),
-    /// The operation is for paused sandboxes.
-    #[error("sandbox {0} is already running")]
-    Running(String),
-    /// The operation needs the guest's agent. Nothing was done.
-    #[error("the agent in sandbox {0} does not answer in time; the sandbox runs on")]
-    Unresponsive(String),
-    /// A sandbox's memory holds an agent that does not answer. It is still paused.
-    #[error(
-        "the agent in sandbox {0} did not answer when that was paused, nor does it now: resume it without its memory, which boots it from its disk"
-    )]
-    SavedUnresponsive(String),
-    /// A snapshot's disk was needed without its memory, and its guest could not write that out.
-    #[error(
-        "the guest's last writes are only in its memory; to do without them, ask for a start without memory"
-    )]
-    Unflushed(#[source] Box<Error>),
-    /// The key of a [repeatable request](crate::Orchestrator::once) belongs to another.
+    /// An [idempotency key](crate::Orchestrator::once) was used before, with another request.
     #[error("the idempotency key {0:?} was used for a different request")]
     KeyReused(String),
-    /// The node died during the first request with this key.
+    /// The node died during the first request with this idempotency key.
     #[error(
         "the server ended during the first request with the idempotency key {0:?}: see whether that took effect, and use a new key"
     )]
     OutcomeUnknown(String),
-    /// An argument is out of bounds or malformed.
+    /// An argument is malformed or out of bounds.
     #[error("{0}")]
     Invalid(String),
-    /// A snapshot's memory cannot be restored here.
-    #[error(
-        "this node cannot restore the snapshot's memory: {0}; start it without its memory, which boots it from its disk"
-    )]
-    Incompatible(String),
-    /// The node's sandboxes stand on another repository than the one that it was given.
-    #[error(
-        "{given} does not hold the repository that this home's sandboxes stand on, which was last at {used}: mount that, or correct the settings"
-    )]
-    WrongRepository {
-        /// Where the settings point.
-        given: String,
-        /// Where they did before.
-        used: String,
-    },
-    /// A VM failed after the storage process could not give it its data.
-    #[error("{fault}")]
-    Unreadable {
-        /// What the storage process said, with its causes.
-        fault: String,
-        /// What came of it.
-        source: Box<Error>,
-    },
-    /// A guest waits for the repository, and cannot be stopped until it has its data. Nothing was done.
-    #[error("the guest is waiting for the repository, and cannot be captured until that answers")]
-    Stalled,
-    /// A guest's write waits for room, and the guest cannot be stopped before that. Nothing was done.
-    #[error("the guest is waiting to write, and cannot be captured until there is room")]
-    AwaitsRoom,
     /// A guest's filesystem cannot be read.
     #[error("cannot compare the filesystems: {0}")]
     Filesystem(String),
-    /// A running VM belongs to another engine than this node's.
-    #[error("{what} needs {needed}, and this node runs {available}")]
+    /// A running sandbox's VM belongs to another engine than this node's.
+    #[error("the running sandbox {sandbox} needs {needed}, and this node runs {available}")]
     #[non_exhaustive]
     WrongEngine {
         /// The sandbox.
-        what: String,
-        /// The engine that made it.
+        sandbox: SandboxId,
+        /// The engine that started its VM.
         needed: Box<EngineInfo>,
         /// This node's engine.
         available: Box<EngineInfo>,
     },
+    /// A VM that an earlier server started is alive, but cannot be taken over.
+    #[error("cannot adopt sandbox {sandbox}; to give it up, kill its VMM (pid {pid})")]
+    Adoption {
+        /// The VM's sandbox.
+        sandbox: SandboxId,
+        /// The VM's process.
+        pid: i32,
+        /// What went wrong.
+        source: Box<vm_runtime::Error>,
+    },
     /// The node takes no more work.
     #[error("the node is shutting down")]
     ShuttingDown,
-    /// Another process holds the home.
-    #[error("{} is in use by another server{}", home.display(), pid.map(|pid| format!(" (pid {pid})")).unwrap_or_default())]
-    #[non_exhaustive]
-    HomeInUse {
-        /// The home.
-        home: PathBuf,
-        /// That process, if it has said who it is.
-        pid: Option<i32>,
-    },
-    /// A folder that the node would clear holds files that it has no record of.
-    #[error("{} is not empty, and there is no node.db beside it: use another home, or put that back", .0.display())]
-    NotAHome(PathBuf),
-    /// A VM is alive, but cannot be taken over.
-    #[error("cannot adopt sandbox {sandbox}; to give it up, kill its VMM (pid {pid})")]
-    Adoption {
-        /// Its sandbox.
-        sandbox: String,
-        /// Its process.
-        pid: i32,
-        /// What went wrong.
-        source: Box<Error>,
-    },
-    /// The home was written by a later release.
-    #[error("{} has schema version {version}, from a later release: upgrade", path.display())]
-    TooNew {
-        /// The database.
-        path: PathBuf,
-        /// Its version.
-        version: u32,
-    },
-    /// The home was written by a development build that came before the first release.
-    #[error(
-        "{} has schema version {version}, which no release has used: stop that build with its own `aenv-server stop`, and use a new home",
-        path.display()
-    )]
-    #[non_exhaustive]
-    TooOld {
-        /// The database.
-        path: PathBuf,
-        /// Its version.
-        version: u32,
-    },
-    /// The node's database is missing, empty or damaged. [`crate::Home::repair_database`] rebuilds it.
-    #[error(
-        "{} is damaged ({cause}), and nothing was deleted: with no server running, rebuild it with `aenv-server repair --home {:?}`",
-        path.display(),
-        path.parent().unwrap_or(path)
-    )]
-    #[non_exhaustive]
-    DamagedDatabase {
-        /// The database.
-        path: PathBuf,
-        /// What is wrong with it.
-        cause: String,
-    },
-    /// A command that the node ran in a guest failed.
-    #[error("{command:?} failed in the guest: {output}")]
-    Command {
-        /// The command.
-        command: String,
-        /// Its error output.
-        output: String,
-    },
-    /// The agent in the guest failed.
-    #[error("the guest's agent failed")]
-    Guest(#[from] envd_client::Error),
-    /// Nothing listens on a guest's port.
-    #[error("port {0} is not open")]
-    PortClosed(u16),
-    /// An image cannot be read or written.
+    /// A template cannot be found, built or pushed.
     #[error(transparent)]
-    Image(#[from] image_oci::Error),
-    /// A filesystem cannot be made.
+    Template(template_builder::Error),
+    /// A VM cannot be started, reached or captured.
     #[error(transparent)]
-    Assets(#[from] guest_assets::Error),
-    /// The engine failed.
+    Runtime(vm_runtime::Error),
+    /// The node's database, its storage process, its repository or its host failed.
     #[error(transparent)]
-    Engine(#[from] vmm::Error),
-    /// The storage process died, and the next one is not ready.
-    #[error("the storage process is being restarted")]
-    StorageRestarting,
-    /// A sandbox could not be woken a moment ago, and it is too soon to try again.
-    #[error("its last start failed a moment ago: {0}")]
-    WakeFailed(String),
-    /// The storage process failed.
-    #[error(transparent)]
-    Storage(#[from] storaged::Error),
-    /// A layer could not be read or written.
-    #[error(transparent)]
-    Layer(#[from] overlaybd_lite::Error),
-    /// The repository failed.
-    #[error(transparent)]
-    Repository(#[from] snapshot_repo::Error),
-    /// A sandbox's network could not be made or removed.
-    #[error(transparent)]
-    Network(#[from] sandbox_net::Error),
-    /// The node's database failed.
-    #[error("the node's database failed")]
-    Database(#[source] Box<dyn std::error::Error + Send + Sync>),
-    /// A call to the host failed.
-    #[error("cannot {action}")]
-    Io {
-        /// What was being done.
-        action: String,
-        /// The host's error.
-        source: io::Error,
-    },
+    Store(node_store::Error),
 }
 
 impl Error {
-    /// This error and each of its causes, on one line.
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Invalid(_) | Self::Filesystem(_) => ErrorKind::Invalid,
+            Self::NoSuchSandbox(_)
+            | Self::Ended { .. }
+            | Self::NoSuchState(_)
+            | Self::NothingToAdopt { .. } => ErrorKind::NotFound,
+            Self::Paused(_)
+            | Self::Running(_)
+            | Self::NotEnded(_)
+            | Self::NotRestorable { .. }
+            | Self::SavedUnresponsive(_)
+            | Self::NodeInUse(_)
+            | Self::NodeAlive(_)
+            | Self::KeyReused(_)
+            | Self::OutcomeUnknown(_) => ErrorKind::Conflict,
+            Self::Moved(_) => ErrorKind::Moved,
+            Self::AtCapacity(_) | Self::Draining | Self::DiskShort { may_pass: true, .. } => {
+                ErrorKind::AtCapacity
+            }
+            Self::DiskShort { may_pass: false, .. } => ErrorKind::DiskFull,
+            Self::Unresponsive(_)
+            | Self::WakeFailed(_)
+            | Self::ClusterUnavailable(_)
+            | Self::ShuttingDown => ErrorKind::Unavailable,
+            Self::Unanswered(_) | Self::WrongEngine { .. } | Self::Adoption { .. } => {
+                ErrorKind::Internal
+            }
+            Self::Template(cause) => cause.kind(),
+            Self::Runtime(cause) => cause.kind(),
+            Self::Store(cause) => cause.kind(),
+        }
+    }
+
+    /// This error's message and those of its causes, on one line.
     pub fn with_causes(&self) -> String {
-        let chain = std::iter::successors(Some(self as &dyn std::error::Error), |e| e.source());
-        chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+        sandbox_model::with_causes(self)
     }
 
-    /// Whether it came of a full disk on the host.
+    /// Whether a write failed because the host's disk is full.
     pub fn is_disk_full(&self) -> bool {
-        // The VMMs, the storage process and SQLite pass on the words, and not the number.
-        let text = self.with_causes();
-        let is_guests = matches!(self, Self::Command { .. } | Self::Guest(_) | Self::Invalid(_));
-        let says_so =
-            ["No space left on device", "disk is full"].iter().any(|it| text.contains(it));
-        matches!(self, Self::AwaitsRoom) || says_so && !is_guests
+        self.kind() == ErrorKind::DiskFull && !matches!(self, Self::DiskShort { .. })
     }
 
+    /// Whether the storage process is down. The server starts another one.
+    pub fn is_storage_down(&self) -> bool {
+        match self {
+            Self::Runtime(cause) => cause.is_storage_down(),
+            Self::Store(cause) => cause.is_storage_down(),
+            _ => false,
+        }
+    }
+
+    /// Whether this node cannot restore a snapshot's memory. Another node may be able to.
+    pub fn is_incompatible(&self) -> bool {
+        matches!(self, Self::Runtime(vm_runtime::Error::Incompatible(_)))
+    }
+
+    /// Whether admission refused a start, so that another node may have room for it.
     pub(crate) fn is_for_lack_of_room(&self) -> bool {
         matches!(self, Self::AtCapacity(_) | Self::DiskShort { .. } | Self::Draining)
     }
 
-    /// Whether the storage process is down. The server starts another.
-    pub fn is_storage_down(&self) -> bool {
-        matches!(self, Self::StorageRestarting | Self::Storage(storaged::Error::Unreachable { .. }))
+    /// Whether the sandbox is no longer living on this node.
+    pub(crate) fn is_gone(&self) -> bool {
+        matches!(self, Self::NoSuchSandbox(_) | Self::Ended { .. } | Self::Moved(_))
     }
 }
 
-pub(crate) fn cannot(verb: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |source| Error::Io { action: format!("{verb} {}", path.display()), source }
-}
+// Each crate's error wraps that of the crate beneath it. These conversions unwrap them, so that one cause
+// is always the same variant here, whichever way it came.
 
-/// Logs a failure that nobody waits to hear of, and that the caller can go on without.
-pub(crate) fn warn_if_failed<T>(what: &str, outcome: Result<T>) {
-    if let Err(error) = outcome {
-        tracing::warn!(error = error.with_causes(), "cannot {what}");
+impl From<template_builder::Error> for Error {
+    fn from(error: template_builder::Error) -> Self {
+        match error {
+            template_builder::Error::Invalid(message) => Self::Invalid(message),
+            template_builder::Error::Runtime(cause) => cause.into(),
+            other => Self::Template(other),
+        }
     }
 }
+
+impl From<vm_runtime::Error> for Error {
+    fn from(error: vm_runtime::Error) -> Self {
+        match error {
+            vm_runtime::Error::Store(cause) => cause.into(),
+            other => Self::Runtime(other),
+        }
+    }
+}
+
+impl From<node_store::Error> for Error {
+    fn from(error: node_store::Error) -> Self {
+        match error {
+            node_store::Error::ShuttingDown(_) => Self::ShuttingDown,
+            other => Self::Store(other),
+        }
+    }
+}
+
+impl From<ShuttingDown> for Error {
+    fn from(_: ShuttingDown) -> Self {
+        Self::ShuttingDown
+    }
+}
+
+impl From<Invalid> for Error {
+    fn from(Invalid(message): Invalid) -> Self {
+        Self::Invalid(message)
+    }
+}
+
+/// Lets `?` pass on the errors that [`node_store::Error`] wraps.
+macro_rules! from_store_error {
+    ($($source:ty),*) => {$(
+        impl From<$source> for Error {
+            fn from(error: $source) -> Self {
+                Self::Store(error.into())
+            }
+        }
+    )*};
+}
+
+from_store_error!(IoError, storaged::Error, snapshot_repo::Error);

@@ -1,72 +1,93 @@
-//! The way to a sandbox's owner, and what can be seen of the sandbox without waiting for it.
+//! The way to a sandbox's [actor](crate::actor), and what can be seen of the sandbox without waiting for the actor.
 
-use std::sync::Arc;
+use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use node_store::{Snapshot, StageWatch};
+use node_tasks::lock;
+use sandbox_model::{Event, Reason, Record, RestorePoint, Sandbox, SandboxId, Scope, Stage, State};
 use sandbox_net::Policy;
-use snapshot_repo::{Name, SnapshotId};
+use snapshot_repo::Name;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
-use vmm::Process;
+use vm_runtime::VmHandle;
 
 use crate::error::{Error, Result};
-use crate::idle::Gate;
-use crate::lifecycle::{Event, Scope, State};
-use crate::link::Link;
+use crate::gate::RequestGate;
 use crate::monitor::Monitor;
-use crate::node::Node;
-use crate::sandbox::{Durable, Record, Sandbox};
-use crate::store::{Progress, Snapshot, Stage};
 
-/// What everybody but the owner has of a sandbox.
+/// How many requests can wait in an actor's inbox. Further senders wait for a place.
+const INBOX_SIZE: usize = 16;
+
+/// What every task but the actor has of a sandbox. It is cheap to clone.
 #[derive(Clone)]
-pub(crate) struct Handle {
-    /// Each comes with its requester's span, so that what it causes is logged under that.
-    pub(crate) requests: mpsc::Sender<(Request, Span)>,
-    pub(crate) monitor: Arc<Monitor>,
-    pub(crate) gate: Arc<Gate>,
-    /// The last of its epochs that is in the repository.
-    pub(crate) published: Arc<AtomicU64>,
-    pub(crate) view: watch::Receiver<View>,
-    /// Cancelled by a kill, so that it need not wait for a resume whose guest does not answer.
-    pub(crate) doomed: CancellationToken,
+pub(crate) struct SandboxHandle(Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub(crate) id: SandboxId,
+    pub(crate) monitor: Monitor,
+    pub(crate) gate: Arc<RequestGate>,
+    /// The latest epoch of its record that is in the repository.
+    pub(crate) published_epoch: AtomicU64,
+    /// Set by the actor when the sandbox stops living on this node.
+    pub(crate) departure: OnceLock<Departure>,
+    /// Each request comes with its sender's span, so that what it causes is logged under that span.
+    requests: mpsc::Sender<(Request, Span)>,
+    view: watch::Receiver<View>,
+    kill_requested: Mutex<CancellationToken>,
 }
 
+/// The actor's ends of a handle's two channels.
+pub(crate) struct ActorChannels {
+    pub(crate) inbox: mpsc::Receiver<(Request, Span)>,
+    pub(crate) view: watch::Sender<View>,
+}
+
+/// The sandbox as of the actor's last finished step.
 #[derive(Clone)]
 pub(crate) struct View {
     pub(crate) sandbox: Sandbox,
-    pub(crate) link: Option<Link>,
-    pub(crate) process: Option<Process>,
-    pub(crate) control_key: String,
+    /// There is one exactly while the sandbox runs.
+    pub(crate) vm: Option<Arc<dyn VmHandle>>,
     pub(crate) epoch: u64,
-    pub(crate) head: Progress,
-    /// What its VM started from.
-    pub(crate) origin: Option<SnapshotId>,
+    pub(crate) head_stage: StageWatch,
 }
 
+/// Why a sandbox is no longer living on this node.
+#[derive(Clone, Copy)]
+pub(crate) enum Departure {
+    Ended(Reason),
+    Moved,
+}
+
+type Reply<T> = oneshot::Sender<Result<T>>;
+
+/// What an actor can be asked. The method of [`SandboxHandle`] that sends each one describes it.
 pub(crate) enum Request {
-    Apply(Event, oneshot::Sender<Result<Applied>>),
-    Capture(Purpose, oneshot::Sender<Result<Captured>>),
-    RollBack(Name, Snapshot, oneshot::Sender<Result<()>>),
-    Anchor(Option<Name>, Durable, oneshot::Sender<Result<()>>),
-    SetEgress(Policy, oneshot::Sender<Result<()>>),
-    HandOver(Move, oneshot::Sender<Result<()>>),
-    GiveUp(oneshot::Sender<Result<()>>),
-    Reclaim(oneshot::Sender<Result<()>>),
+    Apply(Event, Reply<Applied>),
+    Capture(Purpose, Reply<Captured>),
+    RollBack(Name, Snapshot, Reply<()>),
+    NoteRestorePoint(Option<Name>, RestorePoint, Reply<()>),
+    SetEgress(Policy, Reply<()>),
+    HandOver(MoveReason, Reply<()>),
+    GiveUp(Reply<()>),
+    RenewClaim(Reply<()>),
 }
 
-/// Why a sandbox goes to another node.
+/// Why a sandbox is to go to another node.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Move {
-    /// It is to be resumed, and cannot be here.
+pub(crate) enum MoveReason {
+    /// It is to be resumed, and this node cannot do that.
     Resume,
+    /// This node is being drained.
     Drain,
-    /// The same, though it has open requests.
+    /// The same, and the sandbox's open requests did not finish in time.
     ForcedDrain,
 }
 
-/// What a capture of a sandbox that goes on is for.
+/// Why a sandbox is captured, other than to pause it.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
     Fork,
@@ -74,90 +95,173 @@ pub(crate) enum Purpose {
     Comparison,
 }
 
-/// A sandbox's record, with the two snapshots that it names: its head, and its durable one.
-pub(crate) type Captured = (Record, Snapshot, Option<Snapshot>);
+/// A sandbox's state at one moment.
+pub(crate) struct Captured {
+    pub(crate) record: Record,
+    /// The snapshot that the record names as its head.
+    pub(crate) head: Snapshot,
+    /// Keeps the snapshot of the record's restore point, which a fork's children inherit.
+    pub(crate) _restore_point: Option<Snapshot>,
+}
 
+/// The outcome of an [`Event`].
 pub(crate) struct Applied {
-    pub(crate) was: State,
+    /// The state that clients saw before the event.
+    pub(crate) previous_state: State,
     pub(crate) sandbox: Sandbox,
 }
 
-impl Handle {
-    pub(crate) fn id(&self) -> String {
-        self.view.borrow().sandbox.id.clone()
-    }
+impl Deref for SandboxHandle {
+    type Target = Shared;
 
-    /// What a pause would free on the host, if it runs.
-    pub(crate) fn private_memory(&self) -> Option<u64> {
-        let process = self.view.borrow().process.clone();
-        process.as_ref().map(Process::private_memory)
+    fn deref(&self) -> &Shared {
+        &self.0
     }
+}
 
-    pub(crate) fn view(&self) -> View {
-        let mut view = self.view.borrow().clone();
-        view.sandbox.stage = match view.link {
-            Some(_) => view.head.stage(),
-            None if self.published.load(Ordering::Relaxed) == view.epoch => Stage::Committed,
-            None => Stage::Durable,
+/// Looking at the sandbox.
+impl SandboxHandle {
+    pub(crate) fn new(view: View, monitor: Monitor, published_epoch: u64) -> (Self, ActorChannels) {
+        let id = view.sandbox.id.clone();
+        let (requests, inbox) = mpsc::channel(INBOX_SIZE);
+        let (view_sender, view) = watch::channel(view);
+        let shared = Shared {
+            id,
+            monitor,
+            gate: Arc::default(),
+            published_epoch: AtomicU64::new(published_epoch),
+            departure: OnceLock::new(),
+            requests,
+            view,
+            kill_requested: Mutex::default(),
         };
-        view
+        (Self(Arc::new(shared)), ActorChannels { inbox, view: view_sender })
     }
 
-    pub(crate) async fn apply(&self, node: &Node, event: Event) -> Result<Applied> {
-        self.ask(node, |reply| Request::Apply(event, reply)).await
+    /// Returns a copy of the sandbox as clients see it.
+    pub(crate) fn sandbox(&self) -> Sandbox {
+        let view = self.view.borrow();
+        let mut sandbox = view.sandbox.clone();
+        sandbox.stage = if view.vm.is_some() {
+            view.head_stage.get()
+        } else if self.published_epoch.load(Ordering::Relaxed) == view.epoch {
+            Stage::Committed
+        } else {
+            Stage::Durable
+        };
+        sandbox
     }
 
-    /// The sandbox's present state, as a snapshot. A running sandbox goes on running.
-    pub(crate) async fn capture(&self, node: &Node, purpose: Purpose) -> Result<Captured> {
-        self.ask(node, |reply| Request::Capture(purpose, reply)).await
+    /// Looks at the sandbox without copying it. Its `stage` is not filled in.
+    pub(crate) fn inspect<T>(&self, look: impl FnOnce(&Sandbox) -> T) -> T {
+        look(&self.view.borrow().sandbox)
     }
 
-    pub(crate) async fn roll_back(
+    /// The sandbox's VM, if it runs.
+    pub(crate) fn vm(&self) -> Option<Arc<dyn VmHandle>> {
+        self.view.borrow().vm.clone()
+    }
+
+    /// Returns a receiver that sees each change. Its channel closes when the actor ends.
+    pub(crate) fn watch(&self) -> watch::Receiver<View> {
+        self.view.clone()
+    }
+
+    /// Waits until the sandbox has a VM that has not ended. Returns `None` once the actor has ended.
+    pub(crate) async fn next_vm(&self) -> Option<Arc<dyn VmHandle>> {
+        let is_running =
+            |view: &View| view.vm.as_ref().is_some_and(|vm| !vm.ended().is_cancelled());
+        let mut view = self.watch();
+        view.has_changed().ok()?;
+        view.wait_for(is_running).await.ok()?.vm.clone()
+    }
+
+    /// Whether both handles lead to the same actor. A restored sandbox has its old id and a new actor.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// The token that a kill cancels, so that it need not wait behind a step whose guest does not answer.
+    pub(crate) fn kill_requested(&self) -> CancellationToken {
+        lock(&self.kill_requested).clone()
+    }
+
+    /// Call this after a kill has failed, so that later steps are not cancelled.
+    pub(crate) fn reset_kill_request(&self) {
+        *lock(&self.kill_requested) = CancellationToken::new();
+    }
+}
+
+/// Asking the actor.
+impl SandboxHandle {
+    /// Applies an event to the sandbox's lifecycle, and pauses, resumes or ends its VM to match.
+    pub(crate) async fn apply(&self, event: Event) -> Result<Applied> {
+        self.ask(|reply| Request::Apply(event, reply)).await
+    }
+
+    /// Ends the sandbox, and cuts short any wait for its guest that is ahead of this request.
+    pub(crate) async fn kill(&self) -> Result<()> {
+        self.kill_requested().cancel();
+        self.apply(Event::Kill).await.map(drop)
+    }
+
+    /// Returns the sandbox's present state as a snapshot. A running sandbox goes on running.
+    pub(crate) async fn capture(&self, purpose: Purpose) -> Result<Captured> {
+        self.ask(|reply| Request::Capture(purpose, reply)).await
+    }
+
+    /// Gives the sandbox the state of the snapshot `name`.
+    pub(crate) async fn roll_back(&self, name: Name, snapshot: Snapshot) -> Result<()> {
+        self.ask(|reply| Request::RollBack(name, snapshot, reply)).await
+    }
+
+    /// Notes that a state which the sandbox once had is now durable. With a `name`, other nodes can find it too.
+    /// The caller keeps the snapshot until this returns.
+    pub(crate) async fn note_restore_point(
         &self,
-        node: &Node,
-        name: Name,
-        snapshot: Snapshot,
-    ) -> Result<()> {
-        self.ask(node, |reply| Request::RollBack(name, snapshot, reply)).await
-    }
-
-    /// The caller holds the snapshot until this returns.
-    pub(crate) async fn anchor(
-        &self,
-        node: &Node,
         name: Option<Name>,
-        durable: Durable,
+        point: RestorePoint,
     ) -> Result<()> {
-        self.ask(node, |reply| Request::Anchor(name, durable, reply)).await
+        self.ask(|reply| Request::NoteRestorePoint(name, point, reply)).await
     }
 
-    pub(crate) async fn hand_over(&self, node: &Node, why: Move) -> Result<()> {
-        self.ask(node, |reply| Request::HandOver(why, reply)).await
+    /// Replaces what the sandbox may reach.
+    pub(crate) async fn set_egress(&self, policy: Policy) -> Result<()> {
+        self.ask(|reply| Request::SetEgress(policy, reply)).await
     }
 
-    pub(crate) async fn give_up(&self, node: &Node) -> Result<()> {
-        self.ask(node, Request::GiveUp).await
+    /// Moves the sandbox to another node.
+    pub(crate) async fn hand_over(&self, reason: MoveReason) -> Result<()> {
+        self.ask(|reply| Request::HandOver(reason, reply)).await
     }
 
-    pub(crate) async fn reclaim(&self, node: &Node) -> Result<()> {
-        self.ask(node, Request::Reclaim).await
+    /// Drops the sandbox from this node, because another node has taken it.
+    pub(crate) async fn give_up(&self) -> Result<()> {
+        self.ask(Request::GiveUp).await
     }
 
-    pub(crate) async fn set_egress(&self, node: &Node, policy: Policy) -> Result<()> {
-        self.ask(node, |reply| Request::SetEgress(policy, reply)).await
+    /// Writes the sandbox's claim again, for a cluster that has lost it.
+    pub(crate) async fn renew_claim(&self) -> Result<()> {
+        self.ask(Request::RenewClaim).await
     }
 
-    async fn ask<T>(
-        &self,
-        node: &Node,
-        request: impl FnOnce(oneshot::Sender<Result<T>>) -> Request,
-    ) -> Result<T> {
+    async fn ask<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T> {
         let (reply, answer) = oneshot::channel();
-        // If the owner has gone, the request is dropped, and `reply` with it.
+        // If the actor has ended, the request is dropped, and `reply` with it.
         let _ = self.requests.send((request(reply), Span::current())).await;
-        answer.await.unwrap_or_else(|_| match node.closing.is_cancelled() {
-            true => Err(Error::ShuttingDown),
-            false => Err(node.absence(&self.id())),
+        answer.await.unwrap_or_else(|_| {
+            Err(match self.departure.get() {
+                Some(&Departure::Ended(reason)) => {
+                    Error::Ended { sandbox: self.id.clone(), reason }
+                }
+                Some(Departure::Moved) => Error::Moved(self.id.clone()),
+                None => Error::ShuttingDown,
+            })
         })
     }
+}
+
+/// The span under which everything about one sandbox is logged.
+pub(crate) fn span_of(id: &SandboxId) -> Span {
+    tracing::error_span!("sandbox", sandbox_id = id.as_str())
 }

@@ -4,7 +4,7 @@
 //! a snapshot into a running VM. A fork is one capture and many restores.
 //!
 //! The VMs and the [storage process](storaged) outlive the program that holds the [`Orchestrator`],
-//! and the next one to open the same [`Home`] adopts them. It needs root.
+//! and the next program to open the same [`Home`] adopts them. It needs root.
 //!
 //! ```no_run
 //! use std::{sync::Arc, time::Duration};
@@ -24,96 +24,87 @@
 //! # }
 //! ```
 
-mod admission;
-mod adoption;
-mod base;
-mod boot;
-mod build;
-mod capture;
-mod cluster;
-mod compact;
-mod config;
-mod database;
+// The public face, and the wiring of all that follows.
+mod orchestrator;
+
+// One operation each.
+mod create;
 mod dial;
 mod diff;
-mod disk_space;
-mod ending;
-mod error;
-mod fork_point;
-mod greet;
-mod handle;
+mod drain;
+mod fork;
 mod history;
-mod home;
-mod idle;
-mod instance;
-mod lifecycle;
-mod limits;
+mod idempotency;
 mod lineage;
-mod link;
-mod log;
-mod metrics;
-mod monitor;
-mod names;
-mod node;
-mod once;
-mod options;
-mod orchestrator;
-mod owner;
-mod pool;
-mod prefault;
-mod prefetch;
-mod pressure;
-mod publish;
-mod random;
-mod recover;
-mod remote;
-mod room;
-mod rounds;
-mod sandbox;
-mod slot;
-mod standby;
-mod store;
-mod templates;
-mod tidy;
-mod turn;
+mod load;
+mod snapshot;
 
-pub use admission::Limit;
-pub use adoption::Adopted;
-pub use build::{
-    Action, Base, Build, BuildEntry, BuildStatus, Dockerfile, Failure, NewBuild, Plan, Pull,
-    Recipe, Shape, Step, Upload,
-};
-pub use cluster::{Drained, Load};
-pub use config::{BuildConfig, Capacity, Config, PoolConfig};
-pub use database::Repaired;
+// What the node does by itself.
+mod maintenance;
+mod ownership;
+mod policies;
+mod recovery;
+
+// One sandbox: the task that owns it, and the way to that task.
+mod actor;
+mod gate;
+mod handle;
+mod monitor;
+mod registry;
+mod supervisor;
+
+// What an actor calls, besides the crates `vm-runtime` and `node-store`.
+mod admission;
+mod claims;
+mod cluster;
+mod endings;
+mod origins;
+mod publisher;
+
+// What every part uses.
+mod config;
+mod error;
+mod metrics;
+
+pub use cluster::Cluster;
+pub use config::{Capacity, Config, Limit};
 pub use dial::Connection;
 pub use diff::{Change, ChangeKind, Comparison, Diff, serve_diff};
-pub use ending::{Account, Ended, Reason};
+pub use drain::Drained;
 pub use envd_client::Output;
 pub use error::{Error, Result};
+pub use gate::InUse;
 pub use guest_assets::Assets;
-pub use home::Home;
-pub use idle::InUse;
 pub use image_oci::{Digest, Login, Reference};
-pub use lifecycle::{Lifecycle, OnTimeout, Rest, Scope, State};
 pub use lineage::{Relative, Role};
-pub use link::Valve;
-pub use log::{Level, LogEntry};
+pub use load::Load;
 pub use monitor::Sample;
-pub use options::{NewSandbox, Pause, Resume, Size};
+pub use node_store::{Error as StoreError, Home, Repaired};
 pub use orchestrator::Orchestrator;
-pub use sandbox::{Ingress, Sandbox};
+pub use ownership::Adopted;
+pub use registry::Order;
+pub use sandbox_model::{
+    AutoPause, Ended, ErrorKind, ExitReport, Ingress, Level, Lifecycle, LogEntry, NewSandbox,
+    OnTimeout, Pause, Reason, Resume, Sandbox, SandboxId, Scope, Size, Stage, State,
+};
 pub use sandbox_net::Policy;
 pub use snapshot_repo::{Bucket, Built, Garbage, Location, Name, Tag};
 pub use storaged::PeerSettings;
-pub use store::Stage;
-pub use templates::Version;
+pub use template_builder::{
+    Action, Base, Build, BuildConfig, BuildEntry, BuildStatus, Dockerfile, Error as TemplateError,
+    Failure, NewBuild, Plan, Pull, Recipe, Shape, Step, Upload, Version,
+};
+pub use vm_runtime::{Error as RuntimeError, PoolConfig, Valve};
 pub use vmm::{Engine, Machine};
 // What the crates `api-e2b` and `cluster` build on. It is not for other programs.
 #[doc(hidden)]
 pub use {
-    cluster::{Child, Claim, Cluster, IfRunning, Layer, Need, Offer, Receipt, Standing},
-    names::is_named,
-    random::{born_on, is_id},
+    cluster::{
+        Child, Claim, ClaimStatus, ClaimStore, Holdings, IfRunning, Need, Offer, OtherNodes,
+        ReceiptStore,
+    },
+    node_store::{Layer, PeerLocator, Receipt},
+    sandbox_model::{is_id, may_be_from_node},
     snapshot_repo::{Committed, Provenance},
+    template_builder::is_named,
 };

@@ -1,20 +1,17 @@
-//! Who comes of whom: named snapshots and forks as branches, and sandboxes as leaves.
+//! The family tree of snapshots and sandboxes. Named snapshots and forks are its branches, and sandboxes are its leaves.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
+use node_store::{Records, RepositoryClient, Snapshot, Snapshots};
+use node_tasks::Tasks;
+use sandbox_model::{Record, State};
 use snapshot_repo::{Name, Named, SnapshotId};
 
 use crate::error::Result;
-use crate::lifecycle::State;
-use crate::node::Node;
-use crate::sandbox::Record;
-
-/// How many points of its past a sandbox or a snapshot remembers.
-const MAX_POINTS: usize = 64;
 
 /// One member of the family of a node's sandboxes and its repository's snapshots.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,7 +23,7 @@ pub struct Relative {
     pub role: Role,
     /// The id of the nearest of its ancestors that is listed too.
     pub parent: Option<String>,
-    /// When it was made. For a fork, that is when the oldest of what is left of it was.
+    /// When it was made. For a fork, this is when its oldest remaining descendant was made.
     pub created_at: Timestamp,
     /// The size of the files that it has and its parent has not.
     pub own_bytes: u64,
@@ -38,22 +35,10 @@ pub struct Relative {
 pub enum Role {
     /// A snapshot with these names.
     Snapshot(Vec<Name>),
-    /// A state without a name, from which two or more went on.
+    /// A state without a name that has two or more lines of descendants.
     Fork,
     /// A sandbox.
     Sandbox(State),
-}
-
-/// Adds a point to a lineage. The first stays, as the root of the family.
-pub(crate) fn extended(lineage: &[SnapshotId], point: SnapshotId) -> Vec<SnapshotId> {
-    let mut lineage = lineage.to_vec();
-    if lineage.last() != Some(&point) {
-        lineage.push(point);
-    }
-    if lineage.len() > MAX_POINTS {
-        lineage.remove(1);
-    }
-    lineage
 }
 
 struct Member {
@@ -61,7 +46,7 @@ struct Member {
     created_at: Timestamp,
     /// Its ancestors' ids, oldest first.
     past: Vec<String>,
-    /// With their sizes.
+    /// The names of its files, with their sizes.
     files: BTreeMap<String, u64>,
 }
 
@@ -69,9 +54,51 @@ fn texts(ids: &[SnapshotId]) -> Vec<String> {
     ids.iter().map(ToString::to_string).collect()
 }
 
-pub(crate) async fn family(node: &Arc<Node>) -> Result<Vec<Relative>> {
+#[derive(Clone)]
+pub(crate) struct Lineage {
+    pub(crate) slots_dir: PathBuf,
+    pub(crate) records: Records,
+    pub(crate) snapshots: Snapshots,
+    pub(crate) repository: RepositoryClient,
+    pub(crate) tasks: Tasks,
+}
+
+impl Lineage {
+    /// Returns this node's sandboxes and the repository's snapshots, oldest first.
+    pub(crate) async fn family(&self) -> Result<Vec<Relative>> {
+        let mut members = named_snapshots(self.repository.fail_fast().await?.all_named().await?);
+        let mut sandboxes = Vec::new();
+        for record in self.records.all().await? {
+            let head = self.snapshots.get(record.head).await?;
+            sandboxes.push((record, head));
+        }
+        let lineage = self.clone();
+        let measure_and_relate = move || {
+            for (record, head) in sandboxes {
+                members.insert(record.id().to_string(), lineage.member_of(&record, head.as_ref()));
+            }
+            Ok(relate(members))
+        };
+        self.tasks.blocking(measure_and_relate).await
+    }
+
+    /// Blocks.
+    fn member_of(&self, record: &Record, head: Option<&Snapshot>) -> Member {
+        let with_size = |name: String| self.snapshots.file_size(&name).map(|size| (name, size));
+        let mut files: BTreeMap<_, _> =
+            head.iter().flat_map(|head| head.file_names()).filter_map(with_size).collect();
+        if let Some(placement) = &record.placement {
+            files.extend(uncaptured_layers(&self.slots_dir.join(&placement.slot)));
+        }
+        let role = Role::Sandbox(record.sandbox.lifecycle.state);
+        Member { role, created_at: record.sandbox.created_at, past: texts(&record.lineage), files }
+    }
+}
+
+/// One member for each snapshot, however many names it has. The name of a build is shown only if there is no tag.
+fn named_snapshots(all: Vec<Named>) -> HashMap<String, Member> {
     let mut members = HashMap::new();
-    for Named { tag, snapshot, .. } in node.repository().await?.all_named().await? {
+    for Named { tag, snapshot, .. } in all {
         let member = members.entry(snapshot.manifest.id.to_string()).or_insert_with(|| Member {
             role: Role::Snapshot(Vec::new()),
             created_at: snapshot.manifest.created_at,
@@ -86,35 +113,16 @@ pub(crate) async fn family(node: &Arc<Node>) -> Result<Vec<Relative>> {
             }
         }
     }
-    node.blocking(move |node| {
-        for record in node.store.records()? {
-            members.insert(record.sandbox.id.clone(), of_sandbox(node, &record)?);
-        }
-        Ok(relate(members))
-    })
-    .await
+    members
 }
 
-fn of_sandbox(node: &Node, record: &Record) -> Result<Member> {
-    let head = node.store.get(record.head)?;
-    let sized = |name: String| Some((name.clone(), node.store.staging.size(&name).ok()?));
-    let mut files: BTreeMap<_, _> =
-        head.iter().flat_map(|it| it.file_names()).filter_map(sized).collect();
-    // What it has written to its disk since then.
-    let slot = record
-        .placement
-        .as_ref()
-        .and_then(|it| fs::read_dir(node.home.slots_dir().join(&it.slot)).ok());
-    for entry in slot.into_iter().flatten().flatten() {
-        if let (Ok(name), Ok(metadata)) = (entry.file_name().into_string(), entry.metadata())
-            && name.ends_with(".lsmt")
-        {
-            files.insert(name, metadata.blocks() * 512);
-        }
-    }
-    let (role, created_at) =
-        (Role::Sandbox(record.sandbox.lifecycle.state), record.sandbox.created_at);
-    Ok(Member { role, created_at, past: texts(&record.lineage), files })
+/// The names and sizes of the layers in a slot. They hold what the VM has written to its disk since its last capture.
+fn uncaptured_layers(slot: &Path) -> impl Iterator<Item = (String, u64)> {
+    let describe = |entry: fs::DirEntry| {
+        let name = entry.file_name().into_string().ok().filter(|name| name.ends_with(".lsmt"))?;
+        Some((name, entry.metadata().ok()?.blocks() * 512))
+    };
+    fs::read_dir(slot).into_iter().flatten().flatten().filter_map(describe)
 }
 
 /// Oldest first.
@@ -142,7 +150,7 @@ fn relate(mut members: HashMap<String, Member>) -> Vec<Relative> {
     relatives
 }
 
-/// The points without a name after which the members' pasts part. Each has the files that they share.
+/// Finds the unnamed snapshots after which the members' pasts differ. Each gets the files that its descendants share.
 fn forks(members: &HashMap<String, Member>) -> Vec<(String, Member)> {
     let mut heirs = HashMap::<&String, Vec<(&String, &Member, usize)>>::new();
     for (id, member) in members {

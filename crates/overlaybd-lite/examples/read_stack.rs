@@ -26,7 +26,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let output = File::create_new(output)?;
     output.set_len(stack.size())?;
-    let (mut buffer, zeros) = (vec![0; CHUNK], vec![0; CHUNK]);
+    let mut buffer = vec![0; CHUNK];
+    let zeros = vec![0; CHUNK];
     for offset in (0..stack.size()).step_by(CHUNK) {
         let chunk = &mut buffer[..usize::try_from(stack.size() - offset)?.min(CHUNK)];
         stack.read_at(chunk, offset)?;

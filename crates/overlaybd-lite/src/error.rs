@@ -1,4 +1,4 @@
-//! The crate's one error type. Whatever concerns a file names it.
+//! The crate's one error type. An error that concerns a file names that file.
 
 use std::io;
 use std::path::PathBuf;

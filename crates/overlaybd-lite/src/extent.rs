@@ -1,4 +1,4 @@
-//! Indexes in memory: lists of extents that ascend, never overlap and are never empty.
+//! Indexes in memory. An index is a sorted list of extents, which are non-empty and do not overlap.
 //!
 //! Unlike entries on disk, extents are in bytes and of any length, so one extent is one read.
 
@@ -10,7 +10,8 @@ use std::ops::Range;
 pub(crate) struct Extent {
     pub(crate) start: u64,
     pub(crate) end: u64,
-    /// The offset of the data in its layer, where the header comes first; `None` reads as zeros.
+    /// The offset of the data in its layer, which is never zero because the header comes first. With `None`,
+    /// the extent reads as zeros.
     pub(crate) data: Option<NonZeroU64>,
     /// The layer's position in a stack; 0 outside of one.
     pub(crate) layer: u8,
@@ -34,7 +35,7 @@ impl Extent {
         self.end - self.start
     }
 
-    /// The bytes that the data takes in its layer.
+    /// The range that the data occupies in its layer, or `None` for an extent of zeros.
     pub(crate) fn place(&self) -> Option<Range<u64>> {
         self.data.map(|at| at.get()..at.get() + self.len())
     }

@@ -1,5 +1,5 @@
-//! A layer file in the making. It has its final name from the start, is no layer until it has a
-//! trailer, and is removed when dropped unless it was kept.
+//! A layer file that is being written. It has its final name from the start, but is a valid layer only once
+//! it has a trailer. It is removed when dropped, unless `keep` was called.
 
 use std::fs::{self, File};
 use std::io;
@@ -17,7 +17,7 @@ use crate::extent::Extent;
 use crate::format::Meta;
 use crate::{Error, LayerId, Result};
 
-/// How many bytes are written between two nudges to the kernel's write-back.
+/// Write-back is started each time that this many bytes have been written.
 const WRITE_BACK_EVERY: u64 = 4 << 20;
 
 /// A finished layer file. It has not been synced.
@@ -63,8 +63,8 @@ impl LayerFile {
         self.file.write_all_at(buf, offset).map_err(|source| self.write_error(source))
     }
 
-    /// Counts `len` written bytes, and every few MiB starts write-back. That waits only for room
-    /// in the disk's queue.
+    /// Counts `len` written bytes, and starts write-back every few MiB. Starting it blocks only while the
+    /// disk's request queue is full.
     #[expect(unsafe_code, reason = "neither std nor rustix has sync_file_range")]
     pub(crate) fn pace_write_back(&self, len: u64) {
         if self.written.fetch_add(len, Relaxed) % WRITE_BACK_EVERY + len >= WRITE_BACK_EVERY {
@@ -76,7 +76,7 @@ impl LayerFile {
         }
     }
 
-    /// Gives `range` back to the filesystem, if it is one that can punch holes.
+    /// Punches a hole at `range`. It does nothing if the filesystem cannot punch holes.
     pub(crate) fn punch(&self, range: Range<u64>) -> Result<()> {
         let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         match fallocate(&self.file, mode, range.start, range.end - range.start) {
@@ -89,7 +89,7 @@ impl LayerFile {
         self.file.set_len(len).map_err(|source| self.write_error(source))
     }
 
-    /// Makes a layer of a file that ends at `data_end`, by writing header, index and trailer.
+    /// Turns the file, whose data ends at `data_end`, into a layer by writing the header, index and trailer.
     pub(crate) fn seal(&self, size: u64, entries: &[Extent], data_end: u64) -> Result<()> {
         let entry_count = entries.len() as u64;
         let meta = Meta { id: self.id, size, index_offset: data_end, entry_count };

@@ -1,7 +1,7 @@
 //! The bytes of a sealed LSMT layer: `header | data | index | trailer`, all little-endian.
 //!
-//! Header and trailer share a layout, and the trailer's values are the ones that count. Decoding
-//! trusts nothing, and says what is wrong in words that complete "not a valid layer: ...".
+//! The header and the trailer share a layout, and the trailer's values are authoritative. Decoding validates
+//! every field that it uses. Its error messages complete the sentence "... is not a valid layer: ".
 
 use uuid::Uuid;
 
@@ -14,7 +14,7 @@ pub(crate) type Header = [u8; 4096];
 
 pub(crate) const ENTRY_LEN: usize = 16;
 
-/// The longest entry written: the most whole 4 KiB pages that 14 bits of sectors can count.
+/// The longest entry that is written: the largest multiple of 4 KiB that fits the 14-bit length in sectors.
 pub(crate) const MAX_ENTRY_BYTES: u64 = 16376 * SECTOR;
 
 const MAGIC: &[u8; 24] =
@@ -55,7 +55,7 @@ pub(crate) fn field<const N: usize>(record: &[u8], at: usize) -> [u8; N] {
     *record[at..].first_chunk().expect("the record holds its fields")
 }
 
-/// What a layer says about itself.
+/// The metadata in a layer's header and trailer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Meta {
     pub(crate) id: LayerId,
@@ -76,7 +76,8 @@ impl Meta {
         for entry in entries {
             debug_assert!(entry.len() <= MAX_ENTRY_BYTES);
             let range = (entry.len() / SECTOR) << OFFSET_BITS | (entry.start / SECTOR);
-            // The reference reader wants a place inside the file even where there is no data.
+            // overlaybd's own reader wants an offset inside the file even for a zeroed entry, which has no
+            // data.
             let place = entry.data.map_or(ZEROED | (HEADER_LEN / SECTOR), |at| at.get() / SECTOR);
             tail.extend(range.to_le_bytes());
             tail.extend(place.to_le_bytes());
@@ -101,7 +102,8 @@ impl Meta {
         record
     }
 
-    /// On success the index is of a bounded size and lies between header and trailer.
+    /// Decodes and validates the metadata. On success, the index has a bounded size and lies between the
+    /// header and the trailer.
     pub(crate) fn decode(
         header: &Header,
         trailer: &Header,
@@ -128,7 +130,8 @@ impl Meta {
         };
         let size = number(at::SIZE);
         check_size(size).map_err(|error| error.to_string())?;
-        let (index_offset, entry_count) = (number(at::INDEX_OFFSET), number(at::ENTRY_COUNT));
+        let index_offset = number(at::INDEX_OFFSET);
+        let entry_count = number(at::ENTRY_COUNT);
         if entry_count > MAX_ENTRIES as u64 {
             return Err(format!("its index has {entry_count} entries, more than {MAX_ENTRIES}"));
         }
@@ -141,9 +144,10 @@ impl Meta {
         Ok(Self { id: LayerId(id), size, index_offset, entry_count })
     }
 
-    /// On success every extent lies within the image, and its data between header and index.
+    /// Decodes and validates the index. On success, every extent lies within the image, and its data lies
+    /// between the header and the index.
     pub(crate) fn decode_index(&self, bytes: &[u8]) -> Result<Vec<Extent>, String> {
-        // A layer may leave its size to the others in its stack.
+        // A layer may record a size of zero, which leaves the image's size to the other layers in its stack.
         let size = if self.size == 0 { MAX_SIZE } else { self.size };
         let mut index = Vec::with_capacity(bytes.len() / ENTRY_LEN);
         let mut previous_end = 0;
@@ -152,8 +156,10 @@ impl Meta {
             if range & OFFSET_MASK == PADDING {
                 continue;
             }
-            let (start, len) = ((range & OFFSET_MASK) * SECTOR, (range >> OFFSET_BITS) * SECTOR);
-            let (at, end) = ((place & PLACE_MASK) * SECTOR, start + len);
+            let start = (range & OFFSET_MASK) * SECTOR;
+            let len = (range >> OFFSET_BITS) * SECTOR;
+            let at = (place & PLACE_MASK) * SECTOR;
+            let end = start + len;
             let fault = |what| Err(format!("index entry {number} {what}"));
             if start < previous_end {
                 return fault("starts before the previous one ends");

@@ -1,7 +1,7 @@
 //! Turns a sparse file, such as a VMM's diff of guest memory, into layers.
 //!
-//! The file is untrusted. Each step moves forward and stays within the image, whatever the file
-//! does meanwhile.
+//! The file is untrusted. Each step moves forward and stays within the image, even if the file changes
+//! meanwhile.
 
 use std::fs::File;
 use std::io;
@@ -15,11 +15,12 @@ use rustix::io::Errno;
 use crate::range::{self, in_buffer, to_usize};
 use crate::{CHUNK, Error, LayerWriter, PAGE, Result, SECTOR, Sealed, format};
 
-/// Makes layers in `dir` of the first `size` bytes of `file`, at a cost in proportion to its data.
+/// Converts the first `size` bytes of `file` into layers in `dir`. The cost is proportional to the file's
+/// data, not to its holes.
 ///
-/// A hole, like anything past the file's end, leaves the layers beneath showing. A written page of
-/// zeros hides them, and takes no space. So the file's filesystem must report holes page by page,
-/// which a tmpfs with huge pages does not. The file's position is moved.
+/// Where the file has a hole, and past its end, the lower layers stay visible. A written page of zeros hides
+/// the lower layers, and takes no space. So the file's filesystem must report holes page by page, which a
+/// tmpfs with huge pages does not. This call changes the file's seek position.
 pub fn import_sparse(file: &File, dir: &Path, size: u64) -> Result<Vec<Sealed>> {
     format::check_size(size)?;
     let unreadable = |source| Error::Read { name: "the sparse file to import".into(), source };
@@ -40,7 +41,7 @@ pub fn import_sparse(file: &File, dir: &Path, size: u64) -> Result<Vec<Sealed>> 
     writer.finish()
 }
 
-/// The first run of data in `range`, from the start of its sector.
+/// Finds the first run of data in `range`. Its start is rounded down to a sector.
 fn next_data(file: &File, range: Range<u64>) -> io::Result<Option<Range<u64>>> {
     let start = match seek(file, SeekFrom::Data(range.start)) {
         Ok(start) if range.contains(&start) => start,

@@ -57,7 +57,7 @@ pub const MAX_LAYERS: usize = 255;
 /// The most index entries that one layer may have.
 pub const MAX_ENTRIES: usize = 1_000_000;
 
-/// The unit in which the writable layer places data, and in which imports look for zeros.
+/// The unit in which the writable layer allocates space, and in which imports look for zeros.
 const PAGE: u64 = 4096;
 
 /// How many bytes a bulk copy moves at a time.

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use crate::{Error, Result, SECTOR};
 
-/// `len` bytes at `offset`, if an image of `size` bytes has them.
+/// Returns the range of `len` bytes at `offset`, or an error if it passes the end of an image of `size`
+/// bytes.
 pub(crate) fn within(offset: u64, len: u64, size: u64) -> Result<Range<u64>> {
     match offset.checked_add(len) {
         Some(end) if end <= size => Ok(offset..end),

@@ -1,4 +1,4 @@
-//! The seam for a layer's bytes, and its implementation for local files.
+//! The trait through which a layer's bytes are read, and its implementation for local files.
 
 use std::fs::File;
 use std::io;
@@ -12,7 +12,7 @@ use crate::{Error, Result, range};
 
 /// Bytes that never change and can be read at any offset, by many threads at once.
 pub trait Source: Send + Sync {
-    /// What errors call this source: a path or a URL.
+    /// The name of this source in error messages, such as a path or a URL.
     fn name(&self) -> &str;
 
     /// The number of bytes.
@@ -21,7 +21,8 @@ pub trait Source: Send + Sync {
     /// Fills `buf` from `offset`. This crate asks only for bytes within [`size`](Self::size).
     fn read_exact_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()>;
 
-    /// Says that what it gave was damaged. A source that keeps copies should drop them.
+    /// Called when bytes from this source turn out to be damaged. A source that caches should drop its
+    /// copies.
     fn distrust(&self) {}
 }
 
@@ -40,7 +41,7 @@ impl FileSource {
         Self::with(File::open(&path), path.as_ref().display().to_string(), false)
     }
 
-    /// Reads a file that is open already, and that errors call `name`. If it is `uncached`, reads leave
+    /// Uses a file that is already open. `name` appears in error messages. With `uncached`, reads leave
     /// nothing in the page cache, which suits data that is cached elsewhere.
     pub fn from_file(file: File, name: String, uncached: bool) -> Result<Self> {
         Self::with(Ok(file), name, uncached)
@@ -73,11 +74,12 @@ impl Source for FileSource {
     fn read_exact_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
         self.file.read_exact_at(buf, offset)?;
         if self.uncached && !buf.is_empty() {
-            // The kernel keeps a page that the advice covers only in part.
+            // Widen the range to whole pages, because the kernel keeps a page that the advice covers only in
+            // part.
             let page = rustix::param::page_size() as u64;
             let pages = range::widen(&(offset..offset + buf.len() as u64), page);
             let len = NonZeroU64::new(pages.end - pages.start);
-            // The read has succeeded, whatever becomes of the advice.
+            // The read has succeeded, so a failure of the advice is ignored.
             let _ = fadvise(&self.file, pages.start, len, Advice::DontNeed);
         }
         Ok(())

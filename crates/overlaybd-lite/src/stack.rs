@@ -9,7 +9,7 @@ use crate::extent::{self, Extent};
 use crate::range::{self, in_buffer};
 use crate::{Error, Layer, LayerWriter, MAX_LAYERS, Result, Sealed, format};
 
-/// An immutable image. The topmost layer that covers a byte decides it; with none, it is zero.
+/// An immutable image. Each byte comes from the topmost layer that covers it, and is zero if no layer does.
 ///
 /// Clones share the index, and reads take no lock.
 #[derive(Clone)]
@@ -53,8 +53,8 @@ impl Stack {
         &self.layers
     }
 
-    /// What reading `range` would read: for each part, the position of a layer in
-    /// [`layers`](Self::layers), and a range of its source. Compressed layers are left out.
+    /// Finds where the data in `range` is stored. For each part, it returns a layer's position in
+    /// [`layers`](Self::layers) and a range of that layer's source. Compressed layers are left out.
     pub fn locate(&self, range: Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
         extent::lookup(&self.index, range).filter_map(|extent| {
             let position = usize::from(extent.layer);
@@ -88,9 +88,9 @@ impl fmt::Debug for Stack {
     }
 }
 
-/// Rewrites `layers`, bottom first, as the fewest layers that do the same on top of any stack.
+/// Merges `layers`, given bottom first, into the fewest layers that have the same effect on top of any stack.
 ///
-/// Hidden data is dropped. Zeroed ranges are kept, as they may hide something further down.
+/// Overwritten data is dropped. Zeroed ranges are kept, as they may hide data in layers further down.
 pub fn merge(layers: &[Arc<Layer>], dir: &Path) -> Result<Vec<Sealed>> {
     let size = layers.iter().map(|layer| layer.size()).max().unwrap_or(0);
     let stack = Stack::new(size, layers.to_vec())?;
@@ -99,7 +99,8 @@ pub fn merge(layers: &[Arc<Layer>], dir: &Path) -> Result<Vec<Sealed>> {
     writer.finish()
 }
 
-/// Merges by halves, so each extent takes part in at most eight linear passes.
+/// Merges the indexes of `layers`, the first of which is at `position` in its stack. It splits them in halves
+/// recursively, so each extent takes part in at most eight linear passes.
 fn merged_index(layers: &[Arc<Layer>], position: usize) -> Arc<[Extent]> {
     match layers {
         [] => Arc::default(),

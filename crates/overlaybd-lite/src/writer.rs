@@ -35,7 +35,8 @@ impl LayerWriter {
         Self { dir, size, max_entries, end: 0, open: None, full: Vec::new(), failed: false }
     }
 
-    /// Lowers the number of entries after which a further layer is begun from [`MAX_ENTRIES`].
+    /// Lowers the limit on the entries in one layer, after which a new layer is begun. The default is
+    /// [`MAX_ENTRIES`].
     #[must_use]
     #[doc(hidden)]
     pub fn with_max_entries(self, max_entries: usize) -> Self {
@@ -145,7 +146,7 @@ impl fmt::Debug for LayerWriter {
 struct OpenLayer {
     file: LayerFile,
     entries: Vec<Extent>,
-    /// Data that belongs at `flushed` in the file.
+    /// Buffered data, which is to be written at the offset `flushed` in the file.
     buffer: Vec<u8>,
     flushed: u64,
 }
@@ -156,7 +157,8 @@ impl OpenLayer {
         Ok(Self { file, entries: Vec::new(), buffer: Vec::new(), flushed: HEADER_LEN })
     }
 
-    /// Indexes as much of `range` as one entry holds and gives its end, or `None` when full.
+    /// Adds as much of `range` to the index as fits one entry, and returns the end of that part. Returns
+    /// `None` if the index is full.
     fn index(&mut self, range: &Range<u64>, has_data: bool, max_entries: usize) -> Option<u64> {
         let at = self.flushed + self.buffer.len() as u64;
         let next =
@@ -181,7 +183,7 @@ impl OpenLayer {
         Ok(())
     }
 
-    /// Writes the buffer and then `more`, which is thus never copied.
+    /// Writes the buffer and then `more`. Passing `more` separately avoids copying it into the buffer.
     fn flush(&mut self, more: &[u8]) -> Result<()> {
         for bytes in [&self.buffer, more] {
             self.file.write_at(bytes, self.flushed)?;

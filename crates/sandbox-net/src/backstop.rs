@@ -1,9 +1,10 @@
-//! The isolation that a guest's own namespace enforces, whatever becomes of the host's firewall.
+//! A second line of isolation, enforced inside each guest's namespace, that does not depend on the host's
+//! firewall.
 //!
-//! `nft flush ruleset` deletes the instance's table, and a reload of the host's firewall runs it,
-//! perhaps while no server is there to put the table back. Nothing that is done in the host's
-//! namespace reaches a guest's. So each of those has a table too, which refuses the host's
-//! addresses, the other guests' and the private ranges.
+//! `nft flush ruleset` deletes the instance's table on the host. A reload of the host's firewall runs that
+//! command, possibly while no server is running to restore the table. Changes in the host's namespace never
+//! affect a guest's namespace. So each guest's namespace has a table too, which refuses traffic to the host's
+//! addresses, to other guests and to the private ranges.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -18,12 +19,12 @@ use tokio::task::JoinHandle;
 use crate::error::{Context, Error};
 use crate::firewall::Firewall;
 use crate::netlink::nftables::Transaction;
-use crate::netlink::route::Routing;
 use crate::netlink::rule::End::Destination;
 use crate::netlink::rule::Step::{Accept, Goto, IsIn, IsTcp, LeavesBy, Prohibit, Reset};
 use crate::netns;
 use crate::policy::merge;
 use crate::slot::{Slot, UPLINK};
+use route_netlink::Routing;
 
 /// The ranges that are not the public internet.
 pub(crate) const DENIED: [Ipv4Net; 13] = [
@@ -35,7 +36,7 @@ pub(crate) const DENIED: [Ipv4Net; 13] = [
     network([172, 16, 0, 0], 12),
     network([192, 168, 0, 0], 16),
     network([100, 64, 0, 0], 10),
-    // Link-local, with most clouds' metadata, and Azure's platform services.
+    // Link-local, which includes most clouds' metadata services, and Azure's platform services.
     network([169, 254, 0, 0], 16),
     network([168, 63, 129, 16], 32),
     // Special purposes.
@@ -53,19 +54,20 @@ const fn network(address: [u8; 4], prefix_len: u8) -> Ipv4Net {
 
 /// The addresses that no guest may reach.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Closed {
-    /// The host's and the other guests', which nothing opens.
+pub(crate) struct BlockedAddresses {
+    /// The addresses of the host and of the other guests. No setting can open these.
     host: Vec<RangeInclusive<u32>>,
     /// The operator's exceptions to [`DENIED`].
     opened: Vec<RangeInclusive<u32>>,
 }
 
-impl Closed {
-    /// Reads the addresses of the calling thread's namespace.
+impl BlockedAddresses {
+    /// Computes the blocked addresses from those of the calling thread's namespace, which must be the host's.
     pub(crate) fn on_this_host(firewall: &Firewall) -> Result<Self, Error> {
         let local = Routing::open().and_then(|host| host.local_networks());
         let mut local = local.context("list the host's addresses")?;
-        // Leaving out what is denied anyway spares every namespace an update for each of Docker's bridges.
+        // Leave out host addresses that are denied anyway. Otherwise every namespace would need an update
+        // whenever Docker adds or removes a bridge.
         let overlaps = |a: &Ipv4Net, b: &Ipv4Net| a.contains(b) || b.contains(a);
         local.retain(|own| {
             let is_denied = DENIED.iter().any(|range| range.contains(own));
@@ -95,7 +97,8 @@ impl Closed {
                 &[IsIn(Destination, "denied"), Goto("refuse")],
             ],
         );
-        // The namespace's own output is the queries to the name servers that a policy has chosen.
+        // The output hook is filtered too, because the namespace itself sends DNS queries to the name servers
+        // that a policy has chosen.
         for (chain, hook) in
             [("forward", libc::NF_INET_FORWARD), ("output", libc::NF_INET_LOCAL_OUT)]
         {
@@ -106,26 +109,26 @@ impl Closed {
     }
 }
 
-/// Keeps one namespace's table up to date until it is dropped. The table itself stays.
+/// Keeps one namespace's table up to date. Dropping this stops the updates, but leaves the table in place.
 #[derive(Debug)]
 pub(crate) struct Backstop(JoinHandle<()>);
 
 impl Backstop {
-    /// Installs the table before it returns. Blocks, and needs a runtime.
+    /// Installs the table, and then starts the task that updates it. This blocks, and needs a Tokio runtime.
     pub(crate) fn start(
         slot: &Arc<Slot>,
-        mut closed: watch::Receiver<Closed>,
+        mut blocked: watch::Receiver<BlockedAddresses>,
     ) -> Result<Self, Error> {
-        let first = closed.borrow_and_update().clone();
+        let first = blocked.borrow_and_update().clone();
         netns::within(slot.namespace.as_fd(), || first.enforce())
             .context("isolate the guest's namespace")?;
         // The task must not keep the namespace alive.
         let slot = Arc::downgrade(slot);
         Ok(Self(tokio::spawn(async move {
-            while closed.changed().await.is_ok()
+            while blocked.changed().await.is_ok()
                 && let Some(slot) = slot.upgrade()
             {
-                let next = closed.borrow_and_update().clone();
+                let next = blocked.borrow_and_update().clone();
                 if let Err(error) = slot.inside(move || next.enforce()).await {
                     tracing::warn!(%error, "cannot tell a guest's namespace of the host's addresses");
                 }

@@ -1,12 +1,12 @@
 //! Enforcing a [`Policy`], with a table in the guest's namespace.
 //!
-//! The table judges every forwarded packet by the address of its far end, and not by its
-//! connection, so a change applies to open connections too. The server's own connections to the
-//! guest are not forwarded, and never meet it. Under the default policy there is no table.
+//! The table filters every forwarded packet by its remote address and not by its connection, so a change of
+//! policy also applies to open connections. The server's own connections to the guest are not forwarded, so
+//! the table does not affect them. Under the default policy there is no table.
 //!
-//! The set of resolved addresses holds exactly the remembered answers whose names are allowed. Each
-//! has its name as a comment, from which the next server recovers them. Of a very long name, the
-//! end is kept, which a wildcard still matches. All of this blocks.
+//! The `resolved` set holds exactly the addresses of the remembered DNS answers whose names are allowed. Each
+//! element has its name as a comment, from which a restarted server recovers the answers. If a name is too
+//! long for a comment, its end is kept, so that a wildcard still matches it. Every function here blocks.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -30,18 +30,20 @@ const RESOLVED: &str = "resolved";
 const DENIED: &str = "denied";
 const MAX_ANSWERS: usize = 1024;
 
-/// One guest's policy, and the answers that it has been given.
+/// One guest's policy, and the DNS answers that the guest has been given.
 #[derive(Debug)]
 pub(crate) struct Egress {
     pub(crate) slot: Arc<Slot>,
-    /// `None` while the kernel holds a policy that an earlier server set, or the guest is held.
+    /// The current policy. It is `None` while the kernel enforces a policy that an earlier server set, and
+    /// while the guest's traffic is [held](Egress::hold).
     policy: watch::Sender<Option<Arc<Policy>>>,
-    /// Oldest first. Also the lock under which the policy and the table change.
+    /// The remembered answers, oldest first. This mutex also guards changes to the policy and the table.
     answers: Mutex<VecDeque<Answer>>,
     is_held: AtomicBool,
 }
 
-/// Names that are not allowed are remembered too, since the next policy may allow them.
+/// One address from a DNS answer. Answers for names that are not allowed are remembered too, because the next
+/// policy may allow them.
 #[derive(Debug, Clone)]
 struct Answer {
     name: Arc<str>,
@@ -50,12 +52,13 @@ struct Answer {
 }
 
 impl Egress {
-    /// For a slot that has just been made.
+    /// Makes the state for a newly created slot, which has the default policy.
     pub(crate) fn new(slot: Slot) -> Self {
         Self::with(slot, Some(Arc::default()), VecDeque::new())
     }
 
-    /// For a slot that may have a policy already.
+    /// Makes the state for an adopted slot. If the slot has a policy's table, the resolved addresses are read
+    /// back from it.
     pub(crate) fn recover(slot: Slot) -> io::Result<Self> {
         let found = netns::within(slot.namespace.as_fd(), || nftables::addresses(TABLE, RESOLVED))?;
         let Some(found) = found else { return Ok(Self::new(slot)) };
@@ -65,11 +68,13 @@ impl Egress {
     }
 
     fn with(slot: Slot, policy: Option<Arc<Policy>>, answers: VecDeque<Answer>) -> Self {
-        let (slot, policy) = (Arc::new(slot), watch::Sender::new(policy));
+        let slot = Arc::new(slot);
+        let policy = watch::Sender::new(policy);
         Self { slot, policy, answers: answers.into(), is_held: false.into() }
     }
 
-    /// For a slot that has had no policy. Nothing is refused, so what is sent again later gets through.
+    /// Turns forwarding off until the first policy is set. Use it only on a slot that has never had a policy.
+    /// Packets are dropped and not rejected, so the guest's retransmissions get through later.
     pub(crate) fn hold(&self) -> io::Result<()> {
         self.forward(false)?;
         self.is_held.store(true, Ordering::Relaxed);
@@ -116,7 +121,7 @@ impl Egress {
         Ok(())
     }
 
-    /// Remembers that `name` has `addresses`, and opens the way to them if the name is allowed.
+    /// Remembers that `name` resolved to `addresses`, and lets the guest reach them if the name is allowed.
     pub(crate) fn learn(&self, name: Arc<str>, addresses: &[Ipv4Addr]) -> io::Result<()> {
         let mut answers = self.answers.lock().expect("no holder panics");
         let allowed = self.policy.borrow().as_ref().is_some_and(|it| it.allows_name(&name));
@@ -131,7 +136,8 @@ impl Egress {
             next.remove(next.iter().position(|answer| !answer.allowed).unwrap_or(0));
         }
 
-        let (old, new) = (reachable(&answers), reachable(&next));
+        let old = reachable(&answers);
+        let new = reachable(&next);
         if !old.keys().eq(new.keys()) {
             let mut change = Transaction::new(TABLE);
             change.remove(RESOLVED, old.keys().copied().filter(|it| !new.contains_key(it)));
@@ -147,7 +153,7 @@ impl Egress {
     }
 }
 
-/// The addresses that allowed names lead to, each with one such name.
+/// Returns the addresses of the allowed names, each with one name that resolved to it.
 fn reachable(answers: &VecDeque<Answer>) -> BTreeMap<Ipv4Addr, &str> {
     answers.iter().filter(|it| it.allowed).map(|it| (it.address, &*it.name)).collect()
 }
@@ -171,7 +177,8 @@ fn add_rules(table: &mut Transaction) {
     table.rules(
         "forward",
         &[
-            // An error such as "fragmentation needed" comes from a router, whatever its address.
+            // Accept ICMP errors about known connections, such as "fragmentation needed". They come from
+            // routers, whose addresses the policy need not allow.
             &[to_guest, IsRelated, Accept],
             &[to_guest, Goto("inbound")],
             &[Goto("outbound")],

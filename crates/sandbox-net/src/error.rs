@@ -1,4 +1,4 @@
-//! What can go wrong.
+//! The crate's error type.
 
 use std::io;
 
@@ -11,7 +11,7 @@ pub enum Error {
     /// The instance id is malformed.
     #[error("the instance id {0:?} is not 8 lower-case hex digits")]
     InvalidInstance(String),
-    /// The address pool holds addresses that mean something else on this host.
+    /// The address pool overlaps addresses that have another use on this host.
     #[error("the address pool {pool} overlaps {taken}; choose another pool")]
     PoolOverlap {
         /// The configured pool.
@@ -36,7 +36,7 @@ pub enum Error {
     Io {
         /// What was being done.
         action: &'static str,
-        /// The system's answer.
+        /// The operating system's error.
         source: io::Error,
     },
 }

@@ -1,4 +1,4 @@
-//! All that an instance keeps in the host's firewall, and puts back when another program removes it.
+//! Everything that an instance keeps in the host's firewall, and restores when another program removes it.
 //!
 //! - Its own nftables [table] filters and translates its guests' traffic.
 //! - The host's [forwarding] switches let that traffic be routed at all.
@@ -29,7 +29,7 @@ use crate::netns;
 
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What one instance wants of the host's firewall. All of its methods block.
+/// The state that one instance needs in the host's firewall. All methods block.
 #[derive(Debug)]
 pub(crate) struct Firewall {
     pub(crate) instance: Instance,
@@ -51,13 +51,14 @@ impl Firewall {
         self.forward()
     }
 
-    /// Puts back whatever is missing. While nothing is, this takes no lock and starts no `nft`.
+    /// Restores whatever is missing. If nothing is missing, this takes no lock and does not run `nft`.
     pub(crate) fn repair(&self) -> Result<(), Error> {
         self.repair_own()?;
         exceptions::add(&self.instance)
     }
 
-    /// The same, but for the rules in other firewalls, which may refuse them for good.
+    /// Like [`repair`](Self::repair), but leaves out the exceptions in other firewalls, because those
+    /// firewalls may refuse them permanently.
     fn repair_own(&self) -> Result<(), Error> {
         if !self.is_intact()? {
             let _lock = lock()?;
@@ -99,20 +100,23 @@ impl Firewall {
         let was_missing = !table::has_rules(&self.instance)?;
         table::install(self, !forwarding::host_is_router()?)?;
         if was_missing {
-            // The kernel decides on translation once for each connection, at its first packet.
+            // Delete the conntrack entries of connections that were opened while the table was missing. The
+            // kernel decides on NAT only at a connection's first packet, so they would never be translated.
             netfilter::forget_untranslated_connections(self.pool)
                 .context("forget the connections that were opened without the firewall")?;
         }
         Ok(())
     }
 
-    /// Must follow the table, whose guard keeps the host from routing for anybody else.
+    /// Turns on forwarding for each link, unless the host is a router. Call it only after installing the
+    /// table, whose guard chain keeps the host from forwarding anything but guests' traffic.
     fn forward(&self) -> Result<(), Error> {
         if forwarding::host_is_router()? { Ok(()) } else { forwarding::set_on_all_links(true) }
     }
 }
 
-/// Keeps other instances out, by locking the one file that they all share: the host's namespace.
+/// Takes the lock that serialises firewall changes among instances. The lock is on the file of the host's
+/// network namespace, which is the one file that all instances share.
 fn lock() -> Result<File, Error> {
     let wait = || {
         let namespace = netns::current()?;
@@ -131,7 +135,8 @@ fn lock() -> Result<File, Error> {
     wait().context("wait for another server to finish with the firewall")
 }
 
-/// Runs a firewall's program on `input`, and gives its output, or its complaint if it failed.
+/// Runs a firewall program with `input` on its standard input. The inner result is its standard output, or
+/// its error message if it failed.
 fn run(program: &str, arguments: &[&str], input: &str) -> io::Result<Result<String, String>> {
     let mut path =
         env::var_os("PATH").filter(|path| !path.is_empty()).unwrap_or_else(|| "/usr/bin".into());
@@ -148,7 +153,7 @@ fn run(program: &str, arguments: &[&str], input: &str) -> io::Result<Result<Stri
     if !output.status.success() {
         let complaint = String::from_utf8_lossy(&output.stderr);
         return Ok(Err(match complaint.trim() {
-            // An old nft crashes without a word on sets that a newer one has made.
+            // An old nft crashes without any message when it meets sets that a newer one has made.
             "" => format!("{program} failed ({}); try a newer version of it", output.status),
             complaint => complaint.to_owned(),
         }));

@@ -2,10 +2,11 @@
 
 use crate::Error;
 
-/// How the links and tables of every instance begin.
+/// The prefix of the names of every instance's links and tables.
 pub(crate) const PREFIX: &str = "aenv";
 
-/// How many links an instance can name: 15 bytes leave room for three base-32 digits.
+/// How many link names an instance has. A name is at most 15 bytes long, which leaves room for three base-32
+/// digits after the instance's name.
 pub(crate) const LINK_NAMES: u32 = 1 << 15;
 
 /// A checked instance id, which is safe to put in a ruleset.
@@ -21,7 +22,7 @@ impl Instance {
         }
     }
 
-    /// The name of the instance's table, with which the names of its links begin.
+    /// The name of the instance's table, which is also the prefix of its links' names.
     pub(crate) fn name(&self) -> &str {
         &self.0
     }

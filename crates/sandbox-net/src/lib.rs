@@ -8,14 +8,15 @@
 //!            └───► DNS forwarder ───────────────────────────────► the host's resolvers
 //! ```
 //!
-//! Every guest has the addresses in [`envd_proto::net`]. Its namespace translates them to one
-//! address from a pool, and the host's nftables table decides where that may go: to the public
-//! internet and nowhere else, unless the operator opens more. A [`Policy`] narrows that for one guest.
-//! The namespace refuses the same addresses, so a guest stays isolated if that table is deleted.
+//! Every guest has the addresses in [`envd_proto::net`]. Its *slot*, which is its namespace with the links in
+//! it, translates them to one address from a pool. The host's nftables table lets traffic from that address
+//! reach only the public internet, unless the operator opens more ranges. A [`Policy`] narrows that for one
+//! guest. The namespace blocks the same addresses as the host's table, so a guest stays isolated if that
+//! table is deleted.
 //!
-//! All state lives in the kernel. A namespace has no name, and lasts for as long as a descriptor or
-//! a process holds it, so a guest's traffic outlives the program that set it up, and the next one
-//! can [adopt](Network::adopt) it.
+//! All state lives in the kernel. A namespace has no name, and lasts for as long as a descriptor or a process
+//! holds it. So a guest's traffic keeps flowing after the server that set it up has exited, and the next
+//! server can [adopt](Network::adopt) the namespace.
 //!
 //! ```no_run
 //! use std::os::fd::AsFd;

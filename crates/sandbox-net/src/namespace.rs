@@ -12,13 +12,13 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::{OnceCell, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::backstop::{Backstop, Closed};
+use crate::backstop::{Backstop, BlockedAddresses};
 use crate::egress::Egress;
 use crate::error::{Context, Error};
-use crate::netlink::route::Routing;
 use crate::netns::{self, unblock};
 use crate::slot::{DIAL_RANGE, UPLINK};
 use crate::{Policy, TAP_NAME, dns};
+use route_netlink::Routing;
 
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(10);
 const ATTACH_POLL: Duration = Duration::from_millis(2);
@@ -37,13 +37,14 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    /// Isolates the slot, and starts its DNS. Blocks, and needs a runtime.
+    /// Installs the backstop table in the slot, and starts its DNS forwarder. This blocks, and needs a Tokio
+    /// runtime.
     pub(crate) fn serve(
         egress: Egress,
         name_servers: Arc<[SocketAddr]>,
-        closed: watch::Receiver<Closed>,
+        blocked: watch::Receiver<BlockedAddresses>,
     ) -> Result<Self, Error> {
-        let backstop = Backstop::start(&egress.slot, closed)?;
+        let backstop = Backstop::start(&egress.slot, blocked)?;
         let egress = Arc::new(egress);
         let resolver = dns::Resolver { egress: egress.clone(), name_servers };
         let dns = netns::within(egress.slot.namespace.as_fd(), dns::Listeners::bind)
@@ -52,25 +53,28 @@ impl Namespace {
         Ok(Self { egress, dns, _backstop: backstop, attached: OnceCell::new() })
     }
 
-    /// Replaces the guest's policy in one step. On an error, the old one stays.
+    /// Replaces the guest's policy atomically. On an error, the old policy stays.
     ///
-    /// Open connections that it does not allow carry nothing more, and the rest are undisturbed, as
-    /// are those from [`connect`](Self::connect). The kernel enforces it after this value is gone.
+    /// Open connections that the new policy does not allow stop carrying data. Other connections are not
+    /// disturbed, and neither are those from [`connect`](Self::connect). The kernel keeps enforcing the
+    /// policy after this `Namespace` is dropped.
     pub async fn set_policy(&self, policy: &Policy) -> Result<(), Error> {
         policy.check()?;
-        let (egress, policy) = (self.egress.clone(), policy.clone());
+        let egress = self.egress.clone();
+        let policy = policy.clone();
         unblock(move || egress.set(policy)).await.context("set the egress policy")
     }
 
-    /// Has a new namespace drop all that its guest sends out, and answer no DNS query, until it
-    /// gets its first [policy](Self::set_policy).
+    /// Makes a new namespace drop all of its guest's outbound traffic, and answer no DNS query, until it gets
+    /// its first [policy](Self::set_policy).
     pub async fn hold(&self) -> Result<(), Error> {
         let egress = self.egress.clone();
         unblock(move || egress.hold()).await.context("hold back the guest's traffic")
     }
 
-    /// Limits what the guest receives, and what it sends out of the namespace, to so many bytes a
-    /// second each. Its answers on a connection from [`connect`](Self::connect) are not held back.
+    /// Limits the traffic that the guest receives, and the traffic that it sends out of the namespace, to
+    /// `bytes` per second each. What the guest sends on a connection from [`connect`](Self::connect) is not
+    /// limited.
     pub async fn limit_rate(&self, bytes: NonZeroU32) -> Result<(), Error> {
         let limit = move || {
             let inside = Routing::open()?;
@@ -86,14 +90,14 @@ impl Namespace {
 
     /// Connects to a TCP port of the guest, with `TCP_NODELAY` set.
     ///
-    /// Neither of two things that would cost a second's retransmission can happen. The first SYN is
-    /// held back until a VMM has opened the tap. And each connection comes from a random link-local
-    /// address, so it is not mistaken for one that a restored guest remembers.
+    /// This avoids two problems that would each cost a one-second SYN retransmission. First, the SYN is not
+    /// sent until a VMM has opened the tap. Second, each connection comes from a random link-local address,
+    /// so that a restored guest does not mistake it for a connection from before its snapshot.
     ///
     /// # Errors
     ///
-    /// `ConnectionRefused` if nothing listens there, and `HostUnreachable` if no VMM opens the tap
-    /// within ten seconds. A guest that does not answer is waited for as long as TCP would.
+    /// Fails with `ConnectionRefused` if nothing listens on the port, and with `HostUnreachable` if no VMM
+    /// opens the tap within ten seconds. If the guest does not answer, this waits until TCP gives up.
     pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
         self.attached.get_or_try_init(|| self.wait_for_vmm()).await?;
         let socket = self.egress.slot.inside(TcpSocket::new_v4).await?;
@@ -102,9 +106,9 @@ impl Namespace {
         socket.connect((GUEST_ADDRESS, port).into()).await
     }
 
-    /// Stops DNS, deletes the link to the host, and makes the host forget the guest's connections.
+    /// Stops DNS, deletes the link to the host, and deletes the host's conntrack entries for the guest.
     ///
-    /// The namespace itself goes when its last holder does. Calling this again does no harm.
+    /// The kernel frees the namespace itself once nothing holds it any more. Calling this again does no harm.
     pub async fn destroy(&self) -> Result<(), Error> {
         self.dns.stop().await;
         let slot = self.egress.slot.clone();

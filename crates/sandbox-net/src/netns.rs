@@ -1,8 +1,8 @@
 //! Running code in a network namespace.
 //!
-//! A namespace is a property of a thread. Only threads that exist for the purpose ever change
-//! theirs, so nothing else in the process can find itself in the wrong one. A socket stays in the
-//! namespace that it was made in, whichever thread uses it later.
+//! A network namespace is a property of a thread. Only short-lived, dedicated threads ever switch namespaces,
+//! so no other code in the process can end up in the wrong one. A socket stays in the namespace that it was
+//! made in, whichever thread uses it later.
 
 use std::fs::{self, File};
 use std::os::fd::BorrowedFd;
@@ -23,7 +23,8 @@ pub(crate) fn within_new<T: Send>(
 ) -> Result<T, Error> {
     on_own_thread(|| {
         #[expect(unsafe_code, reason = "unshare(2) has no safe wrapper")]
-        // SAFETY: only unsharing the descriptor table can invalidate what other threads hold.
+        // SAFETY: only the network namespace is unshared. The call is unsafe only with the descriptor table,
+        // whose unsharing can invalidate descriptors that other threads hold.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
         Ok(work())
     })
@@ -58,17 +59,17 @@ pub(crate) async fn unblock<T: Send + 'static>(work: impl FnOnce() -> T + Send +
     }
 }
 
-/// Reads a switch under `/proc/sys/net` in the calling thread's namespace.
+/// Reads a boolean sysctl under `/proc/sys/net` in the calling thread's namespace.
 pub(crate) fn sysctl(name: &str) -> io::Result<bool> {
     Ok(fs::read_to_string(format!("/proc/sys/net/{name}"))?.trim() != "0")
 }
 
-/// Sets a switch under `/proc/sys/net` in the calling thread's namespace.
+/// Sets a boolean sysctl under `/proc/sys/net` in the calling thread's namespace.
 pub(crate) fn set_sysctl(name: &str, on: bool) -> io::Result<()> {
     fs::write(format!("/proc/sys/net/{name}"), if on { "1" } else { "0" })
 }
 
-/// Turns IPv6 off on a link, or with `"default"` on all links to come.
+/// Turns IPv6 off on a link. If `link` is `"default"`, it applies to all links that are created later.
 pub(crate) fn disable_ipv6(link: &str) -> io::Result<()> {
     match set_sysctl(&format!("ipv6/conf/{link}/disable_ipv6"), true) {
         // The kernel has no IPv6.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use ipnet::Ipv4Net;
 use tokio::sync::watch;
 
-use crate::backstop::Closed;
+use crate::backstop::BlockedAddresses;
 use crate::egress::Egress;
 use crate::error::{Context, Error};
 use crate::firewall::Watcher;
@@ -24,20 +24,20 @@ const DEFAULT_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 19, 0, 0), 
 #[non_exhaustive]
 pub struct Config {
     instance: String,
-    /// Where guests' DNS queries go, in order of preference. If empty, to those in
-    /// `/etc/resolv.conf` when the network starts.
+    /// The name servers that guests' DNS queries go to, in order of preference. If the list is empty, they
+    /// are read from `/etc/resolv.conf` when the network starts.
     pub name_servers: Vec<SocketAddr>,
-    /// The addresses that namespaces have on the host, one each. Guests never see them, and
-    /// instances may share them. The default is `198.19.0.0/17`.
+    /// The range from which each namespace gets its one address on the host. Guests never see these
+    /// addresses, and several instances may share a range. The default is `198.19.0.0/17`.
     pub address_pool: Ipv4Net,
-    /// Private or link-local ranges that guests may reach after all, such as a package mirror's.
-    /// Each guest's policy still applies, and the host and other guests stay closed.
+    /// Private or link-local ranges that guests may reach as an exception, such as that of a package mirror.
+    /// Each guest's policy still applies, and the host and other guests stay blocked.
     pub open_ranges: Vec<Ipv4Net>,
 }
 
 impl Config {
-    /// The defaults for `instance`: 8 lower-case hex digits that no other server on the host uses,
-    /// and that stay the same when this one restarts. [`Network::start`] checks the form.
+    /// Returns the default settings. `instance` must be 8 lower-case hex digits that no other server on the
+    /// host uses, and must stay the same when this server restarts. [`Network::start`] checks its form.
     pub fn new(instance: &str) -> Self {
         Self {
             instance: instance.to_owned(),
@@ -56,12 +56,12 @@ impl Config {
 pub struct Network {
     slots: Arc<Slots>,
     name_servers: Arc<[SocketAddr]>,
-    closed: watch::Receiver<Closed>,
+    blocked: watch::Receiver<BlockedAddresses>,
     watcher: Mutex<Option<Watcher>>,
 }
 
 impl Network {
-    /// Installs the instance's nftables table, and has the host and its other firewalls forward
+    /// Installs the instance's nftables table, and configures the host and its other firewalls to forward
     /// guests' traffic.
     ///
     /// A table from an earlier run is replaced atomically, and running guests keep their connections.
@@ -73,25 +73,27 @@ impl Network {
                 name_servers = dns::host_name_servers().context("read /etc/resolv.conf")?;
             }
             let slots = Slots::start(instance, config.address_pool, &config.open_ranges)?;
-            let (sender, closed) = watch::channel(Closed::on_this_host(&slots.firewall)?);
+            let (sender, blocked) =
+                watch::channel(BlockedAddresses::on_this_host(&slots.firewall)?);
             let watcher = Mutex::new(Some(Watcher::start(slots.firewall.clone(), sender)?));
-            Ok(Self { slots: Arc::new(slots), name_servers: name_servers.into(), closed, watcher })
+            Ok(Self { slots: Arc::new(slots), name_servers: name_servers.into(), blocked, watcher })
         })
         .await
     }
 
     /// Makes a namespace with a tap that the user `tap_owner` may open.
     pub async fn create(&self, tap_owner: u32) -> Result<Namespace, Error> {
-        let (slots, name_servers) = (self.slots.clone(), self.name_servers.clone());
-        let closed = self.closed.clone();
+        let slots = self.slots.clone();
+        let name_servers = self.name_servers.clone();
+        let blocked = self.blocked.clone();
         unblock(move || {
-            Namespace::serve(Egress::new(slots.create(tap_owner)?), name_servers, closed)
+            Namespace::serve(Egress::new(slots.create(tap_owner)?), name_servers, blocked)
         })
         .await
     }
 
-    /// Puts back the instance's table, as [`create`](Self::create) does, if somebody has just removed
-    /// it. Call it before a guest moves into a namespace that was made ahead of time.
+    /// Restores the instance's table if somebody has just removed it, as [`create`](Self::create) does. Call
+    /// it before starting a guest in a namespace that was created ahead of time.
     pub async fn check_firewall(&self) -> Result<(), Error> {
         let slots = self.slots.clone();
         unblock(move || slots.firewall.ensure_table()).await
@@ -102,25 +104,30 @@ impl Network {
     /// `namespace` is usually `/proc/PID/ns/net` of the VMM that lives in it. If it has a policy, that
     /// stays in force, and DNS queries wait until [`Namespace::set_policy`] is called.
     pub async fn adopt(&self, namespace: OwnedFd) -> Result<Namespace, Error> {
-        let (slots, name_servers) = (self.slots.clone(), self.name_servers.clone());
-        let closed = self.closed.clone();
+        let slots = self.slots.clone();
+        let name_servers = self.name_servers.clone();
+        let blocked = self.blocked.clone();
         unblock(move || {
             let egress =
                 Egress::recover(slots.find(namespace)?).context("read the egress policy")?;
-            Namespace::serve(egress, name_servers, closed)
+            Namespace::serve(egress, name_servers, blocked)
         })
         .await
     }
 
-    /// Cuts off the namespaces of earlier runs that were not adopted. None may be created meanwhile.
+    /// Deletes the host's links to all namespaces of this instance except those in `adopted`. No namespace
+    /// may be created while this runs.
     ///
-    /// A namespace outlasts its last process for as long as a connection in it is still closing.
+    /// This is needed because a namespace of an earlier run outlasts its last process for as long as a
+    /// connection in it is still closing.
     pub async fn keep_only(&self, adopted: &[&Namespace]) -> Result<(), Error> {
-        let (slots, links) = (self.slots.clone(), adopted.iter().map(|it| it.link()).collect());
+        let slots = self.slots.clone();
+        let links = adopted.iter().map(|it| it.link()).collect();
         unblock(move || slots.keep_only(&links)).await
     }
 
-    /// Stops repairing the firewall, and [removes](Self::remove) all that this has on the host.
+    /// Stops repairing the firewall, and [removes](Self::remove) everything that this instance has on the
+    /// host.
     pub async fn shut_down(&self) -> Result<(), Error> {
         let watcher = self.watcher.lock().expect("no holder panics").take();
         let slots = self.slots.clone();
@@ -139,10 +146,10 @@ impl Network {
     }
 }
 
-/// Tells whether this host can run a [`Network`], or else the first thing that it lacks.
+/// Checks that this host can run a [`Network`]. The error names the first thing that the host lacks.
 ///
-/// This rehearses the real steps in a namespace of its own, so the host's is left as it was. It
-/// blocks for as long as `nft` takes to run.
+/// The check runs the real steps in a temporary namespace, so the host's namespace is not changed. It blocks
+/// for as long as `nft` takes to run.
 pub fn check() -> Result<(), Error> {
     netns::within_new(|| {
         let slots = Slots::start(Instance::new("00000000")?, DEFAULT_POOL, &[])?;

@@ -1,4 +1,4 @@
-//! A stand-in for a host on the internet, with which a guest's way out can be tested on any host.
+//! A stand-in for a host on the internet, with which guests' outbound connectivity can be tested on any host.
 //!
 //! It is a namespace that is linked to the host like an uplink, so a guest's packets to it pass the
 //! host's routing and all of its firewalls. Nothing leaves the machine.
@@ -10,16 +10,18 @@ use std::os::fd::{AsFd, OwnedFd};
 use ipnet::Ipv4Net;
 
 use crate::error::{Context, Error};
-use crate::netlink::route::Routing;
 use crate::{firewall, netns};
+use route_netlink::Routing;
 
 const HOST_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 2, 1];
 const OUTSIDE_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 2, 2];
 const OUTSIDE_LINK: &str = "outside";
-/// Reserved for documentation, so it counts as public, and is routed nowhere.
+/// The /24 network that the probe's addresses come from. It is reserved for documentation, so the firewall
+/// treats it as public, but it is not routed on the internet.
 const RANGE: [u8; 3] = [192, 0, 2];
 
-/// A test host outside, with a listener on it and another on the host. Dropping it removes both.
+/// A simulated outside host, with one listener on it and another on the real host. Dropping this removes
+/// both.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Probe {
@@ -40,8 +42,8 @@ impl Probe {
         Self::link(namespace).context("link a test host to this one")
     }
 
-    /// The forward chains of other programs that may be what drops a guest's packets, each as
-    /// `nft list chain` names it.
+    /// Returns the forward chains of other programs that might be dropping a guest's packets. Each is named
+    /// in the form that `nft list chain` takes.
     pub fn suspects() -> Result<Vec<String>, Error> {
         firewall::chains_that_may_drop()
     }
@@ -49,7 +51,8 @@ impl Probe {
     fn link(namespace: OwnedFd) -> io::Result<Self> {
         let host = Routing::open()?;
         let own = host.addresses()?;
-        // The link's name stands for its pair of addresses, so two probes never get the same.
+        // The link's name is derived from its pair of addresses. Link names are unique, so two probes never
+        // get the same pair.
         for first in (2..254).step_by(2).rev() {
             let near = Ipv4Addr::new(RANGE[0], RANGE[1], RANGE[2], first);
             let far = Ipv4Addr::from_bits(near.to_bits() + 1);
@@ -82,7 +85,7 @@ fn listen(link: &str, address: Ipv4Addr) -> io::Result<TcpListener> {
 
 impl Drop for Probe {
     fn drop(&mut self) {
-        // The link would go with its namespace in any case, but later.
+        // The kernel would delete the link along with its namespace anyway, but only after a delay.
         let _ = Routing::open().and_then(|host| host.delete_link(self.link));
     }
 }

@@ -1,7 +1,7 @@
 //! The kernel objects of one slot: building them, finding them again, and deleting them.
 //!
-//! Nothing here starts a program. A slot that fails half-way needs no undoing: its namespace goes
-//! with the last descriptor, and takes the links along.
+//! Nothing here runs an external program. If creating a slot fails half-way, there is nothing to undo: the
+//! kernel deletes the namespace when its last descriptor closes, and the links with it.
 
 use std::collections::HashSet;
 use std::io;
@@ -17,13 +17,13 @@ use crate::error::{Context, Error};
 use crate::firewall::Firewall;
 use crate::instance::{Instance, LINK_NAMES};
 use crate::netlink::nftables::Transaction;
-use crate::netlink::route::{Link, Mac, Routing};
 use crate::netlink::rule::{End, Step};
 use crate::netns;
 use crate::pool::{self, Pool};
 use crate::tap::{self, TAP_NAME};
+use route_netlink::{Link, Mac, Routing};
 
-/// The addresses from which the host dials a guest. All are local inside each namespace.
+/// The source addresses of the host's connections to a guest. All of them are local inside each namespace.
 pub(crate) const DIAL_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 192, 0), 18);
 
 const LOOPBACK: u32 = 1;
@@ -31,10 +31,11 @@ const LOOPBACK: u32 = 1;
 pub(crate) const UPLINK: &str = "uplink";
 const UPLINK_MAC: Mac = [0x02, 0xae, 0, 0, 1, 2];
 const HOST_MAC: Mac = [0x02, 0xae, 0, 0, 1, 1];
-/// Stands for the host in the namespace's default route. The host's end has no address.
+/// The next hop of the namespace's default route. It only stands for the host, whose end of the veth has no
+/// address.
 const NEXT_HOP: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 5);
 
-/// What an instance makes slots from.
+/// Creates, finds and removes the slots of one instance.
 #[derive(Debug)]
 pub(crate) struct Slots {
     pub(crate) firewall: Arc<Firewall>,
@@ -52,7 +53,7 @@ pub(crate) struct Slot {
 }
 
 impl Slots {
-    /// Prepares the host.
+    /// Prepares the host: installs the firewall, and cleans up the addresses of slots that no longer exist.
     pub(crate) fn start(
         instance: Instance,
         range: Ipv4Net,
@@ -67,13 +68,14 @@ impl Slots {
         Ok(Self { firewall, pool, next_link: AtomicU32::new(start) })
     }
 
-    /// Deletes all that `instance` has on the host: the links first, so that none is left unfiltered.
+    /// Deletes everything that `instance` has on the host. The links are deleted before the firewall, so that
+    /// no link is ever unfiltered.
     pub(crate) fn remove(instance: &Instance) -> Result<(), Error> {
         unlink_all(instance, &HashSet::new())?;
         Firewall::remove(instance)
     }
 
-    /// Cuts off every slot but those whose [links](Slot::link) are given.
+    /// Deletes the link of every slot, except for the [links](Slot::link) in `links`.
     pub(crate) fn keep_only(&self, links: &HashSet<u32>) -> Result<(), Error> {
         unlink_all(&self.firewall.instance, links)
     }
@@ -96,7 +98,8 @@ impl Slots {
             configure_uplink(&inside, address)
         })
         .context("set up the namespace's links, routes and NAT")?;
-        // The host's end has only now got its carrier. Looking at it makes it start transmitting.
+        // The host's end has only just got its carrier. Querying the link makes the kernel act on that at
+        // once, so that the link starts transmitting.
         host.link(&link.name).context("look up the veth pair")?;
         Ok(Slot { namespace, link: link.index, address })
     }
@@ -202,7 +205,7 @@ fn configure_uplink(inside: &Routing, address: Ipv4Addr) -> io::Result<()> {
     inside.set_up(uplink)?;
     inside.add_address(uplink, address.into())?;
     inside.add_neighbour(uplink, NEXT_HOP, HOST_MAC)?;
-    inside.add_default_route(uplink, NEXT_HOP)?;
+    inside.add_onlink_default_route(uplink, NEXT_HOP)?;
 
     let mut table = Transaction::new("slot");
     table.base_chain("nat", "nat", libc::NF_INET_POST_ROUTING, libc::NF_IP_PRI_NAT_SRC);
@@ -211,17 +214,19 @@ fn configure_uplink(inside: &Routing, address: Ipv4Addr) -> io::Result<()> {
     table.commit()
 }
 
-/// While no server runs, nothing listens for the guest's DNS queries. A refusal would fail its lookup at
-/// once. Without one its resolver asks again, and so outlasts a restart of the server.
+/// Adds rules that drop the errors which the kernel sends when nothing listens for the guest's DNS queries,
+/// as happens while no server runs. Such an error would fail the guest's lookup at once. Without it, the
+/// guest's resolver retries, so the lookup survives a restart of the server.
 fn leave_dns_unanswered(table: &mut Transaction) {
     const DNS_PORT: &[u8] = &crate::dns::PORT.to_be_bytes();
     const PORT_UNREACHABLE: Step = Step::Has(0, &[3, 3]);
-    /// Past the ICMP header, the query's IP header and its source port.
+    /// Matches the destination port of the query that an ICMP error quotes. The offset skips the ICMP header,
+    /// the query's IP header and its source port.
     const QUERY_TO_DNS: Step = Step::Has(8 + 20 + 2, DNS_PORT);
     const FROM_DNS: Step = Step::Has(0, DNS_PORT);
     const RESET_AND_ACK: Step = Step::Has(13, &[0x14]);
-    /// Only the reset that refuses a SYN has the sequence number 0. One that ends an open connection
-    /// must arrive, or the guest would wait on that connection for ever.
+    /// Matches only a reset that refuses a SYN, which has the sequence number 0. A reset that ends an open
+    /// connection must still arrive, or the guest would wait on that connection for ever.
     const ANSWERS_SYN: Step = Step::Has(4, &[0; 4]);
     let from_gateway = Step::Is(End::Source, GATEWAY_ADDRESS);
     table.base_chain("output", "filter", libc::NF_INET_LOCAL_OUT, libc::NF_IP_PRI_FILTER);

@@ -1,10 +1,11 @@
-//! A committed file. Its object is named for its SHA-256, and is laid out as:
+//! A blob: a file that is committed to the repository. Its object is named after the file's SHA-256, and is
+//! laid out as:
 //!
 //! ```text
-//! the file's bytes | a table, of the CRC-32C of each 16 KiB of them, little-endian
+//! the file's bytes | checksum table: one little-endian CRC-32C for each 16 KiB of the file
 //! ```
 //!
-//! With the table, any ranged read can be checked. With both in one object, they appear at once.
+//! The table lets any ranged read be checked. Data and table share one object, so they appear atomically.
 
 use std::fs::File;
 use std::io::{self, Cursor, Read};
@@ -20,23 +21,24 @@ use crate::error::{Result, blocking, cannot};
 use crate::objects::{Objects, failed};
 use crate::repository::BLOBS;
 
-/// What one checksum covers. A smaller read costs as much as this.
+/// The size of a piece, which is the part of a file that one checksum covers. A smaller read still has to
+/// read and check a whole piece.
 pub(crate) const PIECE: u64 = 16 << 10;
 const CHECKSUM: u64 = size_of::<u32>() as u64;
 
 const SMALLEST_PART: u64 = 8 << 20;
-/// S3's limit.
+/// S3's limit on the number of parts in a multipart upload.
 const MAX_PARTS: u64 = 10_000;
 const PARTS_AT_ONCE: usize = 4;
 
-/// What a committed file holds.
+/// Identifies the content of a committed file: its digest, its size and the checksum of its table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Blob {
     #[serde(with = "hex")]
     pub(crate) sha256: [u8; 32],
     #[serde(deserialize_with = "crate::checked::size")]
     size: u64,
-    /// Of the table.
+    /// The CRC-32C of the checksum table.
     crc32c: u32,
 }
 
@@ -45,9 +47,10 @@ pub struct Blob {
 pub(crate) struct Table(pub(crate) Vec<u8>);
 
 impl Table {
-    /// Reads a file, and shows `inspect` its bytes on the way.
+    /// Reads `file` and computes its table. The file's bytes are also passed to `inspect`, in order.
     pub(crate) fn of(mut file: &File, mut inspect: impl FnMut(&[u8])) -> io::Result<Self> {
-        let (mut table, mut buffer) = (Vec::new(), Vec::new());
+        let mut table = Vec::new();
+        let mut buffer = Vec::new();
         while (&mut file).take(64 * PIECE).read_to_end(&mut buffer)? > 0 {
             table.extend(buffer.chunks(to_usize(PIECE)).flat_map(|it| crc32c(it).to_le_bytes()));
             inspect(&buffer);
@@ -56,7 +59,8 @@ impl Table {
         Ok(Self(table))
     }
 
-    /// Where the first piece of `bytes` that is not as committed starts. `offset` starts a piece.
+    /// Returns the file offset of the first piece of `bytes` that fails its checksum. `offset` is where
+    /// `bytes` lie in the file, and must be the start of a piece.
     pub(crate) fn find_damage(&self, bytes: &[u8], offset: u64) -> Option<u64> {
         let checksums = self.0.as_chunks().0.iter().skip(to_usize(offset / PIECE));
         let mut pieces = bytes.chunks(to_usize(PIECE)).zip(checksums);
@@ -67,7 +71,8 @@ impl Table {
 
 impl Blob {
     pub(crate) fn of(path: &Path) -> Result<(Self, Table)> {
-        let (mut hasher, mut size) = (Sha256::new(), 0);
+        let mut hasher = Sha256::new();
+        let mut size = 0;
         let table = File::open(path).and_then(|file| {
             Table::of(&file, |bytes| {
                 hasher.update(bytes);
@@ -91,7 +96,7 @@ impl Blob {
         format!("{BLOBS}/{}", self.digest()).into()
     }
 
-    /// Where in its object the table is. That ends the object.
+    /// The range of the checksum table within the blob's object. The table is the last part of the object.
     pub(crate) fn table(&self) -> Range<u64> {
         self.size..self.size + self.size.div_ceil(PIECE) * CHECKSUM
     }
@@ -100,14 +105,15 @@ impl Blob {
         crc32c(&table.0) == self.crc32c
     }
 
-    /// Stores the file at `source`, unless the repository has it.
+    /// Uploads the file at `source`, unless the repository already has this blob.
     pub(crate) async fn upload(
         &self,
         objects: &Objects,
         source: &Path,
         table: Table,
     ) -> Result<()> {
-        let (path, length) = (self.path(), self.table().end);
+        let path = self.path();
+        let length = self.table().end;
         if objects.size(&path).await? == Some(length) {
             return Ok(());
         }
@@ -132,7 +138,7 @@ impl Blob {
         match sent.await {
             Ok(()) => upload.finish().await.map(drop).map_err(failed("write", &path)),
             Err(error) => {
-                // The first error is the one that explains.
+                // A failure to abort is ignored, because the original error is the one to report.
                 let _ = upload.abort().await;
                 Err(error)
             }
@@ -140,7 +146,7 @@ impl Blob {
     }
 }
 
-/// A reader, taken a part at a time on threads that may block.
+/// Splits a reader into the parts of an upload. Each part is read on a thread that may block.
 struct Parts<R> {
     reader: Option<R>,
     size: u64,
@@ -148,7 +154,8 @@ struct Parts<R> {
 
 impl<R: Read + Send + 'static> Parts<R> {
     async fn next(&mut self) -> io::Result<Vec<u8>> {
-        let (mut reader, size) = (self.reader.take().ok_or(io::ErrorKind::BrokenPipe)?, self.size);
+        let mut reader = self.reader.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        let size = self.size;
         let read = blocking(move || {
             let mut part = Vec::new();
             reader.by_ref().take(size).read_to_end(&mut part).map(|_| (reader, part))

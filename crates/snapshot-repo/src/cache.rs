@@ -1,13 +1,13 @@
 //! Reads committed files on demand, and keeps what was read on the local disk, up to a limit.
 //!
-//! The unit is a chunk of a blob's object. A chunk is on the shelf, or in flight, or neither, and
-//! whoever wants one that is in flight waits for that fetch. They get its bytes from memory, so
-//! reading goes on with a cache of any size, or a full disk.
+//! The unit of caching is a chunk of a blob's object. A chunk is in the chunk store, or being fetched, or
+//! absent. A reader that needs a chunk that is being fetched waits for that fetch, and gets the bytes from
+//! memory. So reads keep working however small the cache is, and when the disk is full.
 
+mod chunk_store;
 mod file;
 mod foreign;
 mod peers;
-mod shelf;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
@@ -24,37 +24,38 @@ use bytes::Bytes;
 use rustix::fs::{Advice, fadvise};
 use tokio::runtime::Handle;
 
+use self::chunk_store::{ChunkStore, Key};
 pub use self::file::CachedFile;
 pub use self::foreign::{Foreign, ForeignFile};
 pub use self::peers::Peers;
-use self::shelf::{Key, Shelf};
 use crate::blob::{Table, to_usize};
 use crate::error::{Error, Result, blocking, cannot};
 use crate::{Blob, Repository};
 
 const CHUNK: u64 = 256 << 10;
-/// The most chunks in one request.
+/// The most chunks that one request fetches.
 const LONGEST_RUN: u64 = 32;
-/// Fetching this many unwanted chunks costs less than another request.
+/// Two runs of chunks are fetched in one request if at most this many unwanted chunks lie between them.
+/// Fetching those costs less than another request.
 const WIDEST_GAP: u64 = 2;
 const RETRY: Duration = Duration::from_secs(1);
 
-/// The parts of committed files that were read lately. All of its calls block.
+/// A cache on the local disk of the recently read parts of committed files. All of its methods block.
 #[derive(Clone)]
 pub struct Cache(Arc<Shared>);
 
 struct Shared {
-    shelf: Shelf,
+    chunk_store: ChunkStore,
     repository: Mutex<Repository>,
     runtime: Handle,
-    flights: Mutex<HashMap<Key, Arc<Flight>>>,
+    fetches: Mutex<HashMap<Key, Arc<Fetch>>>,
     peers: Mutex<Option<Arc<dyn Peers>>>,
-    /// The blobs that are read from the repository alone.
+    /// The blobs in which damage was found while peers were in use. They are read from the repository only.
     distrusted: Mutex<HashSet<Blob>>,
     reads_in_place: AtomicBool,
 }
 
-/// What is read in chunks.
+/// Something that the cache reads in chunks: a blob's object, or the framed form of a foreign file.
 #[derive(Clone)]
 struct Object {
     key: [u8; 32],
@@ -74,18 +75,19 @@ impl From<Blob> for Object {
     }
 }
 
-/// One request, for a run of chunks.
-struct Flight {
+/// A request in flight for a run of consecutive chunks. All readers of those chunks wait for its outcome.
+struct Fetch {
     chunks: Range<u64>,
     outcome: OnceLock<Result<Bytes, Arc<Error>>>,
 }
 
-/// Wakes a flight's readers if its task is dropped, as when the runtime ends.
-struct Underway(Arc<Flight>);
+/// Fails a fetch if its task is dropped, as when the runtime shuts down, so that its readers do not hang.
+struct FetchGuard(Arc<Fetch>);
 
-impl Drop for Underway {
+impl Drop for FetchGuard {
     fn drop(&mut self) {
-        let (object, cause) = ("a file".into(), "the cache's runtime has ended".into());
+        let object = "a file".into();
+        let cause = "the cache's runtime has ended".into();
         let _ = self.0.outcome.set(Err(Error::Store { action: "read", object, cause }.into()));
     }
 }
@@ -95,51 +97,55 @@ fn chunks_of(bytes: &Range<u64>) -> Range<u64> {
 }
 
 impl Cache {
-    /// Opens a cache of at most `limit` bytes in `dir`, with whatever an earlier one left there.
-    /// Its requests run on `runtime`, whose own threads must not call it.
+    /// Opens a cache of at most `limit` bytes in `dir`, and reuses the chunks that are already there.
+    ///
+    /// Fetches run on `runtime`. That runtime's worker threads must not call the cache, because calls block.
     pub fn open(dir: &Path, limit: u64, repository: Repository, runtime: Handle) -> Result<Self> {
-        let shelf = Shelf::open(dir.to_owned(), limit).map_err(cannot("open", dir))?;
+        let chunk_store = ChunkStore::open(dir.to_owned(), limit).map_err(cannot("open", dir))?;
         Ok(Self(Arc::new(Shared {
-            shelf,
+            chunk_store,
             repository: repository.into(),
             runtime,
-            flights: Mutex::default(),
+            fetches: Mutex::default(),
             peers: Mutex::default(),
             distrusted: Mutex::default(),
             reads_in_place: AtomicBool::new(false),
         })))
     }
 
-    /// Changes the limit, and the way to the repository, also for the files that are open.
+    /// Changes the size limit and the connection to the repository. This also applies to files that are open.
     pub fn reconfigure(&self, limit: u64, repository: Repository) {
         *lock(&self.0.repository) = repository;
-        self.0.shelf.set_limit(limit);
+        self.0.chunk_store.set_limit(limit);
     }
 
-    /// Has a repository that is a folder on the cache's own disk be read where it is, and not copied.
+    /// Makes the cache read blobs straight from the repository, without copying them, if the repository is a
+    /// folder on the same filesystem as the cache.
     pub fn read_in_place(&self) {
         self.0.reads_in_place.store(true, Ordering::Relaxed);
     }
 
-    /// Has the cache shrink, rather than leave its disk with less than `bytes` free.
+    /// Makes the cache shrink rather than leave its disk with less than `bytes` free.
     pub fn leave_free(&self, bytes: u64) {
-        self.0.shelf.leave_free(bytes);
+        self.0.chunk_store.leave_free(bytes);
     }
 
-    /// Shrinks now, if others have taken the space that it is to [leave free](Self::leave_free).
+    /// Evicts chunks now, if other writers have used the space that the cache is to [leave
+    /// free](Self::leave_free).
     pub fn give_way(&self) {
-        self.0.shelf.give_way();
+        self.0.chunk_store.give_way();
     }
 
-    /// Drops what it has of the files with these digests, which a collection has deleted.
+    /// Drops the cached chunks of the blobs with these digests. Call it after garbage collection has deleted
+    /// them.
     pub fn forget(&self, digests: &[String]) {
         let keys = digests.iter().filter_map(|digest| hex::FromHex::from_hex(digest).ok());
-        self.0.shelf.discard_all(&keys.collect());
+        self.0.chunk_store.discard_all(&keys.collect());
     }
 
-    /// How much of the disk it takes, in bytes.
+    /// The disk space that the cache uses, in bytes.
     pub fn size(&self) -> u64 {
-        self.0.shelf.bytes()
+        self.0.chunk_store.bytes()
     }
 
     /// Opens the committed file `name`. With `uncached`, its reads leave nothing in the page cache.
@@ -147,28 +153,30 @@ impl Cache {
         CachedFile::open(Arc::clone(&self.0), name, blob, uncached)
     }
 
-    /// Opens a file that is not the repository's, to be read in the same way.
+    /// Opens a file that is stored outside the repository, to be read through this cache too.
     pub fn foreign(&self, file: impl Foreign + 'static) -> Result<ForeignFile> {
         ForeignFile::new(Arc::clone(&self.0), Arc::new(file))
     }
 
-    /// Starts to fetch what opening a layer reads: its header, and its index, trailer and checksums.
+    /// Starts to fetch the parts of a layer that are read when it is opened: its header, index, trailer and
+    /// checksum table.
     pub fn expect_layer(&self, blob: Blob) {
         if self.0.in_place(&blob).is_some() {
             return;
         }
         let likely_index = (blob.size() / 256).min(4 << 20);
-        // The size is only a document's word so far.
+        // The size comes from a document and has not been checked against the object yet, so the fetch is
+        // capped.
         let end = blob.table().end.min(blob.size() + LONGEST_RUN * CHUNK);
         let tail = blob.size().saturating_sub(likely_index + 4096)..end;
         self.0.request(&blob.into(), [0].into_iter().chain(chunks_of(&tail)).collect());
     }
 
-    /// Fetches ranges of files, all at once and in few requests, and up to half of the cache's limit.
-    /// A failure is left for a reader to meet.
+    /// Fetches ranges of files concurrently and in few requests, up to half of the cache's limit in total.
+    /// Failures are ignored: a later read of the range fetches it again and reports the error.
     pub fn prefetch(&self, wanted: impl IntoIterator<Item = (Blob, Range<u64>)>) {
-        let (mut chunks, mut room) =
-            (HashMap::<Blob, BTreeSet<u64>>::new(), self.0.shelf.limit() / 2 / CHUNK);
+        let mut chunks = HashMap::<Blob, BTreeSet<u64>>::new();
+        let mut room = self.0.chunk_store.limit() / 2 / CHUNK;
         let mut in_place = HashMap::new();
         for (blob, range) in wanted {
             if let Some(file) = in_place.entry(blob).or_insert_with(|| self.0.in_place(&blob)) {
@@ -183,42 +191,44 @@ impl Cache {
                 room -= u64::from(chunks.entry(blob).or_default().insert(chunk));
             }
         }
-        let flights: Vec<_> = chunks
+        let fetches: Vec<_> = chunks
             .into_iter()
             .flat_map(|(blob, chunks)| self.0.request(&blob.into(), chunks))
             .collect();
-        flights.into_iter().for_each(|flight| _ = flight.outcome.wait());
+        fetches.into_iter().for_each(|fetch| _ = fetch.outcome.wait());
     }
 
-    /// Takes in a file that has just been committed as `blob`, so that it need not be fetched back.
-    /// One that would push out more than half of the cache is left to be read on demand.
+    /// Copies a file that has just been committed as `blob` into the cache, so that it need not be downloaded
+    /// again. A file larger than half of the cache's limit is skipped, and is later read on demand.
     pub fn seed(&self, blob: Blob, mut file: &File) -> io::Result<()> {
-        if blob.size() > self.0.shelf.limit() / 2 {
+        if blob.size() > self.0.chunk_store.limit() / 2 {
             return Ok(());
         }
         let table = Table::of(file, |_| {})?;
         file.rewind()?;
-        let (mut object, mut bytes) = (file.chain(&table.0[..]), Vec::new());
+        let mut object = file.chain(&table.0[..]);
+        let mut bytes = Vec::new();
         for chunk in chunks_of(&(0..blob.table().end)) {
             bytes.clear();
             object.by_ref().take(CHUNK).read_to_end(&mut bytes)?;
-            self.0.shelf.put(Key(blob.sha256, chunk), &bytes);
+            self.0.chunk_store.put(Key(blob.sha256, chunk), &bytes);
         }
         Ok(())
     }
 }
 
 impl Shared {
-    /// Opens a blob's own file, if that is to be read in place of a copy.
+    /// Opens a blob's file in the repository's folder, if the blob is to be read there instead of being
+    /// cached.
     fn in_place(&self, blob: &Blob) -> Option<File> {
         let folder = lock(&self.repository).folder.clone();
         let folder = folder.filter(|_| self.reads_in_place.load(Ordering::Relaxed))?;
         let file = File::open(folder.join(blob.path().as_ref())).ok()?;
         let found = file.metadata().ok()?;
-        (found.dev() == self.shelf.device && found.len() == blob.table().end).then_some(file)
+        (found.dev() == self.chunk_store.device && found.len() == blob.table().end).then_some(file)
     }
 
-    /// Fills `buffer` from an object, unchecked.
+    /// Fills `buffer` from `offset` in an object. It verifies no checksum: that is up to the caller.
     fn read(
         self: &Arc<Self>,
         object: &Object,
@@ -227,42 +237,51 @@ impl Shared {
         uncached: bool,
     ) -> io::Result<()> {
         let range = offset..offset + buffer.len() as u64;
-        let (chunks, mut flights) = (chunks_of(&range), Vec::<Arc<Flight>>::new());
+        let chunks = chunks_of(&range);
+        let mut fetches = Vec::<Arc<Fetch>>::new();
         for chunk in chunks.clone() {
             let part = range.start.max(chunk * CHUNK)..range.end.min((chunk + 1) * CHUNK);
             let buffer = &mut buffer[to_usize(part.start - offset)..to_usize(part.end - offset)];
             loop {
-                if let Some(flight) = flights.iter().find(|flight| flight.chunks.contains(&chunk)) {
-                    let bytes = flight.outcome.wait().clone().map_err(io::Error::other)?;
+                if let Some(fetch) = fetches.iter().find(|fetch| fetch.chunks.contains(&chunk)) {
+                    let bytes = fetch.outcome.wait().clone().map_err(io::Error::other)?;
                     buffer.copy_from_slice(
-                        &bytes[to_usize(part.start - flight.chunks.start * CHUNK)..]
-                            [..buffer.len()],
+                        &bytes[to_usize(part.start - fetch.chunks.start * CHUNK)..][..buffer.len()],
                     );
                     break;
                 }
-                if self.shelf.read(Key(object.key, chunk), part.start % CHUNK, buffer, uncached) {
+                if self.chunk_store.read(
+                    Key(object.key, chunk),
+                    part.start % CHUNK,
+                    buffer,
+                    uncached,
+                ) {
                     break;
                 }
                 let end = chunks.end.max(chunk + self.readahead(object, chunk));
-                flights = self.request(object, (chunk..end).collect());
+                fetches = self.request(object, (chunk..end).collect());
             }
         }
         Ok(())
     }
 
-    /// How many chunks to fetch at a miss. The more that are here just before it, the more it
-    /// looks like a stream.
+    /// How many chunks to fetch on a miss at `chunk`. The more of the chunks just before it are cached, the
+    /// more likely the read is sequential, and the more is fetched.
     fn readahead(&self, object: &Object, chunk: u64) -> u64 {
         let before = (0..chunk).rev().take(2 * to_usize(LONGEST_RUN));
-        let streak = before.take_while(|chunk| self.shelf.has(Key(object.key, *chunk))).count();
-        (streak as u64 / 2).min(self.shelf.limit() / 16 / CHUNK)
+        let streak =
+            before.take_while(|chunk| self.chunk_store.has(Key(object.key, *chunk))).count();
+        (streak as u64 / 2).min(self.chunk_store.limit() / 16 / CHUNK)
     }
 
-    /// Gives a flight for each of `chunks` that is not on the shelf, and starts those that are new.
-    fn request(self: &Arc<Self>, object: &Object, mut chunks: BTreeSet<u64>) -> Vec<Arc<Flight>> {
-        let (mut flights, key) = (lock(&self.flights), |chunk| Key(object.key, chunk));
+    /// Returns a fetch for each of `chunks` that is not in the chunk store. It starts fetches for the chunks
+    /// that are not already being fetched.
+    fn request(self: &Arc<Self>, object: &Object, mut chunks: BTreeSet<u64>) -> Vec<Arc<Fetch>> {
+        let mut fetches = lock(&self.fetches);
+        let key = |chunk| Key(object.key, chunk);
         chunks.split_off(&object.len.div_ceil(CHUNK));
-        let is_absent = |chunk| !flights.contains_key(&key(chunk)) && !self.shelf.has(key(chunk));
+        let is_absent =
+            |chunk| !fetches.contains_key(&key(chunk)) && !self.chunk_store.has(key(chunk));
         let mut runs: Vec<Range<u64>> = Vec::new();
         for chunk in chunks.iter().copied().filter(|chunk| is_absent(*chunk)) {
             match runs.last_mut() {
@@ -277,14 +296,15 @@ impl Shared {
             }
         }
         for run in runs {
-            let flight = Arc::new(Flight { chunks: run.clone(), outcome: OnceLock::new() });
-            flights.extend(run.map(|chunk| (key(chunk), Arc::clone(&flight))));
-            self.runtime.spawn(Arc::clone(self).fly(object.clone(), Underway(flight)));
+            let fetch = Arc::new(Fetch { chunks: run.clone(), outcome: OnceLock::new() });
+            fetches.extend(run.map(|chunk| (key(chunk), Arc::clone(&fetch))));
+            self.runtime.spawn(Arc::clone(self).run_fetch(object.clone(), FetchGuard(fetch)));
         }
-        chunks.into_iter().filter_map(|chunk| flights.get(&key(chunk)).cloned()).collect()
+        chunks.into_iter().filter_map(|chunk| fetches.get(&key(chunk)).cloned()).collect()
     }
 
-    /// Credentials get renewed and shares mounted again, so those failures too are waited out.
+    /// Reads `range` from the object's origin, and retries outages until the retry timeout has passed. Denied
+    /// access and an unmounted share are retried too, since credentials get renewed and shares get remounted.
     async fn fetch(&self, object: &Object, range: Range<u64>) -> Result<Bytes> {
         let start = Instant::now();
         loop {
@@ -294,27 +314,28 @@ impl Shared {
                 Origin::Foreign(file) => foreign::read_framed(&**file, range.clone()).await,
             };
             let Err(error) = outcome else { return outcome };
-            if !error.is_outage() || start.elapsed() >= repository.patience {
+            if !error.is_outage() || start.elapsed() >= repository.retry_timeout {
                 return Err(error);
             }
             tokio::time::sleep(RETRY).await;
         }
     }
 
-    async fn fly(self: Arc<Self>, object: Object, underway: Underway) {
-        let flight = Arc::clone(&underway.0);
-        let range = flight.chunks.start * CHUNK..object.len.min(flight.chunks.end * CHUNK);
-        let outcome = self.fetch_nearby(&object, range).await;
+    async fn run_fetch(self: Arc<Self>, object: Object, guard: FetchGuard) {
+        let fetch = Arc::clone(&guard.0);
+        let range = fetch.chunks.start * CHUNK..object.len.min(fetch.chunks.end * CHUNK);
+        let outcome = self.fetch_via_peers(&object, range).await;
         blocking(move || {
-            let keys = || flight.chunks.clone().map(|chunk| Key(object.key, chunk));
+            let keys = || fetch.chunks.clone().map(|chunk| Key(object.key, chunk));
             for (key, chunk) in keys().zip(outcome.iter().flat_map(|it| it.chunks(to_usize(CHUNK))))
             {
-                self.shelf.put(key, chunk);
+                self.chunk_store.put(key, chunk);
             }
-            // Before anyone wakes, or one who finds damage would be given the same bytes again.
-            let mut flights = lock(&self.flights);
-            keys().for_each(|key| _ = flights.remove(&key));
-            let _ = flight.outcome.set(outcome.map_err(Arc::new));
+            // Remove the fetch from the map before waking its readers. Otherwise a reader that finds damage
+            // and retries would join the same fetch and get the same bytes.
+            let mut fetches = lock(&self.fetches);
+            keys().for_each(|key| _ = fetches.remove(&key));
+            let _ = fetch.outcome.set(outcome.map_err(Arc::new));
         })
         .await;
     }

@@ -19,9 +19,10 @@ use crate::objects::FAN_OUT;
 use crate::repository::NAMES;
 use crate::{Manifest, Named, Repository, SnapshotId, Tag};
 
-/// For how long a listing serves the later pages of a list.
+/// How long a listing of the repository may be reused for the later pages of a paginated list.
 const FRESH_FOR: Duration = Duration::from_secs(10);
-/// How long after its date a name may still be on its way to the repository, by any node's clock.
+/// The longest time between a name's `created_at` and its appearance in the repository, including clock skew
+/// between nodes.
 const SETTLED_AFTER: Duration = Duration::from_secs(5);
 
 /// What a list shows of one name.
@@ -30,31 +31,31 @@ const SETTLED_AFTER: Duration = Duration::from_secs(5);
 pub struct Summary {
     /// The name.
     pub tag: Tag,
-    /// Its snapshot.
+    /// The id of the snapshot that has this name.
     pub snapshot: SnapshotId,
-    /// That one's size.
+    /// The snapshot's vCPU count and memory size.
     pub machine: Machine,
-    /// Its disk's size in bytes.
+    /// The size of the snapshot's disk in bytes.
     pub disk_size: u64,
-    /// The version of its envd.
+    /// The version of envd in the snapshot's guest.
     pub envd_version: String,
 }
 
 impl Summary {
-    /// Of `tag`, which names `manifest`.
+    /// Summarises the name `tag` and the snapshot that it refers to.
     pub fn new(tag: Tag, manifest: &Manifest) -> Self {
         let Manifest { id, machine, disk_size, .. } = *manifest;
         let envd_version = manifest.guest.envd_version.clone();
         Self { tag, snapshot: id, machine, disk_size, envd_version }
     }
 
-    /// Its place in a list: its date, and its name to break ties.
+    /// The sort key for lists: the creation time, and then the name to break ties.
     pub fn place(&self) -> (Timestamp, String) {
         (self.tag.created_at, self.tag.name.to_string())
     }
 }
 
-/// The names of one repository. Lists that are asked for at once share one listing.
+/// The names in one repository. Concurrent calls to [`list`](Self::list) share one listing of the repository.
 #[derive(Default)]
 pub struct Catalog {
     state: Mutex<State>,
@@ -65,21 +66,23 @@ pub struct Catalog {
 struct State {
     /// When the last listing began.
     listed: Option<(Instant, Timestamp)>,
-    /// Each document as it was listed, with its summary unless it cannot be understood.
+    /// Each name document's metadata at the last listing, and its summary. That is `None` if the document is
+    /// malformed or too new.
     documents: HashMap<Path, (ObjectMeta, Option<Arc<Summary>>)>,
     newest_first: Arc<[Arc<Summary>]>,
 }
 
 impl Catalog {
-    /// Notes that this process has changed a name, which every later page must show.
+    /// Notes that this process has changed a name. The next list, even a later page, lists the repository
+    /// again.
     pub fn outdate(&self) {
         self.is_outdated.store(true, Ordering::SeqCst);
     }
 
-    /// Every name, the newest first. One that cannot be understood is logged and left out.
+    /// Returns every name, newest first. A document that is malformed or too new is logged and left out.
     ///
-    /// A caller that wants only the names from `before` a time, as for a later page, may be given the
-    /// listing of a few seconds ago.
+    /// A caller that needs only the names created `before` some time, as for a later page, may get a listing
+    /// that is a few seconds old.
     pub async fn list(
         &self,
         repository: &Repository,

@@ -1,4 +1,4 @@
-//! Fields that become paths or offsets, and so are checked as a document is read.
+//! Deserialisers that validate the fields of a document that are later used as paths or offsets.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,8 @@ use serde::de::{Deserialize, Deserializer, Error};
 
 use crate::Blob;
 
-/// No file is larger. It leaves room to add checksums, round up and sum without an overflow.
+/// The largest file size that is accepted. It leaves room to add checksums, round up and sum without
+/// overflow.
 pub(crate) const MAX_FILE_SIZE: u64 = 1 << 50;
 
 pub(crate) fn size<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
@@ -16,7 +17,7 @@ pub(crate) fn size<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error>
     }
 }
 
-/// What the names of some files start with.
+/// Deserialises a file stem: the part before the extension in some file names.
 pub(crate) fn stem<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
     let stem = String::deserialize(input)?;
     check_name(&format!("{stem}.*")).map(|()| stem)
@@ -29,10 +30,11 @@ pub(crate) fn files<'de, D: Deserializer<'de>>(
     files.keys().try_for_each(|name| check_name(name)).map(|()| files)
 }
 
-/// Joined to a folder, it must name a file in that folder.
+/// Checks that `name`, when joined to a folder's path, names a file directly in that folder.
 fn check_name<E: Error>(name: &str) -> Result<(), E> {
-    match matches!(name, "" | "." | "..") || name.contains(['/', '\0']) {
-        true => Err(E::custom(format!("{name:?} cannot be the name of a file"))),
-        false => Ok(()),
+    if matches!(name, "" | "." | "..") || name.contains(['/', '\0']) {
+        Err(E::custom(format!("{name:?} cannot be the name of a file")))
+    } else {
+        Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! Frees what no name, paused sandbox or node refers to. [`crate::holds`] says why that is safe.
+//! Garbage collection: deletes what no name, paused sandbox or node refers to. [`crate::holds`] explains why
+//! that is safe while other nodes use the repository.
 
 use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
@@ -16,33 +17,34 @@ use crate::repository::{
 };
 use crate::{Committed, Named, Repository, Step};
 
-/// The least time that a round of deletions asks for.
+/// The shortest time for which a round of deletions condemns its blobs.
 const SHORTEST_ROUND: Duration = Duration::from_secs(120);
 const BLOBS_PER_ROUND: usize = 5000;
-/// After this long, whatever was half done is taken to be abandoned. It allows for wrong clocks.
+/// Unfinished work older than this counts as abandoned. It is long enough to allow for wrong clocks.
 const ABANDONED: Duration = Duration::from_secs(24 * 3600);
 
-/// What a collection found. Sizes are those of the objects, in bytes.
+/// The result of a garbage collection. Sizes are those of the stored objects, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Garbage {
-    /// How many files it freed, or would have.
+    /// How many files were deleted, or would be in a dry run.
     pub files: u64,
-    /// Their size.
+    /// The total size of the deleted files.
     pub bytes: u64,
     /// How many files stay.
     pub kept_files: u64,
-    /// Their size.
+    /// The total size of the files that stay.
     pub kept_bytes: u64,
 }
 
-/// All that is referred to.
+/// Everything that is still referred to, and so must be kept.
 #[derive(Default)]
 struct Live {
     blobs: HashSet<String>,
     working_sets: HashSet<Path>,
     steps: HashSet<Path>,
-    /// The steps that cost nothing to keep. A build may be about to list them.
+    /// The steps whose blobs are all live anyway. Keeping them costs nothing, and a running build may be
+    /// about to list them.
     harmless_steps: HashSet<Path>,
 }
 
@@ -55,17 +57,19 @@ fn is_old(time: SystemTime) -> bool {
 }
 
 impl Repository {
-    /// Deletes what nothing refers to, or with `dry_run` only counts it. Other nodes may commit,
-    /// restore and collect meanwhile. If any name or sandbox cannot be read, it deletes nothing.
+    /// Deletes what nothing refers to, or with `dry_run` only counts it. Other nodes may commit, restore and
+    /// collect meanwhile. If the document of any name or sandbox cannot be read, nothing is deleted.
     pub async fn collect(&self, dry_run: bool) -> Result<Garbage> {
         Ok(self.collect_and_name(dry_run).await?.0)
     }
 
-    /// The same, and gives the digests of those files too, for a [cache](crate::Cache::forget).
+    /// Like [`collect`](Self::collect), but also returns the digests of the unreferenced files, to be passed
+    /// to [`Cache::forget`](crate::Cache::forget).
     pub async fn collect_and_name(&self, dry_run: bool) -> Result<(Garbage, Vec<String>)> {
         self.confirm().await?;
         let start = Instant::now();
-        // Listed first, so that what is committed during the scan is not even suspected.
+        // List the objects before scanning for references, so that nothing committed during the scan is a
+        // candidate.
         let (blobs, working_sets, mut steps) = tokio::try_join!(
             self.objects.list(BLOBS),
             self.objects.list(WORKING_SETS),
@@ -74,7 +78,7 @@ impl Repository {
         let live = self.live().await?;
         let round = SHORTEST_ROUND + 8 * start.elapsed();
 
-        let mut doomed: Vec<_> =
+        let mut unused: Vec<_> =
             blobs.iter().filter(|it| !live.blobs.contains(digest(it))).collect();
         if !dry_run {
             steps.retain(|it| {
@@ -83,8 +87,8 @@ impl Repository {
                 !is_spared && !live.steps.contains(&it.location)
             });
             self.objects.delete_all(steps.into_iter().map(|it| it.location).collect()).await?;
-            for suspects in std::mem::take(&mut doomed).chunks(BLOBS_PER_ROUND) {
-                doomed.extend(self.delete_if_dead(suspects, round).await?);
+            for candidates in std::mem::take(&mut unused).chunks(BLOBS_PER_ROUND) {
+                unused.extend(self.delete_if_dead(candidates, round).await?);
             }
             let working_sets = working_sets.into_iter().map(|it| it.location);
             self.objects
@@ -92,7 +96,8 @@ impl Repository {
                 .await?;
             self.clear_abandoned().await?;
         }
-        let (files, bytes) = (doomed.len() as u64, doomed.iter().map(|it| it.size).sum());
+        let files = unused.len() as u64;
+        let bytes = unused.iter().map(|it| it.size).sum();
         let total: u64 = blobs.iter().map(|it| it.size).sum();
         let garbage = Garbage {
             files,
@@ -100,7 +105,7 @@ impl Repository {
             kept_files: blobs.len() as u64 - files,
             kept_bytes: total - bytes,
         };
-        Ok((garbage, doomed.into_iter().map(|blob| digest(blob).to_owned()).collect()))
+        Ok((garbage, unused.into_iter().map(|blob| digest(blob).to_owned()).collect()))
     }
 
     async fn live(&self) -> Result<Live> {
@@ -133,21 +138,25 @@ impl Repository {
         Ok(live)
     }
 
-    /// If this fails, the notice stays until it runs out, since a deletion may still be on its way.
+    /// Condemns `candidates`, scans for references again, and deletes and returns those that still have none.
+    ///
+    /// On failure the notice in `condemned/` stays until it expires, because a delete request may still be in
+    /// flight.
     async fn delete_if_dead<'a>(
         &self,
-        suspects: &[&'a ObjectMeta],
+        candidates: &[&'a ObjectMeta],
         round: Duration,
     ) -> Result<Vec<&'a ObjectMeta>> {
-        let (id, deadline) = (Uuid::new_v4(), Instant::now() + round / 2);
+        let id = Uuid::new_v4();
+        let deadline = Instant::now() + round / 2;
         let path = Path::from(format!("{CONDEMNED}/{id}.json"));
-        let blobs = suspects.iter().map(|blob| digest(blob).to_owned()).collect();
+        let blobs = candidates.iter().map(|blob| digest(blob).to_owned()).collect();
         let delete = async {
             self.objects
                 .put(&path, encode(&Condemned { id, seconds: round.as_secs(), blobs }))
                 .await?;
             let live = self.live().await?;
-            let mut dead = suspects.to_vec();
+            let mut dead = candidates.to_vec();
             dead.retain(|blob| !live.blobs.contains(digest(blob)) && Instant::now() < deadline);
             self.objects
                 .delete_all(dead.iter().map(|blob| blob.location.clone()).collect())
@@ -163,7 +172,8 @@ impl Repository {
         })
     }
 
-    /// Removes the notices of collections that died and, in a folder, the files of writes that did.
+    /// Removes the notices left by collections that crashed. In a folder, it also removes the temporary files
+    /// left by writers that crashed.
     async fn clear_abandoned(&self) -> Result<()> {
         let notices = self.objects.list(CONDEMNED).await?.into_iter();
         let notices = notices.filter(|it| is_old(it.last_modified.into())).map(|it| it.location);

@@ -13,9 +13,9 @@ use crate::{Blob, Manifest, Name};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Committed {
-    /// What it is made of.
+    /// The snapshot's manifest.
     pub manifest: Manifest,
-    /// Each of its [files](Manifest::file_names), by name.
+    /// The blob of each of the snapshot's [files](Manifest::file_names), by file name.
     #[serde(deserialize_with = "crate::checked::files")]
     pub files: BTreeMap<String, Blob>,
 }
@@ -28,7 +28,7 @@ pub struct Tag {
     pub name: Name,
     /// The sandbox that the snapshot was taken of, if any.
     pub sandbox: Option<String>,
-    /// What that sandbox was created from.
+    /// The template that this sandbox was created from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub template: Option<Name>,
     /// That sandbox's labels.
@@ -42,7 +42,7 @@ pub struct Tag {
 }
 
 impl Tag {
-    /// A name that is given now, and says nothing more.
+    /// A tag for `name` that is dated now and has no other details.
     pub fn new(name: Name) -> Self {
         Self {
             name,
@@ -55,16 +55,17 @@ impl Tag {
     }
 }
 
-/// What lets a build on a pulled image go as it would on that image in its registry.
+/// The facts about a pulled image that let a build on the pulled copy behave like a build on the image in its
+/// registry.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Basis {
-    /// What the keys of the steps on top of it start from.
+    /// The value from which the keys of the build steps on top of the image are derived.
     pub key: String,
-    /// Its `SHELL`.
+    /// The image's `SHELL`.
     pub shell: Option<Vec<String>>,
-    /// Whether it has `ONBUILD` instructions.
+    /// Whether the image has `ONBUILD` instructions.
     pub has_triggers: bool,
 }
 
@@ -72,27 +73,28 @@ pub struct Basis {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Built {
-    /// Its id.
+    /// The build's id.
     pub id: Uuid,
-    /// The image's reference, if it was a pull.
+    /// The image's reference, if the build pulled an image.
     pub image: Option<String>,
     /// That image's digest.
     pub digest: Option<String>,
-    /// What a build on that image needs of it.
+    /// What a later build on top of that image needs to know about it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub basis: Option<Basis>,
-    /// When it was requested.
+    /// When the build was requested.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub requested_at: Option<Timestamp>,
-    /// The keys of its [steps](Step), which are kept for as long as it is.
+    /// The keys of the build's [steps](Step). Garbage collection keeps those steps while a name has this
+    /// build.
     pub steps: Vec<String>,
 }
 
-/// A snapshot that a build made on its way, for others to start from.
+/// An entry of the build cache: the snapshot after one build step, from which other builds can start.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Step {
-    /// A digest of all that went into it.
+    /// A digest of all the inputs that led to this step's result.
     pub key: String,
     /// The snapshot.
     #[serde(flatten)]
@@ -115,28 +117,29 @@ pub struct Named {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Paused {
-    /// Its id.
+    /// The sandbox's id.
     pub sandbox: String,
-    /// The node that wrote this.
+    /// The id of the node that wrote this record.
     pub node: String,
-    /// Which of its records this is. Each is written once, and the highest counts.
+    /// The sequence number of this record among the sandbox's records. Each epoch is written only once, and
+    /// the record with the highest epoch is the current one.
     pub epoch: u64,
-    /// Its tokens, policy and metadata, in the node's own form.
+    /// The sandbox's tokens, policy and metadata, in a format that is up to the node.
     pub record: serde_json::Value,
-    /// Its state.
+    /// The snapshot taken at the pause.
     #[serde(flatten)]
     pub snapshot: Committed,
 }
 
 /// What a snapshot's guest read just after a restore.
 ///
-/// The ranges are of bytes of the images and not of their layers, so they hold after a compaction,
-/// and are a fair guess for a snapshot's descendants.
+/// The ranges are byte ranges of the memory and disk images, not of their layers. So they stay valid after a
+/// compaction, and are a fair guess for the snapshot's descendants.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct WorkingSet {
-    /// Of its memory.
+    /// The ranges that were read from the memory image.
     pub memory: Vec<Range<u64>>,
-    /// Of its disk.
+    /// The ranges that were read from the disk image.
     pub disk: Vec<Range<u64>>,
 }

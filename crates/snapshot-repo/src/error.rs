@@ -22,25 +22,25 @@ pub enum Error {
         /// The host's error.
         source: io::Error,
     },
-    /// The store refused, or did not answer however often it was asked.
+    /// The object store refused a request, or did not answer despite retries.
     #[error("cannot {action} {object} in the repository: {cause}")]
     Store {
         /// What was being done.
         action: &'static str,
         /// The object that it was done to.
         object: String,
-        /// The store's error, whose text has its causes already.
+        /// The store's error. Its text already includes its causes.
         cause: Box<dyn std::error::Error + Send + Sync>,
     },
     /// A [foreign](crate::Foreign) file cannot be read.
     #[error("{cause}")]
     Foreign {
-        /// Which, and why not.
+        /// A message that says which file could not be read, and why.
         cause: String,
-        /// Whether asking again later may help.
+        /// Whether the failure is transient, so that a later retry may succeed.
         passing: bool,
     },
-    /// The repository is no longer where it was.
+    /// The location no longer holds the expected repository, as when a share has been unmounted.
     #[error(
         "the repository has gone from its place: if that is a shared filesystem, mount it again"
     )]
@@ -51,7 +51,7 @@ pub enum Error {
     /// An object that something refers to is not there.
     #[error("{0} is missing from the repository")]
     Missing(String),
-    /// A document is not what its place says it is.
+    /// A document cannot be parsed as the kind of document that belongs at its path.
     #[error("{object} is damaged")]
     Malformed {
         /// The document.
@@ -69,7 +69,7 @@ pub enum Error {
         /// Its version.
         version: u32,
     },
-    /// A place that a collection would clear holds somebody else's objects.
+    /// The location has no repository, but has other objects in folders that garbage collection would clear.
     #[error("{0} is not part of a repository: give the repository a folder or a prefix of its own")]
     NotARepository(String),
     /// A file's bytes in the repository are not those that were committed.
@@ -90,10 +90,27 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the store failed, so that asking again later may help.
+    /// Whether the store or a registry is unavailable, so that a later retry may succeed.
     pub fn is_outage(&self) -> bool {
         matches!(self, Self::Store { .. } | Self::Replaced | Self::Foreign { passing: true, .. })
     }
+
+    /// Whether the disk of the repository's folder, of the staging folder or of the cache is full.
+    pub fn is_disk_full(&self) -> bool {
+        match self {
+            Self::Store { cause, .. } => is_caused_by_full_disk(cause.as_ref()),
+            other => is_caused_by_full_disk(other),
+        }
+    }
+}
+
+/// Whether `error`, or one of its causes, is the I/O error for a full disk.
+pub fn is_caused_by_full_disk(error: &(dyn std::error::Error + 'static)) -> bool {
+    let is_full = |error: &io::Error| {
+        error.kind() == io::ErrorKind::StorageFull
+            || error.get_ref().is_some_and(|inner| is_caused_by_full_disk(inner))
+    };
+    error.downcast_ref().is_some_and(is_full) || error.source().is_some_and(is_caused_by_full_disk)
 }
 
 pub(crate) fn cannot(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {

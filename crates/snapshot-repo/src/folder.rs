@@ -1,7 +1,7 @@
-//! What a repository in a folder needs beyond an object store, since that folder may be a network share.
+//! The extra handling for a repository in a folder, which may be on a network share.
 //!
-//! A share that is unmounted leaves an empty folder, in which everything looks deleted and every write
-//! succeeds. And an NFS client remembers for up to a minute that a name was not found.
+//! There are two hazards. An unmounted share leaves an empty mount point, in which everything looks deleted
+//! and every write succeeds. And an NFS client caches a failed lookup for up to a minute.
 
 use std::fs::{DirBuilder, File};
 use std::io;
@@ -19,12 +19,13 @@ use crate::repository::{FOLDERS, MARKER};
 #[derive(Clone, Debug)]
 pub(crate) struct Folder {
     pub(crate) root: PathBuf,
-    /// Whether it is known to hold a repository, so that the lack of one means that it is unmounted.
+    /// Whether the folder is known to hold a repository. If so, a missing marker file means that it is
+    /// unmounted.
     pub(crate) is_pinned: bool,
 }
 
 impl Folder {
-    /// Creates nothing, since `root` may be under a bare mount point.
+    /// Resolves `root` without creating it, because it may be on a share that is not mounted at the moment.
     pub(crate) fn new(root: &Path) -> Result<Self> {
         let resolved = std::path::absolute(root).and_then(|root| resolve(&root));
         Ok(Self { root: resolved.map_err(cannot("find", root))?, is_pinned: false })
@@ -36,8 +37,9 @@ impl Folder {
         Ok(Arc::new(PrefixStore::new(LocalFileSystem::new().with_fsync(true), prefix)))
     }
 
-    /// Makes the folders for their owner alone, as snapshots hold all of a guest's memory.
-    pub(crate) async fn furnish(&self) -> Result<()> {
+    /// Creates the repository's folders. Only their owner may enter them, as snapshots hold all of a guest's
+    /// memory.
+    pub(crate) async fn create_folders(&self) -> Result<()> {
         let folders = FOLDERS.map(|name| self.root.join(name));
         let create = |folder: PathBuf| {
             let created = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
@@ -53,8 +55,8 @@ impl Folder {
         Ok(())
     }
 
-    /// Has an NFS client forget that `object` was not found. Opening a folder makes it ask the server
-    /// whether that has changed.
+    /// Makes an NFS client drop its cached failed lookup of `object`. It opens each folder on the path, which
+    /// makes the client ask the server whether that folder has changed.
     pub(crate) async fn revalidate(&self, object: &object_store::path::Path) {
         let mut folder = self.root.clone();
         let parts = Vec::from_iter(object.parts().map(|part| part.as_ref().to_owned()));
@@ -68,7 +70,7 @@ impl Folder {
     }
 }
 
-/// Resolves the links in as much of an absolute path as exists.
+/// Resolves the symbolic links in the part of an absolute path that exists.
 fn resolve(path: &Path) -> io::Result<PathBuf> {
     path.canonicalize().or_else(|error| match path.parent().zip(path.file_name()) {
         Some((parent, name)) => Ok(resolve(parent)?.join(name)),

@@ -1,16 +1,17 @@
-//! How a node and a collection keep out of each other's way, with no lock and no common clock.
+//! The protocol that keeps garbage collection from deleting a blob that a node uses. It needs no lock and no
+//! common clock.
 //!
-//! | A node that is about to rely on a blob | A collection that is about to delete it |
+//! | A node that is about to rely on a blob | A collection that is about to delete the blob |
 //! |---|---|
-//! | 1. writes a hold on it | 1. writes that it is condemned |
-//! | 2. waits until it is not condemned | 2. reads the holds, then the names and sandboxes |
-//! | 3. makes sure that it is still there | 3. deletes it, if none of those has it |
+//! | 1. writes a hold on the blob | 1. writes a notice that the blob is condemned |
+//! | 2. waits until the blob is not condemned | 2. reads the holds, then the names and sandboxes |
+//! | 3. checks that the blob still exists | 3. deletes the blob, if none of those refers to it |
 //!
-//! Each writes before it reads, so at least one sees the other. A hold is only released after any
-//! name that it was for has been written, which is why holds are read first.
+//! Each side writes before it reads, so at least one sees the other. A node releases a hold only after it has
+//! written any name that the hold was for, which is why a collection reads the holds first.
 //!
-//! A collection may die. So it says how long it needs, deletes nothing in the second half of that
-//! time, and is no longer waited for after it.
+//! A collection may crash. So its notice says how long it needs. The collection deletes nothing in the second
+//! half of that time, and nodes stop waiting for it once the time is up.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -33,7 +34,7 @@ pub(crate) struct Condemned {
     pub(crate) blobs: BTreeSet<String>,
 }
 
-/// With a token that is never used again, a deletion that arrives late cannot release a newer hold.
+/// The path of a hold. Its token is never reused, so a delayed delete request cannot release a newer hold.
 pub(crate) fn hold_path(node: &str, blob: &Blob, token: Uuid) -> Path {
     format!("{HOLDS}/{node}/{}.{token}", blob.digest()).into()
 }
@@ -45,7 +46,8 @@ pub(crate) fn parse_hold(path: &Path) -> Option<(&str, Uuid)> {
 }
 
 impl Repository {
-    /// After this, each of `blobs` is either gone already, or stays until its hold is released.
+    /// Writes a hold on each of `blobs`, and waits for any collection that has condemned one of them.
+    /// Afterwards each blob is either already deleted, or stays until its hold is released.
     pub(crate) async fn hold(&self, node: &str, blobs: &[Blob], token: Uuid) -> Result<()> {
         let paths: Vec<_> = blobs.iter().map(|blob| hold_path(node, blob, token)).collect();
         futures_util::future::try_join_all(
@@ -56,13 +58,13 @@ impl Repository {
         // A collection that starts later sees the holds, so only those seen now are waited for.
         let mut deadlines: Option<HashMap<Uuid, Instant>> = None;
         loop {
-            let mut threats: Vec<Condemned> =
+            let mut notices: Vec<Condemned> =
                 self.objects.read_all(CONDEMNED).await?.into_iter().collect::<Result<_>>()?;
-            threats.retain(|it| blobs.iter().any(|blob| it.blobs.contains(&blob.digest())));
+            notices.retain(|it| blobs.iter().any(|blob| it.blobs.contains(&blob.digest())));
             let time = |it: &Condemned| Duration::from_secs(it.seconds.min(24 * 3600));
             let end = |it: &Condemned| (it.id, Instant::now() + time(it));
-            let deadlines = deadlines.get_or_insert_with(|| threats.iter().map(end).collect());
-            if !threats
+            let deadlines = deadlines.get_or_insert_with(|| notices.iter().map(end).collect());
+            if !notices
                 .iter()
                 .any(|it| deadlines.get(&it.id).is_some_and(|end| Instant::now() < *end))
             {
@@ -72,7 +74,7 @@ impl Repository {
         }
     }
 
-    /// The nodes that hold anything, or have a paused sandbox here.
+    /// The ids of the nodes that have a hold or a paused sandbox in the repository.
     pub async fn holders(&self) -> Result<BTreeSet<String>> {
         let (holds, paused) = tokio::try_join!(self.objects.list(HOLDS), self.all_paused())?;
         let holding =
@@ -80,7 +82,7 @@ impl Repository {
         Ok(holding.chain(paused.into_values().map(|it| it.node)).collect())
     }
 
-    /// Releases all that a node holds, and deletes its paused sandboxes. It must be gone for good.
+    /// Releases all of a node's holds, and deletes its paused sandboxes. The node must be gone for good.
     pub async fn forget_node(&self, node: &str) -> Result<()> {
         for paused in self.all_paused().await?.values().filter(|it| it.node == node) {
             self.forget_paused(&paused.sandbox, paused.epoch).await?;

@@ -1,7 +1,8 @@
 //! The HTTP client beneath S3.
 //!
-//! Every request here is safe to repeat, and no answer is larger than a few chunks. So an answer is
-//! read whole, and any failure on the way is one that `object_store` retries.
+//! Every request here is safe to repeat, and no response is larger than a few chunks. So each response is
+//! read in full before it is returned, and any failure meanwhile is reported as one that `object_store`
+//! retries.
 
 use std::time::Duration;
 
@@ -15,10 +16,10 @@ use object_store::client::{
 
 use crate::error::Error;
 
-/// A request that takes longer is more likely to finish if it is sent again.
-const REQUEST_LIMIT: Duration = Duration::from_secs(60);
-/// However little patience there is for an outage, a store that works gets this long to answer.
-const LEAST_LIMIT: Duration = Duration::from_secs(10);
+/// The longest timeout for one request. A slower request is more likely to finish if it is sent again.
+const MAX_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+/// The shortest timeout for one request, however short the retry timeout is.
+const MIN_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -29,10 +30,10 @@ pub(crate) struct Http {
 }
 
 impl Http {
-    pub(crate) fn new(patience: Duration, proxies: &Proxies) -> Result<Self, Error> {
+    pub(crate) fn new(retry_timeout: Duration, proxies: &Proxies) -> Result<Self, Error> {
         let pool = http_client::outbound(proxies);
         let pool = pool.map_err(|error| Error::Settings(error.to_string()))?;
-        Ok(Self { pool, limit: patience.clamp(LEAST_LIMIT, REQUEST_LIMIT) })
+        Ok(Self { pool, limit: retry_timeout.clamp(MIN_REQUEST_TIMEOUT, MAX_REQUEST_TIMEOUT) })
     }
 
     async fn exchange(&self, request: HttpRequest) -> Result<HttpResponse, Failure> {
@@ -53,7 +54,8 @@ impl HttpService for Http {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let outcome = tokio::time::timeout(self.limit, self.exchange(request)).await;
         outcome.unwrap_or_else(|_| Err("the store did not answer".into())).map_err(|failure| {
-            // Only the innermost says what happened, and `object_store` shows only the outermost.
+            // Report the root cause. Only that says what happened, and `object_store` shows only the
+            // outermost error.
             let cause = http_client::root_cause(&*failure).to_string();
             HttpError::new_boxed(HttpErrorKind::Request, cause.into())
         })

@@ -1,13 +1,13 @@
 //! Snapshot manifests, and the repository that they are committed to.
 //!
-//! A snapshot is a machine's state that never changes. Its [`Manifest`] names its files: the layers
-//! of its disk and memory, its device state and its kernel. A node has those in three tiers:
+//! A snapshot is the immutable saved state of a machine. Its [`Manifest`] names its files: the layers of its
+//! disk and memory, its device state and its kernel. A node keeps those files in three tiers:
 //!
 //! | Tier | Holds | If it is lost |
 //! |---|---|---|
-//! | [`Staging`] | What is not committed yet, and a pointer to each committed file in use | So is what was not committed |
-//! | [`Repository`] | What is committed, on S3 or a shared filesystem, for any number of nodes | So is everything |
-//! | [`Cache`] | The parts of committed files that were read lately | Nothing is |
+//! | [`Staging`] | Uncommitted files, and a pointer to each committed file in use | Uncommitted snapshots are lost |
+//! | [`Repository`] | Committed files, on S3 or a shared filesystem, for any number of nodes | Everything is lost |
+//! | [`Cache`] | The recently read parts of committed files | Nothing is lost |
 //!
 //! ```
 //! use snapshot_repo::{Location, Name, Repository};
@@ -51,13 +51,13 @@ pub use cache::{Cache, CachedFile, Foreign, ForeignFile, Peers};
 pub use catalog::{Catalog, Summary};
 pub use collect::Garbage;
 pub use documents::{Basis, Built, Committed, Named, Paused, Step, Tag, WorkingSet};
-pub use error::{Error, Result};
+pub use error::{Error, Result, is_caused_by_full_disk};
 pub use location::{Bucket, Location};
 pub use manifest::{Guest, Manifest, RemoteLayer, SnapshotId};
 pub use name::{Name, NameError};
 pub use provenance::Provenance;
 pub use repository::Repository;
-pub use staging::{Staging, Whereabouts};
+pub use staging::{FileLocation, Staging};
 
 /// The version of every JSON document that this release writes, and the newest that it reads.
 const FORMAT_VERSION: u32 = 1;

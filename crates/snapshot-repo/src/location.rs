@@ -18,8 +18,8 @@ use crate::folder::Folder;
 use crate::http::Http;
 use crate::objects::Objects;
 
-/// Alibaba's OSS takes the bucket only as a part of the host's name, and has a header of its own in
-/// place of `If-None-Match`.
+/// The domain of Alibaba's OSS, which needs special handling. It accepts the bucket only as part of the host
+/// name, and has its own header in place of `If-None-Match`.
 const OSS_DOMAIN: &str = ".aliyuncs.com";
 const OSS_FORBID_OVERWRITE: HeaderName = HeaderName::from_static("x-oss-forbid-overwrite");
 
@@ -35,7 +35,7 @@ pub enum Location {
     Bucket(Bucket),
 }
 
-/// A bucket of an S3-compatible store, which must support `If-None-Match` on writes, or of Alibaba's OSS.
+/// A bucket of Alibaba's OSS or of an S3-compatible store. The latter must support `If-None-Match` on writes.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Bucket {
@@ -43,9 +43,9 @@ pub struct Bucket {
     pub name: String,
     /// The region that requests are signed for.
     pub region: String,
-    /// The store's URL, unless it is AWS's own.
+    /// The store's URL, or `None` for AWS S3 itself.
     pub endpoint: Option<String>,
-    /// What the names of the repository's objects start with, if it shares the bucket.
+    /// The key prefix of the repository's objects, for a bucket that also holds other data.
     pub prefix: String,
     /// The usual `AWS_*` variables, which hold the credentials or say where to get them.
     pub variables: BTreeMap<String, String>,
@@ -71,7 +71,7 @@ impl Bucket {
         }
     }
 
-    /// The bucket's own URL, if its endpoint is one of OSS's.
+    /// The bucket's virtual-hosted URL, if the endpoint belongs to OSS.
     fn oss_url(&self) -> Option<String> {
         let endpoint: Uri = self.endpoint.as_ref()?.parse().ok()?;
         let is_oss = endpoint.host()?.to_ascii_lowercase().ends_with(OSS_DOMAIN);
@@ -80,7 +80,7 @@ impl Bucket {
         is_oss.then_some(format!("{}://{}.{region}", endpoint.scheme_str()?, self.name))
     }
 
-    fn connect(&self, patience: Duration) -> Result<Objects> {
+    fn connect(&self, retry_timeout: Duration) -> Result<Objects> {
         let is_plain =
             |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
         if let Some(text) = [&self.name, &self.region].into_iter().find(|text| !is_plain(text)) {
@@ -96,7 +96,7 @@ impl Bucket {
         }
         let oss_url = self.oss_url();
         if let Some(endpoint) = oss_url.as_ref().or(self.endpoint.as_ref()) {
-            // This key beats both `AWS_ENDPOINT_URL` and `AWS_ENDPOINT_URL_S3`.
+            // This key takes precedence over both `AWS_ENDPOINT_URL` and `AWS_ENDPOINT_URL_S3`.
             builder = builder.with_config(AmazonS3ConfigKey::S3Endpoint, endpoint);
         }
         if oss_url.is_some() {
@@ -106,9 +106,9 @@ impl Bucket {
         let builder = builder
             .with_bucket_name(&self.name)
             .with_region(&self.region)
-            .with_retry(RetryConfig { backoff, max_retries: 100_000, retry_timeout: patience })
-            .with_http_connector(Http::new(patience, &self.proxies)?)
-            // Not every store has them, and nothing here depends on a deletion's speed.
+            .with_retry(RetryConfig { backoff, max_retries: 100_000, retry_timeout })
+            .with_http_connector(Http::new(retry_timeout, &self.proxies)?)
+            // Not every store supports bulk deletes, and nothing here needs deletion to be fast.
             .with_disable_bulk_delete(true);
         let build = |builder: AmazonS3Builder| {
             let store = builder.build().map_err(|error| Error::Settings(error.to_string()))?;
@@ -137,9 +137,9 @@ impl Location {
         Self::Folder(path.into())
     }
 
-    pub(crate) fn connect(&self, patience: Duration) -> Result<Objects> {
+    pub(crate) fn connect(&self, retry_timeout: Duration) -> Result<Objects> {
         match self {
-            Self::Bucket(bucket) => bucket.connect(patience),
+            Self::Bucket(bucket) => bucket.connect(retry_timeout),
             Self::Folder(root) => {
                 let folder = Folder::new(root)?;
                 Ok(Objects { folder: Some(folder.clone()), ..Objects::new(folder.store()?) })

@@ -12,7 +12,7 @@ use vmm::Machine;
 
 use crate::Provenance;
 
-/// A snapshot's id. It is random, because a fork cannot wait for a hash.
+/// A snapshot's id. It is random and not a content hash, because a fork cannot wait for the hashing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct SnapshotId(Uuid);
@@ -55,16 +55,16 @@ impl FromStr for SnapshotId {
 pub struct Manifest {
     /// This snapshot's id.
     pub id: SnapshotId,
-    /// The snapshot that the machine was last restored from or captured as. It may be gone: each
-    /// manifest lists all its layers.
+    /// The snapshot that the machine was last restored from or captured as. The parent may have been deleted,
+    /// which is harmless because each manifest lists all of its own layers.
     pub parent: Option<SnapshotId>,
-    /// The points in its past from which others may have branched, oldest first: named snapshots and
-    /// forks. Only the latest are kept, and any of them may be gone.
+    /// The ancestors from which other snapshots may have branched, oldest first: named snapshots and fork
+    /// points. Only the most recent are listed, and any of them may have been deleted.
     #[serde(default)]
     pub lineage: Vec<SnapshotId>,
     /// When it was captured.
     pub created_at: Timestamp,
-    /// The machine's size.
+    /// The machine's vCPU count and memory size.
     pub machine: Machine,
     /// The disk's size in bytes.
     pub disk_size: u64,
@@ -73,7 +73,7 @@ pub struct Manifest {
     /// The memory's layers, bottom first. A snapshot without any has no device state either, and
     /// is started by a boot.
     pub memory: Vec<LayerId>,
-    /// Whether the guest had just written out its cache, so that the disk is of use without the memory.
+    /// Whether the guest had just flushed its page cache, so that the disk is usable without the memory.
     #[serde(default)]
     pub flushed: bool,
     /// What runs in the machine.
@@ -85,18 +85,18 @@ pub struct Manifest {
 impl Manifest {
     /// A snapshot with a new id and, so far, no parent and no layers.
     pub fn new(machine: Machine, disk_size: u64, guest: Guest, provenance: Provenance) -> Self {
-        let (id, created_at) = (SnapshotId::random(), Timestamp::now());
-        let (parent, lineage, disk, memory, flushed) = Default::default();
+        let id = SnapshotId::random();
+        let created_at = Timestamp::now();
         Self {
             id,
-            parent,
-            lineage,
+            parent: Default::default(),
+            lineage: Default::default(),
             created_at,
             machine,
             disk_size,
-            disk,
-            memory,
-            flushed,
+            disk: Default::default(),
+            memory: Default::default(),
+            flushed: Default::default(),
             guest,
             provenance,
         }
@@ -107,19 +107,21 @@ impl Manifest {
         !self.memory.is_empty()
     }
 
-    /// The variables that its image and its build set, without those that a sandbox was created with.
-    /// A sandbox's snapshot from release 0.1.0 does not tell them apart.
+    /// The environment variables set by the snapshot's image and build, without those that a sandbox was
+    /// created with. Returns `None` for a sandbox's snapshot written by release 0.1.0, which does not tell
+    /// the two apart.
     pub fn built_env_vars(&self) -> Option<&BTreeMap<String, String>> {
         let was_never_a_sandbox = self.lineage.is_empty();
         self.guest.built_env_vars.as_ref().or(was_never_a_sandbox.then_some(&self.guest.env_vars))
     }
 
-    /// Its guest, for a snapshot that descends from it and may get other variables.
+    /// The [`Guest`] for a descendant of this snapshot. It records which variables came from the image and
+    /// the build, because the descendant may get others.
     pub fn guest_to_inherit(&self) -> Guest {
         Guest { built_env_vars: self.built_env_vars().cloned(), ..self.guest.clone() }
     }
 
-    /// The layers of both disk and memory, but for those that stay [in a registry](Guest::remote_layers).
+    /// The layers of both disk and memory, except those that stay [in a registry](Guest::remote_layers).
     pub fn layers(&self) -> impl Iterator<Item = LayerId> {
         let is_own = |id: &LayerId| self.guest.remote_layers.iter().all(|remote| remote.id != *id);
         self.disk.iter().chain(&self.memory).copied().filter(is_own)
@@ -140,43 +142,46 @@ pub struct Guest {
     pub kernel: String,
     /// The version that its envd reports.
     pub envd_version: String,
-    /// The fingerprint of the kernel, initramfs and root that it was first booted from.
+    /// The fingerprint of the kernel, initramfs and root filesystem that the guest was first booted from.
     #[serde(deserialize_with = "crate::checked::stem")]
     pub assets: String,
     /// The secret that lets the host, and not the workload, give envd an identity.
     pub control_key: String,
-    /// The variables of its commands, which sandboxes started from it inherit.
+    /// The environment variables of the guest's commands. Sandboxes started from the snapshot inherit them.
     pub env_vars: BTreeMap<String, String>,
-    /// Those of them that its image and its build set, if a sandbox may have added others since.
+    /// The variables that the image and the build set. It is present if a sandbox may have added others
+    /// since.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub built_env_vars: Option<BTreeMap<String, String>>,
-    /// Who runs its commands, as `USER[:GROUP]`. By default that is up to envd.
+    /// The user that runs the guest's commands, as `USER[:GROUP]`. By default envd chooses.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
-    /// Where they start. By default that is the user's home.
+    /// The working directory of the guest's commands. By default it is the user's home.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub workdir: Option<String>,
-    /// What its build started. Each boot starts it again, and so does a build on top of it.
+    /// The command that the template's build started. Each boot starts it again, and so does a build on top
+    /// of this snapshot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start_command: Option<String>,
-    /// What tells that this is ready.
+    /// The command that checks whether the start command is ready.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ready_command: Option<String>,
-    /// How many of the disk's bottom layers are its image's. Others share them, so they are never merged.
+    /// How many of the disk's bottom layers come from the image. Other snapshots share those layers, so they
+    /// are never merged.
     #[serde(default)]
     pub image_layers: usize,
-    /// Those of them that are read from a registry.
+    /// The image's layers that are read from a registry.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub remote_layers: Vec<RemoteLayer>,
 }
 
-/// A layer that the repository does not have, since a registry does.
+/// A layer that is stored in a registry, and so is not copied to the repository.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RemoteLayer {
-    /// What stands for it in a list of layers.
+    /// The id that stands for this layer in a list of layers.
     pub id: LayerId,
-    /// The reference of an image that has it.
+    /// The reference of an image that contains the layer.
     pub image: String,
     /// Its blob's digest, as `sha256:…`.
     pub digest: String,

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// Of each part.
+/// The maximum length of the template part, and of the tag part.
 const MAX_LENGTH: usize = 120;
 
 /// A template's name and one of its tags, written `template:tag`, or `template` for the tag
@@ -31,17 +31,17 @@ impl Name {
         &self.template
     }
 
-    /// The part after it.
+    /// The part after the colon.
     pub fn tag(&self) -> &str {
         &self.tag
     }
 
-    /// The same template's `tag`.
+    /// The name with the same template and the given `tag`.
     pub fn with_tag(&self, tag: &str) -> Result<Self, NameError> {
         format!("{}:{tag}", self.template).parse()
     }
 
-    /// The build whose id its tag is, if it has that form.
+    /// The tag as a build id, if it is a hyphenated UUID.
     pub fn build(&self) -> Option<uuid::Uuid> {
         self.tag.parse::<uuid::fmt::Hyphenated>().ok().map(Into::into)
     }
@@ -57,10 +57,12 @@ impl FromStr for Name {
                 |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || marks.contains(c);
             (1..=MAX_LENGTH).contains(&part.len()) && part.chars().all(allowed)
         };
-        // A list of the repository leaves hidden files out, and a collection would then miss the name.
-        match valid(template, "-_") && valid(tag, "-_.") && !tag.starts_with('.') {
-            true => Ok(Self { template: template.to_owned(), tag: tag.to_owned() }),
-            false => Err(NameError(text.to_owned())),
+        // A tag must not start with a dot. Listings skip hidden files, so garbage collection would miss the
+        // name.
+        if valid(template, "-_") && valid(tag, "-_.") && !tag.starts_with('.') {
+            Ok(Self { template: template.to_owned(), tag: tag.to_owned() })
+        } else {
+            Err(NameError(text.to_owned()))
         }
     }
 }

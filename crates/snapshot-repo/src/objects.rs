@@ -1,4 +1,4 @@
-//! An object store, in this crate's terms: its errors, and versioned JSON documents.
+//! A wrapper around an object store that returns this crate's errors, and handles versioned JSON documents.
 
 use std::num::NonZeroU64;
 use std::ops::Range;
@@ -24,9 +24,10 @@ pub(crate) const FAN_OUT: usize = 32;
 #[derive(Clone, Debug)]
 pub(crate) struct Objects {
     pub(crate) store: Arc<dyn ObjectStore>,
-    /// The same store, but one whose writes never overwrite, if [`PutMode::Create`] does not work there.
+    /// A second client for the same store, whose writes never overwrite. It is set for stores on which
+    /// [`PutMode::Create`] does not work.
     pub(crate) creator: Option<Arc<dyn ObjectStore>>,
-    /// Where the store is, if that is a folder.
+    /// The store's folder, if it is on a filesystem.
     pub(crate) folder: Option<Folder>,
 }
 
@@ -57,7 +58,7 @@ pub(crate) fn failed(
     path: &Path,
 ) -> impl FnOnce(object_store::Error) -> Error {
     move |error| match error {
-        // A write's "not found" is about the bucket.
+        // On a write, "not found" means that the bucket is missing, not the object.
         object_store::Error::NotFound { .. } if action != "write" => {
             Error::Missing(path.to_string())
         }
@@ -84,7 +85,8 @@ impl Objects {
         folder.check_mounted().await
     }
 
-    /// Does `look`. In a [`Folder`], finding nothing is believed only after a second look.
+    /// Runs `look`. If the store is a [`Folder`] and the object is missing, it checks the mount, revalidates
+    /// the NFS cache and runs `look` once more.
     async fn look_for<T, F: Future<Output = Result<T>>>(
         &self,
         path: &Path,
@@ -106,7 +108,8 @@ impl Objects {
         self.look_for(path, || read().map_err(failed("read", path))).await
     }
 
-    /// The caller keeps a copy, so a folder's file is not left in the page cache as well.
+    /// Reads a range of an object. If the object is a file, the range is then dropped from the page cache,
+    /// because the caller keeps its own copy.
     pub(crate) async fn range(&self, path: &Path, range: Range<u64>) -> Result<Bytes> {
         let read = || async {
             let options = GetOptions::new().with_range(Some(range.clone()));
@@ -114,9 +117,10 @@ impl Objects {
             let GetResultPayload::File(file, _) = &found.payload else {
                 return found.bytes().await;
             };
-            // The read does not depend on either advice.
+            // Both `fadvise` calls are only hints, so their failures are ignored.
             let _ = fadvise(file, 0, None, Advice::Random);
-            let (file, Range { start, end }) = (file.try_clone(), found.range.clone());
+            let file = file.try_clone();
+            let Range { start, end } = found.range.clone();
             let bytes = found.bytes().await;
             let length = NonZeroU64::new(end - start);
             blocking(move || drop(file.map(|it| fadvise(it, start, length, Advice::DontNeed))))
@@ -135,7 +139,7 @@ impl Objects {
         if_found(self.bytes(path).await)?.map(|bytes| decode(&bytes, path.as_ref())).transpose()
     }
 
-    /// Each document in `folder`. One that goes meanwhile is left out, and so is a stray file.
+    /// Reads every document in `folder`. Stray files and documents that are deleted meanwhile are left out.
     pub(crate) async fn read_all<T: DeserializeOwned>(
         &self,
         folder: &str,
@@ -151,14 +155,14 @@ impl Objects {
         self.store.put(path, bytes.into()).await.map(drop).map_err(failed("write", path))
     }
 
-    /// Writes an object unless there is one, and says whether it now has these bytes.
+    /// Writes an object unless it exists. Returns whether the object now has these bytes.
     pub(crate) async fn create(&self, path: &Path, bytes: Vec<u8>) -> Result<bool> {
         let bytes = Bytes::from(bytes);
-        // What is there may be this very request's, whose first answer was lost.
+        // An existing object may come from this same request, if its response was lost and it was retried.
         Ok(self.put_unless_present(path, bytes.clone()).await? || self.bytes(path).await? == bytes)
     }
 
-    /// Returns false if the store refused, because the object exists.
+    /// Writes an object unless it exists. Returns false if the store refused because the object exists.
     pub(crate) async fn put_unless_present(&self, path: &Path, bytes: Bytes) -> Result<bool> {
         self.check_mounted().await?;
         let outcome = match &self.creator {
@@ -181,7 +185,7 @@ impl Objects {
         self.check_mounted().await.and(found.map_err(failed("list", &path)))
     }
 
-    /// Leaves out stray files.
+    /// Lists the JSON documents in `folder`, leaving out hidden and other stray files.
     pub(crate) async fn list_documents(&self, folder: &str) -> Result<Vec<ObjectMeta>> {
         let mut found = self.list(folder).await?;
         found.retain(|it| {

@@ -1,16 +1,17 @@
 //! Where a snapshot was captured, and where its memory can be restored.
 //!
 //! Under KVM the rules are those of Firecracker's `docs/snapshotting/versioning.md`: the same model of
-//! processor unless a CPU template hides the difference, and the same series of host kernel. Its
-//! `snapshot-support.md` adds that a later kernel may work, so that one is tried where no other host is left.
+//! processor unless a CPU template hides the difference, and the same series of host kernel. Firecracker's
+//! `snapshot-support.md` adds that a later kernel may work, so a host with a later kernel is tried as a last
+//! resort.
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use vmm::{EngineInfo, Tsc};
 
-/// The flags in `/proc/cpuinfo` that start like this name instructions and registers, which a running
-/// guest has chosen its code by. The others are the host's own affair, and vary with its kernel.
+/// The prefixes of the `/proc/cpuinfo` flags that name instructions and registers. A running guest has chosen
+/// its code paths by those. Other flags matter only to the host, and vary with its kernel.
 const GUEST_VISIBLE: [&str; 24] = [
     "abm",
     "adx",
@@ -79,7 +80,8 @@ impl Provenance {
         let flags = field("flags")
             .split(' ')
             .filter(|flag| GUEST_VISIBLE.iter().any(|it| flag.starts_with(it)));
-        // An emulator is the same processor on every host.
+        // Features are recorded only under KVM, because an emulator presents the same processor on every
+        // host.
         let cpu_features =
             flags.chain([field("vendor_id")]).filter(|_| engine.kvm).map(String::from).collect();
         let model = ["vendor_id", "cpu family", "model"].map(field).join("/");
@@ -93,13 +95,15 @@ impl Provenance {
         }
     }
 
-    /// Why this host cannot restore memory that was captured on `origin`, if it cannot.
+    /// Returns the reason why this host cannot restore memory that was captured on `origin`, or `None` if
+    /// there is no such reason.
     pub fn objection_to(&self, origin: &Self) -> Option<String> {
         if !self.engine.restores(&origin.engine) {
             return Some(format!("it needs {}, and this node runs {}", origin.engine, self.engine));
         }
         if self.engine.kvm && self.kernel_series() < origin.kernel_series() {
-            let (then, now) = (&origin.host_kernel, &self.host_kernel);
+            let then = &origin.host_kernel;
+            let now = &self.host_kernel;
             return Some(format!("it was captured on Linux {then}, and this node has {now}"));
         }
         if let Some((own, needed)) = self.tsc.zip(origin.tsc)
@@ -133,7 +137,8 @@ impl Provenance {
         is_other_model.then(|| "is another model, and the two share no cpu_template".into())
     }
 
-    /// Whether this host may fail to restore memory from `origin`, though it has no objection.
+    /// Whether restoring memory from `origin` may fail on this host, even though
+    /// [`objection_to`](Self::objection_to) finds no reason to refuse it.
     pub fn doubts(&self, origin: &Self) -> bool {
         let is_model_unknown = origin.cpu_model.is_none() && self.cpu != origin.cpu;
         self.engine.kvm && (self.kernel_series() != origin.kernel_series() || is_model_unknown)
@@ -176,7 +181,8 @@ mod tests {
 
     #[test]
     fn another_model_of_processor_needs_the_same_cpu_template() {
-        let (mut cascade_lake, mut ice_lake) = (xeon(85, "6.12"), xeon(106, "6.12"));
+        let mut cascade_lake = xeon(85, "6.12");
+        let mut ice_lake = xeon(106, "6.12");
         assert!(ice_lake.objection_to(&cascade_lake).unwrap().contains("another model"));
         cascade_lake.engine.cpu_template = Some("t2cl".into());
         assert!(ice_lake.objection_to(&cascade_lake).is_some());
@@ -187,7 +193,9 @@ mod tests {
 
     #[test]
     fn an_earlier_series_of_host_kernel_is_refused_and_a_later_one_is_doubted() {
-        let (old, patched, new) = (xeon(85, "6.8.0-1"), xeon(85, "6.8.12"), xeon(85, "6.12.1"));
+        let old = xeon(85, "6.8.0-1");
+        let patched = xeon(85, "6.8.12");
+        let new = xeon(85, "6.12.1");
         assert!(old.objection_to(&new).unwrap().contains("on Linux 6.12.1"));
         assert!(new.objection_to(&old).is_none() && new.doubts(&old));
         assert!(old.objection_to(&patched).is_none() && !old.doubts(&patched));
@@ -208,8 +216,8 @@ mod tests {
 
     #[test]
     fn memory_restores_on_a_processor_that_can_do_all_that_its_own_could() {
-        let (old, new) =
-            (host(true, "Intel", "sse2 avx2 md_clear"), host(true, "Intel", "sse2 avx2 avx512f"));
+        let old = host(true, "Intel", "sse2 avx2 md_clear");
+        let new = host(true, "Intel", "sse2 avx2 avx512f");
         assert_eq!(new.objection_to(&old), None);
         assert!(old.objection_to(&new).unwrap().ends_with("lacks avx512f"));
         assert!(

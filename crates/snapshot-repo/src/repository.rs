@@ -1,18 +1,18 @@
-//! The repository's layout, and all that can be read of it.
+//! The repository's layout, and the operations that read it.
 //!
 //! ```text
-//! repository.json                      says that this is one, and which
+//! repository.json                      marks a repository, and holds its id
 //! blobs/<sha256>                       a committed file
 //! names/<template>/<tag>.json          a template or a named snapshot
-//! steps/<key>.json                     what a build made on its way
+//! steps/<key>.json                     a cached build step
 //! sandboxes/<id>/<epoch>.json          a paused sandbox
 //! working-sets/<snapshot>.json         what to fetch ahead of a restore
 //! holds/<node>/<sha256>.<random>       a node uses this blob
 //! condemned/<random>.json              a collection is about to delete these blobs
 //! ```
 //!
-//! A document in `names` or `sandboxes` has the whole manifest, and is written after its blobs. So
-//! whatever can be found is complete, and one write changes a name from the old state to the new.
+//! A document in `names` or `sandboxes` contains the whole manifest, and is written after its blobs. So every
+//! snapshot that can be looked up is complete, and a single write switches a name to a new snapshot.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -38,14 +38,14 @@ pub(crate) const CONDEMNED: &str = "condemned";
 pub(crate) const FOLDERS: [&str; 7] =
     [BLOBS, NAMES, STEPS, SANDBOXES, WORKING_SETS, HOLDS, CONDEMNED];
 
-/// The committed snapshots in one place. Clones share their connections.
+/// A handle on the repository of committed snapshots at one location. Clones share their connections.
 #[derive(Clone, Debug)]
 pub struct Repository {
     pub(crate) objects: Objects,
-    /// Its folder, if it is one.
+    /// The repository's folder, if it is on a filesystem.
     pub(crate) folder: Option<PathBuf>,
-    pub(crate) patience: Duration,
-    /// Which repository it must go on being.
+    pub(crate) retry_timeout: Duration,
+    /// The id that the repository must keep having, once it is [pinned](Self::pinned).
     pinned: Option<String>,
 }
 
@@ -55,28 +55,31 @@ struct Marker {
 }
 
 impl Repository {
-    /// Prepares to use a repository, without asking anything of it. A request that a bucket fails or
-    /// does not answer is sent again, until `patience` has passed.
-    pub fn new(location: &Location, patience: Duration) -> Result<Self> {
-        let objects = location.connect(patience)?;
+    /// Creates a handle on a repository, without sending any request. A request to a bucket that fails or
+    /// gets no answer is retried until `retry_timeout` has passed.
+    pub fn new(location: &Location, retry_timeout: Duration) -> Result<Self> {
+        let objects = location.connect(retry_timeout)?;
         let folder = objects.folder.as_ref().map(|folder| folder.root.clone());
-        Ok(Self { objects, folder, patience, pinned: None })
+        Ok(Self { objects, folder, retry_timeout, pinned: None })
     }
 
-    /// The id that tells this repository from all others, if there is one in this place.
+    /// Reads the repository's unique id. Returns `None` if the location holds no repository.
     pub async fn id(&self) -> Result<Option<String>> {
         Ok(self.objects.read::<Marker>(&MARKER.into()).await?.map(|it| it.id.to_string()))
     }
 
-    /// Gives the [id](Self::id), and first makes an empty place into a repository. It fails if
-    /// the store lets a second create of one object overwrite the first, which is what keeps two nodes
-    /// from owning one sandbox.
+    /// Returns the repository's [id](Self::id), and first initialises the repository if the location is
+    /// empty.
+    ///
+    /// Fails if the store lets a create-only write overwrite an existing object. Create-only writes are what
+    /// keeps two nodes from owning one sandbox.
     pub async fn identify(&self) -> Result<String> {
         if let Some(folder) = &self.objects.folder {
-            folder.furnish().await?;
+            folder.create_folders().await?;
         }
         let id = self.find_or_make_id().await?;
-        // With the very same bytes, a store that does overwrite does no harm.
+        // Test create-only writes on the marker. The bytes are the same, so a store that overwrites does no
+        // harm.
         let marker = MARKER.into();
         if self.objects.put_unless_present(&marker, self.objects.bytes(&marker).await?).await? {
             return Err(Error::Settings(
@@ -90,10 +93,10 @@ impl Repository {
         if let Some(id) = self.id().await? {
             return Ok(id);
         }
-        // A collection deletes whatever it does not know in these folders.
+        // Refuse a location that has objects in these folders, because garbage collection would delete them.
         let found = try_join_all(FOLDERS.map(|folder| self.objects.list(folder))).await?;
         match found.into_iter().flatten().next() {
-            // Unless another node has just been quicker.
+            // The objects are fine if another node has just initialised the repository.
             Some(object) => self.id().await?.ok_or(Error::NotARepository(object.location.into())),
             None => {
                 self.objects.create(&MARKER.into(), encode(&Marker { id: Uuid::new_v4() })).await?;
@@ -102,8 +105,10 @@ impl Repository {
         }
     }
 
-    /// Has every call fail unless the place still has the repository `id`. Without that, a share that
-    /// has been unmounted looks empty, and takes writes in its bare mount point.
+    /// Ties this handle to the repository `id`. Committing, releasing and collecting then fail if the
+    /// location holds another repository or none. In a folder, every write, listing and failed lookup also
+    /// checks that the marker file exists. Without this, an unmounted share looks empty, and writes go to its
+    /// bare mount point.
     #[must_use]
     pub fn pinned(mut self, id: String) -> Self {
         if let Some(folder) = &mut self.objects.folder {
@@ -112,15 +117,17 @@ impl Repository {
         Self { pinned: Some(id), ..self }
     }
 
-    /// Fails if this is a [pinned](Self::pinned) folder that has been unmounted. It asks a bucket nothing.
+    /// Fails if this is a [pinned](Self::pinned) folder that has been unmounted. For a bucket it does
+    /// nothing.
     pub async fn check_mounted(&self) -> Result<()> {
         self.objects.check_mounted().await
     }
 
     pub(crate) async fn confirm(&self) -> Result<()> {
-        match self.pinned.is_none() || self.id().await? == self.pinned {
-            true => Ok(()),
-            false => Err(Error::Replaced),
+        if self.pinned.is_none() || self.id().await? == self.pinned {
+            Ok(())
+        } else {
+            Err(Error::Replaced)
         }
     }
 
@@ -129,8 +136,8 @@ impl Repository {
         self.objects.read(&name_path(name)).await
     }
 
-    /// Every template and named snapshot, in no particular order. One that cannot be understood is
-    /// logged and left out.
+    /// Returns every template and named snapshot, in no particular order. A document that is malformed or too
+    /// new is logged and left out.
     pub async fn all_named(&self) -> Result<Vec<Named>> {
         let mut documents = self.objects.read_all(NAMES).await?;
         documents.retain(|document| match document {
@@ -143,7 +150,7 @@ impl Repository {
         documents.into_iter().collect()
     }
 
-    /// Every name that has the template of `name`, with when it was written, and without reading it.
+    /// Lists every name with the same template as `name`, and when each was written. It reads no documents.
     pub async fn siblings(&self, name: &Name) -> Result<Vec<(Name, Timestamp)>> {
         let found = self.objects.list(&format!("{NAMES}/{}", name.template())).await?;
         let sibling = |it: object_store::ObjectMeta| {
@@ -153,7 +160,7 @@ impl Repository {
         Ok(found.into_iter().filter_map(sibling).collect())
     }
 
-    /// Removes a name, and says whether there was one. A [collection](Self::collect) frees the space.
+    /// Removes a name, and returns whether it existed. [Garbage collection](Self::collect) frees the space.
     pub async fn untag(&self, name: &Name) -> Result<bool> {
         let path = name_path(name);
         let existed = self.objects.size(&path).await?.is_some();
@@ -162,12 +169,12 @@ impl Repository {
         Ok(existed)
     }
 
-    /// Looks up what a build left under `key`.
+    /// Looks up the cached build step with this `key`.
     pub async fn step(&self, key: &str) -> Result<Option<Step>> {
         self.objects.read(&step_path(key)).await
     }
 
-    /// A sandbox as it was last committed.
+    /// Returns the latest record of a paused sandbox.
     pub async fn paused(&self, sandbox: &str) -> Result<Option<Paused>> {
         let records = self.objects.read_all(&sandbox_folder(sandbox)).await?;
         let records: Vec<Paused> = records.into_iter().collect::<Result<_>>()?;
@@ -176,33 +183,36 @@ impl Repository {
 
     /// Removes a sandbox's records up to and including `epoch`, oldest first.
     pub async fn forget_paused(&self, sandbox: &str, epoch: u64) -> Result<()> {
-        let (folder, last) = (sandbox_folder(sandbox), sandbox_path(sandbox, epoch));
+        let folder = sandbox_folder(sandbox);
+        let last = sandbox_path(sandbox, epoch);
         let mut paths: Vec<_> =
             self.objects.list(&folder).await?.into_iter().map(|it| it.location).collect();
         paths.sort();
         for path in paths.iter().filter(|path| **path <= last) {
             self.objects.delete(path).await?;
         }
-        // A record has the sandbox's tokens, so half of one does not wait for a collection.
+        // A record contains the sandbox's tokens, so half-written records are removed now instead of being
+        // left for garbage collection.
         let last = last.filename().unwrap_or_default().to_owned();
         self.remove_unfinished(&folder, move |name, _| *name <= *last).await;
         self.remove_if_empty(folder).await;
         Ok(())
     }
 
-    /// A filesystem keeps the folders that a bucket does not have.
+    /// Removes `folder` if it is empty. Unlike a bucket, a filesystem keeps a folder after its last file is
+    /// deleted.
     async fn remove_if_empty(&self, folder: String) {
         if let Some(root) = &self.folder {
             let _ = tokio::fs::remove_dir(root.join(Path::from(folder).as_ref())).await;
         }
     }
 
-    /// What was [recorded](Self::put_working_set) for a snapshot.
+    /// Returns the working set that was [recorded](Self::put_working_set) for a snapshot.
     pub async fn working_set(&self, snapshot: SnapshotId) -> Result<Option<WorkingSet>> {
         self.objects.read(&working_set_path(snapshot)).await
     }
 
-    /// Says what the next restore of a snapshot should fetch ahead.
+    /// Records what the next restore of a snapshot should prefetch.
     pub async fn put_working_set(&self, snapshot: SnapshotId, set: &WorkingSet) -> Result<()> {
         self.objects.put(&working_set_path(snapshot), encode(set)).await
     }
@@ -220,7 +230,7 @@ fn sandbox_folder(sandbox: &str) -> String {
     format!("{SANDBOXES}/{sandbox}")
 }
 
-/// These sort by epoch.
+/// The path of a sandbox's record. The epoch is zero-padded, so the paths sort by epoch.
 pub(crate) fn sandbox_path(sandbox: &str, epoch: u64) -> Path {
     format!("{}/{epoch:020}.json", sandbox_folder(sandbox)).into()
 }

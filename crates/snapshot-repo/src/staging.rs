@@ -1,12 +1,13 @@
-//! A node's own folder of snapshot files, and the way from there to the repository and back.
+//! A node's local folder of snapshot files, and the commits and links between that folder and the repository.
 //!
-//! A file is there in one of two forms, and for a moment in both:
+//! A file is in the folder in one of two forms, and briefly in both:
 //!
 //! - as itself, until it is committed;
 //! - as a pointer, `<name>.blob`, which says which blob it is. The node [holds](crate::holds) that
 //!   blob for as long as the pointer exists.
 //!
-//! The pointer comes before the file goes, so whoever looks for the file first finds one of them.
+//! The pointer is written before the file is removed. So a reader that looks for the file first, and then for
+//! the pointer, always finds one of them.
 
 mod pointer;
 
@@ -21,7 +22,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use uuid::Uuid;
 
-pub use self::pointer::Whereabouts;
+pub use self::pointer::FileLocation;
 use self::pointer::{POINTER, Pointer, ignore, read_pointer, write_pointer};
 use crate::error::{Error, Result, blocking, cannot};
 use crate::holds::{hold_path, parse_hold};
@@ -31,12 +32,13 @@ use crate::{Blob, Committed, Manifest, Named, Paused, Repository, Step, Tag};
 
 const UPLOADS_AT_ONCE: usize = 4;
 
-/// A node's own folder of snapshot files. The caller keeps each file there for as long as it, or
-/// any call here, uses it.
+/// A node's local folder of snapshot files. The caller must not remove a file while the caller itself, or any
+/// method of this type, is using it.
 pub struct Staging {
     dir: PathBuf,
     node: String,
-    /// A lock for each file that is being committed, so that those who share it upload it once.
+    /// A lock for each file that is being committed, so that concurrent commits that share a file upload it
+    /// once.
     uploads: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
     /// The tokens of holds that may have no pointer yet.
     pending: Mutex<HashMap<Uuid, Weak<Uuid>>>,
@@ -47,7 +49,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Staging {
-    /// The folder `dir`, of the node whose id is `node`. No other node may ever have that id.
+    /// Uses `dir` as the staging folder of the node with the id `node`. No other node may ever have that id.
     pub fn new(dir: PathBuf, node: String) -> Self {
         Self { dir, node, uploads: Mutex::default(), pending: Mutex::default() }
     }
@@ -80,22 +82,21 @@ impl Staging {
 
     /// The size of `file` in bytes.
     pub fn size(&self, file: &str) -> Result<u64> {
-        match Whereabouts::of(&self.dir, file)? {
-            Whereabouts::Committed(blob) => Ok(blob.size()),
-            Whereabouts::Staged(opened) => {
+        match FileLocation::of(&self.dir, file)? {
+            FileLocation::Committed(blob) => Ok(blob.size()),
+            FileLocation::Staged(opened) => {
                 opened.metadata().map(|it| it.len()).map_err(cannot("read", &self.dir.join(file)))
             }
         }
     }
 
-    /// Frees the space of `file`, if it is committed.
+    /// Removes the local copy of `file` if the file is committed. Its pointer stays.
     pub fn unstage(&self, file: &str) -> Result<()> {
         let path = self.dir.join(file);
-        match self.is_committed(file) {
-            true => {
-                ignore(ErrorKind::NotFound, fs::remove_file(&path)).map_err(cannot("remove", &path))
-            }
-            false => Ok(()),
+        if self.is_committed(file) {
+            ignore(ErrorKind::NotFound, fs::remove_file(&path)).map_err(cannot("remove", &path))
+        } else {
+            Ok(())
         }
     }
 
@@ -107,7 +108,7 @@ impl Staging {
         })
     }
 
-    /// Commits a snapshot under a name, in place of whatever had that.
+    /// Commits a snapshot under a name, replacing any snapshot that had that name.
     pub async fn commit(
         &self,
         repository: &Repository,
@@ -120,7 +121,8 @@ impl Staging {
         Ok(named.tag)
     }
 
-    /// Commits a snapshot as the step `key`. It lasts while a [build](crate::Built) lists it.
+    /// Commits a snapshot as the build step `key`. It is kept for as long as a [build](crate::Built) lists
+    /// it.
     pub async fn commit_step(
         &self,
         repository: &Repository,
@@ -132,7 +134,8 @@ impl Staging {
         repository.objects.put(&step_path(key), encode(&step)).await
     }
 
-    /// Commits a paused sandbox's snapshot, with its `record` for an `epoch` that nobody has written.
+    /// Commits a paused sandbox's snapshot and its `record` as `epoch`. Fails with [`Error::Superseded`] if
+    /// that epoch has already been written with other content.
     pub async fn commit_paused(
         &self,
         repository: &Repository,
@@ -142,16 +145,15 @@ impl Staging {
         record: serde_json::Value,
     ) -> Result<()> {
         let snapshot = self.commit_files(repository, manifest).await?;
-        let (path, paused) = (
-            sandbox_path(sandbox, epoch),
-            Paused { sandbox: sandbox.into(), node: self.node.clone(), epoch, record, snapshot },
-        );
+        let path = sandbox_path(sandbox, epoch);
+        let paused =
+            Paused { sandbox: sandbox.into(), node: self.node.clone(), epoch, record, snapshot };
         let created = repository.objects.create(&path, encode(&paused)).await?;
         created.then_some(()).ok_or_else(|| Error::Superseded(path.into()))
     }
 
-    /// Puts here a pointer to each file of a snapshot that was just [looked up](Repository::resolve).
-    /// It says `false` if the name has changed since then, as its files may be gone.
+    /// Adds a pointer for each file of a snapshot that was just [looked up](Repository::resolve). Returns
+    /// `false` if the name has changed since the lookup, because the files may then have been deleted.
     pub async fn link(&self, repository: &Repository, named: &Named) -> Result<bool> {
         let is_unchanged = async {
             let now = repository.resolve(&named.tag.name).await?;
@@ -160,7 +162,8 @@ impl Staging {
         self.link_if(repository, &named.snapshot, is_unchanged).await
     }
 
-    /// The same for any other snapshot, such as a [step](Repository::step)'s. It says `false` if a file is gone.
+    /// Like [`link`](Self::link), for any other snapshot, such as a [step](Repository::step)'s. Returns
+    /// `false` if one of its files has been deleted from the repository.
     pub async fn link_files(&self, repository: &Repository, snapshot: &Committed) -> Result<bool> {
         let paths = Vec::from_iter(snapshot.files.values().map(Blob::path));
         let is_whole = async {
@@ -171,7 +174,8 @@ impl Staging {
         self.link_if(repository, snapshot, is_whole).await
     }
 
-    /// `is_there` is asked once the files are held.
+    /// Takes holds on the snapshot's files that are not here yet, then awaits `is_there`, and writes their
+    /// pointers only if that returns true.
     async fn link_if(
         &self,
         repository: &Repository,
@@ -188,23 +192,25 @@ impl Staging {
         if !is_there.await? {
             return Ok(false);
         }
-        let writes = lacking.into_iter().map(|(file, blob)| self.point(file, blob, &token));
+        let writes = lacking.into_iter().map(|(file, blob)| self.add_pointer(file, blob, &token));
         try_join_all(writes).await.map(|_| true)
     }
 
-    /// Gives up the holds whose pointers are gone, and says whether there were any. It also puts back
-    /// those that a pointer lacks.
+    /// Releases the holds whose pointers are gone, and returns whether there were any. It also writes again
+    /// any hold that a pointer needs but the repository has lost.
     pub async fn release(&self, repository: &Repository) -> Result<bool> {
         repository.confirm().await?;
         let holds = repository.objects.list(&format!("{HOLDS}/{}", self.node)).await?;
         let mut holds: Vec<_> = holds.into_iter().map(|hold| hold.location).collect();
         let listed: HashSet<_> = holds.iter().cloned().collect();
-        // A token is pending until its pointers are written, so this must come before reading those.
+        // Read the pending tokens before the pointers. A token stays pending until its pointers are written,
+        // so in this order a hold in use is always seen in one of the two.
         let pending: HashSet<_> =
             lock(&self.pending).values().filter_map(Weak::upgrade).map(|it| *it).collect();
         holds.retain(|path| parse_hold(path).is_some_and(|(_, token)| !pending.contains(&token)));
 
-        let (dir, files) = (self.dir.clone(), self.files()?);
+        let dir = self.dir.clone();
+        let files = self.files()?;
         let read = move || {
             files
                 .iter()
@@ -222,7 +228,8 @@ impl Staging {
         repository.objects.delete_all(holds).await.map(|()| any)
     }
 
-    /// Commits a snapshot's files under no name. They last for as long as they are here.
+    /// Commits a snapshot's files without a name. The repository keeps them while their pointers are in this
+    /// folder.
     pub async fn commit_files(
         &self,
         repository: &Repository,
@@ -233,7 +240,8 @@ impl Staging {
             self.upload_file(repository, &file).await.map(|blob| (file, blob))
         });
         let files: BTreeMap<_, _> = uploads.buffer_unordered(UPLOADS_AT_ONCE).try_collect().await?;
-        // A hold can be lost, as to an operator's mistake. That must not cost the name its old snapshot too.
+        // Check that every blob still exists. A hold can be lost, for example by an operator's mistake, and a
+        // name's old snapshot must not then be replaced by an incomplete one.
         let find = async |(file, blob): (&String, &Blob)| {
             let missing = || Error::Missing(format!("{file}, which is {},", blob.path()));
             repository.objects.size(&blob.path()).await?.ok_or_else(missing)
@@ -244,18 +252,19 @@ impl Staging {
     }
 
     async fn upload_file(&self, repository: &Repository, file: &str) -> Result<Blob> {
-        let turn = {
+        let upload_lock = {
             let mut uploads = lock(&self.uploads);
-            uploads.retain(|_, turn| turn.strong_count() > 0);
-            let turn = uploads.get(file).and_then(Weak::upgrade).unwrap_or_default();
-            uploads.insert(file.to_owned(), Arc::downgrade(&turn));
-            turn
+            uploads.retain(|_, upload_lock| upload_lock.strong_count() > 0);
+            let upload_lock = uploads.get(file).and_then(Weak::upgrade).unwrap_or_default();
+            uploads.insert(file.to_owned(), Arc::downgrade(&upload_lock));
+            upload_lock
         };
-        let _turn = turn.lock().await;
+        let _guard = upload_lock.lock().await;
         if let Some(pointer) = read_pointer(&self.dir, file)? {
             return Ok(pointer.blob);
         }
-        let (path, token) = (self.dir.join(file), self.new_token());
+        let path = self.dir.join(file);
+        let token = self.new_token();
         let (blob, table) = blocking({
             let path = path.clone();
             move || Blob::of(&path)
@@ -263,20 +272,24 @@ impl Staging {
         .await?;
         repository.hold(&self.node, &[blob], *token).await?;
         blob.upload(&repository.objects, &path, table).await?;
-        // With its pointer, the file will be dropped here.
+        // Once the pointer exists the local file will be removed, so first confirm that the upload went to
+        // the right repository.
         repository.confirm().await?;
-        self.point(file.to_owned(), blob, &token).await.map(|()| blob)
+        self.add_pointer(file.to_owned(), blob, &token).await.map(|()| blob)
     }
 
-    /// The write goes on if its caller is dropped, so it keeps the token pending itself.
-    async fn point(&self, file: String, blob: Blob, token: &Arc<Uuid>) -> Result<()> {
-        let (dir, token) = (self.dir.clone(), Arc::clone(token));
+    /// Writes the pointer for `file`. The write continues if this future is dropped, so it holds its own
+    /// reference to keep the token pending.
+    async fn add_pointer(&self, file: String, blob: Blob, token: &Arc<Uuid>) -> Result<()> {
+        let dir = self.dir.clone();
+        let token = Arc::clone(token);
         blocking(move || write_pointer(&dir, &file, &Pointer { blob, hold: *token })).await
     }
 
-    /// It is pending for as long as it is held.
+    /// Makes a token for new holds. The token is pending for as long as a clone of the `Arc` exists.
     fn new_token(&self) -> Arc<Uuid> {
-        let (token, mut pending) = (Arc::new(Uuid::new_v4()), lock(&self.pending));
+        let token = Arc::new(Uuid::new_v4());
+        let mut pending = lock(&self.pending);
         pending.retain(|_, token| token.strong_count() > 0);
         pending.insert(*token, Arc::downgrade(&token));
         token

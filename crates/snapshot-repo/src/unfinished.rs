@@ -1,4 +1,4 @@
-//! The files and empty folders that writers who died have left in a repository that is a folder.
+//! Removes the temporary files and empty folders that crashed writers leave in a repository on a filesystem.
 //!
 //! `object_store` writes to `<name>#<number>`, and hides such files from its own lists.
 
@@ -10,33 +10,34 @@ use crate::Repository;
 use crate::error::blocking;
 
 impl Repository {
-    /// Removes the `doomed` ones in or under `folder`, given each one's intended name and the time
-    /// of its last write. What cannot be removed is left for the next collection.
+    /// Removes the temporary files and empty folders under `folder` for which `is_abandoned` returns true.
+    /// That is given each one's intended name and modification time. Whatever cannot be removed is left for
+    /// the next garbage collection.
     pub(crate) async fn remove_unfinished(
         &self,
         folder: &str,
-        doomed: impl Fn(&str, SystemTime) -> bool + Send + 'static,
+        is_abandoned: impl Fn(&str, SystemTime) -> bool + Send + 'static,
     ) {
         let Some(root) = &self.folder else { return };
         let dir = root.join(object_store::path::Path::from(folder).as_ref());
-        blocking(move || remove_under(&dir, &doomed)).await;
+        blocking(move || remove_under(&dir, &is_abandoned)).await;
     }
 }
 
-fn remove_under(dir: &Path, doomed: &impl Fn(&str, SystemTime) -> bool) {
+fn remove_under(dir: &Path, is_abandoned: &impl Fn(&str, SystemTime) -> bool) {
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-        let is_doomed = |name: &str| {
-            entry.metadata().and_then(|it| it.modified()).is_ok_and(|time| doomed(name, time))
+        let should_remove = |name: &str| {
+            entry.metadata().and_then(|it| it.modified()).is_ok_and(|time| is_abandoned(name, time))
         };
         let name = entry.file_name().to_string_lossy().into_owned();
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            // Removing a file from it changes its time.
-            let goes_if_empty = is_doomed(&name);
-            remove_under(&entry.path(), doomed);
+            // Check the folder's age first, because removing a file from it updates its modification time.
+            let goes_if_empty = should_remove(&name);
+            remove_under(&entry.path(), is_abandoned);
             if goes_if_empty {
                 let _ = fs::remove_dir(entry.path());
             }
-        } else if name.rsplit_once('#').is_some_and(|(intended, _)| is_doomed(intended)) {
+        } else if name.rsplit_once('#').is_some_and(|(intended, _)| should_remove(intended)) {
             let _ = fs::remove_file(entry.path());
         }
     }

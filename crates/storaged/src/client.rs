@@ -1,4 +1,4 @@
-//! The server's side of the socket.
+//! The client of the storage process's socket, which the AgentENV server uses.
 
 use std::fs::{File, TryLockError};
 use std::io;
@@ -12,13 +12,16 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use crate::error::{Error, cannot};
-use crate::protocol::{Envelope, Image, LOCK, MOUNT, Remote, Request, Status, VERSION, socket_in};
+use crate::protocol::{
+    Envelope, Failure, Image, LOCK, MOUNT, Remote, Request, Status, VERSION, socket_in,
+};
 
-/// For a request that does not wait for the repository. Those that do have its patience as their limit.
+/// The timeout for a request that never waits for the repository. Requests that may wait are bounded by the
+/// repository's retry timeout instead.
 const LIMIT: Duration = Duration::from_secs(300);
 
-/// A handle on the storage process that serves a folder. It holds no connection, so it is as good
-/// after that process is replaced.
+/// A handle on the storage process that serves a folder. It holds no connection, so it keeps working after
+/// that process is replaced.
 #[derive(Clone, Debug)]
 pub struct Client {
     dir: PathBuf,
@@ -35,8 +38,8 @@ impl Client {
         self.call(Request::Status).await
     }
 
-    /// Exports a writable disk on top of `image`, and gives its path. The layers that it makes are
-    /// files in `scratch`, a folder for this disk alone.
+    /// Exports a writable disk on top of `image`, and returns its path. The disk's new layers are written to
+    /// `scratch`, a folder that nothing else may use.
     pub async fn export_disk(
         &self,
         name: &str,
@@ -46,7 +49,7 @@ impl Client {
         self.call(Request::ExportDisk { name: name.into(), image, scratch: scratch.into() }).await
     }
 
-    /// Writes what the host has cached for a disk to its writable layer, while its guest runs on.
+    /// Flushes the host's cached writes for a disk to its writable layer. The guest may keep running.
     pub async fn flush_disk(&self, name: &str) -> Result<(), Error> {
         self.call(Request::FlushDisk { name: name.into() }).await
     }
@@ -57,10 +60,10 @@ impl Client {
         self.call(Request::FreezeDisk { name: name.into() }).await
     }
 
-    /// Finishes the frozen layers, and gives the disk as it was when it was last frozen.
+    /// Seals the frozen layers, and returns the image of the disk as it was at its last freeze.
     ///
-    /// The caller takes new layers out of the scratch folder, bottom first. If they pile up there,
-    /// a later call merges them.
+    /// The caller should move the new layers out of the scratch folder, bottom first. If too many pile up
+    /// there, a later call merges them.
     pub async fn seal_disk(&self, name: &str) -> Result<Image, Error> {
         self.call(Request::SealDisk { name: name.into() }).await
     }
@@ -70,12 +73,14 @@ impl Client {
         self.call(Request::RebaseDisk { name: name.into(), image }).await
     }
 
-    /// Exports `image` as a memory file, unless one has that name already, and gives its path.
+    /// Exports `image` as a memory file, and returns its path. An existing memory file of that name is
+    /// reused.
     pub async fn export_memory(&self, name: &str, image: Image) -> Result<PathBuf, Error> {
         self.call(Request::ExportMemory { name: name.into(), image }).await
     }
 
-    /// Fails the writes to a disk that wait for room on the host. Its VMM cannot die before that.
+    /// Fails a disk's writes that are waiting for free space on the host. The disk's VMM cannot exit while
+    /// such a write is blocked.
     pub async fn abandon(&self, name: &str) -> Result<(), Error> {
         self.call(Request::Abandon { name: name.into() }).await
     }
@@ -85,38 +90,39 @@ impl Client {
         self.call(Request::Remove { name: name.into() }).await
     }
 
-    /// Says where committed files are read from, also for the exports that exist.
+    /// Configures where committed files are read from. This also applies to existing exports.
     pub async fn connect(&self, remote: Remote) -> Result<(), Error> {
         self.call(Request::Connect { remote: Box::new(remote) }).await
     }
 
-    /// Gives the new path `to` the content of a file, staged or committed.
+    /// Creates `to` with the content of `file`, which may be staged or committed.
     pub async fn copy(&self, file: &str, to: &Path) -> Result<(), Error> {
         self.call(Request::Copy { file: file.into(), to: to.into() }).await
     }
 
-    /// Frees the space of a staged file that has been committed. Those who read it go on through the
-    /// cache, into which it is first copied with `seed`.
+    /// Removes the staged copy of a file that has been committed. Its current readers switch to reading
+    /// through the cache. With `seed`, the file is first copied into the cache.
     pub async fn unstage(&self, file: &str, seed: bool) -> Result<(), Error> {
         self.call(Request::Unstage { file: file.into(), seed }).await
     }
 
-    /// What has kept the guests of the export `name` waiting.
+    /// Returns what has kept the guests of the export `name` waiting.
     pub async fn stalls(&self, name: &str) -> Result<crate::Stalls, Error> {
         self.call(Request::Stalls { name: name.into() }).await
     }
 
-    /// Writes in the folder `into` the fewest layers that do what `layers` do, and gives their ids.
+    /// Merges `layers` into as few equivalent layers as possible, in the folder `into`. Returns the new
+    /// layers' ids.
     pub async fn merge(&self, layers: Vec<LayerId>, into: &Path) -> Result<Vec<LayerId>, Error> {
         self.call(Request::Merge { layers, into: into.into() }).await
     }
 
-    /// The size that an image's layers say it has, whatever it says itself.
+    /// Returns the image size that the image's layers record. `image.size` is ignored.
     pub async fn measure(&self, image: Image) -> Result<u64, Error> {
         self.call(Request::Measure { image }).await
     }
 
-    /// Brings into the cache what opening two images reads, and then their `working_set`.
+    /// Fetches into the cache the metadata needed to open the two images, and then their `working_set`.
     pub async fn prefetch(
         &self,
         memory: Image,
@@ -126,27 +132,30 @@ impl Client {
         self.call(Request::Prefetch { memory, disk, working_set }).await
     }
 
-    /// Says at which [addresses](Status::peer_address) each of some committed layers may be cached.
+    /// Tells the process, for each of some committed layers, the [addresses](Status::peer_address) of the
+    /// peers that may have it cached.
     pub async fn point_to_peers(&self, layers: Vec<(LayerId, Vec<String>)>) -> Result<(), Error> {
         self.call(Request::PointToPeers { layers }).await
     }
 
-    /// What was read first of a memory file and of a disk.
+    /// Returns the ranges that were read first from the memory file and the disk with these names.
     pub async fn working_set(&self, memory: &str, disk: &str) -> Result<WorkingSet, Error> {
         self.call(Request::WorkingSet { memory: memory.into(), disk: disk.into() }).await
     }
 
-    /// Why I/O on a disk or a memory file last failed, if it ever has. Its VM only got a number.
+    /// Returns the last I/O error of a disk or a memory file, if there was one. The VM itself only got an
+    /// errno.
     pub async fn fault(&self, name: &str) -> Result<Option<String>, Error> {
         self.call(Request::Fault { name: name.into() }).await
     }
 
-    /// Has the cache give back now the space that it is to [leave free](Remote::leave_free).
+    /// Makes the cache evict now, until the disk has the space that the cache is to [leave
+    /// free](Remote::leave_free).
     pub async fn shrink_cache(&self) -> Result<(), Error> {
         self.call(Request::ShrinkCache).await
     }
 
-    /// Has the cache drop the files with these digests, which a collection has deleted.
+    /// Drops from the cache the blobs with these digests, which garbage collection has deleted.
     pub async fn forget_blobs(&self, digests: Vec<String>) -> Result<(), Error> {
         self.call(Request::ForgetBlobs { digests }).await
     }
@@ -159,8 +168,10 @@ impl Client {
 
     /// Waits until no process serves this folder.
     pub async fn ended(&self) -> Result<(), Error> {
-        let (lock, (sender, receiver)) = (self.dir.join(LOCK), tokio::sync::oneshot::channel());
-        // Not one of the runtime's threads, which it would wait for when it shuts down.
+        let lock = self.dir.join(LOCK);
+        let (sender, receiver) = tokio::sync::oneshot::channel();
+        // Use a plain thread, because the runtime would wait for one of its own blocking threads when it
+        // shuts down.
         std::thread::spawn(|| sender.send(File::open(lock).and_then(|lock| lock.lock_shared())));
         receiver
             .await
@@ -169,7 +180,7 @@ impl Client {
             .map_err(cannot("wait for the storage process"))
     }
 
-    /// Ends the process and all its exports, or clears up after one that died.
+    /// Ends the process and all its exports, or cleans up after a process that died.
     pub async fn shut_down(&self) -> Result<(), Error> {
         if self.is_running() {
             self.call::<()>(Request::Shutdown).await?;
@@ -188,10 +199,10 @@ impl Client {
             stream.write_all(&line).await?;
             let mut reply = Vec::new();
             stream.read_to_end(&mut reply).await?;
-            io::Result::Ok(serde_json::from_slice::<Result<T, String>>(&reply)?)
+            io::Result::Ok(serde_json::from_slice::<Result<T, Failure>>(&reply)?)
         };
         match tokio::time::timeout(limit, exchange).await.map_err(io::Error::from).flatten() {
-            Ok(reply) => reply.map_err(Error::Refused),
+            Ok(reply) => reply.map_err(Error::from),
             Err(source) => Err(Error::Unreachable { dir: self.dir.clone(), source }),
         }
     }

@@ -1,4 +1,4 @@
-//! Layer stacks as [`Device`]s, which remember what was read first, what is being read, and what failed last.
+//! Layer stacks as [`Device`]s. Each records the ranges read first, the reads in flight and its last error.
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -12,7 +12,7 @@ use crate::protocol::Stalls;
 use crate::room::Waiters;
 use crate::touched::Touched;
 
-/// No local disk takes this long.
+/// A read that takes longer than this counts as stalled. No local disk is that slow.
 const STALL: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
@@ -59,7 +59,8 @@ impl History {
         outcome.map_err(|error| self.report(&error))
     }
 
-    /// The guest gets only a number, so the file and the cause are kept for whoever asks.
+    /// Logs `error`, records its full text for later queries, and converts it to the errno that the guest
+    /// gets.
     fn report(&self, error: &overlaybd_lite::Error) -> io::Error {
         let text = with_causes(error);
         tracing::error!(error = text, "a guest's I/O failed");
@@ -89,7 +90,7 @@ impl Device for DiskDevice {
     }
 
     fn write_patiently(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        self.1.waiters.persist(|| self.write_at(data, offset))
+        self.1.waiters.retry_while_full(|| self.write_at(data, offset))
     }
 
     fn discard(&self, offset: u64, length: u64) -> io::Result<()> {

@@ -40,7 +40,7 @@ pub(crate) struct DiskExport {
     export: Box<dyn Export>,
     device: Arc<DiskDevice>,
     scratch: PathBuf,
-    /// Keeps the stack that the disk stands on in the cache, for its siblings to find.
+    /// Keeps the disk's lower stack alive in [`Stacks`], so that other disks on the same image share it.
     lower: Mutex<Arc<Stack>>,
 }
 
@@ -60,7 +60,8 @@ impl Exports {
     }
 
     pub(crate) fn prefer(&mut self, exporter: Box<dyn Exporter>, fall_back: bool) {
-        (self.preferred, self.fall_back) = (Some(exporter), fall_back);
+        self.preferred = Some(exporter);
+        self.fall_back = fall_back;
     }
 
     fn exporter(&self) -> &dyn Exporter {
@@ -118,7 +119,8 @@ impl Exports {
     }
 
     pub(crate) fn rebase_disk(&self, name: &str, image: &Image) -> Result<(), Error> {
-        let (disk, lower) = (self.disk(name)?, self.disk_stacks.open(image)?);
+        let disk = self.disk(name)?;
+        let lower = self.disk_stacks.open(image)?;
         disk.device.0.rebase(Stack::clone(&lower))?;
         *lock(&disk.lower) = lower;
         Ok(())
@@ -157,10 +159,8 @@ impl Exports {
         for (stacks, image, ranges) in
             [(&self.memory_stacks, memory, &set.memory), (&self.disk_stacks, disk, &set.disk)]
         {
-            let (stack, blobs) = (
-                stacks.open(image)?,
-                Vec::from_iter(image.layers.iter().map(|id| self.files.blob(*id))),
-            );
+            let stack = stacks.open(image)?;
+            let blobs = Vec::from_iter(image.layers.iter().map(|id| self.files.blob(*id)));
             let parts = ranges.iter().flat_map(|range| stack.locate(range.clone()));
             wanted.extend(parts.filter_map(|(position, range)| Some((blobs[position]?, range))));
         }
@@ -176,7 +176,8 @@ impl Exports {
     pub(crate) fn working_set(&self, memory: &str, disk: &str) -> WorkingSet {
         let touched = |name| self.history(name).map(|it| it.touched.ranges()).unwrap_or_default();
         let mut set = WorkingSet::default();
-        (set.memory, set.disk) = (touched(memory), touched(disk));
+        set.memory = touched(memory);
+        set.disk = touched(disk);
         set
     }
 
@@ -194,7 +195,8 @@ impl Exports {
 
     pub(crate) fn remove(&self, name: &str) -> Result<(), Error> {
         self.abandon(name);
-        let (disk, memory) = (lock(&self.disks).remove(name), lock(&self.memories).remove(name));
+        let disk = lock(&self.disks).remove(name);
+        let memory = lock(&self.memories).remove(name);
         let mut exports =
             disk.iter().map(|disk| &disk.export).chain(memory.iter().map(|it| &it.export));
         exports.try_for_each(|export| export.close()).map_err(cannot("remove the export"))
@@ -211,7 +213,8 @@ impl DiskExport {
         self.export.flush().map_err(cannot("flush the disk"))
     }
 
-    /// Swapping without the flush would lose the writes that still sit in the host's cache.
+    /// Flushes the disk, then swaps its writable layer. Without the flush, the frozen layer would lack the
+    /// writes that are still in the host's page cache.
     pub(crate) fn freeze(&self) -> Result<(), Error> {
         self.flush()?;
         Ok(self.device.0.freeze()?)

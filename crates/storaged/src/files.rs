@@ -1,4 +1,4 @@
-//! The node's snapshot files, wherever they are: staged on its disk, or behind the cache.
+//! Access to the node's snapshot files, whether they are staged on its disk or read through the cache.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use overlaybd_lite::{FileSource, Layer, LayerId, Source};
 use rustix::fs::{Advice, fadvise};
-use snapshot_repo::{Blob, Cache, CachedFile, ForeignFile, RemoteLayer, Repository, Whereabouts};
+use snapshot_repo::{Blob, Cache, CachedFile, FileLocation, ForeignFile, RemoteLayer, Repository};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::caching::Caching;
@@ -21,13 +21,13 @@ use crate::registry::Registries;
 use crate::staged::{Staged, Switch};
 
 const COPY_STEP: usize = 8 << 20;
-/// How often the cache looks whether others need its space.
+/// How often the cache checks whether it has to shrink to keep free space on its disk.
 const GIVE_WAY_EVERY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Files {
     dir: PathBuf,
     cache: OnceLock<Cache>,
-    /// Where the cache's requests run. Also the lock under which the cache is made.
+    /// The runtime for the cache's fetches. Its mutex is also held while the cache is created.
     runtime: Mutex<Option<Runtime>>,
     readers: Mutex<Vec<Reader>>,
     registries: Registries,
@@ -127,20 +127,22 @@ impl Files {
         self.cache().ok_or_else(|| Error::NotConnected(file.to_owned()))
     }
 
-    /// What a layer is, if it has to be read from the repository.
+    /// Returns a layer's blob, if the layer is no longer staged and has to be read from the repository.
     pub(crate) fn blob(&self, id: LayerId) -> Option<Blob> {
-        match Whereabouts::of(&self.dir, &id.file_name()) {
-            Ok(Whereabouts::Committed(blob)) => Some(blob),
+        match FileLocation::of(&self.dir, &id.file_name()) {
+            Ok(FileLocation::Committed(blob)) => Some(blob),
             _ => None,
         }
     }
 
     pub(crate) fn layer(&self, id: LayerId, caching: Caching) -> Result<Layer, Error> {
-        let (name, uncached) = (id.file_name(), caching == Caching::InExport);
-        // Held from the look until the reader is listed, so that an unstaging finds it.
+        let name = id.file_name();
+        let uncached = caching == Caching::InExport;
+        // Hold the lock from the lookup until the reader is registered, so that a concurrent `unstage` finds
+        // it.
         let mut readers = self.readers.lock().expect("not poisoned");
-        match Whereabouts::of(&self.dir, &name)? {
-            Whereabouts::Staged(file) => {
+        match FileLocation::of(&self.dir, &name)? {
+            FileLocation::Staged(file) => {
                 let path = self.dir.join(&name);
                 let staged =
                     Staged::new(FileSource::from_file(file, path.display().to_string(), uncached)?);
@@ -152,7 +154,7 @@ impl Files {
                 }
                 Ok(Layer::open(staged)?)
             }
-            Whereabouts::Committed(blob) => {
+            FileLocation::Committed(blob) => {
                 drop(readers);
                 Ok(Layer::open(self.committed(&name, blob, uncached)?)?)
             }
@@ -171,11 +173,11 @@ impl Files {
         if fs::hard_link(self.dir.join(name), to).is_ok() {
             return Ok(());
         }
-        let copied = match Whereabouts::of(&self.dir, name)? {
-            Whereabouts::Staged(mut file) => {
+        let copied = match FileLocation::of(&self.dir, name)? {
+            FileLocation::Staged(mut file) => {
                 File::create_new(to).and_then(|mut to| io::copy(&mut file, &mut to).map(drop))
             }
-            Whereabouts::Committed(blob) => {
+            FileLocation::Committed(blob) => {
                 let cache = self.cache_for(name)?;
                 cache.prefetch([(blob, 0..blob.size())]);
                 cache
@@ -187,8 +189,8 @@ impl Files {
     }
 
     pub(crate) fn unstage(&self, name: &str, seed: bool) -> Result<(), Error> {
-        let found = (Whereabouts::of(&self.dir, name)?, Whereabouts::blob_of(&self.dir, name)?);
-        let (Whereabouts::Staged(file), Some(blob)) = found else { return Ok(()) };
+        let found = (FileLocation::of(&self.dir, name)?, FileLocation::blob_of(&self.dir, name)?);
+        let (FileLocation::Staged(file), Some(blob)) = found else { return Ok(()) };
         if seed {
             self.cache_for(name)?.seed(blob, &file).map_err(cannot("fill the cache"))?;
         }
@@ -233,11 +235,13 @@ fn copy(source: &impl Source, mut to: File) -> io::Result<()> {
     Ok(())
 }
 
-/// Writing a layer left all of it in the page cache, and the export is about to cache it again. The
-/// first copy makes the start of the first guests quick, and is then dropped.
+/// Drops a staged layer from the page cache over the next half minute.
+///
+/// Writing the layer left all of it in the page cache, and the export is about to cache the same data again.
+/// The first copy is kept briefly because it speeds up the start of the first guests.
 fn evict_soon(path: PathBuf) {
-    // The advice drops clean pages and starts to write the others, so it is repeated. Waiting for the
-    // writes instead would use up an error that whoever makes the layer durable has to see.
+    // `DontNeed` drops clean pages but only starts write-back of dirty ones, so it is repeated. Syncing the
+    // file instead would consume a write-back error that the code that makes the layer durable has to see.
     let evict = move || {
         [2, 4, 8, 16].into_iter().try_for_each(|seconds| {
             thread::sleep(Duration::from_secs(seconds));

@@ -1,8 +1,8 @@
 //! AgentENV's storage process, which exports layer stacks to VMs, and its client.
 //!
-//! It is a process of its own so that running VMs keep their disks and memory while the server
-//! restarts. It knows nothing of sandboxes or snapshots: only named exports, and a
-//! [staging folder](snapshot_repo::Staging) of files. Those that are committed it reads on demand, through the node's cache.
+//! It is a separate process so that running VMs keep their disks and memory while the server restarts. It
+//! knows nothing of sandboxes or snapshots, only of named exports and a [staging
+//! folder](snapshot_repo::Staging) of files. It reads committed files on demand, through the node's cache.
 //!
 //! ```no_run
 //! use storaged::{Client, Image, Server};
@@ -37,5 +37,6 @@ mod touched;
 
 pub use client::Client;
 pub use error::Error;
+pub use protocol::FailureKind;
 pub use protocol::{Image, PeerSettings, Remote, Stalls, Status};
 pub use server::Server;

@@ -1,4 +1,4 @@
-//! What a build without the feature `peers` has in place of that module.
+//! A stub that replaces the `peers` module in builds without the cargo feature `peers`.
 
 use std::io;
 use std::ops::Range;
@@ -10,7 +10,7 @@ use snapshot_repo::{Blob, Cache};
 
 use crate::protocol::PeerSettings;
 
-/// None is ever made.
+/// Never constructed, because `join` always fails.
 pub(crate) struct Swarm {
     pub(crate) settings: PeerSettings,
 }

@@ -1,8 +1,8 @@
 //! Shares the cache with other nodes, over iroh's QUIC.
 //!
-//! An address is `<public key>@<ip>:<port>`, so no relay or DNS is involved, and only the node that
-//! announced it can answer. Each stream carries one request as JSON, which has the cluster's secret, and
-//! then the bytes, or none.
+//! An address is `<public key>@<ip>:<port>`, so no relay or DNS is involved, and only the node that announced
+//! the address can answer. Each stream carries one JSON request, which includes the cluster's secret. The
+//! answer is the requested bytes, or is empty.
 
 use std::collections::HashMap;
 use std::io;
@@ -26,10 +26,10 @@ use crate::protocol::PeerSettings;
 const ALPN: &[u8] = b"aenv/cache/1";
 const MAX_REQUEST: usize = 16 << 10;
 const MAX_ANSWER: usize = 1 << 20;
-/// A peer that takes longer is of no use, since the repository is there too.
+/// The timeout for a request to a peer. It is short because the repository can serve the same bytes.
 const LIMIT: Duration = Duration::from_secs(3);
-/// How long a peer that has failed is not asked.
-const SHUNNED_FOR: Duration = Duration::from_secs(30);
+/// How long a peer is skipped after it has failed.
+const FAILURE_BACKOFF: Duration = Duration::from_secs(30);
 const MAX_HINTS: usize = 1 << 16;
 
 #[derive(Serialize, Deserialize)]
@@ -42,7 +42,7 @@ struct Request {
 pub(crate) struct Swarm {
     pub(crate) settings: PeerSettings,
     endpoint: Endpoint,
-    /// The addresses of those who may have each blob.
+    /// For each blob, the addresses of the peers that may have it cached.
     hints: Mutex<HashMap<Blob, Vec<String>>>,
     links: Mutex<HashMap<String, Link>>,
 }
@@ -57,16 +57,17 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Swarm {
-    /// Serves `cache` until it is [left](Self::leave).
+    /// Starts to serve `cache` to peers, until [`leave`](Self::leave) is called.
     pub(crate) async fn join(settings: PeerSettings, cache: Cache) -> io::Result<Arc<Self>> {
         let builder = Endpoint::builder(presets::Minimal).relay_mode(RelayMode::Disabled);
         let builder = builder.alpns(vec![ALPN.to_vec()]).clear_ip_transports();
         let builder = builder.bind_addr(settings.listen).map_err(io::Error::other)?;
         let endpoint = builder.bind().await.map_err(io::Error::other)?;
-        let (listener, secret) = (endpoint.clone(), Arc::<str>::from(&*settings.secret));
+        let listener = endpoint.clone();
+        let secret = Arc::<str>::from(&*settings.secret);
         tokio::spawn(async move {
             while let Some(incoming) = listener.accept().await {
-                tokio::spawn(converse(incoming, Arc::clone(&secret), cache.clone()));
+                tokio::spawn(serve_connection(incoming, Arc::clone(&secret), cache.clone()));
             }
         });
         Ok(Arc::new(Self { settings, endpoint, hints: Mutex::default(), links: Mutex::default() }))
@@ -89,11 +90,12 @@ impl Swarm {
         hints.insert(blob, addresses);
     }
 
-    /// Gives `None` for a peer that is shunned.
+    /// Returns the shared connection to a peer, which is opened on first use, or `None` if the peer failed
+    /// recently.
     fn link(&self, address: &str) -> Option<Arc<OnceCell<Connection>>> {
         let mut links = lock(&self.links);
         match links.get(address) {
-            Some(Link::Failed(time)) if time.elapsed() < SHUNNED_FOR => return None,
+            Some(Link::Failed(time)) if time.elapsed() < FAILURE_BACKOFF => return None,
             Some(Link::Open(link)) if link.get().is_none_or(|it| it.close_reason().is_none()) => {
                 return Some(Arc::clone(link));
             }
@@ -147,14 +149,14 @@ impl snapshot_repo::Peers for Swarm {
     }
 }
 
-async fn converse(incoming: Incoming, secret: Arc<str>, cache: Cache) {
+async fn serve_connection(incoming: Incoming, secret: Arc<str>, cache: Cache) {
     let Ok(connection) = incoming.await else { return };
     while let Ok(stream) = connection.accept_bi().await {
         tokio::spawn(timeout(LIMIT, answer(stream, Arc::clone(&secret), cache.clone())));
     }
 }
 
-/// A stream that is dropped is finished, so whatever goes wrong, the peer gets no bytes.
+/// Answers one request. Dropping the stream finishes it, so on any failure the peer gets an empty answer.
 async fn answer(
     (mut sender, mut receiver): (SendStream, RecvStream),
     secret: Arc<str>,

@@ -20,12 +20,13 @@ pub(crate) const SOCKET: &str = "storaged.sock";
 pub(crate) const LOCK: &str = "storaged.lock";
 pub(crate) const MOUNT: &str = "exports";
 
-/// The socket's address in the open folder `dir`, short enough however long that folder's path is.
+/// The socket's path, by way of the open folder `dir`. It fits a socket address however long the folder's
+/// path is.
 pub(crate) fn socket_in(dir: &File) -> PathBuf {
     format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd()).into()
 }
 
-/// A disk or a memory, as a stack of layers.
+/// A disk image or a memory image, as a stack of layers.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Image {
@@ -33,13 +34,13 @@ pub struct Image {
     pub size: u64,
     /// The layers, bottom first.
     pub layers: Vec<LayerId>,
-    /// Those of them that are in a registry.
+    /// Those of the layers that are read from a registry.
     #[serde(default)]
     pub remote: Vec<RemoteLayer>,
 }
 
 impl Image {
-    /// One whose layers are all staged or committed.
+    /// An image whose layers are all staged or committed, with none in a registry.
     pub fn new(size: u64, layers: Vec<LayerId>) -> Self {
         Self { size, layers, remote: Vec::new() }
     }
@@ -51,13 +52,13 @@ impl Image {
 pub struct Remote {
     /// The repository.
     pub repository: Location,
-    /// How long a read waits for it before it fails.
+    /// The retry timeout: how long a read waits for an unavailable repository before it fails.
     pub patience: Duration,
-    /// The cache's folder. A process keeps the first that it is given.
+    /// The cache's folder. A storage process keeps using the first folder that it is given.
     pub cache: PathBuf,
     /// The cache's limit, in bytes.
     pub cache_limit: u64,
-    /// The bytes that the cache leaves free, if it is on the disk of the staging folder.
+    /// How many bytes the cache leaves free on its disk, if that disk also holds the staging folder.
     #[serde(default)]
     pub leave_free: u64,
     /// How the registries of remote layers are reached.
@@ -72,14 +73,14 @@ pub struct Remote {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PeerSettings {
-    /// The UDP address at which they reach it.
+    /// The UDP address at which other nodes reach this cache.
     pub listen: SocketAddr,
-    /// What they all know.
+    /// The cluster's shared secret, which every request from a peer must carry.
     pub secret: String,
 }
 
 impl PeerSettings {
-    /// Describes that.
+    /// Settings to listen on `listen` and to accept the peers that know `secret`.
     pub fn new(listen: SocketAddr, secret: String) -> Self {
         Self { listen, secret }
     }
@@ -92,7 +93,7 @@ impl std::fmt::Debug for PeerSettings {
 }
 
 impl Remote {
-    /// Describes one.
+    /// Settings with no reserved free space, default registry settings and no peers.
     pub fn new(repository: Location, patience: Duration, cache: PathBuf, cache_limit: u64) -> Self {
         Self {
             repository,
@@ -110,7 +111,7 @@ impl Remote {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Status {
-    /// How it prefers to export disks.
+    /// The mechanism that the process prefers for exporting disks.
     pub disk_export: Kind,
     /// The names of the disks.
     pub disks: Vec<String>,
@@ -129,11 +130,11 @@ pub struct Status {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Stalls {
-    /// A read has been waiting for seconds, as for a repository that does not answer.
+    /// A read has been in flight for several seconds, as happens when the repository does not answer.
     pub read: bool,
     /// A write is waiting for room on the host's disk.
     pub write: bool,
-    /// One is, or once was.
+    /// A write is waiting for room on the host's disk, or has waited for it at some time.
     pub has_lacked_room: bool,
 }
 
@@ -143,7 +144,35 @@ pub(crate) struct Envelope<T> {
     pub(crate) request: T,
 }
 
-/// Each is answered with a `Result<T, String>`. See the client for `T` and for what each does.
+/// The sorts of failure in the storage process that its clients treat differently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FailureKind {
+    /// The host's disk is full.
+    DiskFull,
+    /// The repository or a registry is down. The request may succeed later.
+    Outage,
+    /// Any other failure.
+    #[serde(other)]
+    Other,
+}
+
+/// The error in an answer.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum Failure {
+    Classified {
+        kind: FailureKind,
+        message: String,
+    },
+    /// The form used by the storage process of release 0.1.0, which may still run after the server is
+    /// upgraded.
+    Text(String),
+}
+
+/// A request. Each is answered with a `Result<T, Failure>`. The client's methods give `T`, and say what each
+/// request does.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
 pub(crate) enum Request {
@@ -171,7 +200,8 @@ pub(crate) enum Request {
     Shutdown,
 }
 
-/// The version is looked at first, so that a request of another is not called malformed.
+/// Parses a request. The version is checked first, so that a request of another protocol version is reported
+/// as such and not as malformed.
 pub(crate) fn parse(line: &[u8]) -> io::Result<Request> {
     let Envelope { version, request } = serde_json::from_slice(line)?;
     if version != VERSION {

@@ -1,4 +1,4 @@
-//! A layer that stays in its registry.
+//! Reads a layer on demand from its registry.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -8,7 +8,7 @@ use bytes::Bytes;
 use image_oci::{Client, Digest, Reference, Settings};
 use snapshot_repo::{Error, Foreign, RemoteLayer};
 
-/// The way to all registries. New settings hold for the layers that are open too.
+/// The shared client for all registries. New settings also apply to layers that are already open.
 #[derive(Clone)]
 pub(crate) struct Registries(Arc<Mutex<Client>>);
 
@@ -22,8 +22,8 @@ impl Registries {
     }
 
     pub(crate) fn open(&self, layer: &RemoteLayer) -> Result<impl Foreign + use<>, Error> {
-        let (image, digest) =
-            (layer.image.parse().map_err(failed)?, layer.digest.parse().map_err(failed)?);
+        let image = layer.image.parse().map_err(failed)?;
+        let digest = layer.digest.parse().map_err(failed)?;
         Ok(Blob {
             registries: self.clone(),
             image,

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 /// How soon a write that found no room is tried again.
 const RETRY: Duration = Duration::from_millis(100);
-/// A try that takes longer than this is taken to have failed.
+/// How long [`Waiters::are_stuck`] waits for a write's next attempt. A slower attempt counts as failed.
 const LONGEST_TRY: Duration = Duration::from_secs(3);
 
-/// Those of one disk.
+/// The writes to one exported disk that are waiting for room.
 #[derive(Default)]
 pub(crate) struct Waiters {
     state: Mutex<State>,
@@ -30,11 +30,12 @@ impl Waiters {
         self.state.lock().expect("not poisoned")
     }
 
-    /// Tries `write` until it finds room, or the disk is abandoned.
-    pub(crate) fn persist(&self, write: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    /// Retries `write` for as long as the host's disk is full, unless the exported disk is abandoned.
+    pub(crate) fn retry_while_full(&self, write: impl Fn() -> io::Result<()>) -> io::Result<()> {
         let mut is_counted = false;
         loop {
-            let (start, outcome) = (Instant::now(), write());
+            let start = Instant::now();
+            let outcome = write();
             let is_full = outcome.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::StorageFull);
             if !is_full && !is_counted {
                 return outcome;
@@ -49,13 +50,15 @@ impl Waiters {
                 tracing::warn!("the host's disk is full, and a guest's writes wait for room");
             }
             state.count += usize::from(!is_counted);
-            (is_counted, state.refused) = (true, state.refused.max(Some(start)));
+            is_counted = true;
+            state.refused = state.refused.max(Some(start));
             drop(state);
             thread::sleep(RETRY);
         }
     }
 
-    /// Whether a write lacks room now. There may be some since its last try, so this awaits its next.
+    /// Whether a write is blocked by a full disk right now. Space may have been freed since its last attempt,
+    /// so this waits for the result of the next attempt.
     pub(crate) fn are_stuck(&self) -> bool {
         let now = Some(Instant::now());
         let is_open = |state: &mut State| state.count > 0 && state.refused < now;
@@ -78,15 +81,19 @@ mod tests {
 
     use super::*;
 
-    /// Has a write wait, and then ends its wait with `release`.
+    /// Blocks a write on a full disk, ends the wait with `release`, and returns the write's outcome.
     fn outcome_after(release: impl Fn(&Waiters, &AtomicBool)) -> io::Result<()> {
-        let (waiters, has_room) = (Waiters::default(), AtomicBool::new(false));
-        let write = || match has_room.load(Ordering::SeqCst) {
-            true => Ok(()),
-            false => Err(io::ErrorKind::StorageFull.into()),
+        let waiters = Waiters::default();
+        let has_room = AtomicBool::new(false);
+        let write = || {
+            if has_room.load(Ordering::SeqCst) {
+                Ok(())
+            } else {
+                Err(io::ErrorKind::StorageFull.into())
+            }
         };
         thread::scope(|scope| {
-            let writer = scope.spawn(|| waiters.persist(write));
+            let writer = scope.spawn(|| waiters.retry_while_full(write));
             while !waiters.have_waited() {
                 thread::yield_now();
             }

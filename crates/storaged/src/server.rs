@@ -15,7 +15,7 @@ use snapshot_repo::Cache;
 
 use crate::error::{Error, cannot, with_causes};
 use crate::exports::Exports;
-use crate::protocol::{self, LOCK, MOUNT, Request, socket_in};
+use crate::protocol::{self, Failure, LOCK, MOUNT, Request, socket_in};
 
 const MAX_REQUEST: u64 = 16 << 20;
 
@@ -25,13 +25,14 @@ pub struct Server {
     listener: UnixListener,
     dir: File,
     stopping: AtomicBool,
-    /// Dropped last: its release tells clients that all is gone.
+    /// This field is dropped last, because clients take the release of the lock to mean that all exports are
+    /// gone.
     _lock: File,
 }
 
 impl Server {
-    /// Puts a socket and a FUSE mount in `dir`, which only its owner should be able to enter. The
-    /// layers that requests name are in the staging folder `layers`.
+    /// Creates a socket and a FUSE mount in `dir`, which only its owner should be able to enter. `layers` is
+    /// the staging folder, which holds the layers that requests name.
     pub fn bind(dir: &Path, layers: &Path) -> Result<Self, Error> {
         let lock = File::create(dir.join(LOCK)).map_err(cannot("create the storage lock"))?;
         lock.try_lock().map_err(|error| match error {
@@ -40,7 +41,7 @@ impl Server {
         })?;
         let mount = Mount::new(&dir.join(MOUNT)).map_err(cannot("mount FUSE"))?;
         let dir = File::open(dir).map_err(cannot("open the storage folder"))?;
-        // A socket that is there already is a dead process's, or this one would not have the lock.
+        // An existing socket was left by a dead process, since this process holds the lock.
         let _ = fs::remove_file(socket_in(&dir));
         let listener =
             UnixListener::bind(socket_in(&dir)).map_err(cannot("bind the storage socket"))?;
@@ -48,8 +49,8 @@ impl Server {
         Ok(Self { exports, listener, dir, stopping: AtomicBool::new(false), _lock: lock })
     }
 
-    /// Exports disks with `exporter` instead of FUSE. With `fall_back`, FUSE takes those that it
-    /// fails to export, as when it has run out of devices.
+    /// Exports disks with `exporter` instead of FUSE. With `fall_back`, FUSE is used for any disk that
+    /// `exporter` fails to export, as when it has run out of devices.
     #[must_use]
     pub fn with_disk_exporter(mut self, exporter: Box<dyn Exporter>, fall_back: bool) -> Self {
         self.exports.prefer(exporter, fall_back);
@@ -65,7 +66,8 @@ impl Server {
                 let started = stream.and_then(|stream| {
                     thread::Builder::new().spawn_scoped(scope, || self.answer(stream))
                 });
-                // Guests depend on this process, so it outlasts a shortage of files or threads.
+                // Guests depend on this process, so it keeps running when it is short of descriptors or
+                // threads.
                 if let Err(error) = started {
                     tracing::error!(%error, "cannot take a request");
                     thread::sleep(Duration::from_millis(100));
@@ -80,8 +82,8 @@ impl Server {
         let reply = read_request(&stream)
             .map_err(cannot("read the request"))
             .and_then(|request| self.handle(request))
-            .map_err(|error| with_causes(&error))
-            .inspect_err(|error| tracing::warn!(error, "a request failed"));
+            .inspect_err(|error| tracing::warn!(error = with_causes(error), "a request failed"))
+            .map_err(Failure::from);
         let sent = io::Write::write_all(&mut &stream, format!("{}\n", json!(reply)).as_bytes());
         if let Err(error) = sent {
             tracing::warn!(%error, "a client left before its answer");

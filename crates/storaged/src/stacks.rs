@@ -13,7 +13,8 @@ use crate::protocol::Image;
 
 pub(crate) struct Stacks {
     files: Arc<Files>,
-    /// For a layer that is in one stack alone.
+    /// How a layer is cached while only one stack uses it. Layers shared between stacks use
+    /// `Caching::InLayers`.
     caching: Caching,
     first_stacks: FirstStacks,
     layers: Shared<(LayerId, Caching), Layer>,
@@ -56,7 +57,8 @@ impl Stacks {
         [Caching::InLayers, Caching::InExport].into_iter().any(|it| self.layers.has(&(id, it)))
     }
 
-    /// Layers are opened one after another, but what that reads is fetched for all at once.
+    /// Starts to fetch the metadata of all the image's unopened layers in parallel. The layers are then
+    /// opened one after another, and would otherwise each wait for their own fetch.
     pub(crate) fn expect(&self, image: &Image) {
         let Some(cache) = self.files.cache() else { return };
         let unopened = image.layers.iter().filter(|id| !self.is_open(**id));
@@ -66,7 +68,7 @@ impl Stacks {
     }
 }
 
-/// Values that live for as long as somebody uses them.
+/// A map of weakly held values: each value lives only for as long as somebody uses it.
 struct Shared<K, V>(Mutex<HashMap<K, Arc<Mutex<Weak<V>>>>>);
 
 impl<K: Clone + Eq + Hash, V> Shared<K, V> {
@@ -74,7 +76,8 @@ impl<K: Clone + Eq + Hash, V> Shared<K, V> {
         self.0.lock().expect("not poisoned").get(key).is_some_and(is_alive)
     }
 
-    /// Those who want the same value wait for one of them to make it. Nobody else does.
+    /// Returns the value for `key`, and calls `make` if there is none. Concurrent callers with the same key
+    /// wait for one of them to make it. Callers with other keys do not wait.
     fn get_or_make(
         &self,
         key: &K,
@@ -94,7 +97,8 @@ impl<K: Clone + Eq + Hash, V> Shared<K, V> {
     }
 }
 
-/// A cell that only the map has is locked by nobody.
+/// Whether a cell's value is in use or being made. This never blocks: it locks the cell only if the map holds
+/// the sole reference, and then nobody else can hold the lock.
 fn is_alive<V>(cell: &Arc<Mutex<Weak<V>>>) -> bool {
     Arc::strong_count(cell) > 1 || cell.lock().expect("not poisoned").strong_count() > 0
 }

@@ -1,6 +1,7 @@
-//! A layer's staged file, which gives way to the committed one while it is being read.
+//! A layer's staged file, whose readers can be switched to the committed copy while the layer is open.
 //!
-//! Otherwise each running VM would keep the disk space of all that it ever wrote.
+//! Without the switch, a running VM would keep its staged files open, and so keep the disk space of
+//! everything that it ever wrote.
 
 use std::io;
 use std::sync::{Arc, RwLock, Weak};
@@ -15,12 +16,13 @@ pub(crate) struct Staged {
     current: Arc<Current>,
 }
 
-/// The means to change where a [`Staged`] is read from.
+/// A handle that changes the source from which a [`Staged`] is read.
 pub(crate) struct Switch(Weak<Current>);
 
 impl Staged {
     pub(crate) fn new(file: impl Source + 'static) -> Self {
-        let (name, size) = (file.name().to_owned(), file.size());
+        let name = file.name().to_owned();
+        let size = file.size();
         Self { name, size, current: Arc::new(RwLock::new(Arc::new(file))) }
     }
 
@@ -34,7 +36,7 @@ impl Switch {
         self.0.strong_count() > 0
     }
 
-    /// `source` must have the same bytes.
+    /// Switches reads to `source`, which must have the same bytes.
     pub(crate) fn to(self, source: impl Source + 'static) {
         if let Some(current) = self.0.upgrade() {
             *current.write().expect("not poisoned") = Arc::new(source);

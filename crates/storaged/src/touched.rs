@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 const BLOCK: u64 = 16 << 10;
-/// 96 MiB: enough for a guest to come up and start a large program. What it reads later is its work.
+/// Recording stops at 96 MiB, which is enough for a guest to come up and start a large program. Later reads
+/// depend on the workload.
 const MAX_BLOCKS: usize = 6144;
 
 #[derive(Default)]
@@ -19,7 +20,7 @@ impl Touched {
         }
     }
 
-    /// In ascending order, with neighbours joined.
+    /// Returns the recorded ranges in ascending order, with adjacent ones joined.
     pub(crate) fn ranges(&self) -> Vec<Range<u64>> {
         let mut ranges: Vec<Range<u64>> = Vec::new();
         for start in self.0.lock().expect("not poisoned").iter().map(|block| block * BLOCK) {

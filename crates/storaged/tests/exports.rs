@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 const SIZE: u64 = 1 << 20;
 
-/// One folder serves for the socket and the layers, and each disk has a scratch folder in it.
+/// A storage server whose socket and layers share one folder. Each disk has a scratch folder inside that.
 struct Storage {
     dir: TempDir,
     client: Client,
@@ -43,7 +43,7 @@ impl Storage {
         Ok(open(&self.client.export_disk(name, image, &scratch).await?))
     }
 
-    /// Seals a disk, and moves its new layers to the others.
+    /// Seals a disk, and moves its new layers from the scratch folder to the staging folder.
     async fn take(&self, name: &str) -> Image {
         let image = self.client.seal_disk(name).await.unwrap();
         for file in image.layers.iter().map(|id| id.file_name()) {

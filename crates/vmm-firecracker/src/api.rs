@@ -14,7 +14,8 @@ use crate::jail::{Jail, SOCKET};
 
 const MAX_REPLY: usize = 64 << 10;
 
-/// Makes one call on a connection of its own, so that one given up on cannot confuse the next.
+/// Makes one API call. Each call has its own connection, so a late reply to a cancelled call cannot confuse
+/// the next.
 pub(crate) async fn call(
     jail: &Jail,
     method: Method,

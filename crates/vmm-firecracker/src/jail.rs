@@ -1,13 +1,13 @@
-//! The jail: all the filesystem that one Firecracker sees.
+//! The jail: the root filesystem of one Firecracker process.
 //!
-//! It is a tmpfs in the VMM's own mount namespace. So it adds no mount to the host, vanishes with
-//! the process, allows device nodes wherever the VM's folder lies, and makes free the sync that
-//! Firecracker does on a snapshot while the guest is frozen.
+//! The jail is a tmpfs in the VMM's own mount namespace. So it adds no mount to the host, vanishes with the
+//! process, and allows device nodes wherever the VM's folder lies. A tmpfs also removes the cost of the
+//! `fsync` that Firecracker does on a snapshot while the guest is frozen.
 //!
-//! It is made empty. The VM's files are put in once Firecracker waits there, before it has run any
+//! The jail starts empty. The VM's files are added once Firecracker is waiting in it, before it has run any
 //! guest.
 //!
-//! Every jail has the same names, because a snapshot holds its disk's path.
+//! File names are the same in every jail, because a snapshot records the path of its disk.
 
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -21,7 +21,7 @@ use std::sync::{Arc, mpsc};
 use rustix::fs::{AtFlags, CWD, FileType, Mode};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
-use vmm::{Context, Error, Origin, Place, Process, Spec};
+use vmm::{Context, Error, Origin, Process, Spec, VmmSpec};
 
 pub(crate) const SOCKET: &str = "api.sock";
 const LOG: &str = "log";
@@ -33,9 +33,9 @@ pub(crate) const STATE: &str = "state";
 pub(crate) const CAPTURED_MEMORY: &str = "captured-memory";
 pub(crate) const CAPTURED_STATE: &str = "captured-state";
 
-/// The jailer wants an id, but each jail has a base folder of its own.
+/// The jailer requires an id. It can be a constant, because each jail has its own base folder.
 const ID: &str = "vm";
-/// Room for the binary and two device states.
+/// The jail's initial size, which is enough for the Firecracker binary and two device states.
 const OWN_ROOM: u64 = 128 << 20;
 
 #[derive(Debug)]
@@ -46,9 +46,14 @@ pub(crate) struct Jailer {
 
 impl Jailer {
     /// Makes a jail, and starts Firecracker in it.
-    pub(crate) async fn spawn(self: &Arc<Self>, place: &Place) -> Result<(Process, Jail), Error> {
-        let (jailer, base, uid) = (Arc::clone(self), place.dir.join("jail"), place.uid);
-        let log = place.dir.join(vmm::VMM_LOG);
+    pub(crate) async fn spawn(
+        self: &Arc<Self>,
+        vmm_spec: &VmmSpec,
+    ) -> Result<(Process, Jail), Error> {
+        let jailer = Arc::clone(self);
+        let base = vmm_spec.dir.join("jail");
+        let uid = vmm_spec.uid;
+        let log = vmm_spec.dir.join(vmm::VMM_LOG);
         let (sender, receiver) = mpsc::channel();
         let prepare = move || {
             let name = jailer.firecracker.file_name().unwrap_or_default();
@@ -61,7 +66,7 @@ impl Jailer {
             let _ = sender.send(File::open(&root).cannot("open the jail")?);
             Ok(jailer.command(&base, uid))
         };
-        let process = Process::spawn(place, prepare).await?;
+        let process = Process::spawn(vmm_spec, prepare).await?;
         let root = receiver.try_recv().expect("the jail is sent before the process starts");
         Ok((process, Jail { root: root.into() }))
     }
@@ -70,7 +75,8 @@ impl Jailer {
         let mut command = Command::new(&self.program);
         command.arg("--exec-file").arg(&self.firecracker).arg("--chroot-base-dir").arg(base);
         command.args(["--id", ID, "--uid", &uid.to_string(), "--gid", &uid.to_string()]);
-        // At this level its log shows an orderly exit, even if no server saw that.
+        // At the info level the log shows an orderly exit, even if no server was running to get the exit
+        // status.
         command.args(["--", "--api-sock", SOCKET, "--log-path", LOG, "--level", "Info"]);
         command.arg("--show-level").stdin(Stdio::null());
         command
@@ -82,33 +88,35 @@ fn mount_privately(base: &Path, root: &Path) -> io::Result<()> {
     fs::create_dir(base)?;
     unshare(UnshareFlags::NEWNS)?;
     mount::mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE)?;
-    // In a diff, the untouched rest of a huge page would read as memory that was zeroed.
+    // Huge pages are off: in a memory diff, the unwritten rest of a huge page would read as zeroed memory.
     let options = CString::new(format!("size={OWN_ROOM},mode=0700,huge=never"))?;
     mount::mount("jail", base, "tmpfs", MountFlags::NOSUID, options.as_c_str())?;
     fs::create_dir_all(root)
 }
 
-/// Gives this thread a root and a working folder of its own, and `more`.
+/// Gives this thread its own root and working directory, and also unshares what `more` names.
 #[expect(unsafe_code, reason = "rustix has no safe call that leaves the descriptors shared")]
 fn unshare(more: UnshareFlags) -> io::Result<()> {
     // SAFETY: only unsharing the table of descriptors is unsound, and that is not asked for.
     Ok(unsafe { rustix::thread::unshare_unsafe((more | UnshareFlags::FS) - UnshareFlags::FILES) }?)
 }
 
-/// Puts the files that `spec` names in the jail of `process`, which must have entered it.
-pub(crate) async fn furnish(process: &Process, spec: &Spec, uid: u32) -> Result<(), Error> {
+/// Puts the files that `spec` names in the jail of `process`. The process must already have entered its jail.
+pub(crate) async fn populate(process: &Process, spec: &Spec, uid: u32) -> Result<(), Error> {
     let namespace = File::open(process.proc_path("ns/mnt")).cannot("find the jail")?;
-    let (spec, (sender, receiver)) = (spec.clone(), tokio::sync::oneshot::channel());
+    let spec = spec.clone();
+    let (sender, receiver) = tokio::sync::oneshot::channel();
     std::thread::Builder::new()
         .name("vmm-jail".into())
-        .spawn(move || sender.send(carry_in(&namespace, &spec, uid)))
+        .spawn(move || sender.send(add_files(&namespace, &spec, uid)))
         .cannot("start a thread")?;
     receiver.await.map_err(io::Error::other).flatten().cannot("fill the jail")
 }
 
-/// Leaves this thread in the jail.
-fn carry_in(namespace: &File, spec: &Spec, uid: u32) -> io::Result<()> {
-    let (mut mounts, mut state) = (Vec::new(), None);
+/// Mounts or copies the VM's files into the jail. The calling thread is left in the jail's mount namespace.
+fn add_files(namespace: &File, spec: &Spec, uid: u32) -> io::Result<()> {
+    let mut mounts = Vec::new();
+    let mut state = None;
     let disk = spec.disk.metadata()?;
     let is_device = disk.file_type().is_block_device();
     if !is_device {
@@ -120,7 +128,8 @@ fn carry_in(namespace: &File, spec: &Spec, uid: u32) -> io::Result<()> {
             mounts.push((INITRAMFS, detached(initramfs)?, MountFlags::RDONLY));
         }
         Origin::Snapshot { memory, device_state } => {
-            // Even a write that the file refuses would reach the cache that siblings share.
+            // Mount it read-only. Even a write that the FUSE file refuses would reach the page cache that
+            // other VMs share.
             mounts.push((MEMORY, detached(memory)?, MountFlags::RDONLY));
             state = Some(fs::read(device_state)?);
         }
@@ -128,7 +137,7 @@ fn carry_in(namespace: &File, spec: &Spec, uid: u32) -> io::Result<()> {
 
     unshare(UnshareFlags::empty())?;
     rustix::thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))?;
-    // A capture may hold all of memory.
+    // Grow the tmpfs, because a capture may hold all of the guest's memory.
     let room = OWN_ROOM + spec.machine.memory_bytes();
     mount::mount_remount("/", MountFlags::NOSUID, format!("size={room}"))?;
     if is_device {
@@ -143,7 +152,7 @@ fn carry_in(namespace: &File, spec: &Spec, uid: u32) -> io::Result<()> {
     mounts.iter().try_for_each(|(name, file, flags)| attach(file, name.as_ref(), *flags))
 }
 
-/// A mount of one file, which is in no namespace yet.
+/// Makes a detached bind mount of one file, which belongs to no mount namespace yet.
 fn detached(file: &Path) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     Ok(mount::open_tree(CWD, file, flags)?)
@@ -156,7 +165,8 @@ fn attach(file: &OwnedFd, target: &Path, flags: MountFlags) -> io::Result<()> {
     Ok(mount::mount_remount(target, flags, "")?)
 }
 
-/// A jail's root folder, from outside. The VMM owns it, so nothing in it is trusted.
+/// A handle on a jail's root folder, for use from outside. The VMM owns the folder, so nothing in it is
+/// trusted.
 #[derive(Debug)]
 pub(crate) struct Jail {
     root: OwnedFd,

@@ -8,25 +8,25 @@ use std::num::NonZeroU64;
 use async_trait::async_trait;
 use hyper::Method;
 use serde_json::{Value, json};
-use vmm::{DiskRate, Error, GUEST_ARGUMENTS, Origin, Place, Process, Spec, Vm, Vmm};
+use vmm::{DiskRate, Error, GUEST_ARGUMENTS, Origin, Process, Spec, Vm, Vmm, VmmSpec};
 
 use crate::jail;
 use crate::vm::{FirecrackerVm, LIMIT};
 
-pub(crate) struct Waiting {
-    pub(crate) place: Place,
+pub(crate) struct WaitingVmm {
+    pub(crate) vmm_spec: VmmSpec,
     pub(crate) cpu_template: Option<Value>,
     pub(crate) vm: FirecrackerVm,
 }
 
-impl Waiting {
+impl WaitingVmm {
     async fn run(&self, spec: &Spec) -> Result<(), Error> {
-        let furnish = async {
-            // Once it listens, the jailer is done.
+        let populate = async {
+            // Once Firecracker listens on its API socket, the jailer has finished setting up the jail.
             Process::connect(&self.vm.jail, jail::SOCKET).await?;
-            jail::furnish(self.process(), spec, self.place.uid).await
+            jail::populate(self.process(), spec, self.vmm_spec.uid).await
         };
-        self.process().watch("start Firecracker", LIMIT, furnish).await?;
+        self.process().watch("start Firecracker", LIMIT, populate).await?;
         match spec.origin {
             Origin::Boot { .. } => self.boot(spec).await,
             Origin::Snapshot { .. } => self.restore(spec).await,
@@ -41,7 +41,7 @@ impl Waiting {
             "resume_vm": true,
         });
         self.vm.call(Method::PUT, "/snapshot/load", load).await?;
-        // A snapshot brings along the limits of the node that made it.
+        // A snapshot contains the rate limits of the node that made it, so replace them with this VM's.
         let disk = json!({"drive_id": "root", "rate_limiter": limiter(spec.disk_rate)});
         self.vm.call(Method::PATCH, "/drives/root", disk).await
     }
@@ -57,7 +57,8 @@ impl Waiting {
             "initrd_path": jail::INITRAMFS,
             "boot_args": format!("{GUEST_ARGUMENTS} reboot=k"),
         });
-        // With `Unsafe` a guest's flush stops here: durability is what captures are for.
+        // With `Unsafe`, the guest's flushes are not passed on to the host. Durability comes from captures
+        // instead.
         let disk = json!({
             "drive_id": "root",
             "path_on_host": jail::DISK,
@@ -66,7 +67,8 @@ impl Waiting {
             "cache_type": "Unsafe",
             "rate_limiter": limiter(spec.disk_rate),
         });
-        let (tap, mac) = (&self.place.tap, self.place.mac_text());
+        let tap = &self.vmm_spec.tap;
+        let mac = self.vmm_spec.mac_text();
         let network = json!({"iface_id": "eth0", "host_dev_name": tap, "guest_mac": mac});
         let balloon = json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true});
         for (path, body) in [
@@ -86,7 +88,7 @@ impl Waiting {
 }
 
 #[async_trait]
-impl Vmm for Waiting {
+impl Vmm for WaitingVmm {
     fn process(&self) -> &Process {
         self.vm.process()
     }
@@ -99,7 +101,7 @@ impl Vmm for Waiting {
     }
 }
 
-/// A bucket of size zero is no limit.
+/// Firecracker's rate limiter for `rate`. A token bucket of size zero means no limit.
 fn limiter(rate: DiskRate) -> Value {
     let bucket =
         |size: Option<NonZeroU64>| json!({"size": size.map_or(0, u64::from), "refill_time": 1000});

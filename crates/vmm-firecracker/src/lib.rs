@@ -20,14 +20,14 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-use vmm::{Context, Engine, EngineInfo, Error, Place, Process, Vm, Vmm};
+use vmm::{Context, Engine, EngineInfo, Error, Process, Vm, Vmm, VmmSpec};
 
 use crate::jail::{Jail, Jailer};
-use crate::launch::Waiting;
+use crate::launch::WaitingVmm;
 use crate::vm::FirecrackerVm;
 
-/// Before 1.14 no guest boots, as the balloon cannot report free pages. 1.14.0 and 1.14.1 silently corrupt
-/// the diff snapshots of guests with over 3 GiB.
+/// The oldest supported Firecracker. Before 1.14 no guest boots, as the balloon cannot report free pages.
+/// 1.14.0 and 1.14.1 silently corrupt the diff snapshots of guests with over 3 GiB.
 const OLDEST_SUPPORTED: [u32; 3] = [1, 14, 2];
 
 /// Starts VMs with Firecracker. It needs root and a working KVM.
@@ -46,8 +46,8 @@ impl Firecracker {
     pub fn new(path: &Path) -> Result<Self, Error> {
         let firecracker = path.canonicalize().cannot(format!("find {}", path.display()))?;
         let program = firecracker.with_file_name("jailer");
-        let (version, jailer_version) =
-            (vmm::version_of(&firecracker)?, vmm::version_of(&program)?);
+        let version = vmm::version_of(&firecracker)?;
+        let jailer_version = vmm::version_of(&program)?;
         if version != jailer_version {
             return Err(Error::Refused {
                 action: format!("use {}", firecracker.display()),
@@ -71,9 +71,8 @@ impl Firecracker {
     /// template restore each other's snapshots, even if their processors differ.
     pub fn with_cpu_template(mut self, path: &Path) -> Result<Self, Error> {
         let action = format!("read the CPU template {}", path.display());
-        let text = std::fs::read_to_string(path).cannot(&action)?;
-        let template: serde_json::Map<_, _> =
-            serde_json::from_str(text.trim_start_matches('\u{feff}')).cannot(&action)?;
+        let text = text_file::read(path).cannot(&action)?;
+        let template: serde_json::Map<_, _> = serde_json::from_str(&text).cannot(&action)?;
         let template = Value::Object(template);
         self.info.cpu_template = Some(hex::encode(&Sha256::digest(template.to_string())[..8]));
         Ok(Self { cpu_template: Some(template), ..self })
@@ -91,10 +90,10 @@ impl Engine for Firecracker {
         &self.info
     }
 
-    async fn launch(&self, place: Place) -> Result<Box<dyn Vmm>, Error> {
-        let (process, jail) = self.jailer.spawn(&place).await?;
+    async fn launch(&self, vmm_spec: VmmSpec) -> Result<Box<dyn Vmm>, Error> {
+        let (process, jail) = self.jailer.spawn(&vmm_spec).await?;
         let cpu_template = self.cpu_template.clone();
-        Ok(Box::new(Waiting { place, cpu_template, vm: FirecrackerVm::new(process, jail) }))
+        Ok(Box::new(WaitingVmm { vmm_spec, cpu_template, vm: FirecrackerVm::new(process, jail) }))
     }
 
     async fn adopt(&self, _dir: &Path, process: Process) -> Result<Box<dyn Vm>, Error> {

@@ -1,8 +1,8 @@
 //! One running Firecracker.
 //!
-//! Firecracker forgets which pages are dirty as it writes them out, and lays each diff over the
-//! file that it finds. So that file is kept until a capture is acknowledged, and gathers the pages
-//! of any that were not.
+//! Firecracker clears its record of dirty pages as it writes them out, and writes each diff on top of the
+//! existing memory file. So that file is kept until a capture is acknowledged, and accumulates the pages of
+//! any captures that were not.
 
 use std::io;
 use std::time::Duration;
@@ -15,19 +15,20 @@ use vmm::{Capture, Context, Error, Process, Vm};
 use crate::api;
 use crate::jail::{CAPTURED_MEMORY, CAPTURED_STATE, Jail};
 
-/// Long enough to write out all the memory of a large guest.
+/// The timeout for an API call. It is long enough to write out all the memory of a large guest.
 pub(crate) const LIMIT: Duration = Duration::from_secs(120);
 
 pub(crate) struct FirecrackerVm {
     process: Process,
     pub(crate) jail: Jail,
-    /// Whether Firecracker may have forgotten dirty pages without writing them.
+    /// Whether Firecracker may have cleared dirty pages without writing them. If so, the next capture is a
+    /// full one.
     lost_track: bool,
 }
 
 impl FirecrackerVm {
     pub(crate) fn new(process: Process, jail: Jail) -> Self {
-        // In an adopted jail, nobody knows how the capture that left this file ended.
+        // If an adopted jail has this file, the capture that left it may have failed halfway.
         let lost_track = vmm::open_jailed(&jail, CAPTURED_MEMORY).is_ok();
         Self { process, jail, lost_track }
     }

@@ -7,13 +7,13 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use vmm::{Context, EngineInfo, Error, GUEST_ARGUMENTS, Origin, Place};
+use vmm::{Context, EngineInfo, Error, GUEST_ARGUMENTS, Origin, VmmSpec};
 
 use crate::qmp;
 
-/// In the VM's folder: all the filesystem that QEMU sees once it runs.
+/// The name of the folder, inside the VM's folder, that QEMU chroots into before the guest runs.
 pub(crate) const JAIL: &str = "jail";
-/// In the VM's folder: the socket on which QEMU takes a snapshot's device state.
+/// The name of the socket, inside the VM's folder, on which QEMU receives a snapshot's device state.
 pub(crate) const INCOMING: &str = "incoming.sock";
 /// The id of the guest's disk.
 pub(crate) const DISK: &str = "root";
@@ -42,29 +42,32 @@ impl Program {
         self.release >= vec![major, minor]
     }
 
-    /// The command for a VM that waits, stopped, for `cont`. Its size, its memory and its drive
-    /// are read from standard input. It is restored, unless `origin` is a boot.
-    pub(crate) fn command(&self, place: &Place, origin: Option<&Origin>) -> Command {
+    /// Builds the command for a VM that stays stopped until it gets `cont`. QEMU reads the VM's size, memory
+    /// and drive from standard input. It expects to restore a snapshot, unless `origin` is a boot.
+    pub(crate) fn command(&self, vmm_spec: &VmmSpec, origin: Option<&Origin>) -> Command {
         let mut command = Command::new(&self.path);
         command.args(["-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
-        // Linux never uses the interval timer here, which would wake QEMU 36 times a second.
+        // The PIT is off. Linux never uses it here, and it would wake QEMU 36 times a second.
         command.args(["-M", "microvm,acpi=on,pit=off,suppress-vmdesc=on,memory-backend=ram"]);
-        // `xen-save-devices-state` writes neither section, so loading must not expect them.
+        // `xen-save-devices-state` writes neither of these two migration sections, so loading must not expect
+        // them.
         command.args(["-global", "migration.send-configuration=off"]);
         command.args(["-global", "migration.store-global-state=off"]);
-        command.args(match self.kvm {
-            true => ["-accel", "kvm", "-cpu", "host"],
-            // The cache of translated code is private to each VM, so it is kept small. Five
-            // levels of paging and "fast" string instructions are slower to emulate than the old ways.
-            false => ["-accel", "tcg,tb-size=64", "-cpu", "max,la57=off,erms=off,fsrm=off"],
+        command.args(if self.kvm {
+            ["-accel", "kvm", "-cpu", "host"]
+        } else {
+            // The cache of translated code is private to each VM, so it is kept small. Five-level paging and
+            // "fast" string instructions are off, because they are slower to emulate than their alternatives.
+            ["-accel", "tcg,tb-size=64", "-cpu", "max,la57=off,erms=off,fsrm=off"]
         });
         command.args(["-qmp", &format!("unix:{},server=on,wait=off", qmp::SOCKET)]);
         command.args(["-chardev", "file,id=console,path=console.log,append=on"]);
         command.args(["-serial", "chardev:console"]);
-        // Its log then shows an orderly exit, even if no server saw that.
+        // With this trace the log shows an orderly exit, even if no server was running to get the exit
+        // status.
         command.args(["-trace", "runstate_set"]);
-        add_devices(&mut command, place);
-        self.confine(&mut command, place.uid);
+        add_devices(&mut command, vmm_spec);
+        self.confine(&mut command, vmm_spec.uid);
         if let Some(Origin::Boot { kernel, initramfs }) = origin {
             command.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs);
             command.args(["-append", &self.kernel_arguments()]);
@@ -75,8 +78,8 @@ impl Program {
         command
     }
 
-    /// QEMU opens its files as root. Before the guest runs, it moves into an empty folder and takes
-    /// the VM's uid, which is why its filter has to allow that.
+    /// Adds the options that confine QEMU. It opens its files as root, and before the guest runs it chroots
+    /// into an empty folder and switches to the VM's uid. So its seccomp filter has to allow changes of uid.
     fn confine(&self, command: &mut Command, uid: u32) {
         command.args(["-sandbox", "on,obsolete=deny,spawn=deny,resourcecontrol=deny"]);
         match self.is_at_least(9, 1) {
@@ -96,26 +99,28 @@ impl Program {
         if !self.kvm {
             // An emulated guest cannot calibrate its clock, and has no speculation to mitigate.
             arguments += &format!(" tsc_early_khz={} mitigations=off", host_tsc_khz());
-            // The emulator translates code anew for each address that it runs at. With fixed
-            // addresses, a short command takes less than a third of the time.
+            // Turn off address randomisation, because the emulator translates code again for each address
+            // that it runs at. With fixed addresses, a short command takes less than a third of the time.
             arguments += " norandmaps";
         }
         if !self.kvm && !self.is_at_least(8, 0) {
-            // This emulator leaves junk in EFLAGS after `cmpxchg16b`, and an interrupt that lands
-            // right there panics the guest. Each `kmalloc` would run that risk.
+            // Before 8.0, QEMU's emulator leaves junk in EFLAGS after `cmpxchg16b`, and an interrupt right
+            // after it panics the guest. Each `kmalloc` would run that risk, so the instruction is hidden
+            // from the kernel.
             arguments += " clearcpuid=cx16";
         }
         arguments
     }
 }
 
-fn add_devices(command: &mut Command, place: &Place) {
-    command.args(["-netdev", &format!("tap,id=net,ifname={},script=no,downscript=no", place.tap)]);
+fn add_devices(command: &mut Command, vmm_spec: &VmmSpec) {
+    command
+        .args(["-netdev", &format!("tap,id=net,ifname={},script=no,downscript=no", vmm_spec.tap)]);
     command.args(["-global", "virtio-mmio.force-legacy=off"]);
     command.args(["-device", &format!("virtio-blk-device,id={DISK},drive=disk,werror=report")]);
     // The gateway knows the guest's address, so a restored guest need not announce it.
     let network =
-        format!("virtio-net-device,netdev=net,guest_announce=off,mac={}", place.mac_text());
+        format!("virtio-net-device,netdev=net,guest_announce=off,mac={}", vmm_spec.mac_text());
     command.args(["-device", &network]);
     command.args(["-device", "virtio-balloon-device,free-page-reporting=on"]);
 }
@@ -125,7 +130,8 @@ fn add_devices(command: &mut Command, place: &Place) {
 fn host_tsc_khz() -> u128 {
     // SAFETY: every x86-64 processor has RDTSC, and it touches no memory.
     let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
-    // The thread may be preempted between the two clocks, so the tightest pair of readings counts.
+    // The thread may be preempted between reading the two clocks, so use the readings that are closest
+    // together.
     let sample = || {
         let readings = (0..16).map(|_| (ticks(), Instant::now(), ticks()));
         readings.min_by_key(|(before, _, after)| after.wrapping_sub(*before)).expect("16 readings")
@@ -138,8 +144,8 @@ fn host_tsc_khz() -> u128 {
 
 /// Makes `madvise(MADV_HUGEPAGE)` do nothing, for this thread and the programs that it starts.
 ///
-/// QEMU asks for huge pages without being told to. On a memory file each fault would then read
-/// megabytes, and in private memory each written page would make 511 others look changed.
+/// QEMU asks for huge pages by default. On a memory file, each page fault would then read megabytes. In
+/// private memory, each written page would make 511 others look changed.
 pub(crate) fn decline_huge_pages() -> Result<(), Error> {
     use seccompiler::{SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition};
     use seccompiler::{SeccompFilter, SeccompRule, TargetArch};

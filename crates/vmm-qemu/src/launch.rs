@@ -1,8 +1,8 @@
 //! A QEMU that waits to be given its VM.
 //!
-//! Loading the program takes a good part of a restore. So QEMU is started with what all VMs have in
-//! common, and blocks while it reads the rest of its configuration from a pipe. If that pipe closes
-//! empty, as when its parent dies, it exits.
+//! Loading the QEMU binary takes a good part of a restore's time. So QEMU is started early, with the options
+//! that all VMs have in common, and blocks while it reads the rest of its configuration from a pipe. If the
+//! pipe is closed with nothing written, as when the parent dies, QEMU exits.
 
 use std::fs::{self, File};
 use std::io::{self, PipeWriter, Write};
@@ -11,40 +11,46 @@ use std::path::Path;
 
 use async_trait::async_trait;
 use tokio::io::AsyncWriteExt;
-use vmm::{Context, Error, Origin, Place, Process, Spec, Vm, Vmm};
+use vmm::{Context, Error, Origin, Process, Spec, Vm, Vmm, VmmSpec};
 
 use crate::command::{self, INCOMING, JAIL, Program};
 use crate::vm::{LIMIT, QemuVm};
 
-/// A configuration has no way to quote a path, so it names these links in the VM's folder.
+/// QEMU's configuration format cannot quote a path, so it names these symbolic links in the VM's folder
+/// instead.
 const DISK_LINK: &str = "disk";
 const MEMORY_LINK: &str = "memory";
 
-pub(crate) struct Waiting {
+pub(crate) struct WaitingVmm {
     program: Program,
-    place: Place,
+    vmm_spec: VmmSpec,
     process: Process,
     configuration: PipeWriter,
 }
 
-impl Waiting {
-    pub(crate) async fn launch(program: Program, place: Place) -> Result<Self, Error> {
-        let (jail, uid) = (place.dir.join(JAIL), Some(place.uid));
+impl WaitingVmm {
+    pub(crate) async fn launch(program: Program, vmm_spec: VmmSpec) -> Result<Self, Error> {
+        let jail = vmm_spec.dir.join(JAIL);
+        let uid = Some(vmm_spec.uid);
         fs::create_dir(&jail).and_then(|()| chown(&jail, uid, uid)).cannot("make QEMU's jail")?;
-        Self::spawn(program, place, None).await
+        Self::spawn(program, vmm_spec, None).await
     }
 
-    async fn spawn(program: Program, place: Place, origin: Option<&Origin>) -> Result<Self, Error> {
+    async fn spawn(
+        program: Program,
+        vmm_spec: VmmSpec,
+        origin: Option<&Origin>,
+    ) -> Result<Self, Error> {
         let (reader, configuration) = io::pipe().cannot("make a pipe")?;
-        let mut command = program.command(&place, origin);
+        let mut command = program.command(&vmm_spec, origin);
         command.stdin(reader);
         let prepare = || command::decline_huge_pages().map(|()| command);
-        let process = Process::spawn(&place, prepare).await?;
-        Ok(Self { program, place, process, configuration })
+        let process = Process::spawn(&vmm_spec, prepare).await?;
+        Ok(Self { program, vmm_spec, process, configuration })
     }
 
     async fn run(self, spec: &Spec) -> Result<QemuVm, Error> {
-        let Self { place: Place { dir, .. }, process, mut configuration, .. } = self;
+        let Self { vmm_spec: VmmSpec { dir, .. }, process, mut configuration, .. } = self;
         let text = configure(&dir, spec).cannot(format!("give QEMU {}", spec.disk.display()))?;
         let load = async {
             configuration.write_all(text.as_bytes()).cannot("write to QEMU")?;
@@ -63,21 +69,22 @@ impl Waiting {
 }
 
 #[async_trait]
-impl Vmm for Waiting {
+impl Vmm for WaitingVmm {
     fn process(&self) -> &Process {
         &self.process
     }
 
     async fn start(self: Box<Self>, spec: Spec) -> Result<Box<dyn Vm>, Error> {
         let mut waiting = *self;
-        // One that expects a snapshot loads no kernel.
+        // The waiting QEMU expects a snapshot and has loaded no kernel, so a boot needs a new process.
         if matches!(spec.origin, Origin::Boot { .. }) {
             waiting.process.kill().await?;
-            waiting = Self::spawn(waiting.program, waiting.place, Some(&spec.origin)).await?;
+            waiting = Self::spawn(waiting.program, waiting.vmm_spec, Some(&spec.origin)).await?;
         }
-        let (dir, process) = (waiting.place.dir.clone(), waiting.process.clone());
+        let dir = waiting.vmm_spec.dir.clone();
+        let process = waiting.process.clone();
         let started = waiting.run(&spec).await;
-        // Those that stay go with the folder.
+        // A link that cannot be removed now is removed later with the VM's folder.
         let _ = [DISK_LINK, MEMORY_LINK].map(|link| fs::remove_file(dir.join(link)));
         match started {
             Ok(vm) => Ok(Box::new(vm)),
@@ -86,7 +93,7 @@ impl Vmm for Waiting {
     }
 }
 
-/// Makes the links, and gives the configuration that uses them.
+/// Creates the links to the disk and the memory file, and returns the configuration that uses them.
 fn configure(dir: &Path, spec: &Spec) -> io::Result<String> {
     let is_device = spec.disk.metadata()?.file_type().is_block_device();
     let driver = if is_device { "host_device" } else { "file" };
@@ -98,8 +105,10 @@ fn configure(dir: &Path, spec: &Spec) -> io::Result<String> {
             format!("qom-type = \"memory-backend-file\"\nmem-path = \"{MEMORY_LINK}\"")
         }
     };
-    let (cpus, mib) = (spec.machine.cpus, spec.machine.memory_mib);
-    // A guest's flush stops at this drive: durability is what captures are for.
+    let cpus = spec.machine.cpus;
+    let mib = spec.machine.memory_mib;
+    // With `cache.no-flush`, the guest's flushes are not passed on to the host. Durability comes from
+    // captures.
     Ok(format!(
         r#"[smp-opts]
 cpus = "{cpus}"

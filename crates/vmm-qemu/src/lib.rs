@@ -20,10 +20,10 @@ mod vm;
 use std::path::Path;
 
 use async_trait::async_trait;
-use vmm::{Context, Engine, EngineInfo, Error, Place, Process, Vm, Vmm};
+use vmm::{Context, Engine, EngineInfo, Error, Process, Vm, Vmm, VmmSpec};
 
 use crate::command::Program;
-use crate::launch::Waiting;
+use crate::launch::WaitingVmm;
 use crate::vm::QemuVm;
 
 /// Starts VMs with `qemu-system-x86_64`, 7.2 or later.
@@ -51,8 +51,8 @@ impl Engine for Qemu {
         &self.info
     }
 
-    async fn launch(&self, place: Place) -> Result<Box<dyn Vmm>, Error> {
-        Ok(Box::new(Waiting::launch(self.program.clone(), place).await?))
+    async fn launch(&self, vmm_spec: VmmSpec) -> Result<Box<dyn Vmm>, Error> {
+        Ok(Box::new(WaitingVmm::launch(self.program.clone(), vmm_spec).await?))
     }
 
     async fn adopt(&self, dir: &Path, process: Process) -> Result<Box<dyn Vm>, Error> {

@@ -1,8 +1,8 @@
 //! Finds the pages of guest memory that changed, from outside a stopped QEMU.
 //!
-//! Guest memory is a private mapping, so the pages that the guest has written are exactly its
-//! anonymous ones. That is everything since the VM started; a hash of each page as it was last
-//! stored narrows it to everything since the last capture.
+//! Guest memory is a private mapping, so the pages that the guest has written are exactly the mapping's
+//! anonymous pages. Those cover every write since the VM started. Comparing each with its hash from when it
+//! was last stored narrows them to the changes since the last capture.
 //!
 //! A page that the balloon gave back reverts to the snapshot's content without being noticed. The
 //! guest has declared it free, so what is stored for it does not matter.
@@ -28,12 +28,13 @@ pub(crate) type Hashes = HashMap<u64, u128>;
 pub(crate) struct Mapping {
     pub(crate) pagemap: File,
     pub(crate) mem: File,
-    /// Where it lies in that process.
+    /// The address range of guest memory in that process.
     pub(crate) addresses: Range<u64>,
 }
 
 impl Mapping {
-    /// Copies the written pages that differ from `stored` into `image`, and gives their hashes.
+    /// Copies into `image` the written pages whose hashes differ from those in `stored`, and returns their
+    /// new hashes.
     pub(crate) fn copy_changes(&self, stored: &Hashes, image: &File) -> io::Result<Hashes> {
         image.set_len(self.addresses.end - self.addresses.start)?;
         let mut changed = Hashes::new();
@@ -77,10 +78,10 @@ impl Mapping {
     }
 }
 
-/// A nameless file in RAM whose holes are exact to the page.
+/// Creates an unnamed file in RAM that tracks holes page by page.
 ///
-/// A memfd would not do: the host may back it with huge pages, whose untouched rest would read as
-/// memory that was zeroed. So it gets a tmpfs of its own, which is never attached anywhere.
+/// A memfd would not do: the host may back it with huge pages, and the unwritten rest of a huge page would
+/// read as zeroed memory. So the file gets its own tmpfs, which is never attached to the mount tree.
 pub(crate) fn sparse_file() -> io::Result<File> {
     let tmpfs = mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
     mount::fsconfig_set_string(&tmpfs, "huge", "never")?;

@@ -1,4 +1,4 @@
-//! QEMU's control protocol: one JSON object a line, with events among the replies.
+//! QMP, QEMU's control protocol: one JSON object per line, with events interleaved among the replies.
 
 use std::fs::File;
 use std::io;
@@ -16,7 +16,8 @@ const MAX_LINE: u64 = 1 << 20;
 
 pub(crate) struct Qmp {
     reader: BufReader<OwnedReadHalf>,
-    /// What has come of the next line, which a call that timed out leaves for the next.
+    /// The part of the next line that has been read so far. It is kept here so that a call that times out
+    /// loses no bytes.
     line: Vec<u8>,
     writer: OwnedWriteHalf,
     last_id: u64,
@@ -38,7 +39,8 @@ impl Qmp {
         Ok(qmp)
     }
 
-    /// Runs a command. Each has an id, so the late reply to one that timed out is passed over.
+    /// Runs a command. Each command has an id, so a late reply to an earlier command that timed out is
+    /// skipped.
     pub(crate) async fn call(&mut self, command: &str, arguments: Value) -> Result<Value, Error> {
         self.last_id += 1;
         let request = json!({"execute": command, "arguments": arguments, "id": self.last_id});

@@ -20,18 +20,23 @@ const STATE_FILE: &str = "device-state";
 pub(crate) struct QemuVm {
     dir: PathBuf,
     process: Process,
-    /// Opened at the first command, so that even a QEMU that hangs can be adopted.
+    /// The QMP connection. It is opened at the first command, so that even a hung QEMU can be adopted.
     qmp: Option<Qmp>,
-    /// The pages in acknowledged captures. An adopted VM starts without them, which only makes its
-    /// next capture larger.
+    /// The hashes of the pages in acknowledged captures. An adopted VM starts without them, which only makes
+    /// its next capture larger.
     stored: Arc<Hashes>,
     unacknowledged: Hashes,
 }
 
 impl QemuVm {
     pub(crate) fn new(dir: &Path, process: Process) -> Self {
-        let (stored, unacknowledged) = Default::default();
-        Self { dir: dir.to_owned(), process, qmp: None, stored, unacknowledged }
+        Self {
+            dir: dir.to_owned(),
+            process,
+            qmp: None,
+            stored: Default::default(),
+            unacknowledged: Default::default(),
+        }
     }
 
     async fn connected(&mut self) -> Result<(&mut Qmp, &Process), Error> {
@@ -54,7 +59,8 @@ impl QemuVm {
         self.call("block_set_io_throttle", limits).await.map(drop)
     }
 
-    /// Starts a new VM's vCPUs. While a snapshot is loading, `cont` only says to start afterwards.
+    /// Starts a new VM's vCPUs, and waits until they run. While a snapshot is still loading, `cont` returns
+    /// at once and takes effect only afterwards.
     pub(crate) async fn run(&mut self) -> Result<(), Error> {
         self.thaw().await?;
         let (qmp, process) = self.connected().await?;
@@ -68,10 +74,11 @@ impl QemuVm {
     }
 
     async fn device_state(&mut self) -> Result<Vec<u8>, Error> {
-        // Despite its name, this needs no Xen. It is the one command that saves all but memory.
+        // Despite its name, this command needs no Xen. It is the only one that saves all state except memory.
         let arguments = json!({"filename": STATE_FILE, "live": false});
         if let Err(error) = self.call("xen-save-devices-state", arguments).await {
-            // QEMU does not say why it could not write.
+            // QEMU does not say why it could not write. Try a write of our own, to detect a cause such as a
+            // full disk.
             let probe =
                 tempfile::tempfile_in(&self.dir).and_then(|mut it| it.write_all(&[0; 1 << 16]));
             return probe.cannot("save the device state").and(Err(error));
@@ -114,13 +121,14 @@ impl Vm for QemuVm {
     }
 
     async fn capture(&mut self) -> Result<Capture, Error> {
-        // An unacknowledged capture may have been stored all the same, so what the stack holds for
-        // its pages is no longer known.
+        // An unacknowledged capture may or may not have been stored, so the stored content of its pages is
+        // unknown. Forget their hashes, so that this capture includes them.
         let stored = Arc::make_mut(&mut self.stored);
         self.unacknowledged.drain().for_each(|(page, _)| _ = stored.remove(&page));
 
         let device_state = self.device_state().await?;
-        let (mapping, stored) = (self.mapping().await?, Arc::clone(&self.stored));
+        let mapping = self.mapping().await?;
+        let stored = Arc::clone(&self.stored);
         let copy = move || {
             let image = sparse_file()?;
             mapping.copy_changes(&stored, &image).map(|changed| (image, changed))

@@ -1,8 +1,8 @@
 //! A cgroup for each VM, which bounds its CPU time, its memory and its threads.
 //!
-//! The limits are not the guest's own: its machine bounds that. They hold a VMM that has gone wrong,
-//! or been taken over. A cgroup is written down in the VM's folder before it is made, so whatever a
-//! crash leaves can be found from there.
+//! The limits are not meant for the guest, which its vCPU count and memory size already bound. They contain a
+//! VMM that is faulty or compromised. A cgroup's path is recorded in the VM's folder before the cgroup is
+//! created, so whatever a crash leaves behind can be found from there.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -14,15 +14,15 @@ use crate::{Context, Error, Machine};
 const MOUNT: &str = "/sys/fs/cgroup";
 const DEFAULT_PARENT: &str = "/aenv";
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
-/// In a VM's folder: the folders of its cgroup, one a line.
+/// The file in a VM's folder that lists the folders of its cgroup, one per line.
 const RECORD: &str = "cgroups";
 
 const PERIOD_MICROS: u64 = 100_000;
 const MAX_THREADS: u32 = 256;
-/// What a VMM needs for itself.
+/// The memory that a VMM needs for itself, apart from the guest's.
 const VMM_MEMORY: u64 = 256 << 20;
 
-/// The place on this host where VMs get their cgroups.
+/// The parent cgroup under which each VM on this host gets its own.
 #[derive(Clone, Debug)]
 pub struct Cgroups(Folders);
 
@@ -47,11 +47,12 @@ impl Folders {
 }
 
 impl Cgroups {
-    /// Prepares the cgroup `parent`, a path such as `/proc/self/cgroup` shows.
+    /// Prepares the cgroup `parent`, given as a path like those in `/proc/self/cgroup`.
     ///
-    /// Without one it takes `/aenv` under v2, where a cgroup that has processes cannot have limited
-    /// children, and `aenv` in this process's own under v1. All VMs together then weigh as much as one of the
-    /// parent's siblings, so however many are busy, the server gets its share of the CPUs.
+    /// Under v1, the default is `aenv` inside this process's own cgroup. Under v2 it is `/aenv`, because
+    /// there a cgroup that has processes cannot have children with limits. All VMs together then have the CPU
+    /// weight of one sibling of the parent, so the server gets its share of the CPUs however many VMs are
+    /// busy.
     pub fn open(parent: Option<&Path>) -> Result<Self, Error> {
         let found = Self::find(parent)?;
         found.prepare().map(|()| found)
@@ -68,7 +69,7 @@ impl Cgroups {
         Ok(())
     }
 
-    /// Finds the place that [`Cgroups::open`] would prepare, and changes nothing.
+    /// Finds the parent cgroup that [`Cgroups::open`] would prepare, and changes nothing.
     pub fn find(parent: Option<&Path>) -> Result<Self, Error> {
         let under = |root: &Path, path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
         let refused = |message| Error::Refused { action: "use cgroups".into(), message };
@@ -98,7 +99,7 @@ impl Cgroups {
         }
     }
 
-    /// 1 or 2.
+    /// The cgroup version: 1 or 2.
     pub fn version(&self) -> u8 {
         if matches!(self.0, Folders::V2(_)) { 2 } else { 1 }
     }
@@ -115,7 +116,8 @@ impl Cgroups {
             fs::create_dir_all(folder).cannot(format!("create {}", folder.display()))?;
         }
         let (Folders::V2(pids) | Folders::V1([_, _, pids])) = &folders;
-        // systemd has made the parent anew, as it does when that unit restarts.
+        // The controllers are missing if systemd has recreated the parent, as it does when the parent's unit
+        // restarts. Enable them again.
         if !pids.join("pids.max").exists() {
             self.prepare()?;
         }
@@ -123,7 +125,8 @@ impl Cgroups {
         Ok(Cgroup(folders))
     }
 
-    /// How many more bytes all VMs together can take before they meet a limit, if there is one.
+    /// How many more bytes all VMs together can use before they reach the memory limit of the parent cgroup
+    /// or an ancestor. Returns `None` if there is no limit.
     pub fn spare_memory(&self) -> Option<u64> {
         let (parent, limit, usage, prefix) = match &self.0 {
             Folders::V2(dir) => (dir, "memory.max", "memory.current", ""),
@@ -132,7 +135,7 @@ impl Cgroups {
             }
         };
         let spare = |dir: &Path| {
-            // v1 has a huge number for no limit.
+            // v1 reports "no limit" as a huge number.
             let limit = number(&dir.join(limit)).filter(|limit| *limit < 1 << 60)?;
             let stat = fs::read_to_string(dir.join("memory.stat")).ok()?;
             let lists = ["active_file", "inactive_file"].into_iter();
@@ -144,10 +147,10 @@ impl Cgroups {
 }
 
 impl Cgroup {
-    /// Bounds a VMM that is about to run `machine`.
+    /// Sets the CPU and memory limits for a VMM that is about to run `machine`.
     ///
-    /// It may take half a CPU more than the guest has, for I/O, and twice the guest's memory, since a
-    /// capture is a copy.
+    /// The VMM gets half a CPU more than the guest has, for I/O. It gets twice the guest's memory, since a
+    /// capture copies that memory.
     pub fn limit(&self, machine: Machine) -> Result<(), Error> {
         let quota = u64::from(machine.cpus) * PERIOD_MICROS + PERIOD_MICROS / 2;
         let bytes = 2 * machine.memory_bytes() + VMM_MEMORY;
@@ -158,7 +161,7 @@ impl Cgroup {
             }
             Folders::V1([cpu, memory, _]) => {
                 match set(cpu, "cpu.cfs_quota_us", quota) {
-                    // A cgroup above has a lower quota, which then holds.
+                    // v1 refuses a quota above an ancestor's. The ancestor's lower quota then applies.
                     Err(Error::Io { source, .. }) if source.kind() == ErrorKind::InvalidInput => {}
                     other => other?,
                 }
@@ -167,14 +170,15 @@ impl Cgroup {
         }
     }
 
-    /// Has what this thread starts be born in the cgroup, where the host allows that. It is far
-    /// quicker than moving a process.
+    /// Under v1, moves the calling thread into the cgroup, so that the processes that it spawns start there.
+    /// That is far quicker than moving a process. Under v2 it does nothing.
     pub(crate) fn enter(&self) -> Result<(), Error> {
         let Folders::V1(folders) = &self.0 else { return Ok(()) };
         folders.iter().try_for_each(|folder| set(folder, "tasks", 0))
     }
 
-    /// Moves in a process that was started after [`Cgroup::enter`].
+    /// Under v2, moves the process `pid` into the cgroup. Under v1, [`Cgroup::enter`] has already put it
+    /// there.
     pub(crate) fn take(&self, pid: i32) -> Result<(), Error> {
         let Folders::V2(folder) = &self.0 else { return Ok(()) };
         set(folder, "cgroup.procs", pid)
@@ -183,11 +187,12 @@ impl Cgroup {
     /// Removes whatever exists of the cgroup of the VM in `dir`, whose process must have ended. Blocks.
     pub fn remove(dir: &Path) -> Result<(), Error> {
         for folder in recorded(dir) {
-            // The last of a process's threads leave a moment after it is seen to have ended.
-            for patience in (0..500).rev() {
+            // Retry, because a process's last threads leave the cgroup a moment after the process is seen to
+            // have ended.
+            for tries_left in (0..500).rev() {
                 match fs::remove_dir(&folder) {
                     Err(error) if error.kind() == ErrorKind::NotFound => break,
-                    Err(error) if error.kind() == ErrorKind::ResourceBusy && patience > 0 => {
+                    Err(error) if error.kind() == ErrorKind::ResourceBusy && tries_left > 0 => {
                         std::thread::sleep(Duration::from_millis(10));
                     }
                     other => {
@@ -209,7 +214,8 @@ pub(crate) fn ran_out_of_memory(dir: &Path) -> bool {
     recorded(dir).into_iter().flat_map(counters).filter_map(kills).any(|count| count > 0)
 }
 
-/// A line without its end was cut short by a crash, and may name some other cgroup.
+/// Reads the cgroup folders that are recorded in `dir`. A line without a newline is ignored: a crash cut it
+/// short, so it may name some other cgroup.
 fn recorded(dir: &Path) -> Vec<PathBuf> {
     let text = fs::read_to_string(dir.join(RECORD)).unwrap_or_default();
     text.split_inclusive('\n')
@@ -235,7 +241,8 @@ fn own_path<'a>(memberships: &'a str, controller: &str) -> Option<&'a Path> {
 }
 
 fn set(folder: &Path, file: &str, value: impl ToString) -> Result<(), Error> {
-    let (path, value) = (folder.join(file), value.to_string());
+    let path = folder.join(file);
+    let value = value.to_string();
     let opened = fs::File::options().write(true).open(&path);
     opened
         .and_then(|mut file| io::Write::write_all(&mut file, value.as_bytes()))

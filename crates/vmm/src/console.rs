@@ -1,5 +1,4 @@
-//! The two files that a VM prints to: its guest's console, which says whatever the guest likes, and
-//! its VMM's own log.
+//! A VM's two output files: the guest's console, whose content is untrusted, and the VMM's own log.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -11,7 +10,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use crate::{Context, Error};
 
 pub(crate) const FILE: &str = "console.log";
-/// In a VM's folder: the VMM's standard error, and whatever else it logs.
+/// The file in a VM's folder that gets the VMM's standard error, and whatever else the VMM logs.
 pub const VMM_LOG: &str = "vmm.log";
 const KEPT: u64 = 1 << 20;
 const QUOTED: u64 = 4096;
@@ -22,12 +21,13 @@ pub(crate) fn create(path: &Path) -> io::Result<File> {
 
 /// The end of what the guest and the VMM in `dir` have printed.
 pub fn last_output(dir: &Path) -> String {
-    let (console, log) = (tail(&dir.join(FILE)), tail(&dir.join(VMM_LOG)));
+    let console = tail(&dir.join(FILE));
+    let log = tail(&dir.join(VMM_LOG));
     let complaints = log.lines().filter(|line| !is_routine(line));
     Vec::from_iter(console.lines().chain(complaints)).join("\n")
 }
 
-/// QEMU's trace of its states, and what Firecracker logs when all is well.
+/// Whether a log line is routine: QEMU's trace of its run states, or a Firecracker message at the info level.
 fn is_routine(line: &str) -> bool {
     line.contains("runstate_set ") || line.contains(":INFO]")
 }
@@ -41,12 +41,13 @@ pub(crate) fn tail(path: &Path) -> String {
         io::Result::Ok(bytes)
     };
     let mut text = String::from_utf8_lossy(&read().unwrap_or_default()).trim().to_owned();
-    // Nothing that could steer a terminal is kept.
+    // Remove control characters, so that the guest cannot send escape sequences to a terminal.
     text.retain(|c| c == '\n' || !c.is_control());
     text
 }
 
-/// Frees all but the last MiB of each file that the VM in `dir` prints to, if it has grown to twice that.
+/// Frees all but the last MiB of the console and of the VMM's log in `dir`, for each that has grown past 2
+/// MiB.
 pub fn trim_console(dir: &Path) -> Result<(), Error> {
     let trim = |name| {
         let file = File::options().write(true).open(dir.join(name))?;

@@ -1,4 +1,4 @@
-//! What an engine is given, and what it promises.
+//! The traits that an engine implements, and the types that they take and return.
 
 use std::fmt;
 use std::fs::File;
@@ -13,10 +13,11 @@ use crate::{Cgroup, Error, Process};
 
 /// The kernel arguments that suit a guest under any engine.
 ///
-/// Huge pages and zeroing on allocation both dirty memory that the workload never asked for, and
-/// each dirty page is paid for in the next snapshot. The TSC is declared reliable because its
-/// watchdog takes a frozen guest for a faulty clock. Background compaction, statistics and the lockup
-/// detector would wake an idle guest three times a second.
+/// Huge pages are used only on request and zeroing on allocation is off, because both dirty memory that the
+/// workload never asked for, and each dirty page enlarges the next snapshot. The TSC is declared reliable,
+/// because its watchdog mistakes a frozen guest for a faulty clock. Background compaction, frequent
+/// statistics and the lockup detector are turned off, because they would wake an idle guest three times a
+/// second.
 pub const GUEST_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 tsc=reliable nowatchdog \
     transparent_hugepage=madvise init_on_alloc=0 i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd \
     sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=30";
@@ -27,10 +28,11 @@ pub trait Engine: Send + Sync {
     /// Which engine this is.
     fn info(&self) -> &EngineInfo;
 
-    /// Starts a VMM, which does what it can before it knows its VM. If this fails, no process is left.
-    async fn launch(&self, place: Place) -> Result<Box<dyn Vmm>, Error>;
+    /// Starts a VMM process, which does all the setup that does not depend on the VM. If this fails, no
+    /// process is left.
+    async fn launch(&self, vmm_spec: VmmSpec) -> Result<Box<dyn Vmm>, Error>;
 
-    /// Takes control of a VM that an earlier process started in `dir`. It may be frozen.
+    /// Takes control of a VM that an earlier process started in `dir`. The VM may be frozen.
     async fn adopt(&self, dir: &Path, process: Process) -> Result<Box<dyn Vm>, Error>;
 }
 
@@ -40,10 +42,10 @@ impl fmt::Debug for dyn Engine {
     }
 }
 
-/// A process that waits to be given a VM.
+/// A VMM process that is waiting to be given a VM.
 #[async_trait]
 pub trait Vmm: Send + Sync {
-    /// That process. The VM may come to run in another.
+    /// The waiting process. [`start`](Self::start) may replace it, so the VM may run in a different process.
     fn process(&self) -> &Process;
 
     /// Starts the VM and lets it run. If this fails, no process is left.
@@ -64,12 +66,12 @@ pub trait Vm: Send + Sync {
 
     /// Takes the state of a frozen VM.
     ///
-    /// The memory covers every change since the last capture that was
-    /// [acknowledged](Vm::acknowledge), or since the VM started. So a capture that fails, here or
-    /// while it is being stored, costs the next one nothing but size.
+    /// The captured memory has every change since the last capture that was [acknowledged](Vm::acknowledge),
+    /// or since the VM started. So if a capture fails, here or while it is being stored, the next one is only
+    /// larger.
     async fn capture(&mut self) -> Result<Capture, Error>;
 
-    /// Says that the last capture is stored, so the next may build on it.
+    /// Tells the VM that the last capture is stored, so that the next may be a diff on top of it.
     fn acknowledge(&mut self) -> Result<(), Error>;
 }
 
@@ -120,7 +122,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// One with so many vCPUs, and so many MiB of memory.
+    /// A machine with `cpus` vCPUs and `memory_mib` MiB of memory.
     pub const fn new(cpus: u32, memory_mib: u32) -> Self {
         Self { cpus, memory_mib }
     }
@@ -131,11 +133,12 @@ impl Machine {
     }
 }
 
-/// Where a VMM runs.
+/// The environment in which a VMM process runs: its folder, network, user and cgroup.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Place {
-    /// The absolute path of a folder for it alone. Its console is written to `console.log` there.
+pub struct VmmSpec {
+    /// The absolute path of a folder for this VMM alone. The guest's console is written to `console.log`
+    /// there.
     pub dir: PathBuf,
     /// The network namespace to run in.
     pub network: OwnedFd,
@@ -153,9 +156,9 @@ pub struct Place {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Spec {
-    /// Its size.
+    /// The VM's vCPU count and memory size.
     pub machine: Machine,
-    /// What it starts from.
+    /// The kernel or the snapshot that the VM starts from.
     pub origin: Origin,
     /// The root disk: a block device or a file.
     pub disk: PathBuf,
@@ -164,7 +167,7 @@ pub struct Spec {
 }
 
 impl Spec {
-    /// One whose disk is as fast as it can be.
+    /// A spec with no limit on the disk's rate.
     pub fn new(machine: Machine, origin: Origin, disk: PathBuf) -> Self {
         Self { machine, origin, disk, disk_rate: DiskRate::default() }
     }
@@ -180,19 +183,19 @@ pub struct DiskRate {
     pub operations: Option<NonZeroU64>,
 }
 
-impl Place {
-    /// One with no cgroup.
+impl VmmSpec {
+    /// A spec with no cgroup.
     pub fn new(dir: PathBuf, network: OwnedFd, tap: String, mac: [u8; 6], uid: u32) -> Self {
         Self { dir, network, tap, mac, uid, cgroup: None }
     }
 
-    /// The guest's hardware address, as engines take it.
+    /// The guest's hardware address in the colon-separated form that engines take.
     pub fn mac_text(&self) -> String {
         self.mac.map(|byte| format!("{byte:02x}")).join(":")
     }
 }
 
-/// What a VM starts from. An engine has to take every kind, so no more will come.
+/// What a VM starts from. Every engine has to support every variant, so no variants will be added.
 #[derive(Clone, Debug)]
 pub enum Origin {
     /// A cold boot.
@@ -223,7 +226,7 @@ pub struct Capture {
 }
 
 impl Capture {
-    /// Puts the two together.
+    /// A capture made of this device state and this memory image.
     pub fn new(device_state: Vec<u8>, memory: File) -> Self {
         Self { device_state, memory }
     }

@@ -15,12 +15,12 @@ pub enum Error {
         /// The host's error.
         source: io::Error,
     },
-    /// The VMM answered with an error, or with nonsense.
+    /// The VMM answered with an error, or with something that cannot be understood.
     #[error("cannot {action}: {message}")]
     Refused {
-        /// What was asked of it.
+        /// What the VMM was asked to do.
         action: String,
-        /// What it said.
+        /// The VMM's answer.
         message: String,
     },
     /// The VMM's process ended.
@@ -45,6 +45,20 @@ pub enum Error {
 pub trait Context<T> {
     /// Turns the error into [`Error::Io`].
     fn cannot(self, action: impl Into<String>) -> Result<T, Error>;
+}
+
+impl Error {
+    /// Whether the VMM, or a call on its behalf, failed because the host's disk is full.
+    pub fn is_disk_full(&self) -> bool {
+        match self {
+            Self::Io { source, .. } => source.kind() == io::ErrorKind::StorageFull,
+            // Neither Firecracker nor QEMU passes on the error's number, only its text.
+            Self::Refused { message: text, .. } | Self::Exited { output: text, .. } => {
+                text.contains("No space left on device")
+            }
+            Self::Timeout { .. } => false,
+        }
+    }
 }
 
 impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {

@@ -1,7 +1,7 @@
-//! Why a VMM ended, from what it left behind.
+//! Works out why a VM ended, from its exit status, cgroup, log and console.
 //!
-//! The host's evidence comes first. A guest writes what it likes on its console, but all that it can
-//! get by that is the blame.
+//! Evidence from the host takes precedence. A guest can write anything on its console, but all that it can
+//! achieve by that is to be blamed for the exit itself.
 
 use std::path::Path;
 
@@ -9,8 +9,9 @@ use rustix::process::WaitIdStatus;
 
 use crate::{cgroup, console};
 
-/// What QEMU and Firecracker log before an orderly exit. An adopted one's status is not to be had.
-const FAREWELLS: [&str; 2] = ["(shutdown)", "exiting successfully"];
+/// What QEMU and Firecracker log before an orderly exit. The log is needed because the exit status of an
+/// adopted VMM, which is not our child, is not available.
+const CLEAN_EXIT_MESSAGES: [&str; 2] = ["(shutdown)", "exiting successfully"];
 
 /// How a VMM's process ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,11 +23,11 @@ pub enum Exit {
     Shutdown,
     /// The host's kernel killed it for lack of memory.
     OutOfMemory,
-    /// It crashed, or something killed it. This holds what is known of that.
+    /// The VMM crashed, or something killed it. The text says what is known about the cause.
     Crash(String),
 }
 
-/// What only a process's parent learns.
+/// A process's exit status, which only its parent can learn.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Status {
     Code(i32),
@@ -40,7 +41,8 @@ impl Status {
 }
 
 impl Exit {
-    /// How the VMM in `dir` ended, while nobody was waiting for it.
+    /// Works out how the VMM in `dir` ended when its exit status is unknown, because nobody was waiting for
+    /// it.
     pub fn found_in(dir: &Path) -> Self {
         Self::of(dir, None)
     }
@@ -48,21 +50,22 @@ impl Exit {
     pub(crate) fn of(dir: &Path, status: Option<Status>) -> Self {
         let [console, log] =
             [console::FILE, console::VMM_LOG].map(|it| console::tail(&dir.join(it)));
-        match cgroup::ran_out_of_memory(dir) {
-            true => Self::OutOfMemory,
-            false => Self::told_by(&console, &log, status),
+        if cgroup::ran_out_of_memory(dir) {
+            Self::OutOfMemory
+        } else {
+            Self::classify(&console, &log, status)
         }
     }
 
-    fn told_by(console: &str, log: &str, status: Option<Status>) -> Self {
+    fn classify(console: &str, log: &str, status: Option<Status>) -> Self {
         let last_lines = |count| console.lines().rev().take(count);
         match status {
             _ if has_halted(console) => Self::Shutdown,
             Some(Status::Signal(signal)) => Self::Crash(format!("signal {signal} ended it")),
             Some(Status::Code(code @ 1..)) => Self::Crash(format!("it exited with {code}")),
-            // QEMU exits with 0 then.
+            // QEMU exits with status 0 when it handles a terminating signal, so only its log shows that.
             _ if log.contains("terminating on signal") => Self::Crash("a signal ended it".into()),
-            None if !FAREWELLS.iter().any(|words| log.contains(words)) => {
+            None if !CLEAN_EXIT_MESSAGES.iter().any(|words| log.contains(words)) => {
                 Self::Crash("it ended without a word".into())
             }
             _ if console.contains("Kernel panic") => Self::Panic,
@@ -72,7 +75,8 @@ impl Exit {
     }
 }
 
-/// Whether a guest's last words are those of a kernel that stops and leaves its VMM running.
+/// Whether the console's last line shows a kernel that has halted or powered down, which may leave its VMM
+/// running.
 pub(crate) fn has_halted(output: &str) -> bool {
     let last = output.lines().last().unwrap_or_default();
     last.contains("] reboot: ") && (last.contains("System halted") || last.ends_with("Power down"))
@@ -85,32 +89,32 @@ mod tests {
 
     const PANIC: &str = "[ 9.1] Kernel panic - not syncing: sysrq triggered crash\n[ 9.2] </TASK>";
 
-    const FAREWELL: &str = "runstate_set current_run_state 9 (running) new_state 11 (shutdown)";
+    const CLEAN_EXIT: &str = "runstate_set current_run_state 9 (running) new_state 11 (shutdown)";
     const TERMINATED: &str = "qemu-system-x86_64: terminating on signal 15 from pid 7";
 
     #[test]
     fn a_guests_words_count_only_if_its_vmm_did_not_crash() {
-        assert_eq!(Exit::told_by(PANIC, "", Some(Code(0))), Exit::Panic);
-        assert_eq!(Exit::told_by(PANIC, FAREWELL, None), Exit::Panic);
+        assert_eq!(Exit::classify(PANIC, "", Some(Code(0))), Exit::Panic);
+        assert_eq!(Exit::classify(PANIC, CLEAN_EXIT, None), Exit::Panic);
         for (log, status) in
             [("", Some(Signal(9))), ("", Some(Code(1))), ("", None), (TERMINATED, Some(Code(0)))]
         {
-            assert!(matches!(Exit::told_by(PANIC, log, status), Exit::Crash(_)));
+            assert!(matches!(Exit::classify(PANIC, log, status), Exit::Crash(_)));
         }
     }
 
     #[test]
     fn a_guest_cannot_pass_off_its_shutdown_as_a_crash() {
         for console in ["", TERMINATED] {
-            assert_eq!(Exit::told_by(console, "", Some(Code(0))), Exit::Shutdown);
-            assert_eq!(Exit::told_by(console, FAREWELL, None), Exit::Shutdown);
+            assert_eq!(Exit::classify(console, "", Some(Code(0))), Exit::Shutdown);
+            assert_eq!(Exit::classify(console, CLEAN_EXIT, None), Exit::Shutdown);
         }
     }
 
     #[test]
     fn a_halted_guest_has_shut_down_however_its_vmm_is_ended() {
         assert_eq!(
-            Exit::told_by("[ 3.0] reboot: System halted", "", Some(Signal(9))),
+            Exit::classify("[ 3.0] reboot: System halted", "", Some(Signal(9))),
             Exit::Shutdown
         );
         assert!(!has_halted("[ 3.0] reboot: System halted\nand yet it runs"));

@@ -1,6 +1,7 @@
-//! Which process runs in a VM's folder.
+//! Records and finds the process that runs in a VM's folder.
 //!
-//! It is recorded with its start time, so a reused pid is never taken for it.
+//! The pid is recorded with the process's start time, so a later process with the same pid is never mistaken
+//! for it.
 
 use std::fs;
 use std::io;
@@ -13,7 +14,7 @@ use crate::console;
 
 pub(crate) const FILE: &str = "process.json";
 
-/// What tells a process from every other that has had its pid.
+/// The values that distinguish a process from every other that has had the same pid.
 #[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub(crate) pid: i32,
@@ -24,7 +25,7 @@ pub(crate) struct Identity {
 impl Identity {
     pub(crate) fn of(pid: i32) -> io::Result<Self> {
         let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
-        // The start time is the twentieth field after the name, which may hold anything.
+        // The start time is the twentieth field after the command name. That name may contain any character.
         let ticks = stat.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(19));
         Ok(Self {
             pid,
@@ -44,8 +45,8 @@ impl Identity {
         }
     }
 
-    /// The process that was started in `dir`. If its parent died before it could record that, it is
-    /// the one that prints to the console there.
+    /// Returns the identity of the process that was started in `dir`. If its parent died before recording it,
+    /// this finds the process whose standard output is the console file in `dir`.
     pub(crate) fn started_in(dir: &Path) -> io::Result<Self> {
         match fs::read(dir.join(FILE)).map(|json| serde_json::from_slice(&json)) {
             Ok(Ok(recorded)) => Ok(recorded),
@@ -60,7 +61,7 @@ fn writer_of(console: &Path) -> io::Result<i32> {
     let writer = |entry: io::Result<fs::DirEntry>| {
         let pid = entry.ok()?.file_name().to_str()?.parse().ok()?;
         let output = format!("/proc/{pid}/fd/1");
-        // The name comes first, since a look at some stranger's file could hang.
+        // Check the link's name before calling `stat`, which could hang on an unrelated process's file.
         fs::read_link(&output).ok().filter(|path| path.ends_with(console::FILE))?;
         let found = fs::metadata(output).ok()?;
         ((found.dev(), found.ino()) == (wanted.dev(), wanted.ino())).then_some(pid)

@@ -1,4 +1,5 @@
-//! Reads files in a folder that a VMM owns, where nothing need be what its name says.
+//! Reads files from a folder that a VMM owns. A compromised VMM could put a link, a FIFO or a huge file
+//! there.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -8,23 +9,26 @@ use rustix::fs::{Mode, OFlags};
 
 const MAX_DEVICE_STATE: u64 = 16 << 20;
 
-/// Opens a regular file in `jail`, and nothing that merely has its name.
+/// Opens `name` in `jail`, and fails unless it is a regular file. Symbolic links are not followed.
 pub fn open_jailed(jail: impl AsFd, name: &str) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::openat(jail, name, flags, Mode::empty())?);
-    match file.metadata()?.is_file() {
-        true => Ok(file),
-        false => Err(io::Error::other(format!("{name} is not a regular file"))),
+    if file.metadata()?.is_file() {
+        Ok(file)
+    } else {
+        Err(io::Error::other(format!("{name} is not a regular file")))
     }
 }
 
-/// Reads the state of a VM's devices from such a file, if it has a size that this can have.
+/// Reads a VM's device state from a regular file in `jail`. Fails if the file is too large to be a device
+/// state.
 pub fn read_device_state(jail: impl AsFd, name: &str) -> io::Result<Vec<u8>> {
     let mut state = Vec::new();
     open_jailed(jail, name)?.take(MAX_DEVICE_STATE + 1).read_to_end(&mut state)?;
-    match state.len() as u64 <= MAX_DEVICE_STATE {
-        true => Ok(state),
-        false => Err(io::ErrorKind::FileTooLarge.into()),
+    if state.len() as u64 <= MAX_DEVICE_STATE {
+        Ok(state)
+    } else {
+        Err(io::ErrorKind::FileTooLarge.into())
     }
 }
 
@@ -35,7 +39,8 @@ mod tests {
     #[test]
     fn a_link_and_an_endless_state_are_refused() {
         let dir = tempfile::tempdir().unwrap();
-        let (jail, state) = (File::open(dir.path()).unwrap(), dir.path().join("state"));
+        let jail = File::open(dir.path()).unwrap();
+        let state = dir.path().join("state");
         std::fs::write(&state, "fine").unwrap();
         std::os::unix::fs::symlink(&state, dir.path().join("link")).unwrap();
         assert_eq!(read_device_state(&jail, "state").unwrap(), b"fine");

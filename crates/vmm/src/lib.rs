@@ -28,7 +28,7 @@ mod process;
 pub use cgroup::{Cgroup, Cgroups};
 pub use console::{VMM_LOG, last_output, trim_console};
 pub use engine::{
-    Capture, DiskRate, Engine, EngineInfo, GUEST_ARGUMENTS, Machine, Origin, Place, Spec, Vm, Vmm,
+    Capture, DiskRate, Engine, EngineInfo, GUEST_ARGUMENTS, Machine, Origin, Spec, Vm, Vmm, VmmSpec,
 };
 pub use error::{Context, Error};
 pub use exit::Exit;

@@ -1,8 +1,8 @@
 //! Whether this host's KVM can really run a guest.
 //!
-//! That `/dev/kvm` opens proves nothing. Some cloud hosts offer one that interprets a stock kernel
-//! instruction by instruction, and gives up on it after a minute. So the probe runs a loop in
-//! 64-bit ring 0, as a kernel would, and times it.
+//! Being able to open `/dev/kvm` proves nothing. On some cloud hosts, KVM interprets a stock kernel
+//! instruction by instruction, and gives up on it after a minute. So the probe runs a loop in 64-bit ring 0,
+//! as a kernel would, and times it.
 
 use std::io;
 use std::time::Duration;
@@ -11,12 +11,14 @@ use kvm_bindings::{kvm_regs, kvm_segment, kvm_userspace_memory_region};
 use kvm_ioctls::{Cap, Kvm, VcpuExit, VcpuFd};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryRegion, GuestRegionMmap, MemoryRegionAddress};
 
-/// The loop has two instructions. Hardware runs them all in well under a millisecond, and KVM
-/// nested in an emulator in a few.
+/// The iterations of the two-instruction loop. Hardware runs them in well under a millisecond, and KVM nested
+/// in an emulator in a few milliseconds.
 const ITERATIONS: u64 = 200_000;
 const LIMIT: Duration = Duration::from_millis(25);
-/// A busy hypervisor above this host may slow many runs, but an interpreter is slow every time.
+/// How long the probe keeps retrying. A busy outer hypervisor may slow many runs, but an interpreter is slow
+/// every time.
 const TRY_FOR: Duration = Duration::from_secs(1);
 
 /// `again: dec rcx; jnz again; hlt`
@@ -45,33 +47,32 @@ impl From<kvm_ioctls::Error> for KvmError {
     }
 }
 
-/// The guest's code, then three levels of page table that map it at address zero.
-#[repr(C, align(4096))]
-struct Memory([[u8; 4096]; 4]);
-
-impl Memory {
-    fn new() -> Box<Self> {
-        const PRESENT_WRITABLE: u64 = 0b11;
-        const HUGE: u64 = 1 << 7;
-        let mut memory = Box::new(Self([[0; 4096]; 4]));
-        memory.0[0][..CODE.len()].copy_from_slice(&CODE);
-        for (table, entry) in memory.0[1..].iter_mut().zip([0x2000, 0x3000, HUGE]) {
-            table[..8].copy_from_slice(&(entry | PRESENT_WRITABLE).to_le_bytes());
-        }
+/// Returns guest memory with the loop's code in its first page. The next three pages are the levels of a page
+/// table that maps the memory at address zero.
+fn guest_memory() -> io::Result<GuestRegionMmap> {
+    const PRESENT_WRITABLE: u64 = 0b11;
+    const HUGE: u64 = 1 << 7;
+    let memory =
+        GuestRegionMmap::from_range(GuestAddress(0), 0x4000, None).map_err(io::Error::other)?;
+    memory.write_slice(&CODE, MemoryRegionAddress(0)).map_err(io::Error::other)?;
+    for (table, entry) in [(0x1000, 0x2000), (0x2000, 0x3000), (0x3000, HUGE)] {
         memory
+            .write_obj(entry | PRESENT_WRITABLE, MemoryRegionAddress(table))
+            .map_err(io::Error::other)?;
     }
+    Ok(memory)
 }
 
 /// Checks that KVM runs kernel code at the speed of hardware. It takes a few milliseconds, or
 /// about a second where it fails.
 #[expect(unsafe_code, reason = "KVM takes guest memory as a raw address")]
 pub fn probe_kvm() -> Result<(), KvmError> {
-    let mut memory = Memory::new();
+    let memory = guest_memory().map_err(KvmError::Run)?;
     let kvm = Kvm::new().map_err(|error| KvmError::Open(error.into()))?;
     let vm = kvm.create_vm()?;
     let region = kvm_userspace_memory_region {
-        memory_size: size_of::<Memory>() as u64,
-        userspace_addr: (&raw mut *memory) as u64,
+        memory_size: memory.len(),
+        userspace_addr: memory.as_ptr() as u64,
         ..Default::default()
     };
     // SAFETY: the region is exactly `memory`, which is not used again here and, being declared
@@ -81,7 +82,8 @@ pub fn probe_kvm() -> Result<(), KvmError> {
     vcpu.set_cpuid2(&kvm.get_supported_cpuid(kvm_bindings::KVM_MAX_CPUID_ENTRIES)?)?;
     enter_long_mode(&vcpu)?;
 
-    let (mut best, start) = (Duration::MAX, cpu_time());
+    let mut best = Duration::MAX;
+    let start = cpu_time();
     while cpu_time() < start + TRY_FOR {
         best = best.min(time_loop(&mut vcpu)?);
         if best < LIMIT {
@@ -94,21 +96,22 @@ pub fn probe_kvm() -> Result<(), KvmError> {
 /// The time-stamp counter that a host gives its guests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tsc {
-    /// Its rate.
+    /// The counter's frequency in kHz.
     pub khz: u32,
     /// Whether the processor can run it at another rate, for a guest that comes from another host.
     pub is_scalable: bool,
 }
 
 impl Tsc {
-    /// Asks KVM, if there is one.
+    /// Asks KVM about this host's counter. Returns `None` if KVM is not available.
     pub fn of_this_host() -> Option<Self> {
         let kvm = Kvm::new().ok()?;
         let khz = kvm.create_vm().ok()?.create_vcpu(0).ok()?.get_tsc_khz().ok()?;
         Some(Self { khz, is_scalable: kvm.check_extension(Cap::TscControl) })
     }
 
-    /// Whether a guest that had the counter `origin` can go on here. KVM tolerates 250 parts in a million.
+    /// Whether a guest that had the counter `origin` can continue with this one. KVM tolerates a difference
+    /// of 250 parts per million.
     pub fn can_replace(self, origin: Self) -> bool {
         self.is_scalable || self.khz.abs_diff(origin.khz) <= origin.khz / 4000
     }
@@ -122,12 +125,15 @@ fn enter_long_mode(vcpu: &VcpuFd) -> Result<(), KvmError> {
     let mut sregs = vcpu.get_sregs()?;
     sregs.cs = kvm_segment { selector: 8, type_: 0b1011, l: 1, ..flat };
     sregs.ss = kvm_segment { selector: 16, type_: 0b0011, db: 1, ..flat };
-    (sregs.cr0, sregs.cr3, sregs.cr4) = (CR0_PROTECTED_PAGING, 0x1000, CR4_PAE);
+    sregs.cr0 = CR0_PROTECTED_PAGING;
+    sregs.cr3 = 0x1000;
+    sregs.cr4 = CR4_PAE;
     sregs.efer = EFER_LONG_MODE;
     Ok(vcpu.set_sregs(&sregs)?)
 }
 
-/// Stands still while this thread waits for a CPU, as it does on a node that is full of guests.
+/// This thread's CPU time. Unlike wall-clock time, it does not advance while the thread waits for a CPU on a
+/// node that is full of guests.
 fn cpu_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().expect("it is not negative")
 }

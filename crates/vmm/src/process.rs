@@ -18,9 +18,10 @@ use tokio::time::{sleep, timeout};
 
 use crate::exit::{self, Status};
 use crate::identity::Identity;
-use crate::{Cgroup, Context, Error, Exit, Place, console};
+use crate::{Cgroup, Context, Error, Exit, VmmSpec, console};
 
-/// Has the kernel kill a VMM before the processes on which all of them depend.
+/// The `oom_score_adj` of a VMM. It makes the OOM killer choose a VMM before the processes that all VMs
+/// depend on.
 const OOM_SCORE: &str = "500";
 
 /// A handle on a VMM's process. Dropping it does not end the process.
@@ -33,18 +34,21 @@ pub struct Process {
 }
 
 impl Process {
-    /// Starts the command that `prepare` returns, in the namespace, cgroup and folder of `place`.
+    /// Starts the command that `prepare` returns, in the namespace, cgroup and folder of `vmm_spec`.
     ///
-    /// `prepare` runs on a thread of its own that ends with the call. Whatever it does to that
-    /// thread (a mount namespace, a seccomp filter) the VMM inherits, and nothing else sees.
+    /// `prepare` runs on a temporary thread that also spawns the VMM. So the VMM inherits whatever `prepare`
+    /// does to that thread, such as a mount namespace or a seccomp filter, and the rest of this process is
+    /// unaffected.
     pub async fn spawn(
-        place: &Place,
+        vmm_spec: &VmmSpec,
         prepare: impl FnOnce() -> Result<Command, Error> + Send + 'static,
     ) -> Result<Self, Error> {
-        let (dir, cgroup) = (&place.dir, place.cgroup.clone());
-        let network = place.network.try_clone().cannot("share the network namespace")?;
+        let dir = &vmm_spec.dir;
+        let cgroup = vmm_spec.cgroup.clone();
+        let network = vmm_spec.network.try_clone().cannot("share the network namespace")?;
         let create = |name| console::create(&dir.join(name)).cannot(format!("create {name}"));
-        let (console, log) = (create(console::FILE)?, create(console::VMM_LOG)?);
+        let console = create(console::FILE)?;
+        let log = create(console::VMM_LOG)?;
         let (sender, receiver) = tokio::sync::oneshot::channel();
         let folder = dir.to_owned();
         let runtime = tokio::runtime::Handle::current();
@@ -54,14 +58,14 @@ impl Process {
                 .cannot("enter the sandbox's network namespace")?;
             let mut command = prepare()?;
             Identity::forget(&folder).cannot("forget the last VMM's pid")?;
-            // Its own process group keeps the VMM from the Ctrl-C that ends the server.
+            // A separate process group keeps the Ctrl-C that ends the server from reaching the VMM.
             command.current_dir(&folder).env_clear().process_group(0);
             command.stdout(console).stderr(log);
             let program = command.get_program().display().to_string();
             cgroup.iter().try_for_each(Cgroup::enter)?;
             let mut child = command.spawn().cannot(format!("start {program}"))?;
             let pid = child.id().cast_signed();
-            // This fails only if it has exited, which whoever waits for it finds out.
+            // This fails only if the VMM has already exited, which the code that waits for it will notice.
             let _ = fs::write(format!("/proc/{pid}/oom_score_adj"), OOM_SCORE);
             let _runtime = runtime.enter();
             Identity::record(pid, &folder)
@@ -110,7 +114,7 @@ impl Process {
         format!("/proc/{}/{entry}", self.pid).into()
     }
 
-    /// Whether it has ended.
+    /// Whether the process has ended.
     pub fn has_exited(&self) -> bool {
         use rustix::event::{PollFd, PollFlags, Timespec, poll};
         poll(&mut [PollFd::new(&*self.pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
@@ -122,7 +126,7 @@ impl Process {
         if self.pidfd.readable().await.is_err() {
             std::future::pending::<()>().await;
         }
-        // Reaps it. That fails for an adopted process, which init reaps.
+        // Reap the process. That fails for an adopted process, which init reaps.
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
         let reaped = rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options);
         if let Some(status) = reaped.ok().flatten().as_ref().and_then(Status::of) {
@@ -130,17 +134,17 @@ impl Process {
         }
     }
 
-    /// How the process ended, once it [has](Process::exited).
+    /// How the process ended. Call this after [`Process::exited`] has returned.
     pub fn exit(&self) -> Exit {
         Exit::of(&self.dir, self.status.get().copied())
     }
 
-    /// Whether its guest says that it has stopped for good. Not every VMM exits then.
+    /// Whether the guest's console shows that its kernel has halted. Not every VMM exits then.
     pub fn has_halted(&self) -> bool {
         exit::has_halted(&console::tail(&self.dir.join(console::FILE)))
     }
 
-    /// The bytes of memory that it alone has, and that its end would free.
+    /// The bytes of anonymous memory that only this process has, and that ending it would free.
     pub fn private_memory(&self) -> u64 {
         let status = fs::read_to_string(self.proc_path("status")).unwrap_or_default();
         let size =
@@ -168,7 +172,8 @@ impl Process {
         limit: Duration,
         work: impl Future<Output = Result<T, E>>,
     ) -> Result<T, E> {
-        /// A dying process breaks its sockets a moment before it is seen to have ended.
+        /// How long to wait for an exit after `work` fails. A dying process closes its sockets a moment
+        /// before it is seen to have ended.
         const DYING: Duration = Duration::from_millis(100);
         let action = action.to_owned();
         tokio::select! {
@@ -186,8 +191,8 @@ impl Process {
     /// Connects to the socket `name` in `dir`, waiting for the process to make it. Run this under
     /// [`Process::watch`].
     pub async fn connect(dir: impl AsFd, name: &str) -> Result<UnixStream, Error> {
-        // The VMM owns the folder, so a link in the socket's place is not followed. Going through
-        // a descriptor also keeps the address within a socket path's 107 bytes.
+        // The VMM owns the folder, so a symbolic link in place of the socket is not followed. Going through a
+        // descriptor also keeps the address within a socket path's 107 bytes.
         let attempt = async || {
             let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
             let socket = rustix::fs::openat(&dir, name, flags, Mode::empty())?;

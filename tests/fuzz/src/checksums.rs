@@ -54,8 +54,8 @@ fn repair_blocks(file: &mut [u8], record: usize) -> Option<()> {
     let field = |at, len| number(&file[record + at..][..len]);
     let table = file.get(field(at::TABLE_OFFSET, 8)..)?;
     let table = table.get(..field(at::BLOCK_COUNT, 8).checked_mul(4)?)?.to_vec();
-    let (mut start, has_crcs) =
-        (RECORD + field(at::DICTIONARY_LEN, 4), field(at::HAS_BLOCK_CRCS, 1) != 0);
+    let mut start = RECORD + field(at::DICTIONARY_LEN, 4);
+    let has_crcs = field(at::HAS_BLOCK_CRCS, 1) != 0;
     file[record + at::TABLE_CRC..][..4].copy_from_slice(&crc(0, &table));
     for len in table.chunks(4).map(number).take_while(|_| has_crcs) {
         let (body, sum) = file.get_mut(start..start + len)?.split_last_chunk_mut()?;
@@ -71,5 +71,8 @@ pub(crate) fn number(bytes: &[u8]) -> usize {
 }
 
 fn crc(seed: u32, bytes: &[u8]) -> [u8; 4] {
-    (!crc32c::crc32c_append(!seed, bytes)).to_le_bytes()
+    let mut digest =
+        crc_fast::Digest::new_with_init_state(crc_fast::CrcAlgorithm::Crc32Iscsi, seed.into());
+    digest.update(bytes);
+    u32::try_from(digest.get_state()).unwrap().to_le_bytes()
 }

@@ -36,7 +36,8 @@ fn open_and_read(blob: Vec<u8>) -> Result<(), Error> {
     let len = usize::try_from(size.min(SPAN)).unwrap();
     for offset in [0].into_iter().chain(size.checked_sub(SPAN).filter(|last| *last > 0)) {
         // They start out different, so a byte that a read leaves alone shows.
-        let (mut whole, mut parts) = (vec![0x55; len], vec![0xaa; len]);
+        let mut whole = vec![0x55; len];
+        let mut parts = vec![0xaa; len];
         single.read_at(&mut whole, offset)?;
         let (front, back) = parts.split_at_mut(len / 7);
         double.read_at(front, offset).unwrap();
@@ -80,7 +81,8 @@ pub(crate) fn samples() -> [Vec<u8>; 2] {
         writer.write(SPAN - SECTOR, &[7; 512]).unwrap();
         let sealed = writer.finish().unwrap().remove(0);
 
-        let (mut layer, id) = (fs::read(sealed.path).unwrap(), sealed.id.to_string());
+        let mut layer = fs::read(sealed.path).unwrap();
+        let id = sealed.id.to_string();
         while let Some(at) = layer.windows(36).position(|it| it.eq_ignore_ascii_case(id.as_bytes()))
         {
             layer[at..][..36].copy_from_slice(b"01234567-89AB-4DEF-8123-456789ABCDEF");
@@ -90,7 +92,8 @@ pub(crate) fn samples() -> [Vec<u8>; 2] {
 }
 
 fn archived(layer: &[u8], with_pax: bool) -> Vec<u8> {
-    let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_ustar());
+    let mut archive = tar::Builder::new(Vec::new());
+    let mut header = tar::Header::new_ustar();
     if with_pax {
         let size = layer.len().to_string();
         archive.append_pax_extensions([("mtime", &b"0"[..]), ("size", size.as_bytes())]).unwrap();

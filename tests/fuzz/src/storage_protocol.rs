@@ -58,7 +58,8 @@ fn seeds() -> Vec<Vec<u8>> {
 
 fn requests() -> Vec<Request> {
     let manifest = samples::manifest();
-    let (layers, remote) = (manifest.disk, manifest.guest.remote_layers);
+    let layers = manifest.disk;
+    let remote = manifest.guest.remote_layers;
     let image = || Image { size: 1 << 30, layers: layers.clone(), remote: remote.clone() };
     let name = || "export".to_owned();
     let connect = |repository| {

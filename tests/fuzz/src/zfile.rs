@@ -28,7 +28,8 @@ fn seeds() -> Vec<Vec<u8>> {
 
 /// The product reads zstd and does not write it, so this borrows the header of an LZ4 file.
 fn zstd(layer: &[u8], lz4: &[u8], block_len: usize) -> Vec<u8> {
-    let (mut file, mut table) = (lz4[..RECORD].to_vec(), Vec::<u8>::new());
+    let mut file = lz4[..RECORD].to_vec();
+    let mut table = Vec::<u8>::new();
     for block in layer.chunks(block_len) {
         let stored = compress_to_vec(block, CompressionLevel::Fastest);
         table.extend(&stored.len().to_le_bytes()[..4]);

@@ -50,7 +50,8 @@ fn fuzz(name: &str, rounds: usize) {
         assert!((target.run)(seed), "seed {number} is refused");
     }
 
-    let (mut rng, mut accepted) = (Rng::with_seed(1), 0);
+    let mut rng = Rng::with_seed(1);
+    let mut accepted = 0;
     for seed in seeds.iter().cycle().take(rounds) {
         let mut input = seed.clone();
         (0..rng.u8(1..=3)).for_each(|_| mutate(&mut input, &mut rng));

@@ -1,4 +1,4 @@
-//! The folder through which xtask and the lab's init script talk: the job in, its status out.
+//! The folder through which xtask passes a job to the lab's init script, and gets its exit status back.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -17,7 +17,7 @@ use crate::workspace::Workspace;
 const INIT: &str = include_str!("../../../guest/lab/init.sh");
 const PRODUCTION: &str = include_str!("../../../guest/lab/production.sh");
 
-/// The folders that the lab has of its own.
+/// The folders over which the lab mounts its own filesystems, hiding the host's.
 const COVERED: [&str; 4] = ["/tmp", "/var/tmp", "/run", "/dev/shm"];
 
 pub(super) struct Job {
@@ -26,7 +26,8 @@ pub(super) struct Job {
 
 impl Job {
     pub(super) fn new(workspace: &Workspace, modules: &Path, command: &[OsString]) -> Result<Self> {
-        // Under /run, its path is short enough for a socket and plain enough for a kernel's command line.
+        // The folder goes under /run, so that its path is short enough for a socket and needs no quoting on a
+        // kernel's command line.
         let mut builder = tempfile::Builder::new();
         builder.prefix("aenv-lab-").rand_bytes(12).permissions(Permissions::from_mode(0o700));
         let job =
@@ -61,7 +62,7 @@ impl Job {
         self.dir().join(name)
     }
 
-    /// The bytes that follow the last of the command's output.
+    /// The marker that the lab writes after the last of the command's output.
     pub(super) fn end_mark(&self) -> Vec<u8> {
         [b"\0", self.name().as_bytes()].concat()
     }
@@ -90,7 +91,8 @@ impl Job {
     }
 }
 
-/// The user's `AENV_*` variables, and what it takes to find the binaries, the assets and the venv.
+/// Returns the job's environment: the user's `AENV_*` variables, and those that locate the binaries, the
+/// assets and the venv.
 fn environment(workspace: &Workspace) -> Result<Vec<(OsString, OsString)>> {
     let mut path = env::join_paths([&workspace.bin, &workspace.venv.join("bin")])?;
     path.extend([":".as_ref(), process::root_path().as_os_str()]);
@@ -104,7 +106,8 @@ fn environment(workspace: &Workspace) -> Result<Vec<(OsString, OsString)>> {
     Ok(variables)
 }
 
-/// The host's folders to mount back over the lab's own, parents first, for `paths` to be there.
+/// Returns the host's folders that must be mounted back into the lab so that `paths` are visible there.
+/// Parents come first.
 fn covered_folders(paths: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
     let mut folders: Vec<_> = paths
         .filter(|path| path.is_absolute())

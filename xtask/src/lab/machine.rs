@@ -23,12 +23,17 @@ use crate::workspace::Workspace;
 
 const SCRATCH_SIZE: u64 = 256 << 30;
 
-/// Paths are relative to the job's folder. `-cpu max` emulates AMD's virtualization extensions; left
-/// out are five-level paging and the "fast" string copies, which the emulator does a byte at a time,
-/// and `cmpxchg16b`, after which QEMU 7.2 leaves junk in EFLAGS that now and then panics a kernel.
-/// AVX is out too: nested guests are told a wrong size for its state, so their kernels do not enable
-/// it, and a program that trusts CPUID alone dies of an illegal instruction.
-/// There is one CPU because with two, nested guests now and then hang after a restore.
+/// QEMU's fixed options. Paths are relative to the job's folder.
+///
+/// `-cpu max` emulates AMD's virtualisation extensions. These features are turned off:
+///
+/// - Five-level paging.
+/// - The "fast" string copies, which the emulator does one byte at a time.
+/// - `cmpxchg16b`, after which QEMU 7.2 leaves junk in EFLAGS that sometimes panics a kernel.
+/// - AVX. Nested guests are told a wrong size for its state, so their kernels do not enable it, and a program
+///   that trusts CPUID alone dies of an illegal instruction.
+///
+/// The lab has one CPU, because with two, nested guests sometimes hang after a restore.
 const QEMU_OPTIONS: &str = "
     -nodefaults -no-user-config -no-reboot -display none
     -machine q35,memory-backend=ram,sata=off,smbus=off,i8042=off -accel tcg
@@ -40,11 +45,12 @@ const QEMU_OPTIONS: &str = "
     -chardev pipe,id=pulse,path=/dev/stdin -device virtserialport,chardev=pulse,nr=3,name=pulse
     -chardev socket,id=fs,path=virtiofs.sock -device vhost-user-fs-pci,chardev=fs,tag=host";
 
-/// With `norandmaps`, the emulator translates a program once, not each time that it is started.
+/// The lab kernel's command line. With `norandmaps`, the emulator translates a program once, and not each
+/// time that it is started.
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 tsc=reliable no_timer_check mitigations=off \
                               init_on_alloc=0 norandmaps cryptomgr.notests rootfstype=virtiofs root=host rw";
 
-/// A running lab; dropping it pulls the plug.
+/// A running lab. Dropping it kills the machine without a shutdown.
 pub(super) struct Machine {
     qemu: Running,
     virtiofsd: Running,
@@ -53,7 +59,8 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    /// Returns the machine, and the job's standard output and error. QEMU's own messages join the latter.
+    /// Starts the lab. Returns the machine, and the job's standard output and error. QEMU's own messages also
+    /// go to standard error.
     pub(super) fn start(
         workspace: &Workspace,
         kernel: &Kernel,
@@ -67,7 +74,7 @@ impl Machine {
         let virtiofsd = virtiofsd.serve(socket, File::create(&logs[0])?)?;
         let scratch = scratch_disk(workspace)?;
 
-        let mut qemu = tethered("qemu-system-x86_64");
+        let mut qemu = dies_with_xtask("qemu-system-x86_64");
         qemu.current_dir(job.dir()).args(QEMU_OPTIONS.split_whitespace());
         // Memory is not reserved, so the host pays only for what the lab touches.
         let memory = if shape == Shape::Production { "96G" } else { "8G" };
@@ -92,16 +99,16 @@ impl Machine {
         Ok((Self { qemu, virtiofsd, logs, _scratch: scratch }, stdout, stderr))
     }
 
-    /// The ends of virtiofsd's log and of the console.
-    pub(super) fn last_words(&self) -> String {
+    /// Returns the last lines of virtiofsd's log and of the console.
+    pub(super) fn log_tails(&self) -> String {
         self.logs.each_ref().map(|log| tail(log)).join("\n").trim().into()
     }
 }
 
-/// Interrupts the lab once a second, until it ends.
+/// Raises an interrupt in the lab once a second, by writing to a serial port, until the lab ends.
 ///
-/// While it runs nested guests, QEMU 7.2 now and then overlooks a pending interrupt. If that is the
-/// timer's, the lab sleeps until another comes.
+/// While it runs nested guests, QEMU 7.2 sometimes misses a pending interrupt. If that is the timer
+/// interrupt, the lab sleeps until another interrupt comes.
 fn keep_awake(mut pulse: ChildStdin) {
     while pulse.write_all(b".").is_ok() {
         thread::sleep(Duration::from_secs(1));
@@ -110,14 +117,14 @@ fn keep_awake(mut pulse: ChildStdin) {
 
 impl Drop for Machine {
     fn drop(&mut self) {
-        // Writes to the host's files are never held back in the lab, so there is nothing to save.
+        // Killing is safe: the lab never caches writes to the host's files, so there is nothing to flush.
         for Running(child) in [&mut self.qemu, &mut self.virtiofsd] {
             let _ = child.kill().and_then(|()| child.wait());
         }
     }
 }
 
-/// An installed virtiofsd, with the options that its dialect takes.
+/// An installed virtiofsd, with its options. The standalone version and QEMU's take different options.
 pub(crate) struct Virtiofsd {
     program: &'static str,
     options: &'static str,
@@ -137,24 +144,25 @@ impl Virtiofsd {
     }
 
     fn serve(&self, socket: UnixListener, log: File) -> Result<Running> {
-        // It holds a descriptor for each file that the lab has cached. Left to itself it would ask
-        // for a million, and give up where the hard limit is lower.
+        // virtiofsd holds a descriptor for each file that the lab has cached, so raise the limit for it here.
+        // By default it would ask for a million, and exit if the hard limit is lower.
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
-        let mut command = tethered(self.program);
+        let mut command = dies_with_xtask(self.program);
         command.args(self.options.split(' ')).args(["--rlimit-nofile=0", "--fd=0"]);
         Running::spawn(command.stdin(OwnedFd::from(socket)).stdout(log.try_clone()?).stderr(log))
     }
 }
 
-/// A command that the kernel kills when xtask dies, and that leaves Ctrl-C to xtask.
-fn tethered(program: impl AsRef<OsStr>) -> Command {
+/// Makes a command that the kernel kills when xtask dies. It has its own process group, so Ctrl-C reaches
+/// only xtask.
+fn dies_with_xtask(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("setpriv");
     command.args(["--pdeathsig", "KILL", "--"]).arg(program).process_group(0);
     command
 }
 
-/// An empty ext4 in a sparse file with no name, which therefore cannot be left behind.
+/// Makes an empty ext4 filesystem in a sparse file. The file has no name, so it cannot be left behind.
 fn scratch_disk(workspace: &Workspace) -> Result<File> {
     let disk = tempfile::tempfile_in(&workspace.cache).context("cannot create the lab's disk")?;
     disk.set_len(SCRATCH_SIZE)?;

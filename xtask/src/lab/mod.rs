@@ -4,7 +4,8 @@
 //! no image to build and runs the host's own programs. It is a test bench, not a sandbox: what runs in
 //! it is root on the host's files.
 //!
-//! The [production](Shape::Production) lab also boots a system of its own, beside which the command runs.
+//! The [production](Shape::Production) lab also boots a Debian system of its own, and the command runs beside
+//! that system.
 
 mod job;
 mod machine;
@@ -32,13 +33,13 @@ const BOOT_DEADLINE: Duration = Duration::from_secs(300);
 /// What kind of machine a lab is.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Shape {
-    /// It has 8 GiB, and runs nothing but the command.
+    /// A machine with 8 GiB that runs nothing but the command.
     Small,
-    /// It has 96 GiB, and Debian 13 with systemd, udev, Docker and the installed service.
+    /// A machine with 96 GiB that also runs Debian 13, with systemd, udev, Docker and the installed service.
     Production,
 }
 
-/// A command that runs its further arguments in a lab.
+/// Returns a command that starts a lab. Arguments that are added to it are the command to run in the lab.
 pub(crate) fn command(workspace: &Workspace, shape: Shape) -> Command {
     let mut xtask = workspace.xtask_as_root();
     xtask.args(["lab", "--no-setup"]);
@@ -69,12 +70,13 @@ pub(crate) fn run(workspace: &Workspace, shape: Shape, arguments: &[OsString]) -
         ];
         workspace.signals.poll(|| {
             let late = start.elapsed() > BOOT_DEADLINE && !job.has_booted();
-            ensure!(!late, "the lab has not booted in {BOOT_DEADLINE:?}\n{}", machine.last_words());
+            ensure!(!late, "the lab has not booted in {BOOT_DEADLINE:?}\n{}", machine.log_tails());
             let ended = relays.iter().filter(|relay| relay.is_finished()).count();
-            // A relay that ends before the job has lost its reader, or the machine.
+            // Stop when both relays have ended, or when one ends before the job does. In that case its reader
+            // has closed the pipe, or the machine has died.
             Ok((ended == relays.len() || ended > 0 && job.status().is_none()).then_some(()))
         })?;
-        let last_words = machine.last_words();
+        let last_words = machine.log_tails();
         drop(machine);
         relays
             .into_iter()

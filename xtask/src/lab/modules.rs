@@ -10,8 +10,9 @@ use crate::process;
 use crate::progress::step;
 use crate::workspace::Workspace;
 
-/// Decompressing a module and checking its type information would take longer than all the rest of
-/// loading it. Stripping loses the signature too, which only taints the kernel.
+/// A script that decompresses and strips the modules. Decompressing a module and checking its BTF would take
+/// longer than all the rest of loading it. Stripping also removes the signature, which only taints the
+/// kernel.
 const PREPARE: &str = r#"
     cd "$1"
     cp -R "$2" lib/modules

@@ -1,4 +1,5 @@
-//! What the production-shaped lab needs besides the small one's kernel: a system, and a release to install.
+//! Prepares what the production lab needs beyond the small lab's kernel: a root filesystem, and a release to
+//! install.
 
 use std::ffi::OsString;
 

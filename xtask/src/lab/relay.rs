@@ -1,6 +1,7 @@
-//! Passes the lab's output on as it comes.
+//! Forwards the lab's output as it arrives.
 //!
-//! A stream ends at a mark, not when it is closed: the command may leave processes that hold it open.
+//! A stream ends at an end marker, not when it is closed, because the command may leave processes that hold
+//! it open.
 
 use std::io::{self, Read, Write};
 
@@ -14,7 +15,8 @@ pub(super) fn copy(mut from: impl Read, mut to: impl Write, end_mark: Vec<u8>) -
             return to.write_all(&pending).and_then(|()| to.flush());
         }
         pending.extend_from_slice(&buffer[..count]);
-        // Hold back only from where the mark starts, or may turn out to.
+        // Write everything before the first position where the marker starts, or where it may start once more
+        // bytes arrive.
         let may_be_mark = |at: &usize| pending[*at..].iter().zip(&end_mark).all(|(a, b)| a == b);
         let output = (0..pending.len()).find(may_be_mark).unwrap_or(pending.len());
         to.write_all(pending.drain(..output).as_slice())?;

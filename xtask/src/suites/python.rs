@@ -46,7 +46,8 @@ pub(super) fn cluster(workspace: &Workspace, pytest_args: &[OsString]) -> Result
     here(workspace, "cluster", pytest_args)
 }
 
-/// The lifecycle's tests look into a node's home, so their cluster has only one.
+/// Runs the `sdk` and `lifecycle` tests through a gateway. The `lifecycle` tests inspect a node's home, so
+/// their cluster has only one node.
 pub(super) fn gateway(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     let parts: [Part; 2] =
         [("sdk", &["tests/sdk", "--gateway=3"]), ("lifecycle", &[LIFECYCLE, "--gateway=1"])];
@@ -58,7 +59,7 @@ pub(super) fn peers(workspace: &Workspace, pytest_args: &[OsString]) -> Result<O
     here(workspace, "peers", pytest_args)
 }
 
-/// A test build has the Rust examples too.
+/// Runs the `examples` suite. `cargo test --no-run` comes first, because it also builds the Rust examples.
 pub(super) fn examples(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     workspace.signals.run(cargo_test(workspace).args(["--no-run", "--quiet"]))?;
     here(workspace, "examples", pytest_args)
@@ -89,7 +90,7 @@ pub(super) fn upgrade(workspace: &Workspace, pytest_args: &[OsString]) -> Result
     pytest(workspace, python, &options, &[("upgrade", &["tests/upgrade"])], pytest_args)
 }
 
-/// The lifecycle's tests once more, on the QEMU that current distributions have.
+/// Runs the `lifecycle` tests on QEMU 10, the version that current distributions have.
 pub(super) fn qemu10(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     let mut path = OsString::from("PATH=");
     path.extend([debian13::qemu(workspace)?.into(), ":".into(), process::root_path()]);
@@ -132,7 +133,7 @@ pub(super) fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Out
             "KVM works here, so the other suites run on Firecracker itself",
         ));
     }
-    // A lab has one CPU, so two of them share the suite. Its memory tests are about half of it.
+    // A lab has one CPU, so the suite is split across two labs. The memory tests are about half of it.
     let memory = format!("{LIFECYCLE}/test_memory.py");
     let rest = format!("--ignore={memory}");
     let parts: [Part; 2] =
@@ -140,7 +141,7 @@ pub(super) fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Out
     in_lab(workspace, Shape::Small, &parts, pytest_args)
 }
 
-/// Each of `parts` gets a lab of its own.
+/// Runs each of `parts` in a lab of its own.
 fn in_lab(
     workspace: &Workspace,
     shape: Shape,
@@ -159,7 +160,7 @@ fn in_lab(
     pytest(workspace, python, &Platform::PRODUCTION.flags(), parts, pytest_args)
 }
 
-/// The label that marks the lines of one pytest, and the arguments that select its tests.
+/// One pytest run: the label that prefixes its output, and the arguments that select its tests.
 type Part<'a> = (&'a str, &'a [&'a str]);
 
 /// Runs one pytest for each of `parts`, all at once.
@@ -170,12 +171,13 @@ fn pytest(
     parts: &[Part],
     args: &[OsString],
 ) -> Result<Outcome> {
-    /// Its status when the user's arguments select nothing in a part.
+    /// pytest's exit status when the user's arguments select no test in a part.
     const NO_TESTS: Option<i32> = Some(5);
     let run = |&(label, part): &Part| {
         let mut pytest = python();
         pytest.args(["-u", "-m", "pytest", "--verbose", "-rsfE", "-p", "no:cacheprovider"]);
-        let (mut skips, mut failures) = (Vec::new(), Failures::default());
+        let mut skips = Vec::new();
+        let mut failures = Failures::default();
         let status =
             workspace.signals.lines(pytest.args(options).args(part).args(args), |line| {
                 println!("{label:<10} | {line}");

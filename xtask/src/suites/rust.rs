@@ -16,7 +16,7 @@ pub(super) fn unit(workspace: &Workspace, _: &[OsString]) -> Result<Outcome> {
 }
 
 pub(super) fn root(workspace: &Workspace, _: &[OsString]) -> Result<Outcome> {
-    // Cargo stays the user's; only the test binaries that it starts go through sudo.
+    // Cargo runs as the user. Only the test binaries that it starts go through sudo.
     let mut cargo = cargo_test(workspace);
     if !process::is_root() {
         let runner: Vec<_> =
@@ -31,7 +31,8 @@ pub(super) fn root(workspace: &Workspace, _: &[OsString]) -> Result<Outcome> {
     libtest(workspace, &mut cargo)
 }
 
-/// The harness gives the reason for an `#[ignore]` only when it is asked to run that test.
+/// Lists the ignored tests with their reasons. The harness prints the reason for an `#[ignore]` only when it
+/// is asked to run that test, so this takes a second pass.
 fn ignored_tests(workspace: &Workspace) -> Result<Vec<Skip>> {
     workspace.signals.run(cargo_test(workspace).args(["--tests", "--no-run"]))?;
     let mut names = Vec::new();
@@ -57,14 +58,15 @@ pub(super) fn cargo_test(workspace: &Workspace) -> Command {
 }
 
 fn libtest(workspace: &Workspace, cargo: &mut Command) -> Result<Outcome> {
-    let (mut output, mut failures) = (Libtest::default(), Failures::default());
+    let mut output = Libtest::default();
+    let mut failures = Failures::default();
     let status = workspace.signals.lines(cargo.arg("--show-output"), |line| {
         if output.read(line) {
             println!("{line}");
             failures.read_libtest(line);
         }
     })?;
-    // Those are the `root` suite's.
+    // Tests that need root do not count as skipped, because the `root` suite runs them.
     output.skips.retain(|skip| skip.reason != NEEDS_ROOT);
     Ok(Outcome::Ran { passed: status.success(), skips: output.skips, failures: failures.lines })
 }

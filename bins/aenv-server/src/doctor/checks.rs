@@ -1,4 +1,4 @@
-//! What can be found out about a host without starting a guest.
+//! The checks of a host that do not need a guest to be started.
 
 use std::io::ErrorKind;
 use std::net::TcpListener;
@@ -17,7 +17,7 @@ use crate::settings::{ExportSetting, Settings};
 use crate::setup::UBLK_DEVICES;
 use crate::{disk_export, engines, key, listen};
 
-/// What `serve` would use.
+/// The engine and the disk export that `serve` would use.
 pub(super) struct Choices {
     pub(super) engine: Arc<dyn Engine>,
     pub(super) disk_export: ExportSetting,
@@ -50,7 +50,7 @@ pub(super) async fn run(settings: &Settings, report: &mut Report) -> Option<Choi
     if !settings.cluster.etcd.is_empty() {
         report.add("cluster", etcd(settings).await);
     }
-    Some(Choices { engine: engine?, disk_export: settings.disk_export.settled_as(&export?) })
+    Some(Choices { engine: engine?, disk_export: settings.disk_export.resolved_as(&export?) })
 }
 
 const UBLK_ADVICE: &str =
@@ -116,7 +116,8 @@ fn home(settings: &Settings) -> Result<Finding> {
     Finding::ok(format!("{} {state}", settings.home.display()))
 }
 
-/// A port that is taken is no failure, since an upgrade asks while the old server still runs.
+/// Checks the TLS files and the addresses to listen on. A port that is in use is not a failure, because an
+/// upgrade runs `doctor` while the old server is still listening.
 fn listening(settings: &Settings) -> Result<Finding> {
     settings.tls.as_ref().map(listen::acceptor).transpose()?;
     let mut found = Vec::new();
@@ -134,7 +135,8 @@ fn listening(settings: &Settings) -> Result<Finding> {
 }
 
 async fn etcd(settings: &Settings) -> Result<Finding> {
-    // A service may be given it in a way that this process is not.
+    // A missing API key is only a note, because the service may get the key from a source that this process
+    // lacks.
     let lack = key::of_cluster().err().map(|error| format!("Also, {error}."));
     let mut options = settings.cluster.options("unused");
     for url in &settings.cluster.etcd {

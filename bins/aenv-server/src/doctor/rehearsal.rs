@@ -1,5 +1,5 @@
-//! `doctor --run`: a sandbox's whole life on a throwaway home, with the engine and the export that `serve`
-//! would use. It touches neither the real home, nor the repository, nor the cluster.
+//! `doctor --run`: takes a sandbox through its whole lifecycle in a temporary home, with the engine and the
+//! disk export that `serve` would use. It does not touch the real home, the repository or the cluster.
 
 use std::net::TcpListener;
 use std::path::Path;
@@ -17,16 +17,16 @@ use crate::settings::Settings;
 use crate::signals::Signals;
 use crate::storage;
 
-/// For one step. It allows for an emulator on a busy host.
+/// The time limit for one step. It allows for an emulator on a busy host.
 const STEP_LIMIT: Duration = Duration::from_secs(600);
 const LIFETIME: Duration = Duration::from_secs(3600);
 
-/// Writes a file past the guest's cache, and starts a process that only memory keeps.
+/// Writes a file with direct I/O, and starts a process that survives only if the guest's memory is kept.
 const PREPARE: &str = "
     head -c 16M /dev/urandom | dd of=data bs=1M iflag=fullblock oflag=direct status=none
     setsid sleep infinity </dev/null &>/dev/null &
     echo $! >pid";
-/// Prints the checksum of that file as the disk has it, and fails if that process is gone.
+/// Prints the checksum of the file that [`PREPARE`] wrote, as read from the disk. Fails if its process is gone.
 const INSPECT: &str =
     "set -o pipefail; kill -0 $(<pid) && dd if=data bs=1M iflag=direct status=none | cksum";
 
@@ -35,7 +35,7 @@ const ENGINE_FIX: &str =
 const DISK_FIX: &str = "Try `--disk-export fuse`. If that works, this kernel's ublk is at fault.";
 
 pub(super) async fn run(settings: &Settings, choices: Choices, report: &mut Report) {
-    // On the filesystem that the real home is on, or would be.
+    // The temporary home goes on the filesystem that the real home is on, or would be created on.
     let parent = settings.home.ancestors().find(|it| it.is_dir()).unwrap_or(Path::new("."));
     let prepare = || {
         let folder = tempfile::Builder::new().prefix(".aenv-doctor-").tempdir_in(parent)?;
@@ -47,12 +47,13 @@ pub(super) async fn run(settings: &Settings, choices: Choices, report: &mut Repo
             return report.add("boot", Err(error.context("cannot make a throwaway home")));
         }
     };
-    let (run_dir, instance) = (home.run_dir(), home.instance().to_owned());
+    let run_dir = home.run_dir();
+    let instance = home.instance().to_owned();
     match open(settings, home, choices).await {
         Ok(node) => {
-            let rehearsal = Rehearsal { node: &node, report };
+            let rehearsal = TrialRun { node: &node, report };
             let is_interrupted = tokio::select! {
-                _ = rehearsal.play() => false,
+                _ = rehearsal.run_steps() => false,
                 () = signals.next() => true,
             };
             if is_interrupted {
@@ -90,14 +91,14 @@ async fn open(settings: &Settings, home: Home, choices: Choices) -> Result<Orche
     Ok(Orchestrator::open(home, choices.engine, config).await?)
 }
 
-struct Rehearsal<'a> {
+struct TrialRun<'a> {
     node: &'a Orchestrator,
     report: &'a mut Report,
 }
 
-impl Rehearsal<'_> {
-    /// Stops at the first failure that leaves nothing to go on with.
-    async fn play(mut self) -> Option<()> {
+impl TrialRun<'_> {
+    /// Runs the steps in order. Stops at the first failure that later steps depend on.
+    async fn run_steps(mut self) -> Option<()> {
         let node = self.node;
         let boot =
             async { Ok(((), node.prepare().await.map(|()| "a guest booted, and was saved")?)) };
@@ -168,7 +169,8 @@ impl Rehearsal<'_> {
         self.step("isolation", fix, isolation).await
     }
 
-    /// Times and reports `work`, which gives a value and what it has shown.
+    /// Runs `work` with a time limit, and adds its outcome and duration to the report. `work` returns a
+    /// value, and a sentence that says what the step has proved.
     async fn step<T>(
         &mut self,
         name: &'static str,

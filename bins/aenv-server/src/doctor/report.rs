@@ -1,6 +1,6 @@
-//! What `doctor` has found: as lines while it goes, or as one JSON document at its end.
+//! The findings of `doctor`. They are printed line by line as they come, or as one JSON document at the end.
 //!
-//! A report is meant to be attached to a bug, so no key, password or variable goes into it.
+//! A report is meant to be attached to a bug, so it must contain no key, password or environment variable.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use anyhow::Result;
 use serde::Serialize;
 use vmm::EngineInfo;
 
-/// What was found, and how a production host would differ.
+/// The result of a check that passed, with advice if a production host should differ.
 pub(super) struct Finding {
     fact: String,
     advice: Option<String>,
@@ -55,9 +55,15 @@ enum Status {
 
 impl Report {
     pub(super) fn new(as_json: bool) -> Self {
-        let (engine, disk_export, checks) = Default::default();
         let version = env!("CARGO_PKG_VERSION");
-        Self { version, passed: true, engine, disk_export, checks, as_json }
+        Self {
+            version,
+            passed: true,
+            engine: Default::default(),
+            disk_export: Default::default(),
+            checks: Default::default(),
+            as_json,
+        }
     }
 
     pub(super) fn has_passed(&self) -> bool {
@@ -68,7 +74,7 @@ impl Report {
         self.add_step(name, finding, None, None);
     }
 
-    /// `fix` is the advice if it has failed.
+    /// Adds the result of a check or a step. `fix` is the advice to show if `finding` is an error.
     pub(super) fn add_step(
         &mut self,
         name: &'static str,

@@ -1,4 +1,4 @@
-//! The tables of the settings file that say how much runs at once.
+//! The `[capacity]` and `[pool]` tables of the settings file, which say how much runs at once.
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;

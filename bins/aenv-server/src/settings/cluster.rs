@@ -1,4 +1,4 @@
-//! The table of the settings file that says which cluster this is a part of.
+//! The `[cluster]` table of the settings file, which says which cluster this process belongs to.
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::num::NonZeroU32;
@@ -67,7 +67,7 @@ impl Cluster {
         options
     }
 
-    /// Where the rest of the cluster reaches a listener.
+    /// Returns the URL at which the rest of the cluster reaches `listener`.
     pub(crate) fn url_of(&self, scheme: &str, listener: SocketAddr) -> Result<String> {
         match &self.advertise {
             Some(url) => Ok(url.clone()),
@@ -75,7 +75,8 @@ impl Cluster {
         }
     }
 
-    /// A listener on every address is known by the one that leads to etcd.
+    /// Returns the address at which other hosts reach `listener`. For a wildcard listener, that is the local
+    /// address on the route to etcd.
     pub(crate) fn address_of(&self, listener: SocketAddr) -> Result<SocketAddr> {
         if !listener.ip().is_unspecified() {
             return Ok(listener);
@@ -86,7 +87,7 @@ impl Cluster {
         Ok(SocketAddr::new(found, listener.port()))
     }
 
-    /// Where one of its URLs leads, if anywhere.
+    /// Resolves a URL to socket addresses. The list is empty if the URL cannot be resolved.
     fn addresses_of(url: &str) -> Vec<SocketAddr> {
         let resolve = || {
             let url = url.trim().parse::<Uri>().ok()?;
@@ -98,7 +99,7 @@ impl Cluster {
     }
 }
 
-/// Connecting a UDP socket chooses a route, and sends nothing.
+/// Returns the local address on the route to `url`. Connecting a UDP socket selects a route and sends nothing.
 fn address_toward(url: &str, any: IpAddr) -> Option<IpAddr> {
     let socket = UdpSocket::bind((any, 0)).ok()?;
     Cluster::addresses_of(url).into_iter().find(|target| socket.connect(target).is_ok())?;

@@ -1,4 +1,4 @@
-//! The settings file. All of it is checked when it is read, whatever flags take its place.
+//! The settings file. The whole file is validated when it is read, including settings that flags override.
 
 use std::net::SocketAddr;
 use std::num::NonZeroU16;
@@ -58,16 +58,17 @@ impl File {
         checked.map(|()| file).map_err(|error| source.locate(&error))
     }
 
-    /// The home alone, of a file that has mistakes.
+    /// Reads only the `home` setting from a file that has mistakes.
     pub(super) fn salvage(path: &Path) -> Result<Self> {
         let home = Source::read(path)?.string("home").map(PathBuf::from);
         let mut file = Self { home, ..Self::default() };
         file.anchor_paths(&path.with_file_name("")).map(|()| file)
     }
 
-    /// That of every setting, as `key` or `table.key`.
+    /// Returns the name of every setting, as `key` or `table.key`.
     pub(super) fn names() -> Vec<String> {
-        let (listen, none) = (([0; 4], 0).into(), PathBuf::new);
+        let listen = ([0; 4], 0).into();
+        let none = PathBuf::new;
         let tls = Some(Tls { listen, certificate: none(), key: none() });
         let all = serde_json::json!(Self { tls, ..Self::default() });
         let names = all.as_object().into_iter().flatten().flat_map(|(name, value)| match value {
@@ -92,7 +93,7 @@ impl File {
         }
     }
 
-    /// A relative path starts at the file's `folder`.
+    /// Makes every path absolute. Relative paths are resolved against `folder`, which holds the settings file.
     fn anchor_paths(&mut self, folder: &Path) -> Result<()> {
         let (certificate, key) =
             self.tls.as_mut().map(|it| (&mut it.certificate, &mut it.key)).unzip();

@@ -28,7 +28,8 @@ pub(super) struct Builds {
 }
 
 pub(super) fn config(images: &Images, builds: &Builds) -> Result<BuildConfig> {
-    let (mut config, bytes) = (BuildConfig::default(), |mib: u32| u64::from(mib) << 20);
+    let mut config = BuildConfig::default();
+    let bytes = |mib: u32| u64::from(mib) << 20;
     ensure!(
         images.disk_size_mib.is_none_or(|mib| (256..=4 << 20).contains(&mib)),
         "images.disk_size_mib must be from 256 MiB to 4 TiB"

@@ -1,4 +1,4 @@
-//! Holds the manual's tables of commands, flags and settings to the code.
+//! Tests that the manual's tables of commands, flags and settings match the code.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,9 +11,12 @@ use crate::Arguments;
 const CONFIGURATION: &str = include_str!("../../../../docs/configuration.md");
 const SERVER: &str = include_str!("../../../../docs/server.md");
 
-/// The cells of each row of the tables whose first column is `column`, with the heading above it.
+/// Returns the rows of every table whose first column is titled `column`, each as its section's heading and
+/// its cells.
 fn rows<'a>(page: &'a str, column: &str) -> Vec<(&'a str, Vec<&'a str>)> {
-    let (mut heading, mut is_wanted, mut rows) = ("", false, Vec::new());
+    let mut heading = "";
+    let mut is_wanted = false;
+    let mut rows = Vec::new();
     for line in page.lines() {
         heading = line.strip_prefix("## ").unwrap_or(heading);
         match line.strip_prefix("| ").map(|row| Vec::from_iter(row.split('|').map(str::trim))) {
@@ -25,12 +28,12 @@ fn rows<'a>(page: &'a str, column: &str) -> Vec<(&'a str, Vec<&'a str>)> {
     rows
 }
 
-/// What a cell has if all of it is one span of code.
+/// Returns the text between the backticks, if the whole cell is one code span.
 fn code(cell: &str) -> Option<&str> {
     cell.strip_prefix('`')?.strip_suffix('`').filter(|text| !text.contains('`'))
 }
 
-/// Each setting's default, if that is a value and not a description.
+/// Returns each setting in the manual, with its default if that is a literal value and not a description.
 fn documented() -> BTreeMap<String, Option<&'static str>> {
     let setting = |(heading, cells): (&str, Vec<&'static str>)| {
         let table = code(heading).map(|it| format!("{}.", it.trim_matches(['[', ']'])));
@@ -39,11 +42,13 @@ fn documented() -> BTreeMap<String, Option<&'static str>> {
     rows(CONFIGURATION, "Key").into_iter().map(setting).collect()
 }
 
-/// All that comes of a file.
+/// Returns the whole configuration that results from the settings file `text`, as a string to compare.
 fn effect(text: &str) -> String {
     let mut settings = resolve(text, Flags::default()).1.unwrap();
-    let (api, cluster) = (settings.api_options(String::new(), 1), settings.cluster.options(""));
-    let (config, connections) = (settings.node.config().unwrap(), settings.node.max_connections());
+    let api = settings.api_options(String::new(), 1);
+    let cluster = settings.cluster.options("");
+    let config = settings.node.config().unwrap();
+    let connections = settings.node.max_connections();
     let api = (api.on_timeout, api.retention, api.idle_timeout, api.max_connections_per_sandbox);
     let times = [cluster.lease, cluster.restart, cluster.abandon_after, cluster.keep_receipts];
     let cluster = (cluster.name, cluster.etcd, settings.cluster.peers, times);

@@ -90,7 +90,8 @@ impl Repository {
             endpoint.iter().all(is_url),
             "repository.endpoint must be a URL, such as https://s3.example.com"
         );
-        (found.endpoint, found.prefix) = (endpoint.clone(), prefix.clone().unwrap_or_default());
+        found.endpoint = endpoint.clone();
+        found.prefix = prefix.clone().unwrap_or_default();
         Ok(Some(Location::Bucket(found)))
     }
 }

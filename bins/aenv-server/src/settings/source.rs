@@ -8,7 +8,7 @@ use anyhow::{Context, Error, Result, anyhow};
 use serde::de::DeserializeOwned;
 use toml::de::DeTable;
 
-/// How a setting's name ends, and what it then counts.
+/// The suffixes of setting names, each with the unit that it stands for.
 const UNITS: [(&str, &str); 4] = [
     ("_seconds", "seconds"),
     ("_mib", "MiB"),
@@ -16,7 +16,7 @@ const UNITS: [(&str, &str); 4] = [
     ("_mbit_per_second", "Mbit a second"),
 ];
 
-/// Keys that people try, and what takes their place.
+/// Keys that people often try but that do not exist, each with what to use instead.
 const ELSEWHERE: [(&str, &str); 5] = [
     ("api_key", "the variable AENV_API_KEY"),
     ("secret", "the variable AENV_CLUSTER_SECRET"),
@@ -30,9 +30,9 @@ pub(super) struct Source {
     text: String,
 }
 
-/// A key or a table that the file has.
+/// A key or a table that appears in the file.
 struct Key {
-    /// As `key`, `table` or `table.key`.
+    /// The full name: `key`, `table` or `table.key`.
     name: String,
     at: usize,
     value: Range<usize>,
@@ -41,18 +41,19 @@ struct Key {
 
 impl Source {
     pub(super) fn read(path: &Path) -> Result<Self> {
-        let read = || decode(std::fs::read(path)?).context("it is not text: save it as UTF-8");
-        let text = read().with_context(|| format!("cannot read {}", path.display()))?;
-        Ok(Self { path: path.to_owned(), text: text.trim_start_matches('\u{feff}').to_owned() })
+        let text =
+            text_file::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(Self { path: path.to_owned(), text })
     }
 
-    /// `names` are those of all that a `T` can be given.
+    /// Parses the file. `names` lists every valid setting of `T`, so that errors can suggest one.
     pub(super) fn parse<T: DeserializeOwned>(&self, names: &[String]) -> Result<T> {
         let error = match toml::from_str(&self.text) {
             Ok(parsed) => return Ok(parsed),
             Err(error) => error,
         };
-        let (at, keys) = (error.span().map_or(0, |span| span.start), self.keys());
+        let at = error.span().map_or(0, |span| span.start);
+        let keys = self.keys();
         let is_there = |key: &&Key| self.line(key.at) == self.line(at) || key.value.contains(&at);
         let key = keys.iter().filter(is_there).max_by_key(|key| (key.at <= at, key.at));
         Err(match key {
@@ -60,29 +61,32 @@ impl Source {
                 self.fault(key.at, unknown(key, names))
             }
             Some(key) => {
-                let (name, message) = (&key.name, error.message());
+                let name = &key.name;
+                let message = error.message();
                 let value = self.text.get(key.value.clone()).unwrap_or_default();
                 let advice = advice(name, value, message, names).map(|it| format!("; {it}"));
                 self.fault(at, format!("{name}: {message}{}", advice.unwrap_or_default()))
             }
             None => {
                 let line = self.text.lines().nth(self.line(at) - 1).unwrap_or_default();
-                // What follows the name may be a secret.
+                // Quote only the name, because the value may be a secret.
                 let name = line.split('=').next().unwrap_or_default().trim();
                 self.fault(at, format!("{}, at `{name}`", error.message()))
             }
         })
     }
 
-    /// The value of a key above the first table, whatever is wrong elsewhere.
+    /// Returns the value of a top-level string key, even if the rest of the file has mistakes.
     pub(super) fn string(&self, key: &str) -> Option<String> {
         let (table, _) = DeTable::parse_recoverable(&self.text);
         table.get_ref().get(key)?.get_ref().as_str().map(String::from)
     }
 
-    /// Gives an error the line of the first setting that it names, or else of that one's table.
+    /// Adds a line number to `error`: that of the first setting that its message names, or else of that
+    /// setting's table.
     pub(super) fn locate(&self, error: &Error) -> Error {
-        let (message, keys) = (format!("{error:#}"), self.keys());
+        let message = format!("{error:#}");
+        let keys = self.keys();
         let words = || message.split(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c));
         let named = words().find_map(|word| keys.iter().find(|key| key.name == word));
         let table = || words().find_map(|word| keys.iter().find(|key| is_within(word, &key.name)));
@@ -92,16 +96,20 @@ impl Source {
         }
     }
 
-    /// As many as can be made out, down to those of a table.
+    /// Returns the keys that can be parsed despite any mistakes: those at the top level, and those directly
+    /// in a table.
     fn keys(&self) -> Vec<Key> {
         fn of(table: &DeTable, prefix: &str, keys: &mut Vec<Key>) {
             for (key, value) in table {
-                let (name, inner) =
-                    (format!("{prefix}{}", key.get_ref()), value.get_ref().as_table());
-                if let Some(inner) = inner.filter(|_| prefix.is_empty()) {
+                let name = format!("{prefix}{}", key.get_ref());
+                let inner = value.get_ref().as_table();
+                if let Some(inner) = inner
+                    && prefix.is_empty()
+                {
                     of(inner, &format!("{name}."), keys);
                 }
-                let (at, value) = (key.span().start, value.span());
+                let at = key.span().start;
+                let value = value.span();
                 keys.push(Key { name, at, value, is_table: inner.is_some() });
             }
         }
@@ -119,18 +127,7 @@ impl Source {
     }
 }
 
-/// Windows PowerShell writes UTF-16, with a mark that says so.
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().map(|pair| unit(*pair))).collect::<Result<_, _>>().ok()
-}
-
-/// Whether `name` is `outer`, or a key of that table.
+/// Whether `name` is `outer` itself, or a key in the table `outer`.
 fn is_within(name: &str, outer: &str) -> bool {
     name.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
@@ -139,7 +136,7 @@ fn unit_of(name: &str) -> Option<&'static str> {
     UNITS.iter().find(|(ending, _)| name.ends_with(ending)).map(|(_, unit)| *unit)
 }
 
-/// How to write a `value` that was refused with `message`.
+/// Returns advice on how to write the setting `name`, whose `value` the parser refused with `message`.
 fn advice(name: &str, value: &str, message: &str, names: &[String]) -> Option<String> {
     let word = value.trim_matches(['"', '\'']).to_lowercase();
     Some(if let Some(unit) = unit_of(name) {
@@ -157,7 +154,7 @@ fn advice(name: &str, value: &str, message: &str, names: &[String]) -> Option<St
     })
 }
 
-/// The table, which is empty at the top, and the key.
+/// Splits a setting's name into its table and its key. The table is empty for a top-level key.
 fn split(name: &str) -> (&str, &str) {
     name.split_once('.').unwrap_or(("", name))
 }
@@ -180,7 +177,8 @@ fn unknown(key: &Key, names: &[String]) -> String {
     if let Some((_, instead)) = ELSEWHERE.iter().find(|(tried, _)| *tried == given) {
         return format!("there is no setting {}; use {instead}", key.name);
     }
-    // One in the same table is preferred, though not to the very same key at the top, or else in another.
+    // The best suggestion is the same key at the top level, then the same key in another table, then the most
+    // similar key. Keys in the same table get a small bonus.
     let score = |name: &str| match split(name) {
         (its_table, valid) if its_table == table => likeness(given, valid) + 0.1,
         ("", valid) if valid == given => 3.0,

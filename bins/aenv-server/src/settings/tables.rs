@@ -14,7 +14,7 @@ use super::capacity::{Capacity, Pool};
 use super::images::{self, Builds, Images};
 use super::repository::{Cache, Repository};
 
-/// These are saved in the home, for `stop`.
+/// The settings of a node. They are saved in the home, so that `stop` can use them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct NodeSettings {
@@ -96,7 +96,8 @@ impl NodeSettings {
         config.base = machine("base.", self.base.cpus, self.base.memory_mib, config.base)?;
         let Limits { max_cpus, max_memory_mib, .. } = self.limits;
         config.largest = machine("limits.max_", max_cpus, max_memory_mib, config.largest)?;
-        let (cpus, memory_mib) = (config.base.cpus, config.base.memory_mib);
+        let cpus = config.base.cpus;
+        let memory_mib = config.base.memory_mib;
         ensure!(max_cpus.is_none_or(|most| cpus <= most), "base.cpus is above limits.max_cpus");
         ensure!(
             max_memory_mib.is_none_or(|most| memory_mib <= most),
@@ -163,8 +164,8 @@ fn machine(
     memory_mib: Option<u32>,
     default: Machine,
 ) -> Result<Machine> {
-    let (cpus, memory_mib) =
-        (cpus.unwrap_or(default.cpus), memory_mib.unwrap_or(default.memory_mib));
+    let cpus = cpus.unwrap_or(default.cpus);
+    let memory_mib = memory_mib.unwrap_or(default.memory_mib);
     ensure!((1..=32).contains(&cpus), "{prefix}cpus must be from 1 to 32, not {cpus}");
     ensure!(memory_mib >= 256, "{prefix}memory_mib must be at least 256, not {memory_mib}");
     Ok(Machine::new(cpus, memory_mib))

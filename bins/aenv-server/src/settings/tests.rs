@@ -1,4 +1,4 @@
-//! What a settings file gives, and what is said of one that is wrong.
+//! Tests of the settings that a file results in, and of the errors for a file with mistakes.
 
 use super::*;
 
@@ -119,7 +119,7 @@ fn stop_finds_the_home_in_a_file_that_is_wrong_elsewhere() {
         assert_eq!(home("aenv.toml", None), Some(dir.path().join("state")), "{text}");
     }
     assert_eq!(home("missing.toml", Some("/given")), Some("/given".into()));
-    // The default home may be another server's.
+    // `stop` must not fall back to the default home, which may belong to another server.
     assert_eq!(home("missing.toml", None), None);
 }
 

@@ -9,20 +9,20 @@ use super::mebibytes;
 
 #[derive(Args, Clone, Copy, Default)]
 pub(crate) struct Shape {
-    /// The template's vCPUs
+    /// The template's number of vCPUs
     #[arg(long, value_name = "N")]
     pub(crate) cpus: Option<u32>,
-    /// Its memory, as in 2048, 512M or 4G
+    /// The template's memory, as in 2048, 512M or 4G
     #[arg(long = "memory", value_name = "SIZE", value_parser = mebibytes)]
     pub(crate) memory_mib: Option<u32>,
-    /// Its disk, as in 64G
+    /// The template's disk size, as in 64G
     #[arg(long = "disk", value_name = "SIZE", value_parser = mebibytes)]
     pub(crate) disk_mib: Option<u32>,
 }
 
 #[derive(Args)]
 pub(crate) struct Pull {
-    /// A reference, or the PATH or PATH:NAME of an OCI layout or an archive, as in ./image.tar
+    /// An image reference, or the PATH or PATH:NAME of an OCI layout or an archive, as in ./image.tar
     #[arg(value_name = "IMAGE", required_unless_present = "file")]
     pub(crate) images: Vec<String>,
     /// A file with an image on each line, or - for standard input
@@ -31,7 +31,7 @@ pub(crate) struct Pull {
     /// Ask the registry even for an image that was pulled before
     #[arg(long)]
     pub(crate) update: bool,
-    /// The reference that one local image gets
+    /// The reference to give a local image. Only for a single image
     #[arg(long = "as", value_name = "REFERENCE", conflicts_with = "file")]
     pub(crate) reference: Option<String>,
     /// How many images to work on at a time
@@ -43,22 +43,22 @@ pub(crate) struct Pull {
 
 #[derive(Args)]
 pub(crate) struct Build {
-    /// The folder that COPY and ADD take from
+    /// The build context: the folder that COPY and ADD read from
     #[arg(default_value = ".")]
     pub(crate) context: PathBuf,
-    /// NAME or NAME:TAG. Repeat it for more tags
+    /// The template's name, as NAME or NAME:TAG. Repeat the flag for more tags
     #[arg(short, long = "tag", value_name = "NAME", required = true)]
     pub(crate) tags: Vec<String>,
-    /// The Dockerfile, or - for standard input [default: the one in the folder]
+    /// The Dockerfile, or - for standard input [default: the one in the build context]
     #[arg(short, long)]
     pub(crate) file: Option<PathBuf>,
-    /// A value for an ARG. A bare K takes the variable of that name
+    /// A value for an ARG. K alone takes its value from the environment variable of that name
     #[arg(long = "build-arg", value_name = "K=V")]
     pub(crate) args: Vec<String>,
     /// The stage to build [default: the last]
     #[arg(long, value_name = "STAGE")]
     pub(crate) target: Option<String>,
-    /// Do every step, even if it is cached, and ask the registries again
+    /// Run every step even if it is cached, and check the registries for newer images
     #[arg(long)]
     pub(crate) no_cache: bool,
     /// A command to leave running in the template
@@ -80,22 +80,22 @@ pub(crate) enum Template {
         /// The template
         name: String,
     },
-    /// Show a build's log, to its end
+    /// Show a build's log, and follow it until the build ends
     Logs {
         /// The template
         name: String,
         /// The build's id [default: the newest]
         build: Option<String>,
     },
-    /// Give a build further tags
+    /// Add tags to a build
     Tag {
-        /// NAME, NAME:TAG or NAME:BUILD
+        /// The build, as NAME, NAME:TAG or NAME:BUILD
         target: String,
         /// The new tags
         #[arg(value_name = "TAG", required = true)]
         tags: Vec<String>,
     },
-    /// Delete templates or pulled images. Without a tag, all of that name goes, and its builds stop
+    /// Delete templates or pulled images. A name without a tag deletes all of its tags and stops its builds
     Delete {
         /// Each is NAME, NAME:TAG or an image's reference
         #[arg(value_name = "NAME", required = true)]

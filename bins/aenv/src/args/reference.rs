@@ -1,4 +1,4 @@
-//! Holds the manual's table of commands to the grammar.
+//! Tests that the manual's table of commands matches the command line's grammar.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +8,7 @@ use super::Cli;
 
 const MANUAL: &str = include_str!("../../../../docs/cli.md");
 
-/// The flags of each command, such as `template list`. Those of all commands are under `aenv`.
+/// The flags of each command, by its name, such as `template list`. Global flags are listed under `aenv`.
 type Grammar = BTreeMap<String, BTreeSet<String>>;
 
 fn collect(command: &Command, name: &str, grammar: &mut Grammar) {
@@ -37,7 +37,8 @@ fn documented() -> Grammar {
 
 #[test]
 fn the_manual_has_every_command_with_its_flags_and_no_other() {
-    let (mut grammar, manual) = (Grammar::new(), documented());
+    let mut grammar = Grammar::new();
+    let manual = documented();
     collect(&Cli::command(), "aenv", &mut grammar);
     for name in grammar.keys().chain(manual.keys()) {
         assert_eq!(manual.get(name), grammar.get(name), "{name}");

@@ -1,4 +1,4 @@
-//! The kinds of value that flags take.
+//! Parsers for the values of flags.
 
 use api_types::State;
 use clap::builder::{PossibleValuesParser, TypedValueParser};

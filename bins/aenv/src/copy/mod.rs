@@ -1,7 +1,8 @@
-//! `aenv upload` and `aenv download`: one tar stream, with the guest's `tar` at its far end.
+//! `aenv upload` and `aenv download`. Each copy is one tar stream, which `tar` reads or writes in the guest.
 //!
-//! Unlike envd's file calls, tar carries modes, links and names that are not UTF-8, and needs no
-//! round trip for each file. The near end runs on a thread, a few chunks from the network.
+//! Unlike envd's file calls, tar carries modes, links and names that are not UTF-8, and needs no round trip
+//! for each file. The local side runs on a blocking thread, with a short queue of chunks between it and the
+//! network.
 
 pub(crate) mod pack;
 mod pipe;
@@ -26,13 +27,14 @@ use crate::tables::printable;
 
 /// How many chunks may wait between the disk and the network.
 const BACKLOG: usize = 4;
-/// How much is kept of what the guest says on standard error.
-const MAX_COMPLAINT: usize = 4096;
+/// How many bytes of the guest's standard error are kept for the error message.
+const MAX_STDERR: usize = 4096;
 
-/// Tells in one letter what `$1` is, then unpacks into it if it is a folder, or else into `$2`.
+/// The guest's side of an upload. It prints one letter for what `$1` is: `d` (folder), `f` (file), `o`
+/// (other) or `n` (nothing). Then it unpacks into `$1` if that is a folder, or else into `$2`.
 ///
-/// `$3` is the name that the copy takes in a folder. tar removes a file before it writes the new one.
-/// So if there is anything to replace, tar starts only once the whole archive has come and has room.
+/// `$3` is the name that the copy takes in a folder. tar removes a file before it writes the new one. So if
+/// there is anything to replace, tar starts only once the whole archive has arrived and is known to fit.
 const RECEIVE: &str = r#"
 target=$1 folder=$2
 if [ -d "$1" ]; then printf d; target=$1/$3 folder=$1
@@ -50,7 +52,8 @@ if [ -e "$target" ]; then
 fi
 exec tar -xpf - --no-same-owner --keep-directory-symlink --no-unquote --directory="$folder""#;
 
-/// Prints a line, with the size of `$1` if `$2` is true, and then an archive of it.
+/// The guest's side of a download. It prints one line, which holds the size of `$1` if `$2` is true, and then
+/// an archive of `$1`.
 const SEND: &str = r#"
 size=; if "$2"; then size=$(du -sbl -- "$1" 2>/dev/null); fi
 echo "${size%%[!0-9]*}"
@@ -64,12 +67,12 @@ pub(crate) async fn upload(client: &Client, args: Upload) -> Result<ExitCode> {
         Some((parent, name)) => (format!("{parent}/"), name),
         None => (".".to_owned(), remote.trim_end_matches('/')),
     };
-    // Without a name, the folder itself counts as what may be replaced.
+    // If the source has no name of its own, the script treats the target folder itself as what may be replaced.
     let name_in_folder = own_name(&local).and_then(OsStr::to_str).unwrap_or_default();
     let command = script(RECEIVE, &[&remote, &parent, name_in_folder], user, true);
 
     supervise(client, &id, command, async |process, events| {
-        let mut tar = GuestTar { events, complaint: Vec::new() };
+        let mut tar = GuestTar { events, stderr: Vec::new() };
         let name = PathBuf::from(match tar.output().await?.as_deref() {
             Some(b"d") => own_name(&local).unwrap_or_default(),
             Some(b"n") if source.is_dir() => new_name.as_ref(),
@@ -77,7 +80,8 @@ pub(crate) async fn upload(client: &Client, args: Upload) -> Result<ExitCode> {
             Some(b"o") => bail!("{remote:?} is neither a file nor a folder in the sandbox"),
             _ => bail!("{remote:?} is not a folder in the sandbox"),
         });
-        let (progress, (chunks, backlog)) = (progress_bar(), channel(BACKLOG));
+        let progress = progress_bar();
+        let (chunks, backlog) = channel(BACKLOG);
         let bar = progress.clone();
         let packing = spawn_blocking(move || {
             if !bar.is_hidden() {
@@ -92,18 +96,18 @@ pub(crate) async fn upload(client: &Client, args: Upload) -> Result<ExitCode> {
             if whole {
                 packing.await??;
             }
-            // tar may have left already, having failed or seen the archive's end.
+            // tar may have exited already, because it failed or saw the end of the archive.
             taken(process.close_stdin().await).map(|_| whole)
         };
         let (whole, ()) = tokio::try_join!(send, tar.finish())?;
-        // tar is content with an archive that is cut between two entries.
+        // tar's success is not enough: it accepts an archive that is cut off between two entries.
         ensure!(whole, "the sandbox took only a part of the upload");
         Ok(Ending::Exited(0))
     })
     .await
 }
 
-/// Tells whether tar took it all.
+/// Sends the chunks to the process's standard input. Returns false if the process stopped reading early.
 async fn feed(process: &Process, mut chunks: Receiver<Vec<u8>>) -> Result<bool> {
     while let Some(chunk) = chunks.recv().await {
         if !taken(process.write(chunk).await)? {
@@ -129,14 +133,14 @@ pub(crate) async fn download(client: &Client, args: Download) -> Result<ExitCode
         _ => local,
     };
     if remote.ends_with('/') {
-        // tar would drop the slash, and with it the wish to follow a link.
+        // A trailing slash asks to follow a link, but tar would drop the slash. It keeps `/.`.
         remote.push('.');
     }
     let progress = progress_bar();
     let command = script(SEND, &[&remote, &(!progress.is_hidden()).to_string()], user, false);
 
     supervise(client, &id, command, async move |_, events| {
-        let mut tar = GuestTar { events, complaint: Vec::new() };
+        let mut tar = GuestTar { events, stderr: Vec::new() };
         let (chunks, backlog) = channel(BACKLOG);
         let bar = progress.clone();
         let unpacking = spawn_blocking(move || {
@@ -154,15 +158,15 @@ pub(crate) async fn download(client: &Client, args: Download) -> Result<ExitCode
             }
             anyhow::Ok(())
         };
-        // The guest's failure comes first, being the cause if the archive is short too.
+        // Report the guest's failure first. If the archive is also truncated, that failure is the cause.
         let (received, unpacked) = tokio::join!(received, unpacking);
         received.and(unpacked?).map(|()| Ending::Exited(0))
     })
     .await
 }
 
-/// The name that a copy takes in a folder. A path that ends in `.` or `..`, or the root, has none:
-/// it stands for what is in it.
+/// Returns the name that a copy of `path` takes inside a folder. The root, and a path that ends in `.` or
+/// `..`, have no name: they stand for the folder's contents.
 fn own_name(path: &Path) -> Option<&OsStr> {
     let text = path.to_string_lossy();
     let last = text.rsplit(is_separator).find(|part| !part.is_empty());
@@ -171,37 +175,39 @@ fn own_name(path: &Path) -> Option<&OsStr> {
 
 fn script(text: &str, arguments: &[&str], user: User, stdin: bool) -> Command {
     let mut command = Command::new([&["bash", "-c", text, "bash"], arguments].concat());
-    (command.user, command.stdin, command.skip_login) = (user.name, stdin, true);
+    command.user = user.name;
+    command.stdin = stdin;
+    command.skip_login = true;
     command.env.insert("TAR_OPTIONS".into(), String::new());
     command
 }
 
-/// It shows only if standard error is a terminal.
+/// Makes a progress bar, which is shown only if standard error is a terminal.
 fn progress_bar() -> ProgressBar {
     let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
     let style = style.expect("the template is valid");
     ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
-/// Follows the far end.
+/// Reads the output and the exit status of the `tar` in the guest.
 struct GuestTar<'a> {
     events: &'a mut Events,
-    complaint: Vec<u8>,
+    stderr: Vec<u8>,
 }
 
 impl GuestTar<'_> {
-    /// More of its standard output, or `None` once it has succeeded.
+    /// Returns the next chunk of standard output, or `None` once tar has exited successfully.
     async fn output(&mut self) -> Result<Option<Vec<u8>>> {
         loop {
             match self.events.next().await? {
                 Some(Event::Stdout(bytes)) => return Ok(Some(bytes)),
                 Some(Event::Stderr(bytes)) => {
-                    self.complaint.extend(bytes);
-                    self.complaint.truncate(MAX_COMPLAINT);
+                    self.stderr.extend(bytes);
+                    self.stderr.truncate(MAX_STDERR);
                 }
                 Some(Event::Exit(0)) | None => return Ok(None),
                 Some(Event::Exit(status)) => {
-                    let said = String::from_utf8_lossy(&self.complaint);
+                    let said = String::from_utf8_lossy(&self.stderr);
                     let said: String = said.lines().map(|it| printable(it) + "\n").collect();
                     bail!(
                         "the copy failed in the sandbox with status {status}\n{}",

@@ -12,12 +12,12 @@ use crate::output::note;
 
 const BLOCK: u64 = 512;
 
-/// Devices, pipes and sockets are not.
+/// Whether this kind of file is copied. Devices, pipes and sockets are not.
 pub(crate) fn is_copied(it: &Metadata) -> bool {
     it.is_file() || it.is_dir() || it.is_symlink()
 }
 
-/// About how long the archive will be.
+/// Estimates the size of an archive of `path`.
 pub(super) fn size(path: &Path) -> u64 {
     let content = match fs::symlink_metadata(path) {
         Ok(it) if it.is_dir() => {
@@ -29,7 +29,8 @@ pub(super) fn size(path: &Path) -> u64 {
     BLOCK + content
 }
 
-/// Stores `path` as `name`. With an empty name, only what is in it is stored.
+/// Writes an archive that stores `path` under `name`. If `name` is empty, only the folder's contents are
+/// stored.
 pub(super) fn pack(path: &Path, name: &Path, stream: impl Write, bar: &ProgressBar) -> Result<()> {
     let mut archive = Builder::new(stream);
     add_tree(&mut archive, path, name, bar)?;
@@ -58,7 +59,7 @@ fn add_tree(
     Ok(())
 }
 
-/// Stores one file, folder or link, with those of its mode's bits that are in `mask`.
+/// Adds one file, folder or link to the archive. Only the mode bits that are in `mask` are kept.
 pub(crate) fn add(
     archive: &mut Builder<impl Write>,
     path: &Path,
@@ -70,7 +71,7 @@ pub(crate) fn add(
     header.set_metadata(it);
     header.set_mode(header.mode()? & mask);
     if it.is_file() {
-        // The header has promised a length, whatever becomes of the file.
+        // The header already states the length, so exactly that much must follow even if the file changes.
         let mut content = File::open(path)?.take(it.len());
         archive.append_data(&mut header, name, &mut content)?;
         ensure!(content.limit() == 0, "it shrank while it was read");
@@ -78,7 +79,7 @@ pub(crate) fn add(
     }
     if it.is_symlink() {
         let target = fs::read_link(path)?;
-        // `append_link` would respell a target that fits in the header.
+        // Set the target literally if it fits in the header, because `append_link` would normalise it.
         if header.set_link_name_literal(target.as_os_str().as_encoded_bytes()).is_err() {
             return Ok(archive.append_link(&mut header, name, target)?);
         }

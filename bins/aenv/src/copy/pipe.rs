@@ -1,4 +1,4 @@
-//! A channel of chunks as a stream, for a thread that may block.
+//! Blocking `Read` and `Write` adapters over a channel of chunks.
 
 use std::io::{self, BufRead, Cursor, ErrorKind, Read, Write};
 
@@ -27,7 +27,7 @@ impl Reader {
         Self { chunks, current: Cursor::default() }
     }
 
-    /// Reads a short line, and gives the number on it if there is one.
+    /// Reads a short line, and returns the number on it if there is one.
     pub(super) fn number(&mut self) -> io::Result<Option<u64>> {
         let mut line = String::new();
         self.take(32).read_line(&mut line)?;

@@ -1,9 +1,9 @@
-//! Unpacks an archive that a guest made, and so may hold anything.
+//! Unpacks an archive that a guest made, and that is therefore untrusted.
 //!
-//! The first entry becomes the target, whatever it is called. Each later one must be a plain name
-//! in a folder that is still open: one that came before it, and is a real folder here. Folders are
-//! never replaced, and all else is replaced rather than opened. So no write passes through a link
-//! or leaves the target. Memory grows only with depth.
+//! The first entry becomes the target, whatever its name is. Each later entry must be a plain name inside a
+//! folder that is still open, which means a folder that came earlier in the archive and is a real folder on
+//! this host. Folders are never replaced, and everything else is replaced rather than opened. So no write
+//! passes through a link or leaves the target. Memory use grows only with the depth of the tree.
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -17,27 +17,29 @@ use tar::{Archive, Entry, EntryType};
 
 use crate::output::note;
 
-/// The most that may come between two files' contents. The `tar` crate holds all of it in memory.
+/// The most bytes of headers between the contents of two files. The `tar` crate holds them all in memory.
 const MAX_HEADERS: u64 = 64 << 10;
 
 /// A folder whose entries are still arriving.
-struct Open {
-    /// Its path in the archive.
+struct OpenFolder {
+    /// The folder's path in the archive.
     name: PathBuf,
     path: PathBuf,
-    /// The mode to give it once it is full. One that was here already keeps its own.
+    /// The mode to set once all its entries are unpacked. `None` for a folder that already existed, which
+    /// keeps its mode.
     mode: Option<u32>,
 }
 
 pub(super) fn unpack(stream: impl Read, target: &Path, bar: &ProgressBar) -> Result<()> {
-    let ration = Cell::new(MAX_HEADERS);
-    let mut archive = Archive::new(Rationed { stream, ration: &ration });
-    let (mut open, mut started) = (Vec::new(), false);
+    let remaining = Cell::new(MAX_HEADERS);
+    let mut archive = Archive::new(LimitedReader { stream, remaining: &remaining });
+    let mut open = Vec::new();
+    let mut started = false;
     for entry in archive.entries()? {
         let mut entry = entry.context("the sandbox sent a bad archive")?;
         let name = entry.path()?.into_owned();
         let path = if started { place(&mut open, &name)? } else { target.to_owned() };
-        ration.set(entry.size());
+        remaining.set(entry.size());
         let failed = || format!("cannot write {path:?}");
         match entry.header().entry_type() {
             EntryType::Regular => write_file(&mut entry, &path).with_context(failed)?,
@@ -45,25 +47,26 @@ pub(super) fn unpack(stream: impl Read, target: &Path, bar: &ProgressBar) -> Res
             EntryType::Directory => {
                 let mode = entry.header().mode()?;
                 let is_new = make_folder(&path).with_context(failed)?;
-                open.push(Open { name, path, mode: is_new.then_some(mode) });
+                open.push(OpenFolder { name, path, mode: is_new.then_some(mode) });
             }
             EntryType::Fifo | EntryType::Char | EntryType::Block if started => bar.suspend(|| {
                 note(format_args!("left out {name:?}: not a file, a folder or a link"));
             }),
             _ => bail!("{name:?} is not a file, a folder or a link"),
         }
-        ration.set(MAX_HEADERS);
+        remaining.set(MAX_HEADERS);
         started = true;
     }
     ensure!(started, "the sandbox sent nothing to copy");
     open.into_iter().rev().try_for_each(close)?;
-    // The sender's verdict comes after the archive's padding.
+    // Read to the end of the stream, because the sender's exit status comes after the archive's padding.
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
     Ok(())
 }
 
-/// Where the entry `name` goes. tar works depth first, so the folders that it has left are full.
-fn place(open: &mut Vec<Open>, name: &Path) -> Result<PathBuf> {
+/// Returns the local path for the entry `name`, and closes the folders that the archive has left. tar works
+/// depth first, so those folders are complete.
+fn place(open: &mut Vec<OpenFolder>, name: &Path) -> Result<PathBuf> {
     while let Some(full) = open.pop_if(|folder| name.parent() != Some(&folder.name)) {
         close(full)?;
     }
@@ -75,12 +78,13 @@ fn place(open: &mut Vec<Open>, name: &Path) -> Result<PathBuf> {
     }
 }
 
-/// Windows finds drives and streams in some names, and trims others.
+/// Whether `name` is safe as a file name. Windows reads a colon as a drive or a stream, and trims trailing
+/// dots and spaces.
 fn is_plain(name: &str) -> bool {
     !cfg!(windows) || !(name.contains(':') || name.ends_with(['.', ' ']))
 }
 
-/// Tells whether it is new.
+/// Creates a folder unless it exists. Returns true if it was created.
 fn make_folder(path: &Path) -> Result<bool> {
     match fs::symlink_metadata(path) {
         Ok(it) if it.is_dir() => Ok(false),
@@ -93,12 +97,12 @@ fn make_folder(path: &Path) -> Result<bool> {
     }
 }
 
-fn close(Open { path, mode, .. }: Open) -> Result<()> {
+fn close(OpenFolder { path, mode, .. }: OpenFolder) -> Result<()> {
     let set = mode.map_or(Ok(()), |mode| set_mode(&path, mode));
     set.with_context(|| format!("cannot set the mode of {path:?}"))
 }
 
-/// The file appears whole or not at all.
+/// Writes a file atomically, so that it appears whole or not at all.
 fn write_file(entry: &mut Entry<impl Read>, path: &Path) -> Result<()> {
     let mut draft = tempfile::Builder::new().prefix(".aenv-").tempfile_in(folder_of(path)?)?;
     let file: &mut File = draft.as_file_mut();
@@ -127,7 +131,7 @@ fn folder_of(file: &Path) -> Result<&Path> {
     file.parent().context("it is a folder")
 }
 
-/// A guest does not get to make set-user-id programs here.
+/// Sets only the permission bits, so that a guest cannot create set-user-id programs on this host.
 #[cfg(unix)]
 fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
     fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode & 0o777))
@@ -138,20 +142,20 @@ fn set_mode(_: &Path, _: u32) -> io::Result<()> {
     Ok(())
 }
 
-/// A stream that fails once it has given its ration.
-struct Rationed<'a, R> {
+/// A reader that fails once it has read the number of bytes in `remaining`.
+struct LimitedReader<'a, R> {
     stream: R,
-    ration: &'a Cell<u64>,
+    remaining: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.ration.get() == 0 {
+        if self.remaining.get() == 0 {
             return Err(io::Error::other("its headers are too long"));
         }
-        let mut rationed = self.stream.by_ref().take(self.ration.get());
-        let len = rationed.read(buffer)?;
-        self.ration.set(rationed.limit());
+        let mut limited = self.stream.by_ref().take(self.remaining.get());
+        let len = limited.read(buffer)?;
+        self.remaining.set(limited.limit());
         Ok(len)
     }
 }
@@ -162,7 +166,7 @@ mod tests {
 
     use super::*;
 
-    /// Each entry is a kind, a name, and a link's target or a file's content.
+    /// Builds an archive. Each entry is a kind, a name, and either a link's target or a file's content.
     fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
         let mut archive = tar::Builder::new(Vec::new());
         for &(kind, name, text) in entries {
@@ -180,10 +184,12 @@ mod tests {
         archive.into_inner().unwrap()
     }
 
-    /// Unpacks beside the file `kept`, which must come to no harm, and gives any complaint.
-    fn complaint(archive: &[u8]) -> String {
+    /// Unpacks `archive` beside a file named `kept`, and checks that nothing outside the target was changed.
+    /// Returns the error message, which is empty on success.
+    fn unpack_error(archive: &[u8]) -> String {
         let outside = tempfile::tempdir().unwrap();
-        let (kept, target) = (outside.path().join("kept"), outside.path().join("target"));
+        let kept = outside.path().join("kept");
+        let target = outside.path().join("target");
         fs::write(&kept, "mine").unwrap();
         let outcome = unpack(archive, &target, &ProgressBar::hidden());
         assert_eq!(fs::read_to_string(kept).unwrap(), "mine");
@@ -193,7 +199,8 @@ mod tests {
 
     #[test]
     fn nothing_is_written_outside_the_target() {
-        let (root, up) = ((Directory, "a/", ""), (Symlink, "a/up", ".."));
+        let root = (Directory, "a/", "");
+        let up = (Symlink, "a/up", "..");
         for (entries, expected) in [
             (&[root, (Regular, "a/../kept", "x")][..], "no place"),
             (&[root, (Directory, "a/..", "")], "no place"),
@@ -204,17 +211,19 @@ mod tests {
             (&[(Symlink, "a", "."), (Regular, "a/kept", "x")], "no place"),
             (&[root, (Link, "a/b", "../kept")], "is not a file"),
         ] {
-            let said = complaint(&archive(entries));
+            let said = unpack_error(&archive(entries));
             assert!(said.contains(expected), "{entries:?}: {said}");
         }
         let over_a_link = [root, (Symlink, "a/b", "../kept"), (Regular, "a/b", "x")];
-        assert_eq!(complaint(&archive(&over_a_link)), "");
+        assert_eq!(unpack_error(&archive(&over_a_link)), "");
     }
 
     #[test]
     fn a_short_file_and_an_endless_name_are_refused() {
         let long = "x".repeat(100_000);
-        assert!(complaint(&archive(&[(Regular, "a", &long)])[..2000]).contains("only a part"));
-        assert!(complaint(&archive(&[(EntryType::GNULongName, "a", &long)])).contains("too long"));
+        assert!(unpack_error(&archive(&[(Regular, "a", &long)])[..2000]).contains("only a part"));
+        assert!(
+            unpack_error(&archive(&[(EntryType::GNULongName, "a", &long)])).contains("too long")
+        );
     }
 }

@@ -1,5 +1,5 @@
-//! `aenv build`. The server evaluates the Dockerfile. It is read here too, to find its mistakes at once
-//! and to send only the files and logins that it needs.
+//! `aenv build`. The server evaluates the Dockerfile. The client parses it too, to report mistakes at once
+//! and to send only the files and registry logins that the build needs.
 
 use std::collections::BTreeMap;
 use std::io::{Read, Seek, Write};
@@ -29,18 +29,20 @@ pub(crate) async fn run(client: &Client, args: Build, output: Format) -> Result<
         names.iter().find(|path| path.is_file()).unwrap_or(&names[0]).clone()
     });
     let mut given = api_types::Dockerfile::default();
-    (given.text, given.target) = (read_text(&path)?, args.target.clone());
+    given.text = read_text(&path)?;
+    given.target = args.target.clone();
     let named = || format!("cannot build {}", path.display());
     let file = Dockerfile::parse(&given.text, given.args.insert(values(&args.args)))
         .with_context(named)?;
     let target = file.target(args.target.as_deref()).with_context(named)?;
-    let (images, needed) =
-        (file.needs(target).with_context(named)?.1, file.context_needed(target)?);
+    let images = file.needs(target).with_context(named)?.1;
+    let needed = file.context_needed(target)?;
 
     let build = client.request_build(&request(&args)?).await?;
     if !needed.is_empty() {
         let mut archive = context::pack(&args.context, &ignore(&args.context, &path)?, &needed)?;
-        let (hash, length) = (Digest::of_reader(&archive)?.hex(), archive.stream_position()?);
+        let hash = Digest::of_reader(&archive)?.hex();
+        let length = archive.stream_position()?;
         archive.rewind()?;
         note(format_args!("the context has {}", size(length)));
         client.upload_files(&build.template_id, &hash, chunks_of(archive.take(length))).await?;
@@ -48,8 +50,10 @@ pub(crate) async fn run(client: &Client, args: Build, output: Format) -> Result<
     }
     let mut start = StartBuild::default();
     start.logins = Some(logins(images.iter().filter_map(|image| image.parse().ok()))?);
-    (start.dockerfile, start.force) = (Some(given), args.no_cache.then_some(true));
-    (start.start_cmd, start.ready_cmd) = (args.start_cmd, args.ready_cmd);
+    start.dockerfile = Some(given);
+    start.force = args.no_cache.then_some(true);
+    start.start_cmd = args.start_cmd;
+    start.ready_cmd = args.ready_cmd;
     client.start_build(&build.template_id, &build.build_id, &start).await?;
 
     let show = |entry: &api_types::BuildLogEntry| {
@@ -74,8 +78,9 @@ fn values(args: &[String]) -> BTreeMap<String, String> {
 
 fn request(args: &Build) -> Result<NewBuild> {
     let mut request = NewBuild::default();
-    (request.cpu_count, request.memory_mb, request.disk_size_mb) =
-        (args.shape.cpus, args.shape.memory_mib, args.shape.disk_mib);
+    request.cpu_count = args.shape.cpus;
+    request.memory_mb = args.shape.memory_mib;
+    request.disk_size_mb = args.shape.disk_mib;
     let (names, tags): (Vec<_>, Vec<_>) =
         args.tags.iter().map(|it| it.split_once(':').unwrap_or((it, "default"))).unzip();
     ensure!(
@@ -87,7 +92,7 @@ fn request(args: &Build) -> Result<NewBuild> {
     Ok(request)
 }
 
-/// A Dockerfile's own comes before the folder's.
+/// Reads the ignore file. `<Dockerfile>.dockerignore` takes precedence over the context's `.dockerignore`.
 fn ignore(context: &Path, dockerfile: &Path) -> Result<Ignore> {
     let found = [dockerfile.with_added_extension("dockerignore"), context.join(".dockerignore")]
         .into_iter()

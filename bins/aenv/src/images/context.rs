@@ -1,4 +1,4 @@
-//! Packs what a Dockerfile can use of a folder. The same files give the same archive.
+//! Packs the part of a build context that a Dockerfile can use. The same files always give the same archive.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Seek};
@@ -9,11 +9,11 @@ use dockerfile::{Ignore, Pattern};
 
 use crate::copy::pack;
 
-/// Gives a temporary file, from its start.
+/// Returns the archive as a temporary file, positioned at its start.
 pub(super) fn pack(folder: &Path, ignore: &Ignore, needed: &[Pattern]) -> Result<File> {
     let mut names = Vec::new();
     list(folder, Path::new(""), ignore, needed, &mut names)?;
-    // A source that is a link may lead anywhere in the context.
+    // If a source is a symlink, pack the whole context, because the link may point anywhere in it.
     if names.iter().any(|name| {
         folder.join(name).is_symlink() && needed.iter().any(|it| it.matches(&text(name)))
     }) {
@@ -47,8 +47,10 @@ fn list(
     let mut entries = entries.with_context(|| format!("cannot read {}", path.display()))?;
     entries.sort_by_key(fs::DirEntry::file_name);
     for entry in entries {
-        let (name, it) = (folder.join(entry.file_name()), entry.metadata()?);
-        let (text, before) = (text(&name), names.len());
+        let name = folder.join(entry.file_name());
+        let it = entry.metadata()?;
+        let text = text(&name);
+        let before = names.len();
         let is_ignored = ignore.ignores(&text);
         if it.is_dir()
             && needed.iter().any(|it| it.reaches_into(&text))

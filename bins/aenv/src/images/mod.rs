@@ -6,7 +6,7 @@ pub(crate) mod pull;
 pub(crate) mod template;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Take};
 use std::path::Path;
 use std::process::ExitCode;
@@ -34,25 +34,27 @@ pub(crate) async fn push(
     let mut request = Push::default();
     request.logins = Some(logins([image.parse()?])?);
     let spinner = spinner().with_prefix(image.clone()).with_message("pushing");
-    (request.template_id, request.image) = (template, image);
+    request.template_id = template;
+    request.image = image;
     let pushed = client.push(&request).await?;
     drop(spinner);
     output.print(&pushed, |it| [format!("{} {}", it.image, it.digest)])
 }
 
-/// What `docker login` saved on this machine, for the registries of these images alone.
+/// Returns the logins that `docker login` saved on this machine, but only for the registries of `images`.
 fn logins(images: impl IntoIterator<Item = Reference>) -> Result<BTreeMap<String, Login>> {
     let mut found = BTreeMap::new();
     for image in images {
         if let Some(saved) = image_oci::Login::saved(image.registry(), None)? {
             let login: &mut Login = found.entry(image.registry().to_owned()).or_default();
-            (login.username, login.password) = (saved.username, saved.password);
+            login.username = saved.username;
+            login.password = saved.password;
         }
     }
     Ok(found)
 }
 
-/// Shows `show` a build's log, and fails if the build does.
+/// Passes each entry of a build's log to `show` until the build ends. Fails if the build fails.
 async fn follow(
     client: &Client,
     template: &str,
@@ -75,22 +77,15 @@ async fn follow(
     }
 }
 
-/// Reads a file that a person wrote, or with `-` standard input.
+/// Reads a hand-written text file, or standard input if `path` is `-`.
 fn read_text(path: &Path) -> Result<String> {
     let text = if path == Path::new("-") {
-        io::read_to_string(io::stdin())
+        let mut bytes = Vec::new();
+        io::copy(&mut io::stdin(), &mut bytes).and_then(|_| text_file::decode(&bytes))
     } else {
-        fs::read_to_string(path)
+        text_file::read(path)
     };
-    match text {
-        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-            bail!("{} is not UTF-8: save it as that", path.display())
-        }
-        text => Ok(text
-            .with_context(|| format!("cannot read {}", path.display()))?
-            .trim_start_matches('\u{feff}')
-            .into()),
-    }
+    text.with_context(|| format!("cannot read {}", path.display()))
 }
 
 fn chunks_of(part: Take<File>) -> ReaderStream<tokio::io::Take<tokio::fs::File>> {
@@ -101,7 +96,7 @@ fn chunks_of(part: Take<File>) -> ReaderStream<tokio::io::Take<tokio::fs::File>>
     )
 }
 
-/// It shows only if standard error is a terminal.
+/// Makes a spinner, which is shown only if standard error is a terminal.
 fn spinner() -> ProgressBar {
     let style = ProgressStyle::with_template("{spinner} {prefix} {wide_msg}")
         .expect("the template is valid");

@@ -1,4 +1,5 @@
-//! `aenv pull`. The server reads a registry itself. Of a local image, it is sent the layers that it lacks.
+//! `aenv pull`. The server fetches registry images itself. For a local image, the client uploads the layers
+//! that the server lacks.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -18,7 +19,7 @@ use crate::args::{Pull, Shape};
 use crate::output::{Format, note};
 use crate::tables::{align, printable, size};
 
-/// skopeo's names for local files.
+/// The prefixes with which skopeo names images in local files.
 const TRANSPORTS: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
 
 const ARCHIVES: [&str; 4] = [".tar", ".tgz", ".tar.gz", ".tar.zst"];
@@ -39,7 +40,7 @@ struct Puller<'a> {
     shape: Shape,
     reference: Option<Reference>,
     bars: MultiProgress,
-    /// The digest and the path of the local image that has each reference.
+    /// The digest and the path of the local image that has claimed each reference in this run.
     taken: Mutex<HashMap<String, (Digest, String)>>,
 }
 
@@ -53,7 +54,7 @@ pub(crate) async fn run(client: &Client, args: Pull, output: Format) -> Result<E
         args.reference.is_none() || matches!(images[..], [only] if local(only).is_some()),
         "--as is for one local image"
     );
-    // A wrong URL or key would fail each of them.
+    // Check the connection once. A wrong URL or key would otherwise fail every image separately.
     client.node().await?;
 
     let reference = args.reference.map(|text| text.parse()).transpose()?;
@@ -78,7 +79,7 @@ pub(crate) async fn run(client: &Client, args: Pull, output: Format) -> Result<E
     })
 }
 
-/// Gives the image's template.
+/// Pulls one image, and returns the name of its template.
 pub(crate) async fn one(client: &Client, image: &str) -> Result<String> {
     let puller = Puller {
         client,
@@ -106,7 +107,7 @@ fn cells(row: &Row) -> [String; 3] {
     [row.image.clone(), row.template.clone().unwrap_or_else(|| "-".into()), status]
 }
 
-/// The path that `text` is, if it is one, and which of the images there it asks for.
+/// If `text` names a local image, returns its path, and the name that selects an image there if one is given.
 fn local(text: &str) -> Option<(PathBuf, Option<&str>)> {
     let marked = TRANSPORTS.iter().find_map(|transport| text.strip_prefix(transport));
     let rest = marked.unwrap_or(text);
@@ -142,18 +143,26 @@ impl Puller<'_> {
 
     async fn pull(&self, text: &str) -> Result<api_types::Pulled> {
         let bar = self.bars.add(spinner().with_prefix(printable(text)));
-        let tell = |message: &str| match bar.is_hidden() {
-            true => note(format_args!("{}: {}", bar.prefix(), printable(message))),
-            false => bar.set_message(printable(message)),
+        let tell = |message: &str| {
+            if bar.is_hidden() {
+                note(format_args!("{}: {}", bar.prefix(), printable(message)))
+            } else {
+                bar.set_message(printable(message))
+            }
         };
         let mut request = api_types::Pull::default();
-        (request.cpu_count, request.memory_mb, request.disk_size_mb) =
-            (self.shape.cpus, self.shape.memory_mib, self.shape.disk_mib);
+        request.cpu_count = self.shape.cpus;
+        request.memory_mb = self.shape.memory_mib;
+        request.disk_size_mb = self.shape.disk_mib;
         request.update = self.update.then_some(true);
         match local(text) {
-            None => (request.image, request.logins) = (text.into(), Some(logins([text.parse()?])?)),
+            None => {
+                request.image = text.into();
+                request.logins = Some(logins([text.parse()?])?);
+            }
             Some((path, name)) => {
-                let (place, name) = (path.clone(), name.map(String::from));
+                let place = path.clone();
+                let name = name.map(String::from);
                 let image =
                     tokio::task::spawn_blocking(move || Local::open(&place, name.as_deref()))
                         .await??;
@@ -188,8 +197,8 @@ impl Puller<'_> {
             self.client.upload_blob(&Digest::of(document).to_string(), content).await?;
         }
         let mut question = MissingLayers::default();
-        (question.manifest, question.disk_size_mb) =
-            (local.image.digest.into(), self.shape.disk_mib);
+        question.manifest = local.image.digest.into();
+        question.disk_size_mb = self.shape.disk_mib;
         for digest in self.client.missing_layers(&question).await? {
             let blob = local.blob(digest.parse()?)?;
             tell(&format!("Uploading a layer of {}", size(blob.limit())));
@@ -206,7 +215,8 @@ impl Puller<'_> {
     }
 }
 
-/// A layout often knows only a tag. Then the file's own name is the repository.
+/// Returns the reference for a local image. An OCI layout often records only a tag, and then the file's name
+/// is used as the repository.
 fn reference_of(local: &Local, path: &Path) -> Result<Reference> {
     let text = match local.name.as_deref() {
         Some(full) if full.contains([':', '/']) => full.to_owned(),

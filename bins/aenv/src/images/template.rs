@@ -32,8 +32,8 @@ pub(crate) async fn list(client: &Client, output: Format) -> Result<ExitCode> {
 pub(crate) async fn builds(client: &Client, name: &str, output: Format) -> Result<ExitCode> {
     let template = template_of(client, name).await;
     let row = |it: &TemplateBuild| {
-        let (status, size) =
-            (crate::tables::name(it.status), format!("{} CPU, {} MiB", it.cpu_count, it.memory_mb));
+        let status = crate::tables::name(it.status);
+        let size = format!("{} CPU, {} MiB", it.cpu_count, it.memory_mb);
         [
             it.build_id.clone(),
             status,
@@ -55,7 +55,7 @@ pub(crate) async fn logs(client: &Client, name: &str, build: Option<String>) -> 
             client.builds(&template).await?.first().context("it has no build")?.build_id.clone()
         }
     };
-    // A reader that has left needs no more.
+    // A failed write is ignored: the reader has closed the pipe and wants no more.
     let show = |entry: &api_types::BuildLogEntry| {
         _ = output::print(format!("{}\n", printable(&entry.message)).as_bytes())
     };
@@ -69,11 +69,13 @@ pub(crate) async fn tag(
     output: Format,
 ) -> Result<ExitCode> {
     let mut request = AssignTags::default();
-    (request.target, request.tags) = (target, tags);
+    request.target = target;
+    request.tags = tags;
     output.print(&client.assign_tags(&request).await?, |_| [])
 }
 
-/// A template whose builds have all failed has no name to look up.
+/// Resolves `name` to a template. If the lookup fails, returns `name` without its tag, because a template
+/// whose builds have all failed cannot be looked up.
 async fn template_of(client: &Client, name: &str) -> String {
     let found = client.template_id(name).await;
     found.unwrap_or_else(|_| name.split(':').next().unwrap_or_default().to_owned())

@@ -1,4 +1,5 @@
-//! Who may reach a sandbox, and who may wake one. envd checks its own callers once it runs.
+//! Decides which requests may reach a sandbox, and which may resume a paused one. While the sandbox runs,
+//! envd checks the credentials of its own callers.
 
 use api_types::TRAFFIC_TOKEN_HEADER;
 use axum::extract::{Query, Request};
@@ -29,7 +30,7 @@ pub(super) fn admit(request: &Request, sandbox: &Sandbox, port: u16) -> Result<(
     Ok(())
 }
 
-/// Refuses what envd would refuse, so that it does not cost a resume first.
+/// Refuses a request that envd would refuse, so that an unauthorised request does not resume the sandbox.
 pub(super) fn admit_to_wake(
     request: &Request,
     sandbox: &Sandbox,
@@ -38,16 +39,16 @@ pub(super) fn admit_to_wake(
     let signed = || {
         SignedUrl::of(request).is_some_and(|url| url.is_for(sandbox) && !url.query.has_expired())
     };
-    let welcome = port != ENVD_PORT
+    let is_allowed = port != ENVD_PORT
         || (sandbox.ingress.public && request.uri().path() == HEALTH)
         || carries(request, ACCESS_TOKEN_HEADER, &sandbox.access_token)
         || signed();
     let message = "the access token or the signature is missing, wrong or expired";
-    welcome.then_some(()).ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, message))
+    is_allowed.then_some(()).ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, message))
 }
 
-/// Says for an envd that sleeps what it would say. A browser sends no token with this question, and
-/// without an answer never sends the request that has one.
+/// Responds to a CORS preflight request as envd would, for a sandbox that is paused. A browser sends no token
+/// with a preflight, and does not send the real request, which has the token, until the preflight succeeds.
 pub(super) fn preflight(request: &Request) -> Response {
     let any = HeaderValue::from_static("*");
     let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).unwrap_or(&any);
@@ -59,14 +60,14 @@ pub(super) fn preflight(request: &Request) -> Response {
     (StatusCode::NO_CONTENT, headers).into_response()
 }
 
-pub(super) fn carries(request: &Request, header: &str, token: &str) -> bool {
+fn carries(request: &Request, header: &str, token: &str) -> bool {
     request
         .headers()
         .get(header)
         .is_some_and(|value| value.as_bytes().ct_eq(token.as_bytes()).into())
 }
 
-/// A download or an upload that bears a signature in place of the access token.
+/// A file download or upload that has a signature in its URL instead of the access token.
 pub(super) struct SignedUrl {
     query: FilesQuery,
     operations: &'static [&'static str],
@@ -74,14 +75,15 @@ pub(super) struct SignedUrl {
 
 impl SignedUrl {
     pub(super) fn of(request: &Request) -> Option<Self> {
-        /// A stranger's query is hashed once for each sandbox. This fits Linux's longest path, escaped.
+        /// The length limit for the query. An unauthenticated caller's query is hashed once for each sandbox,
+        /// so it has to be bounded. Linux's longest path fits, even when percent-encoded.
         const MAX_QUERY: usize = 16 << 10;
         let uri = request.uri();
         uri.query().filter(|query| uri.path() == FILES && query.len() <= MAX_QUERY)?;
         let Query::<FilesQuery>(query) = Query::try_from_uri(uri).ok()?;
         let operations: &[&str] = match *request.method() {
             Method::POST => &["write"],
-            // A browser asks first whether it may do either.
+            // A CORS preflight may precede either a download or an upload.
             Method::OPTIONS => &["read", "write"],
             _ => &["read"],
         };

@@ -1,12 +1,13 @@
-//! Counts the connections to each sandbox, so that one cannot take all of the server's.
+//! Counts the proxy's connections to each sandbox, so that one sandbox cannot use up all of the server's
+//! connections.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 #[derive(Clone, Default)]
-pub(super) struct Connections(Arc<Mutex<HashMap<String, usize>>>);
+pub(crate) struct Connections(Arc<Mutex<HashMap<String, usize>>>);
 
-/// One of them, for as long as this is held.
+/// A guard that counts as one connection to a sandbox until it is dropped.
 pub(super) struct Counted {
     connections: Connections,
     id: String,
@@ -17,7 +18,7 @@ impl Connections {
         self.0.lock().expect("not poisoned")
     }
 
-    pub(super) fn total(&self) -> usize {
+    pub(crate) fn total(&self) -> usize {
         self.counts().values().sum()
     }
 

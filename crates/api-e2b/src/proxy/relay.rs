@@ -1,4 +1,4 @@
-//! One exchange with a server in a guest, buffered in neither direction.
+//! Relays one request to a server in a guest, and the response back. Neither body is buffered.
 
 use std::sync::Arc;
 
@@ -17,21 +17,22 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::connections::Counted;
 
-/// What bounds an exchange, and lasts as long as it does.
-pub(super) struct Tether {
-    /// Ends the exchange when the sandbox stops running, and holds it back before a pause.
+/// The guards that a proxied connection holds for as long as it is open.
+pub(super) struct ConnectionGuards {
+    /// Ends the connection when the sandbox stops running, and holds back the guest's data just before a pause.
     pub(super) valve: orchestrator::Valve,
     pub(super) _counted: Counted,
     pub(super) _in_use: orchestrator::InUse,
 }
 
-impl Tether {
+impl ConnectionGuards {
     fn spawn(self: Arc<Self>, work: impl Future<Output: Send> + Send + 'static) -> JoinHandle<()> {
         tokio::spawn(async move { drop(self.valve.carry(work).await) })
     }
 }
 
-/// Makes a request one of HTTP/1.1. h2 has the host in the URI, and may have cookies in several headers.
+/// Converts a request to HTTP/1.1. An HTTP/2 request has its host in the URI, and may split its cookies over
+/// several headers.
 pub fn to_http1(request: &mut Request) {
     if let Some(host) = request.uri().authority().and_then(|host| host.as_str().parse().ok()) {
         request.headers_mut().insert(HOST, host);
@@ -51,26 +52,28 @@ pub fn to_http1(request: &mut Request) {
 pub(super) async fn relay(
     mut request: Request,
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    tether: Tether,
+    guards: ConnectionGuards,
 ) -> hyper::Result<Response> {
-    let (client, tether) = (hyper::upgrade::on(&mut request), Arc::new(tether));
+    let client = hyper::upgrade::on(&mut request);
+    let guards = Arc::new(guards);
     drop_hop_headers(request.headers_mut());
 
-    // Some servers know `Host`, and not `host`.
+    // Send header names in title case, because some servers recognise `Host` but not `host`.
     let mut http = http1::Builder::new();
     http.title_case_headers(true).max_headers(envd_proto::MAX_HEADERS);
     let (mut sender, connection) = http.handshake(TokioIo::new(stream)).await?;
-    // Dropping the connection fails the response's body, and that breaks the client's stream.
-    let connection = tether.clone().spawn(connection.with_upgrades());
+    // If the valve drops the connection, the response's body fails, which in turn aborts the stream to the
+    // client.
+    let connection = guards.clone().spawn(connection.with_upgrades());
     let mut response = sender.send_request(request).await?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        tether.spawn(join(client, hyper::upgrade::on(&mut response)));
+        guards.spawn(join(client, hyper::upgrade::on(&mut response)));
     }
     drop_hop_headers(response.headers_mut());
-    // Else one answer from an old server would close the client's connection.
+    // Always respond as HTTP/1.1. An HTTP/1.0 response from the guest would close the client's connection.
     *response.version_mut() = Version::HTTP_11;
-    // A server that has refused an upload may read no more of it, and the client would wait for ever.
-    // So the connection goes when the refusal's body does.
+    // After an error response, close the connection as soon as the response's body is dropped. A server that
+    // has refused an upload may stop reading it, and the client would otherwise wait for ever.
     let is_refusal = response.status() >= StatusCode::BAD_REQUEST;
     let hang_up = is_refusal.then(|| AbortOnDropHandle::new(connection));
     Ok(response.map(|body| {
@@ -81,7 +84,7 @@ pub(super) async fn relay(
     }))
 }
 
-/// Carries a WebSocket, or whatever else the two have agreed on, until either breaks off.
+/// Copies data both ways between two upgraded connections, such as a WebSocket's, until either side disconnects.
 pub async fn join(client: OnUpgrade, server: OnUpgrade) {
     if let Ok((client, server)) = tokio::try_join!(client, server) {
         let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server))
@@ -89,7 +92,7 @@ pub async fn join(client: OnUpgrade, server: OnUpgrade) {
     }
 }
 
-/// Removes what describes one connection rather than the message, except for a wish to upgrade.
+/// Removes the hop-by-hop headers, but keeps a request to upgrade the connection.
 pub fn drop_hop_headers(headers: &mut HeaderMap) {
     for name in [CONNECTION.as_str(), PROXY_AUTHORIZATION.as_str(), TE.as_str(), "keep-alive"] {
         headers.remove(name);

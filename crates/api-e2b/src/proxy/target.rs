@@ -1,4 +1,4 @@
-//! Which port of which sandbox a request is for.
+//! Works out which sandbox, and which port of it, a request is for.
 
 use api_types::{API_KEY_HEADER, SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER, SandboxHost, parse_port};
 use axum::extract::Request;
@@ -9,12 +9,11 @@ use envd_proto::net::ENVD_PORT;
 use orchestrator::Orchestrator;
 use serde::{Deserialize, Serialize};
 
-use super::access::{SignedUrl, carries};
+use super::access::SignedUrl;
 use super::{NOT_FOUND, bad_gateway};
-use crate::Api;
 use crate::error::ApiError;
 
-/// Whom a request is for. As an extension of the request, it overrides what that says.
+/// The destination of a request. An `Addressee` in a request's extensions overrides its host and headers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -23,18 +22,19 @@ pub enum Addressee {
     Api,
     /// A port of the sandbox with this id.
     Port(String, u16),
-    /// The envd of whichever sandbox its token or its signature [fits](bearer).
+    /// The envd of the sandbox that the request's access token or signature belongs to. [`bearer`] finds that
+    /// sandbox.
     Bearer,
 }
 
 impl Addressee {
-    /// The envd of a sandbox.
+    /// Returns the addressee for the envd of the sandbox `id`.
     pub fn envd(id: String) -> Self {
         Self::Port(id, ENVD_PORT)
     }
 
-    /// Reads a request, or says what is wrong with it. The host comes first, so that a guest's own web
-    /// app is free to use E2B's headers.
+    /// Returns a request's destination, or an error message if the request is malformed. The host name takes
+    /// precedence over E2B's headers, so that a guest's own web app is free to use those headers.
     pub fn of(request: &Request, domain: &str) -> Result<Self, String> {
         if let Some(known) = request.extensions().get::<Self>() {
             return Ok(known.clone());
@@ -49,7 +49,7 @@ impl Addressee {
             return Ok(Self::Port(id, port));
         }
         if let Some(id) = header(SANDBOX_ID_HEADER) {
-            // Python's SDK 2.14 puts envd's headers on this one call to the API too.
+            // Version 2.14 of the Python SDK also sends envd's headers with this one API call.
             if request.uri().path() == format!("/sandboxes/{id}/connect") {
                 return Ok(Self::Api);
             }
@@ -65,20 +65,23 @@ impl Addressee {
     }
 }
 
-/// After a connect, Python's SDK 2.14 sends envd its token and no id.
+/// Whether a request has envd's access token and no API key. After a connect, version 2.14 of the Python SDK
+/// sends such requests to envd without the sandbox's id.
 fn has_token_alone(request: &Request) -> bool {
     let headers = request.headers();
     headers.contains_key(ACCESS_TOKEN_HEADER) && !headers.contains_key(API_KEY_HEADER)
 }
 
-/// The id of the sandbox on `node` that a request's token or signature fits.
+/// Returns the id of the sandbox on `node` that a request's access token or signature belongs to.
 pub fn bearer(node: &Orchestrator, request: &Request) -> Option<String> {
-    let owner = match has_token_alone(request) {
-        true => node.find(|it| carries(request, ACCESS_TOKEN_HEADER, &it.access_token)),
-        // Under `E2B_SANDBOX_URL` a signed URL names no sandbox, but only one token fits it.
-        false => SignedUrl::of(request).and_then(|url| node.find(|sandbox| url.is_for(sandbox))),
+    let owner = if has_token_alone(request) {
+        node.find_by_access_token(request.headers()[ACCESS_TOKEN_HEADER].to_str().ok()?)
+    } else {
+        // When an SDK is configured with `E2B_SANDBOX_URL`, its signed URLs do not name the sandbox. But only
+        // one sandbox's token produces the signature.
+        SignedUrl::of(request).and_then(|url| node.find(|sandbox| url.is_for(sandbox)))
     };
-    owner.map(|sandbox| sandbox.id)
+    owner.map(|sandbox| sandbox.id.into())
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -88,11 +91,15 @@ pub(crate) struct Target {
 }
 
 impl Target {
-    pub(super) fn of(request: &Request, api: &Api) -> Result<Option<Self>, ApiError> {
-        match Addressee::of(request, &api.options.domain).map_err(ApiError::bad_request)? {
+    pub(super) fn of(
+        request: &Request,
+        node: &Orchestrator,
+        domain: &str,
+    ) -> Result<Option<Self>, ApiError> {
+        match Addressee::of(request, domain).map_err(ApiError::bad_request)? {
             Addressee::Api => Ok(None),
             Addressee::Port(id, port) => Ok(Some(Self { id, port })),
-            Addressee::Bearer => match bearer(&api.node, request) {
+            Addressee::Bearer => match bearer(node, request) {
                 Some(id) => Ok(Some(Self { id, port: ENVD_PORT })),
                 None if has_token_alone(request) => Err(bad_gateway(NOT_FOUND)),
                 None => Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid signature")),

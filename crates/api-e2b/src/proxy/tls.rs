@@ -1,7 +1,7 @@
-//! TLS to a server in a guest.
+//! TLS connections to servers in guests.
 //!
-//! Nobody stands between the proxy and the guest, so there is nothing for a certificate to prove. It
-//! is spoken only because some servers speak nothing else.
+//! The server's certificate is not verified, because nothing can intercept the traffic between the proxy and
+//! the guest. TLS is used only because some servers accept nothing else.
 
 use std::io;
 use std::pin::Pin;
@@ -32,7 +32,8 @@ impl Tls {
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier))
             .with_no_client_auth();
-        // All guests go by one name, and one must not be shown another's ticket.
+        // Disable session resumption. All guests have the same server name, so one guest would be sent
+        // another's session ticket.
         config.resumption = Resumption::disabled();
         Self(Arc::new(config).into())
     }
@@ -44,14 +45,15 @@ impl Tls {
         let name = ServerName::try_from("localhost").expect("a valid name");
         let stream = tokio::time::timeout(HANDSHAKE_LIMIT, self.0.connect(name, stream)).await??;
         let (reader, writer) = tokio::io::split(stream);
-        Ok(tokio::io::join(AnyEnd(reader), writer))
+        Ok(tokio::io::join(IgnoreUnexpectedEof(reader), writer))
     }
 }
 
-/// Many servers end an answer by just closing the socket, which TLS would call an attack.
-struct AnyEnd<R>(R);
+/// A reader that treats an unexpected EOF as a normal one. Many servers end a response by closing the socket
+/// without a `close_notify`, which rustls reports as an error because it could be a truncation attack.
+struct IgnoreUnexpectedEof<R>(R);
 
-impl<R: AsyncRead + Unpin> AsyncRead for AnyEnd<R> {
+impl<R: AsyncRead + Unpin> AsyncRead for IgnoreUnexpectedEof<R> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,

@@ -1,6 +1,6 @@
-//! gRPC calls to the members of etcd: which one is asked, and the login.
+//! Makes gRPC calls to the members of etcd, with failover and authentication.
 //!
-//! One member is in use at a time. When it fails a call, the next takes its place, on a new connection.
+//! One member is in use at a time. When a call to it fails, the client opens a new connection to the next member.
 
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
@@ -23,9 +23,10 @@ use crate::error::{Error, Result, root_cause};
 use crate::http::{self, CONNECT_LIMIT, SILENCE_LIMIT};
 use crate::options::Options;
 
-/// Longer than an election takes.
+/// The timeout for a call to one member. It is longer than a leader election takes.
 const LIMIT: Duration = Duration::from_secs(3);
-/// Finds out a member that has fallen silent on a watch. etcd hangs up on pings less than 5 s apart.
+/// The interval between HTTP/2 pings, which detect a member that has stopped responding during a watch. etcd
+/// closes the connection if pings are less than 5 s apart.
 const PING_EVERY: Duration = Duration::from_secs(10);
 const MAX_ANSWER: usize = 256 << 20;
 
@@ -34,27 +35,27 @@ pub(super) struct Members {
     connector: Connector,
     current: Mutex<Connection>,
     login: Option<AuthenticateRequest>,
-    /// What the last login gave. Every member accepts it, until it expires.
+    /// The token from the last login. Every member accepts it until it expires.
     token: tokio::sync::Mutex<Option<AsciiMetadataValue>>,
 }
 
 #[derive(Clone)]
 struct Connection {
-    /// Counts the moves from one member to the next, and so says which this leads to.
-    turn: usize,
+    /// Increases by one at each failover. Modulo the number of members, it is the index of the connected member.
+    generation: usize,
     url: Uri,
     grpc: Grpc<Client<Connector, tonic::body::Body>>,
 }
 
-/// A call's first answer, and the stream of those that follow.
+/// The first response to a call, and the stream of the responses that follow.
 pub(super) struct Answers<A> {
     pub(super) first: A,
     pub(super) rest: Streaming<A>,
-    /// The [turn](Members::turn) of the member that gives them.
-    pub(super) turn: usize,
+    /// The [generation](Members::generation) of the connection on which the responses arrive.
+    pub(super) generation: usize,
 }
 
-/// Whether a call's requests end after the first, or stay open, as a watch needs them to.
+/// Whether a call's request stream ends after the first message, or stays open, as a watch requires.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Requests {
     End,
@@ -76,12 +77,12 @@ impl Members {
         self.current.lock().expect("not poisoned")
     }
 
-    /// Changes whenever a member has failed a call.
-    pub(super) fn turn(&self) -> usize {
-        self.current().turn
+    /// Returns a number that changes at each failover, that is, whenever a call to the current member has failed.
+    pub(super) fn generation(&self) -> usize {
+        self.current().generation
     }
 
-    /// Asks each member in turn, until one answers.
+    /// Tries the call on each member in turn, until one answers.
     pub(super) async fn call<Q, A>(
         &self,
         method: &'static str,
@@ -103,8 +104,8 @@ impl Members {
                 Err(_) => format!("{url} does not answer"),
             };
             let mut current = self.current();
-            if current.turn == member.turn {
-                *current = Connection::new(&self.urls, &self.connector, member.turn + 1);
+            if current.generation == member.generation {
+                *current = Connection::new(&self.urls, &self.connector, member.generation + 1);
             }
         }
         Err(Error::Etcd(failure))
@@ -122,19 +123,21 @@ impl Members {
         A: Message + Default + 'static,
     {
         let token = self.token.lock().await.clone();
-        // Without a token, etcd takes the name in a client's certificate for the user.
+        // If a call has no token, etcd takes the name in the client's certificate as the user. So a
+        // permission error may only mean that this client has not logged in yet.
         let could_log_in = token.is_none() && self.login.is_some();
-        let is_nobody = |status: &Status| could_log_in && status.code() == Code::PermissionDenied;
-        match member.exchange(method, question.clone(), requests, token.clone()).await {
-            Err(status) if wants_login(&status) || is_nobody(&status) => {
+        let is_anonymous =
+            |status: &Status| could_log_in && status.code() == Code::PermissionDenied;
+        match member.send(method, question.clone(), requests, token.clone()).await {
+            Err(status) if wants_login(&status) || is_anonymous(&status) => {
                 let token = self.log_in(member, token).await?;
-                member.exchange(method, question.clone(), requests, token).await
+                member.send(method, question.clone(), requests, token).await
             }
             outcome => outcome,
         }
     }
 
-    /// Gets a token in place of the `refused` one, unless another call has done so meanwhile.
+    /// Logs in to replace the `refused` token, unless another call has already replaced it.
     async fn log_in(
         &self,
         member: &Connection,
@@ -146,7 +149,7 @@ impl Members {
         if *token == refused {
             *token = None;
             let granted: AuthenticateResponse =
-                member.exchange(AUTHENTICATE, login, Requests::End, None).await?.first;
+                member.send(AUTHENTICATE, login, Requests::End, None).await?.first;
             *token = granted.token.parse().ok();
         }
         Ok(token.clone())
@@ -154,15 +157,15 @@ impl Members {
 }
 
 impl Connection {
-    fn new(urls: &[Uri], connector: &Connector, turn: usize) -> Self {
-        let url = urls[turn % urls.len()].clone();
+    fn new(urls: &[Uri], connector: &Connector, generation: usize) -> Self {
+        let url = urls[generation % urls.len()].clone();
         let mut builder = Client::builder(TokioExecutor::new());
         builder.http2_only(true).timer(TokioTimer::new()).http2_keep_alive_interval(PING_EVERY);
         let grpc = Grpc::with_origin(builder.build(connector.clone()), url.clone());
-        Self { turn, url, grpc: grpc.max_decoding_message_size(MAX_ANSWER) }
+        Self { generation, url, grpc: grpc.max_decoding_message_size(MAX_ANSWER) }
     }
 
-    async fn exchange<Q, A>(
+    async fn send<Q, A>(
         &self,
         method: &'static str,
         question: Q,
@@ -175,23 +178,26 @@ impl Connection {
     {
         let more = stream::pending().take(usize::from(requests == Requests::StayOpen));
         let mut request = Request::new(stream::iter([question]).chain(more));
-        // A member that is cut off from the others then says so, and ends its watches.
+        // With this flag, a member that is cut off from the others fails the call and ends its watches.
         request.metadata_mut().insert("hasleader", AsciiMetadataValue::from_static("true"));
         if let Some(token) = token {
             request.metadata_mut().insert("token", token);
         }
-        let (mut grpc, path) = (self.grpc.clone(), PathAndQuery::from_static(method));
+        let mut grpc = self.grpc.clone();
+        let path = PathAndQuery::from_static(method);
         let mut rest = grpc.streaming(request, path, ProstCodec::default()).await?.into_inner();
         let first = rest.message().await?.ok_or_else(|| Status::unknown("it gave no answer"))?;
         if requests == Requests::End {
-            // A stream that is dropped before its end is reset, and etcd limits how many may be.
+            // Read the stream to its end. Dropping it earlier would reset it, and etcd limits the number of
+            // resets.
             rest.message().await?;
         }
-        Ok(Answers { first, rest, turn: self.turn })
+        Ok(Answers { first, rest, generation: self.generation })
     }
 }
 
-/// etcd gives two of these three refusals the code of a bad argument, so only their words tell.
+/// Whether etcd refused a call for lack of a valid token. It reports two of the three such errors as
+/// `InvalidArgument`, so those can only be recognised by their messages.
 fn wants_login(status: &Status) -> bool {
     let phrases = ["user name is empty", "revision of auth store is old"];
     status.code() == Code::Unauthenticated || phrases.iter().any(|it| status.message().contains(it))
@@ -203,8 +209,8 @@ pub(super) fn describe(status: &Status) -> String {
 
 fn read_login(options: &Options) -> Result<Option<AuthenticateRequest>> {
     let Some((name, file)) = &options.login else { return Ok(None) };
-    let text = std::fs::read_to_string(file)
+    let text = text_file::read(file)
         .map_err(|error| Error::Settings(format!("cannot read {}: {error}", file.display())))?;
-    let password = text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']).to_owned();
+    let password = text.trim_matches(['\r', '\n']).to_owned();
     Ok(Some(AuthenticateRequest { name: name.clone(), password }))
 }

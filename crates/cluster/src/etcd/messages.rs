@@ -1,4 +1,4 @@
-//! The messages of etcd's gRPC API that a cluster uses, with the fields that it uses.
+//! The messages of etcd's gRPC API that a cluster uses, with only the fields that it needs.
 //!
 //! The names and tags are those of etcd's `rpc.proto` and `kv.proto`. They are written out here because
 //! generating them would need `protoc`. A `oneof` is given as optional fields, which is the same on the wire.
@@ -15,7 +15,7 @@ pub(super) const AUTHENTICATE: &str = "/etcdserverpb.Auth/Authenticate";
 /// Values of [`Compare::result`].
 pub(super) const EQUAL: i32 = 0;
 pub(super) const GREATER: i32 = 1;
-/// The [`Compare::target`] that is a key's last change.
+/// The [`Compare::target`] that compares the revision at which a key was last modified.
 pub(super) const MOD_REVISION: i32 = 2;
 /// The [`Event::kind`] of a deletion.
 pub(super) const DELETE: i32 = 1;
@@ -134,7 +134,7 @@ pub(super) struct LeaseKeepAliveRequest {
     pub(super) id: i64,
 }
 
-/// The answer to both a grant and a renewal.
+/// The response to both a lease grant and a lease renewal.
 #[derive(Clone, Message)]
 pub(super) struct LeaseResponse {
     #[prost(int64, tag = "2")]

@@ -1,4 +1,4 @@
-//! A stream of changes.
+//! Watches a range of keys in etcd for changes.
 
 use tonic::Streaming;
 
@@ -14,31 +14,32 @@ pub(crate) enum Change {
 
 pub(crate) struct Watch {
     etcd: Etcd,
-    turn: usize,
-    /// The answer that opened the watch, until it has been handed on.
+    generation: usize,
+    /// The response that opened the watch, until [`next`](Self::next) has returned it.
     first: Option<WatchResponse>,
     rest: Streaming<WatchResponse>,
 }
 
 impl Etcd {
-    /// Follows all under `prefix`, from after `revision`.
+    /// Watches all keys under `prefix` for changes after `revision`.
     pub(crate) async fn watch(&self, prefix: &str, revision: i64) -> Result<Watch> {
         let (key, range_end) = self.range(prefix);
         let create = WatchCreateRequest { key, range_end, start_revision: revision + 1 };
         let request = WatchRequest { create_request: Some(create) };
-        let Answers { first, rest, turn } =
+        let Answers { first, rest, generation } =
             self.members.call(WATCH, request, Requests::StayOpen).await?;
-        Ok(Watch { etcd: self.clone(), turn, first: Some(first), rest })
+        Ok(Watch { etcd: self.clone(), generation, first: Some(first), rest })
     }
 }
 
 impl Watch {
-    /// Whether some request has failed on its member since, which may have fallen silent.
-    pub(crate) fn is_doubtful(&self) -> bool {
-        self.etcd.members.turn() != self.turn
+    /// Whether another call has failed on this watch's member since the watch began. If so, the member may
+    /// have stopped sending changes.
+    pub(crate) fn may_be_stale(&self) -> bool {
+        self.etcd.members.generation() != self.generation
     }
 
-    /// Waits for more. Cancelling this loses nothing.
+    /// Waits for the next changes. This is cancel-safe.
     pub(crate) async fn next(&mut self) -> Result<Vec<Change>> {
         let ended = |why: &str| Error::Etcd(format!("it has ended a watch: {why}"));
         let message = match self.first.take() {

@@ -1,4 +1,5 @@
-//! Gets a request to a node, or to all. One that restarts or is being lost is waited for.
+//! Delivers a request to one node or to all nodes. If a node is restarting, or is unreachable but not yet
+//! declared lost, delivery waits and retries.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,46 +18,51 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
-use super::Shared;
+use super::GatewayState;
 use crate::directory::Node;
 use crate::error::{Error, Result};
-use crate::exchange::Exchange;
+use crate::forwarded_request::ForwardedRequest;
 use crate::http;
 use crate::protocol::Call;
 
-/// Longer than a lease or a restart by default. SDKs give a whole request a minute.
-pub(super) const PATIENCE: Duration = Duration::from_secs(45);
+/// How long delivery keeps retrying. It is longer than the default lease and restart times, and shorter than
+/// the minute that SDKs allow for a whole request.
+pub(super) const DELIVERY_TIMEOUT: Duration = Duration::from_secs(45);
 pub(super) const RETRY: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy)]
-pub(super) enum To<'a> {
+pub(super) enum Destination<'a> {
     Any,
-    /// The node that this key always leads to.
+    /// The node that this key hashes to.
     Key(&'a str),
     Node(&'a str),
     /// The node that has this sandbox, or should take it over.
     Sandbox(&'a str),
 }
 
-/// Whether `exchange` may be sent again after `error`, without being done twice.
-pub(super) fn may_repeat(exchange: &Exchange, error: &Error) -> bool {
-    let is_harmless = exchange.head.method == Method::GET
-        || exchange.head.headers.contains_key(IDEMPOTENCY_KEY_HEADER);
+/// Whether `request` can be sent again after `error` with no risk of taking effect twice.
+pub(super) fn may_repeat(request: &ForwardedRequest, error: &Error) -> bool {
+    let is_harmless = request.head.method == Method::GET
+        || request.head.headers.contains_key(IDEMPOTENCY_KEY_HEADER);
     match error {
         Error::Unreachable { .. } => true,
-        Error::Broken { .. } => is_harmless && exchange.passage.addressee == Addressee::Api,
+        Error::Broken { .. } => is_harmless && request.forward.addressee == Addressee::Api,
         _ => false,
     }
 }
 
-impl Shared {
-    pub(super) async fn deliver(&self, exchange: &Exchange, to: To<'_>) -> Result<Response> {
-        let deadline = Instant::now() + PATIENCE;
+impl GatewayState {
+    pub(super) async fn deliver(
+        &self,
+        request: &ForwardedRequest,
+        to: Destination<'_>,
+    ) -> Result<Response> {
+        let deadline = Instant::now() + DELIVERY_TIMEOUT;
         loop {
             let failure = match self.resolve(to).await? {
                 Some(node) if node.registration.is_serving => {
-                    match exchange.send(&self.calls, &node).await {
-                        Err(error) if may_repeat(exchange, &error) => error,
+                    match request.send(&self.client, &node).await {
+                        Err(error) if may_repeat(request, &error) => error,
                         Ok(mut response) => {
                             response.extensions_mut().insert(node);
                             return Ok(response);
@@ -65,9 +71,10 @@ impl Shared {
                     }
                 }
                 Some(node) => Error::Unavailable(format!("node {} is restarting", node.id)),
-                // When etcd comes back from a stall, every node is lost for a moment.
-                None if matches!(to, To::Sandbox(_)) => no_node(),
-                None => return self.calls.directory.check().and(Err(no_node())),
+                // Wait for a node to appear. When etcd recovers from a stall, every node counts as lost for a
+                // moment.
+                None if matches!(to, Destination::Sandbox(_)) => no_node(),
+                None => return self.client.directory.check().and(Err(no_node())),
             };
             if Instant::now() >= deadline {
                 return Err(failure);
@@ -76,42 +83,46 @@ impl Shared {
         }
     }
 
-    async fn resolve(&self, to: To<'_>) -> Result<Option<Arc<Node>>> {
-        let members = self.calls.directory.members();
+    async fn resolve(&self, to: Destination<'_>) -> Result<Option<Arc<Node>>> {
+        let members = self.client.directory.members();
         Ok(match to {
-            To::Any => members.any_node(),
-            To::Key(key) => members.node_for(key),
-            To::Node(id) => members.nodes.get(id).cloned(),
-            To::Sandbox(id) => self.node_of(id).await?,
+            Destination::Any => members.any_node(),
+            Destination::Key(key) => members.node_for(key),
+            Destination::Node(id) => members.nodes.get(id).cloned(),
+            Destination::Sandbox(id) => self.node_of(id).await?,
         })
     }
 
-    /// The answer of each node that is still in the cluster by then. If there is none, that is an error.
-    pub(super) async fn deliver_to_all(&self, exchange: &Exchange) -> Result<Vec<Response>> {
-        let members = self.calls.directory.members();
-        let sent =
-            Vec::from_iter(members.nodes.keys().map(|id| self.deliver(exchange, To::Node(id))));
+    /// Delivers a request to every node, and returns the responses. A failure is ignored if its node has left
+    /// the cluster meanwhile. It is an error if no node responds.
+    pub(super) async fn deliver_to_all(&self, request: &ForwardedRequest) -> Result<Vec<Response>> {
+        let members = self.client.directory.members();
+        let sent = Vec::from_iter(
+            members.nodes.keys().map(|id| self.deliver(request, Destination::Node(id))),
+        );
         let answers = members.nodes.values().zip(join_all(sent).await);
         let stayed = answers.filter(|(node, answer)| answer.is_ok() || !node.gone.is_cancelled());
         match stayed.map(|(_, answer)| answer).collect::<Result<Vec<_>>>()? {
-            none if none.is_empty() => self.calls.directory.check().and(Err(no_node())),
+            none if none.is_empty() => self.client.directory.check().and(Err(no_node())),
             answers => Ok(answers),
         }
     }
 
-    /// The same as JSON. If any node refuses, so does this.
+    /// Like [`deliver_to_all`](Self::deliver_to_all), but parses each response as JSON. Fails if any node
+    /// responds with an error.
     pub(super) async fn gather<T: DeserializeOwned>(
         &self,
-        exchange: &Exchange,
+        request: &ForwardedRequest,
     ) -> Result<Vec<(Parts, T)>> {
         let mut all = Vec::new();
-        for answer in self.deliver_to_all(exchange).await? {
+        for answer in self.deliver_to_all(request).await? {
             all.push(read_json(answer).await?);
         }
         Ok(all)
     }
 
-    /// The first of `nodes` whose answer to `call` is `wanted`, with that answer.
+    /// Sends `call` to all of `nodes` at once. Returns the first answer that is `wanted`, with the node that
+    /// gave it.
     pub(super) async fn search<C: Call>(
         &self,
         nodes: Vec<Arc<Node>>,
@@ -120,7 +131,7 @@ impl Shared {
     ) -> Result<Option<(Arc<Node>, C::Answer)>> {
         let mut asked = FuturesUnordered::new();
         for node in nodes {
-            asked.push(async move { (self.calls.ask_quickly(node.url(), call).await, node) });
+            asked.push(async move { (self.client.ask_quickly(node.url(), call).await, node) });
         }
         let mut failure = None;
         while let Some((answer, node)) = asked.next().await {
@@ -142,24 +153,25 @@ pub(super) fn no_node() -> Error {
     )
 }
 
-/// The node that gave a [delivered](Shared::deliver) answer.
-pub(super) fn answerer(response: &Response) -> Option<Arc<Node>> {
+/// Returns the node that gave a response which came from [`deliver`](GatewayState::deliver).
+pub(super) fn responding_node(response: &Response) -> Option<Arc<Node>> {
     response.extensions().get().cloned()
 }
 
-/// Reads an answer of the API whole. One that tells of a failure is an error.
+/// Reads a whole API response as JSON. A response with an error status becomes an error.
 pub(super) async fn read_json<T: DeserializeOwned>(response: Response) -> Result<(Parts, T)> {
     const FROM: &str = "a node";
     let (head, body) = response.into_parts();
     let body = http::read(FROM, body).await?;
     let malformed = |error| http::broken(FROM, format!("its answer is malformed: {error}"));
-    match head.status.is_success() {
-        true => Ok((head, serde_json::from_slice(&body).map_err(malformed)?)),
-        false => Err(Error::Refused(serde_json::from_slice(&body).map_err(malformed)?)),
+    if head.status.is_success() {
+        Ok((head, serde_json::from_slice(&body).map_err(malformed)?))
+    } else {
+        Err(Error::Refused(serde_json::from_slice(&body).map_err(malformed)?))
     }
 }
 
-/// An answer with another body.
+/// Builds a response from the head of another response and a new JSON body.
 pub(super) fn with_json(mut head: Parts, body: &impl Serialize) -> Response {
     head.headers.remove(CONTENT_LENGTH);
     Response::from_parts(head, Json(body).into_response().into_body())

@@ -1,9 +1,11 @@
-//! Where things were last seen: the node of a sandbox or of a build, and the sandbox of a credential.
+//! A cache of where things were last seen: the node of a sandbox or of a build, and the sandbox that a
+//! credential belongs to.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard};
 
-/// At least so many of the last used are kept, and at most twice that.
+/// The number of entries in one generation. The cache keeps at least this many of the most recently used
+/// entries, and at most twice as many.
 const GENERATION: usize = 500_000;
 
 #[derive(Default)]
@@ -25,7 +27,8 @@ impl Locations {
         all.young.get(key).or_else(|| all.old.get(key)).cloned()
     }
 
-    /// To be called at each use.
+    /// Records that `key` is at `place`. Call it at each use of an entry, because [`get`](Self::get) does not
+    /// mark the entry as recently used.
     pub(super) fn note(&self, key: &str, place: &str) {
         let mut all = self.all();
         if all.young.get(key).is_none_or(|known| known != place) {
@@ -33,13 +36,14 @@ impl Locations {
         }
         if all.young.len() >= GENERATION {
             let young = std::mem::take(&mut all.young);
-            // Freed once nobody waits for the lock.
+            // Free the oldest generation only after releasing the lock, so that other requests do not wait
+            // for that.
             let _oldest = std::mem::replace(&mut all.old, young);
             drop(all);
         }
     }
 
-    /// Says whether it was known.
+    /// Removes `key`, and returns whether it was in the cache.
     pub(super) fn forget(&self, key: &str) -> bool {
         let mut all = self.all();
         all.young.remove(key).is_some() | all.old.remove(key).is_some()

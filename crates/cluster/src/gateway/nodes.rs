@@ -1,4 +1,4 @@
-//! The requests about the nodes themselves, and about what they keep in the repository.
+//! Routes the requests about the nodes themselves, and about garbage collection in the repository.
 
 use api_types::{Garbage, NodeState, NodeStatus};
 use axum::Json;
@@ -8,30 +8,30 @@ use futures_util::future::{join_all, try_join_all};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::Shared;
-use super::delivery::{To, read_json, with_json};
-use crate::calls::QUICK;
+use super::GatewayState;
+use super::delivery::{Destination, read_json, with_json};
+use crate::client::QUICK_CALL_TIMEOUT;
 use crate::directory::Node;
 use crate::error::{Error, Result};
-use crate::exchange::Exchange;
+use crate::forwarded_request::ForwardedRequest;
 use crate::protocol::Release;
 
-impl Shared {
-    pub(super) async fn nodes(&self, exchange: &Exchange) -> Result<Response> {
-        let members = self.calls.directory.members();
+impl GatewayState {
+    pub(super) async fn nodes(&self, request: &ForwardedRequest) -> Result<Response> {
+        let members = self.client.directory.members();
         if members.homes.is_empty() {
-            self.calls.directory.check()?;
+            self.client.directory.check()?;
         }
         let mut asked = Vec::new();
         for (id, url) in &members.homes {
-            asked.push(self.status(exchange, id, url, members.nodes.get(id).map(AsRef::as_ref)));
+            asked.push(self.status(request, id, url, members.nodes.get(id).map(AsRef::as_ref)));
         }
         Ok(Json(join_all(asked).await).into_response())
     }
 
     async fn status(
         &self,
-        exchange: &Exchange,
+        request: &ForwardedRequest,
         id: &str,
         url: &str,
         node: Option<&Node>,
@@ -42,36 +42,47 @@ impl Shared {
             Some(node) if !node.registration.is_serving => status.state = NodeState::Starting,
             Some(node) => {
                 let ask = async {
-                    read_json::<[NodeStatus; 1]>(exchange.send(&self.calls, node).await?).await
+                    read_json::<[NodeStatus; 1]>(request.send(&self.client, node).await?).await
                 };
-                match timeout(QUICK, ask).await {
+                match timeout(QUICK_CALL_TIMEOUT, ask).await {
                     Ok(Ok((_, [told]))) => status = told,
                     _ => status.state = NodeState::Unreachable,
                 }
             }
         }
-        (status.node_id, status.url) = (id.to_owned(), Some(url.to_owned()));
+        status.node_id = id.to_owned();
+        status.url = Some(url.to_owned());
         status
     }
 
-    pub(super) async fn drain(&self, exchange: &Exchange, id: &str) -> Result<Response> {
-        if !self.calls.directory.members().nodes.contains_key(id) {
+    pub(super) async fn route_by_node(
+        &self,
+        request: &ForwardedRequest,
+        id: &str,
+    ) -> Result<Response> {
+        if !self.client.directory.members().nodes.contains_key(id) {
             return Err(Error::refused(
                 StatusCode::NOT_FOUND,
                 format!("node {id:?} is not in the cluster"),
             ));
         }
-        self.deliver(exchange, To::Node(id)).await
+        self.deliver(request, Destination::Node(id)).await
     }
 
-    /// Every node lets go of what it keeps for speed, and then one collects.
-    pub(super) async fn collect(&self, exchange: &Exchange, body: &Value) -> Result<Response> {
-        let (members, release) =
-            (self.calls.directory.members(), Release { dry_run: body["dryRun"] == true });
-        let released = Vec::from_iter(members.serving().map(|node| self.calls.ask(node, &release)));
+    /// Collects garbage. Every node first releases the files that it holds only as a cache, and then one node
+    /// runs the collection.
+    pub(super) async fn collect(
+        &self,
+        request: &ForwardedRequest,
+        body: &Value,
+    ) -> Result<Response> {
+        let members = self.client.directory.members();
+        let release = Release { dry_run: body["dryRun"] == true };
+        let released =
+            Vec::from_iter(members.serving().map(|node| self.client.ask(node, &release)));
         try_join_all(released).await?;
         let (head, mut garbage) =
-            read_json::<Garbage>(self.deliver(exchange, To::Any).await?).await?;
+            read_json::<Garbage>(self.deliver(request, Destination::Any).await?).await?;
         garbage.other_nodes.retain(|id| !members.nodes.contains_key(id));
         Ok(with_json(head, &garbage))
     }

@@ -1,4 +1,5 @@
-//! A gateway's log and metrics. Each node has its own, with the routes and the sandboxes.
+//! A gateway's request log and metrics. The details by route and by sandbox are in each node's own log and
+//! metrics.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -16,20 +17,21 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Registry, Unit};
 
-use super::Shared;
+use super::GatewayState;
 use crate::directory::Directory;
 
 pub(super) struct Metrics {
     registry: Registry,
     requests: Family<[(&'static str, String); 2], Histogram>,
-    /// Of nodes, of schedulers, and whether etcd answers.
+    /// The number of serving nodes, the number of schedulers, and whether etcd answers.
     gauges: [Gauge; 3],
 }
 
 impl Metrics {
     pub(super) fn new() -> Self {
         let latency: fn() -> Histogram = || Histogram::new(exponential_buckets(0.001, 2.0, 18));
-        let (requests, gauges) = (Family::new_with_constructor(latency), <[Gauge; 3]>::default());
+        let requests = Family::new_with_constructor(latency);
+        let gauges = <[Gauge; 3]>::default();
         let mut registry = Registry::with_prefix("aenv_gateway");
         let help = "Time from a request to the head of its answer";
         registry.register_with_unit("request", help, Unit::Seconds, requests.clone());
@@ -58,16 +60,20 @@ pub(crate) fn expose(registry: &Registry) -> Response {
 }
 
 pub(super) async fn observe(
-    State(gateway): State<Arc<Shared>>,
+    State(gateway): State<Arc<GatewayState>>,
     request: Request,
     next: Next,
 ) -> Response {
-    let (start, own_id) = (Instant::now(), request_id(&request));
-    // The query stays out of the log, since it may hold a signature.
-    let (method, uri) = (request.method().clone(), request.uri().clone());
+    let start = Instant::now();
+    let own_id = request_id(&request);
+    // The query is not logged, because it may contain a signature.
+    let method = request.method().clone();
+    let uri = request.uri().clone();
     let mut response = next.run(request).await;
 
-    let (elapsed, status, path) = (start.elapsed(), response.status().as_u16(), uri.path());
+    let elapsed = start.elapsed();
+    let status = response.status().as_u16();
+    let path = uri.path();
     let is_for_api =
         response.extensions().get::<Addressee>().is_none_or(|it| *it == Addressee::Api);
     let labels = [
@@ -76,7 +82,7 @@ pub(super) async fn observe(
     ];
     gateway.metrics.requests.get_or_create(&labels).observe(elapsed.as_secs_f64());
 
-    // An answer that has an id is a node's, which has logged it.
+    // A response that already has a request id came from a node, and that node has logged it.
     if !response.headers().contains_key(REQUEST_ID_HEADER) {
         if status >= 400 && path != "/health" {
             tracing::info!(request_id = own_id, %method, path, status, ms = elapsed.as_millis(), "answered");

@@ -1,48 +1,63 @@
-//! The requests that are about one sandbox, or make one.
+//! Routes the requests that create a sandbox, or are about one sandbox.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use api_e2b::gateway::{Addressee, INCOMPATIBLE_SNAPSHOT};
-use api_types::API_KEY_HEADER;
+use api_e2b::gateway::{Addressee, INCOMPATIBLE_SNAPSHOT, template_of};
+use api_types::{API_KEY_HEADER, NewSandbox};
 use axum::http::StatusCode;
 use axum::response::Response;
 use envd_proto::ACCESS_TOKEN_HEADER;
-use orchestrator::{born_on, is_id};
+use orchestrator::{is_id, may_be_from_node};
 use serde::Deserialize;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use tokio::time::{Instant, sleep};
 
-use super::delivery::{PATIENCE, RETRY, To, has_json, may_repeat, no_node, read_json, with_json};
-use super::{Shared, parameter};
+use super::delivery::{
+    DELIVERY_TIMEOUT, Destination, RETRY, has_json, may_repeat, no_node, read_json, with_json,
+};
+use super::{GatewayState, parameter};
 use crate::directory::Node;
 use crate::error::{Error, Result, SHOULD_RETRY_HEADER};
-use crate::exchange::Exchange;
+use crate::forwarded_request::ForwardedRequest;
 use crate::keys;
-use crate::protocol::{self, Credential, Has, OWNER_HEADER, Place, Wanted};
+use crate::protocol::{self, ChooseNode, Credential, Has, OWNER_HEADER, Wanted};
 
-/// How many nodes a create is offered to.
+/// The maximum number of nodes on which a create request is tried.
 const TRIES: usize = 4;
 
-impl Shared {
-    pub(super) async fn create(&self, exchange: &Exchange, body: &Value) -> Result<Response> {
-        self.calls.directory.check()?;
-        let template = body["templateID"].as_str().unwrap_or_default();
-        let number = |name: &str| body[name].as_u64().and_then(|it| it.try_into().ok());
-        let (cpus, memory_mib, reboot) =
-            (number("cpuCount"), number("memoryMB"), body["memory"] == false);
-        let wanted = Wanted::Template { name: template.to_owned(), cpus, memory_mib, reboot };
-        let (mut place, mut refusal) = (Place { wanted, tried: Vec::new() }, Err(no_node()));
+impl GatewayState {
+    pub(super) async fn create(
+        &self,
+        request: &ForwardedRequest,
+        body: &Value,
+    ) -> Result<Response> {
+        self.client.directory.check()?;
+        // A malformed body is placed as if it were empty, and the chosen node then refuses it.
+        let new_sandbox = NewSandbox::deserialize(body).unwrap_or_default();
+        let members = self.client.directory.members();
+        let image_key = members.serving().find_map(|node| node.registration.image_key.as_deref());
+        let template = template_of(&new_sandbox, image_key);
+        let wanted = Wanted::Template {
+            name: template.to_owned(),
+            cpus: new_sandbox.cpu_count,
+            memory_mib: new_sandbox.memory_mb,
+            reboot: new_sandbox.memory == Some(false),
+        };
+        let mut place = ChooseNode { wanted, tried: Vec::new() };
+        let mut refusal = Err(no_node());
         while place.tried.len() < TRIES
-            && let Some(node) = self.calls.place(&place).await
+            && let Some(node) = self.client.place(&place).await
         {
-            match exchange.send(&self.calls, &node).await {
+            match request.send(&self.client, &node).await {
                 Ok(answer) => match answer.status() {
                     StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
                         refusal = Ok(answer)
                     }
-                    // A refusal that may pass tells the client more than these two, which will not.
+                    // A full disk or an incompatible snapshot does not replace an earlier node's response. A
+                    // temporary refusal is more useful to the client than these two, which a retry will not
+                    // fix.
                     StatusCode::INSUFFICIENT_STORAGE => refusal = refusal.or(Ok(answer)),
                     StatusCode::BAD_REQUEST => match read_json::<Value>(answer).await.map(drop) {
                         Err(Error::Refused(body))
@@ -52,15 +67,18 @@ impl Shared {
                         }
                         other => other?,
                     },
-                    // It may be an ended sandbox, whose final disk only its own node has.
+                    // The template may be the id of an ended sandbox, whose final disk is only on that
+                    // sandbox's node.
                     StatusCode::NOT_FOUND if is_id(template) => {
                         return self
-                            .present(self.deliver(exchange, To::Sandbox(template)).await?)
+                            .rewrite_response(
+                                self.deliver(request, Destination::Sandbox(template)).await?,
+                            )
                             .await;
                     }
-                    _ => return self.present(answer).await,
+                    _ => return self.rewrite_response(answer).await,
                 },
-                Err(error) if may_repeat(exchange, &error) => refusal = refusal.or(Err(error)),
+                Err(error) if may_repeat(request, &error) => refusal = refusal.or(Err(error)),
                 Err(error) => return Err(error),
             }
             place.tried.push(node.id.clone());
@@ -68,44 +86,50 @@ impl Shared {
         refusal
     }
 
-    pub(super) async fn about_sandbox(&self, exchange: &Exchange, id: &str) -> Result<Response> {
-        self.present(self.follow(exchange, id).await?).await
+    pub(super) async fn route_by_sandbox(
+        &self,
+        request: &ForwardedRequest,
+        id: &str,
+    ) -> Result<Response> {
+        self.rewrite_response(self.deliver_to_owner(request, id).await?).await
     }
 
-    /// The node of either side can borrow the other.
-    pub(super) async fn diff(&self, exchange: &Exchange) -> Result<Response> {
-        let sides = ["to", "from"].map(|side| parameter(exchange, side).filter(|it| is_id(it)));
+    /// Routes a diff to the node of either of the compared sandboxes. That node borrows the other sandbox's
+    /// disk if it has to.
+    pub(super) async fn diff(&self, request: &ForwardedRequest) -> Result<Response> {
+        let sides = ["to", "from"].map(|side| parameter(request, side).filter(|it| is_id(it)));
         for id in sides.iter().flatten() {
             if self.owner_of(id).await?.is_some() {
-                return self.deliver(exchange, To::Sandbox(id)).await;
+                return self.deliver(request, Destination::Sandbox(id)).await;
             }
         }
-        self.deliver(exchange, To::Any).await
+        self.deliver(request, Destination::Any).await
     }
 
-    pub(super) async fn proxy(&self, mut exchange: Exchange) -> Result<Response> {
-        self.sight.check()?;
-        if exchange.passage.addressee == Addressee::Bearer
-            && let Some(id) = self.identify(&exchange).await?
+    pub(super) async fn proxy(&self, mut request: ForwardedRequest) -> Result<Response> {
+        self.partition.check()?;
+        if request.forward.addressee == Addressee::Bearer
+            && let Some(id) = self.identify(&request).await?
         {
-            exchange.passage.addressee = Addressee::envd(id);
+            request.forward.addressee = Addressee::envd(id);
         }
-        match &exchange.passage.addressee {
-            Addressee::Port(id, _) => self.follow(&exchange, id).await,
-            _ => self.deliver(&exchange, To::Any).await,
+        match &request.forward.addressee {
+            Addressee::Port(id, _) => self.deliver_to_owner(&request, id).await,
+            _ => self.deliver(&request, Destination::Any).await,
         }
     }
 
-    /// Delivers a request to a sandbox's node, and learns from the answer where that is.
-    async fn follow(&self, exchange: &Exchange, id: &str) -> Result<Response> {
+    /// Delivers a request to the node that has the sandbox `id`, and caches the owner that the response names.
+    async fn deliver_to_owner(&self, request: &ForwardedRequest, id: &str) -> Result<Response> {
         if !is_id(id) {
-            return self.deliver(exchange, To::Any).await;
+            return self.deliver(request, Destination::Any).await;
         }
         let was_known = self.locations.get(id).is_some();
-        let mut answer = self.deliver(exchange, To::Sandbox(id)).await?;
-        // It may have moved on, and ended there. Or its new node restarts, and has to be waited for.
-        if is_astray(&answer) && self.locations.forget(id) && was_known {
-            answer = self.deliver(exchange, To::Sandbox(id)).await?;
+        let mut answer = self.deliver(request, Destination::Sandbox(id)).await?;
+        // The cached location may be stale, so look up the owner again and retry once. The sandbox may have
+        // moved and then ended on its new node, or its new node may be restarting and have to be waited for.
+        if missed_owner(&answer) && self.locations.forget(id) && was_known {
+            answer = self.deliver(request, Destination::Sandbox(id)).await?;
         }
         if let Some(owner) = answer.headers().get(OWNER_HEADER).and_then(|it| it.to_str().ok()) {
             self.locations.note(id, owner);
@@ -113,10 +137,12 @@ impl Shared {
         Ok(answer)
     }
 
-    /// Any node takes over a sandbox whose own is lost, and any can say that there is none.
+    /// Returns the node that owns the sandbox `id`. If there is no owner or the owner is lost, returns the
+    /// node that `id` hashes to: any node can take over a lost node's sandbox, or report that a sandbox does
+    /// not exist.
     pub(super) async fn node_of(&self, id: &str) -> Result<Option<Arc<Node>>> {
         let owner = self.owner_of(id).await?;
-        let members = self.calls.directory.members();
+        let members = self.client.directory.members();
         Ok(owner
             .and_then(|node| members.nodes.get(&node).cloned())
             .or_else(|| members.node_for(id)))
@@ -127,35 +153,40 @@ impl Shared {
         struct Claim {
             node: String,
         }
-        let members = self.calls.directory.members();
+        let members = self.client.directory.members();
         if let Some(node) = self.locations.get(id).filter(|node| members.nodes.contains_key(node)) {
             return Ok(Some(node));
         }
-        self.calls.directory.check()?;
-        if let Some(entry) = self.calls.etcd.get(&keys::claim(id)).await? {
+        self.client.directory.check()?;
+        if let Some(entry) = self.client.etcd.get(&keys::claim(id)).await? {
             return Ok(Some(entry.parse::<Claim>()?.node));
         }
-        // An ending has no claim, as a day of them would not fit in etcd.
-        let (likely, others) = members.serving().cloned().partition(|node| born_on(id, &node.id));
+        // An ended sandbox has no claim, because a day's worth of them would not fit in etcd. So ask the
+        // nodes, starting with those that may have created the sandbox.
+        let (likely, others) =
+            members.serving().cloned().partition(|node| may_be_from_node(id, &node.id));
         let has = Has { sandbox: id.to_owned() };
         let found = match self.search(likely, &has, |has| *has).await {
             Ok(Some(found)) => Some(found),
             _ => {
-                let _turn = self.searches.acquire().await;
-                // An ending goes with its node, so one that does not answer is passed over.
+                let _permit = self.searches.acquire().await;
+                // The record of an ended sandbox is lost with its node anyway, so a node that does not answer
+                // is skipped.
                 self.search(others, &has, |has| *has).await.ok().flatten()
             }
         };
         Ok(found.map(|(node, _)| node.id.clone()))
     }
 
-    /// Only its node knows a sandbox's token, so each is asked.
-    async fn identify(&self, exchange: &Exchange) -> Result<Option<String>> {
-        let head = &exchange.head;
-        let token = head
-            .headers
-            .get(ACCESS_TOKEN_HEADER)
-            .filter(|_| !head.headers.contains_key(API_KEY_HEADER));
+    /// Finds the sandbox that a request's access token or signature belongs to. Only a sandbox's own node
+    /// knows its token, so on a cache miss every node is asked.
+    async fn identify(&self, request: &ForwardedRequest) -> Result<Option<String>> {
+        let head = &request.head;
+        let token = if head.headers.contains_key(API_KEY_HEADER) {
+            None
+        } else {
+            head.headers.get(ACCESS_TOKEN_HEADER)
+        };
         let token = token.map(|it| String::from_utf8_lossy(it.as_bytes()).into_owned());
         let target = head.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
         let key = hex::encode(Sha256::digest(token.as_ref().unwrap_or(&target)));
@@ -172,13 +203,16 @@ impl Shared {
         Ok(Some(id))
     }
 
-    /// A node that restarts, or is being lost, may be the one, so it is waited for.
+    /// Asks all nodes which sandbox `credential` belongs to. It waits for a node that is restarting, or is
+    /// unreachable but not yet declared lost, because that node may have the sandbox.
     async fn holder_of(&self, credential: &Credential) -> Result<Option<(Arc<Node>, String)>> {
-        let (deadline, mut cleared) = (Instant::now() + PATIENCE, HashSet::new());
+        let deadline = Instant::now() + DELIVERY_TIMEOUT;
+        let mut cleared = HashSet::new();
         loop {
-            let members = self.calls.directory.members();
+            let members = self.client.directory.members();
             let unasked = members.serving().filter(|node| !cleared.contains(&node.id));
-            let (unasked, turn) = (Vec::from_iter(unasked.cloned()), self.searches.acquire().await);
+            let unasked = Vec::from_iter(unasked.cloned());
+            let permit = self.searches.acquire().await;
             let failure = match self.search(unasked.clone(), credential, Option::is_some).await {
                 Ok(Some((node, id))) => return Ok(id.map(|id| (node, id))),
                 Ok(None) => {
@@ -190,7 +224,7 @@ impl Shared {
                 }
                 Err(error) => error,
             };
-            drop(turn);
+            drop(permit);
             if Instant::now() >= deadline {
                 return Err(failure);
             }
@@ -198,17 +232,17 @@ impl Shared {
         }
     }
 
-    async fn present(&self, answer: Response) -> Result<Response> {
+    async fn rewrite_response(&self, answer: Response) -> Result<Response> {
         if !has_json(&answer) {
             return Ok(answer);
         }
         let (head, mut body) = read_json(answer).await?;
-        self.adopt(&mut body);
+        self.note_sandboxes(&mut body);
         Ok(with_json(head, &body))
     }
 
-    /// Gives the sandboxes in an answer this gateway's domain, and notes where they are.
-    pub(super) fn adopt(&self, answer: &mut Value) {
+    /// Sets the `domain` of each sandbox in a response to this gateway's domain, and caches each sandbox's node.
+    pub(super) fn note_sandboxes(&self, answer: &mut Value) {
         for sandbox in protocol::sandboxes_in(answer) {
             if let Some((id, node)) = protocol::ids_of(sandbox) {
                 self.locations.note(id, node);
@@ -218,8 +252,8 @@ impl Shared {
     }
 }
 
-/// Whether a request never reached its sandbox's node, and so did nothing.
-fn is_astray(answer: &Response) -> bool {
+/// Whether a response shows that the request never reached its sandbox's node, and so had no effect.
+fn missed_owner(answer: &Response) -> bool {
     let headers = answer.headers();
     matches!(answer.status().as_u16(), 404 | 502 | 503)
         && !headers.contains_key(OWNER_HEADER)
@@ -235,8 +269,8 @@ mod tests {
 
     #[test]
     fn only_a_request_that_did_nothing_is_sent_again() {
-        assert!(is_astray(&Error::Unavailable("its node restarts".into()).into_response()));
-        assert!(!is_astray(&http::broken("http://b", "it was killed").into_response()));
-        assert!(!is_astray(&(StatusCode::NOT_FOUND, [(OWNER_HEADER, "a")]).into_response()));
+        assert!(missed_owner(&Error::Unavailable("its node restarts".into()).into_response()));
+        assert!(!missed_owner(&http::broken("http://b", "it was killed").into_response()));
+        assert!(!missed_owner(&(StatusCode::NOT_FOUND, [(OWNER_HEADER, "a")]).into_response()));
     }
 }

@@ -1,4 +1,5 @@
-//! The receipts of repeatable requests. They are in etcd, so a repeat may come to any node.
+//! Receipts, which record the outcomes of requests that have an idempotency key. They are stored in etcd, so
+//! a repeated request may go to any node.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -13,18 +14,19 @@ use crate::etcd::{Etcd, Lease};
 use crate::keys::{self, Registration};
 
 const POLL: Duration = Duration::from_millis(100);
-/// For how long a repeat waits for the first request. SDKs give a whole request a minute.
-const PATIENCE: Duration = Duration::from_secs(50);
-/// Receipts share a lease for this part of the time that they are kept.
+/// How long a repeated request waits for the first one to finish. SDKs allow a minute for a whole request.
+const REPEAT_TIMEOUT: Duration = Duration::from_secs(50);
+/// Receipts share etcd leases. The time that a receipt is kept is divided into this many intervals, and all
+/// receipts of one interval use the same lease.
 const SHARES: u32 = 24;
-/// How often, a second apart, an outcome is written again while etcd fails.
-const SETTLE_TRIES: u32 = 600;
+/// How many times a failed write of an outcome is retried, at intervals of a second.
+const COMPLETE_TRIES: u32 = 600;
 
 pub(super) struct Receipts {
     etcd: Etcd,
     kept_for: Duration,
     lease: Mutex<Option<(Lease, Instant)>>,
-    /// Those that this node works under, by key.
+    /// The receipts of the requests that this node is running, by idempotency key.
     open: Mutex<HashMap<String, Open>>,
 }
 
@@ -32,10 +34,10 @@ pub(super) struct Receipts {
 struct Stored {
     #[serde(flatten)]
     receipt: Receipt,
-    /// Whose work it is.
+    /// The node that runs the request.
     node: String,
     incarnation: u64,
-    /// Tells one try from another of the same node.
+    /// A random number that tells apart the attempts of one node with the same key.
     attempt: u64,
 }
 
@@ -62,21 +64,24 @@ impl Receipts {
         let stored =
             Stored { receipt, node: node.to_owned(), incarnation, attempt: fastrand::u64(..) };
         let open = Open { key: keys::receipt(key), stored, lease: self.lease().await? };
-        let claimed = self.await_turn(&open).await;
+        let claimed = self.insert_or_wait(&open).await;
         match &claimed {
             Ok(Some(_)) => {}
             Ok(None) => drop(self.open.lock().expect("not poisoned").insert(key.to_owned(), open)),
             Err(_) => {
-                // The write may have gone through, and the lease may be what failed.
+                // The write may have succeeded despite the error, so remove the receipt in the background.
+                // The shared lease may be what failed, so get a new one next time.
                 *self.lease.lock().expect("not poisoned") = None;
-                tokio::spawn(insist(self.etcd.clone(), open));
+                tokio::spawn(retry_write(self.etcd.clone(), open));
             }
         }
         claimed
     }
 
-    async fn await_turn(&self, Open { key, stored, lease }: &Open) -> Result<Option<Receipt>> {
-        let deadline = Instant::now() + PATIENCE;
+    /// Writes the receipt and returns `None` if there is none for its key. Otherwise returns the existing
+    /// receipt, after waiting for the outcome if the same request is still in progress.
+    async fn insert_or_wait(&self, Open { key, stored, lease }: &Open) -> Result<Option<Receipt>> {
+        let deadline = Instant::now() + REPEAT_TIMEOUT;
         while Instant::now() < deadline {
             if self
                 .etcd
@@ -88,13 +93,14 @@ impl Receipts {
             {
                 return Ok(None);
             }
-            while let Some(entry) = self.etcd.get(key).await?.filter(|_| Instant::now() < deadline)
+            while let Some(entry) = self.etcd.get(key).await?
+                && Instant::now() < deadline
             {
                 let earlier: Stored = entry.parse()?;
                 if earlier.attempt == stored.attempt {
                     return Ok(None);
                 }
-                if earlier.receipt != stored.receipt || !self.is_at_work(&earlier).await? {
+                if earlier.receipt != stored.receipt || !self.is_in_progress(&earlier).await? {
                     return Ok(Some(earlier.receipt));
                 }
                 sleep(POLL).await;
@@ -105,20 +111,20 @@ impl Receipts {
         ))
     }
 
-    async fn is_at_work(&self, earlier: &Stored) -> Result<bool> {
+    async fn is_in_progress(&self, earlier: &Stored) -> Result<bool> {
         let node = self.etcd.get(&keys::node(&earlier.node)).await?;
         let node: Option<Registration> = node.map(|entry| entry.parse()).transpose()?;
         Ok(node.is_some_and(|it| it.incarnation == earlier.incarnation))
     }
 
-    pub(super) async fn settle(&self, key: &str, outcome: Option<String>) -> Result<()> {
+    pub(super) async fn complete(&self, key: &str, outcome: Option<String>) -> Result<()> {
         let Some(mut open) = self.open.lock().expect("not poisoned").remove(key) else {
             return Ok(());
         };
         open.stored.receipt.outcome = outcome;
         let written = write(&self.etcd, &open).await;
         if written.is_err() {
-            tokio::spawn(insist(self.etcd.clone(), open));
+            tokio::spawn(retry_write(self.etcd.clone(), open));
         }
         written
     }
@@ -129,13 +135,15 @@ impl Receipts {
         if let Some((lease, _)) = shared.filter(|(_, since)| since.elapsed() < share) {
             return Ok(lease);
         }
-        let (asked, lease) = (Instant::now(), self.etcd.grant(self.kept_for + share).await?);
+        let asked = Instant::now();
+        let lease = self.etcd.grant(self.kept_for + share).await?;
         *self.lease.lock().expect("not poisoned") = Some((lease, asked));
         Ok(lease)
     }
 }
 
-/// Gives a receipt its outcome, or with none removes it, unless it is another try's.
+/// Writes a receipt's outcome to etcd, or deletes the receipt if it has no outcome. Does nothing if the
+/// stored receipt belongs to another attempt.
 async fn write(etcd: &Etcd, Open { key, stored, lease }: &Open) -> Result<()> {
     let Some(entry) = etcd.get(key).await? else { return Ok(()) };
     if entry.parse::<Stored>()?.attempt != stored.attempt {
@@ -149,8 +157,8 @@ async fn write(etcd: &Etcd, Open { key, stored, lease }: &Open) -> Result<()> {
     change.commit().await.map(drop)
 }
 
-async fn insist(etcd: Etcd, open: Open) {
-    for _ in 0..SETTLE_TRIES {
+async fn retry_write(etcd: Etcd, open: Open) {
+    for _ in 0..COMPLETE_TRIES {
         sleep(Duration::from_secs(1)).await;
         if write(&etcd, &open).await.is_ok() {
             return;

@@ -1,4 +1,4 @@
-//! What the rest of the cluster asks of a node.
+//! The internal routes of a node, which the rest of the cluster calls.
 
 use axum::body::Body;
 use axum::extract::{DefaultBodyLimit, Request, State};
@@ -10,10 +10,11 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
 use crate::protocol::{
-    Credential, Describe, Has, Inventory, Lend, Locate, Release, Report, Survey, Undo, path,
+    AskForReport, Credential, Describe, Has, Inventory, Lend, Locate, Release, Report, Undo, path,
 };
 
-/// A child has its parent's variables and metadata, escaped.
+/// The size limit for a call. It is large because the call that starts a fork's child carries the parent's
+/// environment variables and metadata, escaped as JSON.
 const MAX_BODY: usize = 16 << 20;
 
 type Node = State<Orchestrator>;
@@ -21,7 +22,7 @@ type Answer<T> = Result<Json<T>>;
 
 pub(super) fn router(node: Orchestrator) -> Router {
     Router::new()
-        .route(&path::<Survey>(), post(report))
+        .route(&path::<AskForReport>(), post(report))
         .route(&path::<Describe>(), post(describe))
         .route(&path::<Has>(), post(has))
         .route(&path::<Credential>(), post(identify))
@@ -38,8 +39,12 @@ pub(super) fn router(node: Orchestrator) -> Router {
         .with_state(node)
 }
 
-async fn report(State(node): Node, Json(Survey { known }): Json<Survey>) -> Answer<Report> {
-    let (provenance, layers) = (node.provenance().clone(), node.layers());
+async fn report(
+    State(node): Node,
+    Json(AskForReport { known }): Json<AskForReport>,
+) -> Answer<Report> {
+    let provenance = node.provenance().clone();
+    let layers = node.layers();
     let inventory = Inventory {
         provenance,
         others: node.other_provenances(),
@@ -55,8 +60,8 @@ async fn describe(State(node): Node, Json(call): Json<Describe>) -> Answer<Need>
     Ok(Json(node.need_of(&call.template).await?))
 }
 
-async fn has(State(node): Node, Json(call): Json<Has>) -> Json<bool> {
-    Json(node.has(&call.sandbox))
+async fn has(State(node): Node, Json(call): Json<Has>) -> Answer<bool> {
+    Ok(Json(node.has(&call.sandbox).await?))
 }
 
 async fn identify(State(node): Node, Json(call): Json<Credential>) -> Json<Option<String>> {

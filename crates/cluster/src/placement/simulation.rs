@@ -1,4 +1,4 @@
-//! A burst of creates on a large cluster, placed by the real code and by round-robin.
+//! Simulates a burst of create requests on a large cluster, and compares the real placement with round-robin.
 
 use std::collections::BTreeSet;
 
@@ -12,11 +12,11 @@ const NODES: usize = 1000;
 const CREATES: usize = 100_000;
 const IMAGES: u64 = 10_000;
 const BASES: u64 = 100;
-/// At 5,000 creates a second.
+/// Nodes report once a second, so this simulates 5,000 creates a second.
 const CREATES_PER_REPORT: usize = 5000;
 const MIB: u64 = 1 << 20;
 
-/// A node that takes whatever it is sent, so that only the placement can keep it from being overfilled.
+/// A simulated node. It accepts every sandbox, so that only the placement can keep it from being overfilled.
 #[derive(Clone, Default)]
 struct Host {
     most: u32,
@@ -36,8 +36,8 @@ impl Host {
 
     fn load(&self) -> Load {
         let mut load = load(self.running, self.most, self.most / 2);
-        (load.promised_memory, load.max_promised_memory) =
-            (self.promised, Some(self.most_memory()));
+        load.promised_memory = self.promised;
+        load.max_promised_memory = Some(self.most_memory());
         load.free_memory = load.memory.saturating_sub(self.promised / OVERCOMMIT);
         load
     }
@@ -52,7 +52,8 @@ impl Host {
     }
 }
 
-/// A quarter of the nodes are half as large as the rest. The burst fills 71% of them all.
+/// Returns the nodes. A quarter of them are half as large as the rest. The burst fills 71% of their total
+/// capacity.
 fn hosts() -> Vec<Host> {
     Vec::from_iter(
         (0..NODES)
@@ -60,8 +61,8 @@ fn hosts() -> Vec<Host> {
     )
 }
 
-/// Each image has one of the bases, a layer of its own and its memory. A few images are asked for far
-/// more often than the rest, and the creates come in no order.
+/// Returns the create requests, in random order. Each image has three layers: a shared base, a layer of its
+/// own, and its memory. A few images are requested far more often than the rest.
 fn burst(seed: u64) -> Vec<Need> {
     let mut random = Rng::with_seed(seed);
     let mut image = |number: u64| {
@@ -83,9 +84,11 @@ fn burst(seed: u64) -> Vec<Need> {
     burst
 }
 
-/// The schedulers take turns, and each knows of the others' choices only from the reports.
+/// Places `burst` with several schedulers. They take turns, and each learns of the others' choices only from
+/// the nodes' reports.
 fn schedule(burst: &[Need], schedulers: u64, seed: u64) -> Vec<Host> {
-    let (mut hosts, provenance) = (hosts(), on("qemu"));
+    let mut hosts = hosts();
+    let provenance = on("qemu");
     let mut placers =
         Vec::from_iter((0..schedulers).map(|it| Placer::new(Rng::with_seed(seed + it))));
     for second in burst.chunks(CREATES_PER_REPORT) {
@@ -113,14 +116,12 @@ fn round_robin(burst: &[Need]) -> Vec<Host> {
     hosts
 }
 
-/// Prints a line, and gives the bytes fetched and how many nodes are overfilled.
+/// Prints a summary line. Returns the number of bytes fetched and the number of overfilled nodes.
 fn summarize(name: &str, hosts: &[Host]) -> (u64, usize) {
     let mut fullness = Vec::from_iter(hosts.iter().map(|host| 100.0 * host.fullness()));
     fullness.sort_by(f64::total_cmp);
-    let (fetched, overfilled) = (
-        hosts.iter().map(|it| it.fetched).sum(),
-        fullness.iter().filter(|it| **it > 100.0).count(),
-    );
+    let fetched = hosts.iter().map(|it| it.fetched).sum();
+    let overfilled = fullness.iter().filter(|it| **it > 100.0).count();
     let [least, median, most] = [0, NODES / 2, NODES - 1].map(|rank| fullness[rank]);
     println!(
         "{name}: {} GiB fetched; nodes {least:.0}% to {most:.0}% full, the median {median:.0}%; {overfilled} overfilled",

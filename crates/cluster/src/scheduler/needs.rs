@@ -1,4 +1,5 @@
-//! What each template asks of a node. A scheduler has no way to the repository, so it asks any node.
+//! A cache of what a sandbox of each template needs from a node. A scheduler has no access to the repository,
+//! so it asks any node to look the template up.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -9,37 +10,41 @@ use tokio::sync::OnceCell;
 use tokio::time::{Instant, timeout};
 use vmm::Machine;
 
-use crate::calls::{Calls, QUICK};
+use crate::client::{ClusterClient, QUICK_CALL_TIMEOUT};
 use crate::protocol::{Describe, Wanted};
 
-/// A name that has moved meanwhile costs only a poorer choice.
+/// How long entries are cached. If a name points to another build meanwhile, the only cost is a poorer placement.
 const KEPT_FOR: Duration = Duration::from_secs(10);
-/// What a template that cannot be looked up is taken for.
-const USUAL: Machine = Machine::new(1, 512);
+/// The size that is assumed for a template that cannot be looked up.
+const DEFAULT_MACHINE: Machine = Machine::new(1, 512);
 
 #[derive(Default)]
 pub(super) struct Needs(Mutex<Option<Known>>);
 
-/// They are all forgotten at once.
+/// The cached entries. They all expire together.
 struct Known {
     since: Instant,
     by_name: HashMap<String, Arc<OnceCell<Need>>>,
 }
 
 impl Needs {
-    pub(super) async fn of(&self, calls: &Calls, wanted: Wanted) -> Need {
+    pub(super) async fn of(&self, client: &ClusterClient, wanted: Wanted) -> Need {
         let (name, cpus, memory_mib, reboot) = match wanted {
             Wanted::Known(need) => return need,
             Wanted::Template { name, cpus, memory_mib, reboot } => (name, cpus, memory_mib, reboot),
         };
         let cell = self.cell(&name);
-        // Whoever asks waits no longer than this for a whole answer.
-        let found = timeout(QUICK / 2, cell.get_or_try_init(|| look_up(calls, name))).await;
+        // Use only half of the caller's timeout for the look-up, so that the caller still gets a placement in
+        // time.
+        let found =
+            timeout(QUICK_CALL_TIMEOUT / 2, cell.get_or_try_init(|| look_up(client, name))).await;
         let mut need = found.ok().and_then(Result::ok).cloned().unwrap_or_default();
-        let had = need.machine.unwrap_or(USUAL);
+        let had = need.machine.unwrap_or(DEFAULT_MACHINE);
         let machine = Machine::new(cpus.unwrap_or(had.cpus), memory_mib.unwrap_or(had.memory_mib));
-        // A boot needs no particular engine.
-        need.provenance.take_if(|_| reboot || machine != had);
+        // A reboot or a change of size boots the guest instead of restoring its memory, so any engine will do.
+        if reboot || machine != had {
+            need.provenance = None;
+        }
         need.machine = Some(machine);
         need
     }
@@ -53,7 +58,7 @@ impl Needs {
     }
 }
 
-async fn look_up(calls: &Calls, template: String) -> Result<Need, ()> {
-    let node = calls.directory.members().any_node().ok_or(())?;
-    calls.ask(&node, &Describe { template }).await.map_err(drop)
+async fn look_up(client: &ClusterClient, template: String) -> Result<Need, ()> {
+    let node = client.directory.members().any_node().ok_or(())?;
+    client.ask(&node, &Describe { template }).await.map_err(drop)
 }

@@ -1,7 +1,7 @@
-//! Has other nodes take over the sandboxes of those that are lost, so that lists are whole again.
+//! Has other nodes take over the sandboxes of lost nodes, so that listings of sandboxes are complete again.
 //!
-//! Those that are paused and committed go at once. The others may still be running behind a broken link,
-//! so they are left for a while, unless a client asks for one.
+//! Sandboxes that are paused and committed to the repository are taken over at once. The others may still be
+//! running behind a network partition, so they are left for a while, unless a client asks for one of them.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -11,7 +11,7 @@ use futures_util::{StreamExt, stream};
 use orchestrator::IfRunning;
 use tokio::time::{Instant, sleep};
 
-use crate::calls::Calls;
+use crate::client::ClusterClient;
 use crate::error::{Error, Result};
 use crate::keys;
 use crate::protocol::Locate;
@@ -22,16 +22,17 @@ const AT_ONCE: usize = 32;
 
 struct Loss {
     since: Instant,
-    /// The last sweep that went through.
+    /// How the last successful sweep of this node treated running sandboxes.
     done: Option<IfRunning>,
     next_try: Instant,
 }
 
-pub(super) async fn sweep(calls: &Calls) -> Infallible {
+pub(super) async fn sweep(client: &ClusterClient) -> Infallible {
     let mut losses = HashMap::<String, Loss>::new();
     loop {
         sleep(INTERVAL).await;
-        let (members, now) = (calls.directory.members(), Instant::now());
+        let members = client.directory.members();
+        let now = Instant::now();
         let is_lost =
             |id: &String| members.homes.contains_key(id) && !members.nodes.contains_key(id);
         losses.retain(|id, _| is_lost(id));
@@ -39,12 +40,12 @@ pub(super) async fn sweep(calls: &Calls) -> Infallible {
             losses.entry(id.clone()).or_insert(Loss { since: now, done: None, next_try: now });
         }
         for (id, loss) in &mut losses {
-            let is_abandoned = loss.since.elapsed() >= calls.options.abandon_after;
+            let is_abandoned = loss.since.elapsed() >= client.options.abandon_after;
             let due = if is_abandoned { IfRunning::End } else { IfRunning::Leave };
             if loss.done == Some(due) || now < loss.next_try {
                 continue;
             }
-            match take_from(calls, id, due).await {
+            match take_from(client, id, due).await {
                 Ok(()) => loss.done = Some(due),
                 Err(error) => {
                     tracing::warn!(node = id, %error, "cannot have a lost node's sandboxes taken over yet");
@@ -55,18 +56,18 @@ pub(super) async fn sweep(calls: &Calls) -> Infallible {
     }
 }
 
-async fn take_from(calls: &Calls, node: &str, if_running: IfRunning) -> Result<()> {
-    let sandboxes = calls.etcd.names(&keys::owned(node, "")).await?;
+async fn take_from(client: &ClusterClient, node: &str, if_running: IfRunning) -> Result<()> {
+    let sandboxes = client.etcd.names(&keys::owned(node, "")).await?;
     if !sandboxes.is_empty() {
         tracing::warn!(node, sandboxes = sandboxes.len(), ?if_running, "a node is lost");
     }
-    let taken = stream::iter(sandboxes).map(|sandbox| take(calls, Locate { sandbox, if_running }));
+    let taken = stream::iter(sandboxes).map(|sandbox| take(client, Locate { sandbox, if_running }));
     taken.buffer_unordered(AT_ONCE).collect::<Vec<_>>().await.into_iter().collect()
 }
 
-async fn take(calls: &Calls, call: Locate) -> Result<()> {
-    // Gateways and other schedulers choose the same one.
-    let heir = calls.directory.members().node_for(&call.sandbox);
-    let heir = heir.ok_or_else(|| Error::Unavailable("no node is left".into()))?;
-    calls.ask(&heir, &call).await.map(drop)
+async fn take(client: &ClusterClient, call: Locate) -> Result<()> {
+    // Choose by hashing the sandbox's id, so that gateways and other schedulers choose the same node.
+    let new_owner = client.directory.members().node_for(&call.sandbox);
+    let new_owner = new_owner.ok_or_else(|| Error::Unavailable("no node is left".into()))?;
+    client.ask(&new_owner, &call).await.map(drop)
 }

@@ -1,4 +1,4 @@
-//! Tests against a real etcd, with stand-ins for the nodes. Those with real nodes are in `tests/cluster`.
+//! Tests against a real etcd, with fake nodes. The tests with real nodes are in `tests/cluster`.
 
 mod claims;
 mod throughput;
@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use crate::Options;
 use crate::etcd::Lease;
 use crate::keys::Registration;
-use crate::member::ledger::Ledger;
+use crate::member::etcd_cluster::EtcdCluster;
 
 const KEY: &str = "e2b_key";
 
@@ -27,7 +27,7 @@ struct EtcdServer {
 }
 
 impl EtcdServer {
-    /// Gives `None`, and says so, if `AENV_ETCD_PROGRAM` names none.
+    /// Starts etcd. If `AENV_ETCD_PROGRAM` is not set, prints that the test is skipped and returns `None`.
     async fn start() -> Option<Self> {
         let Some(program) = std::env::var_os("AENV_ETCD_PROGRAM") else {
             println!("skipped: there is no etcd in AENV_ETCD_PROGRAM");
@@ -35,36 +35,38 @@ impl EtcdServer {
         };
         let free = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [clients, peers] = free.map(|it| format!("http://{}", it.local_addr().unwrap()));
-        // A busy disk must not hold up a test's commits, but a measurement has to pay for them.
+        // Tests keep etcd's data in memory, so that a busy disk does not delay commits. A benchmark, which
+        // sets `AENV_CREATES`, uses the disk so that it includes their cost.
         let data = match std::env::var_os("AENV_CREATES") {
             None => tempfile::tempdir_in("/dev/shm"),
             Some(_) => tempfile::tempdir(),
         };
-        let (data, mut command) = (data.unwrap(), Command::new(program));
+        let data = data.unwrap();
+        let mut command = Command::new(program);
         command.arg("--data-dir").arg(data.path()).stdout(Stdio::null()).stderr(Stdio::null());
         command.args(["--listen-client-urls", &clients, "--advertise-client-urls", &clients]);
         command.args(["--listen-peer-urls", &peers, "--initial-advertise-peer-urls", &peers]);
         command.args(["--initial-cluster", &format!("default={peers}")]);
         let options = Options::new(vec![clients], "a secret");
         let server = Self { process: command.spawn().unwrap(), options, _data: data };
-        let etcd = Ledger::new(&server.options, KEY).unwrap().calls.etcd;
+        let etcd = EtcdCluster::new(&server.options, KEY).unwrap().client.etcd;
         until(async || etcd.get("anything").await.is_ok()).await;
         Some(server)
     }
 
-    /// A node that is registered, with the lease that it has to hold.
-    async fn node(&self, id: &str, url: &str) -> (Arc<Ledger>, Lease) {
-        let ledger = Ledger::new(&self.options, KEY).unwrap();
-        ledger.me.set(id.to_owned()).unwrap();
+    /// Registers a node. Returns it with its lease, which the caller has to keep alive.
+    async fn node(&self, id: &str, url: &str) -> (Arc<EtcdCluster>, Lease) {
+        let cluster = EtcdCluster::new(&self.options, KEY).unwrap();
+        cluster.me.set(id.to_owned()).unwrap();
         let registration = Registration {
             is_serving: true,
             is_ready: true,
             takes_work: true,
-            ..ledger.registration(url)
+            ..cluster.registration(url)
         };
-        let lease = ledger.presence.begin().await;
-        ledger.register(&registration, lease).await.unwrap();
-        (ledger.into(), lease)
+        let lease = cluster.lease_keeper.begin().await;
+        cluster.register(&registration, lease).await.unwrap();
+        (cluster.into(), lease)
     }
 }
 
@@ -83,7 +85,8 @@ async fn until(condition: impl AsyncFn() -> bool) {
     timeout(Duration::from_secs(600), poll).await.unwrap();
 }
 
-/// A claim that a server wrote, given to `node`. The file is never rewritten.
+/// Returns a claim that a real server wrote, with its owner changed to `node`. The fixture file is never
+/// regenerated.
 fn claim(node: &str) -> Claim {
     let mut claim: serde_json::Value =
         serde_json::from_str(include_str!("../../tests/fixtures/claim-v1.json")).unwrap();

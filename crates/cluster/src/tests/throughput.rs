@@ -1,6 +1,6 @@
-//! How many sandboxes a gateway, two schedulers and etcd place in a second.
+//! Measures how many sandboxes a gateway, two schedulers and etcd can place in a second.
 //!
-//! Each stand-in writes the claim that a node would, with the same code, and starts no VM.
+//! Each fake node writes a claim with the same code as a real node, but starts no VM.
 
 use std::future::ready;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -12,13 +12,13 @@ use axum::http::StatusCode;
 use axum::routing::post;
 use axum::{Json, Router};
 use futures_util::{StreamExt, stream};
-use orchestrator::{Cluster, Need, Standing};
+use orchestrator::{ClaimStatus, ClaimStore, Need};
 use tokio::net::TcpListener;
 
 use super::*;
-use crate::calls::Calls;
+use crate::client::ClusterClient;
 use crate::placement::tests::{load, on};
-use crate::protocol::{Describe, Inventory, Place, Report, Survey, Wanted, path};
+use crate::protocol::{AskForReport, ChooseNode, Describe, Inventory, Report, Wanted, path};
 use crate::{Gateway, Scheduler, http, keys};
 
 const NODES: u32 = 50;
@@ -34,12 +34,16 @@ fn serve(listener: TcpListener, router: Router) {
     tokio::spawn(axum::serve(listener, router).into_future());
 }
 
-/// Gives the count of its sandboxes.
+/// Starts a fake node, and returns the counter of its sandboxes.
 async fn stand_in(etcd: &EtcdServer, id: String) -> Arc<AtomicU32> {
-    let ((listener, url), running) = (listen().await, Arc::<AtomicU32>::default());
-    let ((ledger, lease), claim) = (etcd.node(&id, &url).await, Arc::new(claim(&id)));
-    let (counted, created, holder) = (running.clone(), running.clone(), ledger.clone());
-    tokio::spawn(async move { holder.presence.hold(lease).await });
+    let (listener, url) = listen().await;
+    let running = Arc::<AtomicU32>::default();
+    let (cluster, lease) = etcd.node(&id, &url).await;
+    let claim = Arc::new(claim(&id));
+    let counted = running.clone();
+    let created = running.clone();
+    let holder = cluster.clone();
+    tokio::spawn(async move { holder.lease_keeper.hold(lease).await });
     let inventory = Inventory {
         provenance: on("qemu"),
         others: Vec::new(),
@@ -52,18 +56,18 @@ async fn stand_in(etcd: &EtcdServer, id: String) -> Arc<AtomicU32> {
     };
     let create = move || async move {
         let sandbox = format!("{id}-{}", created.fetch_add(1, Ordering::Relaxed));
-        assert!(ledger.write(&sandbox, &Standing::default(), Some(&claim)).await.unwrap());
+        assert!(cluster.write(&sandbox, &ClaimStatus::default(), Some(&claim)).await.unwrap());
         (StatusCode::CREATED, Json(json!({ "sandboxID": sandbox, "clientID": id })))
     };
     let router = Router::new()
-        .route(&path::<Survey>(), post(report))
+        .route(&path::<AskForReport>(), post(report))
         .route(&path::<Describe>(), post(async || Json(Need::default())))
         .route("/sandboxes", post(create));
     serve(listener, router);
     running
 }
 
-/// How many times a second `work` is done.
+/// Runs `work` `count` times concurrently, and returns the number of runs per second.
 async fn rate<F: Future<Output = ()>>(count: u32, work: impl Fn() -> F) -> f64 {
     let start = Instant::now();
     stream::iter(0..count).for_each_concurrent(CLIENTS, |_| work()).await;
@@ -73,10 +77,11 @@ async fn rate<F: Future<Output = ()>>(count: u32, work: impl Fn() -> F) -> f64 {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_create_takes_one_write_to_etcd_and_a_burst_reaches_every_node() {
     let Some(mut etcd) = EtcdServer::start().await else { return };
-    // No lease may run out on a slow host, as that would be a write.
+    // Use a long lease. If one expired on a slow host, that would count as a write to etcd.
     etcd.options.lease = Duration::from_secs(600);
     let creates = std::env::var("AENV_CREATES").map_or(1000, |text| text.parse().unwrap());
-    let (client, mut nodes) = (&Calls::new(&etcd.options).unwrap(), Vec::new());
+    let client = &ClusterClient::new(&etcd.options).unwrap();
+    let mut nodes = Vec::new();
     for number in 0..NODES {
         nodes.push(stand_in(&etcd, format!("node{number}")).await);
     }
@@ -87,7 +92,8 @@ async fn a_create_takes_one_write_to_etcd_and_a_burst_reaches_every_node() {
     };
     let mut last_scheduler = String::new();
     for _ in 0..2 {
-        let ((listener, url), scheduler) = (listen().await, Scheduler::new(&etcd.options).unwrap());
+        let (listener, url) = listen().await;
+        let scheduler = Scheduler::new(&etcd.options).unwrap();
         serve(listener, scheduler.router());
         last_scheduler.clone_from(&url);
         tokio::spawn(async move { scheduler.run(&url).await });
@@ -96,8 +102,8 @@ async fn a_create_takes_one_write_to_etcd_and_a_burst_reaches_every_node() {
         })
         .await;
     }
-    let ((listener, url), gateway) =
-        (listen().await, Gateway::new(&etcd.options, KEY, "localhost").unwrap());
+    let (listener, url) = listen().await;
+    let gateway = Gateway::new(&etcd.options, KEY, "localhost").unwrap();
     serve(listener, gateway.router());
     tokio::spawn(async move { gateway.run().await });
     until(async || {
@@ -107,7 +113,8 @@ async fn a_create_takes_one_write_to_etcd_and_a_burst_reaches_every_node() {
     .await;
 
     let revision = async || client.etcd.list(keys::SCHEDULERS).await.unwrap().1;
-    let (before, url) = (revision().await, &url);
+    let before = revision().await;
+    let url = &url;
     let created = rate(creates, || async move {
         let request = Request::post("/sandboxes").header(api_types::API_KEY_HEADER, KEY);
         let answer = client
@@ -115,20 +122,22 @@ async fn a_create_takes_one_write_to_etcd_and_a_burst_reaches_every_node() {
             .send(url, request.body(Body::from(r#"{"templateID":"a"}"#)).unwrap())
             .await
             .unwrap();
-        let (status, body) = (answer.status(), http::read(url, answer.into_body()).await.unwrap());
+        let status = answer.status();
+        let body = http::read(url, answer.into_body()).await.unwrap();
         assert_eq!(status, StatusCode::CREATED, "{body:?}");
     })
     .await;
     let writes = revision().await - before;
-    let (place, scheduler) =
-        (&Place { wanted: Wanted::Known(Need::default()), tried: Vec::new() }, &last_scheduler);
+    let place = &ChooseNode { wanted: Wanted::Known(Need::default()), tried: Vec::new() };
+    let scheduler = &last_scheduler;
     let chosen = rate(creates, || async move {
         assert!(client.ask_quickly(scheduler, place).await.unwrap().is_some())
     })
     .await;
 
     let counts = Vec::from_iter(nodes.iter().map(|it| it.load(Ordering::Relaxed)));
-    let (least, most) = (counts.iter().min().unwrap(), counts.iter().max().unwrap());
+    let least = counts.iter().min().unwrap();
+    let most = counts.iter().max().unwrap();
     println!("{creates} creates on {NODES} nodes, each of which got {least} to {most}");
     println!(
         "{created:.0} creates a second, with {writes} writes to etcd; {chosen:.0} choices a second by one scheduler"

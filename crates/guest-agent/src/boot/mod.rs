@@ -1,8 +1,8 @@
-//! Being PID 1: from the initramfs to a machine that serves.
+//! envd's work as PID 1: booting the machine from the initramfs until it serves requests.
 //!
-//! The disk is mounted last, when the host says so. Until then the machine is *blank*.
+//! The disk is mounted last, when the host asks for that in an init call. Until then the machine is *blank*.
 //!
-//! No other program is run and no library is loaded, so it does not matter what the image holds.
+//! Booting runs no other program and loads no library, so it does not depend on the contents of the image.
 
 mod etc;
 mod names;
@@ -26,10 +26,12 @@ use crate::error::{Context, StartError};
 use crate::kernel::Kernel;
 use crate::{login, server};
 
-/// The kernel's 1024 and 4096 are too few for builds and servers. Children inherit these.
+/// The limit on open files, which child processes inherit. The kernel's defaults (1024 soft, 4096 hard) are
+/// too low for builds and servers.
 const OPEN_FILES: Rlimit = Rlimit { current: Some(65_536), maximum: Some(1_048_576) };
 
-/// Room for a burst of SDK connections, each of which would otherwise retry after a second.
+/// The listen backlog. It must hold a burst of SDK connections, because a client whose connection is dropped
+/// retries only after a second.
 const BACKLOG: i32 = 4096;
 
 const HIGHEST_PRIORITY: i32 = -20;
@@ -48,14 +50,14 @@ pub fn run_as_init() -> ! {
     let Err(error) = boot_and_serve();
     let cause = error.source().map(ToString::to_string).unwrap_or_default();
     let _ = writeln!(io::stderr(), "envd: boot failed: {error}: {cause}");
-    // A serial port is slower than a reset.
+    // Wait for the message to leave the serial port, or the reset would cut it off.
     let _ = rustix::termios::tcdrain(io::stderr());
     let _ = reboot(RebootCommand::Restart);
     std::process::exit(1)
 }
 
 fn boot_and_serve() -> Result<Infallible, StartError> {
-    take_precedence()?;
+    set_priority_and_limits()?;
     root::load_modules()?;
     root::mount_kernel_filesystems()?;
     root::await_disk()?;
@@ -67,29 +69,34 @@ fn boot_and_serve() -> Result<Infallible, StartError> {
     server::run(listener, Some(kernel))
 }
 
-/// Makes the disk the root of a blank machine.
+/// Mounts the disk of a blank machine as its root, and writes envd's files in `/etc`.
 pub(crate) fn enter_root() -> Result<(), StartError> {
     root::switch()?;
     names::configure()?;
     for (path, script) in login::scripts() {
-        // An image in which this fails only has its login shells do as they would anywhere.
+        // A failure is ignored: without these scripts, login shells just behave as the image defines.
         let _ = etc::update(path, |_| script);
     }
     Ok(())
 }
 
-/// Puts envd ahead of the workload, and sets what the workload inherits.
+/// Raises envd's scheduling priority above the workload's, and sets the umask and the limit on open files
+/// that the workload inherits.
 ///
-/// Memory needs nothing. The OOM killer never picks PID 1, so `oom_score_adj` can stay at the 0 that
-/// children should have; and envd's code lives in the initramfs, which is never paged out.
-fn take_precedence() -> Result<(), StartError> {
+/// envd's memory needs no protection. The OOM killer never picks PID 1, so `oom_score_adj` can stay at 0,
+/// which is the value that children should inherit. envd's code is in the initramfs, which is never paged
+/// out.
+fn set_priority_and_limits() -> Result<(), StartError> {
     process::umask(Mode::from_raw_mode(0o022));
     process::setrlimit(Resource::Nofile, OPEN_FILES).step("raise the limit on open files")?;
     process::setpriority_process(None, HIGHEST_PRIORITY).step("raise envd's priority")
 }
 
-/// Retries `probe` while a driver finds its device.
-fn await_device<T>(name: &str, probe: impl Fn() -> rustix::io::Result<T>) -> Result<T, StartError> {
+/// Retries `probe` until it succeeds or [`DEVICE_TIMEOUT`] passes, to give a driver time to find its device.
+fn await_device<T, E: Into<io::Error>>(
+    name: &str,
+    probe: impl Fn() -> Result<T, E>,
+) -> Result<T, StartError> {
     let deadline = Instant::now() + DEVICE_TIMEOUT;
     loop {
         match probe() {
@@ -101,8 +108,9 @@ fn await_device<T>(name: &str, probe: impl Fn() -> rustix::io::Result<T>) -> Res
 
 /// Returns a task that reaps orphans. It must run on the main thread.
 ///
-/// The kernel gives orphans to PID 1's main thread, while envd's own children belong to the
-/// launcher thread. Waiting only for this thread's children can therefore never take their status.
+/// The kernel reparents orphans to PID 1's main thread, while envd's own children belong to the launcher
+/// thread. This task waits only for the main thread's children, so it never consumes the exit status of a
+/// process that envd started.
 pub(crate) fn reap_orphans() -> io::Result<impl Future<Output = ()>> {
     let this_thread = WaitOptions::from_bits_retain(libc::__WNOTHREAD.cast_unsigned());
     let mut deaths = signal(SignalKind::child())?;

@@ -1,11 +1,11 @@
-//! The guest's own name, and where it looks up others.
+//! Sets the guest's hostname, `/etc/hosts` and `/etc/resolv.conf`.
 
 use envd_proto::net::GATEWAY_ADDRESS;
 
 use super::etc::update;
 use crate::error::{Context, StartError};
 
-/// The same in every guest, so that it is still true after a fork.
+/// Every guest has the same hostname, so that it is still correct after a fork.
 const HOSTNAME: &str = "sandbox";
 
 pub(super) fn configure() -> Result<(), StartError> {
@@ -15,7 +15,8 @@ pub(super) fn configure() -> Result<(), StartError> {
         .step("write /etc/resolv.conf")
 }
 
-/// Adds what a hosts file lacks, and keeps the rest.
+/// Adds `localhost` and the hostname to the text of a hosts file if they are missing, and keeps all other
+/// lines.
 fn with_own_names(hosts: &str) -> String {
     let mut lines: Vec<_> = hosts.lines().map(str::to_owned).collect();
     for (address, name) in [("127.0.0.1", "localhost"), ("127.0.1.1", HOSTNAME)] {

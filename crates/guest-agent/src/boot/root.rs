@@ -1,4 +1,4 @@
-//! From the initramfs to the image's root, with the filesystems that programs expect on it.
+//! Switches from the initramfs to the image's root, and mounts the filesystems that programs expect.
 
 use std::ffi::CStr;
 use std::fs::{self, File, Permissions};
@@ -24,11 +24,12 @@ const NO_SUID: MountFlags = MountFlags::NOSUID;
 const PLAIN_FILES: MountFlags = NO_SUID.union(MountFlags::NODEV);
 const DATA_ONLY: MountFlags = PLAIN_FILES.union(MountFlags::NOEXEC);
 
-/// Type, mount point, flags and options, parents first. As in a container, `/run` is the image's.
+/// The type, mount point, flags and options of each filesystem, with parents before their children. As in a
+/// container, nothing is mounted on `/run`: it is the image's own directory.
 const KERNEL_FILESYSTEMS: [(&str, &str, MountFlags, &CStr); 6] = [
     ("proc", "/proc", DATA_ONLY, c""),
     ("sysfs", "/sys", DATA_ONLY, c""),
-    // Without the option, each command would wait for a grace period to join its group.
+    // Without `favordynmods`, each command would wait for an RCU grace period when it joins its cgroup.
     ("cgroup2", "/sys/fs/cgroup", DATA_ONLY, c"favordynmods"),
     ("devtmpfs", "/dev", NO_SUID, c"mode=755"),
     ("devpts", "/dev/pts", NO_SUID.union(MountFlags::NOEXEC), c"gid=5,mode=620,ptmxmode=666"),
@@ -86,14 +87,16 @@ pub(super) fn switch() -> Result<(), StartError> {
         symlink(target, link).step(format_args!("make {link}"))?;
     }
     for shared in ["/tmp", "/run/lock"].map(Path::new).into_iter().filter(|it| !it.exists()) {
-        // On a full disk, the machine is of more use without them than not at all.
+        // Ignore a failure. If the disk is full, it is better to boot without these directories than not to
+        // boot.
         let _ = fs::create_dir_all(shared)
             .and_then(|()| fs::set_permissions(shared, Permissions::from_mode(0o1777)));
     }
     Ok(())
 }
 
-/// Replays the journal of a blank machine's disk, as a boot would, and opens the disk to be read.
+/// Replays the journal of a blank machine's disk by mounting and unmounting it, and then opens the block
+/// device for reading.
 pub(crate) fn recover_disk() -> Result<File, StartError> {
     mount(ROOT_DISK, "ext4", NEW_ROOT, MountFlags::NOATIME, c"")?;
     unmount(NEW_ROOT, UnmountFlags::empty()).step("unmount the disk")?;
@@ -106,18 +109,21 @@ pub(super) fn mount_kernel_filesystems() -> Result<(), StartError> {
         .try_for_each(|(kind, target, flags, options)| mount(kind, kind, target, flags, options))
 }
 
-/// Does `work` on a thread whose root is a blank machine's disk, so that no path and no link leads
-/// out of that. The disk is mounted for just as long.
+/// Mounts a blank machine's disk and runs `work` on a thread that is chrooted into it, so that no path or
+/// symbolic link can lead outside the disk. The disk is unmounted again when `work` returns.
 #[expect(unsafe_code, reason = "only unshare gives one thread a root of its own")]
 pub(crate) fn with_disk_as_root<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, StartError> {
-    // Work that is cut off is thrown away, so a journal would only make the layer larger.
+    // Mount without the journal. The disk is discarded if the work is interrupted, so journalling would only
+    // make the layer larger.
     mount(ROOT_DISK, "ext4", NEW_ROOT, MountFlags::NOATIME, c"norecovery")?;
     let inside = || {
-        // SAFETY: the thread goes on sharing descriptors and memory, so no owner loses anything.
+        // SAFETY: only the root, working directory and umask are unshared. The thread still shares the
+        // descriptor table and memory, so no descriptor that another thread owns becomes invalid.
         unsafe { unshare_unsafe(UnshareFlags::FS) }?;
         let initramfs = File::open("/")?;
         let outcome = chroot(NEW_ROOT).and_then(|()| chdir("/")).map(|()| work());
-        // A thread that has been joined may not have let go of its root yet.
+        // Leave the disk explicitly. A thread can still hold its root directory just after it has been
+        // joined, which would make the unmount fail.
         rustix::process::fchdir(initramfs).and_then(|()| chroot("."))?;
         io::Result::Ok(outcome?)
     };

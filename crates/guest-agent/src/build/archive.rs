@@ -1,7 +1,7 @@
 //! Reads the members of a tar archive, with their GNU and PAX extensions.
 //!
-//! The `tar` crate reads the headers. It would cut a PAX record at each newline, and so lose a
-//! binary attribute that holds one, as a file's capabilities may.
+//! The `tar` crate parses the headers, but PAX records are parsed here. The crate splits records at each
+//! newline, so it would lose a binary attribute that contains one, as a file's capabilities can.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind, Read, Take};
@@ -15,7 +15,7 @@ const BLOCK: u64 = 512;
 const MAX_EXTENSION: u64 = 4 << 20;
 
 pub(super) struct Member {
-    /// Relative, with no `.` or `..` left in it. The archive's own root is empty.
+    /// A relative path with no `.` or `..` components. It is empty for the archive's root directory.
     pub(super) path: PathBuf,
     pub(super) kind: EntryType,
     pub(super) link: PathBuf,
@@ -28,7 +28,7 @@ pub(super) struct Member {
 }
 
 pub(super) struct Archive<R> {
-    /// Limited to what is left of the latest member's content.
+    /// The archive's bytes. The limit is set to the unread part of the current member's content.
     input: Take<R>,
     padding: u64,
 }
@@ -45,7 +45,8 @@ impl<R: Read> Archive<R> {
         &mut self.input
     }
 
-    /// After the last member it reads the input to its end, so that its sender is not cut off.
+    /// Returns the next member. After the last member, it reads the input to its end so that the sender is
+    /// not cut off, and returns `None`.
     pub(super) fn next(&mut self) -> io::Result<Option<Member>> {
         let mut records = Records::new();
         while let Some(header) = self.header()? {
@@ -84,7 +85,8 @@ impl<R: Read> Archive<R> {
         self.padding = size.wrapping_neg() % BLOCK;
     }
 
-    /// Some tools end an archive with its last content, without padding or a marker.
+    /// Reads the next header, or returns `None` at the end of the archive. The final padding and the end
+    /// marker may be missing, because some tools end an archive right after the last member's content.
     fn header(&mut self) -> io::Result<Option<Header>> {
         io::copy(&mut self.input, &mut io::sink())?;
         if self.input.limit() > 0 {
@@ -102,20 +104,23 @@ impl<R: Read> Archive<R> {
         let mut header = Header::from_byte_slice(block).clone();
         let stated = header.cksum().ok();
         header.set_cksum();
-        match stated == header.cksum().ok() {
-            true => Ok(Some(header)),
-            false => Err(damaged("it is not a tar archive, or a header is corrupt")),
+        if stated == header.cksum().ok() {
+            Ok(Some(header))
+        } else {
+            Err(damaged("it is not a tar archive, or a header is corrupt"))
         }
     }
 }
 
 fn describe(header: &Header, records: Records) -> io::Result<Member> {
-    let (mut name, mut kind) = (header.path_bytes().into_owned(), header.entry_type());
+    let mut name = header.path_bytes().into_owned();
+    let mut kind = header.entry_type();
     let mut link = header.link_name_bytes().unwrap_or_default().into_owned();
     let [mut uid, mut gid, seconds] =
         [header.uid(), header.gid(), header.mtime()].map(Result::unwrap_or_default);
     let mut modified = Timespec { tv_sec: seconds.cast_signed(), tv_nsec: 0 };
-    let (mut size, mut attributes) = (header.entry_size()?, Vec::new());
+    let mut size = header.entry_size()?;
+    let mut attributes = Vec::new();
     for (key, value) in records {
         let number = || parse(&value).ok_or_else(|| damaged("a PAX number is malformed"));
         match &key[..] {
@@ -148,7 +153,7 @@ fn describe(header: &Header, records: Records) -> io::Result<Member> {
     })
 }
 
-/// `path` as if the archive's root were the real one, whose parent is itself.
+/// Normalises `path` as if the archive's root were `/`, so that `..` cannot lead above that root.
 pub(super) fn confined(path: &Path) -> PathBuf {
     let mut inside = PathBuf::new();
     for part in path.components() {
@@ -161,7 +166,7 @@ pub(super) fn confined(path: &Path) -> PathBuf {
     inside
 }
 
-/// Each record is `<its own length> <key>=<value>\n`.
+/// Parses PAX records. Each has the form `<length of the record> <key>=<value>\n`.
 fn pax(mut text: &[u8]) -> Option<Records> {
     let mut records = Records::new();
     while text.first().is_some_and(|byte| *byte != 0) {
@@ -203,7 +208,8 @@ mod tests {
     use super::*;
 
     fn sample() -> Vec<u8> {
-        let (mut builder, mut header) = (tar::Builder::new(Vec::new()), Header::new_ustar());
+        let mut builder = tar::Builder::new(Vec::new());
+        let mut header = Header::new_ustar();
         let records =
             [("SCHILY.xattr.user.a", &b"\n\n\0"[..]), ("mtime", b"7.25"), ("path", b"/../a/./b")];
         builder.append_pax_extensions(records).unwrap();

@@ -1,4 +1,4 @@
-//! Unpacks what a build's `COPY` brings, by Docker's rules.
+//! Unpacks the files of a build's `COPY` step, following Docker's rules.
 
 use std::io::Read;
 use std::path::Path;
@@ -12,7 +12,7 @@ use crate::error::{Context, Result, invalid};
 use crate::sandbox::{Caller, Sandbox};
 
 pub(super) fn unpack(input: impl Read, to: &Destination, sandbox: &Sandbox) -> Result<()> {
-    // The default user need not exist yet, unless the files are to be that user's.
+    // The default user may not exist yet. That is an error only if the files are to be owned by that user.
     let caller = sandbox.caller("").or_else(|error| match to.owner.as_deref() {
         Some("") => Err(error),
         _ => sandbox.caller("root"),
@@ -21,7 +21,8 @@ pub(super) fn unpack(input: impl Read, to: &Destination, sandbox: &Sandbox) -> R
     let root = from_workdir(&caller, &to.path);
     let mut is_folder = root.is_dir() || to.path.ends_with('/') || to.path.ends_with("/.");
 
-    let (mut archive, mut placer) = (Archive::new(input), Placer::new(root.clone()));
+    let mut archive = Archive::new(input);
+    let mut placer = Placer::new(root.clone());
     while let Some(mut member) = archive.next().doing("read the files")? {
         if member.path.as_os_str().is_empty() {
             is_folder = true;
@@ -30,7 +31,7 @@ pub(super) fn unpack(input: impl Read, to: &Destination, sandbox: &Sandbox) -> R
         }
         let path = if is_folder { root.join(&member.path) } else { root.clone() };
         match (member.kind.is_dir(), path.is_dir(), path.is_symlink()) {
-            // As `/bin` is on most images.
+            // Keep a symbolic link to a directory, such as `/bin` in most images.
             (true, true, true) => continue,
             (false, true, false) => {
                 return Err(invalid(format!("cannot replace the folder {path:?} with a file")));
@@ -51,7 +52,7 @@ fn owner_of(caller: &Caller, text: &str) -> Result<(u32, u32)> {
     if text.is_empty() {
         return Ok((caller.user.uid, caller.user.gid));
     }
-    // A bare number is the group's too.
+    // If the owner is a bare number, that number is also the group id.
     let user = caller.accounts.identity(text)?;
     Ok((user.uid, text.parse().unwrap_or(user.gid)))
 }

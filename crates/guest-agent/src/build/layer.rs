@@ -1,6 +1,7 @@
 //! Applies an OCI layer to this thread's root.
 //!
-//! A whiteout hides only what the layers beneath have, wherever in the archive it stands.
+//! A whiteout hides only files from lower layers. It never hides a file of its own layer, whichever of the
+//! two comes first in the archive.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -14,18 +15,21 @@ use super::place::{Placer, make_folders, remove};
 use crate::error::{Context, Result, invalid};
 
 const WHITEOUT: &[u8] = b".wh.";
-/// After that prefix, this hides all that is in a folder.
+/// The name that follows [`WHITEOUT`] in an opaque whiteout, which hides all the contents of its folder.
 const OPAQUE: &[u8] = b".wh..opq";
 
 pub(super) fn apply(input: impl Read) -> Result<()> {
     let root = Path::new("/");
-    let (mut archive, mut placer) = (Archive::new(input), Placer::new(root.into()));
-    // What this layer has put there, with every folder on the way. A check of ext4 wants the first.
+    let mut archive = Archive::new(input);
+    let mut placer = Placer::new(root.into());
+    // The paths that whiteouts must not remove: those that this layer has created, and all their parent
+    // folders. `lost+found` is included because e2fsck expects it.
     let mut own = HashSet::from([root.join("lost+found")]);
     let mut last_folder = PathBuf::new();
     while let Some(member) = archive.next().doing("read the layer")? {
         let path = root.join(&member.path);
-        let (folder, name) = (path.parent().unwrap_or(root), path.file_name().unwrap_or_default());
+        let folder = path.parent().unwrap_or(root);
+        let name = path.file_name().unwrap_or_default();
         match name.as_bytes().strip_prefix(WHITEOUT) {
             Some(OPAQUE) => hide_within(folder, &own).at("empty", folder)?,
             Some(b"" | b"." | b"..") => return Err(invalid(format!("{path:?} hides no file"))),

@@ -1,4 +1,4 @@
-//! The host's calls for making templates.
+//! The control calls that the host uses to build templates.
 
 mod archive;
 mod copy;
@@ -93,7 +93,8 @@ async fn copy_out(agent: Arc<Agent>, request: Request) -> Result<Body> {
     let packing = blocking(move || {
         pack::pack(&sources, &mut archive).and_then(|()| archive.flush().doing("send the archive"))
     });
-    // A failure breaks the connection, so that a part cannot pass for the whole.
+    // If packing fails, end the body with an error. That breaks the connection, so the host cannot mistake a
+    // partial archive for a complete one.
     let end = async { packing.await.map(|()| Bytes::new()).map_err(io::Error::other) };
     Ok(Body::from_stream(ReaderStream::with_capacity(ours, BUFFER).chain(stream::once(end))))
 }
@@ -108,7 +109,8 @@ async fn task(agent: Arc<Agent>, request: Request) -> Result<bool> {
             Task::MakeFolder(path) if Path::new(&path).is_dir() => {}
             Task::MakeFolder(path) => {
                 let caller = sandbox.caller("")?;
-                let (path, user) = (from_workdir(&caller, &path), caller.user);
+                let path = from_workdir(&caller, &path);
+                let user = caller.user;
                 place::make_folders(&path, Some((user.uid, user.gid))).at("make", &path)?;
             }
             Task::Exists(path) => return Ok(Path::new(&path).exists()),
@@ -129,18 +131,18 @@ async fn task(agent: Arc<Agent>, request: Request) -> Result<bool> {
     .await
 }
 
-/// A request's body, for a thread that may block.
+/// Wraps a request's body in a blocking reader, for use off the event loop.
 fn reader_of(request: Request) -> impl Read + Send + 'static {
     let chunks = request.into_body().into_data_stream().map_err(io::Error::other);
     BufReader::with_capacity(BUFFER, SyncIoBridge::new(StreamReader::new(chunks)))
 }
 
-/// In a build, relative paths start where commands do.
+/// Resolves `path` against the default working directory, which is where relative paths start in a build.
 fn from_workdir(caller: &Caller, path: &str) -> PathBuf {
     caller.resolve("").join(path).components().collect()
 }
 
-/// Freezing a filesystem empties its journal.
+/// Empties the root filesystem's journal by freezing and thawing the filesystem.
 #[expect(unsafe_code, reason = "these ioctls have no safe wrapper")]
 fn checkpoint() -> io::Result<()> {
     const FIFREEZE: Opcode = opcode::read_write::<c_int>(b'X', 119);

@@ -1,4 +1,4 @@
-//! Packs what a build's `COPY --from` takes of this guest.
+//! Packs the files that a build's `COPY --from` step copies out of this guest.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
@@ -11,7 +11,7 @@ use tar::{Builder, EntryType, Header};
 use super::place::attribute_names;
 use crate::error::{Code, Context, Result, invalid};
 
-/// What `patterns` match, from the root.
+/// Returns the paths that match `patterns`. Relative patterns start at `/`.
 pub(super) fn find(patterns: &[String]) -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for pattern in patterns {
@@ -24,13 +24,15 @@ pub(super) fn find(patterns: &[String]) -> Result<Vec<PathBuf>> {
             return Err(Code::NotFound.because(format!("{pattern:?} is not in that stage")));
         }
     }
-    match found.is_empty() {
-        true => Err(Code::NotFound.because(format!("nothing in that stage matches {patterns:?}"))),
-        false => Ok(found),
+    if found.is_empty() {
+        Err(Code::NotFound.because(format!("nothing in that stage matches {patterns:?}")))
+    } else {
+        Ok(found)
     }
 }
 
-/// A folder gives what is in it, and a file itself. A source that is a link is followed.
+/// Writes `sources` as a tar archive. For a folder, its contents are packed and not the folder itself. A
+/// source that is a symbolic link is followed.
 pub(super) fn pack(sources: &[PathBuf], output: impl Write) -> Result<()> {
     let root = fs::metadata("/").doing("find the root")?;
     let mut packer =
@@ -53,9 +55,10 @@ pub(super) fn pack(sources: &[PathBuf], output: impl Write) -> Result<()> {
 
 struct Packer<W: Write> {
     archive: Builder<W>,
-    /// The first name of each inode that has several.
+    /// For each inode with several hard links, the name under which it was first packed.
     linked: HashMap<u64, PathBuf>,
-    /// The disk. What is mounted on it is not the stage's.
+    /// The device number of the root disk. Files on other mounts are not part of the build stage, and are
+    /// skipped.
     device: u64,
 }
 
@@ -92,15 +95,16 @@ impl<W: Write> Packer<W> {
             }
             None => it.is_symlink().then(|| fs::read_link(path)).transpose()?,
         };
-        // The library would respell it.
+        // Store the link target in a PAX record, because the `tar` crate would normalise its spelling.
         records.extend(
             link.map(|link| ("linkpath".into(), link.into_os_string().into_encoded_bytes())),
         );
         self.archive
             .append_pax_extensions(records.iter().map(|(key, value)| (&**key, &**value)))?;
-        match header.entry_type().is_file() {
-            true => self.archive.append_data(&mut header, name, File::open(path)?.take(it.len())),
-            false => self.archive.append_data(&mut header, name, io::empty()),
+        if header.entry_type().is_file() {
+            self.archive.append_data(&mut header, name, File::open(path)?.take(it.len()))
+        } else {
+            self.archive.append_data(&mut header, name, io::empty())
         }
     }
 }

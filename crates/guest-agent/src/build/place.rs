@@ -1,4 +1,4 @@
-//! Gives one member of an archive its place in the filesystem.
+//! Creates one member of an archive in the filesystem, with its owner, mode, attributes and time.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read};
@@ -11,13 +11,14 @@ use tar::EntryType;
 
 use super::archive::{Member, confined, cut_short};
 
-/// These speak of the machine on which the archive was made.
+/// Prefixes of the extended attributes that are not restored, because they only have a meaning on the machine
+/// that made the archive.
 const FOREIGN_ATTRIBUTES: [&str; 3] = ["security.selinux", "system.nfs4_acl", "trusted.overlay."];
 
 pub(super) struct Placer {
-    /// Where hard links' targets start.
+    /// The directory that the targets of hard links are relative to.
     root: PathBuf,
-    /// Filling a folder changes its time, so those are set last.
+    /// The folders' modification times. They are set last, because adding files to a folder changes its time.
     folders: Vec<(PathBuf, Timespec)>,
     buffer: Vec<u8>,
 }
@@ -27,7 +28,8 @@ impl Placer {
         Self { root, folders: Vec::new(), buffer: vec![0; super::BUFFER] }
     }
 
-    /// A folder merges with one that is at `path`. All else takes the place of what is there.
+    /// Creates `member` at `path`. A folder is merged with an existing folder. In all other cases, the member
+    /// replaces whatever is at `path`.
     pub(super) fn place(
         &mut self,
         path: &Path,
@@ -48,15 +50,17 @@ impl Placer {
         if member.kind.is_hard_link() {
             return Ok(());
         }
-        // In this order, since a change of owner clears the set-id bits and the capabilities.
+        // Set the owner before the mode and the attributes, because a change of owner clears the set-id bits
+        // and the capabilities.
         lchown(path, Some(member.owner.0), Some(member.owner.1))?;
         if !member.kind.is_symlink() {
             fs::set_permissions(path, Permissions::from_mode(member.mode))?;
         }
         set_attributes(path, member)?;
-        match member.kind.is_dir() {
-            true => self.folders.push((path.to_owned(), member.modified)),
-            false => set_time(path, member.modified)?,
+        if member.kind.is_dir() {
+            self.folders.push((path.to_owned(), member.modified))
+        } else {
+            set_time(path, member.modified)?
         }
         Ok(())
     }
@@ -95,12 +99,12 @@ impl Placer {
     }
 
     pub(super) fn finish(self) {
-        // A later member may have taken a folder away.
+        // Ignore errors, because a later member may have removed a folder.
         self.folders.into_iter().for_each(|(path, time)| _ = set_time(&path, time));
     }
 }
 
-/// Removes whatever is at `path`, and follows no link there.
+/// Removes whatever is at `path`. If that is a symbolic link, it is not followed.
 pub(super) fn remove(path: &Path) -> io::Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::IsADirectory => fs::remove_dir_all(path),
@@ -111,7 +115,8 @@ pub(super) fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Makes the folders that `path` lacks, also where a link leads to none.
+/// Creates the folder `path` and its missing parents. If a component is a dangling symbolic link, the link's
+/// target is created.
 pub(super) fn make_folders(path: &Path, owner: Option<(u32, u32)>) -> io::Result<()> {
     match fs::metadata(path) {
         Ok(found) if found.is_dir() => return Ok(()),
@@ -137,7 +142,8 @@ fn set_attributes(path: &Path, member: &Member) -> io::Result<()> {
             continue;
         }
         match rustix::fs::lsetxattr(path, name, value, XattrFlags::empty()) {
-            // Another system's, or a user's on what Linux allows none on.
+            // Skip an attribute that only another operating system supports, and a `user.` attribute on a
+            // type of file where Linux allows none.
             Ok(()) | Err(Errno::OPNOTSUPP | Errno::PERM) => {}
             Err(errno) => {
                 return Err(io::Error::other(format!(

@@ -1,8 +1,8 @@
 //! Finds the parts of an ext4 filesystem whose content does not matter: its free blocks, its journal,
 //! and the blocks that files have reserved but never written.
 //!
-//! They may still hold what deleted files held. The filesystem must have been unmounted cleanly, so that
-//! its bitmaps are up to date and its journal is empty. The offsets are those of the kernel's
+//! These blocks may still hold the data of deleted files. The filesystem must have been unmounted cleanly, so
+//! that its bitmaps are up to date and its journal is empty. The field offsets come from the kernel's
 //! `Documentation/filesystems/ext4`.
 
 use std::fs::File;
@@ -15,9 +15,9 @@ const INCOMPAT_RECOVER: u64 = 0x4;
 const INCOMPAT_META_BG: u64 = 0x10;
 const INCOMPAT_64BIT: u64 = 0x80;
 const RO_COMPAT_BIGALLOC: u64 = 0x200;
-/// No block of such a group has ever been in a file.
+/// Marks a block group in which no block has ever belonged to a file.
 const GROUP_BLOCK_UNINIT: u64 = 0x2;
-/// Nor has any inode of such a group.
+/// Marks a block group in which no inode has ever been used.
 const GROUP_INODE_UNINIT: u64 = 0x1;
 const INODE_HAS_EXTENTS: u64 = 0x8_0000;
 const EXTENT_MAGIC: u64 = 0xf30a;
@@ -33,7 +33,8 @@ impl Fields {
         disk.read_exact_at(&mut bytes, offset).map(|()| Self(bytes))
     }
 
-    /// A field past the end, as in a short group descriptor, is zero.
+    /// Reads the number of `length` bytes at `offset`. A field past the end of the structure, as in a short
+    /// group descriptor, reads as zero.
     fn number(&self, offset: usize, length: usize) -> u64 {
         let bytes = self.0.iter().skip(offset).take(length).rev();
         bytes.fold(0, |number, byte| number << 8 | u64::from(*byte))
@@ -44,7 +45,7 @@ impl Fields {
     }
 }
 
-/// Ranges of bytes, in order.
+/// Returns the unused byte ranges of the filesystem on `disk`, in ascending order.
 pub(super) fn find(disk: &File) -> io::Result<Vec<Range<u64>>> {
     let superblock = Fields::read(disk, SUPERBLOCK_AT, 1024)?;
     if superblock.number(0x60, 4) & (INCOMPAT_RECOVER | INCOMPAT_META_BG) != 0
@@ -53,14 +54,14 @@ pub(super) fn find(disk: &File) -> io::Result<Vec<Range<u64>>> {
         return Err(io::Error::other("its journal is not empty, or it has meta_bg or bigalloc"));
     }
     let block_size = 1024 << superblock.number(0x18, 4);
-    let mut survey = Survey { disk, superblock, block_size, unused: Vec::new() };
-    survey.visit_groups()?;
-    let mut blocks = survey.unused;
+    let mut scan = BlockScan { disk, superblock, block_size, unused: Vec::new() };
+    scan.visit_groups()?;
+    let mut blocks = scan.unused;
     blocks.sort_by_key(|range| range.start);
     Ok(blocks.into_iter().map(|range| range.start * block_size..range.end * block_size).collect())
 }
 
-struct Survey<'a> {
+struct BlockScan<'a> {
     disk: &'a File,
     superblock: Fields,
     block_size: u64,
@@ -68,7 +69,7 @@ struct Survey<'a> {
     unused: Vec<Range<u64>>,
 }
 
-impl Survey<'_> {
+impl BlockScan<'_> {
     fn block(&self, number: u64) -> io::Result<Fields> {
         Fields::read(self.disk, number * self.block_size, self.block_size)
     }
@@ -112,7 +113,8 @@ impl Survey<'_> {
     }
 
     fn visit_inodes(&mut self, group: u64, bitmap: &Fields, table: u64) -> io::Result<()> {
-        let (per_group, size) = (self.superblock.number(0x28, 4), self.superblock.number(0x58, 2));
+        let per_group = self.superblock.number(0x28, 4);
+        let size = self.superblock.number(0x58, 2);
         for (index, _) in (0..per_group).zip(bitmap.bits()).filter(|(_, is_used)| *is_used) {
             let inode = Fields::read(self.disk, table * self.block_size + index * size, size)?;
             let is_journal = group * per_group + index + 1 == self.superblock.number(0xe0, 4);
@@ -138,7 +140,7 @@ impl Survey<'_> {
             let start = node.number(at + 6, 2) << 32 | node.number(at + 8, 4);
             match node.number(at + 4, 2) {
                 length if length > UNWRITTEN => self.add(start..start + length - UNWRITTEN),
-                // The journal's first block is its own superblock.
+                // The journal's first block is its superblock, which must be kept.
                 length if is_journal => {
                     self.add(start + u64::from(node.number(at, 4) == 0)..start + length);
                 }

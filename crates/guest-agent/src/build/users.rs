@@ -1,4 +1,4 @@
-//! Adds an account as `useradd --create-home` would, which an image may lack.
+//! Adds an account as `useradd --create-home` would. The image may not have that program.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -9,11 +9,12 @@ use super::place::make_folders;
 use crate::accounts::Accounts;
 use crate::error::{Context, Result, invalid};
 
-/// The account that E2B's templates all have.
+/// The account that every E2B template has. It may use sudo without a password.
 const SUDOER: &str = "user";
 
 pub(super) fn add(identity: &str) -> Result<()> {
-    let (accounts, name) = (Accounts::load()?, identity.split(':').next().unwrap_or_default());
+    let accounts = Accounts::load()?;
+    let name = identity.split(':').next().unwrap_or_default();
     if accounts.identity(name).is_err() {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         if name.is_empty() || name.starts_with(['-', '.']) || !name.chars().all(is_plain) {
@@ -25,8 +26,10 @@ pub(super) fn add(identity: &str) -> Result<()> {
 }
 
 fn create(accounts: &Accounts, name: &str) -> io::Result<()> {
-    let (uid, group) = (accounts.free_id(), accounts.group_id(name));
-    let (gid, home) = (group.unwrap_or(uid), format!("/home/{name}"));
+    let uid = accounts.free_id();
+    let group = accounts.group_id(name);
+    let gid = group.unwrap_or(uid);
+    let home = format!("/home/{name}");
     let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
     append("/etc/passwd", &format!("{name}:x:{uid}:{gid}::{home}:{shell}"), true)?;
     append("/etc/shadow", &format!("{name}:*::0:99999:7:::"), false)?;
@@ -55,7 +58,8 @@ fn append(path: &str, line: &str, create: bool) -> io::Result<()> {
     writeln!(file, "{}{line}", if is_unfinished { "\n" } else { "" })
 }
 
-/// It takes effect if the image has sudo, or once a step installs it.
+/// Gives [`SUDOER`] passwordless sudo. This takes effect if the image has sudo, or once a build step installs
+/// it.
 fn allow_sudo() -> io::Result<()> {
     let path = Path::new("/etc/sudoers.d").join(SUDOER);
     if path.exists() {

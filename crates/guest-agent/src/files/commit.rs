@@ -1,8 +1,9 @@
-//! Gives a file the content of an upload that has arrived whole.
+//! Writes a completely received upload to its target file.
 //!
 //! An existing file keeps its inode, so its mode, its hard links and open descriptors stay valid, and
-//! watchers see a write. Its space is reserved before its first byte changes, and uploads to one file
-//! take turns. So a file has either its old content or one whole new one. Everything here blocks.
+//! watchers see a write. Disk space is reserved before the file's first byte changes, and uploads to the same
+//! file are serialised. So the file ends up with either its old content or the whole content of one upload.
+//! Every function here blocks.
 
 use std::fs::{self, File};
 use std::io::{self, Seek};
@@ -16,28 +17,30 @@ use rustix::io::Errno;
 use tempfile::{SpooledData, SpooledTempFile};
 
 use super::metadata::{self, Metadata};
-use super::operations::where_owners_exist;
+use super::operations::ignore_unsupported_chown;
 use super::transfer;
 use crate::accounts::User;
 use crate::error::{Context, Result};
 use crate::runtime::lock;
 
-/// A larger upload waits in a file without a name.
+/// The largest upload that is staged in memory. A larger one is staged in an unnamed temporary file.
 const MAX_IN_MEMORY: usize = 1 << 20;
 
-/// The locks that uploads take to change a file. Files share them by their inode numbers.
+/// The locks that uploads hold while they change a file. A file's inode number selects its lock, so several
+/// files may share one.
 #[derive(Default)]
-pub(crate) struct Commits([Mutex<()>; 32]);
+pub(crate) struct CommitLocks([Mutex<()>; 32]);
 
-/// A place for an upload to `path` to wait in, on the filesystem that it is meant for.
+/// Returns a staging buffer for an upload to `path`. If it spills to disk, it does so on the same filesystem
+/// as `path`.
 pub(super) fn staging_for(path: &Path) -> SpooledTempFile {
     let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
     tempfile::spooled_tempfile_in(MAX_IN_MEMORY, target.parent().unwrap_or(&target))
 }
 
-impl Commits {
-    /// Waits until no file is half written, and keeps it so for as long as the result is held.
-    pub(crate) fn hold_back(&self) -> Vec<MutexGuard<'_, ()>> {
+impl CommitLocks {
+    /// Waits until no upload is half written, and blocks further commits until the guards are dropped.
+    pub(crate) fn lock_all(&self) -> Vec<MutexGuard<'_, ()>> {
         self.0.iter().map(lock).collect()
     }
 
@@ -53,9 +56,9 @@ impl Commits {
         let mut content = staged.into_inner();
         let is_linked = matches!(&content, SpooledData::OnDisk(file) if link(file, path));
         let is_new = fs::symlink_metadata(path).is_err();
-        let (mut file, _turn) = self.open(path)?;
+        let (mut file, _guard) = self.open(path)?;
         if is_linked {
-            // This raises the event of a write, which a link alone does not.
+            // Setting the time raises a write event for watchers, which linking the file does not.
             file.set_modified(SystemTime::now()).at("write", path)?;
         } else {
             if let Err(error) = reserve(&file, size) {
@@ -66,31 +69,34 @@ impl Commits {
             }
             overwrite(&mut file, &mut content).at("write", path)?;
         }
-        where_owners_exist(fchown(&file, Some(owner.uid), Some(owner.gid)))
+        ignore_unsupported_chown(fchown(&file, Some(owner.uid), Some(owner.gid)))
             .at("give away", path)?;
         metadata::replace(path, metadata).at("store the metadata of", path)
     }
 
-    /// Opens or creates a file, and waits for the turn to change it.
+    /// Opens or creates a file, and takes the lock for changing it.
     fn open(&self, path: &Path) -> Result<(File, MutexGuard<'_, ()>)> {
         loop {
             let (file, found) = transfer::open(path, File::options().write(true).create(true))?;
             let index = usize::try_from(found.ino() % self.0.len() as u64).unwrap_or_default();
-            let turn = lock(&self.0[index]);
-            // The upload that had the turn before may have failed, and removed the file that it made.
+            let guard = lock(&self.0[index]);
+            // The upload that held the lock before may have failed and removed the file that it had created.
+            // In that case, open the path again.
             if found.nlink() == 0 || file.metadata().at("inspect", path)?.nlink() > 0 {
-                return Ok((file, turn));
+                return Ok((file, guard));
             }
         }
     }
 }
 
-/// Names a staged file, which saves copying it. Returns false if the name is taken.
+/// Links a staged file at `path`, which avoids copying it. Returns false if that fails, as it does when
+/// `path` exists.
 fn link(staged: &File, path: &Path) -> bool {
     linkat(staged, "", CWD, path, AtFlags::EMPTY_PATH).is_ok()
 }
 
-/// Fails only if the disk lacks the room. Some filesystems cannot reserve any.
+/// Reserves `size` bytes for `file`. Fails only if the disk or the quota is full. Other errors are ignored,
+/// because some filesystems cannot reserve space at all.
 fn reserve(file: &File, size: u64) -> io::Result<()> {
     match fallocate(file, FallocateFlags::KEEP_SIZE, 0, size) {
         Err(full @ (Errno::NOSPC | Errno::DQUOT)) => {
@@ -105,7 +111,7 @@ fn reserve(file: &File, size: u64) -> io::Result<()> {
 fn overwrite(file: &mut File, content: &mut SpooledData) -> io::Result<()> {
     let size = match content {
         SpooledData::InMemory(bytes) => {
-            // In one piece, as the kernel's files under /proc and /sys need it.
+            // Write everything in one call, which the files under /proc and /sys require.
             io::Write::write_all(file, bytes.get_ref())?;
             bytes.get_ref().len() as u64
         }

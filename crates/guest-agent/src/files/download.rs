@@ -1,7 +1,7 @@
 //! `GET /files`: a file's bytes, whole or one range of them, never compressed.
 //!
-//! Files in `/proc` and `/sys` lie about their size. So the first chunk is read before the headers
-//! are written, and for a small file that one read is the whole answer.
+//! Files in `/proc` and `/sys` report a wrong size. So the first chunk is read before the headers are
+//! written, and for a small file that chunk is the whole response.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Take};
@@ -46,7 +46,8 @@ pub(super) async fn handle(
 
 fn respond(path: &Path, request: &HeaderMap) -> Result<Response> {
     let (mut file, found) = transfer::open(path, File::options().read(true))?;
-    let (size, modified) = (found.len(), found.modified().ok().and_then(http_date));
+    let size = found.len();
+    let modified = found.modified().ok().and_then(http_date);
     let name = utf8_percent_encode(&name_of(path), ESCAPED_IN_NAMES).to_string();
     let mut head = Response::builder()
         .header(CONTENT_TYPE, "application/octet-stream")
@@ -104,7 +105,8 @@ fn read_chunk(content: &mut Take<File>) -> io::Result<Vec<u8>> {
 
 struct Unsatisfiable;
 
-/// The one range to send. HTTP lets a server answer any other request with the whole file.
+/// Returns the byte range to send, or `None` for the whole file. Only a request for a single range is
+/// honoured, since HTTP lets a server answer any range request with the whole file.
 fn wanted_range(
     request: &HeaderMap,
     size: u64,

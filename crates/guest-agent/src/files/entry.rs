@@ -11,13 +11,15 @@ use rustix::fs::FileType as Kind;
 use super::metadata;
 use crate::accounts::Accounts;
 
-/// Describes `path`; for a `legacy` client, in only the fields that it knows.
+/// Describes `path`. For a `legacy` client, only the fields that such a client knows are filled in.
 pub(super) fn describe(path: &Path, accounts: &Accounts, legacy: bool) -> io::Result<Entry> {
-    let own = fs::symlink_metadata(path).map_err(absent_below_a_file)?;
+    let own = fs::symlink_metadata(path).map_err(enotdir_as_not_found)?;
     let target = own.is_symlink().then(|| fs::metadata(path).ok()).flatten();
     let resolved = target.as_ref().unwrap_or(&own);
     let mut entry = Entry::default();
-    (entry.name, entry.kind, entry.path) = (name_of(path), kind_of(resolved), text(path));
+    entry.name = name_of(path);
+    entry.kind = kind_of(resolved);
+    entry.path = text(path);
     if legacy {
         return Ok(entry);
     }
@@ -34,8 +36,9 @@ pub(super) fn describe(path: &Path, accounts: &Accounts, legacy: bool) -> io::Re
     Ok(entry)
 }
 
-/// To someone who only looks, a path that leads through a file is one more that does not exist.
-pub(super) fn absent_below_a_file(error: io::Error) -> io::Error {
+/// Turns `ENOTDIR` into "not found". For a lookup, a path that goes through a regular file simply does not
+/// exist.
+pub(super) fn enotdir_as_not_found(error: io::Error) -> io::Error {
     match error.kind() {
         ErrorKind::NotADirectory => io::Error::new(ErrorKind::NotFound, error),
         _ => error,

@@ -24,7 +24,8 @@ const MAX_BUFFER: usize = 64 << 10;
 pub(super) type Metadata = BTreeMap<String, String>;
 
 pub(super) fn from_headers(headers: &HeaderMap) -> Result<Metadata> {
-    let (mut metadata, mut total) = (Metadata::new(), 0);
+    let mut metadata = Metadata::new();
+    let mut total = 0;
     for (name, value) in headers {
         let Some(key) = name.as_str().strip_prefix(HEADER_PREFIX) else { continue };
         let longest = MAX_NAME - ATTRIBUTE_PREFIX.len();
@@ -42,7 +43,7 @@ pub(super) fn from_headers(headers: &HeaderMap) -> Result<Metadata> {
     Ok(metadata)
 }
 
-/// A file's metadata. Where attributes cannot be read, there is none.
+/// Reads a file's metadata. It is empty if the attributes cannot be read.
 pub(super) fn read(path: &Path) -> Metadata {
     let entry = |key: String| {
         let mut value = Vec::with_capacity(MAX_BUFFER);
@@ -52,7 +53,7 @@ pub(super) fn read(path: &Path) -> Metadata {
     keys(path).into_iter().filter_map(entry).collect()
 }
 
-/// Makes `metadata` all that the file has.
+/// Replaces all of the file's metadata with `metadata`.
 pub(super) fn replace(path: &Path, metadata: &Metadata) -> io::Result<()> {
     for key in keys(path) {
         fs::removexattr(path, attribute(&key))?;
@@ -73,7 +74,8 @@ fn attribute(key: &str) -> String {
 }
 
 fn keys(path: &Path) -> Vec<String> {
-    // Most files have no attributes. Asking for the size first spares both sides a buffer.
+    // Most files have no attributes. Asking for the size first avoids allocating a buffer, both here and in
+    // the kernel.
     let mut names = Vec::with_capacity(fs::listxattr_query(path).unwrap_or(0));
     if names.capacity() > 0 {
         let _ = fs::listxattr(path, spare_capacity(&mut names));

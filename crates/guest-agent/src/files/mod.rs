@@ -1,7 +1,7 @@
 //! The filesystem service and the `/files` endpoint.
 //!
-//! All work is done with envd's own rights. A call's user decides only where relative paths start
-//! and who owns what is made.
+//! All operations run with envd's own privileges. A call's user only decides where relative paths start, and
+//! who owns new files and directories.
 
 mod commit;
 mod download;
@@ -19,7 +19,7 @@ use axum::Router;
 use axum::routing::get;
 use envd_proto::filesystem as proto;
 
-pub(crate) use self::commit::Commits;
+pub(crate) use self::commit::CommitLocks;
 pub(crate) use self::watch::Watchers;
 use crate::agent::Agent;
 use crate::rpc::{streaming, unary};

@@ -10,13 +10,14 @@ use envd_proto::filesystem::{
     EntryResponse, ListDirRequest, ListDirResponse, MoveRequest, PathRequest,
 };
 
-use super::entry::{absent_below_a_file, describe};
+use super::entry::{describe, enotdir_as_not_found};
 use crate::accounts::User;
 use crate::error::{Code, Context, Result, invalid};
 use crate::rpc::Call;
 use crate::sandbox::Caller;
 
-/// A listing is built in memory, at some hundreds of bytes an entry.
+/// The maximum number of entries in a listing. A listing is built in memory, and each entry takes a few
+/// hundred bytes.
 const MAX_ENTRIES: usize = 200_000;
 
 /// Does `work`, and describes the path that it returns.
@@ -49,8 +50,9 @@ pub(super) async fn make_dir(call: Call, request: PathRequest) -> Result<EntryRe
 
 pub(super) async fn rename(call: Call, request: MoveRequest) -> Result<EntryResponse> {
     with_entry(call, move |caller| {
-        let (from, to) = (named(caller, &request.source)?, named(caller, &request.destination)?);
-        fs::symlink_metadata(&from).map_err(absent_below_a_file).at("find", &from)?;
+        let from = resolve_non_empty(caller, &request.source)?;
+        let to = resolve_non_empty(caller, &request.destination)?;
+        fs::symlink_metadata(&from).map_err(enotdir_as_not_found).at("find", &from)?;
         make_parents(&to, &caller.user)?;
         fs::rename(&from, &to).doing(format_args!("move {from:?} to {to:?}"))?;
         Ok(to)
@@ -60,8 +62,8 @@ pub(super) async fn rename(call: Call, request: MoveRequest) -> Result<EntryResp
 
 pub(super) async fn remove(call: Call, request: PathRequest) -> Result<Empty> {
     call.as_caller(move |caller| {
-        let path = named(&caller, &request.path)?;
-        let removed = match fs::symlink_metadata(&path).map_err(absent_below_a_file) {
+        let path = resolve_non_empty(&caller, &request.path)?;
+        let removed = match fs::symlink_metadata(&path).map_err(enotdir_as_not_found) {
             Ok(found) if found.is_dir() => fs::remove_dir_all(&path),
             found => found.and_then(|_| fs::remove_file(&path)),
         };
@@ -78,7 +80,8 @@ pub(super) async fn list_dir(call: Call, request: ListDirRequest) -> Result<List
     call.as_caller(move |caller| {
         let root = caller.resolve(&request.path);
         let mut paths = Vec::new();
-        // One level for each directory being listed, holding what is left of it.
+        // A stack with one iterator for each directory being listed, over that directory's remaining
+        // children.
         let mut levels = vec![children(&root).at("list", &root)?];
         while let Some(level) = levels.last_mut() {
             let Some((path, is_dir)) = level.next() else {
@@ -95,14 +98,15 @@ pub(super) async fn list_dir(call: Call, request: ListDirRequest) -> Result<List
             }
             paths.push(path);
         }
-        // The workload goes on meanwhile: what vanishes under the walk is left out.
+        // The workload keeps running during the listing. Files that have vanished meanwhile are left out.
         let entries = paths.iter().filter_map(|path| describe(path, &caller.accounts, legacy).ok());
         Ok(ListDirResponse { entries: entries.collect() })
     })
     .await
 }
 
-/// A directory's children in name order, each with whether it is a directory and not a link to one.
+/// Returns a directory's children, sorted by name. The flag is true for a directory, and false for anything
+/// else, including a symbolic link to a directory.
 pub(super) fn children(directory: &Path) -> io::Result<std::vec::IntoIter<(PathBuf, bool)>> {
     let mut children = fs::read_dir(directory)?
         .map(|child| child.map(|c| (c.path(), c.file_type().is_ok_and(|kind| kind.is_dir()))))
@@ -111,8 +115,9 @@ pub(super) fn children(directory: &Path) -> io::Result<std::vec::IntoIter<(PathB
     Ok(children.into_iter())
 }
 
-/// Resolves a path that is about to be destroyed, where an unset variable must not mean "home".
-fn named(caller: &Caller, path: &str) -> Result<PathBuf> {
+/// Resolves a path for a move or a removal. An empty path is rejected, so that a client's unset variable
+/// cannot destroy the home directory.
+fn resolve_non_empty(caller: &Caller, path: &str) -> Result<PathBuf> {
     if path.is_empty() { Err(invalid("the path is empty")) } else { Ok(caller.resolve(path)) }
 }
 
@@ -120,7 +125,7 @@ pub(super) fn make_parents(path: &Path, owner: &User) -> Result<()> {
     path.parent().map_or(Ok(()), |parent| make_directories(parent, owner))
 }
 
-/// Makes `path` a directory. Only the directories that are new go to `owner`.
+/// Creates the directory `path` and its missing parents. Only the new directories are given to `owner`.
 fn make_directories(path: &Path, owner: &User) -> Result<()> {
     let missing: Vec<_> = path.ancestors().take_while(|path| !path.is_dir()).collect();
     for path in missing.into_iter().rev() {
@@ -128,15 +133,16 @@ fn make_directories(path: &Path, owner: &User) -> Result<()> {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
             Err(_) if path.is_dir() => Ok(()),
             Err(_) => return Err(invalid(format!("{path:?} exists and is not a directory"))),
-            Ok(()) => where_owners_exist(lchown(path, Some(owner.uid), Some(owner.gid))),
+            Ok(()) => ignore_unsupported_chown(lchown(path, Some(owner.uid), Some(owner.gid))),
         }
         .at("make the directory", path)?;
     }
     Ok(())
 }
 
-/// Forgives a change of owner on a filesystem that has none, such as `/proc` or many FUSE ones.
-pub(super) fn where_owners_exist(changed: io::Result<()>) -> io::Result<()> {
+/// Ignores the error of a `chown` on a filesystem that does not support owners, such as `/proc` and many FUSE
+/// filesystems.
+pub(super) fn ignore_unsupported_chown(changed: io::Result<()>) -> io::Result<()> {
     changed.or_else(|error| match error.kind() {
         ErrorKind::PermissionDenied | ErrorKind::Unsupported => Ok(()),
         _ => Err(error),

@@ -1,4 +1,4 @@
-//! What downloads and uploads share: admission, opening a file, and the form of an error.
+//! What downloads and uploads share: authorisation, opening a file, and the format of errors.
 
 use std::fs::{File, Metadata, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
@@ -12,13 +12,13 @@ use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use envd_proto::filesystem::FilesQuery;
 
-use super::entry::absent_below_a_file;
+use super::entry::enotdir_as_not_found;
 use crate::agent::Agent;
 use crate::error::{Code, Context, Error, Result, invalid};
 use crate::rpc;
 use crate::sandbox::Sandbox;
 
-/// Lets in a request that has the access token, or else a signature for `operation`.
+/// Authorises a request by its access token, or else by a signature for `operation`.
 pub(super) fn admit(
     agent: &Agent,
     request: &Parts,
@@ -36,7 +36,7 @@ pub(super) fn admit(
 /// Opens a regular file. Anything else is refused, as a FIFO or a device might never finish.
 pub(super) fn open(path: &Path, options: &mut OpenOptions) -> Result<(File, Metadata)> {
     let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
-    let file = file.map_err(absent_below_a_file).at("open", path)?;
+    let file = file.map_err(enotdir_as_not_found).at("open", path)?;
     let found = file.metadata().at("inspect", path)?;
     check_regular(path, &found).map(|()| (file, found))
 }
@@ -51,7 +51,7 @@ pub(super) fn check_regular(path: &Path, found: &Metadata) -> Result<()> {
     }
 }
 
-/// An error as `/files` reports it: the code is the HTTP status.
+/// An error in the format of `/files`, where the JSON `code` field holds the HTTP status.
 pub(super) struct Refusal(Error);
 
 impl From<Error> for Refusal {
@@ -64,7 +64,7 @@ impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let Error { code, message } = self.0;
         let status = match code {
-            // The SDKs would take 429 for a rate limit.
+            // Avoid the usual status 429, which the SDKs would treat as a rate limit.
             Code::ResourceExhausted => StatusCode::INSUFFICIENT_STORAGE,
             code => rpc::status_of(code),
         };

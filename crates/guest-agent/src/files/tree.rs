@@ -1,11 +1,11 @@
-//! A watched tree of directories: from inotify's records to the contract's events.
+//! Watches a tree of directories, and turns inotify's records into the protocol's events.
 //!
-//! inotify sees one directory for each watch, and a new directory can fill before its watch is set.
-//! So each is scanned after that, and what it holds is reported as created. A file made just then
-//! is reported twice, but none is missed.
+//! An inotify watch covers one directory, and files can appear in a new directory before its watch is added.
+//! So each new directory is scanned after its watch is added, and its contents are reported as created. A
+//! file that is created at just that moment is reported twice, but no file is missed.
 //!
-//! A directory that is renamed within the tree keeps its watch, since records of that watch may be
-//! queued already. Everything here blocks.
+//! A directory that is renamed within the tree keeps its watch, because records for that watch may already be
+//! queued. Every function here blocks.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -25,7 +25,8 @@ use crate::accounts::Accounts;
 use crate::error::{Code, Context, Error, Result, invalid};
 use crate::sandbox::Caller;
 
-/// Past this many events waiting here, the rest wait in the kernel's queue, which is bounded too.
+/// The maximum number of events that are buffered here. Further ones stay in the kernel's queue, which is
+/// also bounded.
 const MAX_PENDING: usize = 16_384;
 
 const CHANGES: [(ReadFlags, EventType); 5] = [
@@ -36,21 +37,24 @@ const CHANGES: [(ReadFlags, EventType); 5] = [
     (ReadFlags::ATTRIB, EventType::Chmod),
 ];
 
-/// The `statfs` types of NFS, SMB, CIFS, SMB2 and FUSE, where others' changes raise no event.
+/// The `statfs` types of NFS, SMB, CIFS, SMB2 and FUSE. On these, changes that other clients make raise no
+/// event.
 const NETWORK_FILESYSTEMS: [u32; 5] = [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x6573_5546];
 
 pub(super) struct Tree {
     pub(super) inotify: Arc<OwnedFd>,
     root: PathBuf,
     recursive: bool,
-    /// Present if events are to describe their file.
+    /// The accounts for describing files. It is `Some` only if the request asked for an entry with each
+    /// event.
     accounts: Option<Accounts>,
     /// Each watch's directory, relative to the root.
     directories: HashMap<i32, PathBuf>,
-    /// The old names of watched directories whose rename is half reported, by inotify's cookie.
+    /// The old names of watched directories whose `MOVED_FROM` record has arrived but whose `MOVED_TO` record
+    /// has not. The key is inotify's cookie.
     leaving: HashMap<u32, PathBuf>,
     pending: Vec<Event>,
-    /// Set once events have been lost, for good.
+    /// The error with which events were lost. Once set, it is never cleared.
     failure: Option<Error>,
 }
 
@@ -58,7 +62,8 @@ pub(super) struct Tree {
 #[derive(PartialEq, Eq)]
 pub(super) enum Progress {
     CaughtUp,
-    /// There is no use in collecting again before [`Tree::take`].
+    /// The buffer is full or the watch has failed. Collecting again is useless until [`Tree::take`] is
+    /// called.
     Stalled,
 }
 
@@ -106,7 +111,8 @@ impl Tree {
         Progress::Stalled
     }
 
-    /// The events so far. After the last that is known to be in order comes the failure, if any.
+    /// Takes the buffered events. If the watch has failed, the events from before the failure are returned
+    /// first, and later calls return the error.
     pub(super) fn take(&mut self) -> Result<Vec<Event>> {
         match &self.failure {
             Some(failure) if self.pending.is_empty() => Err(failure.clone()),
@@ -132,7 +138,7 @@ impl Tree {
                 self.report(Path::new("."), kind);
                 return Ok(());
             }
-            // What happens to a subdirectory itself, its parent reports too.
+            // Do not report an event on a subdirectory itself, because its parent's watch reports it too.
             None => {
                 if flags.contains(ReadFlags::MOVE_SELF) {
                     self.forget_if_gone(&directory.clone());
@@ -165,18 +171,18 @@ impl Tree {
         self.pending.push(Event { name: text(name), kind, entry: entry.map(Box::new) });
     }
 
-    /// Watches `top`, and all below it if recursive. With `reports`, what a directory holds is reported
-    /// as created, unless that directory was watched before.
+    /// Watches `top`, and every directory below it if the watch is recursive. If `reports` is true, the
+    /// contents of each directory that was not watched before are reported as created.
     fn add(&mut self, top: PathBuf, reports: bool) -> Result<()> {
         let changes = CHANGES.iter().fold(0, |all, (flags, _)| all | flags.bits());
-        // A file without a name, such as a staged upload, is not a part of the tree.
+        // `EXCL_UNLINK` suppresses events for files that have no name, such as a staged upload.
         let flags =
             WatchFlags::from_bits_retain(changes) | WatchFlags::ONLYDIR | WatchFlags::EXCL_UNLINK;
         let mut queue = vec![top];
         while let Some(directory) = queue.pop() {
             let path = self.root.join(&directory);
             let watch = match inotify::add_watch(&self.inotify, &path, flags) {
-                // It is gone again already, and an event will say so.
+                // The directory has already been removed again, and an event will report that.
                 Err(Errno::NOENT | Errno::NOTDIR) if !self.directories.is_empty() => continue,
                 Err(Errno::NOSPC) => {
                     let message =
@@ -206,8 +212,8 @@ impl Tree {
         }
     }
 
-    /// A directory's own record of its move comes last. If no new name came before that, it has left the
-    /// tree, and is no longer watched.
+    /// Handles a directory's `MOVE_SELF` record, which is the last record of a move. If no `MOVED_TO` record
+    /// came before it, the directory has left the tree, so its watches are removed.
     fn forget_if_gone(&mut self, top: &Path) {
         if self.leaving.extract_if(|_, old_name| old_name == top).count() == 0 {
             return;

@@ -1,7 +1,8 @@
 //! `POST /files`: one file as the body, plain or gzipped, or several as a multipart form.
 //!
-//! Content is staged as it arrives, a few chunks behind the socket at most. The file changes only once
-//! all of it is there, as [`commit`] describes, so a failed upload leaves the file as it was.
+//! The content is staged as it arrives, with at most a few chunks queued between the socket and the staging
+//! buffer. The target file changes only once the whole content has arrived, as [`commit`] describes. So a
+//! failed upload leaves the file as it was.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -34,7 +35,7 @@ use crate::sandbox::Sandbox;
 /// How many chunks may wait for the disk.
 const QUEUE: usize = 2;
 
-/// What applies to every file of a request.
+/// The settings that apply to every file of one upload request.
 struct Upload {
     agent: Arc<Agent>,
     sandbox: Arc<Sandbox>,
@@ -68,7 +69,8 @@ pub(super) async fn handle(
 }
 
 impl Upload {
-    /// With a `path`, the form holds that one file. Without, each part names its own.
+    /// Stores the files of a multipart form. If `path` is not empty, the form must hold exactly one file,
+    /// which is stored there. Otherwise each part gives its own path.
     async fn receive_form(
         self: &Arc<Self>,
         path: String,
@@ -105,7 +107,7 @@ impl Upload {
         }
         let (chunks, mut queue) = mpsc::channel(QUEUE);
         let upload = self.clone();
-        // `None` marks the end. A queue that closes without it belongs to an upload that was cut.
+        // `None` marks the end of the content. If the queue closes without it, the upload was interrupted.
         let cut = || io::Error::from(io::ErrorKind::UnexpectedEof);
         let next = move || queue.blocking_recv().ok_or_else(cut).transpose();
         let store = blocking(move || upload.store(&path, std::iter::from_fn(next)));
@@ -129,7 +131,8 @@ impl Upload {
         chunks: impl Iterator<Item = io::Result<Bytes>>,
     ) -> Result<Written> {
         let caller = self.sandbox.caller(&self.username)?;
-        let (path, owner) = (caller.resolve(path), &caller.user);
+        let path = caller.resolve(path);
+        let owner = &caller.user;
         make_parents(&path, owner)?;
         if let Ok(found) = path.metadata() {
             transfer::check_regular(&path, &found)?;
@@ -166,11 +169,11 @@ fn unreadable(cause: impl Display) -> Error {
     invalid(format!("cannot read the upload: {cause}"))
 }
 
-/// A part's whole `filename`, with the escapes of HTML forms undone.
+/// Returns a part's full `filename`, with the escapes of HTML forms decoded.
 ///
-/// Forms escape a quote and line breaks with `%`, but never `%` itself, so only those three can be
-/// decoded. Python also doubles backslashes. That is why multer's reading is only the fallback: it
-/// takes the closing quote after a final backslash for an escaped one.
+/// Forms percent-encode quotes, carriage returns and line feeds, but never `%` itself, so only those three
+/// escapes can be decoded. Python also doubles backslashes. That is why multer's parser is only the fallback:
+/// if a name ends in a backslash, multer mistakes the closing quote for an escaped quote.
 fn filename(part: &Field<'_>) -> Option<String> {
     let header = str::from_utf8(part.headers().get(CONTENT_DISPOSITION)?.as_bytes()).ok()?;
     let quoted = header.split_once("filename=\"").and_then(|(_, rest)| rest.strip_suffix('"'));

@@ -21,7 +21,7 @@ use crate::runtime::{Pollable, blocking, lock, pollable};
 struct Watch {
     tree: Arc<Mutex<Tree>>,
     inotify: Pollable,
-    /// Told when events are taken, which makes room for more.
+    /// Notified when events are taken, which makes room for more.
     taken: Notify,
 }
 
@@ -32,7 +32,7 @@ impl Watch {
         Ok(Self { tree: Arc::new(Mutex::new(tree)), inotify, taken: Notify::new() })
     }
 
-    /// Waits until the kernel has something, and collects it.
+    /// Waits until inotify has records, and collects them.
     async fn advance(&self) -> Result<Progress> {
         let mut guard = self.inotify.readable().await.doing("wait for events")?;
         let tree = self.tree.clone();
@@ -54,7 +54,8 @@ impl Watch {
         events.await.inspect(|_| self.taken.notify_one())
     }
 
-    /// Keeps up between polls, so that new directories are watched from early on.
+    /// Collects events between polls, so that a new directory gets its watch without waiting for the next
+    /// poll.
     async fn keep_up(self: Arc<Self>) {
         while let Ok(progress) = self.advance().await {
             if progress == Progress::Stalled {
@@ -75,7 +76,7 @@ pub(super) async fn stream(call: Call, inbox: Inbox) -> Result<Outbox> {
     Ok(Outbox::new(&call, &WatchDirResponse::Keepalive {}, start.chain(batches.try_flatten())))
 }
 
-/// The watches that are polled. The kernel's limit on inotify instances bounds them.
+/// The watches that clients poll. Their number is bounded by the kernel's limit on inotify instances.
 #[derive(Default)]
 pub(crate) struct Watchers {
     by_id: Mutex<HashMap<String, (Arc<Watch>, AbortHandle)>>,

@@ -1,9 +1,10 @@
-//! Calling the kernel's OOM killer when it is due, and not minutes later.
+//! Triggers the kernel's OOM killer as soon as the guest is thrashing, and not minutes later.
 //!
-//! The kernel kills only once it can reclaim nothing. With no swap, it can go on for a long time
-//! evicting the code of running programs and reading it back. Three signs together tell that state:
-//! tasks stall on memory, next to none is available, and mapped pages keep being read. Streaming
-//! files shows only the first. The kernel reports the stalls, so watching takes no timer.
+//! The kernel kills a process only once it can reclaim no more memory. Without swap, it can spend a long time
+//! evicting the code of running programs and reading it back. Three signs together identify that state: tasks
+//! stall on memory, almost no memory is available, and major page faults keep occurring. A workload that
+//! streams files shows only the first sign. The kernel reports stalls through a PSI trigger, so no timer is
+//! needed.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -15,35 +16,37 @@ use tokio::io::Interest;
 use crate::procfs::{Meminfo, Memory, Paging, Vmstat};
 use crate::runtime::pollable_for;
 
-/// Asks to hear of each second in which tasks waited for memory for a quarter of it.
+/// The PSI trigger. It fires when tasks have stalled on memory for a quarter of a one-second window.
 const STALL: &[u8] = b"some 250000 1000000\0";
 
-/// Memory is scarce when no more than this part of it is available, and no more than this much.
+/// Memory is scarce when the available amount is at most `1 / SCARCE_PART` of the total, and also at most
+/// `SCARCE_BYTES`.
 const SCARCE_PART: u64 = 32;
 const SCARCE_BYTES: u64 = 64 << 20;
 
-/// Stalls in scarce memory make one episode while they are no further apart than this.
+/// While memory is scarce, stalls that are at most this far apart count as one episode.
 const MAX_GAP: Duration = Duration::from_secs(5);
 
 /// How many major faults in one episode mean that code is being read back again and again.
 const THRASHING_FAULTS: u64 = 500;
 
-/// The system request that runs the OOM killer once.
+/// The SysRq command that runs the OOM killer once.
 const KILL: &[u8] = b"f";
 
-/// Returns a task that watches for ever.
+/// Returns a task that runs for ever, and triggers the OOM killer whenever the guest thrashes.
 pub(crate) fn end_thrashing() -> io::Result<impl Future<Output = ()>> {
     let mut pressure = File::options().read(true).write(true).open("/proc/pressure/memory")?;
     pressure.write_all(STALL)?;
     let stalls = pollable_for(Arc::new(pressure.into()), Interest::PRIORITY)?;
     let mut requests = File::options().write(true).open("/proc/sysrq-trigger")?;
-    let (meminfo, vmstat) = (Meminfo::open()?, Vmstat::open()?);
+    let meminfo = Meminfo::open()?;
+    let vmstat = Vmstat::open()?;
     Ok(async move {
-        let mut judge = Judge::default();
+        let mut policy = OomPolicy::default();
         while let Ok(mut stall) = stalls.ready(Interest::PRIORITY).await {
             stall.clear_ready();
             if let (Ok(memory), Ok(paging)) = (meminfo.read(), vmstat.read())
-                && judge.should_kill(Instant::now(), &memory, paging)
+                && policy.should_kill(Instant::now(), &memory, paging)
             {
                 let _ = requests.write_all(KILL);
             }
@@ -51,17 +54,17 @@ pub(crate) fn end_thrashing() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// Decides at each stall.
+/// Decides at each stall whether to trigger the OOM killer.
 #[derive(Default)]
-struct Judge {
-    /// When the present episode last stalled, and the counters at its start.
+struct OomPolicy {
+    /// The time of the current episode's last stall, and the paging counters at the episode's start.
     episode: Option<(Instant, Paging)>,
 }
 
-impl Judge {
+impl OomPolicy {
     fn should_kill(&mut self, now: Instant, memory: &Memory, paging: Paging) -> bool {
         let scarce = memory.available <= SCARCE_BYTES.min(memory.total / SCARCE_PART);
-        // A kill ends the episode: its victim needs a moment to give the memory back.
+        // An OOM kill ends the episode, because the killed process needs a moment to release its memory.
         let ongoing = self
             .episode
             .filter(|&(last, start)| now <= last + MAX_GAP && start.kills == paging.kills);
@@ -76,13 +79,15 @@ impl Judge {
 mod tests {
     use super::*;
 
-    /// The verdicts on stalls, each given as its second, available MiB, major faults and kills.
+    /// Returns the policy's decision for each stall. A stall is given as its time in seconds, the available
+    /// MiB, and the counts of major faults and of kills.
     fn verdicts<const N: usize>(stalls: [(u64, u64, u64, u64); N]) -> [bool; N] {
-        let (mut judge, start) = (Judge::default(), Instant::now());
+        let mut policy = OomPolicy::default();
+        let start = Instant::now();
         stalls.map(|(second, available, major_faults, kills)| {
             let memory = Memory { total: 512 << 20, available: available << 20, cached: 0 };
             let now = start + Duration::from_secs(second);
-            judge.should_kill(now, &memory, Paging { major_faults, kills })
+            policy.should_kill(now, &memory, Paging { major_faults, kills })
         })
     }
 

@@ -1,10 +1,10 @@
-//! A limit on each command's processes and threads, in place of the kernel's shared ones.
+//! Limits the number of processes and threads of each command, instead of using the kernel's shared limits.
 //!
-//! A fork bomb uses up a shared limit, and then not even the command to kill it can start. So those
-//! are lifted, and each command gets a cgroup with a limit of its own, which binds root too.
+//! A fork bomb exhausts a shared limit, and then not even the command to kill it can start. So the shared
+//! limits are lifted, and each command gets a cgroup with its own limit, which also applies to root.
 //!
-//! envd stays in the root cgroup and touches nothing outside [`PARENT`]. A container runtime can
-//! therefore make its own tree beside that, with any controller.
+//! envd stays in the root cgroup and changes no cgroup outside [`PARENT`]. A container runtime can therefore
+//! create its own tree next to that one, with any controller.
 
 use std::fs::{self, File};
 use std::io;
@@ -19,16 +19,17 @@ use crate::runtime::lock;
 
 const PARENT: &str = "/sys/fs/cgroup/commands";
 
-/// A bomb of shells then meets its limit with room to spare in memory.
+/// A command may have one task for each this many bytes of the machine's memory. A fork bomb of shells then
+/// reaches its limit before memory runs out.
 const MEMORY_PER_TASK: u64 = 512 << 10;
 
-/// The most pids that Linux can have. Memory runs out long before.
+/// The highest `pid_max` that Linux allows. Memory runs out long before the pids do.
 const ALL_PIDS: &str = "4194304";
 
 pub(crate) struct Groups {
     limit: String,
     count: AtomicU64,
-    /// Groups whose commands have ended, though what those left in the background may not have.
+    /// The cgroups whose commands have ended. Background processes of those commands may still run in them.
     ended: Mutex<Vec<PathBuf>>,
 }
 
@@ -40,7 +41,8 @@ impl Groups {
         fs::write("/proc/sys/kernel/pid_max", ALL_PIDS)?;
         fs::write("/proc/sys/kernel/threads-max", ALL_PIDS)?;
         setrlimit(Resource::Nproc, Rlimit { current: None, maximum: None })?;
-        // The CPUs are shared among sessions, and so among commands, however many tasks each has.
+        // With autogroups, the scheduler shares the CPUs among sessions. Each command is a session, so its
+        // share does not depend on how many tasks it has.
         fs::write("/proc/sys/kernel/sched_autogroup_enabled", "1")?;
         Ok(Arc::new(Self {
             limit: (machine_memory() / MEMORY_PER_TASK).to_string(),
@@ -49,7 +51,7 @@ impl Groups {
         }))
     }
 
-    /// Whether no process is left of any command.
+    /// Whether all commands, and all processes that they started, have ended.
     pub(crate) fn is_idle(&self) -> io::Result<bool> {
         let events = fs::read_to_string(Path::new(PARENT).join("cgroup.events"))?;
         Ok(events.lines().any(|line| line == "populated 0"))
@@ -59,7 +61,8 @@ impl Groups {
         fs::write(Path::new(PARENT).join("cgroup.kill"), "1")
     }
 
-    /// Makes a group, and removes those that have emptied, so that this takes no timer. It blocks.
+    /// Creates a cgroup for a new command. It also removes the empty cgroups of ended commands, so that the
+    /// clean-up needs no timer. This blocks.
     pub(crate) fn add(self: &Arc<Self>) -> io::Result<Group> {
         let mut ended = std::mem::take(&mut *lock(&self.ended));
         ended.retain(|path| {
@@ -75,15 +78,16 @@ impl Groups {
     }
 }
 
-/// The cgroup of one command. Dropping it says that the command has ended.
+/// The cgroup of one command. Dropping it marks the command as ended, so that the cgroup is removed once it
+/// is empty.
 pub(crate) struct Group {
     groups: Arc<Groups>,
     path: PathBuf,
 }
 
 impl Group {
-    /// Opens the file to which a process writes `0` to join.
-    pub(crate) fn door(&self) -> io::Result<File> {
+    /// Opens `cgroup.procs`. A process joins the cgroup by writing `0` to it.
+    pub(crate) fn open_procs(&self) -> io::Result<File> {
         File::options().write(true).open(self.path.join("cgroup.procs"))
     }
 }

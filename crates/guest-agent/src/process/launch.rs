@@ -1,8 +1,8 @@
 //! Starting a process.
 //!
-//! Every child is forked by one thread that does nothing else and never ends. That keeps the wait
-//! for `exec` off the event loop, lets PID 1 tell its children from orphans by their parent thread,
-//! and spares a child that asks for `PR_SET_PDEATHSIG` from being killed when a pool thread retires.
+//! Every child is forked by one dedicated thread that never exits. This keeps the wait for `exec` off the
+//! event loop, and lets PID 1 tell its children from orphans by their parent thread. It also protects a child
+//! that sets `PR_SET_PDEATHSIG`, which would be killed if a pool thread had forked it and then exited.
 
 use std::fs::File;
 use std::io;
@@ -16,7 +16,7 @@ use tokio::process::{Child, Command};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
-use super::stdio::{self, Ends, NullDevice};
+use super::stdio::{self, NullDevice, ParentStreams};
 use crate::error::{Code, Context, Error, Result, invalid};
 use crate::limits::Group;
 use crate::sandbox::{Caller, Sandbox};
@@ -25,8 +25,8 @@ use crate::sandbox::{Caller, Sandbox};
 pub(super) struct Plan {
     command: Command,
     credentials: Option<Credentials>,
-    group_door: Option<File>,
-    ends: Ends,
+    cgroup_procs: Option<File>,
+    ends: ParentStreams,
     pub(super) user: String,
     pub(super) cwd: PathBuf,
 }
@@ -38,7 +38,7 @@ struct Credentials {
 }
 
 impl Plan {
-    /// Does all that can be done ahead of the fork. This blocks.
+    /// Does all the preparation that is possible before the fork. This blocks.
     pub(super) fn new(
         sandbox: &Sandbox,
         caller: &Caller,
@@ -46,7 +46,8 @@ impl Plan {
         group: Option<&Group>,
         null_device: &NullDevice,
     ) -> Result<Self> {
-        let (config, user) = (&request.process, &caller.user);
+        let config = &request.process;
+        let user = &caller.user;
         if config.cmd.is_empty() {
             return Err(invalid("the request names no program"));
         }
@@ -59,24 +60,25 @@ impl Plan {
             None => stdio::pipes(&mut command, user, request.stdin != Some(false), null_device)
                 .doing("open pipes"),
         }?;
-        // Without root there is no changing groups, and no need when the account is our own.
+        // Skip the change of credentials if envd is not root and already runs as this user. It could not set
+        // the groups then, and has no need to.
         let credentials =
             (geteuid().is_root() || geteuid().as_raw() != user.uid).then(|| Credentials {
                 uid: Uid::from_raw(user.uid),
                 gid: Gid::from_raw(user.gid),
                 groups: caller.accounts.groups_of(user).into_iter().map(Gid::from_raw).collect(),
             });
-        let group_door = group.and_then(|group| group.door().ok());
-        Ok(Self { command, credentials, group_door, ends, user: user.name.clone(), cwd })
+        let cgroup_procs = group.and_then(|group| group.open_procs().ok());
+        Ok(Self { command, credentials, cgroup_procs, ends, user: user.name.clone(), cwd })
     }
 
     #[expect(unsafe_code, reason = "a session and groups can only be set between fork and exec")]
-    fn spawn(self, reset_priority: bool) -> Result<(Child, Ends)> {
-        let Self { mut command, credentials, group_door, ends, .. } = self;
+    fn spawn(self, reset_priority: bool) -> Result<(Child, ParentStreams)> {
+        let Self { mut command, credentials, cgroup_procs, ends, .. } = self;
         let is_terminal = ends.is_terminal;
         let prepare = move || {
-            if let Some(door) = &group_door {
-                let _ = rustix::io::write(door, b"0");
+            if let Some(procs) = &cgroup_procs {
+                let _ = rustix::io::write(procs, b"0");
             }
             setsid()?;
             if is_terminal {
@@ -97,7 +99,8 @@ impl Plan {
         unsafe { command.pre_exec(prepare) };
         let program = PathBuf::from(command.as_std().get_program());
         let child = command.spawn().doing(format_args!("run {program:?}"));
-        // To an SDK, `not_found` would mean that the process is gone.
+        // Report a missing program as an invalid argument, because an SDK takes `not_found` to mean that the
+        // process is gone.
         let child = child.map_err(|error| match error.code {
             Code::NotFound if program.is_absolute() && !program.exists() => invalid(format!(
                 "{}: {} is missing from this sandbox",
@@ -116,20 +119,21 @@ fn working_directory(caller: &Caller, requested: &str) -> Result<PathBuf> {
     if path.is_dir() {
         Ok(path)
     } else if requested.is_empty() && caller.workdir.is_none() {
-        // System accounts often have no home. `login` starts them at the root too.
+        // System accounts often have no home directory. Start in `/` then, as `login` does.
         Ok("/".into())
     } else {
         Err(invalid(format!("cwd {path:?} does not exist or is not a directory")))
     }
 }
 
-type Job = (Plan, oneshot::Sender<Result<(Child, Ends)>>);
+type Job = (Plan, oneshot::Sender<Result<(Child, ParentStreams)>>);
 
 /// The thread that forks.
 pub(crate) struct Launcher(mpsc::Sender<Job>);
 
 impl Launcher {
-    /// `reset_priority` says that envd has raised its own, which children must not inherit.
+    /// Starts the thread. Pass true for `reset_priority` if envd has raised its own priority, which children
+    /// must not inherit.
     pub(crate) fn new(reset_priority: bool) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel::<Job>();
         let runtime = Handle::current();
@@ -142,7 +146,7 @@ impl Launcher {
         Ok(Self(jobs))
     }
 
-    pub(super) async fn launch(&self, plan: Plan) -> Result<(Child, Ends)> {
+    pub(super) async fn launch(&self, plan: Plan) -> Result<(Child, ParentStreams)> {
         let (reply, outcome) = oneshot::channel();
         let _ = self.0.send((plan, reply));
         outcome.await.map_err(|_| Code::Internal.because("the launcher thread has ended"))?

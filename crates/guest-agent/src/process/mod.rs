@@ -1,12 +1,12 @@
 //! The process service.
 //!
-//! A process belongs to the agent and not to the call that started it. Calls come and go as its
-//! listeners; only its deadline or a signal ends it.
+//! A process belongs to the agent and not to the call that started it. Calls only attach to it as listeners,
+//! and may disconnect at any time. envd ends a process only at its deadline, or when a client sends a signal.
 
 mod launch;
+mod log;
 mod running;
 mod stdio;
-mod story;
 mod supervise;
 mod table;
 
@@ -22,9 +22,9 @@ use rustix::process::Signal;
 
 pub(crate) use self::launch::Launcher;
 use self::launch::Plan;
+use self::log::ProcessLog;
 use self::running::Process;
 pub(crate) use self::stdio::NullDevice;
-use self::story::Story;
 pub(crate) use self::table::Table;
 use crate::agent::Agent;
 use crate::error::{Context, Result, invalid};
@@ -44,30 +44,33 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
 
 async fn start(call: Call, inbox: Inbox) -> Result<Outbox> {
     let request: StartRequest = inbox.only().await?;
-    let mut story = Story::new(call.agent.clone(), &request.process);
-    let (sandbox, agent) = (call.sandbox.clone(), call.agent.clone());
+    let mut log = ProcessLog::new(call.agent.clone(), &request.process);
+    let sandbox = call.sandbox.clone();
+    let agent = call.agent.clone();
     let (plan, group, request) = call
         .as_caller(move |caller| {
-            // Root may have rearranged the cgroups. A command without a limit is better than none.
+            // Creating the cgroup can fail if root has rearranged the cgroups. Running the command without a
+            // limit is then better than not running it.
             let group = agent.groups.as_ref().and_then(|groups| groups.add().ok());
             let plan = Plan::new(&sandbox, &caller, &request, group.as_ref(), &agent.null_device)?;
             Ok((plan, group, request))
         })
         .await
-        .inspect_err(|error| story.failed(error))?;
-    // A task of its own, so that a client who leaves now cannot leave a child unaccounted for.
+        .inspect_err(|error| log.failed(error))?;
+    // Launch in a separate task, so that a client that disconnects now cannot leave an untracked child.
     let launch = tokio::spawn(async move {
-        let (user, cwd) = (plan.user.clone(), plan.cwd.clone());
+        let user = plan.user.clone();
+        let cwd = plan.cwd.clone();
         let launched = call.agent.launcher.launch(plan).await;
-        let (child, ends) = launched.inspect_err(|error| story.failed(error))?;
+        let (child, ends) = launched.inspect_err(|error| log.failed(error))?;
         let info = Info { pid: child.id().unwrap_or(0), config: request.process, tag: request.tag };
-        story.started(info.pid, user, &cwd);
+        log.started(info.pid, user, &cwd);
         let (process, signals) = Process::new(info, ends.input, ends.is_terminal);
         call.agent.processes.insert(process.clone());
-        // Listening before any output is read is what gives the starter all of it.
+        // Subscribe before any output is read, so that the call that started the process gets all of it.
         let events = follow(&call, &process);
         tokio::spawn(async move {
-            supervise::run(process, child, ends.outputs, signals, call.deadline, story).await;
+            supervise::run(process, child, ends.outputs, signals, call.deadline, log).await;
             drop(group);
         });
         Ok(events)

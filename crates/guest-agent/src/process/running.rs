@@ -1,7 +1,8 @@
 //! A process as calls see it: something to listen to, write to and signal.
 //!
-//! Output goes at the pace of the slowest listener, so each gets every byte from when it joined,
-//! and only a few frames are ever held for it. With no listeners, output is dropped at once.
+//! Output is read at the pace of the slowest listener. So each listener gets every byte from the moment it
+//! subscribed, and only a few frames are ever queued for it. If there are no listeners, output is discarded
+//! at once.
 
 use std::sync::{Arc, Mutex, Weak};
 
@@ -20,12 +21,12 @@ use crate::runtime::lock;
 /// How many frames may wait for one listener.
 const QUEUE: usize = 4;
 
-/// A signal to deliver, and where to confirm that it was.
+/// A signal to deliver, and the channel on which to confirm its delivery.
 pub(super) type SignalRequest = (Signal, oneshot::Sender<()>);
 
 pub(super) enum Phase {
     Running,
-    /// The process is gone, but its output may not be.
+    /// The process has exited, but there may still be output to read.
     Exited,
     /// All output has been queued for the listeners.
     Ended(Exit, Instant),
@@ -43,7 +44,8 @@ pub(super) struct Process {
     listeners: Mutex<Vec<Listener>>,
     /// Locked for the whole of a write, so that writes do not interleave.
     input: tokio::sync::Mutex<Option<Arc<End>>>,
-    /// The input again if it is a terminal, so that resizing need not wait for a write.
+    /// A second reference to the input if that is a terminal, so that resizing need not wait for the lock
+    /// that a write holds.
     terminal: Option<Weak<End>>,
     signals: mpsc::UnboundedSender<SignalRequest>,
 }
@@ -66,7 +68,7 @@ impl Process {
         (Arc::new(process), requests)
     }
 
-    /// The start event, all output from now on, and the end event.
+    /// Returns a stream of the start event, all output from now on, and the end event.
     pub(super) fn listen(
         self: &Arc<Self>,
         deadline: Deadline,
@@ -84,7 +86,8 @@ impl Process {
             .chain(end)
     }
 
-    /// Queues `output` for every listener, waiting for each unless it leaves or its time is up.
+    /// Queues `output` for every listener. It waits for room in each listener's queue, unless that listener
+    /// disconnects or its deadline passes.
     pub(super) async fn publish(&self, output: Output) {
         let listeners = {
             let mut listeners = lock(&self.listeners);

@@ -1,7 +1,7 @@
 //! The pipes or the terminal between envd and a child.
 //!
-//! Only envd's ends are non-blocking. The child's ends are given to its user, who could not
-//! otherwise reopen them, as `echo > /dev/stderr` does.
+//! Only envd's ends are non-blocking. The child's user is made the owner of the child's ends. Otherwise the
+//! child could not reopen them, as `echo > /dev/stderr` does.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -21,11 +21,11 @@ use tokio::process::Command;
 use crate::accounts::User;
 use crate::runtime::{Pollable, pollable};
 
-/// The most that one event carries: a full pipe.
+/// The maximum number of output bytes in one event, which is the default capacity of a pipe.
 const CHUNK: usize = 64 << 10;
 
 /// envd's ends of a child's standard streams.
-pub(super) struct Ends {
+pub(super) struct ParentStreams {
     pub(super) input: Option<Arc<End>>,
     pub(super) outputs: Vec<Source>,
     pub(super) is_terminal: bool,
@@ -45,7 +45,8 @@ impl NullDevice {
         File::open("/dev/null").map(Self)
     }
 
-    /// Prefers `/dev/null` while that is the device, so that a child finds it under its usual name.
+    /// Opens the null device for a child. It uses `/dev/null` if that is still the null device, so that the
+    /// child sees it under its usual name. Otherwise it duplicates the descriptor that was kept open.
     fn reopen(&self) -> io::Result<File> {
         let device = self.0.metadata()?.rdev();
         let is_intact = std::fs::metadata("/dev/null").is_ok_and(|found| found.rdev() == device);
@@ -58,13 +59,14 @@ pub(super) fn pipes(
     user: &User,
     with_stdin: bool,
     null_device: &NullDevice,
-) -> io::Result<Ends> {
+) -> io::Result<ParentStreams> {
     let pipe = || -> io::Result<_> {
         let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
         fchown(&read, Some(user.uid), None)?;
         Ok((read, write))
     };
-    let (stdout, stderr) = (pipe()?, pipe()?);
+    let stdout = pipe()?;
+    let stderr = pipe()?;
     command.stdout(stdout.1).stderr(stderr.1);
     let mut input = None;
     if with_stdin {
@@ -78,10 +80,14 @@ pub(super) fn pipes(
         Source { end: End::new(stdout.0)?, label: Output::Stdout },
         Source { end: End::new(stderr.0)?, label: Output::Stderr },
     ];
-    Ok(Ends { input, outputs, is_terminal: false })
+    Ok(ParentStreams { input, outputs, is_terminal: false })
 }
 
-pub(super) fn terminal(command: &mut Command, user: &User, size: Size) -> io::Result<Ends> {
+pub(super) fn terminal(
+    command: &mut Command,
+    user: &User,
+    size: Size,
+) -> io::Result<ParentStreams> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let ours = openpt(flags)?;
     unlockpt(&ours)?;
@@ -96,7 +102,7 @@ pub(super) fn terminal(command: &mut Command, user: &User, size: Size) -> io::Re
     let end = End::new(ours)?;
     end.resize(size)?;
     let outputs = vec![Source { end: end.clone(), label: Output::Pty }];
-    Ok(Ends { input: Some(end), outputs, is_terminal: true })
+    Ok(ParentStreams { input: Some(end), outputs, is_terminal: true })
 }
 
 /// envd's end of a pipe or a terminal.
@@ -108,14 +114,14 @@ impl End {
         Ok(Arc::new(Self(pollable(fd.into())?)))
     }
 
-    /// Waits for output. `None` is its end.
+    /// Waits for output. Returns `None` at the end of the stream.
     pub(super) async fn read(&self) -> Option<Vec<u8>> {
         let chunk = self.0.async_io(Interest::READABLE, |_| self.try_read()).await;
-        // A terminal's end comes as an error, `EIO`.
+        // A terminal signals the end of its stream with the error `EIO`.
         chunk.ok().filter(|chunk| !chunk.is_empty())
     }
 
-    /// Takes output that is already there.
+    /// Returns the output that is available now, without waiting.
     pub(super) fn read_now(&self) -> Option<Vec<u8>> {
         self.try_read().ok().filter(|chunk| !chunk.is_empty())
     }
@@ -131,7 +137,8 @@ impl End {
             let mut guard = self.0.writable().await?;
             match rustix::io::write(&self.0, bytes) {
                 Ok(written) => bytes = &bytes[written..],
-                // A full terminal that nobody holds stays full, and stays ready.
+                // A full terminal whose other side is closed never drains, yet always polls as ready. Fail
+                // instead of looping for ever.
                 Err(Errno::AGAIN) if guard.ready().is_write_closed() => {
                     return Err(ErrorKind::BrokenPipe.into());
                 }

@@ -1,7 +1,8 @@
 //! The task that owns a child, from its start to its end event.
 //!
-//! It alone reaps the child and it alone signals it, so no signal can reach a reused pid. Waiting
-//! and relaying go on side by side: a stalled listener delays neither a signal nor the deadline.
+//! Only this task reaps the child and only this task signals it, so no signal can reach a reused pid. Waiting
+//! for the child and relaying its output run concurrently, so a stalled listener delays neither a signal nor
+//! the deadline.
 
 use std::future::pending;
 use std::io;
@@ -15,12 +16,13 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Child;
 use tokio::sync::{mpsc, watch};
 
+use super::log::ProcessLog;
 use super::running::{Phase, Process, SignalRequest};
 use super::stdio::Source;
-use super::story::Story;
 use crate::rpc::Deadline;
 
-/// The most that a pipe can hold. What comes after it was not written by the dead process.
+/// How much output is still read once the relays are told to stop. A pipe holds at most this much, so any
+/// further bytes were not written by the process that has exited.
 const MAX_LEFTOVER: usize = 1 << 20;
 
 pub(super) async fn run(
@@ -29,36 +31,38 @@ pub(super) async fn run(
     outputs: Vec<Source>,
     signals: mpsc::UnboundedReceiver<SignalRequest>,
     deadline: Deadline,
-    story: Story,
+    log: ProcessLog,
 ) {
     // Each relay holds a receiver, so the channel is closed once all output has ended.
-    let wind_up = watch::Sender::new(false);
-    let relays =
-        join_all(outputs.into_iter().map(|out| relay(&process, &story, out, wind_up.subscribe())));
+    let stop_relays = watch::Sender::new(false);
+    let relays = join_all(
+        outputs.into_iter().map(|out| relay(&process, &log, out, stop_relays.subscribe())),
+    );
     let life = async {
         let mut interrupts = Interrupts { signals, deadline: Some(deadline) };
         let (status, interrupted) = wait(child, &mut interrupts).await;
         process.phase.send_replace(Phase::Exited);
-        // After an ordinary exit, what the process left in the background may still have its say.
+        // After a normal exit, keep relaying until the pipes close, because background processes of the
+        // command may still write to them.
         let exited = status.as_ref().is_ok_and(|status| status.code().is_some());
         if exited && !interrupted && !process.has_terminal() {
             tokio::select! {
-                () = wind_up.closed() => {}
+                () = stop_relays.closed() => {}
                 _ = interrupts.next() => {}
             }
         }
-        wind_up.send_replace(true);
+        stop_relays.send_replace(true);
         (status, interrupts.deadline.is_none())
     };
     let ((status, timed_out), _) = tokio::join!(life, relays);
-    story.exited(process.info.pid, &status, timed_out);
+    log.exited(process.info.pid, &status, timed_out);
     process.finish(describe(status)).await;
 }
 
-/// The signals that clients send, and the one that the deadline stands for.
+/// The signals to deliver to a child: those that clients send, and `SIGKILL` at the deadline.
 struct Interrupts {
     signals: mpsc::UnboundedReceiver<SignalRequest>,
-    /// Gone once it has passed.
+    /// Becomes `None` once the deadline has passed.
     deadline: Option<Deadline>,
 }
 
@@ -77,7 +81,7 @@ impl Interrupts {
     }
 }
 
-/// Delivers signals until the child is reaped. Also tells whether there were any.
+/// Delivers signals until the child is reaped. Returns its exit status, and whether any signal was delivered.
 async fn wait(mut child: Child, interrupts: &mut Interrupts) -> (io::Result<ExitStatus>, bool) {
     let pid = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed()));
     let mut interrupted = false;
@@ -92,22 +96,23 @@ async fn wait(mut child: Child, interrupts: &mut Interrupts) -> (io::Result<Exit
     }
 }
 
-/// Publishes one stream until it ends; or, once told to wind up, until it has nothing ready.
+/// Publishes one output stream until it ends. Once `stop_relays` is set, it publishes only the output that is
+/// already available, and returns.
 async fn relay(
     process: &Process,
-    story: &Story,
+    log: &ProcessLog,
     source: Source,
-    mut wind_up: watch::Receiver<bool>,
+    mut stop_relays: watch::Receiver<bool>,
 ) {
     let Source { end, label } = source;
     loop {
         let chunk = tokio::select! {
             biased;
-            _ = wind_up.wait_for(|&told| told) => break,
+            _ = stop_relays.wait_for(|&stop| stop) => break,
             chunk = end.read() => chunk,
         };
         let Some(chunk) = chunk else { return };
-        story.wrote(&chunk);
+        log.wrote(&chunk);
         process.publish(label(chunk)).await;
     }
     let mut taken = 0;
@@ -115,7 +120,7 @@ async fn relay(
         && let Some(chunk) = end.read_now()
     {
         taken += chunk.len();
-        story.wrote(&chunk);
+        log.wrote(&chunk);
         process.publish(label(chunk)).await;
     }
 }
@@ -131,7 +136,9 @@ fn describe(status: io::Result<ExitStatus>) -> Exit {
     };
     let error = (code != Some(0)).then(|| status.clone());
     let mut exit = Exit::default();
-    (exit.exit_code, exit.exited) = (code.unwrap_or(-1), code.is_some());
-    (exit.status, exit.error) = (status, error);
+    exit.exit_code = code.unwrap_or(-1);
+    exit.exited = code.is_some();
+    exit.status = status;
+    exit.error = error;
     exit
 }

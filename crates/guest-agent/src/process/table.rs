@@ -1,7 +1,7 @@
-//! The processes that envd started, kept for a while past their end.
+//! The processes that envd started. Each stays in the table for a while after it has ended.
 //!
-//! A client that lost its stream can reconnect and still learn the exit code. Old entries go
-//! whenever the table is used, so that forgetting takes no timer.
+//! So a client that lost its stream can reconnect and still learn the exit code. Expired entries are removed
+//! whenever the table is used, so no timer is needed.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -12,11 +12,11 @@ use super::running::{Phase, Process};
 use crate::error::{Code, Result, invalid};
 use crate::runtime::lock;
 
-/// Long enough for a server's restart, or its upgrade.
+/// How long an ended process is kept. This is long enough for the host's server to be restarted or upgraded.
 const RETENTION: Duration = Duration::from_secs(3600);
 const MAX_ENDED: usize = 256;
 
-/// Oldest first.
+/// The processes, oldest first.
 #[derive(Default)]
 pub(crate) struct Table(Mutex<Vec<Arc<Process>>>);
 
@@ -25,7 +25,8 @@ impl Table {
         self.current().push(process);
     }
 
-    /// Pids and tags both get reused. A running process is meant before any other, then the newest.
+    /// Finds a process by pid or tag. Both can be reused, so among several matches a running process is
+    /// preferred, and then the newest.
     pub(super) fn find(&self, selector: &Selector) -> Result<Arc<Process>> {
         let best = |wanted: &dyn Fn(&Info) -> bool| {
             let processes = self.current();

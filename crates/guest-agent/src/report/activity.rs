@@ -15,7 +15,8 @@ pub(crate) fn activity(commands: usize) -> io::Result<Activity> {
     let mut activity = Activity::default();
     activity.commands = commands;
     let stat = Stat::open()?;
-    let (cpus, ticks) = (stat.cpus()?, stat.read()?);
+    let cpus = stat.cpus()?;
+    let ticks = stat.read()?;
     let uptime = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
     activity.busy = TICK.mul_f64(ticks.busy as f64);
     activity.awake = uptime.mul_f64(cpus as f64).saturating_sub(TICK.mul_f64(ticks.idle as f64));
@@ -27,18 +28,21 @@ pub(crate) fn activity(commands: usize) -> io::Result<Activity> {
     Ok(activity)
 }
 
-/// The far end of the connection in a row of the kernel's table, if it is open or opening.
+/// Parses a row of `/proc/net/tcp` or `/proc/net/tcp6`. Returns the remote address if the connection is
+/// established or being opened.
 fn peer(row: &str) -> Option<Ipv4Addr> {
     const ESTABLISHED: &str = "01";
     const SYN_SENT: &str = "02";
     let mut fields = row.split_whitespace().skip(2);
-    let (address, state) = (fields.next()?.split_once(':')?.0, fields.next()?);
+    let address = fields.next()?.split_once(':')?.0;
+    let state = fields.next()?;
     let ipv4 = address.strip_prefix("0000000000000000FFFF0000").unwrap_or(address);
     let is_open = [ESTABLISHED, SYN_SENT].contains(&state) && ipv4.len() == 8;
     Some(u32::from_str_radix(ipv4, 16).ok().filter(|_| is_open)?.to_ne_bytes().into())
 }
 
-/// The host's own connections come from link-local addresses.
+/// Whether `peer` is in the outside world. Link-local addresses are not, because the host's own connections
+/// come from those.
 fn leads_out(peer: &Ipv4Addr) -> bool {
     !peer.is_loopback() && !peer.is_link_local()
 }

@@ -11,7 +11,7 @@ const TICKS_PER_SECOND: u64 = 100;
 pub(super) struct Gauges {
     stat: Stat,
     meminfo: Meminfo,
-    /// The last two readings that were a second apart.
+    /// The last two readings that were taken at least a second apart, the earlier one first.
     readings: Option<[Ticks; 2]>,
 }
 
@@ -21,7 +21,8 @@ impl Gauges {
     }
 
     pub(super) fn read(&mut self) -> io::Result<Usage> {
-        let (memory, disk) = (self.meminfo.read()?, rustix::fs::statvfs("/")?);
+        let memory = self.meminfo.read()?;
+        let disk = rustix::fs::statvfs("/")?;
         let mut usage = Usage::default();
         usage.cpu_percent = self.cpu_percent()?;
         usage.memory_total = memory.total;
@@ -32,13 +33,14 @@ impl Gauges {
         Ok(usage)
     }
 
-    /// It takes no reading, which every start of a sandbox would wait for. So the next share is zero.
+    /// Discards the CPU readings. It takes no new reading, because that would delay every start of a sandbox.
+    /// So the next report shows a CPU usage of zero.
     pub(super) fn restart(&mut self) {
         self.readings = None;
     }
 
-    /// The busy share of the time since a reading that is at least a second old, if there is one.
-    /// Over a few ticks it would be noise.
+    /// Returns the percentage of CPU time that was busy since an earlier reading. It uses a reading that is
+    /// at least a second old if there is one, because a figure over only a few ticks would be noise.
     fn cpu_percent(&mut self) -> io::Result<f32> {
         let now = self.stat.read()?;
         let since = |then: Ticks| {
@@ -47,7 +49,8 @@ impl Gauges {
         };
         let [earlier, later] = self.readings.get_or_insert([now; 2]);
         if since(*later).1 >= TICKS_PER_SECOND {
-            (*earlier, *later) = (*later, now);
+            *earlier = *later;
+            *later = now;
         }
         let (busy, all) = since(*earlier);
         Ok(busy as f32 / all.max(1) as f32 * 100.0)

@@ -1,4 +1,5 @@
-//! The latest events, numbered, and never more or longer than a report may carry.
+//! Keeps the latest events, each with a sequence number. Their count and their sizes stay within the limits
+//! of a report.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -6,7 +7,7 @@ use std::time::Duration;
 use envd_proto::report::{Event, MAX_EVENT_TEXT, MAX_EVENTS, MAX_REPORT};
 
 const CUT: &str = "…";
-/// More than a report takes besides its events.
+/// An upper bound on the size of a report without its events, in bytes.
 const REST_OF_REPORT: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,7 +50,8 @@ impl Journal {
         self.count
     }
 
-    /// As many of the events after the one with this number as fit in a report. Earlier ones are forgotten.
+    /// Discards the events up to and including `number`, and returns as many of the remaining ones as fit in
+    /// a report.
     pub(super) fn after(&mut self, number: u64) -> Vec<Event> {
         self.events.retain(|event| event.number > number);
         let mut size = REST_OF_REPORT;
@@ -61,7 +63,8 @@ impl Journal {
     }
 }
 
-/// Shares the room among an event's texts, so that only the longest are cut.
+/// Truncates an event's message and field values so that the event fits in [`MAX_EVENT_TEXT`]. The space is
+/// shared evenly, so only the longest texts are truncated.
 fn fit(event: &mut Event) {
     let mut room = MAX_EVENT_TEXT - event.fields.keys().map(String::len).sum::<usize>();
     let mut texts: Vec<_> = event.fields.values_mut().chain([&mut event.message]).collect();

@@ -1,4 +1,4 @@
-//! The kernel's errors, such as the kills that it makes when memory runs out.
+//! Reads errors from the kernel's log, such as the messages about OOM kills.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
@@ -10,23 +10,25 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::now;
 
-/// The mildest level that is kept: `KERN_ERR`.
+/// The least severe level that is kept: `KERN_ERR`.
 const ERROR: u32 = 3;
 
-/// The kernel refuses a read that its longest record might not fit.
+/// The size of the read buffer. It must hold the longest record, because the kernel refuses a read whose
+/// buffer is too small.
 const MAX_RECORD: usize = 8192;
 
-/// How many records one look takes, so that a flood cannot hold the event loop.
+/// The maximum number of records that one call reads, so that a flood of messages cannot block the event
+/// loop.
 const MAX_BATCH: usize = 2048;
 
 pub(super) struct KernelLog {
     device: File,
-    /// When there was last nothing left to read.
+    /// The last time at which there was no record left to read.
     emptied: Duration,
 }
 
 impl KernelLog {
-    /// Starts after all that booting has logged.
+    /// Opens the log, and skips the messages from booting.
     pub(super) fn open() -> io::Result<Self> {
         let device = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
         let mut log = Self { device, emptied: Duration::ZERO };
@@ -34,17 +36,19 @@ impl KernelLog {
         Ok(log)
     }
 
-    /// Passes over all that has been logged so far.
+    /// Skips everything that has been logged so far.
     pub(super) fn skip(&mut self) {
         let _ = self.device.seek(SeekFrom::End(0));
         self.emptied = now();
     }
 
-    /// The errors since the last look, each with its time since the epoch.
+    /// Returns the errors that were logged since the last call, each with its time since the Unix epoch.
     pub(super) fn errors(&mut self) -> Vec<(Duration, String)> {
         let uptime = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-        let (earliest, now) = (self.emptied, now());
-        let (mut record, mut errors) = ([0; MAX_RECORD], Vec::new());
+        let earliest = self.emptied;
+        let now = now();
+        let mut record = [0; MAX_RECORD];
+        let mut errors = Vec::new();
         for _ in 0..MAX_BATCH {
             match self.device.read(&mut record) {
                 Ok(len) => errors.extend(parse_error(&record[..len])),
@@ -56,13 +60,15 @@ impl KernelLog {
                 }
             }
         }
-        // The log's clock only roughly follows the monotonic one.
+        // The log's clock only roughly follows the monotonic clock. So never date a record before the last
+        // time at which the log was empty.
         let date = |logged| now.saturating_sub(uptime.saturating_sub(logged)).max(earliest);
         errors.into_iter().map(|(logged, text)| (date(logged), text)).collect()
     }
 }
 
-/// Reads `priority,sequence,microseconds,flags;text`, in which odd bytes are written `\xNN`.
+/// Parses a record of the form `priority,sequence,microseconds,flags;text`, where unprintable bytes are
+/// escaped as `\xNN`. Returns `None` unless the record is an error.
 fn parse_error(record: &[u8]) -> Option<(Duration, String)> {
     let (head, text) = str::from_utf8(record).ok()?.lines().next()?.split_once(';')?;
     let mut head = head.split(',');

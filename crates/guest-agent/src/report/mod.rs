@@ -1,7 +1,7 @@
 //! What the guest tells its host about itself: what it uses, and what has happened in it.
 //!
-//! The host takes a report as proof that the guest is well. So making one reads only memory and
-//! descriptors that were opened at the start, and waits for neither the disk nor the workload.
+//! The host takes a report as proof that the guest is healthy. So a report is made only from memory and from
+//! descriptors that were opened at start-up, and never waits for the disk or the workload.
 
 mod activity;
 mod gauges;
@@ -25,7 +25,7 @@ use crate::runtime::lock;
 pub(crate) struct Reporter(Mutex<State>);
 
 struct State {
-    /// Whose events the journal holds.
+    /// The sandbox whose events the journal holds.
     sandbox_id: String,
     journal: Journal,
     gauges: Gauges,
@@ -33,7 +33,7 @@ struct State {
 }
 
 impl Reporter {
-    /// The kernel's log is read only if the machine is ours.
+    /// The kernel's log is read only if `owns_machine` is true, which means that envd runs as PID 1.
     pub(crate) fn new(owns_machine: bool) -> io::Result<Self> {
         Ok(Self(Mutex::new(State {
             sandbox_id: String::new(),
@@ -43,7 +43,8 @@ impl Reporter {
         })))
     }
 
-    /// Follows an init. A sandbox keeps its own past, and never inherits another's.
+    /// Called after each init. If the sandbox id has changed, the events and the CPU readings are reset, so
+    /// that a sandbox never inherits those of another. A resumed sandbox keeps its own.
     pub(crate) fn bind(&self, sandbox_id: &str) {
         let mut state = lock(&self.0);
         if state.sandbox_id != sandbox_id {
@@ -54,25 +55,27 @@ impl Reporter {
         }
     }
 
-    /// Notes what happened to a process, after what the kernel has said: that may be its cause.
+    /// Records an event about a process. Pending kernel errors are recorded first, because one of them may be
+    /// the event's cause.
     pub(crate) fn record(&self, level: Level, message: &str, fields: Vec<(&str, String)>) {
         let mut state = lock(&self.0);
-        state.hear_kernel();
+        state.record_kernel_errors();
         state.journal.push(now(), level, "process", message, fields);
     }
 
     pub(crate) fn report(&self, after: u64) -> Result<Report> {
         let mut state = lock(&self.0);
-        state.hear_kernel();
+        state.record_kernel_errors();
         let mut report = Report::default();
         report.usage = state.gauges.read().doing("measure the machine")?;
-        (report.events, report.latest) = (state.journal.after(after), state.journal.latest());
+        report.events = state.journal.after(after);
+        report.latest = state.journal.latest();
         Ok(report)
     }
 }
 
 impl State {
-    fn hear_kernel(&mut self) {
+    fn record_kernel_errors(&mut self) {
         for (time, message) in self.kernel_log.iter_mut().flat_map(KernelLog::errors) {
             self.journal.push(time, Level::Warning, "kernel", &message, Vec::new());
         }

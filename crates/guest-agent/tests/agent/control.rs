@@ -44,7 +44,8 @@ async fn the_first_init_decides_the_control_key() {
 async fn init_replaces_the_token_and_the_variables() {
     let envd = Envd::uninitialized();
     let mut host = envd.client().await;
-    let (mut parent, mut child) = (envd.identity("old"), envd.identity("new"));
+    let mut parent = envd.identity("old");
+    let mut child = envd.identity("new");
     parent.env_vars.insert("OLD".into(), "1".into());
     child.env_vars.insert("NEW".into(), "2".into());
     child.sandbox_id = "child".into();

@@ -29,7 +29,8 @@ async fn at(envd: &Envd, call: &str, name: &str) -> Result<Value, Code> {
     Ok(envd.call(call, json!({"path": envd.path(name)})).await?["entry"].take())
 }
 
-/// More than several chunks, with no period that divides one.
+/// Content that spans several chunks. Its pattern's period does not divide the chunk size, so misplaced
+/// chunks are detected.
 fn large() -> Vec<u8> {
     (0..251).cycle().take(1_000_000).collect()
 }
@@ -72,7 +73,8 @@ async fn gzip_is_unpacked_and_checked() {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
     encoder.write_all(&large()).unwrap();
     let packed = encoder.finish().unwrap();
-    let (path, gzip) = (envd.path("f"), [("content-encoding", "gzip")]);
+    let path = envd.path("f");
+    let gzip = [("content-encoding", "gzip")];
     assert_eq!(envd.http("POST", &url(&path), &gzip, packed.clone()).await.status, 200);
     assert!(fs::read(&path).unwrap() == large());
     for damaged in [&packed[..packed.len() / 2], &packed[..packed.len() - 1], b"not gzip at all"] {

@@ -209,11 +209,12 @@ pub(crate) async fn until(mut condition: impl AsyncFnMut() -> bool) {
     .await;
 }
 
-/// Starts a process that writes for ever, and waits until its unread stream holds it back.
+/// Starts a process that writes for ever, and waits until it blocks because nobody reads its stream.
 pub(crate) async fn stalled_flood(envd: &Envd) -> (Value, Events) {
     let (process, events) = envd.launch(&[], sh("exec yes")).await;
     let io = format!("/proc/{}/io", process["pid"]);
-    let (mut last, mut unchanged) = (String::new(), 0);
+    let mut last = String::new();
+    let mut unchanged = 0;
     until(async || {
         let written = std::fs::read_to_string(&io).unwrap();
         unchanged = if written == last { unchanged + 1 } else { 0 };

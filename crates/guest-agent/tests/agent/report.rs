@@ -70,7 +70,8 @@ async fn a_timeout_and_a_failure_to_start_are_warnings() {
     until(async || events(&mut host, 0).await.len() == 3).await;
 
     let log = events(&mut host, 0).await;
-    let (failed, killed) = (&log[0], &log[2]);
+    let failed = &log[0];
+    let killed = &log[2];
     assert!(failed.warning && failed.message == "failed to start");
     assert!(failed.fields["command"].starts_with(r"/no/such 'it'\''s' xxx"));
     assert!(failed.fields["error"].contains("No such file"));
@@ -81,7 +82,8 @@ async fn a_timeout_and_a_failure_to_start_are_warnings() {
 #[tokio::test]
 async fn a_resume_keeps_the_log_and_another_sandbox_starts_its_own() {
     let envd = Envd::start().await;
-    let (mut host, mut init) = (envd.client().await, envd.identity(TOKEN));
+    let mut host = envd.client().await;
+    let mut init = envd.identity(TOKEN);
     host.run(TOKEN, None, "true").await.unwrap();
     host.init(KEY, &init).await.unwrap();
     host.run(TOKEN, None, "true").await.unwrap();

@@ -3,7 +3,7 @@
 #[derive(Debug, PartialEq)]
 pub(super) enum Challenge {
     Basic,
-    /// A token, from the URL `realm`.
+    /// The registry wants a bearer token from the token service at the URL `realm`.
     Bearer {
         realm: String,
         service: Option<String>,
@@ -16,7 +16,8 @@ impl Challenge {
         if scheme.eq_ignore_ascii_case("basic") {
             return Some(Self::Basic);
         }
-        let (mut realm, mut service) = (None, None);
+        let mut realm = None;
+        let mut service = None;
         while let Some((key, after)) = rest.split_once('=') {
             let (value, after) = match after.strip_prefix('"') {
                 Some(quoted) => quoted.split_once('"')?,

@@ -7,7 +7,7 @@ use http::StatusCode;
 
 use crate::Error;
 
-/// Its text follows a host's name.
+/// The failure of one attempt. Its `Display` text is written to follow the host's name in a sentence.
 pub(super) enum Fault {
     Refused {
         status: StatusCode,
@@ -15,23 +15,23 @@ pub(super) enum Fault {
         retry_after: Duration,
     },
     Unreachable(String),
-    /// A download broke off, but got further than before.
+    /// A download broke off, but made progress first.
     Interrupted,
-    /// It gave what it should not have.
+    /// The host sent an invalid response.
     Wrong(String),
-    /// No other host would do better.
-    Ours(Error),
+    /// The failure does not depend on the host, so trying another host would not help.
+    Fatal(Error),
 }
 
 impl Fault {
-    /// After how long another attempt may help, if ever.
+    /// Returns the minimum time to wait before a retry, or `None` if a retry cannot help.
     pub(super) fn least_wait(&self) -> Option<Duration> {
         match self {
             Self::Refused { status, retry_after, .. } => {
                 matches!(status.as_u16(), 408 | 429 | 500 | 502..=504).then_some(*retry_after)
             }
             Self::Unreachable(_) | Self::Interrupted => Some(Duration::ZERO),
-            Self::Wrong(_) | Self::Ours(_) => None,
+            Self::Wrong(_) | Self::Fatal(_) => None,
         }
     }
 
@@ -57,13 +57,13 @@ impl fmt::Display for Fault {
             }
             Self::Interrupted => f.write_str("drops the connection"),
             Self::Wrong(what) => f.write_str(what),
-            Self::Ours(error) => error.fmt(f),
+            Self::Fatal(error) => error.fmt(f),
         }
     }
 }
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
-        Self::Ours(error)
+        Self::Fatal(error)
     }
 }

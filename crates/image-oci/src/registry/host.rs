@@ -1,7 +1,7 @@
 //! One request to one repository of one host, with its authentication and its redirects.
 //!
-//! A login goes only to its own host and to the token service that this names, and never from
-//! HTTPS to plain HTTP.
+//! A login is sent only to its own host and to the token service that this host names. If the host uses HTTPS,
+//! the login is never sent over plain HTTP.
 
 use std::net::IpAddr;
 
@@ -17,7 +17,7 @@ use super::wire::{
     MAX_SMALL_ANSWER, Payload, Request, Response, collect, exchange, resolve, succeeded, text_of,
     with_query,
 };
-use super::{Client, remembered};
+use super::{Client, lock_cache};
 use crate::reference::{DOCKER_HUB, canonical};
 use crate::{Error, Login};
 
@@ -30,7 +30,7 @@ pub(super) struct Host {
     may_be_plain: bool,
 }
 
-/// All that a token is for.
+/// The key under which a session is cached: everything that a token is specific to.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Key {
     host: String,
@@ -39,7 +39,7 @@ pub(super) struct Key {
     login: Option<Login>,
 }
 
-/// What has worked before.
+/// The scheme and the authorisation that earlier requests used.
 #[derive(Clone)]
 pub(super) struct Session {
     is_plain: bool,
@@ -82,37 +82,42 @@ impl Host {
         pool.as_ref().map_err(|error| Error::Unusable(error.to_string()))
     }
 
-    /// Returns at the head of the answer, if that tells of success.
+    /// Sends a request, authenticating if the host asks for it. Returns as soon as the headers of a
+    /// successful response arrive. Any other status is an error.
     pub(super) async fn send(&self, request: &Request) -> Result<Response, Fault> {
-        let known = remembered(&self.client.shared.sessions).get(&self.key).cloned();
+        let known = lock_cache(&self.client.shared.sessions).get(&self.key).cloned();
         let mut session =
             known.clone().unwrap_or(Session { is_plain: self.may_be_plain, authorization: None });
         let mut answer = self.follow(request, &session).await;
-        // That is how a port with TLS answers plain HTTP.
+        // A TLS port answers plain HTTP with 400 or a broken connection, so try HTTPS in those cases.
         if known.is_none()
             && session.is_plain
             && answer.as_ref().map_or(true, |it| it.status() == StatusCode::BAD_REQUEST)
         {
             let secure = Session { is_plain: false, authorization: None };
             if let Ok(Ok(second)) = timeout(CONNECT_LIMIT, self.follow(request, &secure)).await {
-                (session, answer) = (secure, Ok(second));
+                session = secure;
+                answer = Ok(second);
             }
         }
         let mut answer = answer?;
-        // ECR refuses an expired token with 403 or 400, and no challenge. Only a request without one gets that.
+        // ECR refuses an expired token with 403 or 400 and no challenge. Retry without the token to get a
+        // challenge.
         if matches!(answer.status(), StatusCode::FORBIDDEN | StatusCode::BAD_REQUEST)
             && session.authorization.take().is_some()
         {
             answer = self.follow(request, &session).await?;
         }
         let challenge = text_of(&answer, &WWW_AUTHENTICATE).and_then(Challenge::parse);
-        if let Some(challenge) = challenge.filter(|_| answer.status() == StatusCode::UNAUTHORIZED) {
+        if let Some(challenge) = challenge
+            && answer.status() == StatusCode::UNAUTHORIZED
+        {
             session.authorization = self.authorize(challenge, session.is_plain).await?;
             if session.authorization.is_some() {
                 answer = self.follow(request, &session).await?;
             }
         }
-        remembered(&self.client.shared.sessions).insert(self.key.clone(), session);
+        lock_cache(&self.client.shared.sessions).insert(self.key.clone(), session);
         succeeded(answer).await
     }
 
@@ -126,7 +131,7 @@ impl Host {
             let is_own = url.origin() == own.origin();
             let authorization = session.authorization.as_deref().filter(|_| is_own);
             let mut answer = exchange(self.pool()?, request, &url, authorization).await?;
-            // Another host must not say where the login goes.
+            // Ignore a challenge from another host, which must not choose where the login is sent.
             if !is_own {
                 answer.headers_mut().remove(WWW_AUTHENTICATE);
             }
@@ -143,8 +148,8 @@ impl Host {
         challenge: Challenge,
         is_plain: bool,
     ) -> Result<Option<String>, Fault> {
-        let (host, config) =
-            (self.key.host.clone(), self.client.shared.settings.docker_config.clone());
+        let host = self.key.host.clone();
+        let config = self.client.shared.settings.docker_config.clone();
         let login = match self.key.login.clone() {
             None => tokio::task::spawn_blocking(move || Login::saved(&host, config.as_deref()))
                 .await

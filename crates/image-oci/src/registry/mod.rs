@@ -1,7 +1,7 @@
-//! A client for registries: which hosts are asked for an image, and how often.
+//! A client for registries. This module decides which hosts are asked for an image, and when to retry.
 //!
-//! A read asks each mirror and then the registry. While any of them has failed in a way that may
-//! pass, all are asked again after a growing wait.
+//! A read tries each mirror and then the registry. If all fail and at least one failure may be temporary, all
+//! are tried again with exponential backoff.
 
 mod challenge;
 mod fault;
@@ -25,10 +25,11 @@ use crate::{Digest, Error, Image, Login, Reference, Result};
 
 const ROUNDS: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_millis(500);
-/// A registry that asks for a longer wait has a quota, which is better reported.
+/// The longest wait before a retry. A registry that asks for more is enforcing a quota, and it is better to
+/// report that than to wait.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
-/// How many images, and how many tokens, are remembered.
-const MEMORY: usize = 1024;
+/// How many entries the image cache and the token cache may each hold.
+const CACHE_LIMIT: usize = 1024;
 
 /// How registries are reached.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -46,7 +47,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Names the first entry that is not a host, or not a mirror.
+    /// Validates the settings. The error names the first entry that is not a valid host or mirror.
     pub fn check(&self) -> Result<()> {
         let mirrors = self.mirrors.values().flatten().filter(|it| !is_host(&parse_mirror(it).host));
         let hosts = self.mirrors.keys().chain(&self.plain_http).filter(|it| !is_host(it));
@@ -68,7 +69,7 @@ pub struct Client {
 
 struct Shared {
     settings: Settings,
-    /// The host's authorities are slow to load.
+    /// The HTTP client. It is made on first use, because the host's certificate authorities are slow to load.
     pool: OnceLock<Result<reqwest::Client, http_client::Error>>,
     sessions: Mutex<HashMap<host::Key, Session>>,
     images: Mutex<HashMap<Digest, Image>>,
@@ -91,16 +92,21 @@ fn parse_mirror(text: &str) -> Mirror {
 }
 
 impl Client {
-    /// Makes a client, which connects at its first call.
+    /// Makes a client. It does not connect until its first call.
     pub fn new(settings: Settings) -> Self {
-        let (pool, sessions, images) = Default::default();
         Self {
-            shared: Arc::new(Shared { settings, pool, sessions, images }),
+            shared: Arc::new(Shared {
+                settings,
+                pool: Default::default(),
+                sessions: Default::default(),
+                images: Default::default(),
+            }),
             logins: Arc::default(),
         }
     }
 
-    /// This client, with logins by registry that come before the saved ones. No mirror gets them.
+    /// Returns a clone with `logins`, by registry, which take precedence over the saved ones. They are not
+    /// sent to mirrors.
     #[must_use]
     pub fn with_logins(&self, logins: impl IntoIterator<Item = (String, Login)>) -> Self {
         let logins = logins.into_iter().map(|(host, login)| (canonical(&host), login)).collect();
@@ -123,8 +129,8 @@ impl Client {
         mirrors.flat_map(|(_, all)| all).map(|it| parse_mirror(it)).chain([own]).map(host).collect()
     }
 
-    /// Gives the first success of `attempt`.
-    async fn persist<T, F: Future<Output = Result<T, Fault>>>(
+    /// Runs `attempt` on each host in turn, with retries, and returns the first success.
+    async fn with_retries<T, F: Future<Output = Result<T, Fault>>>(
         &self,
         action: String,
         hosts: Vec<Host>,
@@ -136,7 +142,7 @@ impl Client {
             for host in &hosts {
                 match attempt(host.clone()).await {
                     Ok(done) => return Ok(done),
-                    Err(Fault::Ours(error)) => return Err(error),
+                    Err(Fault::Fatal(error)) => return Err(error),
                     Err(fault) => faults.push((host, fault)),
                 }
             }
@@ -159,10 +165,10 @@ impl Client {
     }
 }
 
-/// Locks a map of what is remembered, and keeps it small.
-fn remembered<K, V>(map: &Mutex<HashMap<K, V>>) -> MutexGuard<'_, HashMap<K, V>> {
+/// Locks a cache, and empties it if it has grown past [`CACHE_LIMIT`].
+fn lock_cache<K, V>(map: &Mutex<HashMap<K, V>>) -> MutexGuard<'_, HashMap<K, V>> {
     let mut map = map.lock().expect("not poisoned");
-    if map.len() > MEMORY {
+    if map.len() > CACHE_LIMIT {
         map.clear();
     }
     map

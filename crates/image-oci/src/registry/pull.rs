@@ -12,15 +12,15 @@ use tokio::io::{AsyncWriteExt, BufWriter};
 use super::fault::Fault;
 use super::host::Host;
 use super::wire::{Request, Response, collect, next_chunk, text_of};
-use super::{Client, remembered};
+use super::{Client, lock_cache};
 use crate::error::cannot;
 use crate::{Digest, Error, Image, Layer, Reference, Result, spec};
 
 const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
 
 impl Client {
-    /// Looks up an image. One that is unchanged since the last time costs a `HEAD` request, which
-    /// rate limits do not count.
+    /// Looks up an image. If it is unchanged since the last lookup, this costs only a `HEAD` request, which
+    /// does not count towards rate limits.
     pub async fn image(&self, reference: &Reference) -> Result<Image> {
         let attempt = async |host: Host| {
             let head = Request { method: Method::HEAD, ..manifest(&reference.version()) };
@@ -30,13 +30,13 @@ impl Client {
             };
             let digest = reference.digest().or(stated);
             let known =
-                stated.and(digest).and_then(|it| remembered(&self.shared.images).get(&it).cloned());
+                stated.and(digest).and_then(|it| lock_cache(&self.shared.images).get(&it).cloned());
             match known {
                 Some(image) => Ok(image),
                 None => self.read_image(&host, reference).await,
             }
         };
-        self.persist(format!("pull {reference}"), self.hosts(reference, false), attempt).await
+        self.with_retries(format!("pull {reference}"), self.hosts(reference, false), attempt).await
     }
 
     async fn read_image(&self, host: &Host, reference: &Reference) -> Result<Image, Fault> {
@@ -49,11 +49,12 @@ impl Client {
         let config = Image::config_of(&bytes)?;
         let image =
             Image::parse(&bytes, &document(host, &blob(config, None), Some(config)).await?)?;
-        remembered(&self.shared.images).insert(outermost, image.clone());
+        lock_cache(&self.shared.images).insert(outermost, image.clone());
         Ok(image)
     }
 
-    /// Fetches a layer's blob into the file `to`, going on from what that holds.
+    /// Downloads a layer's blob into the file `to`. If the file holds part of the blob, the download resumes
+    /// there.
     pub async fn download(&self, from: &Reference, layer: &Layer, to: &Path) -> Result<()> {
         let attempt = async |host: Host| {
             let outcome = async {
@@ -74,7 +75,7 @@ impl Client {
             }
             outcome
         };
-        self.persist(
+        self.with_retries(
             format!("fetch the layer {} of {from}", layer.digest),
             self.hosts(from, false),
             attempt,
@@ -82,7 +83,7 @@ impl Client {
         .await
     }
 
-    /// Reads a range of a blob. No digest can check that.
+    /// Reads a range of a blob. A range cannot be checked against the blob's digest.
     pub async fn read(&self, from: &Reference, digest: Digest, range: Range<u64>) -> Result<Bytes> {
         if range.is_empty() {
             return Ok(Bytes::new());
@@ -99,8 +100,12 @@ impl Client {
                 _ => Err(Fault::Wrong("has a truncated blob".into())),
             }
         };
-        self.persist(format!("read the layer {digest} of {from}"), self.hosts(from, false), attempt)
-            .await
+        self.with_retries(
+            format!("read the layer {digest} of {from}"),
+            self.hosts(from, false),
+            attempt,
+        )
+        .await
     }
 }
 
@@ -134,15 +139,14 @@ async fn document(
 }
 
 fn check(expected: Digest, actual: Digest) -> Result<(), Fault> {
-    match expected == actual {
-        true => Ok(()),
-        false => {
-            Err(Fault::Wrong(format!("sends bytes with the wrong digest: {actual} for {expected}")))
-        }
+    if expected == actual {
+        Ok(())
+    } else {
+        Err(Fault::Wrong(format!("sends bytes with the wrong digest: {actual} for {expected}")))
     }
 }
 
-/// Adds to `to` what it lacks of a layer.
+/// Appends to the file `to` the part of the layer's blob that it lacks.
 async fn append(host: &Host, layer: &Layer, to: &Path) -> Result<(), Fault> {
     let file =
         File::options().append(true).create(true).open(to).await.map_err(cannot("create", to))?;
@@ -154,7 +158,8 @@ async fn append(host: &Host, layer: &Layer, to: &Path) -> Result<(), Fault> {
     let start = if starts_at(&answer, had) { had } else { 0 };
     file.set_len(start).await.map_err(cannot("write", to))?;
 
-    let (mut file, mut size) = (BufWriter::with_capacity(1 << 20, file), start);
+    let mut file = BufWriter::with_capacity(1 << 20, file);
+    let mut size = start;
     let ending = loop {
         match next_chunk(&mut answer).await {
             Ok(Some(chunk)) if size + chunk.len() as u64 > layer.size => {

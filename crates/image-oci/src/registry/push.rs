@@ -16,22 +16,22 @@ use crate::spec::{self, Manifest};
 use crate::{Config, Digest, Layer, Reference, Result};
 
 impl Client {
-    /// Whether the repository of `to` has a blob. Only one who may write there gets an answer.
+    /// Whether the repository of `to` has a blob. The request needs push access to that repository.
     pub async fn has(&self, to: &Reference, digest: Digest) -> Result<bool> {
         let request = Request { method: Method::HEAD, ..blob(digest, None) };
         let attempt = async |host: Host| match host.send(&request).await {
             Err(Fault::Refused { status: StatusCode::NOT_FOUND, .. }) => Ok(false),
             answer => answer.map(|_| true),
         };
-        self.persist(format!("push {to}"), self.hosts(to, true), attempt).await
+        self.with_retries(format!("push {to}"), self.hosts(to, true), attempt).await
     }
 
-    /// Sends the file that is a layer's blob.
+    /// Uploads `file` as the blob of `layer`.
     pub async fn push_layer(&self, to: &Reference, layer: &Layer, file: &Path) -> Result<()> {
         self.upload(to, layer.digest, Payload::File(file.to_owned(), layer.size)).await
     }
 
-    /// Publishes an overlaybd image, whose layers are there already. It gives the image's digest.
+    /// Publishes an overlaybd image whose layers were already pushed. Returns the image's digest.
     pub async fn push_image(
         &self,
         to: &Reference,
@@ -59,7 +59,7 @@ impl Client {
             body: Payload::Bytes(manifest.clone().into()),
         };
         let attempt = async |host: Host| host.send(&request).await.map(|_| Digest::of(&manifest));
-        self.persist(format!("push {to}"), self.hosts(to, true), attempt).await
+        self.with_retries(format!("push {to}"), self.hosts(to, true), attempt).await
     }
 
     async fn upload(&self, to: &Reference, digest: Digest, body: Payload) -> Result<()> {
@@ -78,6 +78,6 @@ impl Client {
                 .await
                 .map(drop)
         };
-        self.persist(format!("push {to}"), self.hosts(to, true), attempt).await
+        self.with_retries(format!("push {to}"), self.hosts(to, true), attempt).await
     }
 }

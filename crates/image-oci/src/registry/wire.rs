@@ -1,4 +1,4 @@
-//! HTTP, with a limit on every wait and on all that is held in memory.
+//! HTTP exchanges with a registry. Every wait has a time limit, and every body held in memory has a size limit.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -18,14 +18,15 @@ use crate::error::cannot;
 
 /// How long a host may be silent.
 const SILENCE: Duration = Duration::from_secs(60);
-/// An upload gets another second for each this many bytes.
+/// The slowest upload that is tolerated, in bytes a second. A request's time limit grows with its size at
+/// this rate.
 const SLOWEST_UPLOAD: u64 = 128 << 10;
 pub(super) const MAX_SMALL_ANSWER: usize = 64 << 10;
 
 #[derive(Clone, Default)]
 pub(super) struct Request {
     pub(super) method: Method,
-    /// Within the repository, or else a `Location` that the host gave.
+    /// A path relative to the repository's URL, or a `Location` that the host returned.
     pub(super) path: String,
     pub(super) header: Option<(HeaderName, String)>,
     pub(super) body: Payload,

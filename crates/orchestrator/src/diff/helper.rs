@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
+use sandbox_model::IoError;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
@@ -19,9 +20,9 @@ use tokio::process::Command;
 use super::{Comparison, Diff, walk};
 use crate::error::{Error, Result};
 
-const MEMORY: u64 = 1 << 30;
-/// After this it says what it has found so far.
-const TIME: Duration = Duration::from_secs(300);
+const MEMORY_LIMIT: u64 = 1 << 30;
+/// After this time, the process reports what it has found so far.
+const TIME_LIMIT: Duration = Duration::from_secs(300);
 const GRACE: Duration = Duration::from_secs(30);
 const NOBODY: u32 = 65_534;
 
@@ -36,11 +37,14 @@ struct Job {
 pub fn serve_diff() -> io::Result<()> {
     let Job { disks: [old, new], how } = serde_json::from_reader(io::stdin())?;
     let disks = [File::open(old)?, File::open(new)?];
-    setrlimit(Resource::As, Rlimit { current: Some(MEMORY), maximum: Some(MEMORY) })?;
+    setrlimit(Resource::As, Rlimit { current: Some(MEMORY_LIMIT), maximum: Some(MEMORY_LIMIT) })?;
     set_thread_groups(&[])?;
     set_thread_gid(Gid::from_raw(NOBODY))?;
     set_thread_uid(Uid::from_raw(NOBODY))?;
-    Ok(serde_json::to_writer(io::BufWriter::new(io::stdout()), &walk::compare(disks, &how, TIME))?)
+    Ok(serde_json::to_writer(
+        io::BufWriter::new(io::stdout()),
+        &walk::compare(disks, &how, TIME_LIMIT),
+    )?)
 }
 
 pub(super) async fn run(
@@ -60,15 +64,14 @@ pub(super) async fn run(
         child.stdin.take().ok_or(io::ErrorKind::BrokenPipe)?.write_all(&job).await?;
         child.wait_with_output().await
     };
-    let output = tokio::time::timeout(TIME + GRACE, exchange).await;
+    let output = tokio::time::timeout(TIME_LIMIT + GRACE, exchange).await;
     let output = output.map_err(|_| Error::Filesystem("it takes too long".into()))?;
-    let output =
-        output.map_err(|source| Error::Io { action: "run the comparison".into(), source })?;
-    let last_words = || {
+    let output = output.map_err(|source| IoError::new("run the comparison", source))?;
+    let crash_report = || {
         let words = String::from_utf8_lossy(&output.stderr);
         Err(format!("one is damaged: {}", words.trim().lines().next().unwrap_or_default()))
     };
     serde_json::from_slice::<Result<Diff, String>>(&output.stdout)
-        .unwrap_or_else(|_| last_words())
+        .unwrap_or_else(|_| crash_report())
         .map_err(Error::Filesystem)
 }

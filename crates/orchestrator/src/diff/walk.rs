@@ -10,9 +10,9 @@ use ext4_view::{Ext4, Ext4Error, Metadata, PathBuf};
 use super::{Change, ChangeKind, Comparison, Diff};
 
 const MAX_CHANGES: usize = 100_000;
-/// Of all their paths together.
-const MAX_TEXT: usize = 32 << 20;
-const STEP: u64 = 256 << 10;
+/// The most bytes that the paths of all changes may have together.
+const MAX_PATH_BYTES: usize = 32 << 20;
+const BYTES_PER_READ: u64 = 256 << 10;
 
 /// What each side has at one path.
 type Pair = [Option<Metadata>; 2];
@@ -44,22 +44,26 @@ pub(super) fn compare(
     };
     match [find(&walk.sides[0])?, find(&walk.sides[1])?] {
         [None, None] => Err(format!("neither side has the path {text:?}")),
-        pair => Ok(walk.from(root, pair)),
+        pair => Ok(walk.changes_under(root, pair)),
     }
 }
 
 impl Walk {
-    /// What cannot be read, as a path that is too long, hides nothing else.
-    fn from(&self, root: PathBuf, pair: Pair) -> Diff {
-        let (mut diff, mut pending, mut text) = (Diff::default(), vec![(root, pair)], 0);
+    /// An entry that cannot be read, such as one whose path is too long, is skipped, and marks the diff as truncated.
+    fn changes_under(&self, root: PathBuf, pair: Pair) -> Diff {
+        let mut diff = Diff::default();
+        let mut pending = vec![(root, pair)];
+        let mut path_bytes = 0;
         while let Some((path, pair)) = pending.pop() {
-            if diff.changes.len() == MAX_CHANGES || text > MAX_TEXT || self.is_late() {
+            if diff.changes.len() == MAX_CHANGES || path_bytes > MAX_PATH_BYTES || self.is_late() {
                 diff.truncated = true;
                 break;
             }
-            let (change, children) = (self.change(&path, &pair), self.children(&path, &pair));
+            let change = self.change(&path, &pair);
+            let children = self.children(&path, &pair);
             diff.truncated |= change.is_err() || children.is_err();
-            diff.changes.extend(change.ok().flatten().inspect(|change| text += change.path.len()));
+            diff.changes
+                .extend(change.ok().flatten().inspect(|change| path_bytes += change.path.len()));
             pending.extend(children.into_iter().flatten().rev());
         }
         diff
@@ -124,7 +128,7 @@ impl Walk {
         while !self.is_late() {
             let mut parts = [Vec::new(), Vec::new()];
             for (file, part) in files.iter_mut().zip(&mut parts) {
-                file.take(STEP).read_to_end(part)?;
+                file.take(BYTES_PER_READ).read_to_end(part)?;
             }
             if parts[0] != parts[1] || parts[0].is_empty() {
                 return Ok(parts[0] != parts[1]);

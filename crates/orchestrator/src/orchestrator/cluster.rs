@@ -1,127 +1,119 @@
-//! What can be asked of a node as one of a [cluster](crate::Cluster).
+//! What can be asked of a node as a member of a cluster.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
+use sandbox_model::{Sandbox, SandboxId};
 use snapshot_repo::{Committed, Provenance};
 
 use super::Orchestrator;
-use crate::cluster::{Child, Drained, IfRunning, Load, Need, Offer};
-use crate::cluster::{arrival, claims, drain, load, spill};
+use crate::cluster::{Child, IfRunning, Need, Offer};
+use crate::drain::Drained;
 use crate::error::Result;
-use crate::sandbox::Sandbox;
-use crate::{diff, tidy};
+use crate::load::{Load, need_of_template, recent_layers};
 
 impl Orchestrator {
     /// How full the node is.
     pub fn load(&self) -> Load {
-        load::load(&self.node, self.is_ready())
+        Load::measure(&self.0.admission, &self.0.registry, self.is_ready())
     }
 
-    /// The [keys](crate::Layer::key) of the layers that it has used lately.
-    #[doc(hidden)]
+    /// Takes no more sandboxes, and moves those that it has to other nodes. Each goes on there as it was.
+    /// New requests for a sandbox wait during its move, and requests that stay open for half a minute are broken.
+    pub async fn drain(&self) -> Result<Drained> {
+        self.operate("drain", |parts| async move { parts.drainer.drain().await }).await
+    }
+
+    /// Takes sandboxes again, after a [drain](Self::drain).
+    pub fn undrain(&self) {
+        self.0.drainer.set_draining(false);
+    }
+
+    /// Whether the node refuses sandboxes because of a [drain](Self::drain).
+    pub fn is_draining(&self) -> bool {
+        self.0.admission.is_draining()
+    }
+}
+
+/// For the crate `cluster`.
+#[doc(hidden)]
+impl Orchestrator {
+    /// The [keys](crate::Layer::key) of the layers that this node has used lately.
     pub fn layers(&self) -> BTreeSet<u64> {
-        load::layers(&self.node)
+        recent_layers(&self.0.store.names, self.0.builder.templates.base())
     }
 
-    /// What decides which snapshots it can restore.
-    #[doc(hidden)]
+    /// Describes this host and its engine, which decide the snapshots that it can restore.
     pub fn provenance(&self) -> &Provenance {
-        &self.node.provenance
+        self.0.runtime.engines().provenance()
     }
 
-    /// The same with each of its [other engines](crate::Config::other_engines).
-    #[doc(hidden)]
+    /// Describes this host with each of its [other engines](crate::Config::other_engines).
     pub fn other_provenances(&self) -> Vec<Provenance> {
-        self.node.config.other_engines.iter().map(|it| self.node.provenance_with(it)).collect()
+        self.0.runtime.engines().other_provenances()
     }
 
-    /// The id of its repository.
-    #[doc(hidden)]
+    /// Returns the id of this node's repository.
     pub async fn repository_id(&self) -> Result<String> {
-        self.node.repository_id().await
+        Ok(self.0.store.repository.id().await?)
     }
 
-    /// Where other nodes can read its cache, if they can.
-    #[doc(hidden)]
+    /// Returns the address at which other nodes can read this node's cache, if they can.
     pub async fn peer_address(&self) -> Result<Option<String>> {
-        match self.node.config.peers {
-            Some(_) => Ok(self.node.storage.status().await?.peer_address),
-            None => Ok(None),
+        if self.0.storage_settings.peers.is_none() {
+            return Ok(None);
         }
+        Ok(self.0.storage.status().await?.peer_address)
     }
 
-    /// What a sandbox of `template` asks of a node.
-    #[doc(hidden)]
+    /// Says what a sandbox of `template` would need of a node.
     pub async fn need_of(&self, template: &str) -> Result<Need> {
-        load::need_of(&self.node, template).await
+        need_of_template(template, &self.0.store.names, self.0.builder.templates.base()).await
     }
 
-    /// Whether it has this sandbox, or its ending.
-    #[doc(hidden)]
-    pub fn has(&self, id: &str) -> bool {
-        let is_listed = self.node.sandboxes().contains_key(id);
-        is_listed || matches!(self.node.store.database(|db| db.ending(id)), Ok(Some(_)))
+    /// Whether this node has the sandbox, or its ending.
+    pub async fn has(&self, id: &str) -> Result<bool> {
+        Ok(self.0.registry.contains(id) || self.0.store.records.ending(&id.into()).await?.is_some())
     }
 
-    /// The node that has a sandbox, if the cluster knows it. If that node is lost, this one takes over.
-    #[doc(hidden)]
+    /// Returns the node that owns a sandbox, if the cluster knows it. If that node is lost, this node takes over.
     pub async fn locate(&self, id: &str, if_running: IfRunning) -> Result<Option<String>> {
-        let (node, id) = (Arc::clone(&self.node), id.to_owned());
-        let settle = async move { claims::settle(&node, &id, Some(if_running)).await };
-        self.node.uninterrupted(settle).await
+        let id = SandboxId::from(id);
+        self.run_to_end(|parts| async move { parts.ownership.resolve(&id, Some(if_running)).await })
+            .await
     }
 
-    /// Gives up the sandboxes that are other nodes' by now, and claims those that are nobody's. It is
-    /// due whenever the node has joined its cluster, and before it is sent any request.
-    #[doc(hidden)]
+    /// Gives up the sandboxes that other nodes own by now, and claims those that nobody owns. Call it
+    /// whenever the node has joined its cluster, before the node is sent any request.
     pub async fn reconcile(&self) -> Result<()> {
-        let node = Arc::clone(&self.node);
-        self.node.uninterrupted(async move { claims::reconcile(&node).await }).await
+        self.run_to_end(|parts| async move { parts.ownership.reconcile().await }).await
     }
 
     /// Takes a sandbox that another node offers, if there is room.
-    #[doc(hidden)]
     pub async fn accept(&self, offer: Offer) -> Result<()> {
-        self.operate("accept", |node| async move { arrival::accept(&node, offer).await }).await
+        self.operate("accept", |parts| async move { parts.ownership.accept(offer).await }).await
     }
 
     /// Starts a child of another node's fork.
-    #[doc(hidden)]
     pub async fn receive(&self, child: Child) -> Result<Sandbox> {
-        self.operate("receive", |node| async move { spill::receive(&node, child).await }).await
+        self.operate(
+            "receive",
+            |parts| async move { parts.forker.start_foreign_child(child).await },
+        )
+        .await
     }
 
-    /// Puts a sandbox's present state in the repository for a moment, for another node to compare.
-    #[doc(hidden)]
+    /// Commits a sandbox's present disk for a moment, so that another node can compare it.
     pub async fn lend(&self, id: &str) -> Result<Committed> {
-        let sandbox = self.node.handle(id)?;
-        self.operate("lend", |node| async move {
-            spill::share(&node, &diff::disk_of_sandbox(&node, &sandbox).await?).await
+        let sandbox = self.0.registry.get(id).await?;
+        self.operate("lend", |parts| async move {
+            let disk = parts.differ.disk_of_sandbox(&sandbox).await?;
+            Ok(parts.store.transfers.share(&disk).await?)
         })
         .await
     }
 
-    /// Takes no more sandboxes, and moves those that it has to other nodes. Each goes on there as it
-    /// was. Requests for one wait meanwhile, and those that stay open for half a minute are broken.
-    pub async fn drain(&self) -> Result<Drained> {
-        self.operate("drain", drain::drain).await
-    }
-
-    /// Takes sandboxes again.
-    pub fn undrain(&self) {
-        self.node.is_draining.store(false, Ordering::Relaxed);
-    }
-
-    /// Whether it refuses sandboxes, since a [drain](Self::drain).
-    pub fn is_draining(&self) -> bool {
-        self.node.check_not_draining().is_err()
-    }
-
-    /// Lets go of all that it keeps only for speed, so that a collection on any node can free that.
-    #[doc(hidden)]
+    /// Releases all that this node keeps only for speed, so that a collection on any node can free it.
     pub async fn release(&self, dry_run: bool) -> Result<()> {
-        self.operate("release", |node| async move { tidy::release(&node, dry_run).await }).await
+        self.operate("release", |parts| async move { parts.release_caches(dry_run).await }).await
     }
 }

@@ -1,4 +1,4 @@
-//! Sees through a layer's optional wrappers, `[tar] > [ZFile] > LSMT`, known by their content.
+//! Unwraps a layer's optional wrappers, `[tar] > [ZFile] > LSMT`. Each wrapper is detected by its content.
 
 mod tar;
 mod wrap;
@@ -34,7 +34,7 @@ impl Blob {
     pub(crate) fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<()> {
         match &self.zfile {
             Some(zfile) => match zfile.read_at(&self.window, buf, offset) {
-                // Its source has just been told, and may do better now.
+                // Reporting the damage made the source drop its cached copy, so a second read may succeed.
                 Err(Error::Damaged { .. }) => zfile.read_at(&self.window, buf, offset),
                 outcome => outcome,
             },
@@ -42,7 +42,7 @@ impl Blob {
         }
     }
 
-    /// Where in the source the bytes at `offset` are, unless they are compressed.
+    /// The offset in the source of the LSMT byte at `offset`, or `None` if the layer is compressed.
     pub(crate) fn place_of(&self, offset: u64) -> Option<u64> {
         self.zfile.is_none().then(|| self.window.start + offset)
     }
@@ -52,7 +52,7 @@ impl Blob {
     }
 }
 
-/// A range of a source, which no read can leave.
+/// A range of a source. Reads outside the range fail.
 struct Window {
     source: Box<dyn Source>,
     start: u64,

@@ -1,4 +1,4 @@
-//! Gives a layer the form in which registries hold it.
+//! Wraps a layer in the form that registries hold: a ZFile inside a tar archive.
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -10,7 +10,7 @@ use super::zfile;
 
 const NAMES: [&str; 2] = ["overlaybd.pax", "overlaybd.commit"];
 const LSMT: &[u8] = b"LSMT\0\x01\x02\0";
-/// After the two tar headers and the PAX record between them.
+/// The offset of the payload, which follows the two tar headers and the PAX record between them.
 const PAYLOAD: usize = 1536;
 const BUFFER: usize = 1 << 20;
 
@@ -25,8 +25,8 @@ pub fn is_layer(start: &[u8]) -> bool {
 /// Writes `layer` to the empty file `output` as a ZFile in a tar archive, unless it is wrapped already.
 /// The same layer always gives the same bytes.
 pub fn wrap(layer: impl Read, output: &File) -> io::Result<()> {
-    let (mut layer, mut out) =
-        (BufReader::with_capacity(BUFFER, layer), BufWriter::with_capacity(BUFFER, output));
+    let mut layer = BufReader::with_capacity(BUFFER, layer);
+    let mut out = BufWriter::with_capacity(BUFFER, output);
     if !io::BufRead::fill_buf(&mut layer)?.starts_with(LSMT) {
         return io::copy(&mut layer, &mut out).and_then(|_| out.flush());
     }
@@ -35,12 +35,12 @@ pub fn wrap(layer: impl Read, output: &File) -> io::Result<()> {
     io::copy(&mut io::repeat(0).take(len.next_multiple_of(512) - len + 1024), &mut out)?;
     out.flush()?;
 
-    // Its length starts the record, and has two digits for any size.
+    // A PAX record starts with its own length, which here has two digits for any payload size.
     let record = format!(" size={len:04}\n");
     let mut record = format!("{}{record}", record.len() + 2).into_bytes();
     let pax = member(NAMES[0], EntryType::XHeader, record.len() as u64)?;
     record.resize(512, 0);
-    // The reference reader wants the size in the record alone.
+    // The file header's size is zero, because overlaybd's own reader wants the size in the PAX record only.
     let file = member(NAMES[1], EntryType::Regular, 0)?;
     output.write_all_at(&[&pax.as_bytes()[..], &record, file.as_bytes(), &header].concat(), 0)
 }

@@ -93,7 +93,9 @@ impl ZFile {
 
     /// Reads uncompressed bytes, fetching the blocks of up to a [`CHUNK`] at once.
     pub(super) fn read_at(&self, file: &Window, buf: &mut [u8], offset: u64) -> Result<()> {
-        let (mut stored, mut partial, mut zstd) = (Vec::new(), Vec::new(), None);
+        let mut stored = Vec::new();
+        let mut partial = Vec::new();
+        let mut zstd = None;
         for chunk in range::split(offset..offset + buf.len() as u64, CHUNK) {
             let base = self.place(chunk.start).start;
             stored.resize(to_usize(self.place(chunk.end - 1).end - base), 0);
@@ -148,7 +150,7 @@ impl ZFile {
     }
 }
 
-/// The record whose values count: the header if the writer went back to it, else the trailer.
+/// Returns the authoritative record: the header if the writer rewrote it with final values, else the trailer.
 fn final_record(file: &Window, header: [u8; 512]) -> Result<[u8; 512]> {
     if header[at::FLAGS] & IS_HEADER == 0 || !digest_holds(header) {
         return Err(file.damaged("its ZFile header is corrupt"));
@@ -172,10 +174,13 @@ fn digest_holds(mut record: [u8; 512]) -> bool {
 
 /// Turns the table of stored lengths into the bounds of the blocks.
 fn read_table(file: &Window, record: &[u8; 512], block_len: u64) -> Result<Vec<u64>> {
-    let (start, len) = (u64_at(record, at::TABLE_OFFSET), 4 * u64_at(record, at::BLOCK_COUNT));
+    let start = u64_at(record, at::TABLE_OFFSET);
+    let len = 4 * u64_at(record, at::BLOCK_COUNT);
     file.check(start, len)?;
     let mut end = HEADER_LEN + u64::from(u32_at(record, at::DICTIONARY_LEN));
-    let (mut bounds, mut bytes, mut sum) = (vec![end], Vec::new(), 0);
+    let mut bounds = vec![end];
+    let mut bytes = Vec::new();
+    let mut sum = 0;
     for chunk in range::split(0..len, CHUNK) {
         bytes.resize(to_usize(chunk.end - chunk.start), 0);
         file.read_at(&mut bytes, start + chunk.start)?;
@@ -197,21 +202,25 @@ fn read_table(file: &Window, record: &[u8; 512], block_len: u64) -> Result<Vec<u
     Ok(bounds)
 }
 
-/// Compresses `input` as the reference tools do by default: LZ4, in checked blocks of 4 KiB. It gives
-/// the length, and the header to put in place of the blank one that it wrote.
+/// Compresses `input` as overlaybd's own tools do by default: LZ4, in checksummed blocks of 4 KiB. It writes
+/// a blank header, and returns the output's length and the real header for the caller to put in its place.
 pub(super) fn compress(
     mut input: impl Read,
     output: &mut impl Write,
 ) -> io::Result<(u64, [u8; 512])> {
     const BLOCK_LEN: u32 = 4096;
-    let (mut block, mut table, mut len, mut end) = (Vec::new(), Vec::new(), 0, HEADER_LEN);
+    let mut block = Vec::new();
+    let mut table = Vec::new();
+    let mut len = 0;
+    let mut end = HEADER_LEN;
     output.write_all(&[0; 512])?;
     while input.by_ref().take(BLOCK_LEN.into()).read_to_end(&mut block)? > 0 {
         let mut stored = lz4_flex::block::compress(&block);
         stored.extend(crc(BLOCK_CRC_SEED, &stored).to_le_bytes());
         output.write_all(&stored)?;
         table.extend(u32::try_from(stored.len()).map_err(io::Error::other)?.to_le_bytes());
-        (len, end) = (len + block.len() as u64, end + stored.len() as u64);
+        len += block.len() as u64;
+        end += stored.len() as u64;
         block.clear();
     }
     let record = |flags: u8| {
@@ -242,7 +251,10 @@ pub(super) fn compress(
 
 /// CRC-32C without the usual inversion before and after.
 fn crc(seed: u32, bytes: &[u8]) -> u32 {
-    !crc32c::crc32c_append(!seed, bytes)
+    let mut digest =
+        crc_fast::Digest::new_with_init_state(crc_fast::CrcAlgorithm::Crc32Iscsi, seed.into());
+    digest.update(bytes);
+    u32::try_from(digest.get_state()).expect("a CRC-32 has 32 bits")
 }
 
 fn u32_at(record: &[u8], at: usize) -> u32 {

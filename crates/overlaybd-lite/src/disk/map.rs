@@ -1,9 +1,11 @@
 //! The writable layer's bookkeeping: what each sector holds, and where in the file. No I/O, no locks.
 //!
-//! Places are given out by the page, so that a page of the image is a page of the host's cache,
-//! while content is tracked by the sector, so that a small write needs no read from beneath.
-//! Between operations a page has a place exactly if one of its sectors holds data, and the lowest
-//! free place is always taken first. So the file never outgrows the most pages held at one time.
+//! A *place* is an offset in the layer's file. Places are allocated by the page, so that a page of the image
+//! is one page of the host's page cache. Content is tracked by the sector, so that a small write needs no
+//! read from the lower layers.
+//!
+//! Between operations, a page has a place if and only if one of its sectors holds data. The lowest free place
+//! is always allocated first, so the file never grows beyond the most pages that were in use at one time.
 
 use std::ops::Range;
 
@@ -20,8 +22,8 @@ enum Content {
     Zeros,
 }
 
-/// From an offset in the image to its place in the file. Pages that follow each other in both have
-/// the same shift, and so join into one range of the map.
+/// The difference between an offset in the image and its place in the file. Pages that are consecutive in
+/// both have the same shift, and so join into one range of the map.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Shift(u64);
 
@@ -68,15 +70,15 @@ impl BlockMap {
         extents
     }
 
-    /// Finds places for a write, which ends in [`commit`](Self::commit) or in
-    /// [`release`](Self::release). Until then, readers are not shown the new ones.
+    /// Allocates places for a write to `range`. The caller must follow it with [`commit`](Self::commit) or
+    /// [`release`](Self::release). Readers do not see the new places before the commit.
     pub(super) fn reserve(&mut self, range: &Range<u64>) -> Vec<Extent> {
-        let homeless: Vec<_> = self.places.gaps(&widen(range, PAGE)).collect();
-        for mut pages in homeless {
+        let unallocated: Vec<_> = self.places.gaps(&widen(range, PAGE)).collect();
+        for mut pages in unallocated {
             while !pages.is_empty() {
                 let free = self.free.first().expect("a file has more room than any image");
-                let (place, len) =
-                    (free.start, (free.end - free.start).min(pages.end - pages.start));
+                let place = free.start;
+                let len = (free.end - free.start).min(pages.end - pages.start);
                 self.free.remove(place..place + len);
                 self.places
                     .insert(pages.start..pages.start + len, Shift::between(pages.start, place));

@@ -4,8 +4,9 @@
 //! write, discard ──► active ──freeze──► frozen, ... ──seal──► lower stack ◄── rebase
 //! ```
 //!
-//! The three together are a [`View`]. Freezing, sealing and rebasing each publish a new view with
-//! the same content, so a read works to its end on the view that it began with.
+//! The active layer, the frozen layers and the lower stack together are a [`View`]. Freezing, sealing and
+//! rebasing each publish a new view with the same content, so a read can finish on the view that it began
+//! with.
 
 mod map;
 mod range_lock;
@@ -22,25 +23,27 @@ use self::seal::Prepared;
 use self::writable::Writable;
 use crate::{Error, Layer, MAX_ENTRIES, MAX_LAYERS, Result, Stack, range};
 
-/// Few enough that they can always be sealed once the lower stack is merged.
+/// The most frozen layers. It is low enough that they can always be sealed once the lower stack is merged.
 const MAX_FROZEN: usize = MAX_LAYERS / 2;
 
 const POISONED: &str = "no thread panics while it holds a lock";
 
 /// A [`Stack`] with a writable layer on top, for use by many threads at once.
 ///
-/// Dropping it removes the files of whatever was not sealed. Sealed files are the caller's.
+/// Dropping a disk removes the files of its unsealed layers. Sealed files belong to the caller.
 pub struct Disk {
     dir: PathBuf,
     size: u64,
     max_entries: usize,
     /// Held only to copy or replace the pointer.
     view: RwLock<Arc<View>>,
-    /// Shared by writes and discards and taken alone by a freeze, so a frozen layer never changes.
+    /// Writes and discards take this lock shared, and a freeze takes it exclusively, so a frozen layer never
+    /// changes.
     changing: RwLock<()>,
     /// Held by whoever replaces the lower stack.
     restacking: Mutex<()>,
-    /// Advances before a seal punches out data that earlier views map.
+    /// Incremented before a seal punches out data that earlier views still map. A read that sees it change
+    /// retries.
     epoch: AtomicU64,
 }
 
@@ -71,7 +74,8 @@ impl Disk {
     /// Opens a disk with the content of `lower`. Its layer files go in `dir`, which must exist.
     pub fn new(lower: Stack, dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref().to_owned();
-        // Files are made on first use; a bad folder should not wait for that to be noticed.
+        // Layer files are created on first use, so check the folder now instead of failing at the first
+        // write.
         if let Err(source) = fs::read_dir(&dir) {
             return Err(Error::Write { path: dir, source });
         }
@@ -86,7 +90,7 @@ impl Disk {
         })
     }
 
-    /// Lowers the number of entries that a seal puts in one layer from [`MAX_ENTRIES`].
+    /// Lowers the limit on the entries that a seal puts in one layer. The default is [`MAX_ENTRIES`].
     #[must_use]
     #[doc(hidden)]
     pub fn with_max_entries(self, max_entries: usize) -> Self {
@@ -117,7 +121,7 @@ impl Disk {
         }
     }
 
-    /// Writes whole sectors. After an error, each holds either its old or its new content.
+    /// Writes whole sectors. After an error, each sector holds either its old or its new content.
     pub fn write_at(&self, buf: &[u8], offset: u64) -> Result<()> {
         if range::sectors_within(offset, buf.len() as u64, self.size)?.is_empty() {
             return Ok(());
@@ -130,7 +134,7 @@ impl Disk {
         Ok(())
     }
 
-    /// Makes whole sectors read as zeros, and frees their places for later writes. It does no I/O.
+    /// Makes whole sectors read as zeros, and frees their space in the file for later writes. It does no I/O.
     pub fn discard(&self, offset: u64, len: u64) -> Result<()> {
         let range = range::sectors_within(offset, len, self.size)?;
         if !range.is_empty() {
@@ -142,9 +146,9 @@ impl Disk {
 
     /// Sets the changes so far aside for [`seal`](Self::seal), and starts a new writable layer.
     ///
-    /// The frozen layer has every write that returned before this call, and none that begins after
-    /// it; one in flight is waited for. It does no I/O, and costs the same however much was
-    /// written. With no changes it does nothing. It fails only if 127 layers await sealing.
+    /// The frozen layer has every write that returned before this call, and none that begins after it. The
+    /// call waits for writes in flight. It does no I/O, and costs the same however much was written. With no
+    /// changes it does nothing. It fails only if 127 layers await sealing.
     pub fn freeze(&self) -> Result<()> {
         let _quiet = self.changing.write().expect(POISONED);
         let view = self.view();
@@ -160,8 +164,9 @@ impl Disk {
 
     /// Seals all frozen layers in place, and returns the whole lower stack, bottom first.
     ///
-    /// I/O goes on meanwhile. After an error the disk is as it was, and this can be called again;
-    /// for [`Error::TooManyLayers`], [`merge`](crate::merge) and [`rebase`](Self::rebase) first.
+    /// I/O continues meanwhile. After an error the disk is unchanged, and the call can be repeated. After
+    /// [`Error::TooManyLayers`], first [`merge`](crate::merge) the lower stack and [`rebase`](Self::rebase)
+    /// on the result.
     pub fn seal(&self) -> Result<Vec<Arc<Layer>>> {
         let _restacking = self.restacking.lock().expect(POISONED);
         let before = self.view();
@@ -203,7 +208,8 @@ impl Disk {
         let mut current = self.view.write().expect(POISONED);
         let previous = Arc::clone(&current);
         change(Arc::make_mut(&mut current));
-        // Dropping the last use of a view closes files and frees indexes: not under the lock.
+        // Release the lock first, because dropping the last reference to a view closes files and frees
+        // indexes.
         drop(current);
         drop(previous);
     }

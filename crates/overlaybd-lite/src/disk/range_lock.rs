@@ -68,7 +68,7 @@ impl Drop for RangeGuard<'_> {
     fn drop(&mut self) {
         let mut queue = self.lock.queue.lock().expect(POISONED);
         queue.claims.retain(|claim| claim.ticket != self.ticket);
-        // A notification is a system call even when nobody waits.
+        // Notify only if there is a waiter, because a notification is a system call even when nobody waits.
         if queue.waiting > 0 {
             self.lock.released.notify_all();
         }

@@ -1,7 +1,8 @@
 //! Turns a frozen layer into sealed ones, while it is still being read.
 //!
-//! Preparing touches no byte that the frozen layer maps, so it can fail at any point and be done
-//! again. Only entries past the format's limit have their data copied, into further layers.
+//! Preparing changes no byte that the frozen layer maps, so it can fail at any point and be repeated. The
+//! file is sealed in place. Only entries beyond the format's limit have their data copied, into additional
+//! layers.
 
 use std::ops::Range;
 use std::path::Path;
@@ -19,7 +20,7 @@ use crate::{Layer, LayerWriter, Result};
 pub(super) struct Prepared<'a> {
     in_place: &'a LayerFile,
     overflow: Vec<LayerFile>,
-    /// The places in `in_place` whose data went to `overflow`.
+    /// The ranges of the file `in_place` whose data was copied to `overflow`.
     moved: RangeSet<u64>,
 }
 
@@ -34,7 +35,7 @@ impl<'a> Prepared<'a> {
             frozen.lookup(&(0..size)).into_iter().flat_map(format::entries).collect();
         let (staying, moving) = entries.split_at(entries.len().min(max_entries));
 
-        // Dead data goes first: on a full filesystem, that may be what makes room for the index.
+        // Free the dead data first: on a full filesystem, that may be what makes room for the index.
         let in_place = frozen.file(dir)?;
         let live: RangeSet<u64> = places(&entries).collect();
         let data_end = live.last().map_or(HEADER_LEN, |last| last.end);
@@ -58,13 +59,14 @@ impl<'a> Prepared<'a> {
         !self.moved.is_empty()
     }
 
-    /// Keeps the files. The frozen layer must be out of use.
+    /// Keeps the layer files, and punches out the data that was moved. The frozen layer must no longer be in
+    /// use.
     pub(super) fn commit(self) {
         for file in self.files() {
             file.keep();
         }
         for place in self.moved {
-            // The seal has happened, and a hole that is not punched costs only space.
+            // A failure is ignored: the seal has succeeded, and an unpunched range only wastes space.
             let _ = self.in_place.punch(place);
         }
     }

@@ -1,8 +1,8 @@
 //! The writable layer: a dense file, and a map in memory of where everything is.
 //!
-//! The map is locked only to be consulted or changed, never during I/O. What spans the I/O is a
-//! lock on the pages concerned. It keeps a discard from freeing, and another write from taking, a
-//! place that is still being read or written.
+//! The map is locked only for lookups and updates, never during I/O. A range lock on the affected pages is
+//! held during I/O instead. It keeps a discard from freeing, and another write from reusing, a part of the
+//! file that is still being read or written.
 
 use std::ops::Range;
 use std::path::Path;
@@ -16,10 +16,10 @@ use crate::file::LayerFile;
 use crate::range::{in_buffer, widen};
 use crate::{PAGE, Result};
 
-/// Every range given to its methods is non-empty and within the image.
+/// A writable layer. Every range passed to its methods must be non-empty and within the image.
 #[derive(Default)]
 pub(super) struct Writable {
-    /// Made on first use, so that freezing makes no system call.
+    /// The file is created on first use, so that freezing makes no system call.
     file: OnceLock<LayerFile>,
     map: RwLock<BlockMap>,
     pages: RangeLock,
@@ -43,7 +43,8 @@ impl Writable {
         Ok(self.file.get_or_init(|| file))
     }
 
-    /// Fills `buf`, with `beneath` reading the gaps. That may be slow, so it runs under no lock.
+    /// Fills `buf`, and calls `beneath` for the ranges that this layer does not cover. `beneath` may be slow,
+    /// so no lock is held while it runs.
     pub(super) fn read_at(
         &self,
         buf: &mut [u8],
@@ -70,7 +71,8 @@ impl Writable {
             .try_for_each(|(start, end)| beneath(&mut buf[in_buffer(&(start..end), offset)], start))
     }
 
-    /// A new place is shown only once it is written, so a failure never exposes what it held.
+    /// Writes `buf` at `offset`. Newly allocated space becomes visible to readers only after it is written,
+    /// so a failed write never exposes the stale data that was there.
     pub(super) fn write_at(&self, buf: &[u8], offset: u64, dir: &Path) -> Result<&LayerFile> {
         let file = self.file(dir)?;
         let range = offset..offset + buf.len() as u64;

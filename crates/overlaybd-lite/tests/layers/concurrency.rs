@@ -21,7 +21,8 @@ fn alongside(workers: u64, step: impl Fn(u64) + Sync, main: impl FnOnce()) {
             self.0.store(true, SeqCst);
         }
     }
-    let (stop, step) = (&AtomicBool::new(false), &step);
+    let stop = &AtomicBool::new(false);
+    let step = &step;
     thread::scope(|scope| {
         for worker in 0..workers {
             scope.spawn(move || {
@@ -40,7 +41,7 @@ fn a_freeze_splits_concurrent_writes_cleanly() {
     const WRITERS: u64 = 3;
     const PAGES_EACH: u64 = 8;
     const SIZE: u64 = WRITERS * PAGES_EACH * PAGE;
-    // A writer's nth write fills the next of its own pages, round and round, with n.
+    // A writer cycles through its own pages, and its nth write fills the next page with the number n.
     let offset = |writer: u64, n: u64| (n % PAGES_EACH * WRITERS + writer) * PAGE;
     let page = |n: u64| n.to_le_bytes().repeat(512);
 
@@ -54,7 +55,8 @@ fn a_freeze_splits_concurrent_writes_cleanly() {
             disk.write_at(&page(n), offset(writer, n)).unwrap();
             done[writer as usize].store(n, SeqCst);
             // The oldest page is the likeliest to be in a layer that is being sealed.
-            let (oldest, mut buf) = ((n + 1).saturating_sub(PAGES_EACH), [0xee; 4096]);
+            let oldest = (n + 1).saturating_sub(PAGES_EACH);
+            let mut buf = [0xee; 4096];
             disk.read_at(&mut buf, offset(writer, n + 1)).unwrap();
             assert_same(&buf, &page(oldest));
         };
@@ -93,7 +95,8 @@ fn a_freeze_splits_concurrent_writes_cleanly() {
 
 #[test]
 fn a_reused_place_never_shows_through_elsewhere() {
-    // Large, so that the threads spend their time between finding a place and being done with it.
+    // Slots are large, so that the threads spend most of their time between looking up a file offset and
+    // finishing the I/O on it.
     const SLOT: u64 = MIB / 2;
     const SLOTS: u64 = 4;
     let dir = temp_dir();
@@ -159,9 +162,11 @@ impl Source for Stalling {
 
 #[test]
 fn a_stalled_read_from_beneath_holds_nothing_up() {
-    let (old, new) = (pattern(1, PAGE), pattern(2, PAGE));
+    let old = pattern(1, PAGE);
+    let new = pattern(2, PAGE);
     let bytes = Bytes(layer_bytes(PAGE, |writer| writer.write(0, &old).unwrap()));
-    let ((stalled, has_stalled), (resume, may_resume)) = (mpsc::channel(), mpsc::channel());
+    let (stalled, has_stalled) = mpsc::channel();
+    let (resume, may_resume) = mpsc::channel();
     let layer = Layer::open(Stalling { bytes, stalled, resume: Mutex::new(may_resume) }).unwrap();
     let dir = temp_dir();
     let disk = Disk::new(Stack::new(PAGE, vec![Arc::new(layer)]).unwrap(), &dir).unwrap();

@@ -33,7 +33,8 @@ static BLOBS: LazyLock<[(Vec<u8>, bool); 7]> = LazyLock::new(|| {
     ]
 });
 
-/// The start of the image, or the message of an error, which must be about damage to this file.
+/// Reads the start of the image in `blob`. An error must report damage to this file, and its message is
+/// returned.
 fn read(blob: Vec<u8>) -> Result<Vec<u8>, String> {
     let mut buf = vec![0xee; SIZE as usize];
     let result = Layer::open(Bytes(blob)).and_then(|layer| {
@@ -47,7 +48,7 @@ fn read(blob: Vec<u8>) -> Result<Vec<u8>, String> {
     })
 }
 
-/// Where changes are aimed: at bytes that say something, and not at the padding between them.
+/// For each blob, the offsets to corrupt: those of meaningful bytes, and not of the padding between them.
 static TARGETS: LazyLock<[Vec<usize>; 7]> = LazyLock::new(|| {
     BLOBS.each_ref().map(|(blob, _)| {
         let varied = |&at: &usize| blob[at.saturating_sub(8)..at].iter().any(|&b| b != blob[at]);

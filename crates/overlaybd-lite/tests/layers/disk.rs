@@ -18,7 +18,7 @@ fn rewriting_and_discarding_never_grow_the_file() {
     for round in 0..500 {
         disk.write_at(&data, 1 << 39).unwrap();
         disk.write_at(&data[..512], (1 << 39) + round % 64 * SECTOR).unwrap();
-        // Somewhere new each time, and given back in pieces smaller than a page.
+        // Write to a new offset in each round, and discard it in two pieces that split a page.
         disk.write_at(&data, round * MIB).unwrap();
         disk.discard(round * MIB, 3 * SECTOR).unwrap();
         disk.discard(round * MIB + 3 * SECTOR, 61 * SECTOR).unwrap();
@@ -114,7 +114,8 @@ fn bad_requests_are_refused() {
 #[test]
 fn a_seal_that_fails_halfway_can_be_repeated() {
     let root = temp_dir();
-    let (dir, away) = (root.path().join("layers"), root.path().join("away"));
+    let dir = root.path().join("layers");
+    let away = root.path().join("away");
     fs::create_dir(&dir).unwrap();
     let disk = empty_disk(MIB, &dir).with_max_entries(1);
     disk.write_at(&pattern(1, PAGE), 0).unwrap();
@@ -161,7 +162,7 @@ fn a_full_stack_takes_more_layers_after_a_merge() {
 #[test]
 #[ignore = "needs root"]
 fn a_full_filesystem_loses_nothing() {
-    // Detached at once, the mount lasts only as long as `handle`, however the test ends.
+    // The mount is detached at once, so it lasts only as long as `handle`, however the test ends.
     let mount_point = temp_dir();
     mount("tmpfs", mount_point.path(), "tmpfs", MountFlags::empty(), c"size=2m").unwrap();
     let handle = File::open(&mount_point).unwrap();
@@ -181,7 +182,8 @@ fn a_full_filesystem_loses_nothing() {
     assert_eq!(writer.write(0, &pattern(3, MIB)).unwrap_err().raw_os_error(), libc::ENOSPC);
     assert_eq!(files(&dir).len(), 2, "only the ballast and the disk's file");
 
-    // The places of the failed write are free again, and hold the rest of the filesystem.
+    // The failed write's part of the file is free for reuse. It occupies all the remaining space of the
+    // filesystem.
     disk.write_at(&pattern(4, MIB / 2), 3 * MIB).unwrap();
     let expected = disk_content(&disk);
     disk.freeze().unwrap();

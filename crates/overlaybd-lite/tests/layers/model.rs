@@ -1,4 +1,4 @@
-//! A disk against a plain byte array, over random histories.
+//! Compares a disk with a plain byte array, over random sequences of operations.
 
 use std::fs;
 use std::ops::Range;

@@ -1,4 +1,4 @@
-//! Each demand that overlaybd's own reader makes of a layer, checked with none of the crate's code.
+//! Checks each requirement that overlaybd's own reader has of a layer, using none of this crate's code.
 
 use std::fs;
 use std::path::Path;
@@ -7,11 +7,12 @@ pub(crate) fn word(bytes: &[u8], at: usize) -> u64 {
     u64::from_le_bytes(bytes[at..at + 8].try_into().unwrap())
 }
 
-/// Panics unless the file at `path` meets them all. Gives its number of entries.
+/// Panics unless the layer at `path` meets every requirement. Returns its number of index entries.
 pub(crate) fn check(path: &Path) -> u64 {
     let file = fs::read(path).unwrap();
     let trailer_offset = file.len() - 4096;
-    let (header, trailer) = (&file[..4096], &file[trailer_offset..]);
+    let header = &file[..4096];
+    let trailer = &file[trailer_offset..];
     let id = path.file_stem().unwrap().to_str().unwrap().to_uppercase();
     for record in [header, trailer] {
         assert_eq!(hex::encode(&record[..8]), "4c534d5400010200");
@@ -33,8 +34,11 @@ pub(crate) fn check(path: &Path) -> u64 {
 
     let mut previous_end = 0;
     for entry in file[index_offset as usize..].chunks(16).take(count as usize) {
-        let (offset, len) = (word(entry, 0) << 14 >> 14, word(entry, 0) >> 50);
-        let (place, zeroed, tag) = (word(entry, 8) << 9 >> 9, entry[14] >> 7 == 1, entry[15]);
+        let offset = word(entry, 0) << 14 >> 14;
+        let len = word(entry, 0) >> 50;
+        let place = word(entry, 8) << 9 >> 9;
+        let zeroed = entry[14] >> 7 == 1;
+        let tag = entry[15];
         assert!(offset >= previous_end, "entries ascend and do not overlap");
         previous_end = offset + len;
         assert!(len > 0 && previous_end * 512 <= size);

@@ -1,7 +1,7 @@
 //! Layers made by overlaybd's own tools, from the folder that `OVERLAYBD_SAMPLES` names.
 //!
-//! Each is read twice: by the crate, and by a naive decoder whose output is held to known figures
-//! and a known SHA-256. The two must agree on the start of every entry and on all its non-zero data.
+//! Each sample is read twice: by the crate, and by a naive decoder whose output is checked against known
+//! figures and a known SHA-256. The two must agree on the start of every entry and on all its non-zero data.
 
 use std::io::{Write, stderr};
 use std::path::{Path, PathBuf};
@@ -20,7 +20,7 @@ struct Figures {
     blocks: u64,
     lsmt_len: usize,
     lsmt_sha256: &'static str,
-    /// All entries, those that are not padding, and those that are zeroed.
+    /// The counts of all entries, of those that are not padding, and of those that are zeroed.
     entries: (usize, usize, usize),
 }
 
@@ -85,7 +85,8 @@ fn check(layer: Layer, zfile: &[u8], figures: &Figures) {
         buf
     };
     for entry in real {
-        let (offset, len) = ((word(entry, 0) << 14 >> 14) * 512, (word(entry, 0) >> 50) * 512);
+        let offset = (word(entry, 0) << 14 >> 14) * 512;
+        let len = (word(entry, 0) >> 50) * 512;
         if is_zeroed(entry) {
             assert_eq!(read(offset, 512), [0; 512]);
         } else {
@@ -111,7 +112,8 @@ fn decompress(zfile: &[u8], blocks: u64) -> Vec<u8> {
     let mut lsmt = vec![0; word(trailer, 56) as usize];
     let mut rest = &zfile[512..];
     // Most blocks repeat the one before, and a debug build is slow to decompress them.
-    let (mut previous, mut decoded) = (&[][..], [0; 4096]);
+    let mut previous = &[][..];
+    let mut decoded = [0; 4096];
     for (block, len) in lsmt.chunks_mut(4096).zip(table) {
         let stored = rest.split_off(..u32::from_le_bytes(*len) as usize).unwrap();
         if stored != previous {
@@ -123,7 +125,7 @@ fn decompress(zfile: &[u8], blocks: u64) -> Vec<u8> {
     lsmt
 }
 
-/// From coreutils, since a debug build is slow to hash half a gigabyte.
+/// Hashes with coreutils' `sha256sum`, since a debug build is slow to hash half a gigabyte.
 fn sha256(bytes: &[u8]) -> String {
     let mut child =
         Command::new("sha256sum").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();

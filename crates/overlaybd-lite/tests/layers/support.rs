@@ -65,7 +65,7 @@ pub(crate) fn capture(disk: &Disk) -> Vec<Arc<Layer>> {
     disk.seal().unwrap()
 }
 
-/// Opens a file that this crate wrote, after holding it to the reference reader's demands.
+/// Opens a layer that this crate wrote, after checking it against the requirements of overlaybd's own reader.
 pub(crate) fn open_checked(path: impl AsRef<Path>) -> Arc<Layer> {
     let path = path.as_ref();
     reference::check(path);
@@ -91,7 +91,7 @@ pub(crate) fn layer_bytes(size: u64, fill: impl FnOnce(&mut LayerWriter)) -> Vec
     fs::read(&writer.finish().unwrap()[0].path).unwrap()
 }
 
-// Both start from a buffer of garbage, as a read must fill all of it.
+// The next two functions start from a buffer of garbage, to check that a read fills all of it.
 pub(crate) fn stack_content(stack: &Stack) -> Vec<u8> {
     let mut buf = vec![0xee; stack.size() as usize];
     stack.read_at(&mut buf, 0).unwrap();

@@ -8,7 +8,10 @@ use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 use crate::support::*;
 
 fn crc(seed: u32, bytes: &[u8]) -> [u8; 4] {
-    (!crc32c::crc32c_append(!seed, bytes)).to_le_bytes()
+    let mut digest =
+        crc_fast::Digest::new_with_init_state(crc_fast::CrcAlgorithm::Crc32Iscsi, seed.into());
+    digest.update(bytes);
+    u32::try_from(digest.get_state()).unwrap().to_le_bytes()
 }
 
 type Compress = fn(&[u8]) -> Vec<u8>;
@@ -18,7 +21,7 @@ pub(crate) struct ZFile {
     /// The algorithm's number, and a function that compresses a block with it.
     codec: (u8, Compress),
     block_len: u32,
-    /// Whether it has checksums and a final header, or neither, as the oldest files.
+    /// Whether the file has checksums and a final header. Files from the oldest writers have neither.
     modern: bool,
 }
 
@@ -33,7 +36,8 @@ impl ZFile {
     }
 
     pub(crate) fn wrap(self, layer: &[u8]) -> Vec<u8> {
-        let (mut blocks, mut table) = (Vec::new(), Vec::new());
+        let mut blocks = Vec::new();
+        let mut table = Vec::new();
         for block in layer.chunks(self.block_len as usize) {
             let mut stored = self.codec.1(block);
             if self.modern {
@@ -51,13 +55,15 @@ impl ZFile {
             record.extend(if self.modern { crc(0, &table) } else { [0xcc; 4] });
             record.resize(512, 0);
             record[72..76].copy_from_slice(&self.block_len.to_le_bytes());
-            (record[76], record[88]) = (self.codec.0, self.modern.into());
+            record[76] = self.codec.0;
+            record[88] = self.modern.into();
             let digest = if self.modern { crc(0, &record) } else { [0xcc; 4] };
             record[28..32].copy_from_slice(&digest);
             record
         };
         let (header, trailer) = if self.modern { (0x1b, 0x16) } else { (0xcc03, 0xcc06) };
-        let (header, trailer) = (record(header, self.modern), record(trailer, true));
+        let header = record(header, self.modern);
+        let trailer = record(trailer, true);
         [header, blocks, table, trailer].concat()
     }
 }
@@ -124,7 +130,8 @@ fn a_wrapped_layer_is_what_the_other_writer_makes_and_is_not_wrapped_twice() {
     };
     let data = pattern(1, MIB + 3 * PAGE);
     let layer = layer_bytes(data.len() as u64, |writer| writer.write(0, &data).unwrap());
-    let (blob, zfile) = (wrapped(&layer), ZFile::LZ4.wrap(&layer));
+    let blob = wrapped(&layer);
+    let zfile = ZFile::LZ4.wrap(&layer);
     assert_same(&blob[1536..][..zfile.len()], &zfile);
     assert_same(&wrapped(&blob), &blob);
 

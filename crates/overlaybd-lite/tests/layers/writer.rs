@@ -12,7 +12,7 @@ use overlaybd_lite::{
 use crate::reference;
 use crate::support::*;
 
-/// What `layers` make of an image of `size` bytes of 0xbb.
+/// Returns the content of `layers` stacked on an image of `size` bytes of 0xbb.
 fn on_background(size: u64, layers: &[Arc<Layer>]) -> Vec<u8> {
     let bytes = layer_bytes(size, |writer| writer.write(0, &vec![0xbb; size as usize]).unwrap());
     let background = Arc::new(Layer::open(Bytes(bytes)).unwrap());
@@ -41,7 +41,8 @@ fn the_writer_starts_a_further_layer_at_the_entry_limit() {
     let mut writer = LayerWriter::new(&dir, MIB).with_max_entries(3);
     let mut expected = vec![0xbb; MIB as usize];
     for n in 0..4 {
-        let (at, data) = (u64::from(n) * 3 * PAGE, pattern(n, PAGE));
+        let at = u64::from(n) * 3 * PAGE;
+        let data = pattern(n, PAGE);
         writer.write(at, &data).unwrap();
         writer.zero(at + PAGE, PAGE).unwrap();
         expected[at as usize..][..8192].copy_from_slice(&[data, vec![0; 4096]].concat());
@@ -120,9 +121,10 @@ fn an_import_copes_with_a_file_of_any_length() {
 
 #[test]
 fn uncached_reads_leave_nothing_in_the_page_cache() {
-    // Beside the build, since the usual temporary folder may be nothing but page cache.
+    // Use the build's folder, since the usual temporary folder may be a tmpfs, whose pages cannot be evicted.
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let (path, data) = (dir.path().join("data"), pattern(1, MIB));
+    let path = dir.path().join("data");
+    let data = pattern(1, MIB);
     fs::write(&path, &data).unwrap();
     let file = File::open(&path).unwrap();
     file.sync_all().unwrap();

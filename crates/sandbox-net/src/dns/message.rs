@@ -1,173 +1,127 @@
-//! The little of a DNS message that a policy depends on: its question, and the addresses answered.
+//! What a policy needs of a DNS message: its question, and the addresses in its answer.
 //!
-//! Messages come from guests and strangers. Whatever is malformed, or is not a hostname, reads as
-//! `None`, which no policy allows.
+//! Messages come from guests and from remote servers, so they are untrusted. A message that is malformed, or
+//! that asks about something other than a hostname, has no [`Question`], and no policy allows it by name.
 
 use std::net::Ipv4Addr;
+
+use hickory_proto::op::{Header, Message, MessageType, Metadata, OpCode, Query, ResponseCode};
+use hickory_proto::rr::{DNSClass, Name, RData, RecordType};
+use hickory_proto::serialize::binary::BinDecodable;
+
+use super::upstream::Transport;
 
 pub(crate) const MAX_LABEL_LEN: usize = 63;
 pub(crate) const MAX_NAME_LEN: usize = 253;
 
-const HEADER_LEN: usize = 12;
-// In the header's third byte.
-const RESPONSE: u8 = 0x80;
-const OPCODE: u8 = 0x78;
-const RECURSION_DESIRED: u8 = 0x01;
-// In its fourth.
-const RECURSION_AVAILABLE: u8 = 0x80;
-const QUESTION_COUNT: usize = 4;
-const ANSWER_COUNT: usize = 6;
-
-const POINTER: u16 = 0xc000;
-/// The most labels and pointers that a name can need. It ends a loop of pointers.
-const MAX_NAME_STEPS: usize = 256;
 const MAX_ALIASES: usize = 16;
 const MAX_ADDRESSES: usize = 64;
-const TYPE_A: u16 = 1;
-const TYPE_CNAME: u16 = 5;
-const CLASS_IN: u16 = 1;
-
-#[derive(Clone, Copy)]
-pub(super) enum Failure {
-    Server = 2,
-    NotImplemented = 4,
-    Refused = 5,
-}
+/// The size of UDP datagram that every DNS client accepts.
+const SAFE_DATAGRAM_LEN: usize = 512;
 
 pub(crate) fn is_hostname_byte(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_')
 }
 
-pub(super) fn is_request(message: &[u8]) -> bool {
-    message.len() >= HEADER_LEN && message[2] & RESPONSE == 0
+/// A message from a guest.
+pub(super) struct Request {
+    metadata: Metadata,
+    /// Empty if the message is malformed beyond its header.
+    queries: Vec<Query>,
 }
 
-pub(super) fn is_plain_query(request: &[u8]) -> bool {
-    request[2] & OPCODE == 0
+impl Request {
+    /// Returns `None` for a response, and for a message that is too short to have a header.
+    pub(super) fn parse(bytes: &[u8]) -> Option<Self> {
+        let metadata = Header::from_bytes(bytes).ok()?.metadata;
+        let queries = Message::from_vec(bytes).map(|message| message.queries).unwrap_or_default();
+        (metadata.message_type == MessageType::Query).then_some(Self { metadata, queries })
+    }
+
+    pub(super) fn id(&self) -> u16 {
+        self.metadata.id
+    }
+
+    pub(super) fn is_plain_query(&self) -> bool {
+        self.metadata.op_code == OpCode::Query
+    }
+
+    /// Returns the request's question, if there is exactly one and it is about a hostname.
+    pub(super) fn question(&self) -> Option<Question> {
+        let [query] = &self.queries[..] else { return None };
+        let is_hostname =
+            !query.name.is_root() && query.name.iter().flatten().copied().all(is_hostname_byte);
+        (is_hostname && query.query_class == DNSClass::IN).then(|| Question(query.clone()))
+    }
+
+    /// Returns a response that refuses the request with `code`.
+    pub(super) fn refusal(&self, code: ResponseCode) -> Option<Vec<u8>> {
+        let mut response = Message::error_msg(self.metadata.id, self.metadata.op_code, code);
+        response.metadata.recursion_desired = self.metadata.recursion_desired;
+        response.metadata.recursion_available = true;
+        response.add_queries(self.queries.first().cloned());
+        response.to_vec().ok()
+    }
 }
 
-/// Turns a request into its own refusal.
-pub(super) fn failure(mut request: Vec<u8>, failure: Failure) -> Vec<u8> {
-    request[2] |= RESPONSE;
-    request[3] = RECURSION_AVAILABLE | failure as u8;
-    request
-}
-
-/// The one question of a message.
-pub(super) struct Question {
-    /// In the sender's case, which some senders expect to get back.
-    spelling: String,
-    kind: u16,
-    end: usize,
-}
+/// A question about one hostname. It keeps the sender's letter case, which some senders expect to get back.
+pub(super) struct Question(Query);
 
 impl Question {
-    pub(super) fn address_of(hostname: &str) -> Self {
-        Self { spelling: hostname.to_owned(), kind: TYPE_A, end: 0 }
+    pub(super) fn address_of(hostname: &str) -> Option<Self> {
+        let name = Name::from_labels(hostname.split('.').map(str::as_bytes)).ok()?;
+        Some(Self(Query::query(name, RecordType::A)))
     }
 
-    pub(super) fn of(message: &[u8]) -> Option<Self> {
-        let (spelling, at) = name(message, HEADER_LEN)?;
-        let kind = number(message, at)?;
-        (number(message, QUESTION_COUNT)? == 1 && number(message, at + 2)? == CLASS_IN)
-            .then_some(Self { spelling, kind, end: at + 4 })
+    /// The hostname in lower case, without a final dot.
+    pub(super) fn hostname(&self) -> String {
+        Vec::from_iter(self.0.name.iter().map(String::from_utf8_lossy))
+            .join(".")
+            .to_ascii_lowercase()
     }
 
-    pub(super) fn name(&self) -> String {
-        self.spelling.to_ascii_lowercase()
+    /// Returns a query that holds this question and nothing else.
+    pub(super) fn to_query(&self, id: u16) -> Vec<u8> {
+        let mut query = Message::new(id, MessageType::Query, OpCode::Query);
+        query.metadata.recursion_desired = true;
+        query.add_query(self.0.clone());
+        query.to_vec().expect("one valid name fits a message")
     }
 
-    /// A query that holds this question and nothing else.
-    pub(super) fn to_query(&self, id: [u8; 2]) -> Vec<u8> {
-        let mut query = [&id[..], &[RECURSION_DESIRED, 0, 0, 1], &[0; 6]].concat();
-        for label in self.spelling.split('.').chain([""]) {
-            query.push(u8::try_from(label.len()).expect("labels are short"));
-            query.extend(label.bytes());
+    /// Returns the addresses that `answer` gives for this hostname, or for the name that it is an alias of.
+    pub(super) fn addresses_in(&self, answer: &[u8]) -> Vec<Ipv4Addr> {
+        let records = Message::from_vec(answer).map(|message| message.answers).unwrap_or_default();
+        let mut owner = &self.0.name;
+        for _ in 0..MAX_ALIASES {
+            let target = records.iter().find_map(|record| match &record.data {
+                RData::CNAME(target) if record.name == *owner => Some(&target.0),
+                _ => None,
+            });
+            let Some(target) = target else { break };
+            owner = target;
         }
-        query.extend([self.kind, CLASS_IN].into_iter().flat_map(u16::to_be_bytes));
-        query
+        let addresses = records.iter().filter_map(|record| match &record.data {
+            RData::A(address) if record.name == *owner => Some(address.0),
+            _ => None,
+        });
+        addresses.take(MAX_ADDRESSES).collect()
     }
 }
 
-struct Record {
-    owner: String,
-    kind: u16,
-    ttl_at: usize,
-    data_at: usize,
-}
-
-/// The records of the answer section, as far as they can be read.
-fn records(message: &[u8]) -> Vec<Record> {
-    let Some(Question { end: mut next, .. }) = Question::of(message) else { return Vec::new() };
-    let read = |_| {
-        let (owner, at) = name(message, next)?;
-        let data_at = at + 10;
-        next = data_at + usize::from(number(message, at + 8)?);
-        Some(Record { owner, kind: number(message, at)?, ttl_at: at + 4, data_at })
-    };
-    (0..number(message, ANSWER_COUNT).unwrap_or(0)).map_while(read).collect()
-}
-
-/// The addresses that `answer` gives for `hostname` or for what it is an alias of.
-pub(super) fn addresses(answer: &[u8], hostname: &str) -> Vec<Ipv4Addr> {
-    let records = records(answer);
-    let mut owner = hostname.to_owned();
-    let is = |record: &Record, kind, owner: &str| {
-        record.kind == kind && record.owner.eq_ignore_ascii_case(owner)
-    };
-    for _ in 0..MAX_ALIASES {
-        let alias = records.iter().find(|record| is(record, TYPE_CNAME, &owner));
-        let Some((target, _)) = alias.and_then(|it| name(answer, it.data_at)) else { break };
-        owner = target;
+/// Returns `answer` with the TTL of each record in its answer section capped at `seconds`, or `None` if it is
+/// malformed.
+pub(super) fn limit_ttl(answer: &[u8], seconds: u32, transport: Transport) -> Option<Vec<u8>> {
+    let mut message = Message::from_vec(answer).ok()?;
+    for record in &mut message.answers {
+        record.ttl = record.ttl.min(seconds);
     }
-    records
-        .iter()
-        .filter(|record| is(record, TYPE_A, &owner))
-        .filter_map(|record| bytes::<4>(answer, record.data_at).map(Ipv4Addr::from))
-        .take(MAX_ADDRESSES)
-        .collect()
-}
-
-/// Lets no record of the answer section be cached for longer than `seconds`.
-pub(super) fn limit_ttl(answer: &mut [u8], seconds: u32) {
-    for record in records(answer) {
-        let ttl = bytes(answer, record.ttl_at).map_or(0, u32::from_be_bytes).min(seconds);
-        answer[record.ttl_at..][..4].copy_from_slice(&ttl.to_be_bytes());
+    let limited = message.to_vec().ok()?;
+    // Re-encoding can enlarge the message, because the name server may have compressed the names better. If
+    // it no longer fits in a datagram, mark it as truncated so that the guest retries over TCP.
+    if matches!(transport, Transport::Udp) && limited.len() > answer.len().max(SAFE_DATAGRAM_LEN) {
+        return message.truncate().to_vec().ok();
     }
-}
-
-/// The hostname that starts at `at`, and the offset of what follows it.
-fn name(message: &[u8], mut at: usize) -> Option<(String, usize)> {
-    let (mut labels, mut end) = (Vec::new(), None);
-    for _ in 0..MAX_NAME_STEPS {
-        match usize::from(*message.get(at)?) {
-            0 => {
-                let name = labels.join(".");
-                return (1..=MAX_NAME_LEN)
-                    .contains(&name.len())
-                    .then(|| (name, end.unwrap_or(at + 1)));
-            }
-            len @ 1..=MAX_LABEL_LEN => {
-                let label = message.get(at + 1..=at + len)?;
-                label.iter().copied().all(is_hostname_byte).then_some(())?;
-                labels.push(str::from_utf8(label).ok()?);
-                at += 1 + len;
-            }
-            _ => {
-                end.get_or_insert(at + 2);
-                at = number(message, at)?.checked_sub(POINTER)?.into();
-            }
-        }
-    }
-    None
-}
-
-fn number(message: &[u8], at: usize) -> Option<u16> {
-    bytes(message, at).map(u16::from_be_bytes)
-}
-
-fn bytes<const N: usize>(message: &[u8], at: usize) -> Option<[u8; N]> {
-    message.get(at..)?.first_chunk().copied()
+    Some(limited)
 }
 
 #[cfg(test)]
@@ -180,29 +134,52 @@ mod tests {
         \x01c\xc0\x0e\0\x01\0\x01\0\0\0\x3c\0\x04\xc0\0\x02\x09\
         \x01b\xc0\x0e\0\x01\0\x01\0\0\0\x3c\0\x04\xc0\0\x02\x01";
 
+    fn addresses(answer: &[u8]) -> Vec<Ipv4Addr> {
+        Question::address_of("A.test").unwrap().addresses_in(answer)
+    }
+
+    /// A query for the address of `name`, which is given as it is on the wire.
+    fn request(name: &[u8]) -> Request {
+        Request::parse(&[b"\0\x07\x01\0\0\x01\0\0\0\0\0\0", name, b"\0\x01\0\x01"].concat())
+            .unwrap()
+    }
+
     #[test]
     fn only_addresses_at_the_end_of_the_aliases_count() {
-        assert_eq!(addresses(ANSWER, "a.test"), [Ipv4Addr::new(192, 0, 2, 1)]);
+        assert_eq!(addresses(ANSWER), [Ipv4Addr::new(192, 0, 2, 1)]);
     }
 
     #[test]
     fn an_answer_that_is_cut_short_gives_no_address() {
         for len in 0..ANSWER.len() {
-            let mut answer = ANSWER[..len].to_vec();
-            limit_ttl(&mut answer, 1);
-            assert!(addresses(&answer, "a.test").is_empty());
+            assert!(addresses(&ANSWER[..len]).is_empty());
         }
     }
 
     #[test]
-    fn loops_and_dots_within_labels_are_not_names() {
-        assert_eq!(name(b"\x01a\xc0\0", 0), None);
-        assert_eq!(name(b"\x03x.a\x04test\0", 0), None);
+    fn a_limit_lowers_each_time_to_live_and_keeps_the_addresses() {
+        let limited = limit_ttl(ANSWER, 10, Transport::Udp).unwrap();
+        let records = Message::from_vec(&limited).unwrap().answers;
+        assert_eq!(Vec::from_iter(records.iter().map(|record| record.ttl)), [10; 3]);
+        assert_eq!(addresses(&limited), addresses(ANSWER));
+    }
+
+    #[test]
+    fn a_question_is_passed_on_in_its_senders_letter_case() {
+        let question = request(b"\x02_A\x04tEst\0").question().unwrap();
+        assert_eq!(question.hostname(), "_a.test");
+        assert!(question.to_query(7).ends_with(b"\x02_A\x04tEst\0\0\x01\0\x01"));
+    }
+
+    #[test]
+    fn loops_and_dots_within_labels_are_not_hostnames() {
+        assert!(request(b"\x01a\xc0\x0c").question().is_none());
+        assert!(request(b"\x03x.a\x04test\0").question().is_none());
     }
 
     #[test]
     fn short_messages_and_responses_are_not_requests() {
-        assert!(!is_request(&[0; HEADER_LEN - 1]));
-        assert!(!is_request(ANSWER));
+        assert!(Request::parse(&[0; 11]).is_none());
+        assert!(Request::parse(ANSWER).is_none());
     }
 }

@@ -1,8 +1,9 @@
-//! The guest's name server: a forwarder that listens in its namespace and asks from the host's.
+//! The guest's name server: a forwarder that listens in the guest's namespace and sends queries on from the
+//! host's namespace.
 //!
-//! Each guest has its own, with its own limits, so one that floods it delays only itself. Past a
-//! limit, queries wait in the kernel's bounded buffers. Both transports are read as whole messages,
-//! and every one goes through [`Resolver::answer`].
+//! Each guest has its own forwarder with its own limits, so a guest that floods it delays only itself. Once a
+//! limit is reached, queries wait in the kernel's bounded socket buffers. Both UDP and TCP queries are read
+//! as whole messages, and every message goes through [`Resolver::answer`].
 
 mod message;
 mod resolver;
@@ -42,18 +43,19 @@ pub(crate) struct Listeners {
 }
 
 impl Listeners {
-    /// Binds them in the calling thread's namespace.
+    /// Binds both sockets in the calling thread's namespace.
     pub(crate) fn bind() -> io::Result<Self> {
         let bind = |kind| {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
             let socket = rustix::net::socket_with(AddressFamily::INET, kind, flags, None)?;
-            // A predecessor's sockets may not have closed yet.
+            // The sockets of the previous forwarder in this namespace may not have closed yet.
             sockopt::set_socket_reuseaddr(&socket, true)?;
             sockopt::set_socket_reuseport(&socket, true)?;
             rustix::net::bind(&socket, &SocketAddrV4::new(GATEWAY_ADDRESS, PORT))?;
             io::Result::Ok(socket)
         };
-        let (udp, tcp) = (bind(SocketType::DGRAM)?, bind(SocketType::STREAM)?);
+        let udp = bind(SocketType::DGRAM)?;
+        let tcp = bind(SocketType::STREAM)?;
         rustix::net::listen(&tcp, 64)?;
         Ok(Self { udp, tcp })
     }
@@ -62,7 +64,8 @@ impl Listeners {
 /// A running forwarder. Dropping it stops it soon after.
 #[derive(Debug)]
 pub(crate) struct Forwarder {
-    /// The task ends on any change, and keeps its receiver until its sockets are closed.
+    /// Sending on this channel, or dropping it, stops the task. The task keeps its receiver until its sockets
+    /// are closed, which lets `stop()` wait for that.
     stop: watch::Sender<()>,
 }
 
@@ -73,7 +76,8 @@ impl Forwarder {
         let tcp = TcpListener::from_std(listeners.tcp.into())?;
         let (stop, mut stopped) = watch::channel(());
         tokio::spawn(async move {
-            let (mut queries, mut connections) = (JoinSet::new(), JoinSet::new());
+            let mut queries = JoinSet::new();
+            let mut connections = JoinSet::new();
             tokio::select! {
                 () = serve_udp(udp, &resolver, &mut queries) => {}
                 () = serve_tcp(tcp, &resolver, &mut connections) => {}
@@ -104,7 +108,8 @@ async fn serve_udp(socket: Arc<UdpSocket>, resolver: &Arc<Resolver>, queries: &m
                 continue;
             }
         };
-        let (socket, resolver) = (socket.clone(), resolver.clone());
+        let socket = socket.clone();
+        let resolver = resolver.clone();
         queries.spawn(async move {
             if let Some(answer) = resolver.answer(query, Transport::Udp).await
                 && let Err(error) = socket.send_to(&answer, client).await

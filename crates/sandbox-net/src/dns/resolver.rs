@@ -1,64 +1,64 @@
 //! Answering a guest's query as its policy permits.
 //!
-//! A resolver takes what it gets for the host's own words, so nothing but a plain query is passed
-//! on: no update, no notification. Where only allowed names resolve, the query is written afresh,
-//! so that nothing rides along with the question.
+//! A name server trusts a forwarded message as if the host had written it. So only plain queries are
+//! forwarded, and no updates or notifications. If the policy lets only allowed names resolve, the query is
+//! also rebuilt from its question, so that a guest cannot smuggle data out in the other fields.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::message::{self, Failure, Question};
+use hickory_proto::op::ResponseCode;
+
+use super::message::{self, Question, Request};
 use super::upstream::{Transport, Upstream};
 use crate::egress::Egress;
 use crate::netns::unblock;
 use crate::{Destination, Policy};
 
-/// How long, in seconds, a guest may cache an allowed name. It may wake in another namespace, where
-/// its addresses are closed until it asks again.
+/// How long a guest may cache the answer for an allowed name, in seconds. It is short because the guest may
+/// be resumed in another namespace, where the name's addresses are blocked until the guest looks it up again.
 const MAX_TTL: u32 = 10;
 const MAX_PREFETCHES: usize = 32;
 
 pub(crate) struct Resolver {
     pub(crate) egress: Arc<Egress>,
-    /// Used unless the policy has its own.
+    /// The name servers to ask, unless the policy has its own.
     pub(crate) name_servers: Arc<[SocketAddr]>,
 }
 
 impl Resolver {
-    /// `None` if the message deserves no reply. After an adoption, waits to be told the policy.
+    /// Returns the response to `query`, or `None` if the message should get no reply. While the policy is
+    /// unknown, as after a namespace was adopted, this waits until it is set.
     pub(super) async fn answer(&self, mut query: Vec<u8>, transport: Transport) -> Option<Vec<u8>> {
-        if !message::is_request(&query) {
-            return None;
-        }
-        if !message::is_plain_query(&query) {
-            return Some(message::failure(query, Failure::NotImplemented));
+        let request = Request::parse(&query)?;
+        if !request.is_plain_query() {
+            return request.refusal(ResponseCode::NotImp);
         }
         let policy = self.egress.watch().wait_for(Option::is_some).await.ok()?.clone()?;
-        let question = Question::of(&query);
-        let allowed = question.as_ref().filter(|question| policy.allows_name(&question.name()));
+        let question = request.question();
+        let allowed = question.as_ref().filter(|question| policy.allows_name(&question.hostname()));
         if !policy.resolves_any_name() {
-            let Some(allowed) = allowed else {
-                return Some(message::failure(query, Failure::Refused));
-            };
-            query = allowed.to_query([query[0], query[1]]);
+            let Some(allowed) = allowed else { return request.refusal(ResponseCode::Refused) };
+            query = allowed.to_query(request.id());
         }
 
         let Some(mut answer) = self.upstream(&policy).ask(&query, transport).await else {
-            return Some(message::failure(query, Failure::Server));
+            return request.refusal(ResponseCode::ServFail);
         };
         if allowed.is_some() {
-            message::limit_ttl(&mut answer, MAX_TTL);
+            answer = message::limit_ttl(&answer, MAX_TTL, transport).unwrap_or(answer);
         }
         if let Some(question) = question
-            && let Err(error) = self.learn(question.name(), &answer).await
+            && let Err(error) = self.learn(&question, &answer).await
         {
             tracing::warn!(%error, "cannot let a guest reach the addresses of an allowed name");
-            return Some(message::failure(query, Failure::Server));
+            return request.refusal(ResponseCode::ServFail);
         }
         Some(answer)
     }
 
-    /// Looks up the hostnames of each new policy, for a guest that knows their addresses already.
+    /// Resolves the allowed hostnames of each new policy in advance. That opens their addresses for a guest
+    /// that already knows them and so does not look them up.
     pub(super) async fn prefetch(&self) {
         let mut policies = self.egress.watch();
         loop {
@@ -66,10 +66,11 @@ impl Resolver {
             let restrictive = policy.iter().filter(|policy| !policy.denied().is_empty());
             let hosts: Vec<_> =
                 restrictive.flat_map(|it| &it.allow).filter_map(Destination::host).collect();
-            for host in hosts.into_iter().take(MAX_PREFETCHES) {
+            for question in hosts.into_iter().take(MAX_PREFETCHES).filter_map(Question::address_of)
+            {
                 let mut id = [0; 2];
                 if getrandom::fill(&mut id).is_ok() {
-                    self.answer(Question::address_of(host).to_query(id), Transport::Udp).await;
+                    self.answer(question.to_query(u16::from_ne_bytes(id)), Transport::Udp).await;
                 }
             }
             policies.changed().await.expect("`self` holds the sender");
@@ -84,12 +85,13 @@ impl Resolver {
         }
     }
 
-    async fn learn(&self, name: String, answer: &[u8]) -> std::io::Result<()> {
-        let addresses = message::addresses(answer, &name);
+    async fn learn(&self, question: &Question, answer: &[u8]) -> std::io::Result<()> {
+        let addresses = question.addresses_in(answer);
         if addresses.is_empty() {
             return Ok(());
         }
         let egress = self.egress.clone();
-        unblock(move || egress.learn(name.into(), &addresses)).await
+        let hostname = question.hostname();
+        unblock(move || egress.learn(hostname.into(), &addresses)).await
     }
 }

@@ -1,7 +1,8 @@
 //! Getting one DNS query answered by a name server.
 //!
-//! The operator's servers are asked from the host. A policy's are asked from the guest's namespace,
-//! so the host's table refuses the forwarder whatever it would refuse the guest.
+//! The operator's name servers are queried from the host's namespace. A policy's name servers are queried
+//! from the guest's namespace, so that the host's table blocks the forwarder from every address that it
+//! blocks the guest from.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use tokio::time::timeout;
 use super::PORT;
 use crate::slot::Slot;
 
-/// The time for one query, which the resolvers share. Guests ask again after five seconds.
+/// The total time for one query, divided evenly among the name servers. Guests retry after five seconds.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy)]
@@ -27,7 +28,7 @@ pub(super) enum Transport {
 /// Name servers, and where to ask them from.
 pub(super) struct Upstream<'a> {
     pub(super) servers: &'a [SocketAddr],
-    /// `None` is the host.
+    /// The slot whose namespace the queries are sent from, or `None` for the host's namespace.
     pub(super) from: Option<&'a Arc<Slot>>,
 }
 
@@ -105,7 +106,8 @@ pub(crate) fn host_name_servers() -> io::Result<Vec<SocketAddr>> {
     }
 }
 
-/// Like the C library, takes the first three, and falls back on this machine.
+/// Parses `resolv.conf`. Like the C library, it takes the first three name servers, and falls back on
+/// localhost if there are none.
 fn name_servers(resolv_conf: &str) -> Vec<SocketAddr> {
     let servers: Vec<_> = resolv_conf
         .lines()

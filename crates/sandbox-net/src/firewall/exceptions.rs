@@ -1,11 +1,12 @@
 //! Letting guests' traffic through the host's other nftables firewalls.
 //!
-//! A packet must pass every table, and Docker and ufw drop all forwarded traffic that they do not
-//! know. So each forward chain that drops by default gets two rules, which accept what arrives or
-//! leaves by the instance's links. They come last, in place of that default. Whatever the operator
-//! drops by a rule of their own stays dropped, and the instance's table still judges the rest.
+//! A packet must pass every table, and Docker and ufw drop all forwarded traffic that they do not know. So
+//! each forward chain that drops by default gets two rules, which accept packets that arrive or leave by the
+//! instance's links. The rules come last, so they override only that default. Packets that an operator's own
+//! rule drops are still dropped, and the instance's table still filters the rest.
 //!
-//! The rules are of a kind that `iptables` can show, since it refuses a table that has any other.
+//! The rules use only expressions that `iptables` can display, because `iptables` refuses to work with a
+//! table that has any others.
 
 use std::io;
 
@@ -31,7 +32,8 @@ pub(super) fn remove(instance: &Instance) -> Result<(), Error> {
     unless_gone(outcomes).context("remove the guests' rules from the host's other firewalls")
 }
 
-/// The other firewalls' forward chains that are not empty, each as `nft list chain` names it.
+/// Returns the other firewalls' forward chains that drop by default or have any rule. Each is named in the
+/// form that `nft list chain` takes.
 pub(crate) fn chains_that_may_drop() -> Result<Vec<String>, Error> {
     let may_drop = |filter: &Filter| {
         filter.drops_by_default || filter.chain.rules().is_ok_and(|rules| !rules.is_empty())
@@ -60,7 +62,8 @@ fn foreign_filters() -> Result<Vec<Filter>, Error> {
     Ok(filters)
 }
 
-/// Runs all of `outcomes`, and gives the first failure. A chain or a rule may go at any moment.
+/// Consumes all of `outcomes` and returns the first error. "Not found" errors are ignored, because another
+/// program may delete a chain or a rule at any moment.
 fn unless_gone(outcomes: impl Iterator<Item = io::Result<()>>) -> io::Result<()> {
     let errors = Vec::from_iter(outcomes.filter_map(Result::err));
     errors.into_iter().find(|error| error.kind() != io::ErrorKind::NotFound).map_or(Ok(()), Err)

@@ -1,10 +1,10 @@
-//! The host's forwarding switches.
+//! The host's sysctls for IPv4 forwarding, called switches here.
 //!
-//! The main switch, `net.ipv4.ip_forward`, belongs to the operator and to programs such as Docker.
-//! While it is on, the host is a router, and nothing here is needed. While it is off, each link's
-//! own switch is turned on instead, and the table's guard drops all forwarding but guests'. So a
-//! Docker that starts later finds the host as it expects, and turns on the main switch, which
-//! ends the guard. The last instance to be removed turns the links' switches off again.
+//! The main switch, `net.ipv4.ip_forward`, belongs to the operator and to programs such as Docker. While it
+//! is on, the host is a router, and nothing here is needed. While it is off, each link's own switch is turned
+//! on instead, and the table's guard chain drops all forwarded traffic except that of guests. So if Docker
+//! starts later, it finds the main switch off as it expects and turns it on, after which the guard chain is
+//! removed. The last instance to be removed turns the links' switches off again.
 
 use std::{fs, io};
 
@@ -22,7 +22,7 @@ pub(super) fn turn_off_main_switch() -> Result<(), Error> {
     netns::set_sysctl(MAIN_SWITCH, false).context("turn off net.ipv4.ip_forward")
 }
 
-/// Whether every link on which the answers to guests may arrive forwards them.
+/// Whether forwarding is on for every link on which replies to guests may arrive.
 ///
 /// The guests' own links are not read, since there may be thousands. They inherit the default.
 pub(super) fn is_on_for_uplinks() -> Result<bool, Error> {
@@ -31,7 +31,7 @@ pub(super) fn is_on_for_uplinks() -> Result<bool, Error> {
     Ok(uplinks.all(|link| netns::sysctl(&switch_of(&link)).unwrap_or(true)))
 }
 
-/// Sets the switch of each link, and the default for those to come.
+/// Sets the switch of each link, and the default for links that are created later.
 pub(super) fn set_on_all_links(on: bool) -> Result<(), Error> {
     // The default goes first, so that a link which is added meanwhile is not missed.
     let set = |link: &str| match netns::set_sysctl(&switch_of(link), on) {
@@ -42,7 +42,7 @@ pub(super) fn set_on_all_links(on: bool) -> Result<(), Error> {
     links()?.iter().try_for_each(|link| set(link))
 }
 
-/// The names under which links have switches, `default` among them.
+/// Lists the links that have a forwarding switch, and also `default`.
 fn links() -> Result<Vec<String>, Error> {
     let entries = fs::read_dir("/proc/sys/net/ipv4/conf").context("list the links' settings")?;
     let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());

@@ -35,7 +35,8 @@ fn rules_of(instance: &Instance) -> [String; 2] {
     ["-i", "-o"].map(|side| format!("{side} {name}+ -m comment --comment \"{COMMENT}\" -j ACCEPT"))
 }
 
-/// The chain's policy and rules, if the host has such a firewall and the program for it.
+/// Lists the policy and rules of the `FORWARD` chain. Returns `None` if the host has no legacy filter table,
+/// or no `iptables-legacy` program.
 fn forward_chain() -> Result<Option<String>, Error> {
     // Listing a table that does not exist would create it.
     let tables = fs::read_to_string("/proc/thread-self/net/ip_tables_names").unwrap_or_default();

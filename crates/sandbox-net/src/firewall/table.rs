@@ -10,7 +10,8 @@ use crate::netlink::chains::{self, Chain};
 
 const RULES: &str = include_str!("table.nft");
 
-/// The chain that drops all forwarding but guests', on a host that is [no router](super::forwarding).
+/// The chain that drops all forwarded traffic except that of guests. It exists only on a host that is [not a
+/// router](super::forwarding).
 const GUARD: &str = "guard";
 /// In a table that version 0.1.0 installed, this chain records that it turned on `ip_forward`.
 const MAIN_SWITCH_RECORD: &str = "aenv_forwards_only_guests";
@@ -50,7 +51,7 @@ pub(super) fn delete(instance: &Instance) -> Result<(), Error> {
     if exists { nft(&deletion(instance)) } else { Ok(()) }
 }
 
-/// False if somebody has deleted the table, or flushed it.
+/// Whether the instance's table has its rules. It is false if somebody has deleted or flushed the table.
 pub(super) fn has_rules(instance: &Instance) -> Result<bool, Error> {
     chain_has_rules(instance, "prerouting")
 }
@@ -63,7 +64,7 @@ pub(super) fn owns_main_switch(instance: &Instance) -> Result<bool, Error> {
     chain_has_rules(instance, MAIN_SWITCH_RECORD)
 }
 
-/// The tables, of any instance, that have a guard.
+/// Returns the names of the tables, of any instance, that have a guard chain.
 pub(super) fn guarded() -> Result<Vec<String>, Error> {
     let forward = chains::forward_filters().context("list the nftables chains")?;
     let guards = forward.into_iter().map(|filter| filter.chain).filter(|it| it.name == GUARD);

@@ -1,4 +1,4 @@
-//! A thread that repairs the firewall as soon as it changes, and follows the host's addresses.
+//! A thread that repairs the firewall as soon as it changes, and tracks the host's addresses.
 
 use std::error::Error as _;
 use std::io::{self, PipeReader, PipeWriter};
@@ -10,28 +10,29 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::sync::watch;
 
 use super::{Firewall, legacy};
-use crate::backstop::Closed;
+use crate::backstop::BlockedAddresses;
 use crate::error::{Context, Error};
 use crate::netlink::Notifications;
 
-/// The forwarding switches and `iptables-legacy` are not heard from, so they are read this often.
+/// How often the forwarding switches and `iptables-legacy` are polled. The thread gets no notification when
+/// they change.
 const INTERVAL: Duration = Duration::from_secs(2);
-/// After each look, the thread rests for this many times as long as the look took. That bounds its
-/// cost on a host whose firewall changes all the time, as a Kubernetes node's does.
+/// After each check, the thread sleeps for this many times as long as the check took. That bounds its cost on
+/// a host whose firewall changes all the time, such as a Kubernetes node.
 const REST_FACTOR: u32 = 4;
 
-/// Dropping it ends the thread, and waits for a repair that is under way.
+/// The handle of the thread. Dropping it stops the thread, and waits for any repair that is in progress.
 #[derive(Debug)]
 pub(crate) struct Watcher {
-    /// The thread, after the pipe whose closing ends it.
+    /// The pipe whose closing stops the thread, and the thread's handle.
     running: Option<(PipeWriter, JoinHandle<()>)>,
 }
 
 impl Watcher {
-    /// Starts to watch the calling thread's namespace, and keeps `closed` up to date.
+    /// Starts to watch the calling thread's namespace, and keeps `blocked` up to date.
     pub(crate) fn start(
         firewall: Arc<Firewall>,
-        closed: watch::Sender<Closed>,
+        blocked: watch::Sender<BlockedAddresses>,
     ) -> Result<Self, Error> {
         let (stopped, stop) = io::pipe().context("create a pipe")?;
         let mut watch = Watch {
@@ -39,12 +40,12 @@ impl Watcher {
             addresses: Notifications::of_addresses().context("listen for new addresses")?,
             stopped,
             firewall,
-            closed,
+            blocked,
             addresses_changed: true,
             last_failure: None,
         };
-        // The first guest finds the exceptions in place.
-        watch.look();
+        // Check once before returning, so that the exceptions are in place for the first guest.
+        watch.check_and_repair();
         let thread = thread::Builder::new().name("firewall".into()).spawn(move || watch.run());
         Ok(Self { running: Some((stop, thread.context("start a thread")?)) })
     }
@@ -61,7 +62,7 @@ impl Drop for Watcher {
 
 struct Watch {
     firewall: Arc<Firewall>,
-    closed: watch::Sender<Closed>,
+    blocked: watch::Sender<BlockedAddresses>,
     rules: Notifications,
     addresses: Notifications,
     stopped: PipeReader,
@@ -73,7 +74,7 @@ impl Watch {
     fn run(mut self) {
         loop {
             let start = Instant::now();
-            self.look();
+            self.check_and_repair();
             let stopped = PollFd::new(&self.stopped, PollFlags::IN);
             let [rules, addresses] =
                 [&self.rules, &self.addresses].map(|it| PollFd::new(it, PollFlags::IN));
@@ -86,8 +87,9 @@ impl Watch {
         }
     }
 
-    /// Logs a failure once, and not again at each of the tries that follow.
-    fn look(&mut self) {
+    /// Updates the host's addresses and repairs the firewall. A failure is logged once, and not again while
+    /// it repeats.
+    fn check_and_repair(&mut self) {
         self.rules.take();
         self.addresses_changed |= self.addresses.take();
         let outcomes =
@@ -95,7 +97,9 @@ impl Watch {
         let failure = outcomes.into_iter().find_map(Result::err).map(|error| {
             error.source().map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"))
         });
-        if let Some(error) = failure.as_ref().filter(|_| failure != self.last_failure) {
+        if let Some(error) = failure.as_ref()
+            && failure != self.last_failure
+        {
             tracing::warn!(error, "guests may have no internet");
         }
         self.last_failure = failure;
@@ -103,9 +107,9 @@ impl Watch {
 
     fn follow_addresses(&mut self) -> Result<(), Error> {
         if self.addresses_changed {
-            let current = Closed::on_this_host(&self.firewall)?;
-            if *self.closed.borrow() != current {
-                self.closed.send_replace(current);
+            let current = BlockedAddresses::on_this_host(&self.firewall)?;
+            if *self.blocked.borrow() != current {
+                self.blocked.send_replace(current);
             }
             self.addresses_changed = false;
         }

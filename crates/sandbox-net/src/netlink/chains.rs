@@ -12,8 +12,8 @@ use super::nftables::{
 };
 use super::rule::{Expression, Side, accept_by_link_name};
 use super::{
-    AF_INET, Message, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, attribute, attributes, fixed, text,
-    unless,
+    AF_INET, Message, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, attribute, attributes, fixed, none_if,
+    text,
 };
 
 const NFPROTO_UNSPEC: u8 = 0;
@@ -48,7 +48,7 @@ pub(crate) struct Rule {
 /// Whether the `inet` family has a table of this name.
 pub(crate) fn has_table(name: &str) -> io::Result<bool> {
     let message = nftables(NFT_MSG_GETTABLE, NLM_F_ACK, NFPROTO_INET).text(TABLE, name);
-    Ok(unless(Errno::NOENT, open()?.request(message))?.is_some())
+    Ok(none_if(Errno::NOENT, open()?.exchange(&message.finish()))?.is_some())
 }
 
 pub(crate) fn forward_filters() -> io::Result<Vec<Filter>> {
@@ -64,7 +64,8 @@ pub(crate) fn forward_filters() -> io::Result<Vec<Filter>> {
             drops_by_default: fixed(list, NFTA_CHAIN_POLICY)? == libc::NF_DROP.to_be_bytes(),
         })
     };
-    let chains = open()?.request(nftables(NFT_MSG_GETCHAIN, NLM_F_DUMP, NFPROTO_UNSPEC))?;
+    let chains =
+        open()?.exchange(&nftables(NFT_MSG_GETCHAIN, NLM_F_DUMP, NFPROTO_UNSPEC).finish())?;
     Ok(chains.iter().filter_map(parse).collect())
 }
 
@@ -73,7 +74,7 @@ impl Chain {
         Self { family: NFPROTO_INET, table: table.to_owned(), name: name.to_owned() }
     }
 
-    /// Its rules in their order, of which a chain that does not exist has none.
+    /// Returns the chain's rules in order. The list is empty if the chain does not exist.
     pub(crate) fn rules(&self) -> io::Result<Vec<Rule>> {
         let parse = |body: &Vec<u8>| {
             let list = body.get(4..)?;
@@ -83,7 +84,7 @@ impl Chain {
                 expressions: expressions.filter_map(|(_, it)| Expression::decode(it)).collect(),
             })
         };
-        let rules = open()?.request(self.request(NFT_MSG_GETRULE, NLM_F_DUMP))?;
+        let rules = open()?.exchange(&self.request(NFT_MSG_GETRULE, NLM_F_DUMP).finish())?;
         Ok(rules.iter().filter_map(parse).collect())
     }
 
@@ -132,7 +133,7 @@ impl Rule {
         self.expressions == [Expression::Drop]
     }
 
-    /// The side that it looks at, if it is a rule that [`Chain::accept`] makes for `prefix`.
+    /// If this is a rule that [`Chain::accept`] makes for `prefix`, returns the side that it matches.
     pub(crate) fn accepts(&self, prefix: &str) -> Option<Side> {
         use Expression::{Accept, Equals, LinkName};
         match &self.expressions[..] {

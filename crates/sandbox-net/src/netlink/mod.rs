@@ -1,40 +1,28 @@
-//! Just enough netlink: build a request, send it, and read the attributes of the answers.
+//! Builds netfilter's netlink requests, and reads the attributes of the answers. This is written by hand because
+//! the library for nftables is under the GPL.
 //!
-//! The kernel handles a request before `send` returns, so all of this is blocking and has no
-//! timeouts. Constants have the names that they have in the kernel's `uapi` headers.
+//! Constants have the names that they have in the kernel's `uapi` headers.
 
 pub(crate) mod chains;
 pub(crate) mod netfilter;
 pub(crate) mod nftables;
-pub(crate) mod route;
 pub(crate) mod rule;
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::{io, iter};
 
-use rustix::buffer::spare_capacity;
-use rustix::io::{Errno, retry_on_intr};
+use route_netlink::{Socket, none_if};
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
 use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-const HEADER_LEN: usize = 16;
-/// The kernel puts no more than this in one datagram of a dump.
-const DATAGRAM_LEN: usize = 32 << 10;
-
-const NLMSG_ERROR: u16 = 2;
-const NLMSG_DONE: u16 = 3;
 const NLM_F_REQUEST: u16 = 0x1;
 const NLM_F_ACK: u16 = 0x4;
-const NLM_F_REPLACE: u16 = 0x100;
-const NLM_F_EXCL: u16 = 0x200;
 const NLM_F_DUMP: u16 = 0x300;
 const NLM_F_CREATE: u16 = 0x400;
 const NLA_F_NESTED: u16 = 0x8000;
 const NLA_TYPE_MASK: u16 = 0x3fff;
 const AF_INET: u8 = 2;
-
-/// Flags for making something that must not exist yet.
-const CREATE: u16 = NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL;
 
 /// A request under construction.
 struct Message(Vec<u8>);
@@ -87,44 +75,6 @@ impl Message {
     }
 }
 
-/// A netlink socket in the namespace of the thread that opened it.
-struct Socket(OwnedFd);
-
-impl Socket {
-    fn open(protocol: Option<Protocol>) -> io::Result<Self> {
-        let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
-        Ok(Self(rustix::net::socket_with(family, SocketType::RAW, flags, protocol)?))
-    }
-
-    /// Sends a request for a dump or an acknowledgement, and returns the bodies of the answers.
-    fn request(&self, message: Message) -> io::Result<Vec<Vec<u8>>> {
-        self.exchange(&message.finish())
-    }
-
-    /// Sends `requests` and reads up to the first error, acknowledgement or end of a dump.
-    fn exchange(&self, requests: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-        retry_on_intr(|| rustix::net::send(&self.0, requests, SendFlags::empty()))?;
-        let mut bodies = Vec::new();
-        let mut datagram = Vec::with_capacity(DATAGRAM_LEN);
-        loop {
-            datagram.clear();
-            retry_on_intr(|| {
-                rustix::net::recv(&self.0, spare_capacity(&mut datagram), RecvFlags::empty())
-            })?;
-            for (kind, body) in messages(&datagram) {
-                if !matches!(kind, NLMSG_ERROR | NLMSG_DONE) {
-                    bodies.push(body.to_vec());
-                    continue;
-                }
-                return match field(body, 0).map_or(0, i32::from_ne_bytes) {
-                    0 => Ok(bodies),
-                    status => Err(io::Error::from_raw_os_error(-status)),
-                };
-            }
-        }
-    }
-}
-
 /// A socket that becomes readable when something changes in the namespace that it was opened in.
 pub(crate) struct Notifications(Socket);
 
@@ -139,15 +89,15 @@ impl Notifications {
     }
 
     fn subscribe(socket: Socket, group: u32) -> io::Result<Self> {
-        rustix::net::bind(&socket.0, &SocketAddrNetlink::new(0, 1 << (group - 1)))?;
+        rustix::net::bind(&socket, &SocketAddrNetlink::new(0, 1 << (group - 1)))?;
         Ok(Self(socket))
     }
 
-    /// Discards all that have arrived, and tells whether there were any.
+    /// Discards all pending notifications, and returns whether there were any.
     pub(crate) fn take(&self) -> bool {
         let has_one = || {
             let received = rustix::net::recv(self, &mut [0_u8; 0], RecvFlags::DONTWAIT);
-            // The error stands for those that did not fit in the socket's buffer.
+            // `ENOBUFS` means that notifications overflowed the socket's buffer, so it counts as one.
             matches!(received, Ok(_) | Err(Errno::NOBUFS))
         };
         iter::repeat_with(has_one).take_while(|has_one| *has_one).count() > 0
@@ -156,18 +106,8 @@ impl Notifications {
 
 impl AsFd for Notifications {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.0.as_fd()
+        self.0.as_fd()
     }
-}
-
-/// The types and bodies of the messages in a datagram.
-fn messages(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    iter::from_fn(move || {
-        let len = u32::from_ne_bytes(field(bytes, 0)?) as usize;
-        let message = (u16::from_ne_bytes(field(bytes, 4)?), bytes.get(HEADER_LEN..len)?);
-        bytes = bytes.get(len.next_multiple_of(4)..).unwrap_or_default();
-        Some(message)
-    })
 }
 
 /// The types and values in a list of attributes.
@@ -195,12 +135,4 @@ fn text(list: &[u8], kind: u16) -> Option<String> {
 
 fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
     bytes.get(offset..)?.first_chunk().copied()
-}
-
-/// Turns the one error that a caller expects into `None`.
-fn unless<T>(expected: Errno, result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if Errno::from_io_error(&error) == Some(expected) => Ok(None),
-        result => result.map(Some),
-    }
 }

@@ -1,6 +1,6 @@
-//! Netfilter's sockets, and forgetting tracked connections without starting a program.
+//! Opens netfilter's netlink sockets, and deletes conntrack entries without running an external program.
 //!
-//! Everything here acts on the calling thread's namespace. Numbers are big-endian, unlike routing's.
+//! Everything here acts on the calling thread's namespace. Numbers are big-endian, unlike in rtnetlink.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -8,7 +8,7 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Net;
 use rustix::io::Errno;
 
-use super::{AF_INET, Message, NLM_F_ACK, NLM_F_DUMP, Socket, attribute, fixed, unless};
+use super::{AF_INET, Message, NLM_F_ACK, NLM_F_DUMP, Socket, attribute, fixed, none_if};
 
 const NFNL_SUBSYS_CTNETLINK: u8 = 1;
 pub(super) const NFNL_SUBSYS_NFTABLES: u8 = 10;
@@ -37,7 +37,7 @@ fn conntrack(kind: u8, flags: u16) -> Message {
     Message::new(u16::from_be_bytes([NFNL_SUBSYS_CTNETLINK, kind]), flags, &[AF_INET, 0, 0, 0])
 }
 
-/// Forgets every connection that `source` opened. This walks the kernel's whole table.
+/// Deletes the conntrack entry of every connection that `source` opened. This walks the kernel's whole table.
 pub(crate) fn forget_connections(source: Ipv4Addr) -> io::Result<()> {
     let dump = conntrack(IPCTNL_MSG_CT_GET, NLM_F_DUMP)
         .nested(CTA_TUPLE_ORIG, |tuple| {
@@ -46,20 +46,22 @@ pub(crate) fn forget_connections(source: Ipv4Addr) -> io::Result<()> {
         .nested(CTA_FILTER, |filter| {
             filter.attribute(CTA_FILTER_ORIG_FLAGS, CTA_FILTER_F_CTA_IP_SRC.to_ne_bytes())
         });
-    // A kernel that does not know the filter ignores it, and sends everybody's connections.
+    // Check the source here too, because a kernel that does not know the filter ignores it and sends all
+    // entries.
     forget(dump, |from, _| from == source)
 }
 
-/// Forgets the connections from `sources` whose source address is not being translated.
+/// Deletes the conntrack entries of the connections from `sources` that have no source NAT.
 pub(crate) fn forget_untranslated_connections(sources: Ipv4Net) -> io::Result<()> {
     let dump = conntrack(IPCTNL_MSG_CT_GET, NLM_F_DUMP);
     forget(dump, |from, status| sources.contains(&from) && status & IPS_SRC_NAT == 0)
 }
 
-/// Forgets those connections in the answer to `dump` whose source and status are `unwanted`.
+/// Sends `dump`, and deletes each conntrack entry in the answer for whose source and status `unwanted`
+/// returns true.
 fn forget(dump: Message, unwanted: impl Fn(Ipv4Addr, u32) -> bool) -> io::Result<()> {
     let socket = open()?;
-    for entry in socket.request(dump)?.iter().filter_map(|body| body.get(4..)) {
+    for entry in socket.exchange(&dump.finish())?.iter().filter_map(|body| body.get(4..)) {
         let status = fixed(entry, CTA_STATUS).map_or(0, u32::from_be_bytes);
         let is_unwanted = |tuple: &&[u8]| {
             let source =
@@ -72,7 +74,7 @@ fn forget(dump: Message, unwanted: impl Fn(Ipv4Addr, u32) -> bool) -> io::Result
         if let Some(zone) = attribute(entry, CTA_ZONE) {
             delete = delete.attribute(CTA_ZONE, zone);
         }
-        unless(Errno::NOENT, socket.request(delete))?;
+        none_if(Errno::NOENT, socket.exchange(&delete.finish()))?;
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use rustix::net::sockopt;
 
 use super::netfilter::{NFNL_SUBSYS_NFTABLES, nftables, open};
 use super::rule::{NFTA_DATA_VALUE, NFTA_LIST_ELEM, Step};
-use super::{AF_INET, Message, NLM_F_CREATE, NLM_F_DUMP, attribute, attributes, fixed, unless};
+use super::{AF_INET, Message, NLM_F_CREATE, NLM_F_DUMP, attribute, attributes, fixed, none_if};
 
 const NFNL_MSG_BATCH_BEGIN: u16 = 16;
 const NFNL_MSG_BATCH_END: u16 = 17;
@@ -46,13 +46,15 @@ const NFTA_SET_ELEM_LIST_ELEMENTS: u16 = 3;
 const NFTA_SET_ELEM_KEY: u16 = 1;
 const NFTA_SET_ELEM_FLAGS: u16 = 3;
 const NFTA_SET_ELEM_USERDATA: u16 = 6;
-// These two are conventions of `nft`, so that it can list what is made here.
+// These two values are conventions of the `nft` program. Following them lets it list what is created here.
 const TYPE_IPADDR: u32 = 7;
 const UDATA_COMMENT: u8 = 0;
 
-/// The kernel has 255 bytes for all of an element, and `nft` expects no more than this.
+/// The maximum length of a comment. The kernel allows 255 bytes for a whole set element, and `nft` expects no
+/// longer comment than this.
 const MAX_COMMENT_LEN: usize = 127;
-/// Few enough that an error, which quotes its request, fits in the datagram that is read.
+/// The maximum number of set elements in one request. An error reply quotes its request, and must still fit
+/// in the receive buffer.
 const ELEMENTS_PER_REQUEST: usize = 64;
 
 /// Changes to a table, which is made if it does not exist.
@@ -104,7 +106,8 @@ impl Transaction {
     /// Makes `set` hold exactly `ranges`, which must not overlap.
     pub(crate) fn range_set(&mut self, set: &str, ranges: &[RangeInclusive<u32>]) {
         self.empty_set(set, libc::NFT_SET_INTERVAL);
-        // A range is its first address, and a mark on the one after its last, if there is one.
+        // A range is stored as two elements: its first address, and an end marker on the address after its
+        // last. A range that ends at the highest address has no end marker.
         let bounds = ranges.iter().flat_map(|range| {
             let end = range.end().checked_add(1).map(|end| (end, libc::NFT_SET_ELEM_INTERVAL_END));
             [(*range.start(), 0)].into_iter().chain(end)
@@ -140,7 +143,7 @@ impl Transaction {
                 .attribute(NFTA_SET_FLAGS, flags.to_be_bytes())
                 .attribute(NFTA_SET_KEY_TYPE, TYPE_IPADDR.to_be_bytes())
                 .attribute(NFTA_SET_KEY_LEN, 4_u32.to_be_bytes())
-                // Required, though rules find the set by its name.
+                // The kernel requires an id, although rules refer to the set by its name.
                 .attribute(NFTA_SET_ID, [0; 4])
         });
         self.push(NFT_MSG_DELSETELEM, 0, |all| all.text(NFTA_SET_ELEM_LIST_SET, name));
@@ -177,14 +180,15 @@ pub(super) fn commit(mut requests: Vec<Message>) -> io::Result<()> {
     let batch: Vec<_> =
         batch.chain([bracket(NFNL_MSG_BATCH_END)]).flat_map(Message::finish).collect();
     let socket = open()?;
-    // A batch has to be one datagram.
-    if batch.len() > sockopt::socket_send_buffer_size(&socket.0)? / 2 {
-        sockopt::set_socket_send_buffer_size_force(&socket.0, batch.len())?;
+    // A batch has to be sent as one datagram, so enlarge the send buffer if necessary.
+    if batch.len() > sockopt::socket_send_buffer_size(&socket)? / 2 {
+        sockopt::set_socket_send_buffer_size_force(&socket, batch.len())?;
     }
     socket.exchange(&batch).map(drop)
 }
 
-/// The user data that `nft` shows as a comment. One that is too long keeps its end, behind a `*`.
+/// Encodes `text` as the user data that `nft` shows as a comment. If the text is too long, its start is
+/// replaced by a `*`.
 pub(super) fn comment(text: &str) -> Vec<u8> {
     let text = match text.as_bytes() {
         long if long.len() > MAX_COMMENT_LEN => {
@@ -200,12 +204,15 @@ fn key(element: Message, address: Ipv4Addr) -> Message {
     element.nested(NFTA_SET_ELEM_KEY, |key| key.attribute(NFTA_DATA_VALUE, address.octets()))
 }
 
-/// What [`Transaction::add`] has put in a set, or `None` if there is no such set.
+/// Reads the addresses and comments that [`Transaction::add`] has put in a set. Returns `None` if there is no
+/// such set.
 pub(crate) fn addresses(table: &str, set: &str) -> io::Result<Option<Vec<(Ipv4Addr, String)>>> {
     let dump = nftables(NFT_MSG_GETSETELEM, NLM_F_DUMP, AF_INET)
         .text(TABLE, table)
         .text(NFTA_SET_ELEM_LIST_SET, set);
-    let Some(bodies) = unless(Errno::NOENT, open()?.request(dump))? else { return Ok(None) };
+    let Some(bodies) = none_if(Errno::NOENT, open()?.exchange(&dump.finish()))? else {
+        return Ok(None);
+    };
     let elements = bodies
         .iter()
         .filter_map(|body| attribute(body.get(4..)?, NFTA_SET_ELEM_LIST_ELEMENTS))

@@ -1,5 +1,5 @@
-//! The steps that nftables rules are made of here, as the kernel's expressions, and the few
-//! expressions that are recognized in other programs' rules.
+//! Encodes the steps of this crate's nftables rules as kernel expressions, and decodes the few expressions
+//! that it needs to recognise in other programs' rules.
 
 use std::net::Ipv4Addr;
 
@@ -14,7 +14,7 @@ const NFTA_EXPR_NAME: u16 = 1;
 const NFTA_EXPR_DATA: u16 = 2;
 /// `meta`, `ct`, `payload` and `immediate` all name the register that they load in this attribute.
 const DREG: u16 = 1;
-/// `meta` and `ct` say what to load in this one.
+/// `meta` and `ct` say in this attribute which value to load.
 const KEY: u16 = 2;
 const NFTA_PAYLOAD_BASE: u16 = 2;
 const NFTA_PAYLOAD_OFFSET: u16 = 3;
@@ -43,7 +43,8 @@ pub(crate) enum End {
     Destination = 16,
 }
 
-/// A condition, which ends its rule unless it holds, or an action.
+/// One step of a rule: a condition or an action. If a condition does not hold, the rest of the rule is
+/// skipped.
 #[derive(Clone, Copy)]
 pub(crate) enum Step {
     LeavesBy(u32),
@@ -135,7 +136,7 @@ pub(super) enum Expression {
 }
 
 impl Expression {
-    /// Gives `None` for one that has no say in the packet's fate, such as a counter.
+    /// Decodes an expression. Returns `None` for one that does not affect the verdict, such as a counter.
     pub(super) fn decode(encoded: &[u8]) -> Option<Self> {
         let data = attribute(encoded, NFTA_EXPR_DATA).unwrap_or_default();
         let is_xt = |name| text(data, NFTA_XT_NAME).as_deref() == Some(name);

@@ -1,7 +1,7 @@
 //! What one guest may reach, as its owner states it.
 //!
-//! A policy only narrows. It is enforced in the guest's namespace, and whatever passes there still
-//! has to pass the host's table, which no policy touches.
+//! A policy can only restrict a guest further. It is enforced in the guest's namespace, and traffic that
+//! passes there still has to pass the host's table, which no policy changes.
 
 mod parse;
 
@@ -38,8 +38,9 @@ pub struct Policy {
     pub allow: Vec<Destination>,
     /// Networks to refuse. If they cover every address, only allowed names resolve.
     pub deny: Vec<Denial>,
-    /// Where the guest's DNS queries go, in order of preference. If empty, to the network's.
-    /// While a name is allowed, so are these, for a guest that asks them itself.
+    /// The name servers that the guest's DNS queries go to, in order of preference. If the list is empty, the
+    /// network's name servers are used. While `allow` contains a hostname or a wildcard, these servers are
+    /// allowed too, for a guest that queries them directly.
     pub name_servers: Vec<SocketAddr>,
 }
 
@@ -50,7 +51,7 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// Checks the lengths of the lists, and that each name server could be one.
+    /// Checks the lengths of the lists, and that each name server has a usable address.
     pub fn check(&self) -> Result<(), ParseError> {
         for (what, len, limit) in [
             ("allowed destinations", self.allow.len(), MAX_DESTINATIONS),

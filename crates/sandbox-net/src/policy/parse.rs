@@ -1,7 +1,7 @@
-//! The entries of a policy's lists, and their text.
+//! The entries of a policy's lists, and how they are parsed and printed.
 //!
-//! Guests have no IPv6. So a denial of it is accepted, because it already holds, and a request for
-//! it is refused, because it cannot be met.
+//! Guests have no IPv6. So an IPv6 entry is accepted in the deny list, where it already holds. It is refused
+//! in the allow list and as a name server, where it could not work.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -151,9 +151,10 @@ impl FromStr for Denial {
 
 impl fmt::Display for Denial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.prefix_len() == self.0.max_prefix_len() {
-            true => self.0.addr().fmt(f),
-            false => self.0.fmt(f),
+        if self.0.prefix_len() == self.0.max_prefix_len() {
+            self.0.addr().fmt(f)
+        } else {
+            self.0.fmt(f)
         }
     }
 }
@@ -188,7 +189,8 @@ pub fn parse_name_server(text: &str) -> Result<SocketAddr, ParseError> {
         Err(_) => "a name server is an IPv4 address, with an optional port",
         Ok((IpAddr::V6(_), _)) => NO_IPV6,
         Ok((_, server)) if server.port() == 0 => "a name server's port cannot be 0",
-        // These would never leave the guest's namespace, where the forwarder itself listens.
+        // Queries to these addresses would never leave the guest's namespace, where the forwarder itself
+        // listens.
         Ok((IpAddr::V4(ip), _)) if ip.is_loopback() || ip.is_link_local() => {
             "a name server cannot have a loopback or link-local address"
         }

@@ -31,7 +31,8 @@ pub(crate) fn response_code(answer: &[u8]) -> u8 {
 
 /// Answers every query, over UDP and TCP.
 pub(crate) fn serve_resolver(netns: &Netns, address: SocketAddr) {
-    let (udp, tcp) = (netns.udp(address), netns.tcp());
+    let udp = netns.udp(address);
+    let tcp = netns.tcp();
     tcp.bind(address).unwrap();
     let listener = tcp.listen(16).unwrap();
     tokio::spawn(async move {
@@ -70,7 +71,8 @@ pub(crate) async fn tcp_client(guest: &Guest) -> io::Result<TcpStream> {
 }
 
 pub(crate) async fn ask(guest: &Guest, query: &[u8]) -> io::Result<Vec<u8>> {
-    let (socket, mut answer) = (udp_client(guest).await, [0; 1024]);
+    let socket = udp_client(guest).await;
+    let mut answer = [0; 1024];
     socket.send(query).await?;
     let len = socket.recv(&mut answer).await?;
     Ok(answer[..len].to_vec())
@@ -215,9 +217,10 @@ fn dns_restarts_on_adoption_and_is_not_refused_while_it_is_down() {
             receive(connection).await.unwrap_err();
         }
 
-        // A refusal of the connection or the query would arrive before that of the later datagram
-        // to another port.
-        let (query, other) = (udp_client(&guest).await, guest.udp(at("0.0.0.0", 0)));
+        // If the DNS connection or query were refused, that refusal would arrive before the refusal of the
+        // later datagram to another port.
+        let query = udp_client(&guest).await;
+        let other = guest.udp(at("0.0.0.0", 0));
         other.connect((GATEWAY_ADDRESS, 54)).await.unwrap();
         let mut connecting = pin!(tcp_client(&guest));
         tokio::time::timeout(Duration::ZERO, &mut connecting).await.unwrap_err();

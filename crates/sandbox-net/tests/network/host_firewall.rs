@@ -1,4 +1,4 @@
-//! Living beside the host's other firewalls, which drop forwarded traffic and are reloaded.
+//! Coexistence with the host's other firewalls, which drop forwarded traffic and get reloaded.
 
 use std::net::TcpListener;
 

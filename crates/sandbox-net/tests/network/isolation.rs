@@ -1,4 +1,4 @@
-//! What must not get through. Each test also shows that the way exists.
+//! Traffic that must be blocked. Each test also shows that the destination is otherwise reachable.
 
 use std::io::ErrorKind;
 
@@ -84,7 +84,8 @@ fn nobody_opens_a_connection_into_a_slot() {
 fn forged_sources_and_local_destinations_go_nowhere() {
     world::run(async |world| {
         let (namespace, guest) = Guest::create(&start(INSTANCE).await).await;
-        let (slot, listener) = (Netns::of(&namespace), world.outside.udp(at(INTERNET, 9)));
+        let slot = Netns::of(&namespace);
+        let listener = world.outside.udp(at(INTERNET, 9));
         let loopback = world.host.udp(at("0.0.0.0", 9));
         loopback.join_multicast_v4([239, 1, 2, 3].into(), HOST.parse().unwrap()).unwrap();
 
@@ -132,7 +133,8 @@ fn ipv6_is_off_on_every_link() {
     });
 }
 
-/// Whether the host forwards between its other networks. Either way, it gets the packet.
+/// Whether the host forwards packets between its other networks. The test packet reaches the host in either
+/// case.
 pub(crate) async fn routes_for_others(world: &World) -> bool {
     let listener = world.outside.udp(at(INTERNET, 9));
     let sender = world.lan.udp(at(LAN, 0));

@@ -194,8 +194,9 @@ fn two_hundred_namespaces_come_and_go_without_a_trace() {
     world::run(async |world| {
         let network = start(INSTANCE).await;
         let before = world.state();
-        let (mut namespaces, mut creations, mut destructions) =
-            (Vec::new(), Vec::new(), Vec::new());
+        let mut namespaces = Vec::new();
+        let mut creations = Vec::new();
+        let mut destructions = Vec::new();
         for _ in 0..200 {
             let began = Instant::now();
             namespaces.push(network.create(0).await.unwrap());

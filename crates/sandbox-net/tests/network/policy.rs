@@ -13,7 +13,7 @@ use crate::world::{assert_echoes, at, config, start};
 /// A second public address.
 pub(crate) const ELSEWHERE: &str = "203.0.113.2";
 
-/// No internet, but for `allow`.
+/// A policy that denies everything except `allow`.
 pub(crate) fn only(allow: &[&str]) -> Policy {
     let mut policy = Policy::default();
     policy.internet = false;
@@ -65,7 +65,8 @@ fn a_change_cuts_off_only_the_connections_that_it_denies() {
         let (mut kept, _) = guest.dial(ELSEWHERE).await.unwrap();
         let mut inward = namespace.connect(ECHO).await.unwrap();
         inward.read_u32().await.unwrap();
-        let (near, far) = (guest.udp(at("0.0.0.0", 0)), world.outside.udp(at(INTERNET, 9)));
+        let near = guest.udp(at("0.0.0.0", 0));
+        let far = world.outside.udp(at(INTERNET, 9));
         near.send_to(b"?", at(INTERNET, 9)).await.unwrap();
         far.connect(far.recv_from(&mut [0]).await.unwrap().1).await.unwrap();
 

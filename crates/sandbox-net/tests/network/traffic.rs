@@ -43,7 +43,7 @@ fn segments_are_clamped_to_a_narrow_uplink() {
         world.host.sh("ip link set wan mtu 1300");
         let (_namespace, guest) = Guest::create(&start(INSTANCE).await).await;
         let (mut stream, _) = guest.dial(INTERNET).await.unwrap();
-        // The far end still believes in 1500, so without clamping its segments would be lost.
+        // The far end still assumes an MTU of 1500, so without MSS clamping its segments would be lost.
         assert_echoes(&mut stream).await;
         assert_eq!(world.host.counter("Ip", "FragFails"), 0);
     });

@@ -59,7 +59,9 @@ pub(crate) fn run(test: impl AsyncFnOnce(World) + Send) {
 
 impl World {
     fn new() -> Self {
-        let (host, outside, lan) = (Netns::current(), Netns::new(), Netns::new());
+        let host = Netns::current();
+        let outside = Netns::new();
+        let lan = Netns::new();
         host.sh(&format!(
             "echo 0 > /proc/sys/net/ipv4/ip_forward
             ip link add wan up type veth peer name eth0 netns {}
@@ -96,7 +98,7 @@ impl World {
         routes.lines().map(|route| route.split(' ').next().unwrap().to_owned()).collect()
     }
 
-    /// All that a network might change on the host.
+    /// Describes all the state on the host that a `Network` might change.
     pub(crate) fn state(&self) -> String {
         self.host.sh("ip -o link | cut -d: -f2; ip -4 route; nft list ruleset; cd /proc/sys/net/ipv4; cat ip_forward conf/default/forwarding conf/wan/forwarding")
     }

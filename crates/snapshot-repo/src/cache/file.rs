@@ -7,23 +7,25 @@ use std::sync::Arc;
 
 use overlaybd_lite::{FileSource, Source};
 
-use super::shelf::Key;
+use super::chunk_store::Key;
 use super::{CHUNK, Shared, chunks_of};
 use crate::blob::{PIECE, Table, to_usize};
 use crate::{Blob, Error};
 
-/// Damage in the cache, at a peer or on the wire is gone at the next try. What lasts is in the repository.
+/// How often a read is tried before damage is reported. A retry cures damage in the cache, at a peer or on
+/// the wire, so damage that persists is in the repository.
 const TRIES: usize = 3;
 
-/// A committed file, read through a [`Cache`](super::Cache). A read blocks for as long as the
-/// repository's patience lasts.
+/// A committed file, read through a [`Cache`](super::Cache). During an outage, a read blocks for up to the
+/// repository's retry timeout.
 pub struct CachedFile {
     cache: Arc<Shared>,
     name: String,
     blob: Blob,
     table: Table,
     uncached: bool,
-    /// The repository's own file, if that is on the cache's disk.
+    /// The blob's file in the repository, if it is read there directly because it is on the cache's
+    /// filesystem.
     in_place: Option<FileSource>,
 }
 
@@ -38,7 +40,8 @@ impl CachedFile {
         let in_place =
             cache.in_place(&blob).map(|it| FileSource::from_file(it, name.into(), uncached));
         let in_place = in_place.transpose().map_err(io::Error::other)?;
-        // Room for a large table is made only once the object is seen to be that long.
+        // The size comes from a document and may be wrong. So before allocating a large table, read the
+        // object's last byte to check that it really is that long.
         if in_place.is_none() && table.end - table.start > CHUNK {
             cache.read(&blob.into(), table.end - 1, &mut [0], uncached)?;
         }
@@ -57,7 +60,8 @@ impl CachedFile {
         Ok(file)
     }
 
-    /// Fills `bytes` with a part of the object in which `find_damage` finds none.
+    /// Fills `bytes` from `offset` in the object, and fetches them again while `find_damage` reports damage.
+    /// Fails after [`TRIES`] reports of damage at the same offset.
     fn read_checked(
         &self,
         bytes: &mut [u8],
@@ -73,10 +77,11 @@ impl CachedFile {
             let Some(damage) = find_damage(bytes) else { return Ok(()) };
             self.cache.distrust_peers_with(self.blob);
             chunks_of(&damage)
-                .for_each(|chunk| self.cache.shelf.discard(Key(self.blob.sha256, chunk)));
+                .for_each(|chunk| self.cache.chunk_store.discard(Key(self.blob.sha256, chunk)));
             damaged.push(damage.start);
             if damaged.iter().filter(|start| **start == damage.start).count() == TRIES {
-                let (file, object) = (self.name.clone(), self.blob.path().into());
+                let file = self.name.clone();
+                let object = self.blob.path().into();
                 return Err(io::Error::other(Error::Corrupt {
                     file,
                     object,

@@ -1,7 +1,7 @@
 //! Reads of a file that has no table of checksums, such as a layer in a registry.
 //!
-//! The cache trusts nothing on its disk. So what it keeps of such a file is in *frames*, each some of
-//! the file's bytes and then their CRC-32C, which is taken as they arrive.
+//! The cache does not trust its own disk, so it stores such a file in *frames*. A frame is a part of the file
+//! followed by that part's CRC-32C, which is computed when the part is downloaded.
 
 use std::io;
 use std::ops::Range;
@@ -13,7 +13,7 @@ use crc_fast::crc32_iscsi as crc32c;
 use overlaybd_lite::Source;
 use sha2::{Digest, Sha256};
 
-use super::shelf::Key;
+use super::chunk_store::Key;
 use super::{CHUNK, Object, Origin, Shared, chunks_of};
 use crate::blob::to_usize;
 use crate::checked::MAX_FILE_SIZE;
@@ -24,16 +24,16 @@ const CHECKSUM: u64 = size_of::<u32>() as u64;
 const CONTENT: u64 = FRAME - CHECKSUM;
 const TRIES: usize = 3;
 
-/// A file that never changes, and is kept somewhere else than in the repository.
+/// An immutable file that is stored outside the repository.
 #[async_trait]
 pub trait Foreign: Send + Sync {
-    /// A name that no other content has, such as its digest.
+    /// A name that is unique to this content, such as its digest.
     fn name(&self) -> &str;
 
     /// Its size in bytes.
     fn size(&self) -> u64;
 
-    /// Fetches exactly `range`. An [outage](crate::Error::is_outage) is waited out.
+    /// Fetches exactly `range`. The cache retries the call after an [outage](crate::Error::is_outage).
     async fn read(&self, range: Range<u64>) -> Result<Bytes>;
 }
 
@@ -60,7 +60,7 @@ impl ForeignFile {
         })
     }
 
-    /// Starts to fetch its two ends, which opening it as a layer reads.
+    /// Starts to fetch the start and the end of the file, which are read when it is opened as a layer.
     pub fn expect_layer(&self) {
         let len = self.object.len;
         let tail = len - (len / 512).min(4 << 20).max(len.min(FRAME))..len;
@@ -68,11 +68,12 @@ impl ForeignFile {
     }
 
     fn discard(&self, range: &Range<u64>) {
-        chunks_of(range).for_each(|chunk| self.cache.shelf.discard(Key(self.object.key, chunk)));
+        chunks_of(range)
+            .for_each(|chunk| self.cache.chunk_store.discard(Key(self.object.key, chunk)));
     }
 }
 
-/// `range` is of whole frames.
+/// Fetches `range` of the framed form of `file`, and adds the checksums. `range` must cover whole frames.
 pub(super) async fn read_framed(file: &dyn Foreign, range: Range<u64>) -> Result<Bytes> {
     let bytes = file
         .read(range.start / FRAME * CONTENT..file.size().min(range.end.div_ceil(FRAME) * CONTENT))
@@ -115,6 +116,6 @@ impl Source for ForeignFile {
     }
 
     fn distrust(&self) {
-        self.cache.shelf.discard_all(&[self.object.key].into());
+        self.cache.chunk_store.discard_all(&[self.object.key].into());
     }
 }

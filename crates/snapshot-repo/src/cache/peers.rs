@@ -1,7 +1,8 @@
-//! Reads from other nodes' caches what they have, and only the rest from the repository.
+//! Fetches chunks from other nodes' caches where possible, and only the rest from the repository.
 //!
-//! Nothing is checked here, as nothing is on its way from the repository. A reader that finds damage
-//! has the blob [distrusted](Shared::distrust_peers_with), so its next try goes past the peers.
+//! Bytes from a peer are not verified here, and neither are bytes from the repository: the reader verifies
+//! both. A reader that finds damage [distrusts the peers](Shared::distrust_peers_with) for that blob, so its
+//! retry goes straight to the repository.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 
-use super::shelf::Key;
+use super::chunk_store::Key;
 use super::{CHUNK, Cache, Object, Origin, Shared, chunks_of, lock};
 use crate::Blob;
 use crate::blob::to_usize;
@@ -19,17 +20,19 @@ use crate::error::Result;
 /// Other nodes that cache the same repository.
 #[async_trait]
 pub trait Peers: Send + Sync {
-    /// What one of them [has](Cache::share) of a blob's object. It gives up soon.
+    /// Asks the peers for a range of a blob's object, which they serve with [`Cache::share`]. Returns `None`
+    /// if no peer has it or answers in a short time.
     async fn read(&self, blob: Blob, range: Range<u64>) -> Option<Bytes>;
 }
 
 impl Cache {
-    /// Has it ask `peers` before the repository, or with `None` no longer.
+    /// Makes the cache ask `peers` before the repository. `None` turns that off.
     pub fn use_peers(&self, peers: Option<Arc<dyn Peers>>) {
         *lock(&self.0.peers) = peers;
     }
 
-    /// A range that a peer [asks](Peers::read) for, if it is here. It fetches nothing.
+    /// Answers a peer's [request](Peers::read) for a range within one chunk. Returns `None` if the chunk is
+    /// not cached, and never fetches it.
     pub fn share(&self, blob: Blob, range: Range<u64>) -> Option<Vec<u8>> {
         let chunks = chunks_of(&range);
         if chunks.end != chunks.start + 1 || range.end > blob.table().end {
@@ -37,7 +40,7 @@ impl Cache {
         }
         let mut bytes = vec![0; to_usize(range.end - range.start)];
         let key = Key(blob.sha256, chunks.start);
-        self.0.shelf.read(key, range.start % CHUNK, &mut bytes, false).then_some(bytes)
+        self.0.chunk_store.read(key, range.start % CHUNK, &mut bytes, false).then_some(bytes)
     }
 }
 
@@ -48,8 +51,13 @@ impl Shared {
         }
     }
 
-    /// `range` starts a chunk.
-    pub(super) async fn fetch_nearby(&self, object: &Object, range: Range<u64>) -> Result<Bytes> {
+    /// Fetches `range` from peers as far as they have it, and the rest from the origin. `range` must start at
+    /// a chunk boundary.
+    pub(super) async fn fetch_via_peers(
+        &self,
+        object: &Object,
+        range: Range<u64>,
+    ) -> Result<Bytes> {
         let peers = lock(&self.peers).clone();
         let (peers, blob) = match (peers, &object.origin) {
             (Some(peers), Origin::Repository(blob)) if !lock(&self.distrusted).contains(blob) => {
@@ -57,7 +65,8 @@ impl Shared {
             }
             _ => return self.fetch(object, range).await,
         };
-        let (mut asked, mut runs) = (Vec::new(), Vec::<(Range<u64>, Option<Bytes>)>::new());
+        let mut asked = Vec::new();
+        let mut runs = Vec::<(Range<u64>, Option<Bytes>)>::new();
         for chunk in chunks_of(&range) {
             asked.push(chunk * CHUNK..range.end.min((chunk + 1) * CHUNK));
         }

@@ -1,4 +1,4 @@
-//! The small file that stands for a committed one.
+//! A pointer: the small file in the staging folder that stands for a committed file.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -16,10 +16,10 @@ const UNFINISHED: &str = ".new";
 
 /// Where a file of a [`Staging`](super::Staging) folder is to be read.
 #[derive(Debug)]
-pub enum Whereabouts {
-    /// It is on this node, and has been opened.
+pub enum FileLocation {
+    /// The file is on this node, and has been opened.
     Staged(File),
-    /// It is in the repository.
+    /// The file is in the repository.
     Committed(Blob),
 }
 
@@ -30,13 +30,14 @@ pub(super) struct Pointer {
     pub(super) hold: Uuid,
 }
 
-impl Whereabouts {
-    /// What `file` in the staging folder `dir` was committed as, even if it is still staged too.
+impl FileLocation {
+    /// Returns the blob that `file` in the staging folder `dir` was committed as, even if it is also still
+    /// staged.
     pub fn blob_of(dir: &Path, file: &str) -> Result<Option<Blob>> {
         Ok(read_pointer(dir, file)?.map(|pointer| pointer.blob))
     }
 
-    /// Finds `file` in the staging folder `dir`. Any process may.
+    /// Finds `file` in the staging folder `dir`. Any process may call this.
     pub fn of(dir: &Path, file: &str) -> Result<Self> {
         let path = dir.join(file);
         match File::open(&path) {
@@ -57,7 +58,7 @@ pub(super) fn read_pointer(dir: &Path, file: &str) -> Result<Option<Pointer>> {
     }
 }
 
-/// Adds a durable pointer, unless there is one.
+/// Writes and syncs the pointer for `file`, unless one exists.
 pub(super) fn write_pointer(dir: &Path, file: &str, pointer: &Pointer) -> Result<()> {
     let path = dir.join(format!("{file}{POINTER}"));
     let new = dir.join(format!("{file}.{}{UNFINISHED}", pointer.hold));

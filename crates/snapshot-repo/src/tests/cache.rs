@@ -7,7 +7,7 @@ use super::*;
 
 const MIB: usize = 1 << 20;
 
-/// A node that has committed one file. The test's own thread is free to block.
+/// A node that has committed one file. It has its own runtime, so the test's thread is free to block.
 struct Scene {
     shared: TempDir,
     node: Node,
@@ -18,9 +18,10 @@ struct Scene {
 
 impl Scene {
     fn new(length: usize) -> Self {
-        let (shared, runtime) =
-            (tempfile::tempdir().unwrap(), tokio::runtime::Runtime::new().unwrap());
-        let (node, bytes) = (runtime.block_on(Node::join(&shared, 1)), content(7, length));
+        let shared = tempfile::tempdir().unwrap();
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let node = runtime.block_on(Node::join(&shared, 1));
+        let bytes = content(7, length);
         let manifest = node.capture(None, &bytes);
         runtime.block_on(node.commit(&manifest, "it")).unwrap();
         Self { shared, node, file: top(&manifest), bytes, runtime }
@@ -33,7 +34,7 @@ impl Scene {
         (cache, file)
     }
 
-    /// How many requests there were since this was last asked.
+    /// The number of blob reads since the last call.
     fn requests(&self) -> u64 {
         self.node.store.blob_reads.swap(0, SeqCst)
     }
@@ -53,7 +54,8 @@ impl Scene {
 }
 
 fn flip(path: &Path, offset: u64) {
-    let (file, mut byte) = (File::options().read(true).write(true).open(path).unwrap(), [0]);
+    let file = File::options().read(true).write(true).open(path).unwrap();
+    let mut byte = [0];
     file.read_exact_at(&mut byte, offset).unwrap();
     file.write_all_at(&[byte[0] ^ 4], offset).unwrap();
 }
@@ -162,7 +164,7 @@ fn damage_in_the_repository_is_an_error_that_names_the_layer() {
     let error = read_all(&file).unwrap_err().to_string();
     assert!(error.starts_with(&format!("{} is damaged in the repository", scene.file)), "{error}");
 
-    // Nothing of the damage was kept.
+    // The cache kept no damaged bytes, so reads succeed once the object is repaired.
     flip(&object, 500_000);
     scene.check(&file, 0, MIB);
     flip(&object, blob.size());

@@ -7,8 +7,9 @@ use super::*;
 #[tokio::test]
 async fn another_node_reads_what_was_committed_and_uploads_only_what_it_adds() {
     let shared = tempfile::tempdir().unwrap();
-    let (first, second) = (Node::join(&shared, 1).await, Node::join(&shared, 2).await);
-    // Large enough to go in several parts.
+    let first = Node::join(&shared, 1).await;
+    let second = Node::join(&shared, 2).await;
+    // The file is large enough to be uploaded in several parts.
     let bytes = content(1, (17 << 20) + 5);
     first.commit(&first.capture(None, &bytes), "parent").await.unwrap();
 
@@ -27,7 +28,8 @@ async fn another_node_reads_what_was_committed_and_uploads_only_what_it_adds() {
 #[tokio::test]
 async fn a_commit_that_is_cut_off_anywhere_leaves_the_old_snapshot_or_the_new() {
     let shared = tempfile::tempdir().unwrap();
-    let (writer, reader) = (Node::join(&shared, 1).await, Node::join(&shared, 2).await);
+    let writer = Node::join(&shared, 1).await;
+    let reader = Node::join(&shared, 2).await;
     writer.commit(&writer.capture(None, b"old"), "it").await.unwrap();
     for allowance in 0.. {
         let new = writer.capture(None, b"new");
@@ -52,7 +54,8 @@ async fn a_commit_that_is_cut_off_anywhere_leaves_the_old_snapshot_or_the_new() 
 #[tokio::test]
 async fn a_collection_spares_what_a_name_a_paused_sandbox_or_a_node_has() {
     let shared = tempfile::tempdir().unwrap();
-    let (node, user) = (Node::join(&shared, 1).await, Node::join(&shared, 2).await);
+    let node = Node::join(&shared, 1).await;
+    let user = Node::join(&shared, 2).await;
     let repository = &node.repository;
     let parent = node.capture(None, b"parent");
     node.commit(&parent, "parent").await.unwrap();
@@ -158,8 +161,8 @@ async fn half_written_files_go_after_a_day_and_a_sandboxs_record_goes_with_it() 
         path
     };
     let old = ["blobs/a#1", "holds/node/a.b#1", "names/a/b.json#2"].map(|name| leave(name, 25));
-    let (recent, record) =
-        (leave("blobs/b#1", 1), leave("sandboxes/box/00000000000000000001.json#1", 0));
+    let recent = leave("blobs/b#1", 1);
+    let record = leave("sandboxes/box/00000000000000000001.json#1", 0);
 
     node.repository.collect(false).await.unwrap();
     assert!(old.iter().all(|path| !path.exists()) && recent.exists() && record.exists());

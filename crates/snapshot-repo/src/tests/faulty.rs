@@ -1,4 +1,5 @@
-//! A store that takes a seeded time over each request, and can be cut off.
+//! An object store that delays requests by seeded random times, and can fail all requests after a given
+//! number.
 
 use std::fmt;
 use std::sync::Arc;
@@ -36,7 +37,8 @@ impl Faults {
     }
 
     async fn meet(&self) -> Result<()> {
-        // Mostly none, so that one node often does much within one request of another.
+        // Most requests get no delay, so that one node often does a lot while one request of another is
+        // delayed.
         if let (jitter @ 1.., 0) = (self.jitter.load(SeqCst), self.random(6)) {
             tokio::time::sleep(Duration::from_millis(self.random(jitter))).await;
         }
@@ -105,7 +107,9 @@ impl ObjectStore for Faulty {
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        let (faults, inner, prefix) = (self.faults.clone(), self.inner.clone(), prefix.cloned());
+        let faults = self.faults.clone();
+        let inner = self.inner.clone();
+        let prefix = prefix.cloned();
         let list = async move { faults.meet().await.map(|()| inner.list(prefix.as_ref())) };
         stream::once(list).try_flatten().boxed()
     }

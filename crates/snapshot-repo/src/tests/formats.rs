@@ -1,4 +1,4 @@
-//! What earlier releases stored. The fixtures are never rewritten.
+//! Checks that data stored by earlier releases can still be read. The fixtures are never rewritten.
 
 use std::path::Path;
 
@@ -9,9 +9,10 @@ use super::*;
 fn copy(from: &Path, to: &Path) {
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
         let to = to.join(entry.file_name());
-        match entry.file_type().unwrap().is_dir() {
-            true => fs::create_dir_all(&to).map(|()| copy(&entry.path(), &to)).unwrap(),
-            false => _ = fs::copy(entry.path(), to).unwrap(),
+        if entry.file_type().unwrap().is_dir() {
+            fs::create_dir_all(&to).map(|()| copy(&entry.path(), &to)).unwrap()
+        } else {
+            _ = fs::copy(entry.path(), to).unwrap()
         }
     }
 }
@@ -38,12 +39,13 @@ async fn a_repository_and_a_staging_folder_of_version_one_open_whole() {
     assert_eq!(set.disk.first(), Some(&(0..65_536)));
     assert_eq!(node.read(&manifest.id.state_file_name()).await.unwrap(), b"device state");
 
-    let (cache, layer) = (node.cache(1 << 20), top(&manifest));
+    let cache = node.cache(1 << 20);
+    let layer = top(&manifest);
     let blob = node.blob(&layer);
     let page = blocking(move || {
         let layer = Layer::open(cache.file(&layer, blob, false).unwrap()).unwrap();
-        let (stack, mut page) =
-            (Stack::new(manifest.disk_size, vec![layer.into()]).unwrap(), vec![0; 4096]);
+        let stack = Stack::new(manifest.disk_size, vec![layer.into()]).unwrap();
+        let mut page = vec![0; 4096];
         stack.read_at(&mut page, 8192).map(|()| page).unwrap()
     });
     assert!(page.await == content(1, 4096));

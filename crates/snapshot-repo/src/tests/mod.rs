@@ -21,7 +21,7 @@ use crate::error::blocking;
 use crate::objects::Objects;
 use crate::*;
 
-/// Bytes that depend on their place and on `seed`.
+/// Returns bytes that depend on their offset and on `seed`.
 fn content(seed: u64, length: usize) -> Vec<u8> {
     let word =
         |index: u64| (index ^ (seed << 40)).wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes();
@@ -52,7 +52,7 @@ impl Node {
         Self { home, store, repository, staging }
     }
 
-    /// A snapshot with one layer more than `parent`, which holds `bytes`.
+    /// Makes a snapshot with the layers of `parent` and one new layer, which holds `bytes`.
     fn capture(&self, parent: Option<&Manifest>, bytes: &[u8]) -> Manifest {
         let provenance = Provenance::of_this_host(EngineInfo::new("qemu", "7.2.0", false));
         let guest = Guest { assets: "test".into(), ..Guest::default() };
@@ -96,15 +96,17 @@ impl Node {
     }
 
     fn blob(&self, file: &str) -> Blob {
-        match Whereabouts::of(self.staging.dir(), file).unwrap() {
-            Whereabouts::Committed(blob) => blob,
-            Whereabouts::Staged(_) => panic!("{file} is still staged"),
+        match FileLocation::of(self.staging.dir(), file).unwrap() {
+            FileLocation::Committed(blob) => blob,
+            FileLocation::Staged(_) => panic!("{file} is still staged"),
         }
     }
 
-    /// All of a committed file, straight from the repository.
+    /// Reads a whole committed file straight from the repository.
     async fn read(&self, file: &str) -> std::io::Result<Vec<u8>> {
-        let (cache, blob, file) = (self.cache(0), self.blob(file), file.to_owned());
+        let cache = self.cache(0);
+        let blob = self.blob(file);
+        let file = file.to_owned();
         blocking(move || read_all(&cache.file(&file, blob, false)?)).await
     }
 }

@@ -6,7 +6,8 @@ use super::*;
 const CHOICES: u64 = 2;
 
 async fn use_snapshots(node: &Node, steps: u32) -> u32 {
-    let (random, mut reads) = (|below| node.store.faults.random(below), 0);
+    let random = |below| node.store.faults.random(below);
+    let mut reads = 0;
     for _ in 0..steps {
         let text = format!("name{}", random(CHOICES));
         let in_use = match random(3) {
@@ -21,7 +22,7 @@ async fn use_snapshots(node: &Node, steps: u32) -> u32 {
         if random(4) > 0 {
             node.repository.untag(&name(&text)).await.unwrap();
         }
-        // As a running sandbox does, whether or not its snapshot still has a name.
+        // Read the files as a running sandbox does, whether or not its snapshot still has a name.
         for file in in_use.iter().flat_map(Manifest::file_names) {
             node.read(&file).await.unwrap();
             reads += 1;
@@ -45,7 +46,8 @@ async fn two_nodes_that_commit_delete_and_collect_at_once_lose_no_live_layer() {
         let nodes = [Node::join(&shared, 2 * seed).await, Node::join(&shared, 2 * seed + 1).await];
         nodes.iter().for_each(|node| node.store.faults.jitter.store(20, SeqCst));
         let [first, second] = &nodes;
-        let (mut by_first, mut by_second) = (0, 0);
+        let mut by_first = 0;
+        let mut by_second = 0;
         let work = async { tokio::join!(use_snapshots(first, 40), use_snapshots(second, 40)) };
         let reads = tokio::select! {
             reads = work => reads,

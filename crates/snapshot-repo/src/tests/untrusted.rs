@@ -62,8 +62,8 @@ async fn a_file_that_is_smaller_than_it_is_said_to_be_fails_after_little_work() 
     let shared = tempfile::tempdir().unwrap();
     let enlarge = |it: &mut Value| it["files"]["test.kernel"]["size"] = json!(MAX_FILE_SIZE);
     let (node, named) = edited(&shared, enlarge).await;
-    let (cache, blob) =
-        (node.cache(1 << 20), named.unwrap().unwrap().snapshot.files["test.kernel"]);
+    let cache = node.cache(1 << 20);
+    let blob = named.unwrap().unwrap().snapshot.files["test.kernel"];
     let open = move || {
         cache.expect_layer(blob);
         cache.prefetch([(blob, 0..u64::MAX)]);
@@ -76,9 +76,10 @@ async fn a_file_that_is_smaller_than_it_is_said_to_be_fails_after_little_work() 
 #[tokio::test]
 async fn a_file_that_is_as_large_as_it_is_said_to_be_opens() {
     const SIZE: u64 = 2 << 30;
-    let zeros = crc32c::crc32c(&[0; 16 << 10]).to_le_bytes();
+    let zeros = crc_fast::crc32_iscsi(&[0; 16 << 10]).to_le_bytes();
     let table = zeros.repeat(to_usize(SIZE / PIECE));
-    let blob = json!({"sha256": "0".repeat(64), "size": SIZE, "crc32c": crc32c::crc32c(&table)});
+    let blob =
+        json!({"sha256": "0".repeat(64), "size": SIZE, "crc32c": crc_fast::crc32_iscsi(&table)});
     let blob: Blob = serde_json::from_value(blob).unwrap();
 
     let shared = tempfile::tempdir().unwrap();

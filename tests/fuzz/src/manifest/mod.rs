@@ -9,7 +9,7 @@ pub(crate) mod samples;
 use std::fs;
 use std::path::Path;
 
-use snapshot_repo::{Committed, Whereabouts};
+use snapshot_repo::{Committed, FileLocation};
 use tokio::runtime::{Builder, Runtime};
 
 use self::node::Node;
@@ -71,7 +71,7 @@ fn read(node: &Node, kind: Kind, document: &[u8]) -> Option<()> {
         Kind::WorkingSet => {
             assert_round_trip(&found(repository.working_set(SNAPSHOT.parse().unwrap()))?);
         }
-        Kind::Pointer => node.open(Whereabouts::blob_of(node.staging.dir(), POINTED_AT).ok()??),
+        Kind::Pointer => node.open(FileLocation::blob_of(node.staging.dir(), POINTED_AT).ok()??),
         Kind::Image => {
             oci::parse(document)?.layers.iter().for_each(|layer| node.open_remote(layer.size));
         }

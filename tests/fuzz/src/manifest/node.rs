@@ -44,7 +44,8 @@ impl Node {
     }
 
     async fn commit_samples(&self) -> Result<()> {
-        let (Self { repository, staging, .. }, manifest) = (self, samples::manifest());
+        let Self { repository, staging, .. } = self;
+        let manifest = samples::manifest();
         for file in manifest.file_names() {
             fs::write(staging.dir().join(&file), &file).unwrap();
         }

@@ -6,7 +6,8 @@ use serde_json::json;
 /// It first gives the manifest the digest that the configuration has now.
 pub(super) fn parse(input: &[u8]) -> Option<Image> {
     let (manifest, config) = input.split_at(input.iter().position(|byte| *byte == b'\n')?);
-    let (stated, actual) = (Image::config_of(manifest).ok()?, Digest::of(config));
+    let stated = Image::config_of(manifest).ok()?;
+    let actual = Digest::of(config);
     let manifest = String::from_utf8_lossy(manifest).replace(&stated.hex(), &actual.hex());
     Image::parse(manifest.as_bytes(), config).ok()
 }

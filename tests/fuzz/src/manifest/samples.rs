@@ -15,7 +15,8 @@ pub(crate) fn manifest() -> Manifest {
     let [remote, disk, memory]: [LayerId; 3] =
         [1, 2, 3].map(|number| format!("00000000-0000-4000-8000-{number:012}").parse().unwrap());
     let mut guest = Guest::default();
-    (guest.assets, guest.image_layers) = ("assets".into(), 1);
+    guest.assets = "assets".into();
+    guest.image_layers = 1;
     guest.env_vars.insert("NAME".into(), "value".into());
     [guest.user, guest.workdir, guest.start_command, guest.ready_command] =
         ["user", "/work", "serve", "true"].map(|text| Some(text.into()));
@@ -27,9 +28,12 @@ pub(crate) fn manifest() -> Manifest {
         9000,
     ));
     let mut it = Manifest::new(Machine::new(1, 256), 1 << 30, guest, provenance());
-    (it.id, it.created_at) = (SNAPSHOT.parse().unwrap(), TIME.parse().unwrap());
-    (it.parent, it.lineage) = (Some(it.id), vec![it.id]);
-    (it.disk, it.memory) = (vec![remote, disk], vec![memory]);
+    it.id = SNAPSHOT.parse().unwrap();
+    it.created_at = TIME.parse().unwrap();
+    it.parent = Some(it.id);
+    it.lineage = vec![it.id];
+    it.disk = vec![remote, disk];
+    it.memory = vec![memory];
     it
 }
 
@@ -42,17 +46,20 @@ pub(super) fn provenance() -> Provenance {
 }
 
 pub(super) fn tag() -> Tag {
-    let (mut tag, mut built) = (Tag::new(NAME.parse().unwrap()), Built::default());
+    let mut tag = Tag::new(NAME.parse().unwrap());
+    let mut built = Built::default();
     built.steps.push(KEY.into());
     tag.metadata.insert("label".into(), "value".into());
-    (tag.sandbox, tag.template) = (Some(SANDBOX.into()), "base:v1.2".parse().ok());
+    tag.sandbox = Some(SANDBOX.into());
+    tag.template = "base:v1.2".parse().ok();
     tag.built = Some(built);
     tag
 }
 
 pub(crate) fn working_set() -> WorkingSet {
     let mut set = WorkingSet::default();
-    (set.memory, set.disk) = (vec![0..4096, 8192..65536], vec![512..1024, 4096..8192]);
+    set.memory = vec![0..4096, 8192..65536];
+    set.disk = vec![512..1024, 4096..8192];
     set
 }
 

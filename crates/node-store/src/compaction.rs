@@ -1,0 +1,188 @@
+//! Keeps stacks of layers short, however many captures have added to them.
+//!
+//! Once a stack is deep, its top layers are merged in the background. The result is a *shortcut*: a few
+//! layers with the same content as a run of many. The next capture of any stack that has this run uses the
+//! shortcut instead. No existing snapshot changes, and a capture waits only if merging has fallen far behind.
+//!
+//! Only layers of similar size are merged, so each byte is copied a logarithmic number of times. The bottom
+//! layer and an image's layers are never merged, because the most sandboxes share those.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use node_tasks::{Tasks, Timings, lock, warn_if_failed};
+use overlaybd_lite::LayerId;
+use snapshot_repo::Manifest;
+use tokio::sync::SetOnce;
+
+use crate::error::Result;
+use crate::snapshots::{Snapshot, Snapshots};
+
+/// A stack with more layers than this gets a shortcut.
+const DEEP: usize = 16;
+/// A capture on a stack with this many layers waits for its shortcut.
+const TOO_DEEP: usize = 32;
+
+/// Makes and applies shortcuts. Clones share them.
+#[derive(Clone)]
+pub struct Compactor {
+    shortcuts: Arc<Mutex<Vec<Arc<Shortcut>>>>,
+    snapshots: Snapshots,
+    storage: storaged::Client,
+    tasks: Tasks,
+    timings: Timings,
+}
+
+struct Shortcut {
+    /// The layers that it replaces.
+    run: Vec<LayerId>,
+    /// Set when the merge has ended: to a snapshot that keeps the merged layers as its disk, or to `None`
+    /// if the merge failed.
+    merged: SetOnce<Option<Snapshot>>,
+}
+
+impl Shortcut {
+    fn position_in(&self, stack: &[LayerId]) -> Option<Range<usize>> {
+        let start = stack.windows(self.run.len()).position(|window| window == self.run)?;
+        Some(start..start + self.run.len())
+    }
+}
+
+impl Compactor {
+    pub(crate) fn new(
+        snapshots: Snapshots,
+        storage: storaged::Client,
+        tasks: Tasks,
+        timings: Timings,
+    ) -> Self {
+        Self { shortcuts: Arc::default(), snapshots, storage, tasks, timings }
+    }
+
+    /// Applies every shortcut that is ready. Hold the returned snapshots until the stack is part of a
+    /// snapshot of its own: they keep the merged layers.
+    pub fn shorten(&self, stack: &mut Vec<LayerId>) -> Vec<Snapshot> {
+        let apply = |shortcut: &Arc<Shortcut>| {
+            let merged = shortcut.merged.get()?.clone()?;
+            stack.splice(shortcut.position_in(stack)?, merged.disk.clone());
+            Some(merged)
+        };
+        lock(&self.shortcuts).iter().filter_map(apply).collect()
+    }
+
+    /// Starts a merge for each of a snapshot's stacks that needs one.
+    pub fn merge_in_background(&self, snapshot: &Snapshot) {
+        for stack in mergeable_stacks(snapshot) {
+            self.shortcut_for(snapshot, stack);
+        }
+    }
+
+    /// Waits until a snapshot's stacks can take the layers of another capture.
+    pub async fn wait_until_shallow(&self, snapshot: &Snapshot) {
+        for stack in mergeable_stacks(snapshot).into_iter().filter(|stack| stack.len() >= TOO_DEEP)
+        {
+            if let Some(shortcut) = self.shortcut_for(snapshot, stack) {
+                let merged = self.tasks.unless_closing(shortcut.merged.wait());
+                let _ = self.timings.step("await_merge", merged).await;
+            }
+        }
+    }
+
+    /// Drops the shortcuts whose run is no longer part of any snapshot.
+    pub(crate) async fn drop_obsolete(&self) -> Result<()> {
+        let all = lock(&self.shortcuts).clone();
+        for shortcut in all {
+            let top = shortcut.run.last().expect("a run is never empty");
+            if !self.snapshots.needs_file(top.file_name()).await? {
+                lock(&self.shortcuts).retain(|other| !Arc::ptr_eq(other, &shortcut));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the shortcut that a deep stack has or is about to get.
+    fn shortcut_for(&self, snapshot: &Snapshot, stack: &[LayerId]) -> Option<Arc<Shortcut>> {
+        if stack.len() <= DEEP {
+            return None;
+        }
+        let mut shortcuts = lock(&self.shortcuts);
+        shortcuts.retain(|shortcut| !matches!(shortcut.merged.get(), Some(None)));
+        if let Some(known) = shortcuts.iter().find(|shortcut| shortcut.position_in(stack).is_some())
+        {
+            return Some(Arc::clone(known));
+        }
+        let run =
+            top_run(stack, |id| self.snapshots.file_size(&id.file_name()).unwrap_or(0)).to_vec();
+        let shortcut = Arc::new(Shortcut { run, merged: SetOnce::new() });
+        shortcuts.push(Arc::clone(&shortcut));
+        self.tasks
+            .spawn_until_closing(self.clone().complete(snapshot.clone(), Arc::clone(&shortcut)));
+        Some(shortcut)
+    }
+
+    async fn complete(self, source: Snapshot, shortcut: Arc<Shortcut>) {
+        let merged = self.timings.step("merge", self.merge(&source, shortcut.run.clone())).await;
+        let _ = shortcut.merged.set(merged.as_ref().ok().cloned());
+        warn_if_failed("merge layers", merged);
+    }
+
+    async fn merge(&self, source: &Snapshot, run: Vec<LayerId>) -> Result<Snapshot> {
+        let scratch = self.snapshots.scratch()?;
+        let mut manifest = Manifest::new(
+            source.machine,
+            source.disk_size,
+            source.guest.clone(),
+            source.provenance.clone(),
+        );
+        manifest.disk = self.storage.merge(run, &scratch).await?;
+        self.snapshots.add_from(manifest, &scratch).await
+    }
+}
+
+/// A snapshot's disk and its memory. The first layer of each is the highest one that is never merged.
+fn mergeable_stacks(snapshot: &Manifest) -> [&[LayerId]; 2] {
+    let disk = snapshot.disk.get(snapshot.guest.image_layers.saturating_sub(1)..);
+    [disk.unwrap_or_default(), &snapshot.memory]
+}
+
+/// Chooses the layers to merge: enough from the top to leave the stack shallow, and then each next one
+/// down while it is at most twice as large as those chosen so far.
+fn top_run(stack: &[LayerId], size: impl Fn(LayerId) -> u64) -> &[LayerId] {
+    let mut start = DEEP - 2;
+    let mut total: u64 = stack[start..].iter().copied().map(&size).sum();
+    while start > 1 && size(stack[start - 1]) <= 2 * total {
+        start -= 1;
+        total += size(stack[start]);
+    }
+    &stack[start..]
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    #[test]
+    fn a_long_history_stays_shallow_spares_its_base_and_copies_each_byte_few_times() {
+        const CAPTURES: u64 = 10_000;
+        let base = LayerId::random();
+        let mut stack = vec![base];
+        let mut sizes = HashMap::from([(base, 1)]);
+        let mut copied = 0;
+        for _ in 0..CAPTURES {
+            let id = LayerId::random();
+            stack.push(id);
+            sizes.insert(id, 1);
+            if stack.len() > DEEP {
+                let run = top_run(&stack, |id| sizes[&id]).to_vec();
+                let id = LayerId::random();
+                let size = run.iter().map(|id| sizes[id]).sum();
+                stack.splice(stack.len() - run.len().., [id]);
+                sizes.insert(id, size);
+                copied += size;
+            }
+            assert!(stack.len() <= DEEP && stack[0] == base);
+        }
+        assert!(copied <= 100 * CAPTURES, "{copied}");
+    }
+}

@@ -1,0 +1,81 @@
+//! The thread that owns the database.
+//!
+//! SQLite blocks, for seconds if the disk is slow. On an async thread that would also stall the requests
+//! that need no database, such as those which the proxy passes to running sandboxes.
+
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+use node_tasks::Tasks;
+use sandbox_model::IoError;
+use tokio::sync::oneshot;
+
+use super::Database;
+use crate::error::Result;
+use crate::files;
+
+type Job = Box<dyn FnOnce(&Database) + Send>;
+
+/// Runs jobs on the database, one at a time and in the order of their calls. Clones share one thread.
+#[derive(Clone)]
+pub(crate) struct DatabaseThread {
+    /// Declared first, so that the last clone closes the channel before it joins the thread.
+    jobs: mpsc::Sender<Job>,
+    thread: Arc<Thread>,
+}
+
+struct Thread {
+    handle: Option<JoinHandle<()>>,
+    write_ahead_log: PathBuf,
+    tasks: Tasks,
+}
+
+impl DatabaseThread {
+    /// The thread keeps `home_lock` until it has closed the database.
+    pub(crate) fn start(
+        database: Database,
+        home_lock: impl Send + 'static,
+        tasks: Tasks,
+    ) -> Result<Self> {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let write_ahead_log = database.write_ahead_log.clone();
+        let serve = move || {
+            queue.into_iter().for_each(|job| job(&database));
+            drop(database);
+            drop(home_lock);
+        };
+        let handle = thread::Builder::new().name("database".into()).spawn(serve);
+        let handle =
+            handle.map_err(|source| IoError::new("start the database's thread", source))?;
+        Ok(Self { jobs, thread: Arc::new(Thread { handle: Some(handle), write_ahead_log, tasks }) })
+    }
+
+    /// Runs `job`. Once the returned future has been polled, the job runs even if the future is dropped.
+    pub(crate) async fn call<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Database) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.jobs.send(Box::new(move |database| _ = reply.send(job(database))));
+        answer.await.expect("no job on the database panics")
+    }
+
+    /// Makes every finished write survive a power cut. Other jobs do not wait for this.
+    pub(crate) async fn sync(&self) -> Result<()> {
+        // A write is either in the log, or a checkpoint has moved it to the main file and synced that.
+        let log = self.thread.write_ahead_log.clone();
+        self.thread.tasks.blocking(move || Ok(files::sync(&log)?)).await
+    }
+}
+
+impl Drop for Thread {
+    /// Waits until the database is closed, so that the home can be opened again at once.
+    fn drop(&mut self) {
+        if let Some(handle) = self.handle.take()
+            && handle.thread().id() != thread::current().id()
+        {
+            let _ = handle.join();
+        }
+    }
+}

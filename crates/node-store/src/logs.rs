@@ -1,0 +1,105 @@
+//! The log of each sandbox. It is deleted with the sandbox's ending.
+
+use node_tasks::warn_if_failed;
+use rusqlite::{OptionalExtension, params};
+use sandbox_model::{Level, LogEntry, SandboxId};
+
+use crate::database::{Database, DatabaseThread, to_json};
+use crate::error::{Result, failed};
+
+/// A log keeps this many of the node's latest entries, and as many of the guest's. So a noisy guest cannot
+/// push out what the node wrote.
+const MAX_ENTRIES: u32 = 1000;
+
+/// Reads and writes the logs of sandboxes. Appending to the log of a sandbox that has ended does nothing.
+#[derive(Clone)]
+pub struct Logs(pub(crate) DatabaseThread);
+
+impl Logs {
+    /// Adds an entry of the node's own to a sandbox's log and to the server's. A failure is only logged.
+    pub async fn add(&self, id: &SandboxId, entry: LogEntry) {
+        trace(&entry);
+        let id = id.clone();
+        let append = move |db: &Database| {
+            db.transaction(|| {
+                db.append_to_log(&id, &entry)?;
+                drop_oldest(db, &id, false)
+            })
+        };
+        warn_if_failed("add to a sandbox's log", self.0.call(append).await);
+    }
+
+    /// Adds the events that a guest has reported. `last_event` is the number that the guest gave the last one.
+    pub async fn add_guest_events(
+        &self,
+        id: &SandboxId,
+        entries: Vec<LogEntry>,
+        last_event: u64,
+    ) -> Result<()> {
+        let id = id.clone();
+        let append = move |db: &Database| {
+            db.transaction(|| {
+                entries.iter().try_for_each(|entry| db.append_to_log(&id, entry))?;
+                drop_oldest(db, &id, true)?;
+                let update = "UPDATE sandboxes SET last_event = ? WHERE id = ?";
+                db.execute(update, params![last_event.cast_signed(), id.as_str()])
+            })
+        };
+        self.0.call(append).await
+    }
+
+    /// Returns the number of the last event of the guest that is in the log, or 0.
+    pub async fn last_guest_event(&self, id: &SandboxId) -> Result<u64> {
+        let id = id.clone();
+        let read = move |db: &Database| {
+            let query = "SELECT last_event FROM sandboxes WHERE id = ?";
+            let number = db.connection.query_row(query, [id.as_str()], |row| row.get(0)).optional();
+            Ok(number.map_err(failed)?.map_or(0, i64::cast_unsigned))
+        };
+        self.0.call(read).await
+    }
+
+    /// Returns a sandbox's log, oldest first.
+    pub async fn read(&self, id: &SandboxId) -> Result<Vec<LogEntry>> {
+        let id = id.clone();
+        self.0.call(move |db| db.log(&id)).await
+    }
+
+    /// Gives a sandbox that arrives from another node the log that it had there.
+    pub async fn replace(&self, id: &SandboxId, entries: Vec<LogEntry>) -> Result<()> {
+        let id = id.clone();
+        let replace = move |db: &Database| {
+            db.transaction(|| {
+                db.execute("DELETE FROM logs WHERE sandbox = ?", [id.as_str()])?;
+                for entry in &entries {
+                    let row = params![id.as_str(), to_json(entry)?, entry.is_from_guest()];
+                    db.execute(
+                        "INSERT INTO logs (sandbox, entry, of_guest) VALUES (?, ?, ?)",
+                        row,
+                    )?;
+                }
+                Ok(())
+            })
+        };
+        self.0.call(replace).await
+    }
+}
+
+fn drop_oldest(db: &Database, id: &str, from_guest: bool) -> Result<()> {
+    let statement = "DELETE FROM logs WHERE number IN (SELECT number FROM logs
+        WHERE sandbox = ? AND of_guest = ? ORDER BY number DESC LIMIT -1 OFFSET ?)";
+    db.execute(statement, params![id, from_guest, MAX_ENTRIES])
+}
+
+/// Writes an entry to the server's log alone.
+pub fn trace(entry: &LogEntry) {
+    // `tracing` takes only fields whose names are known at compile time.
+    let field = |name| entry.fields.get(name).map(String::as_str);
+    let [template, parent, snapshot, mode, cause, agent, error] =
+        ["template", "parent", "snapshot", "mode", "cause", "agent", "error"].map(field);
+    if entry.level == Level::Info {
+        tracing::info!(template, parent, snapshot, mode, cause, "{}", entry.message);
+    } else {
+        tracing::warn!(mode, cause, agent, error, "{}", entry.message);
+    }
+}

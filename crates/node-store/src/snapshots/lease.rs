@@ -1,0 +1,68 @@
+//! The handle that keeps a snapshot on this node.
+
+use std::ops::Deref;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use node_tasks::lock;
+use sandbox_model::Stage;
+use snapshot_repo::Manifest;
+use tokio::sync::Notify;
+
+/// A snapshot that can be used on this node. Its files stay for as long as any clone of this exists.
+pub type Snapshot = Arc<Lease>;
+
+/// Follows a snapshot's [`Stage`] without keeping the snapshot.
+#[derive(Clone, Default)]
+pub struct StageWatch(Arc<Mutex<Stage>>);
+
+impl StageWatch {
+    /// The stage that the snapshot has reached.
+    pub fn get(&self) -> Stage {
+        *lock(&self.0)
+    }
+
+    pub(crate) fn raise_to(&self, stage: Stage) {
+        let mut reached = lock(&self.0);
+        *reached = stage.max(*reached);
+    }
+}
+
+/// What the clones of a [`Snapshot`] share. It dereferences to the snapshot's manifest.
+pub struct Lease {
+    manifest: Manifest,
+    /// How safe the snapshot is.
+    pub stage: StageWatch,
+    /// Whether the next restore is to record what it reads, for later restores to prefetch.
+    pub wants_working_set: AtomicBool,
+    /// Whether a restore has already loaded the pages that a guest needs first.
+    pub is_prefaulted: AtomicBool,
+    released: Arc<Notify>,
+}
+
+impl Lease {
+    /// `released` is notified when the lease is dropped.
+    pub(super) fn new(manifest: Manifest, released: Arc<Notify>) -> Self {
+        Self {
+            manifest,
+            stage: StageWatch::default(),
+            wants_working_set: AtomicBool::new(false),
+            is_prefaulted: AtomicBool::new(false),
+            released,
+        }
+    }
+}
+
+impl Deref for Lease {
+    type Target = Manifest;
+
+    fn deref(&self) -> &Manifest {
+        &self.manifest
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.released.notify_one();
+    }
+}

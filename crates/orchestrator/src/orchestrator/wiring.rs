@@ -1,0 +1,439 @@
+//! Makes a node's parts, from the bottom up, and gives each only what it needs.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use node_store::{Home, NoPeers, Opened, PeerLocator};
+use node_tasks::{KeyedMutex, Tasks, Timings};
+use prometheus_client::registry::Registry as Metrics;
+use sandbox_model::SandboxId;
+use snapshot_repo::Location;
+use template_builder::Builder;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+use vm_runtime::HostRuntime;
+use vmm::Engine;
+
+use crate::actor::Dependencies;
+use crate::admission::{Admission, DiskSpace, Reservations, cache_leaves_free};
+use crate::claims::{Claims, ClusterClaims, SoleOwner};
+use crate::cluster::{ClaimStore, OtherNodes, ReceiptStore, Standalone};
+use crate::config::Config;
+use crate::create::Creator;
+use crate::diff::Differ;
+use crate::drain::Drainer;
+use crate::endings::Endings;
+use crate::error::Result;
+use crate::fork::Forker;
+use crate::history::History;
+use crate::idempotency::Idempotency;
+use crate::lineage::Lineage;
+use crate::maintenance::{Maintenance, keep_syncing};
+use crate::metrics::{EndingCounter, Gauges, RefusalCounter};
+use crate::origins::Origins;
+use crate::ownership::{Arrivals, Ownership};
+use crate::policies::pressure::MemoryPressure;
+use crate::publisher::Publisher;
+use crate::recovery::Recovery;
+use crate::registry::Registry;
+use crate::snapshot::Snapshotter;
+use crate::supervisor::Supervisor;
+
+/// The parts that [`Orchestrator`](super::Orchestrator)'s methods call. No part is given this struct.
+pub(super) struct Parts {
+    pub(super) creator: Creator,
+    pub(super) forker: Arc<Forker>,
+    pub(super) snapshotter: Snapshotter,
+    pub(super) differ: Differ,
+    pub(super) lineage: Lineage,
+    pub(super) drainer: Drainer,
+    pub(super) idempotency: Idempotency,
+    pub(super) history: Arc<History>,
+    pub(super) ownership: Arc<Ownership>,
+    pub(super) publisher: Arc<Publisher>,
+    pub(super) admission: Arc<Admission>,
+    pub(super) registry: Arc<Registry>,
+    pub(super) builder: Arc<Builder>,
+    pub(super) runtime: Arc<HostRuntime>,
+    pub(super) store: Opened,
+    pub(super) storage: storaged::Client,
+    pub(super) storage_settings: storaged::Remote,
+    pub(super) metrics: Metrics,
+    pub(super) gauges: Gauges,
+    pub(super) timings: Timings,
+    pub(super) tasks: Tasks,
+    pub(super) home: Arc<Home>,
+}
+
+/// The jobs of a cluster, each with its stand-in if the node is in none.
+struct ClusterJobs {
+    claim_store: Arc<dyn ClaimStore>,
+    claims: Arc<dyn Claims>,
+    other_nodes: Arc<dyn OtherNodes>,
+    receipts: Arc<dyn ReceiptStore>,
+    /// Cancelled once the node may write to the repository's holds.
+    joined: CancellationToken,
+}
+
+impl ClusterJobs {
+    fn new(config: &Config, store: &Opened) -> Self {
+        let joined = CancellationToken::new();
+        let Some(cluster) = &config.cluster else {
+            joined.cancel();
+            return Self {
+                claim_store: Arc::new(Standalone),
+                claims: Arc::new(SoleOwner),
+                other_nodes: Arc::new(Standalone),
+                receipts: Arc::new(store.receipts.clone()),
+                joined,
+            };
+        };
+        Self {
+            claim_store: cluster.clone(),
+            claims: Arc::new(ClusterClaims {
+                node_id: Arc::clone(&store.node_id),
+                store: cluster.clone(),
+            }),
+            other_nodes: cluster.clone(),
+            receipts: cluster.clone(),
+            joined,
+        }
+    }
+}
+
+impl Parts {
+    pub(super) async fn open(home: Home, engine: Arc<dyn Engine>, config: Config) -> Result<Self> {
+        let home = Arc::new(home);
+        let tasks = Tasks::default();
+        let mut metrics = Metrics::with_prefix("aenv");
+        let timings = Timings::new(&mut metrics, config.after_step);
+        let storage_settings = storage_settings(&config, &home);
+
+        // The three crates beneath this one.
+        let store =
+            node_store::open(&home, store_settings(&config, &storage_settings), &tasks, &timings)
+                .await?;
+        let settings = runtime_settings(&config, engine);
+        let runtime = Arc::new(
+            HostRuntime::open(settings, &home, &store, &tasks, &timings, &mut metrics).await?,
+        );
+        let origins = Origins {
+            runtime: runtime.clone(),
+            snapshots: store.snapshots.clone(),
+            logs: store.logs.clone(),
+        };
+        let endings = Endings {
+            keep_final_disk: config.keep_final_disk,
+            records: store.records.clone(),
+            snapshots: store.snapshots.clone(),
+            runtime: runtime.clone(),
+            origins: origins.clone(),
+            counter: EndingCounter::new(&mut metrics),
+        };
+        let settings = builder_settings(&config, endings.clone());
+        let builder =
+            Arc::new(Builder::open(settings, &home, &store, &runtime, &tasks, &timings).await?);
+
+        // What every sandbox needs.
+        let cluster = ClusterJobs::new(&config, &store);
+        let registry = Arc::new(Registry::new(store.records.clone()));
+        let admission = Arc::new(Admission {
+            capacity: config.capacity,
+            reservations: Reservations::default(),
+            permits: runtime.launcher().permits().clone(),
+            resources: runtime.resources().clone(),
+            disk_space: DiskSpace::new(
+                config.capacity.min_free_disk,
+                home.clone(),
+                storage_settings.cache.clone(),
+                &storage_settings.repository,
+                runtime.resources().clone(),
+                registry.clone(),
+                tasks.clone(),
+            ),
+            is_draining: AtomicBool::new(false),
+            claims: cluster.claims.clone(),
+            refusals: RefusalCounter::new(&mut metrics),
+            tasks: tasks.clone(),
+        });
+        let (departed_sender, departed) = mpsc::unbounded_channel();
+        let publisher = Arc::new(Publisher::new(
+            config.commit_delay,
+            departed_sender,
+            &store,
+            cluster.claims.clone(),
+            tasks.clone(),
+            timings.clone(),
+        ));
+        let supervisor = Arc::new(Supervisor {
+            deps: Arc::new(Dependencies {
+                largest_machine: config.largest,
+                runtime: runtime.clone(),
+                admission: admission.clone(),
+                origins: origins.clone(),
+                endings: endings.clone(),
+                registry: registry.clone(),
+                records: store.records.clone(),
+                logs: store.logs.clone(),
+                snapshots: store.snapshots.clone(),
+                transfers: store.transfers.clone(),
+                publisher: publisher.clone(),
+                claims: cluster.claims.clone(),
+                other_nodes: cluster.other_nodes.clone(),
+                tasks: tasks.clone(),
+                timings: timings.clone(),
+            }),
+            max_lifetime: config.max_lifetime,
+            metrics_interval: config.metrics_interval,
+            reclaim_after: config.reclaim_after,
+        });
+
+        // The operations.
+        let history = Arc::new(History {
+            keep_endings: config.history,
+            keep_final_disks: config.keep_final_disk.unwrap_or_default(),
+            largest_machine: config.largest,
+            changing: KeyedMutex::default(),
+            records: store.records.clone(),
+            logs: store.logs.clone(),
+            snapshots: store.snapshots.clone(),
+            registry: registry.clone(),
+            admission: admission.clone(),
+            origins: origins.clone(),
+            claims: cluster.claims.clone(),
+            publisher: publisher.clone(),
+            supervisor: supervisor.clone(),
+        });
+        let ownership = Arc::new(Ownership {
+            node_id: store.node_id.clone(),
+            joined: cluster.joined,
+            store: cluster.claim_store.clone(),
+            claims: cluster.claims.clone(),
+            arrivals: Arrivals {
+                node_id: store.node_id.clone(),
+                store: cluster.claim_store,
+                claims: cluster.claims.clone(),
+                repository: store.repository.clone(),
+                transfers: store.transfers.clone(),
+                records: store.records.clone(),
+                logs: store.logs.clone(),
+                templates: builder.templates.clone(),
+                runtime: runtime.clone(),
+                publisher: publisher.clone(),
+                endings: endings.clone(),
+                supervisor: supervisor.clone(),
+            },
+            registry: registry.clone(),
+            admission: admission.clone(),
+            records: store.records.clone(),
+            facts: store.facts.clone(),
+            repository: store.repository.clone(),
+            transfers: store.transfers.clone(),
+            tasks: tasks.clone(),
+        });
+        let storage = storaged::Client::new(&home.run_dir());
+        let parts = Self {
+            creator: Creator {
+                node_id: store.node_id.clone(),
+                largest_machine: config.largest,
+                templates: builder.templates.clone(),
+                admission: admission.clone(),
+                origins: origins.clone(),
+                spares: runtime.spares().clone(),
+                supervisor: supervisor.clone(),
+            },
+            forker: Arc::new(Forker {
+                node_id: store.node_id.clone(),
+                admission: admission.clone(),
+                origins: origins.clone(),
+                supervisor: supervisor.clone(),
+                other_nodes: cluster.other_nodes.clone(),
+                transfers: store.transfers.clone(),
+                tasks: tasks.clone(),
+            }),
+            snapshotter: Snapshotter {
+                names: store.names.clone(),
+                templates: builder.templates.clone(),
+                origins: origins.clone(),
+                claims: cluster.claims,
+                history: history.clone(),
+                tasks: tasks.clone(),
+            },
+            differ: Differ {
+                command: config.diff_command.clone(),
+                registry: registry.clone(),
+                templates: builder.templates.clone(),
+                origins,
+                ownership: ownership.clone(),
+                other_nodes: cluster.other_nodes.clone(),
+                transfers: store.transfers.clone(),
+                snapshots: store.snapshots.clone(),
+                storage: storage.clone(),
+                tasks: tasks.clone(),
+            },
+            lineage: Lineage {
+                slots_dir: home.slots_dir(),
+                records: store.records.clone(),
+                snapshots: store.snapshots.clone(),
+                repository: store.repository.clone(),
+                tasks: tasks.clone(),
+            },
+            drainer: Drainer {
+                admission: admission.clone(),
+                registry: registry.clone(),
+                spares: runtime.spares().clone(),
+                other_nodes: cluster.other_nodes,
+                tasks: tasks.clone(),
+            },
+            idempotency: Idempotency {
+                in_progress: KeyedMutex::default(),
+                receipts: cluster.receipts,
+                tasks: tasks.clone(),
+            },
+            gauges: Gauges::new(&mut metrics),
+            history,
+            ownership,
+            publisher,
+            admission,
+            registry,
+            builder,
+            runtime,
+            store,
+            storage,
+            storage_settings,
+            metrics,
+            timings,
+            tasks,
+            home,
+        };
+        parts.connect_storage().await?;
+        parts.recover(&endings, &supervisor).await?;
+        parts.start_background_tasks(&config, departed);
+        Ok(parts)
+    }
+
+    /// Points the storage process at the repository. Running guests read from there at once, so new
+    /// settings must first prove to lead to the same repository.
+    pub(super) async fn connect_storage(&self) -> Result<()> {
+        self.store.repository.verify_changed_settings().await?;
+        Ok(self.storage.connect(self.storage_settings.clone()).await?)
+    }
+
+    /// Releases all that the node keeps only for speed. A dry run keeps the cached steps of builds.
+    pub(super) async fn release_caches(&self, dry_run: bool) -> Result<()> {
+        // Nothing is given up for a collection that cannot reach the repository.
+        self.store.repository.fail_fast().await?;
+        self.store.names.release_all();
+        self.runtime.spares().discard_all();
+        if !dry_run {
+            self.builder.release_cached_steps();
+        }
+        Ok(self.store.collector.release_unused().await?)
+    }
+
+    async fn recover(&self, endings: &Endings, supervisor: &Supervisor) -> Result<()> {
+        let recovery = Recovery {
+            exports: self.storage.status().await?,
+            records: &self.store.records,
+            logs: &self.store.logs,
+            snapshots: &self.store.snapshots,
+            collector: &self.store.collector,
+            launcher: self.runtime.launcher(),
+            endings,
+            ownership: &self.ownership,
+            publisher: &self.publisher,
+            supervisor,
+        };
+        recovery.run().await
+    }
+
+    fn start_background_tasks(
+        &self,
+        config: &Config,
+        departed: mpsc::UnboundedReceiver<SandboxId>,
+    ) {
+        let Self { tasks, store, runtime, registry, .. } = self;
+        tasks.spawn_until_closing(self.ownership.clone().keep_withdrawing(departed));
+        tasks.spawn_until_closing(keep_syncing(store.records.clone()));
+        tasks.spawn_until_closing(store.collector.clone().keep_collecting_locally());
+        let joined = self.ownership.joined.clone();
+        let collect = store.collector.clone().keep_collecting_repository(config.gc_interval);
+        tasks.spawn_until_closing(async move {
+            // A node that the cluster has forgotten is not let in, and must not put its holds back in the repository.
+            joined.cancelled().await;
+            collect.await;
+        });
+        let pressure = MemoryPressure::new(
+            config.capacity.min_free_memory,
+            registry.clone(),
+            runtime.clone(),
+            tasks.clone(),
+        );
+        tasks.spawn_until_closing(pressure.keep_relieving());
+        let maintenance = Maintenance {
+            runtime: runtime.clone(),
+            builder: self.builder.clone(),
+            history: self.history.clone(),
+            admission: self.admission.clone(),
+            registry: registry.clone(),
+            names: store.names.clone(),
+            records: store.records.clone(),
+            collector: store.collector.clone(),
+            tasks: tasks.clone(),
+        };
+        tasks.spawn_until_closing(maintenance.keep_running());
+        runtime.refill_pools();
+    }
+}
+
+fn storage_settings(config: &Config, home: &Home) -> storaged::Remote {
+    let repository =
+        config.repository.clone().unwrap_or_else(|| Location::folder(home.default_repository()));
+    let cache = config.cache.clone().unwrap_or_else(|| home.default_cache());
+    let mut settings =
+        storaged::Remote::new(repository, config.patience, cache, config.cache_limit);
+    settings.leave_free = cache_leaves_free(config.capacity.min_free_disk);
+    settings.registries = config.builds.registries.clone();
+    settings.peers.clone_from(&config.peers);
+    settings
+}
+
+fn store_settings(config: &Config, storage: &storaged::Remote) -> node_store::Settings {
+    let peers: Arc<dyn PeerLocator> = match (&config.cluster, &config.peers) {
+        (Some(cluster), Some(_)) => cluster.clone(),
+        _ => Arc::new(NoPeers),
+    };
+    node_store::Settings {
+        repository: storage.repository.clone(),
+        repository_timeout: config.patience,
+        peers,
+    }
+}
+
+fn runtime_settings(config: &Config, engine: Arc<dyn Engine>) -> vm_runtime::Settings {
+    vm_runtime::Settings {
+        engine,
+        other_engines: config.other_engines.clone(),
+        assets: config.assets.clone(),
+        cgroup: config.cgroup.clone(),
+        disk_rate: config.disk_rate,
+        network_rate: config.network_rate,
+        name_servers: config.name_servers.clone(),
+        address_pool: config.address_pool,
+        open_ranges: config.open_ranges.clone(),
+        pool: config.pool,
+        min_free_memory: config.capacity.min_free_memory,
+        max_concurrent_starts: config.capacity.max_concurrent_starts,
+        command_timeout: config.builds.timeout,
+    }
+}
+
+fn builder_settings(config: &Config, endings: Endings) -> template_builder::Settings {
+    template_builder::Settings {
+        assets: config.assets.clone(),
+        base: config.base,
+        largest: config.largest,
+        builds: config.builds.clone(),
+        final_disks: Arc::new(endings),
+    }
+}

@@ -1,0 +1,7 @@
+//! What the node does to sandboxes without being asked. Each policy is a task that watches sandboxes through their
+//! handles, and asks their actors like any client.
+
+pub(crate) mod fork_point;
+pub(crate) mod idle;
+pub(crate) mod polling;
+pub(crate) mod pressure;

@@ -1,0 +1,118 @@
+//! Finds a node's sandboxes again when it opens, from the database and from the processes that are running.
+
+use jiff::Timestamp;
+use node_store::{Collector, Logs, Records, Snapshot, Snapshots};
+use sandbox_model::{Incident, LogEntry, Placement, Reason, Record};
+use snapshot_repo::SnapshotId;
+use storaged::Status;
+use tracing::Instrument;
+use vm_runtime::{Launcher, MicroVm};
+
+use crate::endings::{Endings, PendingEnding};
+use crate::error::{Error, Result};
+use crate::handle::span_of;
+use crate::ownership::Ownership;
+use crate::publisher::Publisher;
+use crate::supervisor::Supervisor;
+
+pub(crate) struct Recovery<'a> {
+    /// What the storage process exports at this moment.
+    pub(crate) exports: Status,
+    pub(crate) records: &'a Records,
+    pub(crate) logs: &'a Logs,
+    pub(crate) snapshots: &'a Snapshots,
+    pub(crate) collector: &'a Collector,
+    pub(crate) launcher: &'a Launcher,
+    pub(crate) endings: &'a Endings,
+    pub(crate) ownership: &'a Ownership,
+    pub(crate) publisher: &'a Publisher,
+    pub(crate) supervisor: &'a Supervisor,
+}
+
+/// A sandbox that has survived.
+struct Survivor {
+    record: Record,
+    head: Snapshot,
+    vm: Option<MicroVm>,
+}
+
+impl Recovery<'_> {
+    pub(crate) async fn run(self) -> Result<()> {
+        let records = self.records.all().await?;
+        self.ownership.check_membership(records.len()).await?;
+        let mut survivors = Vec::new();
+        for record in records {
+            survivors.extend(self.find(record).await?);
+        }
+        self.launcher
+            .remove_all_but(survivors.iter().filter_map(|survivor| survivor.vm.as_ref()))
+            .await?;
+        self.collector.remove_stray_exports().await?;
+        let departed = self.records.uploaded_and_gone().await?;
+
+        // Nothing can fail from here on, so only now does any task start to act on the sandboxes.
+        departed.into_iter().for_each(|id| self.publisher.withdraw(id));
+        for Survivor { record, head, vm } in survivors {
+            if vm.is_some() && record.sandbox.lifecycle.deadline <= Timestamp::now() {
+                let entry = LogEntry::incident(
+                    Incident::ServerDown,
+                    "its deadline passed while no server ran",
+                );
+                self.logs.add(record.id(), entry).await;
+            }
+            self.supervisor.adopt(record, head, vm.map(|vm| Box::new(vm) as _)).await;
+        }
+        Ok(())
+    }
+
+    /// Returns `None` for a sandbox whose VM died while no server ran, and records its end. Its head is older than
+    /// what its client last saw, so it must not pass for a paused sandbox.
+    async fn find(&self, record: Record) -> Result<Option<Survivor>> {
+        let head = self.snapshot(record.head).await?;
+        let Some(placement) = record.placement.clone() else {
+            return Ok(Some(Survivor { record, head, vm: None }));
+        };
+        if let Some(vm) = self.adopt_vm(&record, &placement, &head).await? {
+            return Ok(Some(Survivor { record, head, vm: Some(vm) }));
+        }
+        let span = span_of(record.id());
+        let remains = self.launcher.examine(&placement, &self.exports).await?;
+        // After a power cut, only what was already durable can be trusted.
+        let pending = if remains.cause.reason == Reason::NodeLost {
+            PendingEnding::new(record, remains.cause, None)
+        } else {
+            self.endings.after_loss(record, remains.cause, remains.has_disk).await
+        };
+        self.endings.record(&pending.ending, remains.console).instrument(span).await?;
+        Ok(None)
+    }
+
+    async fn adopt_vm(
+        &self,
+        record: &Record,
+        placement: &Placement,
+        head: &Snapshot,
+    ) -> Result<Option<MicroVm>> {
+        let origin = self.snapshot(placement.origin).await?;
+        let sandbox = record.id().clone();
+        let adopted = self
+            .launcher
+            .adopt(placement, &origin, head, &record.sandbox.egress, &self.exports)
+            .await;
+        adopted.map_err(|error| match error {
+            vm_runtime::Error::WrongEngine { needed, available, .. } => {
+                Error::WrongEngine { sandbox, needed, available }
+            }
+            vm_runtime::Error::Unadoptable { pid, source, .. } => {
+                Error::Adoption { sandbox, pid, source }
+            }
+            other => other.into(),
+        })
+    }
+
+    /// The database's foreign keys promise that a snapshot which a record names is there.
+    async fn snapshot(&self, id: SnapshotId) -> Result<Snapshot> {
+        let missing = || node_store::Error::Database(format!("snapshot {id} is missing").into());
+        Ok(self.snapshots.get(id).await?.ok_or_else(missing)?)
+    }
+}

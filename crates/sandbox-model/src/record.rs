@@ -1,0 +1,232 @@
+//! What a node stores about a living sandbox. These types are a stored format: fields are only ever added.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use envd_proto::control::Init;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use snapshot_repo::{Guest, Manifest, Name, SnapshotId};
+use vmm::EngineInfo;
+
+use crate::id::SandboxId;
+use crate::lifecycle::{Lifecycle, State};
+use crate::options::NewSandbox;
+use crate::random;
+use crate::sandbox::{Sandbox, Stage};
+use crate::scope::Scope;
+
+/// A sandbox that traffic resumes runs for at least this long.
+const SHORTEST_AUTO_RESUME: Duration = Duration::from_secs(300);
+/// How many of its ancestors a sandbox or a snapshot remembers.
+const MAX_LINEAGE: usize = 64;
+
+/// All that a node needs to find a sandbox again after a restart.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    /// The part that clients see.
+    #[serde(flatten)]
+    pub sandbox: Sandbox,
+    /// The environment variables of its commands. They may be secret.
+    pub env_vars: BTreeMap<String, String>,
+    /// Its latest capture, or else the snapshot that it started from. A paused sandbox is exactly its head.
+    pub head: SnapshotId,
+    /// The state to which it goes back if it is lost and then restored.
+    #[serde(default, rename = "durable")]
+    pub restore_point: Option<RestorePoint>,
+    /// The named snapshots and the forks in its past, oldest first.
+    #[serde(default)]
+    pub lineage: Vec<SnapshotId>,
+    /// The last named snapshot that it was started from, saved as or rolled back to. If this node is lost,
+    /// another node can find that snapshot by its name.
+    #[serde(default, rename = "anchor")]
+    pub named_restore_point: Option<(Name, RestorePoint)>,
+    /// Whether another node may take the sandbox as it is, even if it is only paused for being idle.
+    #[serde(default)]
+    pub is_offered: bool,
+    /// The version of this record. It grows with each pause, each change while paused, and each renewal of
+    /// the sandbox's claim in a cluster.
+    #[serde(default)]
+    pub epoch: u64,
+    /// Whether it was rolled back or moved while paused. The numbers of its guest's events then no longer
+    /// continue those in its log.
+    #[serde(default)]
+    pub rolled_back: bool,
+    /// When the last pause that it was resumed from began. If it is lost, its retention counts from then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_pause: Option<Timestamp>,
+    /// Where its VM is, if it runs.
+    pub placement: Option<Placement>,
+}
+
+/// A state of a sandbox that survives a power cut.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RestorePoint {
+    /// The snapshot that holds the state.
+    pub snapshot: SnapshotId,
+    /// When the sandbox, or the ancestor that it was forked from, had that state.
+    #[serde(rename = "since")]
+    pub as_of: Timestamp,
+}
+
+impl RestorePoint {
+    /// For a snapshot that is the sandbox's state at this moment.
+    pub fn now(snapshot: SnapshotId) -> Self {
+        Self { snapshot, as_of: Timestamp::now() }
+    }
+
+    /// For a snapshot that was the sandbox's state when it was captured.
+    pub fn at_capture(snapshot: &Manifest) -> Self {
+        Self { snapshot: snapshot.id, as_of: snapshot.created_at }
+    }
+}
+
+/// Where a VM runs. The next server needs this to adopt the VM.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Placement {
+    /// The id of the VM's slot.
+    pub slot: String,
+    /// The snapshot that the VM started from. The VM has that snapshot's memory file mapped.
+    pub origin: SnapshotId,
+    /// The engine that started the VM. An upgrade of the node does not change it.
+    pub engine: EngineInfo,
+}
+
+impl Record {
+    /// The record of a new sandbox on the node `node_id`, which is yet to be started from `snapshot`.
+    pub fn new(node_id: &str, template: Name, snapshot: &Manifest, request: NewSandbox) -> Self {
+        let now = Timestamp::now();
+        let lifecycle = Lifecycle {
+            state: State::Paused,
+            deadline: now,
+            on_timeout: request.on_timeout,
+            auto_resume: request.auto_resume.then(|| request.timeout.max(SHORTEST_AUTO_RESUME)),
+            retention: request.retention,
+            timeout_scope: request.timeout_scope,
+            saved: Scope::Full,
+            end_of_life: None,
+            auto_paused: None,
+            idle_timeout: request.idle_timeout,
+        };
+        let sandbox = Sandbox {
+            id: SandboxId::random(node_id),
+            template: template.clone(),
+            parent: None,
+            restores: 0,
+            access_token: random::secret(),
+            traffic_token: random::secret(),
+            ingress: request.ingress,
+            egress: request.egress,
+            metadata: request.metadata,
+            created_at: now,
+            lifecycle,
+            unresponsive_at_pause: false,
+            stage: Stage::default(),
+            machine: snapshot.machine,
+            disk_size: snapshot.disk_size,
+            envd_version: snapshot.guest.envd_version.clone(),
+        };
+        let mut env_vars = snapshot.guest.env_vars.clone();
+        env_vars.extend(request.env_vars);
+        let restore_point = RestorePoint::now(snapshot.id);
+        Self {
+            sandbox,
+            env_vars,
+            head: snapshot.id,
+            restore_point: Some(restore_point),
+            named_restore_point: Some((template, restore_point)),
+            is_offered: false,
+            lineage: extend_lineage(&snapshot.lineage, snapshot.id),
+            epoch: 0,
+            rolled_back: false,
+            last_pause: None,
+            placement: None,
+        }
+    }
+
+    /// The record of a fork's child on the node `node_id`: the same as this one, with a new id and new tokens.
+    pub fn child(&self, node_id: &str) -> Self {
+        let sandbox = Sandbox {
+            id: SandboxId::random(node_id),
+            access_token: random::secret(),
+            traffic_token: random::secret(),
+            created_at: Timestamp::now(),
+            parent: Some(self.sandbox.id.clone()),
+            restores: 0,
+            lifecycle: Lifecycle { end_of_life: None, ..self.sandbox.lifecycle },
+            ..self.sandbox.clone()
+        };
+        Self { sandbox, epoch: 0, last_pause: None, placement: None, ..self.clone() }
+    }
+
+    /// The sandbox's id.
+    pub fn id(&self) -> &SandboxId {
+        &self.sandbox.id
+    }
+
+    /// Notes that the sandbox runs in a VM that has just started from `origin`.
+    pub fn place(&mut self, placement: Placement, origin: &Manifest) {
+        self.placement = Some(placement);
+        self.rolled_back = false;
+        self.is_offered = false;
+        self.replace_head(origin);
+    }
+
+    /// Makes `head` the sandbox's state, and takes over its size and its envd's version.
+    pub fn replace_head(&mut self, head: &Manifest) {
+        self.head = head.id;
+        self.sandbox.machine = head.machine;
+        self.sandbox.disk_size = head.disk_size;
+        self.sandbox.envd_version.clone_from(&head.guest.envd_version);
+        self.sandbox.unresponsive_at_pause = false;
+    }
+
+    /// Describes the guest for the manifest of the capture that follows `head`.
+    pub fn guest_after(&self, head: &Manifest) -> Guest {
+        let mut guest = head.guest_to_inherit();
+        guest.env_vars.clone_from(&self.env_vars);
+        guest
+    }
+
+    /// The message that tells envd which sandbox it is in. Each call has fresh entropy.
+    pub fn identity(&self, guest: &Guest) -> Init {
+        let sandbox = &self.sandbox;
+        let mut init = Init::new(
+            sandbox.id.to_string(),
+            sandbox.template.template().to_owned(),
+            sandbox.access_token.clone(),
+            random::bytes::<64>().into(),
+        );
+        init.env_vars.clone_from(&self.env_vars);
+        init.default_user.clone_from(&guest.user);
+        init.default_workdir.clone_from(&guest.workdir);
+        init
+    }
+
+    /// Whether the sandbox is in a state that gets committed to the repository. An idle sandbox is not,
+    /// unless it is moving: it would be uploaded between any two of its commands.
+    pub fn is_publishable(&self) -> bool {
+        self.placement.is_none() && (self.is_offered || !self.sandbox.lifecycle.is_idle())
+    }
+
+    /// Whether the sandbox started from a fork's snapshot, `origin`, that is newer than its restore point.
+    pub fn started_from_newer_fork(&self, origin: &Manifest) -> bool {
+        let is_older =
+            |point: RestorePoint| point.snapshot != origin.id && point.as_of < origin.created_at;
+        self.sandbox.parent.is_some()
+            && origin.has_memory()
+            && self.restore_point.is_some_and(is_older)
+    }
+}
+
+/// Returns `lineage` with `latest` at its end. If that is too long, the oldest entry but the root is dropped.
+pub fn extend_lineage(lineage: &[SnapshotId], latest: SnapshotId) -> Vec<SnapshotId> {
+    let mut lineage = lineage.to_vec();
+    if lineage.last() != Some(&latest) {
+        lineage.push(latest);
+    }
+    if lineage.len() > MAX_LINEAGE {
+        lineage.remove(1);
+    }
+    lineage
+}

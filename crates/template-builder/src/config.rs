@@ -1,0 +1,31 @@
+//! The settings for pulls and builds.
+
+use std::time::Duration;
+
+/// How images are pulled and templates built.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BuildConfig {
+    /// How registries are reached.
+    pub registries: image_oci::Settings,
+    /// The size in bytes of the disk that an image is put on.
+    pub disk_size: u64,
+    /// The most bytes of an image as its registry holds it, and of any upload.
+    pub max_image_size: u64,
+    /// How many builds work at a time. By default that is half of the host's CPUs, and at least two.
+    pub concurrency: usize,
+    /// How long one build may work.
+    pub timeout: Duration,
+}
+
+impl Default for BuildConfig {
+    fn default() -> Self {
+        Self {
+            registries: image_oci::Settings::default(),
+            disk_size: 32 << 30,
+            max_image_size: 20 << 30,
+            concurrency: (vm_runtime::host_cpus() / 2).max(2),
+            timeout: Duration::from_secs(2 * 3600),
+        }
+    }
+}

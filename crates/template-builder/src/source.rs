@@ -1,0 +1,171 @@
+//! An image that a build starts from: what it is, and where its layers come from.
+
+use std::io::Read;
+
+use image_oci::{Client, Config, Digest, Image, Layer, Reference};
+use node_tasks::Tasks;
+use sandbox_model::{IoError, limits};
+use snapshot_repo::{Basis, Guest, RemoteLayer};
+use uuid::Uuid;
+
+use crate::error::{Error, Result};
+use crate::step_cache::Key;
+use crate::uploads::{Upload, Uploads};
+
+/// Part of every layer's key. Raise it whenever the same layer would give other files than before.
+const CONVERTER_VERSION: u32 = 1;
+/// Docker's own limit is 127. This leaves room in a stack for a build's steps and a sandbox's captures.
+const MAX_LAYERS: usize = 200;
+
+pub(crate) struct Source {
+    pub(crate) config: Config,
+    pub(crate) layers: Vec<Layer>,
+    pub(crate) supply: Supply,
+    pub(crate) disk_size: u64,
+}
+
+/// Where an image's layers come from.
+pub(crate) enum Supply {
+    /// The client has uploaded them.
+    Uploads,
+    /// They are downloaded from a registry.
+    Download(Client, Reference),
+    /// They are overlaybd layers, which stay in the registry and are read on demand.
+    OnDemand(Reference),
+}
+
+/// Reads the descriptions of images.
+#[derive(Clone)]
+pub(crate) struct Sources {
+    /// With the node's own logins, and none of a request's.
+    pub(crate) registries: Client,
+    pub(crate) uploads: Uploads,
+    pub(crate) max_image_size: u64,
+    pub(crate) tasks: Tasks,
+}
+
+impl Sources {
+    /// Reads an image whose manifest and configuration the client has uploaded.
+    pub(crate) async fn uploaded(&self, manifest: Digest, disk_size: u64) -> Result<Source> {
+        let uploads = self.uploads.clone();
+        let parse = move || -> Result<Image> {
+            let manifest = read_document(&uploads, manifest)?;
+            Ok(Image::parse(&manifest, &read_document(&uploads, Image::config_of(&manifest)?)?)?)
+        };
+        self.checked(self.tasks.blocking(parse).await?, Supply::Uploads, disk_size)
+    }
+
+    /// Reads an image through `client`, which has the request's logins. Also returns the image's digest.
+    pub(crate) async fn in_registry(
+        &self,
+        client: &Client,
+        reference: Reference,
+        disk_size: u64,
+    ) -> Result<(Source, Digest)> {
+        let image = client.image(&reference).await?;
+        let supply = if self.can_read_on_demand(&reference, &image).await? {
+            Supply::OnDemand(reference)
+        } else {
+            Supply::Download(client.clone(), reference)
+        };
+        let digest = image.digest;
+        Ok((self.checked(image, supply, disk_size)?, digest))
+    }
+
+    /// A request's login is not kept. So an overlaybd image that the node cannot read by itself is downloaded.
+    async fn can_read_on_demand(&self, reference: &Reference, image: &Image) -> Result<bool> {
+        let Some(first) = image.layers.first() else { return Ok(false) };
+        if !image.is_native {
+            return Ok(false);
+        }
+        match self.registries.read(reference, first.digest, 0..1).await {
+            Ok(_) => Ok(true),
+            Err(image_oci::Error::Registry { passing: false, .. }) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn checked(&self, image: Image, supply: Supply, disk_size: u64) -> Result<Source> {
+        let count = image.layers.len();
+        if count > MAX_LAYERS {
+            return Err(Error::Invalid(format!(
+                "the image has {count} layers, and the limit is {MAX_LAYERS}"
+            )));
+        }
+        let size = image.layers.iter().fold(0, |sum: u64, layer| sum.saturating_add(layer.size));
+        if size > self.max_image_size && !matches!(supply, Supply::OnDemand(_)) {
+            let size = size.div_ceil(1 << 20);
+            let limit = self.max_image_size >> 20;
+            return Err(Error::Invalid(format!(
+                "the image has {size} MiB, and the limit is {limit} MiB (max_image_mib)"
+            )));
+        }
+        limits::check_variables(&image.config.env)?;
+        Ok(Source { config: image.config, layers: image.layers, supply, disk_size })
+    }
+}
+
+impl Source {
+    /// The image `scratch`, which has no files.
+    pub(crate) fn empty(disk_size: u64) -> Self {
+        Self { config: Config::default(), layers: Vec::new(), supply: Supply::Uploads, disk_size }
+    }
+
+    /// The key of the empty filesystem, and then the key of the disk after each layer.
+    pub(crate) fn layer_keys(&self) -> Vec<Key> {
+        let mut keys = vec![Key::of(("filesystem", CONVERTER_VERSION, self.disk_size))];
+        for layer in &self.layers {
+            keys.push(Key::of((keys.last(), layer.diff_id)));
+        }
+        keys
+    }
+
+    /// What a later build on this image needs to know of it. Its key covers the disk and the configuration.
+    pub(crate) fn basis(&self) -> Basis {
+        let Config { env, user, workdir, shell, on_build, .. } = &self.config;
+        let mut basis = Basis::default();
+        basis.key =
+            Key::of((self.layer_keys().last(), self.remote_layers(), env, user, workdir)).hex();
+        basis.shell.clone_from(shell);
+        basis.has_triggers = !on_build.is_empty();
+        basis
+    }
+
+    /// The layers that stay in the registry, if the image is read on demand.
+    pub(crate) fn remote_layers(&self) -> Vec<RemoteLayer> {
+        let Supply::OnDemand(image) = &self.supply else { return Vec::new() };
+        // Disks that have a layer with the same id share one open layer, with its way to the registry. So the
+        // id depends on the registry and the repository too, and not only on the digest.
+        let describe = |layer: &Layer| {
+            let hash =
+                Digest::of(format!("{}/{}@{}", image.registry(), image.repository(), layer.digest))
+                    .bytes();
+            let id = Uuid::from_slice(&hash[..16]).ok().and_then(|id| id.to_string().parse().ok());
+            RemoteLayer::new(
+                id.expect("it is a UUID"),
+                image.to_string(),
+                layer.digest.to_string(),
+                layer.size,
+            )
+        };
+        self.layers.iter().map(describe).collect()
+    }
+
+    /// Has commands run with the variables, the user and the folder that they would have under Docker.
+    pub(crate) fn configure(&self, guest: &mut Guest) {
+        guest.env_vars.clone_from(&self.config.env);
+        guest.user = Some(self.config.user.clone().unwrap_or_else(|| "root".into()));
+        let workdir = self.config.workdir.as_deref().unwrap_or_default();
+        guest.workdir = Some(format!("/{}", workdir.trim_start_matches('/')));
+    }
+}
+
+fn read_document(uploads: &Uploads, digest: Digest) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = uploads
+        .open(Upload::Blob(digest))?
+        .take(Image::MAX_DOCUMENT as u64)
+        .read_to_end(&mut bytes);
+    read.map_err(|source| IoError::new(format!("read the upload {digest}"), source))?;
+    Ok(bytes)
+}

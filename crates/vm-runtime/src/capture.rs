@@ -1,0 +1,197 @@
+//! Turns a running VM into a snapshot, at a cost in proportion to what has changed.
+//!
+//! 1. [`Capturer::freeze`] stops the guest, takes the engine's state and swaps the disk's writable layer.
+//!    The guest may run again as soon as this returns.
+//! 2. [`Capturer::store`] makes layers of the changed memory and disk, and a snapshot of those.
+//! 3. The VM's owner records that snapshot.
+//! 4. [`Capturer::rebase`] lets the next capture build on it.
+//!
+//! Nothing is given up before the last step. So after a failure or a crash at any point, the next capture
+//! is complete. [`MicroVm`](crate::MicroVm) takes the steps in this order.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use node_store::{Compactor, Snapshot, Snapshots, files, images};
+use node_tasks::{Tasks, Timings};
+use overlaybd_lite::LayerId;
+use sandbox_model::{Placement, Scope, cannot};
+use snapshot_repo::{Manifest, Provenance, SnapshotId};
+
+use crate::error::Result;
+use crate::interface::{Contents, check_not_stalled};
+use crate::slot::Slots;
+
+/// A write-back that takes less than this has left little for the one during the freeze.
+const QUICK_WRITE_BACK: Duration = Duration::from_millis(50);
+const MAX_WRITE_BACKS: usize = 4;
+
+/// Has the steps of a capture.
+pub(crate) struct Capturer {
+    pub(crate) provenance: Provenance,
+    pub(crate) slots: Arc<Slots>,
+    pub(crate) storage: storaged::Client,
+    pub(crate) snapshots: Snapshots,
+    pub(crate) compactor: Compactor,
+    pub(crate) tasks: Tasks,
+    pub(crate) timings: Timings,
+}
+
+/// What was taken of a frozen guest. The storage process has the disk's part.
+pub(crate) struct Frozen {
+    memory: Option<vmm::Capture>,
+    /// Whether the disk is complete without the memory.
+    is_flushed: bool,
+}
+
+/// What a VM remembers of a capture until it builds on it.
+pub(crate) struct Unacknowledged {
+    pub(crate) snapshot: SnapshotId,
+    /// The layers beneath the exported disk's writable one.
+    exported_layers: Vec<LayerId>,
+}
+
+impl Capturer {
+    /// If this fails with anything but a [stall](crate::Error::is_stall), the guest may be frozen.
+    pub(crate) async fn freeze(
+        &self,
+        vm: &mut dyn vmm::Vm,
+        slot: &str,
+        scope: Scope,
+        is_flushed: bool,
+    ) -> Result<Frozen> {
+        // An engine finishes the disk's open requests before it stops, so it would hang on a stalled one.
+        check_not_stalled(self.storage.stalls(slot).await?)?;
+        // Finishes the layers of earlier captures that failed. While that fails too, no more are added.
+        self.storage.seal_disk(slot).await?;
+        self.timings.step("write_back", self.write_back(slot)).await;
+        let freeze = async {
+            vm.freeze().await?;
+            let memory = if scope == Scope::Full { Some(vm.capture().await?) } else { None };
+            // Only now has the engine finished every write that the captured memory knows of.
+            self.storage.freeze_disk(slot).await?;
+            Ok(Frozen { is_flushed: is_flushed || memory.is_none(), memory })
+        };
+        self.timings.step("freeze", freeze).await
+    }
+
+    /// Takes the disk as it is, without the help of a VMM that is dead or does not answer.
+    pub(crate) async fn freeze_disk_alone(&self, slot: &str) -> Result<Frozen> {
+        self.storage.freeze_disk(slot).await?;
+        Ok(Frozen { memory: None, is_flushed: true })
+    }
+
+    /// Empties the host's cache of the disk while the guest still runs, to keep the freeze short. A failure
+    /// is ignored here, because the freeze does the same and reports it.
+    async fn write_back(&self, slot: &str) {
+        for _ in 0..MAX_WRITE_BACKS {
+            let start = Instant::now();
+            let flushed = self.storage.flush_disk(slot).await;
+            if flushed.is_err() || start.elapsed() < QUICK_WRITE_BACK {
+                return;
+            }
+        }
+    }
+
+    /// Makes a snapshot of `frozen`, which holds what the VM has changed since `base`.
+    pub(crate) async fn store(
+        &self,
+        vm: &Placement,
+        frozen: Frozen,
+        base: &Manifest,
+        contents: Contents,
+    ) -> Result<(Snapshot, Unacknowledged)> {
+        let slot_dir = self.slots.dir_of(&vm.slot);
+        let exported_layers = self.storage.seal_disk(&vm.slot).await?.layers;
+        let mut manifest =
+            Manifest::new(base.machine, base.disk_size, contents.guest, self.provenance.clone());
+        manifest.provenance.engine = vm.engine.clone();
+        manifest.parent = Some(base.id);
+        manifest.lineage = contents.lineage;
+        manifest.flushed = frozen.is_flushed;
+        if frozen.memory.is_some() {
+            manifest.memory.clone_from(&base.memory);
+        }
+        // The disk's new layers are those whose files are still in the slot. Each of the others is in
+        // `base`, or was merged into a layer that is.
+        let is_new =
+            |id: &&LayerId| !base.disk.contains(id) && slot_dir.join(id.file_name()).exists();
+        manifest.disk =
+            base.disk.iter().chain(exported_layers.iter().filter(is_new)).copied().collect();
+        let _merged_layers =
+            [&mut manifest.disk, &mut manifest.memory].map(|stack| self.compactor.shorten(stack));
+
+        let snapshot =
+            self.timings.step("store", self.add_snapshot(manifest, frozen, slot_dir)).await?;
+        let unacknowledged = Unacknowledged { snapshot: snapshot.id, exported_layers };
+        Ok((snapshot, unacknowledged))
+    }
+
+    async fn add_snapshot(
+        &self,
+        manifest: Manifest,
+        frozen: Frozen,
+        slot_dir: PathBuf,
+    ) -> Result<Snapshot> {
+        let staging = slot_dir.join("staging");
+        let added = async {
+            let staging_dir = staging.clone();
+            let stage = move || stage_files(manifest, frozen.memory, &slot_dir, &staging_dir);
+            let manifest = self.tasks.blocking(stage).await?;
+            Ok(self.snapshots.add_from(manifest, &staging).await?)
+        };
+        let added = added.await;
+        // The files that the snapshot needs have a second link in the store by now.
+        let _: Result<()> =
+            self.tasks.blocking(move || Ok(files::remove_folder_if_present(&staging)?)).await;
+        added
+    }
+
+    /// Gives up what [`store`](Self::store) kept in case it had to be done again.
+    pub(crate) async fn rebase(
+        &self,
+        vm: &mut dyn vmm::Vm,
+        slot: &str,
+        snapshot: &Manifest,
+        capture: Unacknowledged,
+    ) -> Result<()> {
+        vm.acknowledge()?;
+        // Bottom first. If this stops half-way, the remaining layers do no harm on top of the snapshot.
+        let slot_dir = self.slots.dir_of(slot);
+        for id in &capture.exported_layers {
+            files::remove_if_present(&slot_dir.join(id.file_name()))?;
+        }
+        // This is needed even if the layers are the same: those in the store free their space once committed.
+        Ok(self.storage.rebase_disk(slot, images::disk_of(snapshot)).await?)
+    }
+}
+
+/// Gathers a new snapshot's own files in the folder `staging`, and adds its memory's new layers to `manifest`.
+fn stage_files(
+    mut manifest: Manifest,
+    memory: Option<vmm::Capture>,
+    slot_dir: &Path,
+    staging: &Path,
+) -> Result<Manifest> {
+    fs::create_dir_all(staging).map_err(cannot("create", staging))?;
+    for file in manifest.disk.iter().map(|id| id.file_name()) {
+        let source = slot_dir.join(&file);
+        let target = staging.join(&file);
+        if source.exists() && !target.exists() {
+            fs::hard_link(&source, target).map_err(cannot("stage", &source))?;
+        }
+    }
+    if let Some(capture) = memory {
+        let state = staging.join(manifest.id.state_file_name());
+        fs::write(&state, &capture.device_state).map_err(cannot("write", &state))?;
+        let changed = overlaybd_lite::import_sparse(
+            &capture.memory,
+            staging,
+            manifest.machine.memory_bytes(),
+        )?;
+        manifest.memory.extend(changed.iter().map(|layer| layer.id));
+    }
+    Ok(manifest)
+}

@@ -1,0 +1,43 @@
+//! What the host tells envd when a guest starts or runs again: who the guest is, and what time it is.
+
+use std::time::{Duration, Instant};
+
+use envd_client::Client;
+use envd_proto::control::Init;
+use sandbox_model::random;
+
+use crate::error::Result;
+
+/// A guest's clock is late by as long as the call that set it took. A slower call is repeated.
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
+const CLOCK_ATTEMPTS: usize = 3;
+
+/// An identity with a random id and token, for a VM that belongs to no sandbox.
+pub fn anonymous_identity(template: &str) -> Init {
+    Init::new(random::id(), template.into(), random::secret(), random::bytes::<64>().into())
+}
+
+/// Gives a guest its identity, which also sets its clock.
+pub(crate) async fn initialize(
+    envd: &mut Client,
+    control_key: &str,
+    identity: &Init,
+) -> Result<()> {
+    let sent = Instant::now();
+    envd.init(control_key, identity).await?;
+    if sent.elapsed() > CLOCK_TOLERANCE {
+        set_clock(envd, control_key).await?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn set_clock(envd: &mut Client, control_key: &str) -> Result<()> {
+    for _ in 0..CLOCK_ATTEMPTS {
+        let sent = Instant::now();
+        envd.set_clock(control_key).await?;
+        if sent.elapsed() <= CLOCK_TOLERANCE {
+            break;
+        }
+    }
+    Ok(())
+}

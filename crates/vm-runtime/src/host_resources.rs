@@ -1,0 +1,88 @@
+//! How large the host is, and how much of it is free. What cannot be measured counts as plenty.
+
+use std::fs;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use node_tasks::lock;
+use sandbox_model::limits::MAX_CPUS;
+use vmm::{Cgroups, Machine};
+
+/// A share of CPU time is computed over at least this many ticks. Fewer would be mostly noise.
+const LEAST_TICKS: u64 = 100;
+
+/// The number of CPUs that this process may use.
+pub fn host_cpus() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// The largest machine that the host could run.
+pub fn host_size() -> Machine {
+    let host = rustix::system::sysinfo();
+    let memory_mib = host.totalram.saturating_mul(host.mem_unit.into()) >> 20;
+    let cpus = u32::try_from(host_cpus()).map_or(MAX_CPUS, |cpus| cpus.min(MAX_CPUS));
+    Machine::new(cpus, memory_mib.try_into().unwrap_or(u32::MAX))
+}
+
+/// Measures the host's free memory, free disk and CPU load. Each call asks the kernel, and so may block briefly.
+#[derive(Clone)]
+pub struct HostResources {
+    home: Arc<PathBuf>,
+    cgroups: Option<Arc<Cgroups>>,
+    last_cpu_reading: Arc<Mutex<CpuReading>>,
+}
+
+#[derive(Default)]
+struct CpuReading {
+    all_ticks: u64,
+    idle_ticks: u64,
+    busy_share: f32,
+}
+
+impl HostResources {
+    /// `cgroups` is the parent of the VMs' cgroups, whose limit may be below the host's memory.
+    pub fn new(home: PathBuf, cgroups: Option<Cgroups>) -> Self {
+        Self {
+            home: Arc::new(home),
+            cgroups: cgroups.map(Arc::new),
+            last_cpu_reading: Arc::default(),
+        }
+    }
+
+    /// The bytes that VMs can still take before the kernel kills a process for memory.
+    pub fn free_memory(&self) -> u64 {
+        let report = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+        let kib =
+            report.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.strip_suffix("kB"));
+        let on_host = kib.and_then(|kib| kib.trim().parse::<u64>().ok()).map(|kib| kib << 10);
+        let in_cgroup = self.cgroups.as_deref().and_then(Cgroups::spare_memory);
+        on_host.into_iter().chain(in_cgroup).min().unwrap_or(u64::MAX)
+    }
+
+    /// The free bytes on the home's filesystem.
+    pub fn free_disk(&self) -> u64 {
+        rustix::fs::statvfs(&*self.home)
+            .map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
+    /// The share of the host's CPU time that was busy lately, from 0 to 1.
+    pub fn cpu_load(&self) -> f32 {
+        // The first line has the ticks spent in user, nice, system, idle, iowait, irq, softirq and steal.
+        let report = fs::read_to_string("/proc/stat").unwrap_or_default();
+        let ticks: Vec<u64> =
+            report.split_whitespace().skip(1).take(8).map_while(|it| it.parse().ok()).collect();
+        let all_ticks: u64 = ticks.iter().sum();
+        let idle_ticks: u64 = ticks.iter().skip(3).take(2).sum();
+        let mut last = lock(&self.last_cpu_reading);
+        let passed = all_ticks.saturating_sub(last.all_ticks);
+        if passed >= LEAST_TICKS {
+            let idle_share = idle_ticks.saturating_sub(last.idle_ticks) as f32 / passed as f32;
+            *last = CpuReading {
+                all_ticks,
+                idle_ticks,
+                busy_share: (1.0 - idle_share).clamp(0.0, 1.0),
+            };
+        }
+        last.busy_share
+    }
+}

@@ -1,0 +1,250 @@
+//! What a sandbox needs of VMs. There are two implementations: the real one in this crate, and a scripted
+//! one with which `orchestrator` tests the sandbox's actor.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use envd_proto::control::Init;
+use envd_proto::report::{Activity, Report};
+use futures_util::future::BoxFuture;
+use node_store::Snapshot;
+use sandbox_model::{Cause, Placement, Scope};
+use sandbox_net::Policy;
+use snapshot_repo::{Guest, Manifest, Provenance, SnapshotId};
+use storaged::Stalls;
+use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
+
+use crate::error::{Error, Result};
+use crate::permits::StartPermit;
+use crate::valve::Valve;
+
+/// How long a started guest has to answer. It allows for a boot in an emulator on a busy host.
+const GUEST_TIMEOUT: Duration = Duration::from_secs(120);
+/// The same for a guest that may well be hung. SDKs give a whole request one minute.
+pub const DOUBTFUL_GUEST_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// Starts VMs.
+#[async_trait]
+pub trait Runtime: Send + Sync {
+    /// Describes this host and its engine, for the manifests of new snapshots.
+    fn provenance(&self) -> &Provenance;
+
+    /// Fails with [`Error::Incompatible`] if `snapshot` has memory that this node cannot restore.
+    fn check_restorable(&self, snapshot: &Manifest) -> Result<()>;
+
+    /// Restores `snapshot`, or boots it if it has no memory, and waits until the guest answers. After a boot
+    /// it also runs the template's start command. If this fails, nothing of the VM is left.
+    async fn restore(
+        &self,
+        permit: StartPermit,
+        snapshot: &Snapshot,
+        spec: VmSpec,
+    ) -> Result<Box<dyn Vm>>;
+
+    /// Returns a snapshot whose disk has all that the guest of `source` had written. That is `source` itself,
+    /// unless some writes are only in its memory: then the guest runs offline, as `identity`, to write them out.
+    /// Fails with [`Error::Unflushed`] if the guest cannot do that.
+    async fn flush_snapshot(&self, source: &Snapshot, identity: Init) -> Result<Snapshot>;
+
+    /// Makes a snapshot of the disk that a dead VM has left. `head` is the snapshot that its disk builds on.
+    async fn salvage_disk(
+        &self,
+        vm: &Placement,
+        head: &Snapshot,
+        contents: Contents,
+    ) -> Result<Snapshot>;
+}
+
+/// How to start a VM.
+pub struct VmSpec {
+    /// What envd is told about the sandbox that it is in.
+    pub identity: Init,
+    /// What the guest may reach. With `None`, all of its traffic is dropped until it is given a policy.
+    pub egress: Option<Policy>,
+    /// A snapshot whose disk the VM gets instead of its own. Only a guest that has not mounted its disk yet,
+    /// a [blank](Init::blank) one, can bear that.
+    pub other_disk: Option<Snapshot>,
+    /// How long the guest has to answer.
+    pub guest_timeout: Duration,
+    /// Cancel this if the VM is no longer wanted. The start then fails with [`Error::Cancelled`].
+    pub cancelled: CancellationToken,
+}
+
+impl VmSpec {
+    /// A VM on its snapshot's own disk, with the default timeout.
+    pub fn new(identity: Init, egress: Policy) -> Self {
+        Self {
+            identity,
+            egress: Some(egress),
+            other_disk: None,
+            guest_timeout: GUEST_TIMEOUT,
+            cancelled: CancellationToken::new(),
+        }
+    }
+
+    /// The same, for a guest that may reach nothing.
+    pub fn offline(identity: Init) -> Self {
+        let mut egress = Policy::default();
+        egress.internet = false;
+        Self::new(identity, egress)
+    }
+}
+
+/// A VM, as its one owner has it. Dropping it leaves the VM running, for the next server to adopt.
+#[async_trait]
+pub trait Vm: Send + Sync {
+    /// The part that other tasks may use too.
+    fn handle(&self) -> Arc<dyn VmHandle>;
+
+    /// The snapshot that it started from. The VM has that snapshot's memory file mapped until it ends.
+    fn origin(&self) -> &Snapshot;
+
+    /// What the next server needs to adopt it.
+    fn placement(&self) -> Placement;
+
+    /// Why the template's start or ready command failed after the boot, if one did. The VM runs all the same.
+    fn startup_failure(&self) -> Option<&str>;
+
+    /// Resolves when the VMM has exited, or when the process that serves its disk and memory has died.
+    fn lost(&self) -> BoxFuture<'static, ()>;
+
+    /// Explains why the VM is [lost](Self::lost).
+    async fn cause_of_loss(&self) -> Cause;
+
+    /// Whether the process that serves its disk is alive, so that the disk can still be saved.
+    fn has_storage(&self) -> bool;
+
+    /// Has the guest write its cache to its disk, so that the disk is complete without the memory.
+    async fn flush(&self, timeout: Duration) -> Result<()>;
+
+    /// Makes a snapshot, at a cost in proportion to what has changed since the last acknowledged capture.
+    ///
+    /// If this fails and `request` asked to leave the guest frozen, the guest may be frozen or not.
+    async fn capture(&mut self, request: Capture) -> Result<Snapshot>;
+
+    /// Lets the next capture build on `snapshot`, which is the latest one. Call it once the snapshot is
+    /// safely recorded. Until then the VM gives up nothing, so after a failure or a crash the next capture is
+    /// still complete. A capture with memory must not follow an acknowledged one without.
+    async fn acknowledge(&mut self, snapshot: &Snapshot);
+
+    /// Lets a frozen guest run. Does nothing to one that runs.
+    async fn thaw(&mut self) -> Result<()>;
+
+    /// Replaces what the guest may reach.
+    async fn set_egress(&self, policy: &Policy) -> Result<()>;
+
+    /// Kills the VMM, and leaves its slot with its disk as they are.
+    async fn kill(&self) -> Result<()>;
+
+    /// Kills the VMM. Its slot is removed in the background.
+    async fn end(self: Box<Self>);
+}
+
+/// A request for a capture.
+pub struct Capture {
+    /// Whether to save the memory too.
+    pub scope: Scope,
+    /// Whether the guest was [flushed](Vm::flush) just before. A capture of the disk alone always counts as flushed.
+    pub is_flushed: bool,
+    /// What becomes of the guest.
+    pub afterwards: AfterCapture,
+    /// What the snapshot's manifest says.
+    pub contents: Contents,
+}
+
+/// What becomes of a guest once its state is taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AfterCapture {
+    /// The guest runs again at once, while the snapshot is still being written.
+    Thaw,
+    /// The guest stays frozen.
+    StayFrozen,
+    /// The guest stays frozen, and is about to be killed. So if its VMM does not answer, the disk is taken as
+    /// it is, as after a power cut. This is for a capture of the disk alone.
+    Kill,
+}
+
+/// The parts of a snapshot's manifest that the VM does not know.
+#[derive(Clone)]
+pub struct Contents {
+    /// What runs in the guest, and how its commands are started.
+    pub guest: Guest,
+    /// The named snapshots and the forks in its past, oldest first.
+    pub lineage: Vec<SnapshotId>,
+}
+
+impl From<Guest> for Contents {
+    fn from(guest: Guest) -> Self {
+        Self { guest, lineage: Vec::new() }
+    }
+}
+
+/// What any task may do with a running VM, without asking its owner.
+#[async_trait]
+pub trait VmHandle: Send + Sync {
+    /// Cancelled when the VM ends. Nothing is left to reset its connections then, so a call that does not
+    /// watch this may wait for ever.
+    fn ended(&self) -> &CancellationToken;
+
+    /// The valve through which clients read the guest's answers.
+    fn valve(&self) -> Valve;
+
+    /// Connects to a TCP port on the guest's address. With `or_loopback`, a port that is closed there is
+    /// tried on the guest's loopback address too.
+    async fn connect(&self, port: u16, or_loopback: bool) -> Result<TcpStream>;
+
+    /// Asks envd for the guest's usage, and for its events after the one with this number.
+    async fn report(&self, after: u64) -> Result<Report>;
+
+    /// Asks envd how busy the guest is.
+    async fn activity(&self) -> Result<Activity>;
+
+    /// Has the guest drop its caches, and give the memory back to the host.
+    async fn drop_caches(&self) -> Result<()>;
+
+    /// Tells a guest that was frozen what time it is. If it does not answer within seconds, it runs on late.
+    async fn correct_clock(&self);
+
+    /// The bytes of host memory that ending the VM would free.
+    fn private_memory(&self) -> u64;
+
+    /// Whether the guest's kernel has halted. Not every VMM exits by itself then. This reads a file.
+    fn has_halted(&self) -> bool;
+
+    /// Kills the VMM. The owner then finds the VM [lost](Vm::lost).
+    async fn kill_vmm(&self) -> Result<()>;
+
+    /// Asks the storage process how it has served this VM.
+    async fn storage_health(&self) -> StorageHealth;
+
+    /// The last output of the guest's console and of the VMM.
+    async fn last_output(&self) -> String;
+}
+
+/// How the storage process has served a VM's disk and memory. If that process does not answer, all seems well.
+#[derive(Default)]
+pub struct StorageHealth {
+    /// The last I/O error that the guest was given, with its causes.
+    pub fault: Option<String>,
+    /// What keeps the guest waiting.
+    pub stalls: Stalls,
+}
+
+impl StorageHealth {
+    /// Fails if the guest is waiting for storage now.
+    pub fn check_not_stalled(&self) -> Result<()> {
+        check_not_stalled(self.stalls)
+    }
+}
+
+pub(crate) fn check_not_stalled(stalls: Stalls) -> Result<()> {
+    if stalls.write {
+        Err(Error::WriteStalled)
+    } else if stalls.read {
+        Err(Error::ReadStalled)
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,52 @@
+//! Restores snapshots as VMs, and captures VMs as snapshots. This crate knows nothing of sandboxes' records.
+//!
+//! The traits [`Runtime`], [`Vm`] and [`VmHandle`] are all that a sandbox needs. [`HostRuntime`] implements
+//! them with real VMs, and needs root. To read the code, start at two functions:
+//!
+//! - [`Launcher::restore`] turns a snapshot into a running [`MicroVm`].
+//! - [`Vm::capture`], as `MicroVm` implements it, turns a running VM into a snapshot.
+//!
+//! Each VM runs in a *slot*: a folder, a uid, a cgroup, a network namespace and an exported disk. Two pools
+//! make a start quicker. A *standby* is a slot whose VMM waits to be given any snapshot. A *spare* is a VM
+//! that is already restored from a template in demand.
+
+mod agent;
+mod capture;
+mod engines;
+mod error;
+mod guest_init;
+mod host_resources;
+mod host_runtime;
+mod interface;
+mod link;
+mod micro_vm;
+mod permits;
+mod prefault;
+mod restore;
+mod slot;
+mod spares;
+mod standby;
+mod startup;
+mod storage;
+mod transcript;
+mod valve;
+mod working_set;
+
+pub use agent::Agent;
+pub use engines::Engines;
+pub use error::{Error, Result};
+pub use guest_init::anonymous_identity;
+pub use host_resources::{HostResources, host_cpus, host_size};
+pub use host_runtime::{HostRuntime, Settings};
+pub use interface::{
+    AfterCapture, Capture, Contents, DOUBTFUL_GUEST_TIMEOUT, Runtime, StorageHealth, Vm, VmHandle,
+    VmSpec,
+};
+pub use micro_vm::MicroVm;
+pub use permits::{StartPermit, StartPermits};
+pub use restore::{Launcher, Remains};
+pub use spares::{PoolConfig, SparePool};
+pub use startup::{StartupLog, run_startup_commands};
+pub use storage::StorageProcess;
+pub use transcript::Transcript;
+pub use valve::{ShutValve, Valve};

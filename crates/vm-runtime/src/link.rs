@@ -1,0 +1,189 @@
+//! The host's way to one running guest: to its ports, to its envd and to its VMM's process.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use envd_client::Client;
+use envd_proto::connect::Code;
+use envd_proto::control::Init;
+use envd_proto::net::ENVD_PORT;
+use envd_proto::report::{Activity, Report};
+use node_tasks::{lock, warn_if_failed};
+use sandbox_model::IoError;
+use sandbox_net::Namespace;
+use snapshot_repo::{Manifest, SnapshotId};
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use vmm::Process;
+
+use crate::error::{Error, Result};
+use crate::guest_init;
+use crate::interface::{StorageHealth, VmHandle};
+use crate::slot::Slot;
+use crate::storage::StorageProcess;
+use crate::valve::Valve;
+
+/// A connection on which envd has answered is reused for this long. Later it no longer shows that envd is alive.
+const REUSE_WITHIN: Duration = Duration::from_secs(1);
+const CLOCK_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The [`VmHandle`] of a real VM.
+pub(crate) struct Link {
+    pub(crate) vmm: Process,
+    /// The secret with which the host proves itself to envd.
+    pub(crate) control_key: String,
+    pub(crate) slot: String,
+    pub(crate) origin: SnapshotId,
+    namespace: Arc<Namespace>,
+    storage: StorageProcess,
+    ended: CancellationToken,
+    valve: Valve,
+    /// The connection on which the guest was initialized, and when.
+    reusable: Mutex<Option<(TcpStream, Instant)>>,
+}
+
+impl Link {
+    pub(crate) fn new(
+        slot: &Slot,
+        vmm: Process,
+        origin: &Manifest,
+        storage: StorageProcess,
+    ) -> Self {
+        let ended = CancellationToken::new();
+        Self {
+            vmm,
+            control_key: origin.guest.control_key.clone(),
+            slot: slot.id.clone(),
+            origin: origin.id,
+            namespace: Arc::clone(&slot.namespace),
+            storage,
+            valve: Valve::new(ended.clone()),
+            ended,
+            reusable: Mutex::default(),
+        }
+    }
+
+    /// Waits for envd, and gives it an identity and the time.
+    pub(crate) async fn initialize(&self, identity: &Init) -> Result<()> {
+        let mut envd = self.envd().await?;
+        guest_init::initialize(&mut envd, &self.control_key, identity).await?;
+        // The sandbox's first request reuses this connection, and so does not wait for a new one.
+        let stream = envd.into_stream().await?;
+        *lock(&self.reusable) = Some((stream, Instant::now()));
+        Ok(())
+    }
+
+    /// Connects to envd, trying until it accepts. The caller sets the deadline.
+    ///
+    /// A booting guest drops or refuses connections, and TCP would wait a second before it tried again. So
+    /// each attempt is given up sooner than that, with a growing timeout for the sake of a slow guest.
+    pub(crate) async fn envd(&self) -> Result<Client> {
+        let mut attempt_timeout = Duration::from_millis(200);
+        loop {
+            match timeout(attempt_timeout, self.open(ENVD_PORT)).await {
+                Ok(Ok(stream)) => return Ok(Client::over(stream).await?),
+                Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                    sleep(Duration::from_millis(10)).await;
+                }
+                Ok(Err(error)) => return Err(envd_unreachable(error)),
+                Err(_) => attempt_timeout = attempt_timeout.mul_f32(1.5),
+            }
+        }
+    }
+
+    async fn open(&self, port: u16) -> io::Result<TcpStream> {
+        let reusable = if port == ENVD_PORT { lock(&self.reusable).take() } else { None };
+        match reusable {
+            Some((stream, answered_at)) if answered_at.elapsed() < REUSE_WITHIN => Ok(stream),
+            _ => self.namespace.connect(port).await,
+        }
+    }
+
+    async fn connect_directly(&self, port: u16) -> Result<TcpStream> {
+        self.open(port).await.map_err(|source| match source.kind() {
+            io::ErrorKind::ConnectionRefused => Error::PortClosed(port),
+            _ => IoError::new(format!("connect to port {port}"), source).into(),
+        })
+    }
+
+    /// Has envd connect to a port on the guest's loopback address, and relay.
+    async fn tunnel(&self, port: u16) -> Result<TcpStream> {
+        let envd = self.connect_directly(ENVD_PORT).await?;
+        envd_client::tunnel(envd, &self.control_key, port).await.map_err(|error| match error {
+            // `NotFound` comes from an envd that has no tunnels.
+            envd_client::Error::Refused { code: Code::Unavailable | Code::NotFound, .. } => {
+                Error::PortClosed(port)
+            }
+            other => other.into(),
+        })
+    }
+}
+
+#[async_trait]
+impl VmHandle for Link {
+    fn ended(&self) -> &CancellationToken {
+        &self.ended
+    }
+
+    fn valve(&self) -> Valve {
+        self.valve.clone()
+    }
+
+    async fn connect(&self, port: u16, or_loopback: bool) -> Result<TcpStream> {
+        match self.connect_directly(port).await {
+            Err(Error::PortClosed(_)) if or_loopback => self.tunnel(port).await,
+            outcome => outcome,
+        }
+    }
+
+    async fn report(&self, after: u64) -> Result<Report> {
+        Ok(self.envd().await?.report(&self.control_key, after).await?)
+    }
+
+    async fn activity(&self) -> Result<Activity> {
+        Ok(self.envd().await?.activity(&self.control_key).await?)
+    }
+
+    async fn drop_caches(&self) -> Result<()> {
+        Ok(self.envd().await?.reclaim(&self.control_key).await?)
+    }
+
+    async fn correct_clock(&self) {
+        let correct =
+            async { guest_init::set_clock(&mut self.envd().await?, &self.control_key).await };
+        let outcome = timeout(CLOCK_TIMEOUT, correct).await.map_err(envd_unreachable).flatten();
+        warn_if_failed("correct a guest's clock", outcome);
+    }
+
+    fn private_memory(&self) -> u64 {
+        self.vmm.private_memory()
+    }
+
+    fn has_halted(&self) -> bool {
+        self.vmm.has_halted()
+    }
+
+    async fn kill_vmm(&self) -> Result<()> {
+        Ok(self.vmm.kill().await?)
+    }
+
+    async fn storage_health(&self) -> StorageHealth {
+        let client = &self.storage.client;
+        let fault = self.storage.fault(&self.slot, self.origin).await;
+        let mut stalls = client.stalls(&self.slot).await.unwrap_or_default();
+        stalls.read |= client.stalls(&self.origin.to_string()).await.unwrap_or_default().read;
+        StorageHealth { fault, stalls }
+    }
+
+    async fn last_output(&self) -> String {
+        let vmm = self.vmm.clone();
+        tokio::task::spawn_blocking(move || vmm.last_output()).await.unwrap_or_default()
+    }
+}
+
+fn envd_unreachable(source: impl Into<io::Error>) -> Error {
+    IoError::new("reach the guest's agent", source).into()
+}

@@ -1,0 +1,202 @@
+//! A real VM in its slot, from its start to its end.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use node_store::Snapshot;
+use node_tasks::warn_if_failed;
+use sandbox_model::{Cause, Placement};
+use sandbox_net::Policy;
+use snapshot_repo::Manifest;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use vmm::EngineInfo;
+
+use crate::agent::Agent;
+use crate::capture::{Capturer, Frozen, Unacknowledged};
+use crate::error::Result;
+use crate::interface::{AfterCapture, Capture, Vm, VmHandle};
+use crate::link::Link;
+use crate::slot::Slot;
+use crate::storage::StorageProcess;
+use crate::working_set::Recording;
+
+/// How long a VMM that is about to be killed has to freeze its guest.
+const LAST_FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A VM that Firecracker or QEMU runs. [`Vm`] has its operations.
+pub struct MicroVm {
+    pub(crate) slot: Slot,
+    pub(crate) link: Arc<Link>,
+    pub(crate) engine_vm: Box<dyn vmm::Vm>,
+    pub(crate) engine: EngineInfo,
+    pub(crate) origin: Snapshot,
+    /// The layers that the next capture builds on.
+    pub(crate) base: Manifest,
+    /// Keeps the disk layers of `base`. It is the last acknowledged capture, or else what the VM started on.
+    pub(crate) base_disk: Snapshot,
+    /// The latest capture, until it is acknowledged.
+    pub(crate) unacknowledged: Option<Unacknowledged>,
+    /// Whether deep stacks are merged. They are not while an image is unpacked: it gets one layer for each of its own.
+    pub(crate) merges_layers: bool,
+    pub(crate) startup_failure: Option<String>,
+    pub(crate) recording: Option<Recording>,
+    pub(crate) storage: StorageProcess,
+    /// Cancelled if the very process that exported this VM's disk and memory dies.
+    pub(crate) storage_died: CancellationToken,
+    pub(crate) capturer: Arc<Capturer>,
+}
+
+impl MicroVm {
+    /// Returns the way to run commands in the guest. Each call through it may take up to `timeout`.
+    pub fn agent(&self, access_token: &str, timeout: Duration) -> Agent {
+        Agent::new(Arc::clone(&self.link), access_token.to_owned(), timeout)
+    }
+
+    /// [`Vm::end`], for a VM that is not boxed.
+    pub async fn end(self) {
+        self.link.ended().cancel();
+        warn_if_failed("end a VM", self.capturer.timings.step("end_vm", self.kill()).await);
+        let Self { slot, engine_vm, origin, base_disk, recording, capturer, .. } = self;
+        capturer.tasks.clone().spawn(async move {
+            drop(engine_vm);
+            if let Some(recording) = recording {
+                recording.released_slot().await;
+            }
+            capturer.timings.step("clear", capturer.slots.destroy(slot)).await;
+            // The exports read these snapshots' files until now.
+            drop((origin, base_disk));
+        });
+    }
+
+    async fn freeze(&mut self, request: &Capture) -> Result<Frozen> {
+        let slot = &self.slot.id;
+        let freeze =
+            self.capturer.freeze(self.engine_vm.as_mut(), slot, request.scope, request.is_flushed);
+        if request.afterwards != AfterCapture::Kill {
+            return freeze.await;
+        }
+        match timeout(LAST_FREEZE_TIMEOUT, freeze).await {
+            Ok(frozen) => frozen,
+            Err(_) => self.capturer.freeze_disk_alone(slot).await,
+        }
+    }
+}
+
+#[async_trait]
+impl Vm for MicroVm {
+    async fn capture(&mut self, request: Capture) -> Result<Snapshot> {
+        if self.merges_layers {
+            self.capturer.compactor.wait_until_shallow(&self.base_disk).await;
+        }
+        let frozen = match self.freeze(&request).await {
+            Err(error) if error.is_stall() => return Err(error),
+            outcome => outcome,
+        };
+        // The guest is thawed even if the freeze failed half-way.
+        let thaws = request.afterwards == AfterCapture::Thaw;
+        if thaws {
+            self.capturer.timings.step("thaw", self.engine_vm.thaw()).await?;
+        }
+        let store = async {
+            self.capturer.store(&self.placement(), frozen?, &self.base, request.contents).await
+        };
+        let correct_clock = async {
+            if thaws {
+                self.link.correct_clock().await;
+            }
+        };
+        let (stored, ()) = tokio::join!(store, correct_clock);
+        let (snapshot, unacknowledged) = stored?;
+        self.unacknowledged = Some(unacknowledged);
+        Ok(snapshot)
+    }
+
+    async fn acknowledge(&mut self, snapshot: &Snapshot) {
+        let capture = self.unacknowledged.take().filter(|capture| capture.snapshot == snapshot.id);
+        let capture = capture.expect("only the latest capture is acknowledged");
+        self.base.id = snapshot.id;
+        self.base.disk.clone_from(&snapshot.disk);
+        if snapshot.has_memory() {
+            self.base.memory.clone_from(&snapshot.memory);
+        }
+        self.base_disk = snapshot.clone();
+        if self.merges_layers {
+            self.capturer.compactor.merge_in_background(snapshot);
+        }
+        let rebase =
+            self.capturer.rebase(self.engine_vm.as_mut(), &self.slot.id, snapshot, capture);
+        // A failure only makes the next capture larger.
+        warn_if_failed(
+            "tidy up after a capture",
+            self.capturer.timings.step("settle", rebase).await,
+        );
+    }
+
+    fn handle(&self) -> Arc<dyn VmHandle> {
+        self.link.clone()
+    }
+
+    fn origin(&self) -> &Snapshot {
+        &self.origin
+    }
+
+    fn placement(&self) -> Placement {
+        Placement {
+            slot: self.slot.id.clone(),
+            origin: self.origin.id,
+            engine: self.engine.clone(),
+        }
+    }
+
+    fn startup_failure(&self) -> Option<&str> {
+        self.startup_failure.as_deref()
+    }
+
+    fn lost(&self) -> BoxFuture<'static, ()> {
+        let vmm = self.link.vmm.clone();
+        let storage_died = self.storage_died.clone();
+        async move { _ = storage_died.run_until_cancelled(vmm.exited()).await }.boxed()
+    }
+
+    async fn cause_of_loss(&self) -> Cause {
+        let fault = self.storage.fault(&self.slot.id, self.origin.id).await;
+        // A VM can die of its storage's death a moment before the node hears of that death, so ask.
+        let storage_answers = self.storage.client.fault(&self.slot.id).await.is_ok();
+        if !storage_answers || !self.has_storage() {
+            return Cause::storage_died();
+        }
+        Cause::of_exit(self.link.vmm.exit(), fault)
+    }
+
+    fn has_storage(&self) -> bool {
+        !self.storage_died.is_cancelled()
+    }
+
+    async fn flush(&self, timeout: Duration) -> Result<()> {
+        let flush = async { Ok(self.link.envd().await?.flush(&self.link.control_key).await?) };
+        self.capturer
+            .timings
+            .step("flush", self.link.vmm.watch("flush the guest's disk", timeout, flush))
+            .await
+    }
+
+    async fn thaw(&mut self) -> Result<()> {
+        Ok(self.engine_vm.thaw().await?)
+    }
+
+    async fn set_egress(&self, policy: &Policy) -> Result<()> {
+        Ok(self.slot.namespace.set_policy(policy).await?)
+    }
+
+    async fn kill(&self) -> Result<()> {
+        self.capturer.slots.kill_vmm(&self.slot.id, &self.link.vmm).await
+    }
+
+    async fn end(self: Box<Self>) {
+        Self::end(*self).await;
+    }
+}

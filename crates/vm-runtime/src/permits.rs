@@ -1,0 +1,57 @@
+//! Limits how many VMs start at a time, so that a burst does not slow every start past its deadline.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use node_tasks::Timings;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+/// A start gives up its permit after this long. A guest that has not answered by then may never, and should
+/// not keep others waiting.
+const LONGEST_HOLD: Duration = Duration::from_secs(10);
+
+/// The queue for starting VMs. Clones share it.
+#[derive(Clone)]
+pub struct StartPermits {
+    semaphore: Arc<Semaphore>,
+    timings: Timings,
+}
+
+/// Permission to start one VM.
+pub struct StartPermit {
+    _permit: OwnedSemaphorePermit,
+}
+
+impl StartPermits {
+    /// Lets `count` VMs start at a time.
+    pub fn new(count: usize, timings: Timings) -> Self {
+        Self { semaphore: Arc::new(Semaphore::new(count)), timings }
+    }
+
+    /// Waits for a permit. They are given in order, so a caller that needs many should ask for one at a
+    /// time, to let other callers in between.
+    pub async fn acquire(&self) -> StartPermit {
+        let permit = self.timings.step("queue", Arc::clone(&self.semaphore).acquire_owned()).await;
+        StartPermit { _permit: permit.expect("the semaphore is never closed") }
+    }
+
+    /// Takes a permit only if one is free, and so nobody is waiting.
+    pub(crate) fn try_acquire(&self) -> Option<StartPermit> {
+        let permit = Arc::clone(&self.semaphore).try_acquire_owned().ok()?;
+        Some(StartPermit { _permit: permit })
+    }
+}
+
+impl StartPermit {
+    /// Awaits `wait`, and gives the permit back when that ends or has taken too long.
+    pub(crate) async fn hold_during<T>(self, wait: impl Future<Output = T>) -> T {
+        let mut wait = pin!(wait);
+        if let Ok(outcome) = timeout(LONGEST_HOLD, &mut wait).await {
+            return outcome;
+        }
+        drop(self);
+        wait.await
+    }
+}

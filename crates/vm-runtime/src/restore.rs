@@ -1,0 +1,323 @@
+//! Turns a snapshot into a running VM. Every VM that this node starts comes from [`Launcher::restore`].
+
+mod adopt;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use envd_proto::control::Init;
+use guest_assets::Assets;
+use node_store::{Snapshot, images};
+use node_tasks::{ShuttingDown, Tasks, Timings, warn_if_failed};
+use sandbox_model::{Scope, with_causes};
+use snapshot_repo::{Manifest, Provenance};
+use tokio_util::sync::CancellationToken;
+use vmm::{Cgroup, DiskRate, EngineInfo, Origin};
+
+pub use self::adopt::Remains;
+use crate::capture::Capturer;
+use crate::engines::Engines;
+use crate::error::{Error, Result};
+use crate::interface::{AfterCapture, Capture, DOUBTFUL_GUEST_TIMEOUT, Vm, VmSpec};
+use crate::link::Link;
+use crate::micro_vm::MicroVm;
+use crate::permits::{StartPermit, StartPermits};
+use crate::prefault::Prefaulter;
+use crate::slot::{Slot, Slots};
+use crate::standby::{Standby, StandbyPool};
+use crate::startup::run_startup_commands;
+use crate::storage::StorageProcess;
+use crate::working_set::WorkingSetRecorder;
+
+/// Starts VMs, and takes over those that an earlier server started.
+pub struct Launcher {
+    pub(crate) engines: Engines,
+    pub(crate) assets: Option<Assets>,
+    pub(crate) disk_rate: DiskRate,
+    pub(crate) command_timeout: Duration,
+    pub(crate) permits: StartPermits,
+    pub(crate) slots: Arc<Slots>,
+    pub(crate) standbys: Arc<StandbyPool>,
+    pub(crate) storage: StorageProcess,
+    pub(crate) capturer: Arc<Capturer>,
+    pub(crate) prefaulter: Prefaulter,
+    pub(crate) recorder: WorkingSetRecorder,
+    pub(crate) tasks: Tasks,
+    pub(crate) timings: Timings,
+}
+
+impl Launcher {
+    /// Describes this host and its engine, for the manifests of new snapshots.
+    pub fn provenance(&self) -> &Provenance {
+        self.engines.provenance()
+    }
+
+    /// The queue in which starts wait for their turn.
+    pub fn permits(&self) -> &StartPermits {
+        &self.permits
+    }
+
+    /// [`Runtime::restore`](crate::Runtime::restore), for a real VM. Do not drop the future: that would leave
+    /// the VM behind. Cancel [`VmSpec::cancelled`] instead.
+    pub async fn restore(
+        &self,
+        permit: StartPermit,
+        snapshot: &Snapshot,
+        spec: VmSpec,
+    ) -> Result<MicroVm> {
+        let storage_died = self.storage.died();
+        let started = self.start_engine(snapshot, &spec, &storage_died).await;
+        let mut vm = started.map_err(|error| self.blame_storage_if_dead(error, &storage_died))?;
+        match self.bring_up_guest(&mut vm, permit, &spec).await {
+            Ok(()) => Ok(vm),
+            Err(error) => {
+                let error = self.add_storage_fault(&vm.slot, snapshot, error).await;
+                vm.end().await;
+                Err(self.blame_storage_if_dead(error, &storage_died))
+            }
+        }
+    }
+
+    /// [`Runtime::flush_snapshot`](crate::Runtime::flush_snapshot), with a real VM.
+    pub async fn flush_snapshot(&self, source: &Snapshot, identity: Init) -> Result<Snapshot> {
+        if !source.has_memory() || source.flushed {
+            return Ok(source.clone());
+        }
+        self.run_to_flush(source, identity).await.map_err(|error| match error {
+            Error::Engine(_)
+            | Error::Envd(_)
+            | Error::Incompatible(_)
+            | Error::Unreadable { .. } => Error::Unflushed(error.into()),
+            // The node's own failures pass, so no caller should give up the guest's writes because of one.
+            other => other,
+        })
+    }
+
+    async fn run_to_flush(&self, source: &Snapshot, identity: Init) -> Result<Snapshot> {
+        // Whatever else the guest does in this moment must have no effect outside.
+        let spec = VmSpec { guest_timeout: DOUBTFUL_GUEST_TIMEOUT, ..VmSpec::offline(identity) };
+        let mut vm = Box::pin(self.restore(self.permits.acquire().await, source, spec)).await?;
+        let request = Capture {
+            scope: Scope::Filesystem,
+            is_flushed: true,
+            afterwards: AfterCapture::StayFrozen,
+            contents: source.guest.clone().into(),
+        };
+        let flushed = async {
+            vm.flush(DOUBTFUL_GUEST_TIMEOUT).await?;
+            vm.capture(request).await
+        };
+        let flushed = flushed.await;
+        vm.end().await;
+        flushed
+    }
+
+    /// Takes a slot with its VMM, and has the VMM run the snapshot. If this fails, the slot is removed.
+    async fn start_engine(
+        &self,
+        snapshot: &Snapshot,
+        spec: &VmSpec,
+        storage_died: &CancellationToken,
+    ) -> Result<MicroVm> {
+        let engine = self.engines.choose(snapshot)?;
+        if storage_died.is_cancelled() {
+            return Err(Error::StorageRestarting);
+        }
+        let Standby { slot, cgroup, vmm } = self.standbys.take(engine).await?;
+        let process = vmm.process().clone();
+        let started = async {
+            let engine_spec = self.attach_resources(&slot, cgroup, snapshot, spec).await?;
+            Ok(self.timings.step("vmm", vmm.start(engine_spec)).await?)
+        };
+        let engine_vm = match started.await {
+            Ok(engine_vm) => engine_vm,
+            Err(error) => {
+                warn_if_failed("end a VMM", self.slots.kill_vmm(&slot.id, &process).await);
+                let error = self.add_storage_fault(&slot, snapshot, error).await;
+                self.slots.destroy(slot).await;
+                return Err(self.engines.explain_refusal(engine.as_ref(), snapshot, error));
+            }
+        };
+        let mut info = engine.info().clone();
+        if snapshot.has_memory() {
+            // A guest keeps the CPU features that it was booted with.
+            info.cpu_template.clone_from(&snapshot.provenance.engine.cpu_template);
+        }
+        let mut vm = self.assemble(slot, engine_vm, info, snapshot, storage_died.clone());
+        vm.merges_layers = !spec.identity.blank;
+        if let Some(disk) = &spec.other_disk {
+            vm.base.id = disk.id;
+            vm.base.disk.clone_from(&disk.disk);
+            vm.base_disk = disk.clone();
+        }
+        Ok(vm)
+    }
+
+    /// Gives a slot all that depends on the VM which is to run in it: its disk, its memory, its network
+    /// policy and its cgroup's limits.
+    async fn attach_resources(
+        &self,
+        slot: &Slot,
+        cgroup: Option<Cgroup>,
+        snapshot: &Snapshot,
+        spec: &VmSpec,
+    ) -> Result<vmm::Spec> {
+        let machine = snapshot.machine;
+        // A restored guest's processes run from the first instant, so the policy must be there before.
+        let policy = async {
+            match &spec.egress {
+                Some(policy) => slot.namespace.set_policy(policy).await,
+                None => slot.namespace.hold().await,
+            }
+        };
+        let limit =
+            move || -> Result<()> { Ok(cgroup.map_or(Ok(()), |cgroup| cgroup.limit(machine))?) };
+        let image = images::disk_of(spec.other_disk.as_ref().unwrap_or(snapshot));
+        let disk = self
+            .timings
+            .step("export_disk", self.storage.client.export_disk(&slot.id, image, &slot.dir));
+        // Not `try_join`: each must run to its end, or it could make something after the slot is removed.
+        let (origin, disk, policy, limits) = tokio::join!(
+            self.prepare_origin(slot, snapshot),
+            disk,
+            policy,
+            self.tasks.blocking(limit)
+        );
+        policy?;
+        limits?;
+        let mut engine_spec = vmm::Spec::new(machine, origin?, disk?);
+        engine_spec.disk_rate = self.disk_rate;
+        Ok(engine_spec)
+    }
+
+    /// Provides the files that the engine starts from: a memory and a device state, or else a kernel.
+    async fn prepare_origin(&self, slot: &Slot, snapshot: &Snapshot) -> Result<Origin> {
+        let storage = &self.storage.client;
+        let copy_to_slot = async |file: String| -> Result<PathBuf, storaged::Error> {
+            let path = slot.dir.join(&file);
+            storage.copy(&file, &path).await?;
+            Ok(path)
+        };
+        if snapshot.has_memory() {
+            let name = snapshot.id.to_string();
+            let memory = self
+                .timings
+                .step("export_memory", storage.export_memory(&name, images::memory_of(snapshot)));
+            let (memory, device_state) =
+                tokio::try_join!(memory, copy_to_slot(snapshot.id.state_file_name()))?;
+            self.prefaulter.start(snapshot, &memory);
+            return Ok(Origin::Snapshot { memory, device_state });
+        }
+        if let Some(own) =
+            self.assets.as_ref().filter(|own| own.fingerprint() == snapshot.guest.assets)
+        {
+            return Ok(Origin::Boot {
+                kernel: own.kernel().into(),
+                initramfs: own.initramfs().into(),
+            });
+        }
+        let [kernel, initramfs] = snapshot.guest.boot_file_names();
+        let (kernel, initramfs) = tokio::try_join!(copy_to_slot(kernel), copy_to_slot(initramfs))?;
+        Ok(Origin::Boot { kernel, initramfs })
+    }
+
+    /// Waits for envd and initializes it. After a boot, also runs the template's start command.
+    async fn bring_up_guest(
+        &self,
+        vm: &mut MicroVm,
+        permit: StartPermit,
+        spec: &VmSpec,
+    ) -> Result<()> {
+        let origin = vm.origin.clone();
+        let initialize = vm.link.initialize(&spec.identity);
+        let initialize =
+            vm.link.vmm.watch("reach the guest's agent", spec.guest_timeout, initialize);
+        let initialize = permit.hold_during(spec.cancelled.run_until_cancelled(initialize));
+        let step = if origin.has_memory() { "greet" } else { "boot" };
+        self.timings.step(step, initialize).await.ok_or(Error::Cancelled)??;
+
+        vm.recording = self.recorder.start(&vm.link, &origin);
+        self.prefaulter.learn(&origin, &vm.slot.id);
+        self.capturer.compactor.merge_in_background(&origin);
+        self.standbys.refill();
+        if !origin.has_memory() {
+            vm.startup_failure = self.start_service(vm, spec).await?;
+        }
+        Ok(())
+    }
+
+    /// Runs the template's start and ready commands in a booted guest. Returns the message if one fails.
+    async fn start_service(&self, vm: &MicroVm, spec: &VmSpec) -> Result<Option<String>> {
+        let guest = &vm.origin.guest;
+        let agent = vm.agent(&spec.identity.access_token, self.command_timeout);
+        let run = run_startup_commands(
+            &agent,
+            guest.start_command.as_deref(),
+            guest.ready_command.as_deref(),
+            &(),
+        );
+        tokio::select! {
+            biased;
+            outcome = Box::pin(run) => match outcome {
+                Err(Error::CommandFailed(message)) => Ok(Some(message)),
+                other => other.map(|()| None),
+            },
+            () = spec.cancelled.cancelled() => Err(Error::Cancelled),
+            () = self.tasks.closing().cancelled() => Err(ShuttingDown.into()),
+        }
+    }
+
+    /// A VM that has changed nothing since `origin`.
+    fn assemble(
+        &self,
+        slot: Slot,
+        engine_vm: Box<dyn vmm::Vm>,
+        engine: EngineInfo,
+        origin: &Snapshot,
+        storage_died: CancellationToken,
+    ) -> MicroVm {
+        MicroVm {
+            link: Arc::new(Link::new(
+                &slot,
+                engine_vm.process().clone(),
+                origin,
+                self.storage.clone(),
+            )),
+            slot,
+            engine_vm,
+            engine,
+            origin: origin.clone(),
+            base: Manifest::clone(origin),
+            base_disk: origin.clone(),
+            unacknowledged: None,
+            merges_layers: true,
+            startup_failure: None,
+            recording: None,
+            storage: self.storage.clone(),
+            storage_died,
+            capturer: Arc::clone(&self.capturer),
+        }
+    }
+
+    /// An engine or a guest gets only an error number from storage. This adds the real cause, if there was one.
+    async fn add_storage_fault(&self, slot: &Slot, origin: &Snapshot, error: Error) -> Error {
+        if !matches!(error, Error::Engine(_) | Error::Envd(_)) {
+            return error;
+        }
+        match self.storage.fault(&slot.id, origin.id).await {
+            Some(fault) => Error::Unreadable { fault, source: error.into() },
+            None => error,
+        }
+    }
+
+    /// The storage process may have died unnoticed. If so, this reports `StorageRestarting` in place of `error`.
+    fn blame_storage_if_dead(&self, error: Error, storage_died: &CancellationToken) -> Error {
+        let is_storage_alive = !storage_died.is_cancelled() && self.storage.client.is_running();
+        if is_storage_alive || matches!(error, Error::StorageRestarting) {
+            return error;
+        }
+        tracing::warn!(error = with_causes(&error), "a start failed while storage was down");
+        Error::StorageRestarting
+    }
+}

@@ -1,0 +1,93 @@
+//! Takes over the VMs that an earlier server left running, and explains those that died meanwhile.
+
+use node_store::Snapshot;
+use sandbox_model::{Cause, Placement, Reason};
+use sandbox_net::Policy;
+use snapshot_repo::Manifest;
+use storaged::Status;
+use vmm::{Exit, Process};
+
+use super::Launcher;
+use crate::error::{Error, Result};
+use crate::micro_vm::MicroVm;
+
+/// What is left of a VM that died while no server ran.
+pub struct Remains {
+    /// Why it died.
+    pub cause: Cause,
+    /// Whether its disk is still exported, and so can be saved.
+    pub has_disk: bool,
+    /// The last output of its console and its VMM.
+    pub console: String,
+}
+
+impl Launcher {
+    /// Takes over a VM, or returns `None` if it is dead or has lost its disk. Its guest may be frozen.
+    ///
+    /// `head` is its last acknowledged capture, and `exports` is the storage process's present status.
+    pub async fn adopt(
+        &self,
+        placement: &Placement,
+        origin: &Snapshot,
+        head: &Snapshot,
+        egress: &Policy,
+        exports: &Status,
+    ) -> Result<Option<MicroVm>> {
+        let dir = self.slots.dir_of(&placement.slot);
+        let Some(process) = Process::find(&dir)? else { return Ok(None) };
+        if !exports.disks.contains(&placement.slot) {
+            return Ok(None);
+        }
+        let engine = self.engines.main();
+        if placement.engine.name != engine.info().name {
+            let needed = Box::new(placement.engine.clone());
+            return Err(Error::WrongEngine { needed, available: Box::new(engine.info().clone()) });
+        }
+        let adopted = async {
+            let slot = self.slots.adopt(&placement.slot, &process).await?;
+            slot.namespace.set_policy(egress).await?;
+            let engine_vm = engine.adopt(&dir, process.clone()).await?;
+            let mut vm = self.assemble(
+                slot,
+                engine_vm,
+                placement.engine.clone(),
+                origin,
+                self.storage.died(),
+            );
+            vm.base = Manifest::clone(head);
+            vm.base_disk = head.clone();
+            Result::<_>::Ok(vm)
+        };
+        match adopted.await {
+            Ok(vm) => Ok(Some(vm)),
+            // A VM that is alive is never given up. But this one may have exited just now.
+            Err(error) => match Process::find(&dir)? {
+                Some(alive) => Err(Error::Unadoptable { pid: alive.pid(), source: error.into() }),
+                None => Ok(None),
+            },
+        }
+    }
+
+    /// Examines the slot of a VM that could not be [adopted](Self::adopt).
+    pub async fn examine(&self, placement: &Placement, exports: &Status) -> Result<Remains> {
+        let dir = self.slots.dir_of(&placement.slot);
+        let has_disk = exports.disks.contains(&placement.slot);
+        let cause = if has_disk {
+            Cause::of_exit(
+                Exit::found_in(&dir),
+                self.storage.fault(&placement.slot, placement.origin).await,
+            )
+        } else if Process::find(&dir)?.is_some() {
+            Cause::storage_died()
+        } else {
+            // Both processes are gone, so the host went down.
+            Reason::NodeLost.into()
+        };
+        Ok(Remains { cause, has_disk, console: vmm::last_output(&dir) })
+    }
+
+    /// Removes all that earlier servers left, except for the `adopted` VMs. No VM may start meanwhile.
+    pub async fn remove_all_but(&self, adopted: impl Iterator<Item = &MicroVm>) -> Result<()> {
+        self.slots.remove_all_but(&Vec::from_iter(adopted.map(|vm| &vm.slot))).await
+    }
+}

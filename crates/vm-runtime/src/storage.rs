@@ -1,0 +1,46 @@
+//! The storage process, which serves every VM's disk and memory, and which may die and be replaced.
+
+use std::sync::{Arc, Mutex};
+
+use node_tasks::lock;
+use snapshot_repo::SnapshotId;
+use tokio_util::sync::CancellationToken;
+
+/// A client of the storage process that also tracks whether the process is alive. Clones share that.
+///
+/// A VM's disk is exported under its slot's id. A memory file is exported under its snapshot's id, so all
+/// VMs that are restored from one snapshot share its page cache.
+#[derive(Clone)]
+pub struct StorageProcess {
+    pub(crate) client: storaged::Client,
+    died: Arc<Mutex<CancellationToken>>,
+}
+
+impl StorageProcess {
+    pub(crate) fn new(client: storaged::Client) -> Self {
+        Self { client, died: Arc::default() }
+    }
+
+    /// Notes that the process has died. Every running VM is lost.
+    pub fn note_death(&self) {
+        lock(&self.died).cancel();
+    }
+
+    /// Notes that a new process has taken its place.
+    pub fn note_restart(&self) {
+        *lock(&self.died) = CancellationToken::new();
+    }
+
+    /// Returns the token that is cancelled when the present process dies.
+    pub(crate) fn died(&self) -> CancellationToken {
+        lock(&self.died).clone()
+    }
+
+    /// Returns why I/O last failed on the disk in `slot`, or else on the memory of `origin`, if it ever has.
+    pub(crate) async fn fault(&self, slot: &str, origin: SnapshotId) -> Option<String> {
+        match self.client.fault(slot).await.ok()? {
+            None => self.client.fault(&origin.to_string()).await.ok()?,
+            of_disk => of_disk,
+        }
+    }
+}
