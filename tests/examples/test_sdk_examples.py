@@ -11,6 +11,7 @@ import pytest
 
 from harness.checkout import CHECKOUT
 from harness.clients import run
+from harness.readme import snippets
 
 EXAMPLES = CHECKOUT / "docs/examples"
 PANIC = "sudo sh -c 'echo c >/proc/sysrq-trigger'"
@@ -26,6 +27,12 @@ def variables(server, bare_environment):
 def rl(server, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES / "rl")
     return importlib.import_module("rollouts")
+
+
+def test_the_guide_to_the_first_rollouts_runs_as_it_is_written(variables):
+    _, *steps = snippets(CHECKOUT / "docs/first-rollout.md")
+    output = run([sys.executable, "-c", "".join(steps)], variables)
+    assert output.splitlines() == [f"sound: {number}" for number in (1, 2, 3, 4)]
 
 
 def test_the_typescript_quick_start(node, typescript, variables):

@@ -13,7 +13,10 @@ use crate::settings::Settings;
 pub(crate) async fn run(settings: &Settings, rehearse: bool, as_json: bool) -> Result<()> {
     let mut report = Report::new(as_json);
     let choices = checks::run(settings, &mut report).await;
-    if rehearse && let Some(choices) = choices.filter(|_| report.has_passed()) {
+    if rehearse
+        && report.has_passed()
+        && let Some(choices) = choices
+    {
         rehearsal::run(settings, choices, &mut report).await;
     }
     report.finish()?;

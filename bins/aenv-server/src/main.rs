@@ -142,7 +142,8 @@ fn start_logging(
     // Each part must be a level or `target=level`. A misspelt level would be parsed as a target, which would
     // silence all other logging.
     let is_clear = |part: &str| part.contains('=') || part.parse::<LevelFilter>().is_ok();
-    let filter = filter.parse::<Targets>().ok().filter(|_| filter.split(',').all(is_clear));
+    let filter =
+        if filter.split(',').all(is_clear) { filter.parse::<Targets>().ok() } else { None };
     let filter = filter.context("AENV_LOG must be like `debug` or `warn,orchestrator=info`")?;
     let output = tracing_subscriber::fmt::layer().with_target(false).with_writer(writer);
     let output = match format {

@@ -16,7 +16,10 @@ impl SandboxHost {
             |text: &str| Some(text.split(':').next()?.trim_end_matches('.').to_ascii_lowercase());
         let host = name(host)?;
         let (label, rest) = host.split_once('.')?;
-        let (port, id) = label.split_once('-').filter(|_| Some(rest) == name(domain).as_deref())?;
+        if rest != name(domain)? {
+            return None;
+        }
+        let (port, id) = label.split_once('-')?;
         Some(Self { id: id.to_owned(), port: parse_port(port)? })
     }
 }

@@ -208,7 +208,7 @@ fn copies(
     words: &Expander,
 ) -> Outcome<Vec<Action>> {
     let mut sources = operands(it, words);
-    let destination = sources.pop().filter(|_| !sources.is_empty());
+    let destination = if sources.len() >= 2 { sources.pop() } else { None };
     let mut destination = words.word(
         &destination.ok_or_else(|| format!("{} needs a source and a destination", it.keyword))?,
     )?;

@@ -195,9 +195,8 @@ impl Dockerfile {
         let sources =
             copies.flat_map(|it| evaluate::operands(it, &literal).into_iter().rev().skip(1));
         let pattern = |source: String| {
-            Pattern::new(
-                &literal.word(&source).ok().filter(|_| !source.contains('$')).unwrap_or_default(),
-            )
+            let path = if source.contains('$') { None } else { literal.word(&source).ok() };
+            Pattern::new(&path.unwrap_or_default())
         };
         Ok(sources.filter(|it| !it.starts_with("<<")).map(pattern).collect())
     }

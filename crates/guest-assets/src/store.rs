@@ -83,7 +83,7 @@ impl Part {
         let [_kind, _key, serial] = self.name.split('-').collect::<Vec<_>>()[..] else {
             return None;
         };
-        u128::from_str_radix(serial, 16).ok().filter(|_| serial.len() >= 16)
+        if serial.len() >= 16 { u128::from_str_radix(serial, 16).ok() } else { None }
     }
 }
 

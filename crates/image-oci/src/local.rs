@@ -213,7 +213,9 @@ fn select<T>(
     };
     let is_wanted = |name: &String| wanted.is_none_or(|wanted| is_same(name, wanted));
     entries.retain(|it| wanted.is_none() || names(it).iter().any(is_wanted));
-    let Some(first) = entries.first().filter(|_| wanted.is_some() || known.len() < 2) else {
+    let is_ambiguous = wanted.is_none() && known.len() > 1;
+    let chosen = if is_ambiguous { None } else { entries.first() };
+    let Some(first) = chosen else {
         return Err(Error::Unusable(format!(
             "name one of its images after a colon: it has {known:?}"
         )));

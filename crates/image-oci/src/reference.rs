@@ -50,8 +50,8 @@ pub(crate) fn canonical(host: &str) -> String {
 }
 
 pub(crate) fn is_host(text: &str) -> bool {
-    let (name, port) =
-        text.rsplit_once(':').filter(|_| !text.ends_with(']')).unwrap_or((text, "1"));
+    let with_port = if text.ends_with(']') { None } else { text.rsplit_once(':') };
+    let (name, port) = with_port.unwrap_or((text, "1"));
     let is_label = |label: &str| {
         !label.is_empty() && label.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
     };
@@ -108,7 +108,7 @@ impl FromStr for Reference {
         }
         let official =
             if registry == DOCKER_HUB && !repository.contains('/') { "library/" } else { "" };
-        let tag = tag.or(Some("latest")).filter(|_| digest.is_none()).map(String::from);
+        let tag = if digest.is_some() { None } else { Some(tag.unwrap_or("latest").to_owned()) };
         Ok(Self { repository: format!("{official}{repository}"), registry, tag, digest })
     }
 }

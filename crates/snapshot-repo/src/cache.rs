@@ -221,8 +221,10 @@ impl Shared {
     /// Opens a blob's file in the repository's folder, if the blob is to be read there instead of being
     /// cached.
     fn in_place(&self, blob: &Blob) -> Option<File> {
-        let folder = lock(&self.repository).folder.clone();
-        let folder = folder.filter(|_| self.reads_in_place.load(Ordering::Relaxed))?;
+        if !self.reads_in_place.load(Ordering::Relaxed) {
+            return None;
+        }
+        let folder = lock(&self.repository).folder.clone()?;
         let file = File::open(folder.join(blob.path().as_ref())).ok()?;
         let found = file.metadata().ok()?;
         (found.dev() == self.chunk_store.device && found.len() == blob.table().end).then_some(file)

@@ -82,8 +82,11 @@ impl Provenance {
             .filter(|flag| GUEST_VISIBLE.iter().any(|it| flag.starts_with(it)));
         // Features are recorded only under KVM, because an emulator presents the same processor on every
         // host.
-        let cpu_features =
-            flags.chain([field("vendor_id")]).filter(|_| engine.kvm).map(String::from).collect();
+        let cpu_features = if engine.kvm {
+            flags.chain([field("vendor_id")]).map(String::from).collect()
+        } else {
+            BTreeSet::new()
+        };
         let model = ["vendor_id", "cpu family", "model"].map(field).join("/");
         Self {
             cpu_model: engine.kvm.then_some(model),

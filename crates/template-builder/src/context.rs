@@ -113,14 +113,11 @@ impl Context {
                 )));
             }
             for (path, real) in found {
-                match self
-                    .members
-                    .get(&real)
-                    .filter(|_| unpack)
-                    .map(|it| self.archive_in(&path, it))
-                    .transpose()?
-                    .flatten()
-                {
+                let archive = match self.members.get(&real) {
+                    Some(member) if unpack => self.archive_in(&path, member)?,
+                    _ => None,
+                };
+                match archive {
                     Some(archive) => selections.push(archive),
                     None => sources.push((path, real)),
                 }

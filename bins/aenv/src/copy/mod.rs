@@ -170,7 +170,7 @@ pub(crate) async fn download(client: &Client, args: Download) -> Result<ExitCode
 fn own_name(path: &Path) -> Option<&OsStr> {
     let text = path.to_string_lossy();
     let last = text.rsplit(is_separator).find(|part| !part.is_empty());
-    path.file_name().filter(|_| last != Some("."))
+    if last == Some(".") { None } else { path.file_name() }
 }
 
 fn script(text: &str, arguments: &[&str], user: User, stdin: bool) -> Command {

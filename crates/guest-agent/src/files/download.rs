@@ -113,7 +113,10 @@ fn wanted_range(
     modified: Option<HttpDate>,
 ) -> Result<Option<RangeInclusive<u64>>, Unsatisfiable> {
     let unchanged = date(request, IF_RANGE).is_some_and(|known| Some(known) == modified);
-    let header = request.get(RANGE).filter(|_| unchanged || !request.contains_key(IF_RANGE));
+    if request.contains_key(IF_RANGE) && !unchanged {
+        return Ok(None);
+    }
+    let header = request.get(RANGE);
     let parsed = header.and_then(|h| http_range_header::parse_range_header(h.to_str().ok()?).ok());
     match parsed.filter(|ranges| ranges.len() == 1 && size > 0) {
         Some(ranges) => Ok(ranges.validate(size).map_err(|_| Unsatisfiable)?.pop()),

@@ -165,7 +165,7 @@ impl Tree {
 
     fn report(&mut self, name: &Path, kind: EventType) {
         let present = !matches!(kind, EventType::Remove | EventType::Rename);
-        let accounts = self.accounts.as_ref().filter(|_| present);
+        let accounts = if present { self.accounts.as_ref() } else { None };
         let entry =
             accounts.and_then(|accounts| describe(&self.root.join(name), accounts, false).ok());
         self.pending.push(Event { name: text(name), kind, entry: entry.map(Box::new) });

@@ -61,7 +61,7 @@ impl Process {
             info,
             phase: watch::Sender::new(Phase::Running),
             listeners: Mutex::default(),
-            terminal: input.as_ref().filter(|_| is_terminal).map(Arc::downgrade),
+            terminal: if is_terminal { input.as_ref().map(Arc::downgrade) } else { None },
             input: input.into(),
             signals,
         };

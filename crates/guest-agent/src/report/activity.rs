@@ -38,7 +38,10 @@ fn peer(row: &str) -> Option<Ipv4Addr> {
     let state = fields.next()?;
     let ipv4 = address.strip_prefix("0000000000000000FFFF0000").unwrap_or(address);
     let is_open = [ESTABLISHED, SYN_SENT].contains(&state) && ipv4.len() == 8;
-    Some(u32::from_str_radix(ipv4, 16).ok().filter(|_| is_open)?.to_ne_bytes().into())
+    if !is_open {
+        return None;
+    }
+    Some(u32::from_str_radix(ipv4, 16).ok()?.to_ne_bytes().into())
 }
 
 /// Whether `peer` is in the outside world. Link-local addresses are not, because the host's own connections

@@ -129,15 +129,17 @@ impl Host {
         let mut url = resolve(Some(&own), &request.path)?;
         for _ in 0..MAX_REDIRECTS {
             let is_own = url.origin() == own.origin();
-            let authorization = session.authorization.as_deref().filter(|_| is_own);
+            let authorization = if is_own { session.authorization.as_deref() } else { None };
             let mut answer = exchange(self.pool()?, request, &url, authorization).await?;
             // Ignore a challenge from another host, which must not choose where the login is sent.
             if !is_own {
                 answer.headers_mut().remove(WWW_AUTHENTICATE);
             }
-            match text_of(&answer, &LOCATION).filter(|_| answer.status().is_redirection()) {
-                Some(location) => url = resolve(Some(&url), location)?,
-                None => return Ok(answer),
+            match text_of(&answer, &LOCATION) {
+                Some(location) if answer.status().is_redirection() => {
+                    url = resolve(Some(&url), location)?
+                }
+                _ => return Ok(answer),
             }
         }
         Err(Fault::Wrong("redirects without end".into()))
