@@ -28,7 +28,7 @@ pub enum Access {
     Public,
     /// Whoever has a URL that this server signed. The handler checks the signature.
     SignedUrl,
-    /// Only the [operator](Principal::Operator).
+    /// Only the operator, who holds the server's API key.
     Operator,
 }
 

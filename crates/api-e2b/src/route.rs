@@ -3,7 +3,8 @@
 //! To add a route, write its handler in `handlers`, with `#[utoipa::path]` for its method and path. Describe
 //! the route just above the handler with [`route!`], and add that constant to `handlers::ROUTES`. No field
 //! has a default, so a route that does not say who may call it, or how a gateway routes it, does not compile.
-//! Last, run `AENV_BLESS=1 cargo test -p api-e2b` to rewrite `docs/openapi.json`.
+//! Last, run `AENV_BLESS=1 cargo test -p api-e2b` to rewrite `docs/openapi.json`, and describe the route in
+//! `docs/api.md`.
 //!
 //! If no [`Routing`] fits, add one. The compiler then points to each place that has to handle it.
 

@@ -40,7 +40,8 @@ impl Replay {
         Self(Arc::new(buffer.into()))
     }
 
-    /// Returns a copy of the body that reads from the start, or `None` if more than the limit has been read.
+    /// Returns a body that reads from the start, or `None` if more than the limit has been read. The bodies
+    /// that earlier calls returned can no longer be read.
     pub(crate) fn rewind(&self) -> Option<Body> {
         let mut buffer = lock(&self.0);
         buffer.room?;

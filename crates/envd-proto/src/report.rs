@@ -69,8 +69,8 @@ pub struct Activity {
     pub connections: usize,
     /// How long the guest's CPUs have been busy since boot, summed over all CPUs.
     pub busy: Duration,
-    /// How long the guest's CPUs have not been idle since boot, measured by the clock. Unlike `busy`, which
-    /// counts ticks, this includes the time in which a CPU had work but the host did not run it.
+    /// The guest's uptime minus its idle time, summed over all its CPUs. Unlike `busy`, this includes the time
+    /// in which a CPU had work but the host did not run it.
     pub awake: Duration,
 }
 

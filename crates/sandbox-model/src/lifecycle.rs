@@ -84,7 +84,8 @@ pub struct Lifecycle {
 /// Something that may change a sandbox's [`Lifecycle`].
 ///
 /// To add an event, give it a rule in [`Lifecycle::after`]. The sandbox's actor compares the states before
-/// and after an event, and pauses, resumes or ends the VM to match.
+/// and after an event, and pauses, resumes or ends the VM to match. "Where to add things" in
+/// `docs/architecture.md` lists the other places that may have to know of the event.
 #[derive(Clone, Copy, Debug)]
 pub enum Event {
     /// A client pauses a running sandbox.

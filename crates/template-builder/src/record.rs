@@ -91,7 +91,7 @@ impl Build {
         }
     }
 
-    /// The template that it builds.
+    /// The name of the template that is being built, without a tag.
     pub fn template(&self) -> &str {
         self.names.first().map_or("", Name::template)
     }

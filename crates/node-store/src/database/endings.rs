@@ -7,7 +7,7 @@ use sandbox_model::Ending;
 use super::{Database, to_json};
 use crate::error::{Result, failed};
 
-/// How many endings are read or deleted in one job. Every other job waits meanwhile.
+/// How many endings are read or deleted in one job on the database thread. Every other job waits meanwhile.
 pub(crate) const BATCH: u32 = 256;
 
 impl Database {

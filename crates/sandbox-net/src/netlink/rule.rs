@@ -1,5 +1,5 @@
-//! Encodes the steps of this crate's nftables rules as kernel expressions, and decodes the few expressions
-//! that it needs to recognise in other programs' rules.
+//! Encodes the conditions and actions of this crate's nftables rules as kernel expressions, and decodes the
+//! few expressions that it needs to recognise in other programs' rules.
 
 use std::net::Ipv4Addr;
 

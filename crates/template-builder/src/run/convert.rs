@@ -213,8 +213,8 @@ fn begin_fetch(source: &Source, layer: Layer, path: PathBuf) -> Fetch {
     Fetch { path, download: Some(AbortOnDropHandle::new(download)) }
 }
 
-/// Tells by its content whether a blob is an overlaybd layer. A tool that copied the image may have dropped
-/// that from its manifest.
+/// Tells from a blob's content whether it is an overlaybd layer. The image's manifest cannot be relied on for
+/// this, because a tool that copied the image may have dropped the overlaybd annotations.
 fn sniff(mut blob: File) -> Result<(File, bool)> {
     let mut start = Vec::new();
     let read =
