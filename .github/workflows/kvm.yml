@@ -20,6 +20,7 @@ jobs:
       matrix:
         include:
           - { name: Tests, command: test }
+          - { name: More tests, command: test images cluster repository examples }
           - { name: Upgrade, command: test upgrade }
           - { name: Benchmark, command: bench }
     steps:

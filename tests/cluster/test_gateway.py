@@ -50,6 +50,7 @@ def test_a_burst_is_spread_listed_in_pages_and_refused_only_when_every_node_is_f
         assert found == sorted(found, reverse=order == "desc")
         assert sorted(it for _, it in found) == sorted(it["sandboxID"] for it in made)
     assert len(gateway.api.get("/sandboxes?metadata=odd%3D1").json()) == 6
+    assert gateway.api.head("/v2/sandboxes").status_code == 200
     assert_refused(gateway.api.get("/v2/sandboxes?limit=0"), 400, "limit")
     ids = ",".join(it["sandboxID"] for it in made)
     latest = f"/sandboxes/metrics?sandbox_ids={ids}"

@@ -22,7 +22,7 @@ use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::uri::Scheme;
-use axum::http::{HeaderValue, StatusCode};
+use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
@@ -165,6 +165,10 @@ impl GatewayState {
             Routing::ByImage => self.pull(request, body).await,
             Routing::ToImageBlobs => self.deliver(request, builds::IMAGE_BLOBS).await,
             Routing::ByNode => self.route_by_node(request, route.parameter("node")).await,
+            // The answers to a `HEAD` have no bodies to merge.
+            Routing::FanOut(_) if request.head.method == Method::HEAD => {
+                self.deliver(request, Destination::Any).await
+            }
             Routing::FanOut(merge) => self.fan_out(request, merge).await,
             Routing::AfterRelease => self.collect(request, body).await,
         }

@@ -93,7 +93,7 @@ impl Home {
         self.path.join("store")
     }
 
-    /// A short id that tells this home from the others on its host.
+    /// A short id that distinguishes this home from the others on its host.
     #[doc(hidden)]
     pub fn instance(&self) -> &str {
         &self.instance

@@ -37,7 +37,7 @@ pub struct Settings {
 /// The handles on a node's state. The [crate's documentation](crate) says what each is for.
 #[expect(missing_docs, reason = "each field is described at its type")]
 pub struct Opened {
-    /// A random id that tells this node from all others.
+    /// A random id that distinguishes this node from all others.
     pub node_id: Arc<str>,
     pub records: Records,
     pub logs: Logs,

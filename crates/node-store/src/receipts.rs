@@ -9,10 +9,10 @@ use crate::error::{Result, failed};
 
 const KEPT_FOR: SignedDuration = SignedDuration::from_hours(24);
 
-/// What is kept of a request that carries an idempotency key.
+/// The record of a request that carries an idempotency key.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Receipt {
-    /// A hash of the request, which tells a repeat from another request with the same key.
+    /// A hash of the request, to distinguish a retry from a different request that reuses the key.
     pub digest: String,
     /// The answer, once the request has succeeded.
     pub outcome: Option<String>,

@@ -76,6 +76,10 @@ pub trait ReceiptStore: Send + Sync {
     /// an outcome and returns `None`.
     async fn get_or_insert(&self, key: &str, digest: &str) -> Result<Option<Receipt>>;
 
+    /// Whether [`get_or_insert`](Self::get_or_insert) can wait for another node. A node that shuts down then
+    /// abandons the call. Otherwise it finishes the call, so that no receipt is left without its request.
+    fn may_wait(&self) -> bool;
+
     /// Gives the receipt that this node wrote its outcome. With `None`, deletes it, so that the key can be used again.
     async fn complete(&self, key: &str, outcome: Option<String>) -> Result<()>;
 }

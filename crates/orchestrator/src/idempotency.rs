@@ -18,7 +18,7 @@ pub(crate) struct Idempotency {
     pub(crate) tasks: Tasks,
 }
 
-/// A hash that tells a repeated request from another request with the same key.
+/// A hash of a request, to distinguish a retry from a different request that reuses the key.
 pub(crate) fn digest_of(request: &[u8]) -> String {
     hex::encode(Sha256::digest(request))
 }
@@ -32,7 +32,13 @@ impl Idempotency {
         work: impl Future<Output = Result<String>>,
     ) -> Result<String> {
         let _only_request = self.in_progress.lock(&key).await;
-        match self.tasks.unless_closing(self.receipts.get_or_insert(&key, &digest)).await?? {
+        let earlier = self.receipts.get_or_insert(&key, &digest);
+        let earlier = if self.receipts.may_wait() {
+            self.tasks.unless_closing(earlier).await??
+        } else {
+            earlier.await?
+        };
+        match earlier {
             Some(earlier) if earlier.digest != digest => return Err(Error::KeyReused(key)),
             Some(earlier) => return earlier.outcome.ok_or(Error::OutcomeUnknown(key)),
             None => {}

@@ -44,7 +44,7 @@ impl Orchestrator {
         &self.0.home
     }
 
-    /// The id that tells this node from all others.
+    /// The id that distinguishes this node from all others.
     pub fn id(&self) -> &str {
         &self.0.store.node_id
     }
@@ -92,8 +92,9 @@ impl Orchestrator {
 
     /// Does `work` unless it succeeded under the idempotency `key` in the last 24 hours, and returns its outcome.
     ///
-    /// `request` describes the work, and must be the same each time. A call waits for an earlier
-    /// one with its key that is still under way. Work that failed is done again.
+    /// `request` describes the work. If it differs from the earlier one, the error is [`Error::KeyReused`]. A call
+    /// waits for an earlier one with its key that is still under way. Work that failed is done again. Work that a
+    /// crash cut short is not, and the error is then [`Error::OutcomeUnknown`].
     pub async fn once(
         &self,
         key: &str,

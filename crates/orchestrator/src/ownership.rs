@@ -72,8 +72,12 @@ impl Ownership {
                     _ => return Ok(owner),
                 }
             } else {
+                // An actor saves its ending before it leaves the registry. So looking in this order cannot miss both.
+                if self.registry.contains(id) {
+                    return Ok(owner);
+                }
                 let ending = self.records.ending(id).await?;
-                if self.registry.contains(id) || ending.as_ref().is_some_and(keeps_its_claim) {
+                if ending.as_ref().is_some_and(keeps_its_claim) {
                     return Ok(owner);
                 }
                 if ending.is_some() || !claim.is_arriving {

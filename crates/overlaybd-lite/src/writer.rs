@@ -53,7 +53,8 @@ impl LayerWriter {
         self.add(offset, len, None)
     }
 
-    /// Seals the layers: none if nothing was written, several if the entries do not fit one.
+    /// Seals and returns the layers. There are none if nothing was written, and several if the index has more
+    /// entries than one layer may hold.
     pub fn finish(self) -> Result<Vec<Sealed>> {
         Ok(self.into_files()?.iter().map(LayerFile::keep).collect())
     }

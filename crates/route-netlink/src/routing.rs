@@ -28,7 +28,7 @@ use crate::socket::{Socket, none_if};
 
 /// The flags for making something that must not exist yet.
 pub(crate) const CREATE: u16 = NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL;
-/// Tells this crate's host routes from all others, as in `ip route show proto 174`.
+/// Distinguishes this crate's host routes from all others, as in `ip route show proto 174`.
 const OUR_PROTOCOL: RouteProtocol = RouteProtocol::Other(174);
 const RT_TABLE_LOCAL: u8 = 255;
 

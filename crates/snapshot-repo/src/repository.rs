@@ -230,7 +230,7 @@ fn sandbox_folder(sandbox: &str) -> String {
     format!("{SANDBOXES}/{sandbox}")
 }
 
-/// The path of a sandbox's record. The epoch is zero-padded, so the paths sort by epoch.
+/// The path of a sandbox's record. The record's version, its epoch, is zero-padded so that the paths sort by it.
 pub(crate) fn sandbox_path(sandbox: &str, epoch: u64) -> Path {
     format!("{}/{epoch:020}.json", sandbox_folder(sandbox)).into()
 }

@@ -13,7 +13,7 @@ use tokio::net::UnixStream;
 
 use crate::error::{Error, cannot};
 use crate::protocol::{
-    Envelope, Failure, Image, LOCK, MOUNT, Remote, Request, Status, VERSION, socket_in,
+    Envelope, Failure, Fault, Image, LOCK, MOUNT, Remote, Request, Status, VERSION, socket_in,
 };
 
 /// The timeout for a request that never waits for the repository. Requests that may wait are bounded by the
@@ -145,8 +145,9 @@ impl Client {
 
     /// Returns the last I/O error of a disk or a memory file, if there was one. The VM itself only got an
     /// errno.
-    pub async fn fault(&self, name: &str) -> Result<Option<String>, Error> {
-        self.call(Request::Fault { name: name.into() }).await
+    pub async fn fault(&self, name: &str) -> Result<Option<Fault>, Error> {
+        let failure: Option<Failure> = self.call(Request::Fault { name: name.into() }).await?;
+        Ok(failure.map(Fault::from))
     }
 
     /// Makes the cache evict now, until the disk has the space that the cache is to [leave

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use blockdev::Device;
 use overlaybd_lite::{Disk, Stack};
 
-use crate::error::with_causes;
-use crate::protocol::Stalls;
+use crate::protocol::{Fault, Stalls};
 use crate::room::Waiters;
 use crate::touched::Touched;
 
@@ -18,14 +17,14 @@ const STALL: Duration = Duration::from_secs(3);
 #[derive(Default)]
 pub(crate) struct History {
     pub(crate) touched: Touched,
-    fault: Mutex<Option<String>>,
+    fault: Mutex<Option<Fault>>,
     /// When each read that is under way began.
     reading: Mutex<Vec<Instant>>,
     waiters: Waiters,
 }
 
 impl History {
-    pub(crate) fn fault(&self) -> Option<String> {
+    pub(crate) fn fault(&self) -> Option<Fault> {
         self.fault.lock().expect("not poisoned").clone()
     }
 
@@ -59,12 +58,12 @@ impl History {
         outcome.map_err(|error| self.report(&error))
     }
 
-    /// Logs `error`, records its full text for later queries, and converts it to the errno that the guest
+    /// Logs `error`, records it for later queries, and converts it to the errno that the guest
     /// gets.
     fn report(&self, error: &overlaybd_lite::Error) -> io::Error {
-        let text = with_causes(error);
-        tracing::error!(error = text, "a guest's I/O failed");
-        *self.fault.lock().expect("not poisoned") = Some(text);
+        let fault = Fault::of(error);
+        tracing::error!(error = fault.message, "a guest's I/O failed");
+        *self.fault.lock().expect("not poisoned") = Some(fault);
         io::Error::from_raw_os_error(error.raw_os_error())
     }
 }

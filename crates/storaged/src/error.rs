@@ -2,15 +2,25 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use crate::protocol::{Failure, FailureKind};
+use crate::protocol::{Failure, FailureKind, Fault};
+
+impl Fault {
+    pub(crate) fn of(error: &(dyn std::error::Error + 'static)) -> Self {
+        Self { kind: FailureKind::of(error), message: with_causes(error) }
+    }
+}
 
 impl FailureKind {
     /// Classifies an error by itself and by its causes.
-    pub(crate) fn of(error: &(dyn std::error::Error + 'static)) -> Self {
+    fn of(error: &(dyn std::error::Error + 'static)) -> Self {
         let of_repository = match error.downcast_ref() {
             Some(Error::Repository(cause)) => Some(cause),
-            _ => error.downcast_ref::<snapshot_repo::Error>(),
+            // The cache shares one error among all the reads that waited for the same fetch.
+            _ => error
+                .downcast_ref()
+                .or(error.downcast_ref::<Arc<snapshot_repo::Error>>().map(Arc::as_ref)),
         };
         // `io::Error::source` skips the error that it wraps.
         let wrapped = error.downcast_ref().and_then(io::Error::get_ref).map(|inner| inner as _);
@@ -71,16 +81,29 @@ pub enum Error {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self::Classified { kind: FailureKind::of(&error), message: with_causes(&error) }
+        Self::Classified(Fault::of(&error))
+    }
+}
+
+impl From<Failure> for Fault {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Classified(fault) => fault,
+            Failure::Text(message) => {
+                let is_disk_full = message.contains("No space left on device");
+                Self {
+                    kind: if is_disk_full { FailureKind::DiskFull } else { FailureKind::Other },
+                    message,
+                }
+            }
+        }
     }
 }
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Classified { kind, message } => Self::Refused { kind, message },
-            Failure::Text(message) => Self::Refused { kind: FailureKind::Other, message },
-        }
+        let Fault { kind, message } = failure.into();
+        Self::Refused { kind, message }
     }
 }
 
@@ -115,6 +138,10 @@ mod tests {
             (Error::Io { action: "write", source: full() }, FailureKind::DiskFull),
             (Error::Repository(outage()), FailureKind::Outage),
             (Error::Io { action: "read", source: io::Error::other(outage()) }, FailureKind::Outage),
+            (
+                Error::Io { action: "read", source: io::Error::other(Arc::new(outage())) },
+                FailureKind::Outage,
+            ),
             (Error::NoSuchDisk("No space left on device".into()), FailureKind::Other),
         ] {
             let message = with_causes(&error);
@@ -128,5 +155,9 @@ mod tests {
         let expected = (FailureKind::Other, "it failed".to_owned());
         assert_eq!(received(r#""it failed""#), expected);
         assert_eq!(received(r#"{"kind": "new", "message": "it failed"}"#), expected);
+        assert_eq!(
+            received(r#""cannot write: No space left on device (os error 28)""#).0,
+            FailureKind::DiskFull
+        );
     }
 }

@@ -14,7 +14,7 @@ use crate::caching::Caching;
 use crate::devices::{DiskDevice, History, MemoryDevice};
 use crate::error::{Error, cannot};
 use crate::files::Files;
-use crate::protocol::{Image, Stalls, Status};
+use crate::protocol::{Fault, Image, Stalls, Status};
 use crate::stacks::Stacks;
 
 /// How many sealed layers may wait in a disk's scratch folder before they are merged.
@@ -185,7 +185,7 @@ impl Exports {
         self.history(name).map(|history| history.stalls()).unwrap_or_default()
     }
 
-    pub(crate) fn fault(&self, name: &str) -> Option<String> {
+    pub(crate) fn fault(&self, name: &str) -> Option<Fault> {
         self.history(name)?.fault()
     }
 

@@ -37,6 +37,5 @@ mod touched;
 
 pub use client::Client;
 pub use error::Error;
-pub use protocol::FailureKind;
-pub use protocol::{Image, PeerSettings, Remote, Stalls, Status};
+pub use protocol::{FailureKind, Fault, Image, PeerSettings, Remote, Stalls, Status};
 pub use server::Server;

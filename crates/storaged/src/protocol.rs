@@ -1,7 +1,7 @@
 //! What travels on the socket: on each connection, one line of JSON each way.
 //!
-//! A storage process outlives upgrades of the server, so within a version fields and requests are
-//! only ever added, and unknown fields are ignored.
+//! A storage process outlives upgrades of the server. So within a version, a server understands the answers
+//! of every earlier storage process, and unknown fields are ignored.
 
 use std::fs::File;
 use std::io;
@@ -158,14 +158,21 @@ pub enum FailureKind {
     Other,
 }
 
-/// The error in an answer.
+/// Something that failed in the storage process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Fault {
+    /// What sort of failure it was.
+    pub kind: FailureKind,
+    /// The error, with all its causes.
+    pub message: String,
+}
+
+/// A [`Fault`] as it crosses the socket.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(untagged)]
 pub(crate) enum Failure {
-    Classified {
-        kind: FailureKind,
-        message: String,
-    },
+    Classified(Fault),
     /// The form used by the storage process of release 0.1.0, which may still run after the server is
     /// upgraded.
     Text(String),

@@ -59,7 +59,7 @@ impl BuildVms {
             Mode::Blank => VmSpec::offline(identity.clone()),
             Mode::Working => VmSpec::new(identity.clone(), Policy::default()),
         };
-        spec.other_disk = Some(disk.clone());
+        spec.replacement_disk = Some(disk.clone());
         let permit = self.launcher.permits().acquire().await;
         let Self { launcher, timeout, tasks } = self.clone();
         let origin = origin.clone();

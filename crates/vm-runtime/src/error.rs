@@ -21,10 +21,10 @@ pub enum Error {
     )]
     Unflushed(#[source] Box<Error>),
     /// A VM failed after the storage process could not give it its data.
-    #[error("{fault}")]
+    #[error("{}", fault.message)]
     Unreadable {
-        /// The storage process's error, with its causes.
-        fault: String,
+        /// The storage process's error.
+        fault: storaged::Fault,
         /// How the VM then failed.
         source: Box<Error>,
     },
@@ -88,6 +88,9 @@ impl Error {
             Self::ReadStalled | Self::StorageRestarting | Self::Cancelled => ErrorKind::Unavailable,
             Self::WriteStalled => ErrorKind::DiskFull,
             Self::Engine(cause) if cause.is_disk_full() => ErrorKind::DiskFull,
+            Self::Unreadable { fault, .. } if fault.kind == storaged::FailureKind::DiskFull => {
+                ErrorKind::DiskFull
+            }
             Self::Unreadable { source, .. } => source.kind(),
             Self::Store(cause) => cause.kind(),
             _ => ErrorKind::Internal,

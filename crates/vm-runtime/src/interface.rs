@@ -65,7 +65,7 @@ pub struct VmSpec {
     pub egress: Option<Policy>,
     /// A snapshot whose disk the VM gets instead of its own. Only a guest that has not mounted its disk yet,
     /// a [blank](Init::blank) one, can bear that.
-    pub other_disk: Option<Snapshot>,
+    pub replacement_disk: Option<Snapshot>,
     /// How long the guest has to answer.
     pub guest_timeout: Duration,
     /// Cancel this if the VM is no longer wanted. The start then fails with [`Error::Cancelled`].
@@ -78,7 +78,7 @@ impl VmSpec {
         Self {
             identity,
             egress: Some(egress),
-            other_disk: None,
+            replacement_disk: None,
             guest_timeout: GUEST_TIMEOUT,
             cancelled: CancellationToken::new(),
         }

@@ -172,7 +172,7 @@ impl VmHandle for Link {
 
     async fn storage_health(&self) -> StorageHealth {
         let client = &self.storage.client;
-        let fault = self.storage.fault(&self.slot, self.origin).await;
+        let fault = self.storage.fault(&self.slot, self.origin).await.map(|it| it.message);
         let mut stalls = client.stalls(&self.slot).await.unwrap_or_default();
         stalls.read |= client.stalls(&self.origin.to_string()).await.unwrap_or_default().read;
         StorageHealth { fault, stalls }

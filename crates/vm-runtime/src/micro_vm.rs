@@ -169,7 +169,7 @@ impl Vm for MicroVm {
         if !storage_answers || !self.has_storage() {
             return Cause::storage_died();
         }
-        Cause::of_exit(self.link.vmm.exit(), fault)
+        Cause::of_exit(self.link.vmm.exit(), fault.map(|it| it.message))
     }
 
     fn has_storage(&self) -> bool {

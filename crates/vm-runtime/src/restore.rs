@@ -146,7 +146,7 @@ impl Launcher {
         }
         let mut vm = self.assemble(slot, engine_vm, info, snapshot, storage_died.clone());
         vm.merges_layers = !spec.identity.blank;
-        if let Some(disk) = &spec.other_disk {
+        if let Some(disk) = &spec.replacement_disk {
             vm.base.id = disk.id;
             vm.base.disk.clone_from(&disk.disk);
             vm.base_disk = disk.clone();
@@ -173,7 +173,7 @@ impl Launcher {
         };
         let limit =
             move || -> Result<()> { Ok(cgroup.map_or(Ok(()), |cgroup| cgroup.limit(machine))?) };
-        let image = images::disk_of(spec.other_disk.as_ref().unwrap_or(snapshot));
+        let image = images::disk_of(spec.replacement_disk.as_ref().unwrap_or(snapshot));
         let disk = self
             .timings
             .step("export_disk", self.storage.client.export_disk(&slot.id, image, &slot.dir));

@@ -37,7 +37,7 @@ impl StorageProcess {
     }
 
     /// Returns why I/O last failed on the disk in `slot`, or else on the memory of `origin`, if it ever has.
-    pub(crate) async fn fault(&self, slot: &str, origin: SnapshotId) -> Option<String> {
+    pub(crate) async fn fault(&self, slot: &str, origin: SnapshotId) -> Option<storaged::Fault> {
         match self.client.fault(slot).await.ok()? {
             None => self.client.fault(&origin.to_string()).await.ok()?,
             of_disk => of_disk,

@@ -82,16 +82,14 @@ impl Program {
     /// into an empty folder and switches to the VM's uid. So its seccomp filter has to allow changes of uid.
     fn confine(&self, command: &mut Command, uid: u32) {
         command.args(["-sandbox", "on,obsolete=deny,spawn=deny,resourcecontrol=deny"]);
-        match self.is_at_least(9, 1) {
-            true => command.args(["-run-with", &format!("chroot={JAIL},user={uid}:{uid}")]),
-            false if self.is_at_least(8, 1) => command.args([
-                "-run-with",
-                &format!("chroot={JAIL}"),
-                "-runas",
-                &format!("{uid}:{uid}"),
-            ]),
-            false => command.args(["-chroot", JAIL, "-runas", &format!("{uid}:{uid}")]),
-        };
+        let user = format!("{uid}:{uid}");
+        if self.is_at_least(9, 1) {
+            command.args(["-run-with", &format!("chroot={JAIL},user={user}")]);
+        } else if self.is_at_least(8, 1) {
+            command.args(["-run-with", &format!("chroot={JAIL}"), "-runas", &user]);
+        } else {
+            command.args(["-chroot", JAIL, "-runas", &user]);
+        }
     }
 
     fn kernel_arguments(&self) -> String {

@@ -78,7 +78,7 @@ struct Signed {
 
 pub(super) const FILES: Route = route!(files, Access::SignedUrl, Routing::ByUploadUrl);
 
-/// Uploads a build's files, as a tar archive that may be compressed.
+/// Uploads a build's files, as a tar archive that is plain, or compressed with gzip or zstd.
 #[utoipa::path(
     put, path = "/uploads/{hash}", operation_id = "uploadFiles",
     params(("hash" = String, Path, description = "The hash of the files, as given in the URL from `getFileUpload`."), Signed),

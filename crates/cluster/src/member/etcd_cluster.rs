@@ -220,6 +220,10 @@ impl ReceiptStore for EtcdCluster {
         Ok(self.receipts.claim(key, digest, self.me()?, self.incarnation).await?)
     }
 
+    fn may_wait(&self) -> bool {
+        true
+    }
+
     async fn complete(&self, key: &str, outcome: Option<String>) -> orchestrator::Result<()> {
         Ok(self.receipts.complete(key, outcome).await?)
     }

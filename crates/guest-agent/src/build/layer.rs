@@ -57,11 +57,10 @@ pub(super) fn apply(input: impl Read) -> Result<()> {
 }
 
 fn hide(path: &Path, own: &HashSet<PathBuf>) -> io::Result<()> {
-    match own.contains(path) {
-        true if path.is_symlink() => Ok(()),
-        true => hide_within(path, own),
-        false => remove(path),
+    if !own.contains(path) {
+        return remove(path);
     }
+    if path.is_symlink() { Ok(()) } else { hide_within(path, own) }
 }
 
 fn hide_within(folder: &Path, own: &HashSet<PathBuf>) -> io::Result<()> {

@@ -47,7 +47,7 @@ impl fmt::Debug for Claim {
 pub struct ClaimStatus {
     /// The sandbox's claim.
     pub claim: Option<Claim>,
-    /// A number that tells this claim from all earlier and later ones.
+    /// A number that distinguishes this claim from all earlier and later ones.
     pub revision: i64,
     /// Whether the claim's node is no longer in the cluster.
     pub is_orphan: bool,

@@ -73,6 +73,10 @@ impl ReceiptStore for LocalReceipts {
         Ok(Self::get_or_insert(self, key.to_owned(), digest.to_owned()).await?)
     }
 
+    fn may_wait(&self) -> bool {
+        false
+    }
+
     async fn complete(&self, key: &str, outcome: Option<String>) -> Result<()> {
         Ok(Self::complete(self, key.to_owned(), outcome).await?)
     }

@@ -57,7 +57,7 @@ const MAX_COMMENT_LEN: usize = 127;
 /// in the receive buffer.
 const ELEMENTS_PER_REQUEST: usize = 64;
 
-/// Changes to a table, which is made if it does not exist.
+/// An atomic batch of changes to one table. It creates the table if that does not exist.
 pub(crate) struct Transaction {
     table: &'static str,
     requests: Vec<Message>,

@@ -75,7 +75,7 @@ impl Launcher {
         let cause = if has_disk {
             Cause::of_exit(
                 Exit::found_in(&dir),
-                self.storage.fault(&placement.slot, placement.origin).await,
+                self.storage.fault(&placement.slot, placement.origin).await.map(|it| it.message),
             )
         } else if Process::find(&dir)?.is_some() {
             Cause::storage_died()
