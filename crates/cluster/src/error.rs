@@ -38,7 +38,8 @@ pub enum Error {
         /// What went wrong.
         cause: String,
     },
-    /// No node can handle the request at the moment. The request had no effect.
+    /// The cluster cannot handle the request now, and the message says why. It is safe to send the same request
+    /// again.
     #[error("{0}")]
     Unavailable(String),
     /// A request was refused, with this response body.

@@ -161,7 +161,7 @@ fn unpack(bz_image: &Path, scratch: &Path) -> Result<Vec<u8>, Error> {
         .ok_or_else(|| Error::unusable(bz_image, "it does not hold an ELF file"))
 }
 
-/// Finds the compressed stream through the setup header of the x86 boot protocol.
+/// Finds the compressed kernel in a bzImage, through the setup header of the x86 boot protocol.
 fn payload(image: &[u8]) -> Option<&[u8]> {
     const SETUP_SECTS: usize = 0x1f1;
     const MAGIC: usize = 0x202;

@@ -43,8 +43,8 @@ impl Reporter {
         })))
     }
 
-    /// Called after each init. If the sandbox id has changed, the events and the CPU readings are reset, so
-    /// that a sandbox never inherits those of another. A resumed sandbox keeps its own.
+    /// Called after each init call from the host. If the sandbox id has changed, the events and the CPU readings
+    /// are reset, so that a sandbox never inherits those of another. A resumed sandbox keeps its own.
     pub(crate) fn bind(&self, sandbox_id: &str) {
         let mut state = lock(&self.0);
         if state.sandbox_id != sandbox_id {
