@@ -110,8 +110,8 @@ impl ClusterClient {
         Err(failure)
     }
 
-    /// Asks a scheduler to choose a node, and falls back to a random node. That is safe, because each node
-    /// admits only the sandboxes that it has room for.
+    /// Asks a scheduler to choose a node, and falls back to a random node. A random choice is safe, because each
+    /// node admits only the sandboxes that it has room for. Returns `None` if no untried node takes new work.
     pub(crate) async fn place(&self, place: &ChooseNode) -> Option<Arc<Node>> {
         let chosen = self.ask_a_scheduler(place).await;
         match chosen.and_then(|id| id.map(|id| self.node(&id)).transpose()) {

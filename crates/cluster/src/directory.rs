@@ -36,8 +36,8 @@ pub(crate) struct Members {
 pub(crate) struct Node {
     pub(crate) id: String,
     pub(crate) registration: Registration,
-    /// Cancelled when the node leaves the cluster. From then on its sandboxes may run elsewhere, so no more
-    /// of its responses are passed on.
+    /// Cancelled when the node leaves the cluster. From then on its sandboxes may run elsewhere, so no more of
+    /// the node's responses are passed on.
     pub(crate) gone: CancellationToken,
 }
 
@@ -52,8 +52,8 @@ impl Members {
         self.nodes.values().filter(|node| node.registration.is_serving)
     }
 
-    /// Chooses a node for `key` by rendezvous hashing. Every caller gets the same node for the same key, and
-    /// most keys keep their node when other nodes join or leave.
+    /// Chooses a serving node for `key` by rendezvous hashing, preferring the nodes that take new work. Every
+    /// caller gets the same node for the same key, and most keys keep their node when other nodes join or leave.
     pub(crate) fn node_for(&self, key: &str) -> Option<Arc<Node>> {
         let seed = xxh3_64(key.as_bytes());
         let rank = |it: &&Arc<Node>| {
@@ -66,8 +66,8 @@ impl Members {
         self.node_for(&fastrand::u64(..).to_string())
     }
 
-    /// Applies one change from etcd. A node that is also in `old` keeps its [`gone`](Node::gone) token,
-    /// unless that has been cancelled.
+    /// Applies one change from etcd. A node that is also in `old` keeps its [`gone`](Node::gone) token, unless
+    /// that token has been cancelled.
     fn apply(&mut self, change: Change, old: &Self) {
         let (key, entry) = match &change {
             Change::Put(entry) => (&entry.key, Some(entry)),

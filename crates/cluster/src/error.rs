@@ -17,7 +17,7 @@ pub enum Error {
     /// The settings are wrong, so retrying will not help.
     #[error("{0}")]
     Settings(String),
-    /// etcd did not answer, or refused the request.
+    /// etcd did not answer, refused the request or held a malformed value, or this node's lease has run out.
     #[error("the cluster's etcd is not available: {0}")]
     Etcd(String),
     /// A request could not be sent.

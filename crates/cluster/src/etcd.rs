@@ -1,8 +1,8 @@
 //! A client for the part of etcd's API that a cluster needs. Like `etcdctl`, it uses gRPC.
 //!
-//! Keys are relative to the cluster's prefix, and every read is linearizable. A request that fails on one
-//! member of etcd is retried on the next. So a transaction may return `false` because its own first attempt
-//! succeeded.
+//! Keys are relative to the cluster's prefix, and every read is linearizable. A request that fails on one member
+//! of etcd is retried on the next. So a transaction may return `false` although its changes were made: the first
+//! attempt took effect but its answer was lost, and the retry found that the conditions no longer held.
 
 mod members;
 mod messages;
@@ -211,7 +211,8 @@ impl Transaction<'_> {
         self
     }
 
-    /// Runs the transaction. Returns whether the conditions held, and so whether the changes were made.
+    /// Runs the transaction. Returns whether the conditions held, and so the changes were made. After a retry on
+    /// another member of etcd, it may return `false` although the first attempt made the changes.
     pub(crate) async fn commit(self) -> Result<bool> {
         let answer: TxnResponse = self.etcd.call(TXN, self.request).await?;
         Ok(answer.succeeded)

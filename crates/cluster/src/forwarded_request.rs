@@ -53,7 +53,8 @@ impl ForwardedRequest {
         }
     }
 
-    /// Returns a copy of the original request. If the body is streamed, any earlier copy can no longer be read.
+    /// Returns a copy of the original request. If the body is streamed, any earlier copy can no longer be read,
+    /// and this fails once more than `MAX_BODY` bytes of the body have been read.
     pub(crate) fn to_request(&self) -> Result<Request> {
         let spent =
             || Error::Unavailable("the request went to the wrong node: send it again".into());

@@ -113,7 +113,8 @@ async fn receive(State(gateway): State<Arc<GatewayState>>, request: Request) -> 
 }
 
 impl GatewayState {
-    /// Routes a request for the API, as its route's description says.
+    /// Handles a request for the API. The matched route's `routing` says which nodes get the request, or that the
+    /// gateway answers it itself.
     async fn api(&self, mut request: Request) -> Result<Response> {
         let Some(route) = find_route(request.method(), request.uri()) else {
             self.authenticate(&request)?;

@@ -56,8 +56,8 @@ impl LeaseKeeper {
     }
 
     /// Waits until a full lease period has passed since this keeper's last failure. Call it before treating
-    /// another node as lost. When etcd stalls, every lease expires at once, and the other nodes need that
-    /// time to register again.
+    /// another node as lost. When etcd stalls, every lease expires at once, and the other nodes need that time to
+    /// register again. Fails if this keeper's own lease is in doubt before or after the wait.
     pub(crate) async fn await_steady(&self) -> Result<()> {
         self.check()?;
         let steady_from = self.state().steady_from;

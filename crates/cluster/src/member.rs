@@ -27,8 +27,9 @@ use crate::keys::{self, Registration};
 use crate::options::Options;
 use crate::{http, lease_keeper};
 
-/// How often a node reconciles its claims with its sandboxes. That repairs what a failed write has left
-/// behind, such as the claim of a sandbox that never started.
+/// How often a node reconciles its claims, the records in etcd of which sandboxes it owns, with the sandboxes
+/// that it has. That repairs what a failed write has left behind, such as the claim of a sandbox that never
+/// started.
 const RECONCILE_INTERVAL: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -61,8 +62,8 @@ impl Member {
 
     /// Keeps `node` in the cluster. Returns only on an error that retrying cannot fix.
     ///
-    /// `url` is where the others reach the node's router. With `None`, the node serves no requests and only
-    /// maintains its claims, which is what it needs while it stops.
+    /// `url` is where the others reach the node's router. With `None`, the node serves no requests and only keeps
+    /// etcd's record of its sandboxes up to date. Pass `None` for a node that is being stopped.
     pub async fn run(&self, node: &Orchestrator, url: Option<&str>) -> Error {
         let url = match url.map(|url| http::base_url("a node's URL", url)).transpose() {
             Ok(url) => url,
@@ -159,9 +160,9 @@ impl Member {
         Ok(node.reconcile().await?)
     }
 
-    /// Leaves the cluster. Call it after dropping the future of [`run`](Self::run). If `node` is restarting,
-    /// its sandboxes stay reserved for it for [`Options::restart`]. Otherwise other nodes take them over at
-    /// once.
+    /// Leaves the cluster. Call it after dropping the future of [`run`](Self::run). If `node` is restarting, its
+    /// sandboxes stay reserved for it for [`Options::restart`]. Otherwise other nodes may take them over at once.
+    /// If etcd cannot be told, this only logs a warning, and the node leaves when its lease runs out.
     pub async fn leave(&self, node: &Orchestrator, is_restarting: bool) {
         let cluster = &self.0;
         let etcd = &self.0.client.etcd;

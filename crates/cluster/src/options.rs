@@ -33,10 +33,11 @@ pub struct Options {
     /// How long the running sandboxes of a lost node are left alone in case the node returns, unless a client
     /// asks for one of them. The default is a minute.
     pub abandon_after: Duration,
-    /// How long an idempotency key is kept. The default is a day.
+    /// How long a receipt, the stored outcome of a request with an idempotency key, is kept. After that, a repeat
+    /// of the request runs as a new request. The default is a day.
     pub keep_receipts: Duration,
-    /// On a node, set this to the API's [`image_key`](api_e2b::Options::image_key). Gateways learn it from
-    /// the nodes.
+    /// The metadata key under which a create request may name an image. On a node, set this to the API's
+    /// [`image_key`](api_e2b::Options::image_key). Gateways learn the value from the nodes.
     pub image_key: Option<String>,
 }
 
@@ -98,8 +99,8 @@ impl Options {
     }
 }
 
-/// Checks that `name` is valid as a cluster's name, which is part of each key in etcd. `what` names the
-/// setting in the error message.
+/// Checks that `name` is valid as a cluster's name, which is part of each key in etcd. `what` is what the error
+/// message calls the setting.
 pub fn check_name(what: &str, name: &str) -> Result<()> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     if !name.is_empty() && name.chars().all(is_plain) {

@@ -1,9 +1,9 @@
 //! Chooses a node for a sandbox. This module uses no clock, socket or lock.
 //!
 //! The nodes' load reports are up to a second old, and other schedulers place sandboxes meanwhile. So always
-//! choosing the emptiest node would send a whole burst to that node. Instead, each choice is the best of a
-//! few random nodes and a few nodes that have the sandbox's layers. The sandbox then counts towards the
-//! chosen node's load until that node's next report.
+//! choosing the emptiest node would send a whole burst to that node. Instead, each choice is the best of a few
+//! random nodes and a few nodes that already have the sandbox's layers (the files that it starts from). The
+//! sandbox then counts towards the chosen node's load until that node's next report.
 
 #[cfg(test)]
 mod simulation;
@@ -22,15 +22,15 @@ const DRAWN_PER_LAYER: usize = 2;
 /// The maximum number of peers that are returned for a layer.
 const PEERS: usize = 3;
 
-/// The weights in a node's cost, on a scale where an empty node costs 0 and a full one 1. `COLD` is the most
-/// that missing layers can add. `BUSY` is added if every CPU is busy. `CROWDED` is added if one sandbox is
-/// starting for each CPU.
+/// The weights in a node's cost, on a scale where an empty node costs 0 and a full one 1. `COLD` is the most that
+/// missing layers can add. `BUSY` is multiplied by the share of the CPUs that is busy. `CROWDED` is multiplied by
+/// the number of sandboxes per CPU that were placed on the node since its last report.
 const COLD: f64 = 0.2;
 const BUSY: f64 = 0.25;
 const CROWDED: f64 = 0.2;
 /// A node that lacks this many bytes of layers gets half of [`COLD`] added to its cost.
 const HALF_COLD: f64 = (64 << 20) as f64;
-/// A sandbox is expected to use its memory size, divided by this number, of the host's memory.
+/// Divide a sandbox's memory size by this number to get how much host memory it is expected to use.
 const OVERCOMMIT: u64 = 4;
 
 pub(crate) struct Placer {
@@ -198,7 +198,8 @@ impl Placer {
         }
     }
 
-    /// Chooses a node that is not in `tried`. If no node fits, it chooses the one that comes closest.
+    /// Chooses a node that is not in `tried`. If no node fits, it chooses the one that comes closest, so `None`
+    /// means that no untried node is left. The sandbox is then counted in the chosen node's load.
     pub(crate) fn place(&mut self, need: &Need, tried: &[String]) -> Option<String> {
         let mut drawn =
             Vec::from_iter((0..DRAWN).filter_map(|_| self.random.choice(0..self.nodes.len())));

@@ -83,14 +83,15 @@ pub(crate) struct Report {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Inventory {
     pub(crate) provenance: Provenance,
-    /// Like `provenance`, for each other version of the engine that the node has.
+    /// Like `provenance`, this describes the node's host and VM engine. It has one entry for each other version
+    /// of the engine that the node has.
     #[serde(default)]
     pub(crate) others: Vec<Provenance>,
     pub(crate) layers: BTreeSet<u64>,
     pub(crate) peer_address: Option<String>,
 }
 
-/// Asks a node what a sandbox of `template` would need.
+/// Asks a node what a sandbox of the template named `template` would need from the node that runs it.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Describe {
     pub(crate) template: String,
@@ -111,7 +112,8 @@ pub(crate) struct Credential {
     pub(crate) token: Option<String>,
 }
 
-/// Asks a node which node owns a sandbox. If the owner is lost, the asked node takes the sandbox over.
+/// Asks a node which node owns a sandbox. If the owner is lost, the asked node takes the sandbox over. For a
+/// sandbox that was not paused and committed, `if_running` says whether to end it or leave it to the lost node.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Locate {
     pub(crate) sandbox: String,

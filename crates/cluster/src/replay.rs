@@ -15,10 +15,10 @@ struct Buffer {
     source: Body,
     has_ended: bool,
     recorded: Vec<Bytes>,
-    /// How many more bytes may be recorded, or `None` once the recording is incomplete.
+    /// How many more bytes may be recorded, or `None` once recording has stopped and the body cannot be replayed.
     room: Option<usize>,
-    /// The number of the latest copy. Only that copy may read, so that an abandoned copy cannot take data
-    /// from it.
+    /// How many copies of the body `rewind` has returned, which is also the number of the latest copy. Only the
+    /// latest may read, so that an abandoned copy cannot consume data that the latest needs.
     copies: u32,
 }
 

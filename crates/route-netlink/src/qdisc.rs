@@ -13,16 +13,17 @@ const TCA_TBF_PARMS: u16 = 1;
 const TCA_TBF_BURST: u16 = 6;
 const TC_LINKLAYER_ETHERNET: u8 = 1;
 
-/// A burst has to fit the largest packet that an offload makes.
+/// The lower limit for a burst, in bytes. The largest packet that segmentation offload makes has to fit in a burst.
 const SMALLEST_BURST: u32 = 128 << 10;
 
 impl Routing {
-    /// Has packets go straight to the link's driver.
+    /// Makes the link's outgoing packets go straight to its driver, without a queue.
     pub fn set_noqueue(&self, link: u32) -> io::Result<()> {
         self.apply(root_qdisc(link, vec![TcAttribute::Kind("noqueue".into())]), CREATE)
     }
 
-    /// Has a link send at most `rate` bytes a second, in bursts of a tenth of that.
+    /// Limits what a link sends to `rate` bytes a second. A burst may be a tenth of `rate` or 128 KiB, whichever
+    /// is more.
     pub fn set_rate(&self, link: u32, rate: u32) -> io::Result<()> {
         let burst = (rate / 10).max(SMALLEST_BURST);
         // A `tc_tbf_qopt`, in words of four bytes: a `tc_ratespec`, another for the peak, and the queue's length.

@@ -43,12 +43,13 @@ pub struct Link {
     pub name: String,
     /// The index of a veth's other end, in that end's namespace.
     pub peer: Option<u32>,
-    /// Whether it has a carrier, and the kernel has noticed that and begun to transmit.
+    /// Whether the link can carry packets: it has a carrier, and the kernel has set its operational state to up.
     pub operational: bool,
 }
 
 impl Link {
-    /// Passes over the attributes that the library cannot read, since each new kernel adds some.
+    /// Parses a link message. Attributes that the netlink library cannot read are skipped, since each new kernel
+    /// adds some.
     fn parse(payload: &[u8]) -> io::Result<Self> {
         let header = LinkHeader::parse(payload).map_err(io::Error::other)?;
         let mut link =
@@ -70,7 +71,7 @@ impl Link {
 pub struct HostRoute {
     /// The address.
     pub to: Ipv4Addr,
-    /// The link that leads there. With none, the address is unreachable.
+    /// The index of the link that leads to the address. With `None`, the route marks the address as unreachable.
     pub link: Option<u32>,
     /// Of several routes to one address, the one with the lowest metric is used.
     pub metric: u32,
@@ -105,11 +106,12 @@ impl HostRoute {
     }
 }
 
-/// A handle on the network of the namespace in which it was opened.
+/// A netlink socket that reads and changes the links, addresses and routes of the network namespace in which it
+/// was opened. Methods take a link by its index, unless they say otherwise.
 pub struct Routing(Socket);
 
 impl Routing {
-    /// Opens one in the present thread's namespace.
+    /// Opens the socket in the calling thread's network namespace.
     pub fn open() -> io::Result<Self> {
         Socket::open(None).map(Self)
     }
@@ -135,7 +137,8 @@ impl Routing {
         self.get_links(LinkMessage::default(), NLM_F_DUMP)
     }
 
-    /// Looks up a link by its name. The kernel first acts on any change of carrier that it had put off.
+    /// Looks up a link by its name, and fails with `ENODEV` if there is none. The lookup also makes the kernel
+    /// apply any pending change of the link's carrier.
     pub fn link(&self, name: &str) -> io::Result<Link> {
         let request = link_message(0, vec![LinkAttribute::IfName(name.into())]);
         self.get_links(request, NLM_F_ACK)?.pop().ok_or_else(|| Errno::NODEV.into())
@@ -202,7 +205,7 @@ impl Routing {
 
 /// Addresses and neighbours.
 impl Routing {
-    /// Lists every address, each with the index of its link.
+    /// Lists every IPv4 address, each with the index of its link.
     pub fn addresses(&self) -> io::Result<Vec<(u32, Ipv4Net)>> {
         let mut request = AddressMessage::default();
         request.header.family = AddressFamily::Inet;
@@ -298,7 +301,8 @@ impl Routing {
         .map(drop)
     }
 
-    /// Parses only the routes that are wanted, so that no unusual route of the host's can make this fail.
+    /// Lists the IPv4 routes whose header passes `is_wanted`. The others are not parsed further, so that an
+    /// unusual route on the host cannot make this fail.
     fn get_routes(
         &self,
         is_wanted: impl Fn(&RouteHeader) -> bool,

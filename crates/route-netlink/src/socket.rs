@@ -15,7 +15,7 @@ const DATAGRAM_LEN: usize = 32 << 10;
 pub struct Socket(OwnedFd);
 
 impl Socket {
-    /// Opens one for `protocol`. `None` means routing.
+    /// Opens a socket for the netlink `protocol`. `None` means `NETLINK_ROUTE`.
     pub fn open(protocol: Option<Protocol>) -> io::Result<Self> {
         Ok(Self(rustix::net::socket_with(
             AddressFamily::NETLINK,
@@ -25,7 +25,9 @@ impl Socket {
         )?))
     }
 
-    /// Sends `requests`, and returns the payloads of the answers up to the first acknowledgement or end of a dump.
+    /// Sends `requests`, and returns the payloads of the answers up to the first acknowledgement or end of a
+    /// dump. Fails with the first error that the kernel reports. One request must ask for an acknowledgement or a
+    /// dump, or this may wait for ever.
     pub fn exchange(&self, requests: &[u8]) -> io::Result<Vec<Vec<u8>>> {
         retry_on_intr(|| rustix::net::send(&self.0, requests, SendFlags::empty()))?;
         let mut payloads = Vec::new();
@@ -39,7 +41,7 @@ impl Socket {
             while !rest.is_empty() {
                 let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
                 if matches!(message.message_type(), NLMSG_ERROR | NLMSG_DONE) {
-                    // Both begin with zero, or with a negated errno.
+                    // The payload of both message types begins with zero for success, or with a negated errno.
                     return match ErrorBuffer::new_checked(message.payload())
                         .map_err(io::Error::other)?
                         .code()
@@ -62,7 +64,7 @@ impl AsFd for Socket {
     }
 }
 
-/// Turns the one error that a caller expects into `None`.
+/// Turns the `expected` error into `Ok(None)`, and a success into `Ok(Some(_))`. Other errors are passed on.
 pub fn none_if<T>(expected: Errno, result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if Errno::from_io_error(&error) == Some(expected) => Ok(None),

@@ -62,7 +62,8 @@ pub(crate) struct BlockedAddresses {
 }
 
 impl BlockedAddresses {
-    /// Computes the blocked addresses from those of the calling thread's namespace, which must be the host's.
+    /// Computes the blocked addresses from `firewall` and from the local addresses of the calling thread's
+    /// namespace, which must be the host's.
     pub(crate) fn on_this_host(firewall: &Firewall) -> Result<Self, Error> {
         let local = Routing::open().and_then(|host| host.local_networks());
         let mut local = local.context("list the host's addresses")?;

@@ -57,8 +57,9 @@ impl Egress {
         Self::with(slot, Some(Arc::default()), VecDeque::new())
     }
 
-    /// Makes the state for an adopted slot. If the slot has a policy's table, the resolved addresses are read
-    /// back from it.
+    /// Makes the state for a slot that an earlier server created. If the slot has a policy's table, the resolved
+    /// addresses are read back from the table, and the policy is unknown until it is set again. Otherwise the
+    /// slot has the default policy.
     pub(crate) fn recover(slot: Slot) -> io::Result<Self> {
         let found = netns::within(slot.namespace.as_fd(), || nftables::addresses(TABLE, RESOLVED))?;
         let Some(found) = found else { return Ok(Self::new(slot)) };

@@ -16,7 +16,7 @@ pub enum Error {
     PoolOverlap {
         /// The configured pool.
         pool: Ipv4Net,
-        /// A network of the host's, or a range that cannot be routed to a slot.
+        /// A network of the host's, or a range that cannot be routed to a guest's namespace.
         taken: Ipv4Net,
     },
     /// There is no room for another namespace.

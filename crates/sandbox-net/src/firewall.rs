@@ -40,7 +40,8 @@ pub(crate) struct Firewall {
 }
 
 impl Firewall {
-    /// Installs everything, and replaces the table of an earlier run without disturbing connections.
+    /// Installs the table and turns on forwarding. The table of an earlier run is replaced without disturbing
+    /// connections. The exceptions in other firewalls are left to the `Watcher`.
     pub(crate) fn install(&self) -> Result<(), Error> {
         let _lock = lock()?;
         if table::owns_main_switch(&self.instance)? {
@@ -51,7 +52,8 @@ impl Firewall {
         self.forward()
     }
 
-    /// Restores whatever is missing. If nothing is missing, this takes no lock and does not run `nft`.
+    /// Restores whatever is missing of the table, the forwarding switches and the exceptions in other nftables
+    /// firewalls. If nothing is missing, this takes no lock and does not run `nft`.
     pub(crate) fn repair(&self) -> Result<(), Error> {
         self.repair_own()?;
         exceptions::add(&self.instance)

@@ -25,8 +25,8 @@ const ATTACH_POLL: Duration = Duration::from_millis(2);
 
 /// The network of one guest. [`AsFd`] gives the descriptor with which a VMM joins it.
 ///
-/// Dropping it stops the DNS forwarder and nothing else: a VMM that lives on in the namespace keeps
-/// its connections, and can open new ones.
+/// Dropping it stops the DNS forwarder, and the updates to the namespace's list of blocked host addresses. A VMM
+/// that lives on in the namespace keeps its connections, and can open new ones.
 #[derive(Debug)]
 pub struct Namespace {
     egress: Arc<Egress>,
@@ -37,8 +37,8 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    /// Installs the backstop table in the slot, and starts its DNS forwarder. This blocks, and needs a Tokio
-    /// runtime.
+    /// Installs the backstop table, which isolates the guest from inside its namespace, and starts the guest's
+    /// DNS forwarder. This blocks, and needs a Tokio runtime.
     pub(crate) fn serve(
         egress: Egress,
         name_servers: Arc<[SocketAddr]>,

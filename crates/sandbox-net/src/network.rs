@@ -61,8 +61,8 @@ pub struct Network {
 }
 
 impl Network {
-    /// Installs the instance's nftables table, and configures the host and its other firewalls to forward
-    /// guests' traffic.
+    /// Installs the instance's nftables table, and configures the host and its other firewalls to forward guests'
+    /// traffic. If another firewall refuses the change, that is only logged, and is tried again later.
     ///
     /// A table from an earlier run is replaced atomically, and running guests keep their connections.
     pub async fn start(config: Config) -> Result<Self, Error> {
@@ -101,8 +101,9 @@ impl Network {
 
     /// Takes over a namespace that an earlier run of this instance made, and serves its DNS again.
     ///
-    /// `namespace` is usually `/proc/PID/ns/net` of the VMM that lives in it. If it has a policy, that
-    /// stays in force, and DNS queries wait until [`Namespace::set_policy`] is called.
+    /// `namespace` is usually `/proc/PID/ns/net` of the VMM that lives in it. If the namespace has a policy other
+    /// than the default, that policy stays in force, and DNS queries wait until [`Namespace::set_policy`] is
+    /// called.
     pub async fn adopt(&self, namespace: OwnedFd) -> Result<Namespace, Error> {
         let slots = self.slots.clone();
         let name_servers = self.name_servers.clone();

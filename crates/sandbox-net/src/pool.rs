@@ -1,4 +1,5 @@
-//! Allocates each slot an address on the host. Several processes can safely allocate from the same range.
+//! Allocates each slot (a guest's namespace) an address on the host. Several processes can safely allocate from
+//! the same range.
 //!
 //! The host's routing table is the only record. Each address in use has two routes:
 //!
@@ -91,8 +92,8 @@ pub(crate) fn holds(host: &Routing, link: u32, address: Ipv4Addr) -> io::Result<
     Ok(host.routes()?.contains(&claim(address, Some(link))))
 }
 
-/// Deletes the conntrack entries and the marker of an address whose link is gone. If another slot has claimed
-/// the address meanwhile, this does nothing, because that slot has already deleted the entries.
+/// Deletes the conntrack entries and the marker route of an address whose link is gone. If another slot has
+/// claimed the address meanwhile, this does nothing, because that slot has already deleted the entries.
 pub(crate) fn clean(host: &Routing, address: Ipv4Addr) -> io::Result<()> {
     if !host.add_route(claim(address, None))? {
         return Ok(());
@@ -102,7 +103,7 @@ pub(crate) fn clean(host: &Routing, address: Ipv4Addr) -> io::Result<()> {
     host.delete_route(claim(address, None)).and(cleaned)
 }
 
-/// Cleans up after every slot that ended without being destroyed.
+/// Deletes the conntrack entries and marker routes left by slots that ended without being destroyed.
 pub(crate) fn sweep(host: &Routing) -> io::Result<()> {
     let mut markers = host.routes()?.into_iter().filter(|route| *route == marker(route.to));
     markers.try_for_each(|route| clean(host, route.to))

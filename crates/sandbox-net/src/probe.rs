@@ -25,7 +25,7 @@ const RANGE: [u8; 3] = [192, 0, 2];
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Probe {
-    /// Listens on the test host, which a guest should reach.
+    /// Listens on the simulated outside host, which a guest should reach.
     pub outside: TcpListener,
     /// Listens on the host's end of the link, which a guest must not reach.
     pub host: TcpListener,
@@ -34,7 +34,7 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// Makes the test host and links it to the calling thread's namespace. Blocks.
+    /// Makes the simulated outside host and links it to the calling thread's namespace. This blocks.
     pub fn start() -> Result<Self, Error> {
         let namespace = netns::within_new(|| {
             netns::current().map(OwnedFd::from).context("open the new namespace")

@@ -1,4 +1,4 @@
-//! The kernel objects of one slot: building them, finding them again, and deleting them.
+//! Builds, finds again and deletes the kernel objects of one slot, which is a guest's namespace with its links.
 //!
 //! Nothing here runs an external program. If creating a slot fails half-way, there is nothing to undo: the
 //! kernel deletes the namespace when its last descriptor closes, and the links with it.
@@ -31,11 +31,11 @@ const LOOPBACK: u32 = 1;
 pub(crate) const UPLINK: &str = "uplink";
 const UPLINK_MAC: Mac = [0x02, 0xae, 0, 0, 1, 2];
 const HOST_MAC: Mac = [0x02, 0xae, 0, 0, 1, 1];
-/// The next hop of the namespace's default route. It only stands for the host, whose end of the veth has no
-/// address.
+/// The next hop of the namespace's default route. No link has this address. A permanent neighbour entry maps it
+/// to the host's end of the veth, which has no address of its own.
 const NEXT_HOP: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 5);
 
-/// Creates, finds and removes the slots of one instance.
+/// Creates, finds and removes the slots (guests' namespaces) of one instance, that is, of one server.
 #[derive(Debug)]
 pub(crate) struct Slots {
     pub(crate) firewall: Arc<Firewall>,
@@ -118,7 +118,8 @@ impl Slots {
         Err(io::Error::other("every link name is in use"))
     }
 
-    /// Finds a slot again from its namespace.
+    /// Finds a slot again from its namespace. Fails with `ForeignNamespace` if the namespace is not linked to
+    /// this instance.
     pub(crate) fn find(&self, namespace: OwnedFd) -> Result<Slot, Error> {
         let (link, address) = netns::within(namespace.as_fd(), || {
             let inside = Routing::open()?;
@@ -159,7 +160,7 @@ impl Slot {
 
 fn unlink_all(instance: &Instance, spared: &HashSet<u32>) -> Result<(), Error> {
     let host = open_host()?;
-    // A listing can miss links while others come and go, so go on until one finds none.
+    // A listing can miss links while others come and go, so repeat until a listing has no link to delete.
     loop {
         let mut links = host.links().context("list the host's links")?;
         links
@@ -214,8 +215,8 @@ fn configure_uplink(inside: &Routing, address: Ipv4Addr) -> io::Result<()> {
     table.commit()
 }
 
-/// Adds rules that drop the errors which the kernel sends when nothing listens for the guest's DNS queries,
-/// as happens while no server runs. Such an error would fail the guest's lookup at once. Without it, the
+/// Adds rules that drop the errors which the kernel sends when nothing listens for the guest's DNS queries, as
+/// happens while no server runs. Such an error would fail the guest's lookup at once. If no error arrives, the
 /// guest's resolver retries, so the lookup survives a restart of the server.
 fn leave_dns_unanswered(table: &mut Transaction) {
     const DNS_PORT: &[u8] = &crate::dns::PORT.to_be_bytes();

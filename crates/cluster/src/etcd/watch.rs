@@ -33,8 +33,8 @@ impl Etcd {
 }
 
 impl Watch {
-    /// Whether another call has failed on this watch's member since the watch began. If so, the member may
-    /// have stopped sending changes.
+    /// Whether, since the watch began, another call has failed on the etcd member that serves the watch. If so,
+    /// that member may have stopped sending changes.
     pub(crate) fn may_be_stale(&self) -> bool {
         self.etcd.members.generation() != self.generation
     }

@@ -93,8 +93,9 @@ impl GatewayState {
         })
     }
 
-    /// Delivers a request to every node, and returns the responses. A failure is ignored if its node has left
-    /// the cluster meanwhile. It is an error if no node responds.
+    /// Delivers a request to every node, and returns the responses. A failure is ignored if its node has left the
+    /// cluster meanwhile. Any other failure to deliver fails the whole call, and so does having no response at
+    /// all.
     pub(super) async fn deliver_to_all(&self, request: &ForwardedRequest) -> Result<Vec<Response>> {
         let members = self.client.directory.members();
         let sent = Vec::from_iter(
@@ -121,8 +122,8 @@ impl GatewayState {
         Ok(all)
     }
 
-    /// Sends `call` to all of `nodes` at once. Returns the first answer that is `wanted`, with the node that
-    /// gave it.
+    /// Sends `call` to all of `nodes` at once. Returns the first answer that is `wanted`, with the node that gave
+    /// it. If there is no such answer, returns `None` if every node answered, and an error otherwise.
     pub(super) async fn search<C: Call>(
         &self,
         nodes: Vec<Arc<Node>>,

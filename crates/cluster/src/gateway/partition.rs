@@ -19,8 +19,8 @@ use crate::error::{Error, Result};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 const ANSWER_LIMIT: Duration = Duration::from_secs(1);
-/// How long only the schedulers must have had etcd before the gateway counts as cut off. When etcd goes down
-/// or comes back, a gateway and a scheduler may notice it this far apart.
+/// How long the gateway must fail to reach etcd, while a scheduler still reaches it, before the gateway counts as
+/// cut off. When etcd goes down or comes back, a gateway and a scheduler may notice it this far apart.
 const LAG: Duration = Duration::from_secs(4);
 
 #[derive(Default)]

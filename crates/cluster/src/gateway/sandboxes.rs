@@ -161,8 +161,8 @@ impl GatewayState {
         if let Some(entry) = self.client.etcd.get(&keys::claim(id)).await? {
             return Ok(Some(entry.parse::<Claim>()?.node));
         }
-        // An ended sandbox has no claim, because a day's worth of them would not fit in etcd. So ask the
-        // nodes, starting with those that may have created the sandbox.
+        // An ended sandbox has no claim naming its owner, because the claims of a day's ended sandboxes would not
+        // fit in etcd. So ask the nodes, starting with those that may have created the sandbox.
         let (likely, others) =
             members.serving().cloned().partition(|node| may_be_from_node(id, &node.id));
         let has = Has { sandbox: id.to_owned() };
@@ -204,7 +204,8 @@ impl GatewayState {
     }
 
     /// Asks all nodes which sandbox `credential` belongs to. It waits for a node that is restarting, or is
-    /// unreachable but not yet declared lost, because that node may have the sandbox.
+    /// unreachable but not yet declared lost, because that node may have the sandbox. It fails if such a node has
+    /// not answered within `DELIVERY_TIMEOUT`.
     async fn holder_of(&self, credential: &Credential) -> Result<Option<(Arc<Node>, String)>> {
         let deadline = Instant::now() + DELIVERY_TIMEOUT;
         let mut cleared = HashSet::new();

@@ -1,4 +1,5 @@
-//! The cluster as the orchestrator sees it: claims in etcd, and calls to the other nodes.
+//! The cluster as the orchestrator sees it: claims in etcd, which say which node owns each sandbox, and calls to
+//! the other nodes.
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
@@ -21,7 +22,7 @@ use crate::protocol::{Call, ChooseNode, FindPeers, Lend, Wanted};
 pub(crate) struct EtcdCluster {
     pub(crate) client: ClusterClient,
     pub(crate) lease_keeper: LeaseKeeper,
-    /// The node's id. It is set once the node is open.
+    /// The node's id. It is set when `Member::run` starts.
     pub(crate) me: OnceLock<String>,
     /// Whether the node has dropped every sandbox that was revoked from it before its present lease.
     pub(super) is_serving: AtomicBool,

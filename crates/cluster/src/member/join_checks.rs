@@ -31,8 +31,8 @@ impl EtcdCluster {
         ))
     }
 
-    /// Refuses a node that has been forgotten. The cluster no longer knows which sandboxes were revoked from
-    /// such a node, and the repository may have freed its files.
+    /// Refuses a node that has been forgotten, that is, removed from the cluster for good. The cluster no longer
+    /// knows which sandboxes were revoked from such a node, and the repository may have freed its files.
     pub(super) async fn check_not_forgotten(&self, me: &str) -> Result<()> {
         match self.client.etcd.get(&keys::forgotten(me)).await? {
             None => Ok(()),
@@ -42,8 +42,9 @@ impl EtcdCluster {
         }
     }
 
-    /// Checks that this node has the same API key and cluster secret as the others. Only nodes that are
-    /// currently registered count, so the key can be changed by stopping every server first.
+    /// Checks that this node has the same API key and cluster secret as at least one other node. Only nodes
+    /// that are currently registered count, and the check passes if there are none. So the key can be changed by
+    /// stopping every server first.
     pub(super) async fn check_credentials(&self, me: &str) -> Result<()> {
         let (mut others, _) = self.client.etcd.list(keys::NODES).await?;
         others.retain(|it| it.key != keys::node(me));

@@ -37,7 +37,8 @@ struct Stored {
     /// The node that runs the request.
     node: String,
     incarnation: u64,
-    /// A random number that tells apart the attempts of one node with the same key.
+    /// A random number that identifies this attempt at the request, since one node may get the same idempotency
+    /// key several times.
     attempt: u64,
 }
 
@@ -78,8 +79,10 @@ impl Receipts {
         claimed
     }
 
-    /// Writes the receipt and returns `None` if there is none for its key. Otherwise returns the existing
-    /// receipt, after waiting for the outcome if the same request is still in progress.
+    /// If etcd has no receipt under `key`, writes `stored` there and returns `None`. Otherwise returns the
+    /// existing receipt, after waiting for the outcome if the same request is still in progress. Fails if that
+    /// wait exceeds `REPEAT_TIMEOUT`. The returned receipt may have no outcome, as when the node that ran the
+    /// request is lost or has restarted.
     async fn insert_or_wait(&self, Open { key, stored, lease }: &Open) -> Result<Option<Receipt>> {
         let deadline = Instant::now() + REPEAT_TIMEOUT;
         while Instant::now() < deadline {

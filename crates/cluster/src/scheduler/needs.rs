@@ -13,7 +13,8 @@ use vmm::Machine;
 use crate::client::{ClusterClient, QUICK_CALL_TIMEOUT};
 use crate::protocol::{Describe, Wanted};
 
-/// How long entries are cached. If a name points to another build meanwhile, the only cost is a poorer placement.
+/// How long a template's needs are cached. If the template's name moves to another build meanwhile, the only cost
+/// is a poorer placement.
 const KEPT_FOR: Duration = Duration::from_secs(10);
 /// The size that is assumed for a template that cannot be looked up.
 const DEFAULT_MACHINE: Machine = Machine::new(1, 512);
@@ -21,7 +22,7 @@ const DEFAULT_MACHINE: Machine = Machine::new(1, 512);
 #[derive(Default)]
 pub(super) struct Needs(Mutex<Option<Known>>);
 
-/// The cached entries. They all expire together.
+/// The cached needs, by template name. They all expire together.
 struct Known {
     since: Instant,
     by_name: HashMap<String, Arc<OnceCell<Need>>>,

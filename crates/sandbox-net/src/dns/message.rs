@@ -88,7 +88,8 @@ impl Question {
         query.to_vec().expect("one valid name fits a message")
     }
 
-    /// Returns the addresses that `answer` gives for this hostname, or for the name that it is an alias of.
+    /// Returns the addresses that `answer` gives for this hostname, or for the name that the hostname is an alias
+    /// of. At most `MAX_ADDRESSES` are returned, and none if `answer` is malformed.
     pub(super) fn addresses_in(&self, answer: &[u8]) -> Vec<Ipv4Addr> {
         let records = Message::from_vec(answer).map(|message| message.answers).unwrap_or_default();
         let mut owner = &self.0.name;
@@ -108,8 +109,8 @@ impl Question {
     }
 }
 
-/// Returns `answer` with the TTL of each record in its answer section capped at `seconds`, or `None` if it is
-/// malformed.
+/// Returns `answer` with the TTL of each record in its answer section capped at `seconds`, or `None` if `answer`
+/// is malformed. A result that has grown too large for UDP is returned as a truncated answer.
 pub(super) fn limit_ttl(answer: &[u8], seconds: u32, transport: Transport) -> Option<Vec<u8>> {
     let mut message = Message::from_vec(answer).ok()?;
     for record in &mut message.answers {

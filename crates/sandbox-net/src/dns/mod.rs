@@ -31,12 +31,13 @@ pub(crate) const PORT: u16 = 53;
 const MAX_UDP_QUERIES: usize = 32;
 const MAX_TCP_CONNECTIONS: usize = 8;
 const MAX_UDP_QUERY_LEN: usize = 1500;
-/// How long a TCP client has for each query, from its first byte to the answer's last.
+/// How long a TCP client has for each query, from the start of the wait for the query to the answer's last byte.
+/// So an idle connection is closed after this time too.
 const TCP_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause after a socket fails, as it does when the process is out of descriptors.
 const BACKOFF: Duration = Duration::from_millis(100);
 
-/// The sockets on the gateway's address.
+/// The sockets that listen for DNS queries, on the address of the guest's default gateway.
 pub(crate) struct Listeners {
     udp: OwnedFd,
     tcp: OwnedFd,

@@ -57,8 +57,9 @@ impl Resolver {
         Some(answer)
     }
 
-    /// Resolves the allowed hostnames of each new policy in advance. That opens their addresses for a guest
-    /// that already knows them and so does not look them up.
+    /// Resolves in advance the first `MAX_PREFETCHES` allowed hostnames of each new policy that denies anything.
+    /// That opens their addresses for a guest that already knows the addresses and so makes no query. This never
+    /// returns.
     pub(super) async fn prefetch(&self) {
         let mut policies = self.egress.watch();
         loop {

@@ -33,7 +33,7 @@ pub(super) struct Upstream<'a> {
 }
 
 impl Upstream<'_> {
-    /// The first answer that the servers give, tried in order.
+    /// Asks the servers in order, and returns the first answer, or `None` if no server answers in time.
     pub(super) async fn ask(&self, query: &[u8], transport: Transport) -> Option<Vec<u8>> {
         for &server in self.servers {
             let share = QUERY_TIMEOUT / u32::try_from(self.servers.len()).unwrap_or(u32::MAX);
@@ -49,7 +49,7 @@ impl Upstream<'_> {
         None
     }
 
-    /// Each query has a socket of its own, so an answer cannot reach the wrong guest.
+    /// Asks `server` over UDP. Each query has a socket of its own, so an answer cannot reach the wrong guest.
     async fn ask_udp(&self, server: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
         let any: IpAddr = if server.is_ipv4() {
             Ipv4Addr::UNSPECIFIED.into()

@@ -1,9 +1,10 @@
 //! Letting guests' traffic through the host's other nftables firewalls.
 //!
-//! A packet must pass every table, and Docker and ufw drop all forwarded traffic that they do not know. So
-//! each forward chain that drops by default gets two rules, which accept packets that arrive or leave by the
-//! instance's links. The rules come last, so they override only that default. Packets that an operator's own
-//! rule drops are still dropped, and the instance's table still filters the rest.
+//! A packet must pass every table, and Docker and ufw drop all forwarded traffic that they do not know. So each
+//! forward chain that drops by default, through its policy or a catch-all rule, gets two rules, which accept
+//! packets that arrive or leave by the instance's links. The rules come last, or just before the catch-all rule,
+//! so they override only that default. Packets that an operator's own rule drops are still dropped, and the
+//! instance's table still filters the rest.
 //!
 //! The rules use only expressions that `iptables` can display, because `iptables` refuses to work with a
 //! table that has any others.
@@ -17,7 +18,8 @@ use crate::netlink::rule::Side;
 
 pub(super) const COMMENT: &str = "AgentENV sandboxes";
 
-/// Adds the rules wherever they are missing. A chain that refuses them does not hold up the others.
+/// Adds the two accepting rules to each chain that needs them. If one chain refuses them, the other chains are
+/// still tried, and the first error is returned.
 pub(super) fn add(instance: &Instance) -> Result<(), Error> {
     let outcomes = foreign_filters()?.into_iter().map(|filter| add_to(&filter, instance));
     unless_gone(outcomes).context("let guests through the host's other firewalls")

@@ -13,7 +13,7 @@ const RULES: &str = include_str!("table.nft");
 /// The chain that drops all forwarded traffic except that of guests. It exists only on a host that is [not a
 /// router](super::forwarding).
 const GUARD: &str = "guard";
-/// In a table that version 0.1.0 installed, this chain records that it turned on `ip_forward`.
+/// In a table that version 0.1.0 installed, this chain records that the instance itself turned on `ip_forward`.
 const MAIN_SWITCH_RECORD: &str = "aenv_forwards_only_guests";
 
 /// Installs or replaces the table in one transaction. Connections under way are not disturbed.

@@ -88,8 +88,8 @@ impl Chain {
         Ok(rules.iter().filter_map(parse).collect())
     }
 
-    /// Adds a rule that accepts the packets whose link on this `side` has a name that starts with
-    /// `prefix`. It goes `before` another rule, or else at the end.
+    /// Adds a rule that accepts the packets whose link on this `side` has a name that starts with `prefix`. The
+    /// rule goes ahead of `before`, or at the end if that is `None`. `note` becomes its comment.
     pub(crate) fn accept(
         &self,
         side: Side,

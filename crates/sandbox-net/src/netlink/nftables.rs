@@ -122,7 +122,7 @@ impl Transaction {
         self.empty_set(set, 0);
     }
 
-    /// Adds addresses, each with a [`comment`].
+    /// Adds addresses to the set named `set`, each with its text as a [`comment`].
     pub(crate) fn add<'a>(&mut self, set: &str, new: impl Iterator<Item = (Ipv4Addr, &'a str)>) {
         self.elements(NFT_MSG_NEWSETELEM, set, new, |element, &(address, text)| {
             key(element, address).attribute(NFTA_SET_ELEM_USERDATA, comment(text))

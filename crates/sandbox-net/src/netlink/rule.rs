@@ -118,7 +118,7 @@ impl Side {
     }
 }
 
-/// Appends what `iptables` makes of `-i PREFIX+ -j ACCEPT`, or of the same with `-o`.
+/// Appends the expressions that `iptables` generates for `-i PREFIX+ -j ACCEPT`, or for the same with `-o`.
 pub(super) fn accept_by_link_name(list: Message, side: Side, prefix: &str) -> Message {
     let matched = equals(load(list, "meta", side.name_key()), prefix.as_bytes());
     Step::Accept.encode(expression(matched, "counter", |counter| counter))

@@ -1,7 +1,7 @@
 //! The entries of a policy's lists, and how they are parsed and printed.
 //!
-//! Guests have no IPv6. So an IPv6 entry is accepted in the deny list, where it already holds. It is refused
-//! in the allow list and as a name server, where it could not work.
+//! Guests have no IPv6. So an IPv6 entry is accepted in the deny list, since the guest cannot reach that address
+//! anyway. It is refused in the allow list and as a name server, where it could not work.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -15,7 +15,7 @@ use crate::dns;
 const NO_IPV6: &str = "sandboxes have no IPv6";
 const NOT_A_NETWORK: &str = "it is not an address or a CIDR block";
 
-/// Why text is not part of a policy, or a policy cannot be used.
+/// Why a text cannot be parsed as an entry of a policy, or why a whole policy cannot be used.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ParseError {
@@ -173,7 +173,7 @@ impl From<Denial> for String {
     }
 }
 
-/// Reads an IPv4 CIDR block, or an address as a block of one.
+/// Reads an IPv4 CIDR block, or a single address, which becomes a /32.
 pub fn parse_network(text: &str) -> Result<Ipv4Net, ParseError> {
     match ip_network(text) {
         Some(IpNet::V4(network)) => Ok(network),
@@ -182,7 +182,8 @@ pub fn parse_network(text: &str) -> Result<Ipv4Net, ParseError> {
     }
 }
 
-/// Reads a name server: an IPv4 address, with a port if that is not 53.
+/// Reads a name server: an IPv4 address, with an optional port that defaults to 53. Port 0 is refused, and so are
+/// loopback, link-local, multicast, broadcast and unspecified addresses.
 pub fn parse_name_server(text: &str) -> Result<SocketAddr, ParseError> {
     let server = text.parse().or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, dns::PORT)));
     let fault = match server.map(|server| (server.ip(), server)) {
