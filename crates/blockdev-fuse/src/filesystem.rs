@@ -132,7 +132,7 @@ impl Filesystem for Files {
             Ok(Role::Memory) => FopenFlags::FOPEN_KEEP_CACHE,
             Err(errno) => return reply.error(errno),
         };
-        // Without NOFLUSH, a close waits for this process, even the close of a dying VMM.
+        // Without NOFLUSH, every close of the file waits for an answer from this process, even when a VMM is dying.
         reply.opened(FileHandle(0), caching | FopenFlags::FOPEN_NOFLUSH);
     }
 

@@ -65,7 +65,8 @@ impl Mount {
         Ok(Self { dir: dir.to_owned(), table, workers, session })
     }
 
-    /// Exports `device` as a memory file. It is only ever read.
+    /// Exports `device` as a read-only memory file, which stays in the page cache for all the VMs that map it.
+    /// Fails if the mount already has a file called `name`.
     pub fn export_memory(
         &self,
         name: &str,

@@ -21,7 +21,8 @@ use rustix::fs::{Advice, fadvise};
 /// The page cache is dropped after this many bytes of I/O. It is far more than the readahead size, because
 /// pages that were read ahead and then dropped have to be read again.
 const TRIM_EVERY: u64 = 4 << 20;
-/// How often write-back is started while the guest writes. The interval doubles while it does not.
+/// How often write-back is started while the guest writes. While the guest writes nothing, the interval
+/// doubles, up to `IDLE_INTERVAL`.
 const BUSY_INTERVAL: Duration = Duration::from_millis(20);
 const IDLE_INTERVAL: Duration = Duration::from_millis(640);
 
@@ -69,8 +70,8 @@ impl Meter {
 }
 
 impl Cleaner {
-    /// Starts write-back and drops cached pages until [`Stop`] is dropped. It must not run on the queue's
-    /// thread, which has to serve the writes that it starts.
+    /// Starts write-back and drops cached pages until [`Stop`] is dropped. This must not run on the queue's
+    /// thread, because that thread has to serve the writes that the write-back causes.
     ///
     /// Failures are ignored: a capture flushes any remaining dirty pages, and the kernel evicts clean pages
     /// when it needs the memory.

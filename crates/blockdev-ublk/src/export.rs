@@ -95,8 +95,8 @@ fn run(
             }
         },
     )?;
-    // Remove the udev mark before the device's id is freed. Later, it could be the mark of the next device
-    // with that id.
+    // Remove the udev marker file before the device's id is freed. After that, the file could belong to the
+    // next device with that id.
     drop(mark);
     control.del_dev().map(drop)
 }

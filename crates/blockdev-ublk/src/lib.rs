@@ -46,8 +46,9 @@ pub fn exporter(owner: u64) -> io::Result<Box<dyn Exporter>> {
     }
 }
 
-/// Finds the devices that a dead process of this `owner` has left, and deletes them in the
-/// background, each once nothing has it open. Call it before the first export.
+/// Finds all devices that are tagged with `owner`, taking them to be left by a dead process. They are deleted
+/// in the background, each as soon as nothing has it open. Call this before the first export, or it deletes
+/// this process's devices too.
 pub fn remove_leftovers(owner: u64) {
     cfg_select! {
         feature = "ublk" => { leftovers::remove(owner) }
@@ -55,7 +56,8 @@ pub fn remove_leftovers(owner: u64) {
     }
 }
 
-/// The driver's limit on the number of devices. Newer kernels do not apply it to root.
+/// The driver's limit on the number of devices, or `None` if it cannot be read, as when the driver is not
+/// loaded. Newer kernels do not apply the limit to root.
 pub fn device_limit() -> Option<u32> {
     fs::read_to_string(LIMIT).ok()?.trim().parse().ok()
 }

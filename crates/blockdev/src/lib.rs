@@ -19,7 +19,7 @@ use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
-/// A fixed number of bytes that many threads read and write at once.
+/// A disk of a fixed size, which many threads may read and write at once.
 ///
 /// The VMM gets an error's `raw_os_error`, or `EIO` if the error has none.
 pub trait Device: Send + Sync {
@@ -56,11 +56,11 @@ pub trait Export: Send + Sync {
     /// The file or block device to open.
     fn path(&self) -> &Path;
 
-    /// Writes to the [`Device`] every write that the host has cached for it. Fails if any write that the host
-    /// accepted has been lost, now or earlier.
+    /// Passes on to the [`Device`] every write that is still in the host's page cache. Fails if any write that
+    /// the host accepted has been lost, now or earlier.
     fn flush(&self) -> io::Result<()>;
 
-    /// Removes the export, which nobody should have open.
+    /// Removes the export. Call it only once nothing has the export's path open.
     fn close(&self) -> io::Result<()>;
 }
 

@@ -25,7 +25,8 @@ const KEYWORDS: [(&str, &[&str]); 17] = [
     ("WORKDIR", &[]),
 ];
 
-/// The build arguments that need no `ARG` instruction. They may be in upper or lower case.
+/// The proxy build arguments, which reach `RUN` without an `ARG` instruction. Their names may be in upper or
+/// lower case.
 const PROXIES: [&str; 5] = ["all_proxy", "ftp_proxy", "http_proxy", "https_proxy", "no_proxy"];
 
 /// A script that writes its argument to a file and runs that file, so that its `#!` line takes effect.

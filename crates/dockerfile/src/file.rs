@@ -106,8 +106,8 @@ impl Dockerfile {
             .position(|it| it.name.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(name)))
     }
 
-    /// Resolves the operand of a `FROM` or a `--from` to a stage or an image. `user` is the stage that it
-    /// appears in.
+    /// Resolves the operand of a `FROM` or a `--from` to an earlier stage, an image or `scratch`. `user` is the
+    /// number of the stage in which the operand appears.
     pub(crate) fn resolve(&self, text: &str, user: usize) -> Result<Origin, String> {
         let name = self.expand_global(text)?;
         match self.named(&name).or(name.parse().ok()) {
@@ -181,7 +181,8 @@ impl Dockerfile {
         Ok((stages, images))
     }
 
-    /// Returns patterns that cover every file that a build of `target` can copy from its context.
+    /// Returns patterns that cover every file that a build of `target` can copy from its context. They may
+    /// cover more: a source with a variable in it yields a pattern for the whole context.
     ///
     /// # Panics
     ///

@@ -9,7 +9,7 @@ pub(crate) struct Instruction {
     pub(crate) line: usize,
     /// The instruction's keyword, in upper case.
     pub(crate) keyword: String,
-    /// Each `--name=value`, as written.
+    /// The name and the unexpanded value of each `--name=value`. A bare `--name` has the value `true`.
     pub(crate) flags: Vec<(String, String)>,
     pub(crate) rest: String,
     pub(crate) documents: Vec<HereDocument>,

@@ -51,7 +51,8 @@ impl Pattern {
         self.states(path).iter().any(|states| states.contains(&self.0.len()))
     }
 
-    /// Whether the pattern could cover anything inside the folder `path`.
+    /// Whether the pattern could match anything inside the folder `path`, or matches that folder or one of its
+    /// ancestors.
     pub fn reaches_into(&self, path: &str) -> bool {
         self.covers(path) || self.states(path).last().is_some_and(|last| !last.is_empty())
     }
@@ -86,7 +87,8 @@ impl Pattern {
     }
 }
 
-/// A `.dockerignore` file. The last line that covers a path decides whether the path is ignored.
+/// A `.dockerignore` file. The last line that matches a path or one of its ancestors decides whether the path
+/// is ignored.
 #[derive(Clone, Debug, Default)]
 pub struct Ignore(Vec<(Pattern, bool)>);
 

@@ -44,7 +44,7 @@ pub enum Action {
     Env(Variables),
     /// Sets the working directory, and creates it.
     Workdir(String),
-    /// Sets `USER[:GROUP]`.
+    /// Sets the user for later steps, as `USER[:GROUP]`.
     User(String),
     /// Does nothing, although the Dockerfile's author may expect an effect. The text explains that to the user.
     Notice(String),

@@ -84,7 +84,8 @@ impl Image {
         Ok(Manifest::parse(manifest)?.config.digest)
     }
 
-    /// Reads a manifest, and the configuration that it names.
+    /// Parses a manifest and the configuration that it names. Fails if they do not belong together, or if the
+    /// image is for another platform or has an unsupported kind of layer.
     pub fn parse(manifest: &[u8], config: &[u8]) -> Result<Self> {
         let digest = Digest::of(manifest);
         let manifest = Manifest::parse(manifest)?;
@@ -137,8 +138,8 @@ impl Layer {
         Self { digest, size, diff_id: digest }
     }
 
-    /// Decompresses the layer's `blob` into `output`, up to `limit` bytes, and checks the diff id. What was
-    /// written to `output` is only valid if this succeeds.
+    /// Decompresses the layer's `blob` into `output`, and checks the result against `diff_id`. Fails if there
+    /// are more than `limit` bytes. What was written to `output` is only valid if this succeeds.
     pub fn unpack(&self, blob: impl Read, limit: u64, output: impl Write) -> io::Result<()> {
         let mut output = Hashing::new(io::BufWriter::with_capacity(256 << 10, output));
         let size = io::copy(&mut decompress(blob)?.take(limit.saturating_add(1)), &mut output)?;

@@ -1,7 +1,8 @@
 //! Read OCI images from registries, layouts and archives, and write them to registries.
 //!
-//! Anything that is read in full is checked against its digest. This crate never extracts a layer's files. A
-//! guest does that, so that an untrusted archive is not unpacked on the host.
+//! Configurations, downloaded layers and manifests that are named by digest are checked against their digests.
+//! This crate never extracts a layer's files. A guest does that, so that an untrusted archive is not unpacked
+//! on the host.
 //!
 //! ```no_run
 //! use image_oci::{Client, Reference, Settings};

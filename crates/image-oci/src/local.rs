@@ -17,7 +17,7 @@ use crate::image::check_digest;
 use crate::spec::{self, Descriptor, Index, Manifest};
 use crate::{Digest, Image, Reference, decompress};
 
-/// The annotations that name an entry of a layout. The second is often a bare tag.
+/// The annotations that name an entry of an OCI layout. The value of the second is often a bare tag.
 const NAMES: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
 
 /// One image in local files. All its methods block.
@@ -51,7 +51,8 @@ struct Saved {
 }
 
 impl Local {
-    /// Opens a folder or an archive. If it holds several images, `wanted` selects one by name.
+    /// Opens a folder or an archive. `wanted` selects an image by name, and is required if there are several
+    /// names. Fails if no image has that name.
     pub fn open(path: &Path, wanted: Option<&str>) -> Result<Self> {
         let files = Files::open(path)?;
         let mut elsewhere = HashMap::new();

@@ -51,9 +51,9 @@ impl Login {
         Self { username: username.into(), password: password.into() }
     }
 
-    /// Returns the login that `docker login` saved for `registry`, from the file `config` or else from
-    /// Docker's own `config.json`. This blocks, and may run a credential helper. A helper that fails is
-    /// treated as having no login.
+    /// Returns the login that `docker login` saved for `registry`. It reads the file `config`, or Docker's own
+    /// `config.json` if `config` is `None`. This blocks, and may run a credential helper. If the helper fails,
+    /// the login in the file itself is used, if there is one.
     pub fn saved(registry: &str, config: Option<&Path>) -> Result<Option<Self>> {
         let Some(path) = config.map(Path::to_owned).or_else(default_config) else {
             return Ok(None);

@@ -95,7 +95,8 @@ pub(crate) struct Index {
     pub(crate) manifests: Option<Vec<Descriptor>>,
 }
 
-/// If `document` is an index, returns the digest of the entry that a sandbox can run.
+/// If `document` is an index, returns the digest of the entry that a sandbox can run, and fails if it has no
+/// such entry. Returns `None` for a manifest.
 pub(crate) fn choose(document: &[u8]) -> Result<Option<Digest>> {
     parse::<Index>("manifest", document)?.manifests.as_deref().map(choose_among).transpose()
 }

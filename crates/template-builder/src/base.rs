@@ -24,7 +24,7 @@ const TEMPLATE: &str = "base";
 const WARM_UP: &str =
     "python3 -c 'import json, os, subprocess' && git --version && sudo true && bash -lic true";
 const WARM_UP_TIMEOUT: Duration = Duration::from_secs(300);
-/// The fact that holds the name of the `base` which this node used last.
+/// The key, among the node's stored facts, of the repository name of the `base` that this node used last.
 const LAST_USED_FACT: &str = "base";
 
 /// The name by which clients ask for the built-in template.
@@ -98,8 +98,8 @@ impl BaseTemplate {
         format!("{TEMPLATE}:{tag}").parse().expect("a valid name")
     }
 
-    /// Deletes the `base` that this node used before. Another node that still uses that one holds its files,
-    /// and builds it again at its next start.
+    /// Deletes the `base` that this node used before, if that is not `current`, and records `current`. Another
+    /// node that still uses the old `base` keeps its files, and builds it again at its next start.
     async fn delete_predecessor(&self, current: &Name) -> Result<()> {
         let last = self.facts.get(LAST_USED_FACT).await?.and_then(|text| text.parse().ok());
         if let Some(last) = last.filter(|last| last != current) {

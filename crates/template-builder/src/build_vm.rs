@@ -1,8 +1,9 @@
 //! The VM that a build works in.
 //!
-//! Only a node's first build of each disk size boots one. Every other is restored from a *blank*: a guest
-//! that was captured before it mounted its disk, and so accepts any disk of that size. All templates of one
-//! size share the blank's memory as their bottom layer, so an image costs only the memory that it adds.
+//! A build's VM is restored from a *blank*: a guest that was captured before it mounted its disk, and so
+//! accepts any disk of that size. A blank is booted only if none is cached for the build's vCPUs, memory and
+//! disk size. All templates of one size share the blank's memory as their bottom layer, so an image costs only
+//! the memory that it adds.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -46,7 +47,8 @@ impl BuildVms {
         self.launcher.provenance()
     }
 
-    /// Starts `origin`, which is a blank or is to become one, on the disk of `disk`.
+    /// Starts a VM from `origin`, on the disk of the snapshot `disk`. `origin` is a blank, which is restored,
+    /// or a snapshot without memory, which is booted.
     pub(crate) async fn start(
         &self,
         origin: &Snapshot,
@@ -94,7 +96,7 @@ impl BuildVms {
 /// A running VM of a build. Dropping it ends the VM.
 pub(crate) struct BuildVm {
     pub(crate) agent: Agent,
-    /// Only `drop` takes it.
+    /// This is `None` only during `drop`.
     vm: Option<MicroVm>,
     identity: Init,
     timeout: Duration,
@@ -102,7 +104,8 @@ pub(crate) struct BuildVm {
 }
 
 impl BuildVm {
-    /// Has later commands use the variables, the folder and the user of `guest`. `user` overrides the last.
+    /// Makes later commands use the variables, the working folder and the user of `guest`. If `user` is given,
+    /// they run as that user instead.
     pub(crate) async fn configure(&mut self, guest: &Guest, user: Option<&String>) -> Result<()> {
         self.identity.env_vars.clone_from(&guest.env_vars);
         self.identity.default_user = user.or(guest.user.as_ref()).cloned();

@@ -133,12 +133,12 @@ impl Builder {
         Ok(Self { templates, builds, uploads, pusher, steps })
     }
 
-    /// Deletes `template:tag` or a pulled image. Given a bare `template`, it cancels that template's builds
-    /// and deletes all its names.
+    /// Deletes `template:tag` or a pulled image. Given a bare `template`, it cancels that template's queued and
+    /// running builds and deletes all its names. Fails if there is nothing to cancel or delete.
     pub async fn delete(&self, text: &str) -> Result<()> {
         for name in meanings(text) {
-            // One kind of `base` may be deleted by its own tag, as when it is damaged. The next server to start
-            // builds it again.
+            // Plain `base` cannot be deleted. One kind of node's `base` can, as `base:<hash>`, for example when
+            // it is damaged. The next server that needs it builds it again at its start.
             if name.tag() == base_name().tag() {
                 check_not_base(&name)?;
             }

@@ -87,7 +87,8 @@ impl Builds {
         Ok(())
     }
 
-    /// Returns the name under which an image is kept, and starts a build unless the image is there already.
+    /// Returns the name under which an image is kept, and the build that was started to pull it. There is no
+    /// build if the same image is there already in a size that fits the request, and no update was asked for.
     pub async fn pull(self: &Arc<Self>, pull: Pull) -> Result<(Name, Option<Build>)> {
         let name = name_of_image(&pull.image);
         let mut shape = pull.shape;
@@ -102,7 +103,8 @@ impl Builds {
             // An update keeps the image's size, unless the request changes it.
             shape.cpus.get_or_insert(present.machine.cpus);
             shape.memory_mib.get_or_insert(present.machine.memory_mib);
-            // But a client that uploads has chosen which layers to send by the disk size in its request.
+            // The disk's size is not kept for an upload, because the client chose which layers to send for the
+            // size in its request. Nor is it kept for an image that is read on demand, which states its own.
             if pull.manifest.is_none() && present.guest.remote_layers.is_empty() {
                 shape.disk_mib = shape.disk_mib.or(u32::try_from(present.disk_size >> 20).ok());
             }
@@ -169,7 +171,8 @@ impl Builds {
             .collect())
     }
 
-    /// Ends the running builds of a template, and returns whether there were any.
+    /// Cancels the queued and running builds of a template, waits for them to end, and returns whether there
+    /// were any.
     pub(crate) async fn cancel(&self, template: &str) -> bool {
         let jobs = Vec::from_iter(
             lock(&self.jobs).values().filter(|job| job.build.template() == template).cloned(),
@@ -191,7 +194,7 @@ impl Builds {
         Ok(())
     }
 
-    /// When the oldest build that has not ended was requested, or else now.
+    /// When the oldest queued or running build was requested. If there is none, this is the current time.
     pub(crate) fn oldest_request(&self) -> SystemTime {
         let oldest = lock(&self.jobs).values().map(|job| job.build.created_at).min();
         oldest.and_then(|time| time.try_into().ok()).unwrap_or_else(SystemTime::now)

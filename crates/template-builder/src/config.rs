@@ -8,13 +8,14 @@ use std::time::Duration;
 pub struct BuildConfig {
     /// How registries are reached.
     pub registries: image_oci::Settings,
-    /// The size in bytes of the disk that an image is put on.
+    /// The default size in bytes of the disk that an image is put on.
     pub disk_size: u64,
-    /// The most bytes of an image as its registry holds it, and of any upload.
+    /// The size limit in bytes for any upload, and for an image's layers together, as its registry holds them.
+    /// An image that is read on demand has no limit.
     pub max_image_size: u64,
     /// How many builds work at a time. By default that is half of the host's CPUs, and at least two.
     pub concurrency: usize,
-    /// How long one build may work.
+    /// How long one build may work. Time in the queue does not count.
     pub timeout: Duration,
 }
 

@@ -79,7 +79,8 @@ impl Context {
         Ok(Self { file: file.into(), members })
     }
 
-    /// Selects as E2B does: the whole upload, seen from the folder in which the pattern `source` starts.
+    /// Selects as E2B does: everything at or under the part of `source` before its first wildcard. The
+    /// wildcards are not matched here, because the client has uploaded only the files that match.
     pub(crate) fn under(&self, source: &str) -> Result<Selection> {
         let whole = normalize(Path::new(&source.replace('\\', "/")));
         let fixed =
@@ -157,7 +158,8 @@ impl Context {
             .map_while(move |(path, member)| Some((path.strip_prefix(root).ok()?, member)))
     }
 
-    /// Each source is a pair of its name and its path with links resolved. A folder stands for what is in it.
+    /// Makes one selection of `sources`. Each is a path as it was matched, and the same path with links
+    /// resolved. For a folder, its contents are selected and not the folder itself.
     fn selection(&self, sources: &[(PathBuf, PathBuf)]) -> Selection {
         let mut members = Vec::new();
         let mut is_folder = sources.len() > 1;
@@ -278,7 +280,7 @@ fn index(file: &File) -> io::Result<BTreeMap<PathBuf, Member>> {
     Ok(members)
 }
 
-/// A relative path that cannot lead upwards.
+/// Makes `path` relative, and resolves `..` so that it cannot lead out of the archive.
 fn normalize(path: &Path) -> PathBuf {
     let mut inside = PathBuf::new();
     for part in path.components() {

@@ -38,13 +38,13 @@ pub enum Error {
     /// A filesystem cannot be made.
     #[error(transparent)]
     Assets(#[from] guest_assets::Error),
-    /// A VM failed, or the node's state did.
+    /// A VM failed, or the node's storage did, or the server is shutting down.
     #[error(transparent)]
     Runtime(#[from] vm_runtime::Error),
 }
 
 impl Error {
-    /// What a caller can do about it.
+    /// The error's category, which tells a caller how to react.
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::NoSuchTemplate(_) | Self::NoSuchBuild(_) | Self::NoFinalDisk(_) => {

@@ -45,7 +45,8 @@ pub fn meanings(text: &str) -> impl Iterator<Item = Name> + use<> {
     text.parse().ok().into_iter().chain(text.parse().ok().as_ref().map(name_of_image))
 }
 
-/// Refuses a new name that would be found in place of a pulled image. `exists` looks a name up.
+/// Refuses a new name that is also a pulled image's short reference, since lookups would then find the name in
+/// place of the image. `exists` says whether a name is in the repository.
 pub(crate) async fn check_hides_no_image<F: Future<Output = Result<bool>>>(
     name: &Name,
     exists: impl Fn(Name) -> F,

@@ -27,7 +27,8 @@ pub struct BuildEntry {
     pub message: String,
 }
 
-/// Each build has a journal, and so has each run. A run's entries are copied to the builds that share it.
+/// A log in memory. Each build has one, and so has each run, the work that identical builds share. A run's
+/// entries are copied to the journals of those builds.
 #[derive(Default)]
 pub(crate) struct Journal(Mutex<State>);
 

@@ -15,7 +15,8 @@
 //!    it. This boots nothing.
 //! 2. `run` finds the last key that is in the step cache, and does the remaining operations in a VM. Builds
 //!    with the same final key share one run.
-//! 3. Only when all has succeeded are the steps committed and the template's names written.
+//! 3. Only after every operation has succeeded are the cached steps committed to the repository, and the
+//!    template's names written.
 
 mod base;
 mod build_vm;

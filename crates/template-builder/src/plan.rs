@@ -43,9 +43,10 @@ pub(crate) struct Plan {
 #[derive(Clone)]
 pub(crate) struct Stage {
     pub(crate) root: Root,
-    /// Describes its root, if that is an image, whether pulled before or not.
+    /// Describes the image that the stage starts from, whether pulled before or not. `None` if `root` is any
+    /// other template.
     pub(crate) basis: Option<Basis>,
-    /// The size of its root, if that has one.
+    /// The vCPUs and memory that the stage inherits from a template or an image that was pulled before.
     machine: Option<Machine>,
     pub(crate) steps: Vec<Arc<PlannedStep>>,
     /// The key of the disk after the last step.
@@ -61,7 +62,7 @@ pub(crate) enum Root {
 }
 
 pub(crate) struct PlannedStep {
-    /// Its number, for the log.
+    /// The step's number for the log, or `base` for a step that the planner adds by itself.
     pub(crate) label: String,
     pub(crate) title: String,
     pub(crate) operation: Operation,
@@ -76,7 +77,8 @@ pub(crate) struct Text {
     pub(crate) expands: bool,
 }
 
-/// What a step does. Its serialized form goes into the step's key, so renaming anything empties the cache.
+/// What a step does. Its serialized form goes into the step's key, so renaming a variant or a field makes the
+/// steps that were cached with it unreachable.
 #[derive(Serialize)]
 pub(crate) enum Operation {
     Run { command: Command, user: Option<String>, args: BTreeMap<String, String> },
@@ -96,7 +98,8 @@ pub(crate) enum Command {
 
 #[derive(Serialize)]
 pub(crate) enum Files {
-    /// With their digests. The name is part of the keys that earlier builds have stored.
+    /// Files chosen at planning, and the digest of each selection. The serialized name must not change, because
+    /// it is part of the keys that earlier builds have stored.
     #[serde(rename = "Parcels")]
     Selections(#[serde(skip)] Vec<Selection>, Vec<Digest>),
     /// An upload, and the pattern that chose what is in it.
@@ -115,12 +118,12 @@ impl Text {
 }
 
 impl Operation {
-    /// The user who runs it, if that is not the stage's present one.
+    /// The user that a `Run` names for itself, in place of the stage's current user.
     pub(crate) fn user(&self) -> Option<&String> {
         if let Self::Run { user, .. } = self { user.as_ref() } else { None }
     }
 
-    /// An operation that needs no guest is never cached, since doing it again costs nothing.
+    /// Whether the operation has to be done in a VM. Any other is never cached, since doing it again costs nothing.
     pub(crate) fn needs_guest(&self) -> bool {
         match self {
             Self::Env(variables) => variables.values().any(|value| value.expands),
@@ -132,8 +135,8 @@ impl Operation {
     }
 }
 
-/// A step that 0.1.0 cached on a sandbox's snapshot passes that sandbox's variables off as the build's,
-/// so it must not be found.
+/// The key of a stage that starts from `root`. A sandbox's snapshot gets a key that differs from the one in
+/// release 0.1.0, whose cached steps count the sandbox's variables as the build's and must not be reused.
 fn key_of(root: &Snapshot) -> Key {
     if root.lineage.is_empty() { Key::of(root.id) } else { Key::of(("of a sandbox", root.id)) }
 }
@@ -158,7 +161,8 @@ impl Stage {
         );
     }
 
-    /// Adds the keys of all that is cached on the way to this stage.
+    /// Adds to `all` the key of every image layer and step that can be cached on the way to this stage,
+    /// including those of the stages that it copies from.
     pub(crate) fn collect_keys(&self, all: &mut Vec<Key>) {
         if let Root::Image(source) = &self.root {
             all.extend(source.layer_keys());
@@ -240,7 +244,7 @@ struct Roots<'a> {
     planner: &'a Planner,
     shape: Shape,
     is_forced: bool,
-    /// With the request's logins.
+    /// The registry client, with the request's logins.
     client: Client,
 }
 
@@ -262,7 +266,8 @@ impl Roots<'_> {
         Ok(stage)
     }
 
-    /// As with Docker, an image that was pulled before is not looked up in its registry again.
+    /// Starts from an image. As with Docker, one that was pulled before is not looked up in its registry again,
+    /// unless the build is forced or asks for another disk size.
     async fn image(&self, image: Reference) -> Result<Stage> {
         let pulled = self.template(&name_of_image(&image).to_string()).await;
         if let Ok(stage) = &pulled
@@ -284,7 +289,8 @@ impl Roots<'_> {
         }
     }
 
-    /// Also returns the image's digest.
+    /// Starts from the uploaded image with this `manifest`, or else from the image in its registry, even if it
+    /// was pulled before. Also returns the image's digest.
     async fn pull(&self, image: &Reference, manifest: Option<Digest>) -> Result<(Stage, Digest)> {
         let sources = &self.planner.sources;
         let (source, digest) = match manifest {

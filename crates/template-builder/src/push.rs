@@ -51,7 +51,7 @@ impl Pusher {
         config.user.clone_from(&original.guest.user);
         config.workdir.clone_from(&original.guest.workdir);
         let client = self.registries.with_logins(logins);
-        // Any request shows a wrong name or login, before the work begins.
+        // The answer does not matter. The request reveals a wrong name or login before the slow work begins.
         client.has(to, Digest::of("")).await?;
 
         let flushed = self.vms.flushed(name.template(), &original).await?;

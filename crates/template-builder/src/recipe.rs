@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use snapshot_repo::Name;
 use vmm::Machine;
 
-/// The size that a template is to have. What is left out is that of the template that it starts from,
-/// or else the node's default.
+/// The size that a template is to have. A value that is left out is inherited from the template that the build
+/// starts from, or else is the node's default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Shape {
@@ -16,9 +16,11 @@ pub struct Shape {
     pub cpus: Option<u32>,
     /// Memory, in MiB.
     pub memory_mib: Option<u32>,
-    /// The disk, in MiB. It can be set only for an ordinary image: a template or an overlaybd image has a size already.
+    /// The disk, in MiB. It can be chosen only for an ordinary image: a template or an overlaybd image has a
+    /// size already, and asking for another is an error.
     pub disk_mib: Option<u32>,
-    /// How much of the disk should be free, in MiB. An image gets a larger disk for this.
+    /// How much of the disk should be free, in MiB. An ordinary image gets a larger disk for this, unless
+    /// `disk_mib` is set. If less ends up free, the build only warns.
     pub min_free_mib: Option<u32>,
 }
 
@@ -35,7 +37,7 @@ impl Shape {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct NewBuild {
-    /// The template, and a tag.
+    /// The name of the template to build, with one of its tags.
     pub name: Name,
     /// Its other tags.
     pub more_tags: Vec<String>,
@@ -50,13 +52,14 @@ impl NewBuild {
     }
 }
 
-/// A request for an image, as a template.
+/// A request to pull an image and keep it as a template.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Pull {
     /// The image.
     pub image: Reference,
-    /// Its manifest, if that and its other blobs were [uploaded](crate::Upload::Blob).
+    /// The digest of the image's manifest, if that and the other blobs were [uploaded](crate::Upload::Blob).
+    /// The registry is then not asked.
     pub manifest: Option<Digest>,
     /// Whether to ask the registry even if the image was pulled before.
     pub update: bool,
@@ -87,9 +90,11 @@ pub struct Recipe {
     pub plan: Plan,
     /// Whether to do every step, even if it is cached.
     pub force: bool,
-    /// A command to leave running in it. By default that is the one of the template that it starts from.
+    /// A command to leave running in the template. By default it is inherited from the template that the build
+    /// starts from.
     pub start: Option<String>,
-    /// A command that succeeds once it is ready to be captured.
+    /// A command that succeeds once the guest is ready to be captured. By default it is inherited too, but only
+    /// if `start` is not given.
     pub ready: Option<String>,
     /// Logins for this request alone, by registry. They are not stored.
     pub logins: BTreeMap<String, Login>,
@@ -115,7 +120,7 @@ pub enum Plan {
     },
     /// Steps, by E2B's rules.
     Steps(Base, Vec<Step>),
-    /// A Dockerfile, by Docker's.
+    /// A Dockerfile, by Docker's rules.
     Dockerfile(Dockerfile),
 }
 
@@ -146,7 +151,8 @@ impl Step {
     }
 }
 
-/// What a step does. Variables are expanded in its values, paths and names.
+/// What a step does. The guest's variables are expanded in the values of `Env`, the destination of `Copy`, and
+/// the operands of `Workdir` and `User`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Action {
@@ -159,7 +165,7 @@ pub enum Action {
     },
     /// Copies files.
     Copy {
-        /// The [upload](crate::Upload::Files) that has them, and nothing else.
+        /// The key of the [upload](crate::Upload::Files) that holds the files to copy, and no others.
         files: Digest,
         /// The path or pattern that chose them.
         source: String,
@@ -172,9 +178,9 @@ pub enum Action {
     },
     /// Sets variables.
     Env(BTreeMap<String, String>),
-    /// Sets the folder, and makes it.
+    /// Sets the working folder for later steps, and creates it.
     Workdir(String),
-    /// Sets the user, and adds that account.
+    /// Sets the user for later steps, and adds that account if it is missing.
     User(String),
 }
 

@@ -27,7 +27,8 @@ pub struct Build {
     pub status: BuildStatus,
     /// The size that was asked for.
     pub shape: Shape,
-    /// The size that results from `shape` and the node's defaults.
+    /// The vCPUs and memory that result from `shape` and the node's defaults. A build that starts from a
+    /// template inherits from that template instead, which this field does not show.
     pub machine: Machine,
     /// When it was requested.
     pub created_at: Timestamp,
@@ -48,7 +49,7 @@ pub enum BuildStatus {
     Building,
     /// Its template can be started.
     Ready,
-    /// It has failed, and has changed no name.
+    /// It has failed. It has changed no name, unless the failure came while its names were being written.
     Failed(Failure),
 }
 
@@ -58,7 +59,7 @@ pub enum BuildStatus {
 pub struct Failure {
     /// `base`, a step's number from 1, or `finalize`.
     pub step: String,
-    /// What went wrong. After a command, the lines that follow the first are the end of its output.
+    /// What went wrong. If a command failed, the lines after the first are the end of that command's output.
     pub message: String,
 }
 
@@ -113,7 +114,7 @@ impl Failure {
     }
 }
 
-/// Says in which step something failed.
+/// Turns an error into a `Failure` that names the step in which it happened.
 pub(crate) trait InStep<T> {
     fn in_step(self, step: &str) -> Result<T, Failure>;
 }

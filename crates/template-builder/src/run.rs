@@ -35,7 +35,7 @@ pub(crate) struct Made {
     pub(crate) steps: Vec<String>,
 }
 
-/// A run that builds can still join. It does not keep the run alive.
+/// A weak handle through which further builds can join a run. Holding it does not keep the run alive.
 struct Joinable {
     outcome: WeakShared<BoxFuture<'static, Result<Made, Failure>>>,
     journal: Weak<Journal>,
@@ -43,11 +43,12 @@ struct Joinable {
 
 /// What all runs share.
 pub(crate) struct Runner {
-    /// By the plan's final key, and by whether the cache is bypassed.
+    /// The runs in progress, by the plan's final key and by whether the cache is bypassed.
     under_way: Mutex<HashMap<(Key, bool), Joinable>>,
     /// Limits how many runs work at a time.
     workers: Semaphore,
-    /// The holder of a key's lock is making the step with that key.
+    /// One lock for each key of an image layer or a blank. It is held while that snapshot is made, so that
+    /// other runs wait for the result.
     making: KeyedMutex,
     timeout: Duration,
     max_image_size: u64,
@@ -189,8 +190,8 @@ impl Run {
         if made.is_some() || is_forced { Ok(made) } else { self.runner.steps.get(key).await }
     }
 
-    /// Remembers a step that this run has made, and passes its snapshot on. Other builds on this node can use
-    /// the step at once. It reaches the repository only when this build completes.
+    /// Caches a step that this run has made, and returns its snapshot. Other builds on this node can use the
+    /// step at once. It reaches the repository only when a build that uses it succeeds.
     fn keep(&self, key: Key, snapshot: Snapshot) -> Snapshot {
         self.runner.steps.put_local(key, &snapshot);
         lock(&self.made).insert(key, snapshot.clone());
@@ -240,7 +241,8 @@ impl Run {
         Ok(vm)
     }
 
-    /// Boxed, because a step may copy from another stage, which is then made first.
+    /// Does the steps of `stage` that are not cached. The future is boxed because it recurses: a step may copy
+    /// from another stage, which is then made first.
     fn make_stage<'a>(&'a self, stage: &'a Stage) -> BoxFuture<'a, Result<State, Failure>> {
         let work = async {
             let (mut state, steps_done) = self.last_cached_state(stage).await.in_step(BASE)?;
@@ -292,7 +294,8 @@ impl Run {
         }
     }
 
-    /// Whatever a disk was made with, the build goes on with this node's kernel and envd.
+    /// The state in which a build continues from `disk`. It has this node's kernel and envd, whichever ones the
+    /// disk was made with.
     fn state_of(&self, disk: Snapshot) -> State {
         let mut guest = disk.guest.clone();
         guest.kernel.clone_from(&self.plan.guest.kernel);

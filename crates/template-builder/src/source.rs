@@ -12,9 +12,10 @@ use crate::error::{Error, Result};
 use crate::step_cache::Key;
 use crate::uploads::{Upload, Uploads};
 
-/// Part of every layer's key. Raise it whenever the same layer would give other files than before.
+/// Part of every layer's cache key. Raise it whenever converting the same layer would give other files than before.
 const CONVERTER_VERSION: u32 = 1;
-/// Docker's own limit is 127. This leaves room in a stack for a build's steps and a sandbox's captures.
+/// The most layers that an image may have. Docker allows 127. The limit leaves room on a disk for the layers
+/// that a build's steps and a sandbox's captures add.
 const MAX_LAYERS: usize = 200;
 
 pub(crate) struct Source {
@@ -37,7 +38,7 @@ pub(crate) enum Supply {
 /// Reads the descriptions of images.
 #[derive(Clone)]
 pub(crate) struct Sources {
-    /// With the node's own logins, and none of a request's.
+    /// The registry client. It has the node's own logins, and none that came with a request.
     pub(crate) registries: Client,
     pub(crate) uploads: Uploads,
     pub(crate) max_image_size: u64,
@@ -72,7 +73,8 @@ impl Sources {
         Ok((self.checked(image, supply, disk_size)?, digest))
     }
 
-    /// A request's login is not kept. So an overlaybd image that the node cannot read by itself is downloaded.
+    /// Whether the image is in overlaybd format and the node can read it with its own logins. A request's login
+    /// is not kept for later reads, so an image that needs that login has to be downloaded.
     async fn can_read_on_demand(&self, reference: &Reference, image: &Image) -> Result<bool> {
         let Some(first) = image.layers.first() else { return Ok(false) };
         if !image.is_native {
@@ -120,7 +122,8 @@ impl Source {
         keys
     }
 
-    /// What a later build on this image needs to know of it. Its key covers the disk and the configuration.
+    /// What a later build on this image needs to know of it. The key in the result covers the disk, and the
+    /// image's variables, user and working folder.
     pub(crate) fn basis(&self) -> Basis {
         let Config { env, user, workdir, shell, on_build, .. } = &self.config;
         let mut basis = Basis::default();
@@ -134,8 +137,8 @@ impl Source {
     /// The layers that stay in the registry, if the image is read on demand.
     pub(crate) fn remote_layers(&self) -> Vec<RemoteLayer> {
         let Supply::OnDemand(image) = &self.supply else { return Vec::new() };
-        // Disks that have a layer with the same id share one open layer, with its way to the registry. So the
-        // id depends on the registry and the repository too, and not only on the digest.
+        // Disks that have a layer with the same id share one open layer, including the place that it is read
+        // from. So the id depends on the registry and the repository too, and not only on the digest.
         let describe = |layer: &Layer| {
             let hash =
                 Digest::of(format!("{}/{}@{}", image.registry(), image.repository(), layer.digest))
@@ -151,7 +154,7 @@ impl Source {
         self.layers.iter().map(describe).collect()
     }
 
-    /// Has commands run with the variables, the user and the folder that they would have under Docker.
+    /// Sets the variables, the user and the working folder of `guest` to those that Docker would use for this image.
     pub(crate) fn configure(&self, guest: &mut Guest) {
         guest.env_vars.clone_from(&self.config.env);
         guest.user = Some(self.config.user.clone().unwrap_or_else(|| "root".into()));

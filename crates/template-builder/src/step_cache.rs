@@ -1,7 +1,8 @@
 //! The cache of the snapshots that builds have made on their way, by key.
 //!
-//! A step is first kept on this node alone, where the next attempt at a failed build finds it. It is
-//! committed with the first template that is made from it, and then lasts as long as any such template.
+//! A step is first kept on this node alone, where the next attempt at a failed build finds it. The step is
+//! committed to the repository with the first template that is made from it, and then lasts as long as any such
+//! template.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};

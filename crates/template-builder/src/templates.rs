@@ -1,7 +1,8 @@
 //! Finds what a name means, and lists, tags and deletes templates.
 //!
 //! A template's tags and its builds are all names in the repository. A build's name is `template:<build id>`.
-//! It outlasts its tags for a day, for the sake of a client that looked a tag up just before the tag moved.
+//! When its tags move to another build, that name stays until it is at least a day old, for the sake of a
+//! client that looked a tag up just before the tag moved.
 
 mod starts;
 
@@ -48,10 +49,11 @@ impl Version {
     }
 }
 
-/// The id of an ended sandbox can be used as a template's name: it means the sandbox's last disk.
+/// Finds the last disks of ended sandboxes, so that such a sandbox's id can be used as a template's name.
 #[async_trait]
 pub trait FinalDisks: Send + Sync {
-    /// Returns the last disk of the sandbox `id`, or `None` if no sandbox with this id has ended.
+    /// Returns the last disk of the sandbox `id`, or `None` if no sandbox with this id has ended. Fails if the
+    /// sandbox has ended but its disk was not kept.
     async fn find(&self, id: &str) -> Result<Option<Snapshot>>;
 }
 
@@ -110,7 +112,8 @@ impl Templates {
         }
     }
 
-    /// Describes what a client's `text` stands for, without importing it.
+    /// Describes the snapshot that `text` means, as a name or as a pulled image's reference. It does not import
+    /// the snapshot's files to this node.
     pub async fn describe(&self, text: &str) -> Result<Version> {
         for name in meanings(text) {
             if let Some(version) = self.look_up(&name).await? {
@@ -120,7 +123,8 @@ impl Templates {
         Err(Error::NoSuchTemplate(text.to_owned()))
     }
 
-    /// Describes every name that is `wanted`. Of all the kinds of `base`, only this node's is listed.
+    /// Describes every name that is `wanted`, and then this node's `base`, wanted or not. The `base` templates
+    /// that other kinds of node have in the repository are left out.
     pub async fn list(&self, wanted: fn(&Tag) -> bool) -> Result<Vec<Version>> {
         let base = self.describe_base().await?;
         let all = self.names.list(None).await?;
@@ -129,7 +133,8 @@ impl Templates {
         Ok(listed.map(|summary| Version::new(Summary::clone(summary))).chain(base).collect())
     }
 
-    /// Describes a template's tags, and `with_builds` its builds too.
+    /// Describes the tags of the template with the bare name `template`, and also its builds if `with_builds`
+    /// is set. The list is empty if there is no such template.
     pub async fn versions(&self, template: &str, with_builds: bool) -> Result<Vec<Version>> {
         let Some(name) = template.parse::<Name>().ok().filter(|name| name.template() == template)
         else {
@@ -144,12 +149,13 @@ impl Templates {
         Ok(found.into_iter().flatten().collect())
     }
 
-    /// Counts a create from a template.
+    /// Records that a sandbox was created from the template of `name`.
     pub fn count_start(&self, name: &Name) {
         lock(&self.starts).count(name.template(), Timestamp::now());
     }
 
-    /// How often a template was started since this node was opened, and when last.
+    /// How many sandboxes were created from a template since this node was opened, and when the last one was.
+    /// Returns `None` if there were none, or if the count was dropped to make room for more recent templates.
     pub fn starts_of(&self, template: &str) -> Option<(u64, Timestamp)> {
         lock(&self.starts).get(template)
     }
@@ -162,8 +168,8 @@ impl Templates {
         Ok(named.map(|named| Version::new(Summary::new(named.tag, &named.snapshot.manifest))))
     }
 
-    /// Returns the variables of the snapshot `name` that came from its image and its build. Those that a
-    /// sandbox was created with may be secrets.
+    /// Returns the environment variables of the snapshot `name` that came from its image and its build. Those
+    /// that a sandbox was created with are left out, because they may be secrets.
     pub(crate) async fn public_variables(
         &self,
         name: &Name,
@@ -194,8 +200,9 @@ impl Templates {
 
 /// Writing.
 impl Templates {
-    /// Refuses a new name that would be found in place of a pulled image. For a snapshot that is already
-    /// taken, and so should outlast an outage of the repository.
+    /// Refuses a new name for a snapshot if lookups would find that name in place of a pulled image. The check
+    /// retries through an outage of the repository, so that the outage does not cost a snapshot that is already
+    /// taken.
     pub async fn check_name_of_snapshot(&self, name: &Name) -> Result<()> {
         check_hides_no_image(name, |name| async move {
             Ok(self.names.look_up_retrying(&name).await?.is_some())
@@ -219,7 +226,8 @@ impl Templates {
         Ok(names)
     }
 
-    /// Gives what `target` names further tags of its template.
+    /// Points `tags` of the target's template at the snapshot that `target` names, and describes that target.
+    /// Tags that exist already are moved. Fails for a pulled image.
     pub async fn assign_tags(&self, target: &str, tags: &[String]) -> Result<Version> {
         let (name, snapshot) = self.resolve(target).await?;
         with_tags(&name, tags)?;
@@ -238,7 +246,8 @@ impl Templates {
         Ok(version)
     }
 
-    /// Removes those of `tags` that a template has.
+    /// Removes those of `tags` that the template named `template` has. Removing its last tag removes its builds
+    /// too. Fails if there is no such template.
     pub async fn remove_tags(&self, template: &str, tags: &[String]) -> Result<()> {
         let Some(any) = self.versions(template, false).await?.pop() else {
             return Err(Error::NoSuchTemplate(template.to_owned()));
@@ -247,7 +256,8 @@ impl Templates {
         self.remove(&any.tag.name, |name| unwanted.contains(name)).await.map(drop)
     }
 
-    /// Writes a build's own name, and then each of its `tags` that no later build has taken.
+    /// Points a build's own name, `template:<build id>`, and then each of `tags` at `snapshot`. A tag that
+    /// already points at a build that was requested later is left alone.
     pub(crate) async fn publish(
         &self,
         snapshot: &Snapshot,
@@ -269,7 +279,7 @@ impl Templates {
         Ok(())
     }
 
-    /// Removes the names of a template's old builds that no tag refers to.
+    /// Removes the names of a template's builds that are over a day old and that no tag refers to.
     pub(crate) async fn remove_replaced_builds(&self, template: &Name) -> Result<()> {
         let mut old = self.names.of_same_template(template).await?;
         old.retain(|(name, at)| {

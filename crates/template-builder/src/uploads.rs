@@ -25,7 +25,8 @@ const KEPT_FOR: Duration = Duration::from_secs(3600);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Upload {
-    /// A tar archive, perhaps compressed, under any key that changes whenever its files do.
+    /// A tar archive, perhaps compressed. The client chooses the key, which must change whenever the files do.
+    /// The key is not checked against the content.
     Files(Digest),
     /// A part of an image, under its digest.
     Blob(Digest),
@@ -49,7 +50,8 @@ impl Uploads {
         File::open(self.path(upload)).and_then(|file| file.set_modified(SystemTime::now())).is_ok()
     }
 
-    /// Takes an upload, whole or not at all.
+    /// Stores an upload, whole or not at all. Fails if it is too large, if a blob does not have its digest, or
+    /// if an archive cannot be decompressed.
     pub async fn receive(
         &self,
         upload: Upload,
@@ -107,7 +109,7 @@ impl Uploads {
         })
     }
 
-    /// Checks a draft that has fully arrived, and gives it its name. Blocks.
+    /// Checks the temporary file `draft`, which has fully arrived, and moves it to the upload's final path. Blocks.
     fn accept(&self, upload: Upload, draft: NamedTempFile) -> Result<()> {
         let ready = match upload {
             Upload::Files(_) => self.decompressed(draft)?,
@@ -122,7 +124,7 @@ impl Uploads {
                 draft
             }
         };
-        // A file with its final name is trusted, also after a power cut.
+        // Sync first: a file with its final name is taken to be complete, even after a power cut.
         ready.as_file().sync_data().map_err(cannot("write in", &self.dir))?;
         ready
             .persist(self.path(upload))

@@ -39,7 +39,7 @@ pub(super) struct Key {
     login: Option<Login>,
 }
 
-/// The scheme and the authorisation that earlier requests used.
+/// The scheme and the `Authorization` header that earlier requests used, for the next request to start with.
 #[derive(Clone)]
 pub(super) struct Session {
     is_plain: bool,

@@ -105,8 +105,8 @@ impl Client {
         }
     }
 
-    /// Returns a clone with `logins`, by registry, which take precedence over the saved ones. They are not
-    /// sent to mirrors.
+    /// Returns a clone with `logins`, by registry, in place of any that were given before. They take precedence
+    /// over Docker's saved logins. A registry's login is not sent to its mirrors.
     #[must_use]
     pub fn with_logins(&self, logins: impl IntoIterator<Item = (String, Login)>) -> Self {
         let logins = logins.into_iter().map(|(host, login)| (canonical(&host), login)).collect();

@@ -53,8 +53,8 @@ impl Client {
         Ok(image)
     }
 
-    /// Downloads a layer's blob into the file `to`. If the file holds part of the blob, the download resumes
-    /// there.
+    /// Downloads a layer's blob into the file `to`, and checks its digest. If the file holds part of the blob,
+    /// the download resumes there. If the content turns out to be wrong, the file is removed.
     pub async fn download(&self, from: &Reference, layer: &Layer, to: &Path) -> Result<()> {
         let attempt = async |host: Host| {
             let outcome = async {

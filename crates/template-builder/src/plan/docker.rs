@@ -1,4 +1,4 @@
-//! A Dockerfile's stages.
+//! Plans the stages of a Dockerfile.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -61,7 +61,8 @@ fn unsupported(part: &impl std::fmt::Debug) -> Error {
 }
 
 impl Stages<'_> {
-    /// A template is preferred to an image of the same name, just as Docker prefers a locally built image.
+    /// Returns the stage and the scope that a `FROM` or a `--from` starts with. A template is preferred to an
+    /// image of the same name, just as Docker prefers a locally built image.
     async fn begin(&self, origin: &Origin) -> Result<(Stage, Scope)> {
         let mut stage = match origin {
             Origin::Stage(earlier) => return Ok(self.done[earlier].clone()),

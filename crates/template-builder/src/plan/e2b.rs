@@ -1,4 +1,4 @@
-//! Steps, as E2B's SDKs send them.
+//! Plans a build from a list of steps, as E2B's SDKs send them.
 
 use super::{Command, Files, Operation, Roots, Stage, Text};
 use crate::error::Result;

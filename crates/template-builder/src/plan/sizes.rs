@@ -19,7 +19,8 @@ pub(crate) struct Sizes {
 }
 
 impl Sizes {
-    /// Checks a request, and returns the machine that it means for an image.
+    /// Checks `shape` against the limits. Returns its vCPUs and memory, with the node's defaults for what it
+    /// leaves out.
     pub(crate) fn check(self, shape: Shape) -> Result<Machine> {
         let (least, most) = DISK_MIB.into_inner();
         if let Some(mib) = shape.disk_mib.filter(|mib| !DISK_MIB.contains(mib)) {
@@ -44,8 +45,9 @@ impl Sizes {
         Ok(size.applied_to(inherited.unwrap_or(self.default), self.largest)?)
     }
 
-    /// The size in bytes of an image's disk. For free space it grows by whole multiples of the default,
-    /// because only disks of the same size share their layers.
+    /// The size in bytes of an image's disk. Unless `shape` sets it, this is the default size, or a whole
+    /// multiple of that if more free space is asked for. Few sizes are used because only disks of one size
+    /// share layers.
     pub(crate) fn disk_size(self, shape: Shape) -> u64 {
         let bytes = |mib: u32| u64::from(mib) << 20;
         let with_free_space = shape.min_free_mib.map_or(0, bytes) + self.default_disk / 2;

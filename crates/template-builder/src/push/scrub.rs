@@ -17,8 +17,9 @@ use crate::error::{Error, Result};
 use crate::step_cache::Key;
 
 impl Pusher {
-    /// Returns a snapshot with the same files as `flushed`, and no other data. `flushed` was made from
-    /// `original`. The result is cached for a while, so that a second push uploads nothing.
+    /// Returns a snapshot with the same files as `flushed`, without the data that was deleted or overwritten
+    /// above the image's own layers. `flushed` was made from `original`. The result is cached for a while, so
+    /// that a second push has the same layers and need not upload them again.
     pub(super) async fn scrubbed(
         &self,
         original: &Snapshot,
@@ -45,8 +46,8 @@ impl Pusher {
         Ok(clean)
     }
 
-    /// Boots this node's own envd, which replays the disk's journal. Returns the disk after that, and its
-    /// unused ranges.
+    /// Boots a guest with this node's own envd on `disk`, to replay the filesystem's journal. Returns the disk
+    /// after that, and the byte ranges that its filesystem does not use.
     async fn find_unused_blocks(&self, disk: &Snapshot) -> Result<(Snapshot, Vec<Range<u64>>)> {
         let base = self.templates.base().get().await?;
         let base = base.ok_or_else(|| Error::Invalid("this node has no guest assets".into()))?;

@@ -2,8 +2,9 @@
 //!
 //! A guest unpacks each layer. So the files get a real kernel's semantics, and never touch the host.
 //!
-//! A build takes the lock of an image's next layer before it releases the lock of the last. So builds pass
-//! through shared layers one behind the other, and only the first of them downloads and unpacks those.
+//! A build takes the lock of an image's next layer before it releases the lock of the previous one. So builds
+//! pass through shared layers one behind the other, and only the first build downloads and unpacks those
+//! layers.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -28,7 +29,7 @@ use crate::uploads::Upload;
 
 const DOWNLOADS_AT_ONCE: usize = 3;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
-/// An overlaybd layer states the size of its disk. No tool makes one larger than this.
+/// The largest disk size that an overlaybd layer may state. No tool makes a larger disk.
 const LARGEST_DISK: u64 = 4 << 40;
 
 /// A layer's blob, on its way to `path`. An uploaded layer has no `download`.
@@ -56,7 +57,8 @@ impl Run {
             Some(disk) => disk,
             None => self.keep(keys[0], self.empty_filesystem(source.disk_size).await?),
         };
-        // Follows any build that is ahead, for as long as it has the same layers.
+        // Take each next layer from the cache, waiting if another build is making it. Stop at the first that is
+        // missing, with its lock held.
         while let Some(next) = keys.get(depth + 1) {
             _layer_lock = making.lock(&next.hex()).await;
             let Some(cached) = self.cached(*next, false).await? else { break };
@@ -159,7 +161,7 @@ impl Run {
     ) -> Result<Snapshot> {
         let (blob, is_overlaybd) = self.runner.tasks.blocking(move || sniff(blob)).await?;
         if is_overlaybd {
-            // The VM's disk would lack this layer.
+            // This layer is added without the VM, whose disk would then lack it. So the VM cannot be reused.
             *vm = None;
             // An overlaybd image's first layer has a filesystem of its own.
             return self.add_overlaybd_layer((index > 0).then_some(disk), layer, blob).await;

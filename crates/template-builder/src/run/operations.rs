@@ -17,8 +17,9 @@ use crate::plan::{Command, Files, Operation, PlannedStep, Text};
 use crate::uploads::Upload;
 
 impl Run {
-    /// There is a `vm` if the operation [needs a guest](Operation::needs_guest). `copied_stage` is the stage
-    /// that it copies from, if it does.
+    /// Does a step's operation, and records in `guest` how later commands are to run. `vm` is given if the
+    /// operation [needs a guest](Operation::needs_guest). `copied_stage` is the stage that it copies from, if
+    /// any.
     pub(super) async fn apply(
         &self,
         step: &PlannedStep,

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use jiff::Timestamp;
 
-/// Trainers make a snapshot for every step, each under a new name. So only this many templates are counted.
+/// The most templates that are counted. A training job may make a snapshot under a new name at every one of its
+/// steps, so the counts need a bound.
 const MAX_TEMPLATES: usize = 10_000;
 
 /// The number of starts of each template, and the time of the last one.
