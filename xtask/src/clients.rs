@@ -69,7 +69,8 @@ impl Clients {
     }
 }
 
-/// Installs SeaweedFS and etcd. Returns a message for each one that cannot be installed.
+/// Installs SeaweedFS and etcd if they are missing. Returns a message for each one that cannot be installed
+/// because there is no micromamba. An installation that fails is an error.
 pub(crate) fn install_stores(workspace: &Workspace) -> Result<Vec<&'static str>> {
     let mut lacks = Vec::new();
     if weed(workspace).is_none() && !conda_install(workspace, "seaweedfs", SEAWEEDFS)? {
@@ -81,7 +82,8 @@ pub(crate) fn install_stores(workspace: &Workspace) -> Result<Vec<&'static str>>
     Ok(lacks)
 }
 
-/// Finds the user's own Node if its version is supported, or else installs conda-forge's.
+/// Finds the user's own Node if its version is supported, or else conda-forge's, which is installed if needed.
+/// Returns `None` if that would need micromamba and there is none.
 fn find_node(workspace: &Workspace) -> Result<Option<PathBuf>> {
     let from_conda = workspace.clients.join("conda/bin/node");
     let mut candidates = on_path("node").into_iter().chain([from_conda.clone()]);

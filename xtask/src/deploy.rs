@@ -19,7 +19,8 @@ const TOOLS: [(&str, &str, &str); 3] = [
     ("kubernetes", "kubernetes-server=1.34", "kube-apiserver"),
 ];
 
-/// The packages of a small Debian server, and those that the install script would fetch.
+/// The packages of the host that the tests install the release on: those of a small Debian server, and those
+/// that the install script would otherwise download.
 pub(crate) const HOST_PACKAGES: &str =
     "systemd,dbus,apt,ca-certificates,curl,e2fsprogs,kmod,nftables,qemu-system-x86,xz-utils";
 

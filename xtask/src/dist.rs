@@ -25,7 +25,8 @@ pub(crate) fn make(workspace: &Workspace) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// Packs the binaries and the assets as they are, into the folder `name` of Cargo's target folder.
+/// Packs a release from the existing binaries and assets, without building them. Replaces the folder `name` in
+/// Cargo's target folder with the result, and returns that folder.
 pub(crate) fn pack(workspace: &Workspace, name: &str) -> Result<PathBuf> {
     let folder = workspace.target.join(name);
     let archive = format!("{NAME}.tar.gz");

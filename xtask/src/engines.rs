@@ -24,7 +24,8 @@ impl Platform {
     pub(crate) const QEMU: Self = Self { is_firecracker: false, is_ublk: false };
     pub(crate) const PRODUCTION: Self = Self { is_firecracker: true, is_ublk: true };
 
-    /// Asks the server what it would choose on this machine.
+    /// Asks `aenv-server doctor` which engine and disk export a server would choose on this machine. Unless the
+    /// engine is Firecracker, the result is QEMU with FUSE.
     pub(crate) fn native(workspace: &Workspace) -> Result<Self> {
         let mut doctor = workspace.server_as_root();
         // The exit status is ignored, because `doctor` may fail for a reason that does not concern the tests.

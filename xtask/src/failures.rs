@@ -1,8 +1,8 @@
 //! Extracts a summary of each failure from a test runner's output. The full report may be buried under other
 //! suites' output, or be cut from a log that keeps only its end.
 
-/// How many lines of detail are kept for each test. The last lines are kept, because a chain of exceptions
-/// ends with the test's own.
+/// How many lines of detail are kept for each test. The last lines are kept, because in a chain of exceptions,
+/// the one that failed the test comes last.
 const MAX_DETAILS: usize = 12;
 const MAX_WIDTH: usize = 300;
 

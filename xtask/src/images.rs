@@ -1,5 +1,5 @@
-//! Prepares the root filesystems from which the `images` suite makes its images. The tests have no network,
-//! so they are fetched beforehand.
+//! Prepares the root filesystems from which the `images` suite makes its images. The tests have no network, so
+//! the filesystems are fetched beforehand.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -22,7 +22,8 @@ const OPTIONS: [&str; 5] = [
 pub(crate) fn install(workspace: &Workspace) -> Result<()> {
     packages::install_unstarted(workspace, packages::FOR_IMAGES)?;
     make_root(workspace, "debian", "busybox-static")?;
-    // The Docker image is only made for the tuned guest kernel, because no other can run Docker.
+    // The root that contains Docker is made only if guests boot the tuned kernel, because no other guest kernel
+    // can run Docker.
     match Assets::open(&workspace.assets) {
         Ok(assets) if assets.kernel_release().ends_with("-aenv") => {
             make_root(workspace, "docker", "docker.io,busybox-static").map(drop)
@@ -31,13 +32,14 @@ pub(crate) fn install(workspace: &Workspace) -> Result<()> {
     }
 }
 
-/// Returns the path of a tar archive of Debian 12 with these `packages`.
+/// Returns the path of a tar archive of Debian 12 with these `packages`. The archive is cached under `name`,
+/// and an existing one is reused even if `packages` has changed.
 pub(crate) fn make_root(workspace: &Workspace, name: &str, packages: &str) -> Result<PathBuf> {
     make_root_of(workspace, "bookworm", name, packages)
 }
 
-/// Returns a folder with an unpacked root of the Debian release `suite`. Unpacking it in the lab would take
-/// minutes.
+/// Returns a folder with an unpacked root of the Debian release `suite`, cached under `name`. It is unpacked on
+/// the host, because that would take minutes in the lab.
 pub(crate) fn unpacked_root(
     workspace: &Workspace,
     suite: &str,

@@ -34,8 +34,9 @@ pub(crate) fn root_path() -> OsString {
     path
 }
 
-/// Returns the words to put before a command to run it as root. The environment is inherited and not passed
-/// as arguments, so that a secret in it shows neither in a process listing nor in sudo's log.
+/// Returns the words to put before a command to run it as root, or none if xtask is root already. The
+/// environment is inherited and not passed as arguments, so that a secret in it shows neither in a process
+/// listing nor in sudo's log.
 pub(crate) fn sudo() -> Vec<OsString> {
     if is_root() {
         return Vec::new();
@@ -53,7 +54,8 @@ pub(crate) fn as_root(program: &Path) -> Command {
     command
 }
 
-/// Has sudo ask for its password now, ahead of a command that will not have the terminal to itself.
+/// Makes sudo ask for the password now. Call this before a command that cannot prompt, because it runs in the
+/// background or beside others. Fails if sudo refuses.
 pub(crate) fn authorize() -> Result<()> {
     let status = as_root("true".as_ref()).status();
     ensure!(
@@ -63,7 +65,7 @@ pub(crate) fn authorize() -> Result<()> {
     Ok(())
 }
 
-/// The status that a shell would report.
+/// Returns the status that a shell would report: the exit code, or 128 plus the number of the fatal signal.
 pub(crate) fn exit_code(status: ExitStatus) -> ExitCode {
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from)
@@ -78,7 +80,8 @@ impl Running {
         child.map(Self).with_context(|| format!("cannot run {}", command.get_program().display()))
     }
 
-    /// Waits up to `timeout`, whatever signals arrive.
+    /// Waits up to `timeout` for the child to exit, and returns its status, or `None` if it still runs. A
+    /// signal to xtask does not cut the wait short.
     pub(crate) fn ends_within(&mut self, timeout: Duration) -> Option<ExitStatus> {
         let deadline = Instant::now() + timeout;
         loop {
@@ -152,7 +155,7 @@ impl Signals {
         self.wait(Running::spawn(command)?)
     }
 
-    /// Runs `command`, and hands each line of its output and errors to `line` as it comes.
+    /// Runs `command`, and passes each line of its standard output and standard error to `line` as it comes.
     pub(crate) fn lines(
         &self,
         command: &mut Command,

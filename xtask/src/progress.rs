@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 const TAIL_LINES: usize = 30;
 
-/// Announces `work`, and reports how long it took.
+/// Prints `name`, runs `work`, and on success prints how long it took. An error gets `name` as its context.
 pub(crate) fn step<T>(name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     eprintln!("==> {name}");
     let start = Instant::now();
@@ -17,8 +17,8 @@ pub(crate) fn step<T>(name: &str, work: impl FnOnce() -> Result<T>) -> Result<T>
     Ok(outcome)
 }
 
-/// Returns the end of a log, for an error message. It stops before a kernel stack trace, which would crowd
-/// out the cause.
+/// Returns the last lines of a log, for an error message. Everything from the first kernel stack trace on is
+/// left out, because the trace would crowd out the cause. A log that cannot be read gives an empty string.
 pub(crate) fn tail(log: &Path) -> String {
     let bytes = fs::read(log).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);

@@ -61,8 +61,8 @@ fn build(workspace: &Workspace, folder: &Path) -> Result<()> {
         &folder.join("bin"),
     )?;
 
-    // Start from a copy of the current assets. The release's `setup` keeps those that it would build
-    // identically, and packs its own envd.
+    // Start from a copy of the current assets. The release's `setup` keeps the assets that it would build
+    // identically, and packs the release's own envd.
     let assets = folder.join("assets");
     dist::copy(workspace, Assets::entries(&workspace.assets)?, &assets)?;
     let mut setup = process::as_root(&folder.join("bin/aenv-server"));

@@ -44,7 +44,8 @@ pub(crate) fn spawn_logged(command: &mut Command, log: &Path) -> Result<Running>
     Running::spawn(command.stdout(output.try_clone()?).stderr(output))
 }
 
-/// Waits until `server` answers a `request`, such as `GET /health`, with success.
+/// Waits until `server` answers a `request`, such as `GET /health`, with success. Fails with the end of `log`
+/// if the server exits or is not ready in time.
 pub(crate) fn await_answer(
     workspace: &Workspace,
     server: &mut Running,

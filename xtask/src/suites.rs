@@ -20,8 +20,8 @@ const ETCD_VARIABLE: &str = "AENV_ETCD_PROGRAM";
 /// The chaos test alone.
 pub(crate) const CHAOS_ALONE: Suite = Suite { name: "chaos", run: python::chaos, shares: false };
 
-/// The suites that run by default, which are enough for an ordinary change. Of those that can run in
-/// parallel, the longest comes first, so that the parallel lanes finish at about the same time.
+/// The suites that run by default, which are enough for an ordinary change. Of those that can run in parallel,
+/// the longest comes first, so that the threads that run them finish at about the same time.
 const DEFAULT: [Suite; 6] = [
     Suite { name: "unit", run: rust::unit, shares: false },
     Suite { name: "root", run: rust::root, shares: false },
@@ -54,8 +54,8 @@ const LANES: usize = 3;
 pub(crate) struct Suite {
     name: &'static str,
     run: fn(&Workspace, pytest_args: &[OsString]) -> Result<Outcome>,
-    /// Whether other suites can run at the same time. Such a suite has its own namespaces, and keeps at most
-    /// about one core busy.
+    /// Whether this suite can run at the same time as others that have this set. Such a suite has its own Linux
+    /// namespaces, and keeps at most about one core busy.
     shares: bool,
 }
 

@@ -36,8 +36,8 @@ pub(crate) struct Workspace {
 
 impl Workspace {
     pub(crate) fn find(default_profile: &'static str) -> Result<Self> {
-        // Prefer the variable's value at run time. Checkouts may share a target folder, so this binary may
-        // have been compiled in another checkout.
+        // Prefer the run-time value of `CARGO_MANIFEST_DIR` to the compiled-in one. Checkouts may share a
+        // target folder, so this binary may have been compiled in another checkout.
         let manifest_dir =
             path_in("CARGO_MANIFEST_DIR")?.unwrap_or(env!("CARGO_MANIFEST_DIR").into());
         let checkout = manifest_dir.parent().context("cannot find the checkout")?.into();
@@ -123,8 +123,8 @@ impl Workspace {
         self.venv.join("bin/python")
     }
 
-    /// Locks `what` in the cache, waiting for any other xtask that holds it. Dropping the file releases the
-    /// lock.
+    /// Takes the lock named `what`, which is a file in the cache, waiting for any other xtask that holds it.
+    /// Dropping the returned file releases the lock.
     pub(crate) fn lock(&self, what: &str) -> Result<File> {
         let path = self.cache.join(format!("{what}.lock"));
         let file = File::open(&path).or_else(|_| File::create(&path));

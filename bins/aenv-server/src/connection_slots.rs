@@ -1,8 +1,8 @@
 //! The limit on connections, enforced so that unauthenticated clients cannot exhaust it.
 //!
-//! Each connection needs a *slot*. A connection is *anonymous* until one of its requests has been accepted
-//! with a key or a token. When all slots are taken, a request on a connection without a slot evicts the
-//! oldest anonymous connection that has no request in progress.
+//! Each connection needs a *slot*. A connection is *anonymous* until one of its requests has succeeded, not
+//! counting `OPTIONS` and open routes such as `/health`. When all slots are taken, a request on a connection
+//! without a slot evicts the oldest anonymous connection that has no request in progress.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -19,7 +19,8 @@ struct State {
     next_id: u64,
     /// The connections that hold a slot, by id.
     holders: BTreeMap<u64, Holder>,
-    /// The holders that are anonymous and have no request in progress, oldest first.
+    /// The holders that are anonymous and have no request in progress, oldest first, each with the token that
+    /// evicts it.
     evictable: BTreeMap<u64, CancellationToken>,
 }
 
@@ -69,7 +70,8 @@ impl Slot {
         self.slots.state().holders.contains_key(&self.id)
     }
 
-    /// Admits a request. Returns `None` if the connection was evicted, or has no slot and none can be freed.
+    /// Admits a request. If the connection has no slot, it takes a free one, or else evicts another connection.
+    /// Returns `None` if this connection was itself evicted, or has no slot and none can be freed.
     pub(crate) fn admit(self: &Arc<Self>) -> Option<Unanswered> {
         let mut state = self.slots.state();
         if self.evicted.is_cancelled() {
@@ -95,7 +97,7 @@ impl Drop for Slot {
 }
 
 impl Unanswered {
-    /// Records that the request's key or token was accepted, so that its connection is no longer anonymous.
+    /// Records that the request succeeded, so that its connection is no longer anonymous and cannot be evicted.
     pub(crate) fn mark_authenticated(&self) {
         self.0.slots.state().holders.entry(self.0.id).and_modify(|it| it.is_authenticated = true);
     }

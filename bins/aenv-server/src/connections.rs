@@ -26,15 +26,15 @@ use crate::lingering;
 /// How long a connection may be idle. It is longer than any SDK keeps an idle connection, so that the client
 /// is always the side that closes one.
 const IDLE_LIMIT: Duration = Duration::from_secs(620);
-/// The time limit for a TLS handshake, for the first request to arrive, and for the whole life of a
-/// connection that has no slot and is only kept open to be refused.
+/// The time limit for each of three things: a TLS handshake, the arrival of a connection's first request, and the
+/// life of a connection that is over the connection limit and stays open only so that its request can be refused.
 const SHORT_LIMIT: Duration = Duration::from_secs(10);
 /// How long finished operations have to send their responses at shutdown. There must be a limit, because a
 /// streaming response could last for ever.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// The grace period of a gateway. It is longer, because a gateway's operations are all still running on the
-/// nodes.
+/// How long a gateway waits for responses at shutdown. It is longer than a node's wait, because the operations
+/// that the gateway has forwarded are still running on the nodes.
 const LONG_GRACE: Duration = Duration::from_secs(20);
 
 /// How long an h2 client may be silent before it is pinged, and how long it then has to answer the ping.
@@ -47,7 +47,8 @@ const H2_CONNECTION_WINDOW: u32 = 64 * H2_STREAM_WINDOW;
 /// The limit on a request's headers over h2. It matches the limit over HTTP/1.1.
 const H2_HEADER_BYTES: u32 = 400 << 10;
 
-/// The routes that need no authentication. A successful request to one does not authenticate its connection.
+/// The routes that need no authentication. A successful request to one of them does not mark its connection as
+/// authenticated, so the connection can still be evicted at the connection limit.
 const OPEN_PATHS: [&str; 3] = ["/health", "/metrics", "/openapi.json"];
 
 /// Serves a router on listeners that share one limit on connections.
@@ -113,8 +114,8 @@ impl Server {
 
     async fn admit(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
         let slot = self.slots.register();
-        // The stream holds a reference to the slot, so that the slot stays taken when an upgrade moves the
-        // stream to another task.
+        // The stream holds a reference to the slot, so that the connection still counts toward the limit when
+        // an HTTP upgrade moves the stream to another task.
         let held = Arc::clone(&slot);
         let stream = InspectReader::new(stream, move |_| _ = &held);
         let without_slot = async {
@@ -163,8 +164,9 @@ impl Server {
                 answer
             }
         });
-        // Resolves when the connection has gone too long without a new request, with true if it never had
-        // one. hyper has no idle timer for h2, so this is that timer. Streams that are open continue.
+        // Resolves when the connection has gone too long without a new request. It gives true if the connection
+        // never had a request. hyper has no idle timer for h2, so this serves as one. It does not cut off h2
+        // streams that are still open.
         let unused = async {
             let mut limit = SHORT_LIMIT;
             while let Ok(Ok(())) = timeout(limit, requests.changed()).await {
@@ -192,8 +194,9 @@ impl Server {
     }
 }
 
-/// Serves a connection until it ends or `unused` resolves. If `unused` gives `Some(true)`, the connection
-/// never carried a request and is dropped at once. Otherwise it may finish the requests in progress.
+/// Serves a connection until it ends or `unused` resolves. If `unused` gives `Some(true)`, the connection never
+/// carried a request and is dropped at once. Otherwise `wind_down` is called, and the connection finishes the
+/// requests in progress.
 async fn run<C: Future>(
     connection: C,
     unused: impl Future<Output = Option<bool>>,

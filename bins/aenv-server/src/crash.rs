@@ -1,8 +1,8 @@
 //! Crashes on demand, for the tests of recovery.
 //!
-//! `AENV_CRASH_FILE` names a file that holds a step's name and a count, such as `record 2`. Each time that
-//! step finishes, the count goes down by one. When it reaches zero, the server removes the file and kills
-//! itself with SIGKILL.
+//! `AENV_CRASH_FILE` names a file that holds the name of a step of a sandbox operation and a count, such as
+//! `record 2`. Each time that step finishes, the count goes down by one. When the count reaches zero, the
+//! server removes the file and kills itself with SIGKILL.
 
 use std::sync::Mutex;
 use std::{env, fs};

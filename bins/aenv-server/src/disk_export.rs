@@ -38,7 +38,7 @@ impl ExportSetting {
 /// the kernel cannot be cancelled.
 fn try_ublk() -> Result<()> {
     blockdev_ublk::exporter(0)?;
-    // The child's errors go to a file. A child that cannot be killed would keep a pipe open.
+    // The child's errors go to a file and not a pipe, because a child that cannot be killed would keep the pipe open.
     let mut errors = tempfile::tempfile()?;
     let mut command = Command::new("/proc/self/exe");
     command.arg("try-ublk").stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors.try_clone()?);

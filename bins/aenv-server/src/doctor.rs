@@ -1,5 +1,5 @@
-//! `aenv-server doctor`, which checks whether this host can serve. It makes the same choices as `serve`, and
-//! changes nothing in the server's home.
+//! `aenv-server doctor`, which checks whether this host can serve. It chooses the engine and the disk export as
+//! `serve` does, and leaves the state in the server's home unchanged.
 
 mod checks;
 mod rehearsal;

@@ -18,7 +18,7 @@ use crate::settings::{EngineSetting, Settings};
 pub(crate) const EMULATION_WARNING: &str =
     "guests run in QEMU's emulator, which is slow and is not a security boundary";
 
-/// The folder in the home that holds a copy of each Firecracker version that its servers have found.
+/// The folder in the home that holds a copy of each Firecracker version that a server has found on this host.
 const KEPT: &str = "engines";
 
 /// An engine's binary and mode: enough for a later process to construct the same engine.
@@ -96,7 +96,8 @@ fn check_may_emulate(settings: &Settings, why: &anyhow::Error) -> Result<()> {
     Ok(())
 }
 
-/// Finds the Firecracker that the operator named, else the pinned one in the assets, else any on `PATH`.
+/// Finds the Firecracker that the operator named, else the pinned version that `setup` puts in the assets, else
+/// the first on `PATH`.
 fn find_firecracker(settings: &Settings) -> Option<PathBuf> {
     let given = settings.firecracker.clone();
     given.or_else(|| Assets::firecracker_in(&settings.assets)).or_else(|| on_path("firecracker"))
@@ -113,10 +114,11 @@ fn firecracker(path: Option<&Path>) -> Result<Program> {
     program.engine(None).map(|_| program)
 }
 
-/// Returns one engine for each other Firecracker release series on this host. They restore the snapshots that
-/// `chosen` cannot read.
+/// Returns one engine for each Firecracker release series (major and minor version) on this host, other than that of
+/// `chosen`. These engines restore the snapshots that `chosen` cannot read. The list is empty if `chosen` is QEMU.
 ///
-/// A copy of each binary is kept in the home, so that its snapshots still restore after it has been replaced.
+/// This also copies each binary into the home, so that its snapshots still restore after the installed binary
+/// has been replaced.
 pub(crate) fn other_versions(
     settings: &Settings,
     chosen: &Program,

@@ -4,8 +4,8 @@
 //! sends a TCP reset, which can make the client lose the response. Also, some clients read nothing until they
 //! have sent the whole request.
 //!
-//! This must wrap the outermost router. Inside the cluster's router, it would consume a body that has to be
-//! sent again.
+//! This must wrap the outermost router. Inside the cluster's router, it would discard a body that the cluster's
+//! router still has to send again.
 
 use std::convert::Infallible;
 use std::pin::Pin;

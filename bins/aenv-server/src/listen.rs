@@ -51,8 +51,8 @@ impl Listener {
         let bind = || {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.set_reuseaddr(true)?;
-            // Accepted connections inherit both options. Without keepalive, a client that vanishes would hold
-            // its streams open.
+            // Accepted connections inherit the keepalive and no-delay options. Without keepalive, a client that
+            // vanishes would hold its streams open.
             socket.set_keepalive(true)?;
             socket.set_nodelay(true)?;
             rustix::net::sockopt::set_tcp_keepidle(&socket, Duration::from_secs(60))?;

@@ -116,7 +116,8 @@ pub(crate) async fn run(settings: Settings) -> Result<()> {
     };
 
     server.close();
-    // Keep the cluster membership running while the node closes: operations in progress still need its lease.
+    // Keep the cluster membership running while the node closes: operations in progress still need the node's
+    // etcd lease.
     tokio::select! {
         _ = in_cluster => node.close().await,
         () = node.close() => {}
@@ -144,7 +145,8 @@ async fn stop_if_empty(node: &Orchestrator) {
     }
 }
 
-/// If etcd is configured, returns the node's cluster membership and the URL at which other members reach it.
+/// If etcd is configured, adds the cluster to `config`, and returns the node's membership and the URL at which
+/// other members reach the node.
 fn prepare_to_join(
     settings: &Settings,
     listeners: &Listeners,

@@ -154,8 +154,9 @@ impl Flags {
         })
     }
 
-    /// Returns only the home and the log format, and tolerates mistakes in the settings file. Such a mistake
-    /// must not keep a shutdown from pausing the sandboxes.
+    /// Returns only the home and the log format. A mistake in the settings file is only a warning, because it
+    /// must not keep a shutdown from pausing the sandboxes. This still fails if no home was given as a flag or
+    /// a variable, and the file cannot be read or its `home` is not a usable path.
     pub(crate) fn resolve_for_stop(self) -> Result<(PathBuf, LogFormat)> {
         let file = self.common.config.as_deref().map(|path| {
             File::read(path).or_else(|error| {

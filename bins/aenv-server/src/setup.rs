@@ -1,5 +1,5 @@
-//! `aenv-server setup`. It skips work that is already done, so running it again is how to upgrade the guest
-//! assets.
+//! `aenv-server setup`, which builds the guest assets and prepares the host. Run it again to upgrade the
+//! assets: it skips whatever is already up to date.
 
 use std::process::{Command, Stdio};
 

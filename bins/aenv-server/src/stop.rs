@@ -55,8 +55,9 @@ pub(crate) async fn run(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Stops a node and leaves its cluster. Other nodes then take over the sandboxes that are committed to the
-/// repository. The others stay in this home until the node restarts.
+/// Stops a node and leaves its cluster. If every sandbox is committed to the repository, other nodes take them
+/// over at once. Otherwise the node leaves as one that will restart: all its sandboxes stay reserved for it for
+/// a while, and the uncommitted ones exist only in this home.
 async fn stop_in_cluster(node: &Orchestrator, member: &Member) -> Result<(), Error> {
     let membership = async {
         tracing::warn!("cannot join the cluster: {}", member.run(node, None).await);
@@ -71,7 +72,8 @@ async fn stop_in_cluster(node: &Orchestrator, member: &Member) -> Result<(), Err
     stopped
 }
 
-/// Locks the home. If another process holds the lock, sends it SIGTERM and waits for it to finish its work.
+/// Locks the home. If another process holds the lock, sends that process SIGTERM and waits for it to release
+/// the lock. Fails if that takes more than ten minutes.
 async fn take_over(path: &Path) -> Result<Home> {
     let deadline = Instant::now() + Duration::from_secs(600);
     let mut asked = None;

@@ -1,4 +1,5 @@
-//! The storage process: this same binary, started by the server and left running when it ends.
+//! The storage process, which serves the VMs' disks and memory files. It is this same binary, started by the
+//! server, and it keeps running after the server exits.
 
 use std::fs::File;
 use std::io::{self, Stderr};
@@ -30,7 +31,7 @@ pub(crate) struct Arguments {
     layers: PathBuf,
     #[arg(long)]
     disk_export: ExportSetting,
-    /// The file that standard error appends to.
+    /// The path of the file that standard error is already redirected to. The path is used only to rotate the log.
     #[arg(long)]
     log: PathBuf,
 }
@@ -44,8 +45,8 @@ impl Arguments {
             let log = log.lock().expect("not poisoned");
             let size = rustix::fs::fstat(io::stderr()).map_or(0, |found| found.st_size);
             if size.cast_unsigned() > MAX_LOG {
-                // If the disk is full, the copy fails and the old lines are lost. That is better than losing
-                // new ones.
+                // If the disk is full, the copy fails and truncating loses the old lines. That is better than
+                // having no room for new lines.
                 let _ = std::fs::copy(&*log, log.with_added_extension("1"));
                 let _ = rustix::fs::ftruncate(io::stderr(), 0);
             }
@@ -71,7 +72,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     Ok(server.serve()?)
 }
 
-/// Restarts the storage process whenever it dies. Returns only if the process cannot be watched.
+/// Restarts the storage process whenever it dies. Returns only with an error, when waiting for the process to
+/// end fails.
 pub(crate) async fn keep_alive(node: &Orchestrator, export: ExportSetting) -> Result<()> {
     let home = node.home();
     let client = Client::new(&node.home().run_dir());
@@ -95,7 +97,8 @@ pub(crate) async fn keep_alive(node: &Orchestrator, export: ExportSetting) -> Re
     }
 }
 
-/// Starts the home's storage process, unless it is already running.
+/// Starts the home's storage process, waits until it answers, and returns its status. A process that is already
+/// running is left as it is, and `export` is then ignored.
 pub(crate) async fn ensure_running(home: &Home, export: ExportSetting) -> Result<Status> {
     let client = Client::new(&home.run_dir());
     if client.is_running() {

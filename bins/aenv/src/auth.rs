@@ -25,7 +25,7 @@ impl Server {
     }
 }
 
-/// An empty variable counts as unset.
+/// Returns the trimmed value of a flag or an environment variable. A blank value counts as unset.
 fn given(setting: Option<&str>) -> Option<&str> {
     setting.map(str::trim).filter(|text| !text.is_empty())
 }

@@ -69,7 +69,7 @@ fn size() -> TerminalSize {
     }
 }
 
-/// Keeps the terminal raw until it is dropped.
+/// Keeps the terminal in raw mode. Dropping this value restores the terminal's earlier settings.
 struct RawMode {
     before: Termios,
     cut_off: bool,

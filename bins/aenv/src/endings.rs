@@ -26,8 +26,8 @@ pub(crate) async fn any_id(client: &Client, prefix: &str) -> Result<String, Erro
 
 async fn find(client: &Client, prefix: &str) -> Result<EndedSandboxDetail, Error> {
     match client.find_ended(prefix).await {
-        // The prefix may match a live sandbox. Asking with its full id gets the server's error that it has
-        // not ended.
+        // The prefix may match a live sandbox. Ask again with that sandbox's full id, so that the server's
+        // error says that the sandbox has not ended.
         Err(Error::NoSuchSandbox(_)) => client.find_ended(&any_id(client, prefix).await?).await,
         found => found,
     }
@@ -150,8 +150,8 @@ pub(crate) async fn forget(client: &Client, ids: &[String], output: Format) -> R
     for_each(client, "delete", ids, output, async |it| client.forget(&it.sandbox_id).await).await
 }
 
-/// Resolves all the prefixes first, and then runs `act` on each sandbox, continuing after failures. With JSON
-/// output, it prints the ids that succeeded.
+/// Resolves all the id prefixes to ended sandboxes first, and then runs `act` on each sandbox, continuing after
+/// failures. With JSON output, it prints the ids for which `act` succeeded.
 async fn for_each(
     client: &Client,
     verb: &str,

@@ -10,7 +10,8 @@ use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use crate::args::Exec;
 use crate::supervise::{Ending, supervise};
 
-/// The exit status when `aenv` itself fails. `env` and `timeout` use the same value.
+/// The exit status of `exec` and `connect` when `aenv` itself fails, and not the command in the sandbox. The
+/// Unix programs `env` and `timeout` use the same value.
 pub(crate) const OWN_FAILURE: u8 = 125;
 /// The status of a process that SIGPIPE ended.
 const BROKEN_PIPE: u8 = 141;

@@ -126,8 +126,8 @@ impl Lifecycle {
         self.for_each("delete", names, FailureCount::default(), delete).await
     }
 
-    /// Runs `act` on each sandbox. All the prefixes are resolved first, because deleting one sandbox could
-    /// change what a later prefix matches.
+    /// Runs `act` on the sandbox that each id prefix names, continuing after failures. All the prefixes are
+    /// resolved first, because deleting one sandbox could change what a later prefix matches.
     async fn for_sandboxes(
         &self,
         verb: &str,

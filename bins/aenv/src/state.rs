@@ -25,7 +25,8 @@ pub(crate) async fn roll_back(
 }
 
 pub(crate) async fn diff(client: &Client, args: Diff, output: Format) -> Result<ExitCode> {
-    // An argument that is a snapshot's name is taken as that, even if it is also the prefix of a sandbox's id.
+    // An argument that matches a snapshot's name means that snapshot, even if it is also the prefix of a
+    // sandbox's id.
     let names: Vec<_> = client.lineage().await?.into_iter().flat_map(|it| it.names).collect();
     let whole = async |text: String| {
         if names.iter().any(|name| *name == text || name.split(':').next() == Some(&text)) {

@@ -28,8 +28,8 @@ pub(crate) enum Ending {
     Abandoned(u8),
 }
 
-/// Starts `command` in the sandbox `id`, and calls `interact` to handle its input and output. A signal
-/// cancels `interact` and ends the process.
+/// Starts `command` in the sandbox `id`, calls `interact` to handle its input and output, and returns the
+/// status for `aenv` to exit with. A signal to `aenv` cancels `interact` and ends the process.
 pub(crate) async fn supervise(
     client: &Client,
     id: &str,
@@ -61,7 +61,8 @@ pub(crate) async fn supervise(
             signals.unless_repeated(end(&process, &mut events)).await.map(|()| status.into())
         }
         Err(error) => {
-            // The kill has probably failed for the same reason, so report the original error.
+            // Try to kill the process. If that fails too, the cause is probably the same, so report only the
+            // original error.
             let _ = timeout(GRACE, process.kill()).await;
             Err(error)
         }
@@ -113,8 +114,9 @@ impl Signals {
         .await
     }
 
-    /// Runs `end`, but gives up at a further signal, in case the server hangs. Signals in the first few
-    /// seconds are ignored, because `timeout` sends its signal twice, and so do people.
+    /// Runs `end`, but fails at a further signal, so that the user can quit if the server hangs. Signals in the
+    /// first few seconds are ignored, because the `timeout` program sends its signal twice, and people often
+    /// press Ctrl-C twice.
     async fn unless_repeated(
         &mut self,
         end: impl Future<Output = Result<(), Error>>,

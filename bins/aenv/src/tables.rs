@@ -51,7 +51,8 @@ pub(crate) fn size(bytes: u64) -> String {
     indicatif::BinaryBytes(bytes).to_string()
 }
 
-/// Formats the time between two moments, in the largest unit of which there are at least two.
+/// Formats the time from `from` to `to` in the largest unit of which there are at least two, as in `119s` or
+/// `2m`. A negative time gives `0s`.
 pub(crate) fn span(from: Timestamp, to: Timestamp) -> String {
     let seconds = (to.as_second() - from.as_second()).max(0);
     let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 
 use crate::tables::{align, size, span};
 
-/// Draws the lineage as a tree. A snapshot that is an only child is not indented further, except below a
-/// root, so that a long chain fits on the screen.
+/// Draws the ancestry of snapshots and sandboxes as a tree. So that a long chain fits on the screen, a snapshot
+/// that is an only child gets no extra indentation, unless its parent is a root.
 pub(crate) fn draw(family: &[Relative]) -> Vec<String> {
     let mut children = HashMap::<_, Vec<_>>::new();
     family.iter().for_each(|it| children.entry(it.parent.as_deref()).or_default().push(it));

@@ -1,4 +1,5 @@
-//! The folder through which xtask passes a job to the lab's init script, and gets its exit status back.
+//! The folder through which xtask passes a job (the command to run, with its environment) to the lab's init
+//! script, and gets the job's exit status back.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -48,7 +49,8 @@ impl Job {
         Ok(job)
     }
 
-    /// Has the init script boot the production lab's system too.
+    /// Tells the init script to also boot the production lab's Debian system. `settings` are the values that
+    /// `production.sh` reads.
     pub(super) fn add_system(&self, settings: &[OsString]) -> Result<()> {
         fs::write(self.file("production.sh"), PRODUCTION)?;
         self.write("system", settings)
@@ -106,8 +108,8 @@ fn environment(workspace: &Workspace) -> Result<Vec<(OsString, OsString)>> {
     Ok(variables)
 }
 
-/// Returns the host's folders that must be mounted back into the lab so that `paths` are visible there.
-/// Parents come first.
+/// Returns the host's folders that must be mounted back into the lab so that `paths` are visible there, because
+/// the lab's own mounts hide them. A folder that is inside another in the list is left out.
 fn covered_folders(paths: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
     let mut folders: Vec<_> = paths
         .filter(|path| path.is_absolute())

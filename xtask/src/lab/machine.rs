@@ -1,4 +1,4 @@
-//! The lab's two processes, QEMU and virtiofsd. Neither outlives xtask, however that ends.
+//! The lab's two processes, QEMU and virtiofsd. Neither outlives xtask, even if xtask is killed.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -144,8 +144,9 @@ impl Virtiofsd {
     }
 
     fn serve(&self, socket: UnixListener, log: File) -> Result<Running> {
-        // virtiofsd holds a descriptor for each file that the lab has cached, so raise the limit for it here.
-        // By default it would ask for a million, and exit if the hard limit is lower.
+        // virtiofsd holds a descriptor for each file that the lab has cached, so raise xtask's limit on open
+        // files, which virtiofsd inherits. Left to itself, virtiofsd would ask for a million, and exit if the
+        // hard limit is lower.
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
         let mut command = dies_with_xtask(self.program);

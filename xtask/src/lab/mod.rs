@@ -47,7 +47,7 @@ pub(crate) fn command(workspace: &Workspace, shape: Shape) -> Command {
     xtask
 }
 
-/// Runs `arguments` in the lab and returns their status.
+/// Runs the command line `arguments` in a new lab, and returns the command's exit status.
 pub(crate) fn run(workspace: &Workspace, shape: Shape, arguments: &[OsString]) -> Result<ExitCode> {
     if !process::is_root() {
         let status = workspace.signals.status(command(workspace, shape).args(arguments));
@@ -72,8 +72,8 @@ pub(crate) fn run(workspace: &Workspace, shape: Shape, arguments: &[OsString]) -
             let late = start.elapsed() > BOOT_DEADLINE && !job.has_booted();
             ensure!(!late, "the lab has not booted in {BOOT_DEADLINE:?}\n{}", machine.log_tails());
             let ended = relays.iter().filter(|relay| relay.is_finished()).count();
-            // Stop when both relays have ended, or when one ends before the job does. In that case its reader
-            // has closed the pipe, or the machine has died.
+            // Stop when both relays have ended, or when one ends before the job does. A relay ends early if the
+            // reader of xtask's output has closed the pipe, or if the machine has died.
             Ok((ended == relays.len() || ended > 0 && job.status().is_none()).then_some(()))
         })?;
         let last_words = machine.log_tails();

@@ -10,9 +10,9 @@ use crate::process;
 use crate::progress::step;
 use crate::workspace::Workspace;
 
-/// A script that decompresses and strips the modules. Decompressing a module and checking its BTF would take
-/// longer than all the rest of loading it. Stripping also removes the signature, which only taints the
-/// kernel.
+/// A script that decompresses and strips the modules. Decompressing a module and checking its BTF (type
+/// information) would take longer than all the rest of loading it. Stripping also removes the signature, but an
+/// unsigned module still loads, and only marks the kernel as tainted.
 const PREPARE: &str = r#"
     cd "$1"
     cp -R "$2" lib/modules
@@ -21,7 +21,8 @@ const PREPARE: &str = r#"
     depmod --basedir . "$3"
 "#;
 
-/// The folder to give to `modprobe --dirname`.
+/// Prepares the modules of `kernel` if that has not been done yet, and returns the folder to give to
+/// `modprobe --dirname`.
 pub(super) fn root(workspace: &Workspace, kernel: &Kernel) -> Result<PathBuf> {
     let _lock = workspace.lock("lab")?;
     let root = workspace.cache.join("lab");

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use crate::workspace::Workspace;
 use crate::{debian13, dist, engines};
 
-/// The settings that `guest/lab/production.sh` reads: the system's root, the release's folder, and Firecracker.
+/// Makes the system's root filesystem and packs a release. Returns the three paths that
+/// `guest/lab/production.sh` reads: that root, the release's folder, and the Firecracker binary.
 pub(super) fn prepare(workspace: &Workspace) -> Result<Vec<OsString>> {
     let firecracker = engines::firecracker(workspace)?.context(engines::NO_FIRECRACKER)?;
     let paths = [debian13::root(workspace)?, dist::pack(workspace, "lab-dist")?, firecracker];

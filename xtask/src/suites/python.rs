@@ -133,7 +133,7 @@ pub(super) fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Out
             "KVM works here, so the other suites run on Firecracker itself",
         ));
     }
-    // A lab has one CPU, so the suite is split across two labs. The memory tests are about half of it.
+    // A lab has one CPU, so the suite is split across two labs. The memory tests are about half of the suite.
     let memory = format!("{LIFECYCLE}/test_memory.py");
     let rest = format!("--ignore={memory}");
     let parts: [Part; 2] =
@@ -141,7 +141,8 @@ pub(super) fn lab(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Out
     in_lab(workspace, Shape::Small, &parts, pytest_args)
 }
 
-/// Runs each of `parts` in a lab of its own.
+/// Runs each of `parts` in a lab (an emulated machine with KVM) of its own. The suite is skipped if there is no
+/// Firecracker.
 fn in_lab(
     workspace: &Workspace,
     shape: Shape,

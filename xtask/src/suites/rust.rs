@@ -31,8 +31,8 @@ pub(super) fn root(workspace: &Workspace, _: &[OsString]) -> Result<Outcome> {
     libtest(workspace, &mut cargo)
 }
 
-/// Lists the ignored tests with their reasons. The harness prints the reason for an `#[ignore]` only when it
-/// is asked to run that test, so this takes a second pass.
+/// Lists the ignored tests with their reasons. The harness's `--list` leaves out the reason for an `#[ignore]`,
+/// so a second pass asks it to run those tests, which it skips while printing each reason.
 fn ignored_tests(workspace: &Workspace) -> Result<Vec<Skip>> {
     workspace.signals.run(cargo_test(workspace).args(["--tests", "--no-run"]))?;
     let mut names = Vec::new();

@@ -116,8 +116,8 @@ fn home(settings: &Settings) -> Result<Finding> {
     Finding::ok(format!("{} {state}", settings.home.display()))
 }
 
-/// Checks the TLS files and the addresses to listen on. A port that is in use is not a failure, because an
-/// upgrade runs `doctor` while the old server is still listening.
+/// Checks the TLS files and the addresses to listen on. A port that is in use ends the check with a note and
+/// not a failure, because an upgrade runs `doctor` while the old server is still listening.
 fn listening(settings: &Settings) -> Result<Finding> {
     settings.tls.as_ref().map(listen::acceptor).transpose()?;
     let mut found = Vec::new();

@@ -1,5 +1,5 @@
 //! `doctor --run`: takes a sandbox through its whole lifecycle in a temporary home, with the engine and the
-//! disk export that `serve` would use. It does not touch the real home, the repository or the cluster.
+//! disk export that `serve` would use. It does not touch the real home's state, the repository or the cluster.
 
 use std::net::TcpListener;
 use std::path::Path;
@@ -26,7 +26,8 @@ const PREPARE: &str = "
     head -c 16M /dev/urandom | dd of=data bs=1M iflag=fullblock oflag=direct status=none
     setsid sleep infinity </dev/null &>/dev/null &
     echo $! >pid";
-/// Prints the checksum of the file that [`PREPARE`] wrote, as read from the disk. Fails if its process is gone.
+/// Prints the checksum of the file that [`PREPARE`] wrote, as read from the disk. Fails if the process that
+/// `PREPARE` started is gone.
 const INSPECT: &str =
     "set -o pipefail; kill -0 $(<pid) && dd if=data bs=1M iflag=direct status=none | cksum";
 
@@ -35,7 +36,8 @@ const ENGINE_FIX: &str =
 const DISK_FIX: &str = "Try `--disk-export fuse`. If that works, this kernel's ublk is at fault.";
 
 pub(super) async fn run(settings: &Settings, choices: Choices, report: &mut Report) {
-    // The temporary home goes on the filesystem that the real home is on, or would be created on.
+    // The temporary home goes inside the real home, or else in the nearest ancestor that exists, so that the
+    // two share a filesystem.
     let parent = settings.home.ancestors().find(|it| it.is_dir()).unwrap_or(Path::new("."));
     let prepare = || {
         let folder = tempfile::Builder::new().prefix(".aenv-doctor-").tempdir_in(parent)?;
@@ -169,8 +171,9 @@ impl TrialRun<'_> {
         self.step("isolation", fix, isolation).await
     }
 
-    /// Runs `work` with a time limit, and adds its outcome and duration to the report. `work` returns a
-    /// value, and a sentence that says what the step has proved.
+    /// Runs `work` with a time limit, and adds its outcome and duration to the report. `work` returns a value,
+    /// and a sentence that says what the step has proved. Returns that value, or `None` if the step failed, in
+    /// which case the report shows `fix` as advice.
     async fn step<T>(
         &mut self,
         name: &'static str,

@@ -94,6 +94,7 @@ impl File {
     }
 
     /// Makes every path absolute. Relative paths are resolved against `folder`, which holds the settings file.
+    /// Fails for a path that is empty or starts with `~/`.
     fn anchor_paths(&mut self, folder: &Path) -> Result<()> {
         let (certificate, key) =
             self.tls.as_mut().map(|it| (&mut it.certificate, &mut it.key)).unzip();

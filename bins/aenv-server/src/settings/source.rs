@@ -82,8 +82,8 @@ impl Source {
         table.get_ref().get(key)?.get_ref().as_str().map(String::from)
     }
 
-    /// Adds a line number to `error`: that of the first setting that its message names, or else of that
-    /// setting's table.
+    /// Adds the file's path and a line number to `error`. The line is that of the first setting that the
+    /// message names, or else of that setting's table. If the file has neither, only the path is added.
     pub(super) fn locate(&self, error: &Error) -> Error {
         let message = format!("{error:#}");
         let keys = self.keys();

@@ -30,8 +30,9 @@ const BACKLOG: usize = 4;
 /// How many bytes of the guest's standard error are kept for the error message.
 const MAX_STDERR: usize = 4096;
 
-/// The guest's side of an upload. It prints one letter for what `$1` is: `d` (folder), `f` (file), `o`
-/// (other) or `n` (nothing). Then it unpacks into `$1` if that is a folder, or else into `$2`.
+/// The script that receives an upload in the guest. `$1` is the destination, and `$2` is its parent folder. The
+/// script prints one letter for what `$1` is: `d` (folder), `f` (file), `o` (other) or `n` (nothing). Then it
+/// unpacks its standard input into `$1` if that is a folder, or else into `$2`.
 ///
 /// `$3` is the name that the copy takes in a folder. tar removes a file before it writes the new one. So if
 /// there is anything to replace, tar starts only once the whole archive has arrived and is known to fit.
@@ -52,8 +53,8 @@ if [ -e "$target" ]; then
 fi
 exec tar -xpf - --no-same-owner --keep-directory-symlink --no-unquote --directory="$folder""#;
 
-/// The guest's side of a download. It prints one line, which holds the size of `$1` if `$2` is true, and then
-/// an archive of `$1`.
+/// The script that sends a download from the guest. It prints one line, and then an archive of the path `$1`.
+/// The line holds the size of `$1` in bytes if `$2` is `true`, and is empty otherwise.
 const SEND: &str = r#"
 size=; if "$2"; then size=$(du -sbl -- "$1" 2>/dev/null); fi
 echo "${size%%[!0-9]*}"
@@ -133,7 +134,8 @@ pub(crate) async fn download(client: &Client, args: Download) -> Result<ExitCode
         _ => local,
     };
     if remote.ends_with('/') {
-        // A trailing slash asks to follow a link, but tar would drop the slash. It keeps `/.`.
+        // A trailing slash asks to follow a link, but tar would drop the slash. So end the path with `/.`,
+        // which tar keeps.
         remote.push('.');
     }
     let progress = progress_bar();
@@ -196,7 +198,8 @@ struct GuestTar<'a> {
 }
 
 impl GuestTar<'_> {
-    /// Returns the next chunk of standard output, or `None` once tar has exited successfully.
+    /// Returns the next chunk of standard output, or `None` once tar has exited successfully. Any other exit
+    /// status is an error, which quotes tar's standard error.
     async fn output(&mut self) -> Result<Option<Vec<u8>>> {
         loop {
             match self.events.next().await? {

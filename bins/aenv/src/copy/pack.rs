@@ -71,7 +71,8 @@ pub(crate) fn add(
     header.set_metadata(it);
     header.set_mode(header.mode()? & mask);
     if it.is_file() {
-        // The header already states the length, so exactly that much must follow even if the file changes.
+        // The header already states the file's length, so exactly that many bytes must follow, even if the file
+        // changes.
         let mut content = File::open(path)?.take(it.len());
         archive.append_data(&mut header, name, &mut content)?;
         ensure!(content.limit() == 0, "it shrank while it was read");

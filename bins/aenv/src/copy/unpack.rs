@@ -64,8 +64,9 @@ pub(super) fn unpack(stream: impl Read, target: &Path, bar: &ProgressBar) -> Res
     Ok(())
 }
 
-/// Returns the local path for the entry `name`, and closes the folders that the archive has left. tar works
-/// depth first, so those folders are complete.
+/// Returns the local path for the entry `name`. Fails unless the entry is a plain name directly inside one of
+/// the `open` folders. The open folders that do not contain the entry are closed, which sets their modes: tar
+/// works depth first, so they are complete.
 fn place(open: &mut Vec<OpenFolder>, name: &Path) -> Result<PathBuf> {
     while let Some(full) = open.pop_if(|folder| name.parent() != Some(&folder.name)) {
         close(full)?;
@@ -78,13 +79,13 @@ fn place(open: &mut Vec<OpenFolder>, name: &Path) -> Result<PathBuf> {
     }
 }
 
-/// Whether `name` is safe as a file name. Windows reads a colon as a drive or a stream, and trims trailing
-/// dots and spaces.
+/// Whether `name`, a single path component, is safe as a file name. Only Windows has unsafe ones: it reads a
+/// colon as a drive or a stream, and trims trailing dots and spaces.
 fn is_plain(name: &str) -> bool {
     !cfg!(windows) || !(name.contains(':') || name.ends_with(['.', ' ']))
 }
 
-/// Creates a folder unless it exists. Returns true if it was created.
+/// Creates a folder unless it exists. Returns true if it was created. Fails if a file or a link is at `path`.
 fn make_folder(path: &Path) -> Result<bool> {
     match fs::symlink_metadata(path) {
         Ok(it) if it.is_dir() => Ok(false),

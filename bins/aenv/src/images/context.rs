@@ -1,4 +1,5 @@
-//! Packs the part of a build context that a Dockerfile can use. The same files always give the same archive.
+//! Packs the part of a build context that a Dockerfile can use. The same files, with the same modes, owners and
+//! modification times, always give the same archive.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Seek};
@@ -13,7 +14,8 @@ use crate::copy::pack;
 pub(super) fn pack(folder: &Path, ignore: &Ignore, needed: &[Pattern]) -> Result<File> {
     let mut names = Vec::new();
     list(folder, Path::new(""), ignore, needed, &mut names)?;
-    // If a source is a symlink, pack the whole context, because the link may point anywhere in it.
+    // If a source of a COPY or ADD is a symlink, pack the whole context, because the link may point anywhere in
+    // the context.
     if names.iter().any(|name| {
         folder.join(name).is_symlink() && needed.iter().any(|it| it.matches(&text(name)))
     }) {

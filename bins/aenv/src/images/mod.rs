@@ -77,7 +77,7 @@ async fn follow(
     }
 }
 
-/// Reads a hand-written text file, or standard input if `path` is `-`.
+/// Reads a text file that the user supplies, such as a Dockerfile, or standard input if `path` is `-`.
 fn read_text(path: &Path) -> Result<String> {
     let text = if path == Path::new("-") {
         let mut bytes = Vec::new();

@@ -40,7 +40,8 @@ struct Puller<'a> {
     shape: Shape,
     reference: Option<Reference>,
     bars: MultiProgress,
-    /// The digest and the path of the local image that has claimed each reference in this run.
+    /// For each image reference, the digest and the path of the first local image to use it in this run. A
+    /// different image with the same reference is refused.
     taken: Mutex<HashMap<String, (Digest, String)>>,
 }
 
@@ -107,7 +108,8 @@ fn cells(row: &Row) -> [String; 3] {
     [row.image.clone(), row.template.clone().unwrap_or_else(|| "-".into()), status]
 }
 
-/// If `text` names a local image, returns its path, and the name that selects an image there if one is given.
+/// If `text` looks like a local image (`PATH` or `PATH:NAME`), returns the path and the name, which selects one
+/// of the images at that path. Returns `None` for a registry reference.
 fn local(text: &str) -> Option<(PathBuf, Option<&str>)> {
     let marked = TRANSPORTS.iter().find_map(|transport| text.strip_prefix(transport));
     let rest = marked.unwrap_or(text);

@@ -55,7 +55,7 @@ pub(crate) async fn logs(client: &Client, name: &str, build: Option<String>) -> 
             client.builds(&template).await?.first().context("it has no build")?.build_id.clone()
         }
     };
-    // A failed write is ignored: the reader has closed the pipe and wants no more.
+    // Every failed write is ignored, and the log is followed to its end even if the reader has closed the pipe.
     let show = |entry: &api_types::BuildLogEntry| {
         _ = output::print(format!("{}\n", printable(&entry.message)).as_bytes())
     };
@@ -74,8 +74,8 @@ pub(crate) async fn tag(
     output.print(&client.assign_tags(&request).await?, |_| [])
 }
 
-/// Resolves `name` to a template. If the lookup fails, returns `name` without its tag, because a template
-/// whose builds have all failed cannot be looked up.
+/// Returns the id of the template that `name` refers to. If the lookup fails for any reason, returns `name`
+/// without its tag, because a template whose builds have all failed cannot be looked up.
 async fn template_of(client: &Client, name: &str) -> String {
     let found = client.template_id(name).await;
     found.unwrap_or_else(|_| name.split(':').next().unwrap_or_default().to_owned())
