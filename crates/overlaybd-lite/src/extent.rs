@@ -1,6 +1,7 @@
 //! Indexes in memory. An index is a sorted list of extents, which are non-empty and do not overlap.
 //!
-//! Unlike entries on disk, extents are in bytes and of any length, so one extent is one read.
+//! Unlike the index entries in a layer's file, extents are in bytes and of any length, so contiguous data
+//! needs only one read.
 
 use std::num::NonZeroU64;
 use std::ops::Range;

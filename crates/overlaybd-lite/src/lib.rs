@@ -1,8 +1,8 @@
 //! Read, write, stack and merge [overlaybd](https://github.com/containerd/overlaybd) block layers.
 //!
-//! A [`Layer`] is an immutable block-level diff. A [`Stack`] reads a list of them as one image, and
-//! a [`Disk`] puts a writable layer on top, which can be sealed while I/O goes on. [`LayerWriter`],
-//! [`import_sparse`] and [`merge`] make layers directly.
+//! A [`Layer`] is an immutable block-level diff. A [`Stack`] reads a list of them as one image, and a
+//! [`Disk`] puts a writable layer on top, which can be sealed (made into an immutable layer) while I/O goes
+//! on. [`LayerWriter`], [`import_sparse`] and [`merge`] make layers directly.
 //!
 //! All I/O is blocking, and nothing here calls `fsync`: the caller decides when a layer is durable.
 //!

@@ -54,7 +54,8 @@ impl Stack {
     }
 
     /// Finds where the data in `range` is stored. For each part, it returns a layer's position in
-    /// [`layers`](Self::layers) and a range of that layer's source. Compressed layers are left out.
+    /// [`layers`](Self::layers) and a range of that layer's source. Parts that read as zeros, and parts in
+    /// compressed layers, are left out.
     pub fn locate(&self, range: Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
         extent::lookup(&self.index, range).filter_map(|extent| {
             let position = usize::from(extent.layer);

@@ -59,7 +59,8 @@ impl LayerWriter {
         Ok(self.into_files()?.iter().map(LayerFile::keep).collect())
     }
 
-    /// Like [`finish`](Self::finish), but the files are still removed unless they are kept.
+    /// Like [`finish`](Self::finish), but each returned file is removed when it is dropped, unless `keep` is
+    /// called on it.
     pub(crate) fn into_files(mut self) -> Result<Vec<LayerFile>> {
         if self.failed {
             return Err(Error::WriterFailed);

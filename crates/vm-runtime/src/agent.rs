@@ -13,7 +13,8 @@ use crate::transcript::{Stream, Transcript};
 
 const BASH: &str = "/bin/bash";
 
-/// The way to one guest's envd. Each call fails if the VM ends meanwhile, or if it takes too long.
+/// Runs commands in one guest, through its agent envd. Each call fails if the VM ends meanwhile, or if it
+/// takes too long.
 pub struct Agent {
     link: Arc<Link>,
     access_token: String,

@@ -6,8 +6,8 @@
 //! 3. The VM's owner records that snapshot.
 //! 4. [`Capturer::rebase`] lets the next capture build on it.
 //!
-//! Nothing is given up before the last step. So after a failure or a crash at any point, the next capture
-//! is complete. [`MicroVm`](crate::MicroVm) takes the steps in this order.
+//! The record of what has changed is kept until the last step. So after a failure or a crash at any point,
+//! the next capture still has every change. [`MicroVm`](crate::MicroVm) takes the steps in this order.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -24,11 +24,12 @@ use crate::error::Result;
 use crate::interface::{Contents, check_not_stalled};
 use crate::slot::Slots;
 
-/// A write-back that takes less than this has left little for the one during the freeze.
+/// Write-back of the disk is repeated until one pass takes less than this. Little is then left to write while
+/// the guest is frozen.
 const QUICK_WRITE_BACK: Duration = Duration::from_millis(50);
 const MAX_WRITE_BACKS: usize = 4;
 
-/// Has the steps of a capture.
+/// Carries out the steps of a capture: freeze, store and rebase.
 pub(crate) struct Capturer {
     pub(crate) provenance: Provenance,
     pub(crate) slots: Arc<Slots>,
@@ -46,7 +47,7 @@ pub(crate) struct Frozen {
     is_flushed: bool,
 }
 
-/// What a VM remembers of a capture until it builds on it.
+/// What a VM remembers of a capture until that capture is acknowledged.
 pub(crate) struct Unacknowledged {
     pub(crate) snapshot: SnapshotId,
     /// The layers beneath the exported disk's writable one.
@@ -54,7 +55,8 @@ pub(crate) struct Unacknowledged {
 }
 
 impl Capturer {
-    /// If this fails with anything but a [stall](crate::Error::is_stall), the guest may be frozen.
+    /// Stops the guest and sets its disk's changes aside. With `Scope::Full`, it also takes the memory and the device
+    /// state. If this fails with anything but a [stall](crate::Error::is_stall), the guest may be frozen.
     pub(crate) async fn freeze(
         &self,
         vm: &mut dyn vmm::Vm,
@@ -64,7 +66,8 @@ impl Capturer {
     ) -> Result<Frozen> {
         // An engine finishes the disk's open requests before it stops, so it would hang on a stalled one.
         check_not_stalled(self.storage.stalls(slot).await?)?;
-        // Finishes the layers of earlier captures that failed. While that fails too, no more are added.
+        // Seal any layers that earlier, failed captures left frozen. If that fails too, stop here, so that
+        // frozen layers do not pile up.
         self.storage.seal_disk(slot).await?;
         self.timings.step("write_back", self.write_back(slot)).await;
         let freeze = async {
@@ -83,8 +86,8 @@ impl Capturer {
         Ok(Frozen { memory: None, is_flushed: true })
     }
 
-    /// Empties the host's cache of the disk while the guest still runs, to keep the freeze short. A failure
-    /// is ignored here, because the freeze does the same and reports it.
+    /// Writes out the host's cached writes to the disk while the guest still runs, to keep the freeze short.
+    /// A failure is ignored here, because the freeze does the same and reports it.
     async fn write_back(&self, slot: &str) {
         for _ in 0..MAX_WRITE_BACKS {
             let start = Instant::now();
@@ -149,7 +152,8 @@ impl Capturer {
         added
     }
 
-    /// Gives up what [`store`](Self::store) kept in case it had to be done again.
+    /// Makes `snapshot` the base of the next capture. This drops the record of changed memory and the slot's
+    /// layer files, which were kept in case [`store`](Self::store) had to be done again.
     pub(crate) async fn rebase(
         &self,
         vm: &mut dyn vmm::Vm,
@@ -163,7 +167,8 @@ impl Capturer {
         for id in &capture.exported_layers {
             files::remove_if_present(&slot_dir.join(id.file_name()))?;
         }
-        // This is needed even if the layers are the same: those in the store free their space once committed.
+        // Rebase even if the layers are the same. The disk must read them through the store, where their
+        // space is freed once they are committed.
         Ok(self.storage.rebase_disk(slot, images::disk_of(snapshot)).await?)
     }
 }

@@ -79,7 +79,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// What a caller can do about it.
+    /// The error's category, which tells a caller how to react.
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Incompatible(_) | Self::Unflushed(_) | Self::CommandFailed(_) => {
@@ -111,7 +111,7 @@ impl Error {
         matches!(self, Self::ReadStalled | Self::WriteStalled)
     }
 
-    /// Whether the guest did not answer in time.
+    /// Whether the guest or its VMM did not answer in time.
     pub fn is_timeout(&self) -> bool {
         matches!(self, Self::Engine(vmm::Error::Timeout { .. }))
     }

@@ -8,11 +8,13 @@ use sandbox_model::random;
 
 use crate::error::Result;
 
-/// A guest's clock is late by as long as the call that set it took. A slower call is repeated.
+/// A guest's clock can be behind by as long as the call that set it took. If a call takes longer than this,
+/// the clock is set again.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
 const CLOCK_ATTEMPTS: usize = 3;
 
-/// An identity with a random id and token, for a VM that belongs to no sandbox.
+/// An identity with a random id and token, for a VM that belongs to no sandbox. `template` is the name that
+/// the guest's processes see as `E2B_TEMPLATE_ID`.
 pub fn anonymous_identity(template: &str) -> Init {
     Init::new(random::id(), template.into(), random::secret(), random::bytes::<64>().into())
 }

@@ -1,4 +1,5 @@
-//! How large the host is, and how much of it is free. What cannot be measured counts as plenty.
+//! How large the host is, and how much of it is free. Free memory or disk space that cannot be measured is
+//! reported as `u64::MAX`.
 
 use std::fs;
 use std::path::PathBuf;
@@ -16,7 +17,7 @@ pub fn host_cpus() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// The largest machine that the host could run.
+/// The largest machine that the host could run: all of its memory, and its CPUs up to `MAX_CPUS`.
 pub fn host_size() -> Machine {
     let host = rustix::system::sysinfo();
     let memory_mib = host.totalram.saturating_mul(host.mem_unit.into()) >> 20;
@@ -59,13 +60,14 @@ impl HostResources {
         on_host.into_iter().chain(in_cgroup).min().unwrap_or(u64::MAX)
     }
 
-    /// The free bytes on the home's filesystem.
+    /// The free bytes on the filesystem of the node's home folder.
     pub fn free_disk(&self) -> u64 {
         rustix::fs::statvfs(&*self.home)
             .map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 
-    /// The share of the host's CPU time that was busy lately, from 0 to 1.
+    /// The share of the host's CPU time that was busy since the last measurement, from 0 to 1. A call that
+    /// comes too soon after that measurement returns the same value again.
     pub fn cpu_load(&self) -> f32 {
         // The first line has the ticks spent in user, nice, system, idle, iowait, irq, softirq and steal.
         let report = fs::read_to_string("/proc/stat").unwrap_or_default();

@@ -47,11 +47,11 @@ pub struct Settings {
     pub network_rate: Option<NonZeroU32>,
     /// The resolvers that answer guests. If there are none, the host's do.
     pub name_servers: Vec<SocketAddr>,
-    /// The range from which each slot's link to the host takes an address.
+    /// The range from which each VM's network link to the host takes an address. `None` means the default range.
     pub address_pool: Option<Ipv4Net>,
     /// Private ranges that guests may reach.
     pub open_ranges: Vec<Ipv4Net>,
-    /// The sizes of the two pools.
+    /// The sizes of the two pools: spare VMs, and standby VMMs that wait for a snapshot.
     pub pool: PoolConfig,
     /// The pools are filled only while the host has twice this many bytes of memory free.
     pub min_free_memory: u64,
@@ -172,13 +172,13 @@ impl HostRuntime {
         self.launcher.standbys.size()
     }
 
-    /// Brings both pools to their wanted sizes, in the background.
+    /// Brings the pools of spare VMs and standby VMMs to their wanted sizes, in the background.
     pub fn refill_pools(&self) {
         self.spares.rebalance();
         self.launcher.standbys.refill();
     }
 
-    /// Ends all that both pools hold.
+    /// Ends every spare VM and every standby VMM.
     pub fn empty_pools(&self) {
         self.spares.discard_all();
         self.launcher.standbys.discard_all();
@@ -189,7 +189,7 @@ impl HostRuntime {
         warn_if_failed("trim the consoles", self.launcher.slots.trim_consoles().await);
     }
 
-    /// Ends the storage process, and removes the node's network from the host. No VM may be left.
+    /// Ends the storage process, and removes the node's network from the host. Call it only after every VM has ended.
     pub async fn shut_down(&self) -> Result<()> {
         self.launcher.storage.client.shut_down().await?;
         Ok(self.launcher.slots.network.shut_down().await?)
@@ -232,7 +232,8 @@ impl Runtime for HostRuntime {
     }
 }
 
-/// An operator who names a cgroup relies on it, so it must work. With none named, a host without cgroups still serves.
+/// Prepares the parent of the VMs' cgroups. A failure is an error only if the operator named a `parent`.
+/// Otherwise this logs a warning and returns `None`, and VMs run without cgroup limits.
 fn open_cgroups(parent: Option<&Path>) -> Result<Option<Cgroups>> {
     match Cgroups::open(parent) {
         Err(error) if parent.is_none() => {

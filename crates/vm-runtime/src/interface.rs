@@ -22,7 +22,8 @@ use crate::valve::Valve;
 
 /// How long a started guest has to answer. It allows for a boot in an emulator on a busy host.
 const GUEST_TIMEOUT: Duration = Duration::from_secs(120);
-/// The same for a guest that may well be hung. SDKs give a whole request one minute.
+/// How long a guest that may well be hung has to answer. It is short, because SDKs give a whole request only
+/// one minute.
 pub const DOUBTFUL_GUEST_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Starts VMs.
@@ -35,7 +36,8 @@ pub trait Runtime: Send + Sync {
     fn check_restorable(&self, snapshot: &Manifest) -> Result<()>;
 
     /// Restores `snapshot`, or boots it if it has no memory, and waits until the guest answers. After a boot
-    /// it also runs the template's start command. If this fails, nothing of the VM is left.
+    /// it also runs the template's start and ready commands. If one of those fails, the VM is still returned,
+    /// and `Vm::startup_failure` says why. After an error, nothing of the VM is left.
     async fn restore(
         &self,
         permit: StartPermit,
@@ -44,8 +46,9 @@ pub trait Runtime: Send + Sync {
     ) -> Result<Box<dyn Vm>>;
 
     /// Returns a snapshot whose disk has all that the guest of `source` had written. That is `source` itself,
-    /// unless some writes are only in its memory: then the guest runs offline, as `identity`, to write them out.
-    /// Fails with [`Error::Unflushed`] if the guest cannot do that.
+    /// unless some writes are only in its memory: then the guest is restored without a network, as
+    /// `identity`, to write them out, and the result is a new snapshot without memory. Fails with
+    /// [`Error::Unflushed`] if the guest cannot do that.
     async fn flush_snapshot(&self, source: &Snapshot, identity: Init) -> Result<Snapshot>;
 
     /// Makes a snapshot of the disk that a dead VM has left. `head` is the snapshot that its disk builds on.
@@ -59,12 +62,12 @@ pub trait Runtime: Send + Sync {
 
 /// How to start a VM.
 pub struct VmSpec {
-    /// What envd is told about the sandbox that it is in.
+    /// What envd, the agent in the guest, is told about its sandbox.
     pub identity: Init,
     /// What the guest may reach. With `None`, all of its traffic is dropped until it is given a policy.
     pub egress: Option<Policy>,
-    /// A snapshot whose disk the VM gets instead of its own. Only a guest that has not mounted its disk yet,
-    /// a [blank](Init::blank) one, can bear that.
+    /// A snapshot whose disk the VM gets, instead of the disk of the snapshot that is restored. This is safe
+    /// only for a [blank](Init::blank) guest, which has not mounted its disk yet.
     pub replacement_disk: Option<Snapshot>,
     /// How long the guest has to answer.
     pub guest_timeout: Duration,
@@ -84,7 +87,7 @@ impl VmSpec {
         }
     }
 
-    /// The same, for a guest that may reach nothing.
+    /// Like `new`, with a policy that lets the guest reach nothing.
     pub fn offline(identity: Init) -> Self {
         let mut egress = Policy::default();
         egress.internet = false;
@@ -92,16 +95,17 @@ impl VmSpec {
     }
 }
 
-/// A VM, as its one owner has it. Dropping it leaves the VM running, for the next server to adopt.
+/// A VM, with the operations that only its one owner may use. Dropping it leaves the VM running, for the next
+/// server to adopt.
 #[async_trait]
 pub trait Vm: Send + Sync {
-    /// The part that other tasks may use too.
+    /// Returns a handle through which other tasks can use this VM.
     fn handle(&self) -> Arc<dyn VmHandle>;
 
-    /// The snapshot that it started from. The VM has that snapshot's memory file mapped until it ends.
+    /// The snapshot that the VM started from. The VM has that snapshot's memory file mapped until it ends.
     fn origin(&self) -> &Snapshot;
 
-    /// What the next server needs to adopt it.
+    /// Where the VM runs, which the next server needs to know to adopt it.
     fn placement(&self) -> Placement;
 
     /// Why the template's start or ready command failed after the boot, if one did. The VM runs all the same.
@@ -124,21 +128,22 @@ pub trait Vm: Send + Sync {
     /// If this fails and `request` asked to leave the guest frozen, the guest may be frozen or not.
     async fn capture(&mut self, request: Capture) -> Result<Snapshot>;
 
-    /// Lets the next capture build on `snapshot`, which is the latest one. Call it once the snapshot is
-    /// safely recorded. Until then the VM gives up nothing, so after a failure or a crash the next capture is
-    /// still complete. A capture with memory must not follow an acknowledged one without.
+    /// Lets the next capture build on `snapshot`, which must be this VM's latest capture, or the call panics.
+    /// Call it once the snapshot is safely recorded. Until then the VM keeps track of the captured changes,
+    /// so after a failure or a crash the next capture still has them all. Once a capture without memory is
+    /// acknowledged, no later capture may include memory.
     async fn acknowledge(&mut self, snapshot: &Snapshot);
 
     /// Lets a frozen guest run. Does nothing to one that runs.
     async fn thaw(&mut self) -> Result<()>;
 
-    /// Replaces what the guest may reach.
+    /// Replaces the network policy, which says what the guest may reach.
     async fn set_egress(&self, policy: &Policy) -> Result<()>;
 
-    /// Kills the VMM, and leaves its slot with its disk as they are.
+    /// Kills the VMM, but keeps the VM's slot (its folder, network and disk), so that the disk can still be saved.
     async fn kill(&self) -> Result<()>;
 
-    /// Kills the VMM. Its slot is removed in the background.
+    /// Kills the VMM. The VM's slot (its folder, network and disk) is removed in the background.
     async fn end(self: Box<Self>);
 }
 
@@ -171,7 +176,7 @@ pub enum AfterCapture {
 pub struct Contents {
     /// What runs in the guest, and how its commands are started.
     pub guest: Guest,
-    /// The named snapshots and the forks in its past, oldest first.
+    /// The new snapshot's ancestors that are named snapshots or fork points, oldest first.
     pub lineage: Vec<SnapshotId>,
 }
 
@@ -184,18 +189,18 @@ impl From<Guest> for Contents {
 /// What any task may do with a running VM, without asking its owner.
 #[async_trait]
 pub trait VmHandle: Send + Sync {
-    /// Cancelled when the VM ends. Nothing is left to reset its connections then, so a call that does not
-    /// watch this may wait for ever.
+    /// A token that is cancelled when the owner calls `Vm::end`. Connections to the guest are not reset then,
+    /// so a call that does not watch this token may wait for ever.
     fn ended(&self) -> &CancellationToken;
 
-    /// The valve through which clients read the guest's answers.
+    /// The valve that can hold back the guest's answers to clients while its disk is saved.
     fn valve(&self) -> Valve;
 
     /// Connects to a TCP port on the guest's address. With `or_loopback`, a port that is closed there is
     /// tried on the guest's loopback address too.
     async fn connect(&self, port: u16, or_loopback: bool) -> Result<TcpStream>;
 
-    /// Asks envd for the guest's usage, and for its events after the one with this number.
+    /// Asks envd for the guest's usage, and for the events whose numbers are greater than `after`.
     async fn report(&self, after: u64) -> Result<Report>;
 
     /// Asks envd how busy the guest is.
@@ -204,7 +209,8 @@ pub trait VmHandle: Send + Sync {
     /// Has the guest drop its caches, and give the memory back to the host.
     async fn drop_caches(&self) -> Result<()>;
 
-    /// Tells a guest that was frozen what time it is. If it does not answer within seconds, it runs on late.
+    /// Tells a guest that was frozen what time it is. If the guest does not answer within a few seconds, a
+    /// warning is logged and its clock stays behind.
     async fn correct_clock(&self);
 
     /// The bytes of host memory that ending the VM would free.
@@ -216,14 +222,15 @@ pub trait VmHandle: Send + Sync {
     /// Kills the VMM. The owner then finds the VM [lost](Vm::lost).
     async fn kill_vmm(&self) -> Result<()>;
 
-    /// Asks the storage process how it has served this VM.
+    /// Asks the storage process for this VM's last I/O error, and for what keeps its guest waiting.
     async fn storage_health(&self) -> StorageHealth;
 
     /// The last output of the guest's console and of the VMM.
     async fn last_output(&self) -> String;
 }
 
-/// How the storage process has served a VM's disk and memory. If that process does not answer, all seems well.
+/// The errors and stalls that the storage process reports for a VM's disk and memory. If that process does
+/// not answer, this shows neither.
 #[derive(Default)]
 pub struct StorageHealth {
     /// The last I/O error that the guest was given, with its causes.

@@ -1,4 +1,4 @@
-//! The host's way to one running guest: to its ports, to its envd and to its VMM's process.
+//! The host's access to one running guest: to its ports, to its envd and to its VMM's process.
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -26,7 +26,8 @@ use crate::slot::Slot;
 use crate::storage::StorageProcess;
 use crate::valve::Valve;
 
-/// A connection on which envd has answered is reused for this long. Later it no longer shows that envd is alive.
+/// The connection on which envd was initialized is reused once, if it is needed within this time. An older
+/// connection no longer shows that envd is alive.
 const REUSE_WITHIN: Duration = Duration::from_secs(1);
 const CLOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -76,7 +77,7 @@ impl Link {
         Ok(())
     }
 
-    /// Connects to envd, trying until it accepts. The caller sets the deadline.
+    /// Connects to envd, trying until it accepts. This sets no deadline, so the caller must.
     ///
     /// A booting guest drops or refuses connections, and TCP would wait a second before it tried again. So
     /// each attempt is given up sooner than that, with a growing timeout for the sake of a slow guest.

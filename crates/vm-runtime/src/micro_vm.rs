@@ -36,11 +36,13 @@ pub struct MicroVm {
     pub(crate) origin: Snapshot,
     /// The layers that the next capture builds on.
     pub(crate) base: Manifest,
-    /// Keeps the disk layers of `base`. It is the last acknowledged capture, or else what the VM started on.
+    /// Keeps the disk layers of `base` from being removed. It is the last acknowledged capture, or else what
+    /// the VM started on.
     pub(crate) base_disk: Snapshot,
     /// The latest capture, until it is acknowledged.
     pub(crate) unacknowledged: Option<Unacknowledged>,
-    /// Whether deep stacks are merged. They are not while an image is unpacked: it gets one layer for each of its own.
+    /// Whether deep stacks of layers are merged. This is off while a container image is unpacked, so that
+    /// each of the image's layers becomes one disk layer.
     pub(crate) merges_layers: bool,
     pub(crate) startup_failure: Option<String>,
     pub(crate) recording: Option<Recording>,
@@ -51,7 +53,7 @@ pub struct MicroVm {
 }
 
 impl MicroVm {
-    /// Returns the way to run commands in the guest. Each call through it may take up to `timeout`.
+    /// Returns an agent that runs commands in the guest. Each call through it may take up to `timeout`.
     pub fn agent(&self, access_token: &str, timeout: Duration) -> Agent {
         Agent::new(Arc::clone(&self.link), access_token.to_owned(), timeout)
     }
@@ -164,7 +166,8 @@ impl Vm for MicroVm {
 
     async fn cause_of_loss(&self) -> Cause {
         let fault = self.storage.fault(&self.slot.id, self.origin.id).await;
-        // A VM can die of its storage's death a moment before the node hears of that death, so ask.
+        // The storage process may have died, and taken the VM with it, before the node has noticed. So check
+        // whether that process still answers.
         let storage_answers = self.storage.client.fault(&self.slot.id).await.is_ok();
         if !storage_answers || !self.has_storage() {
             return Cause::storage_died();

@@ -30,14 +30,14 @@ impl StartPermits {
         Self { semaphore: Arc::new(Semaphore::new(count)), timings }
     }
 
-    /// Waits for a permit. They are given in order, so a caller that needs many should ask for one at a
-    /// time, to let other callers in between.
+    /// Waits for a permit. Permits are given in the order of asking, so a caller that needs many should ask
+    /// for one at a time, to let other callers in between.
     pub async fn acquire(&self) -> StartPermit {
         let permit = self.timings.step("queue", Arc::clone(&self.semaphore).acquire_owned()).await;
         StartPermit { _permit: permit.expect("the semaphore is never closed") }
     }
 
-    /// Takes a permit only if one is free, and so nobody is waiting.
+    /// Takes a permit if one is free right now. It never gets ahead of a caller that is waiting.
     pub(crate) fn try_acquire(&self) -> Option<StartPermit> {
         let permit = Arc::clone(&self.semaphore).try_acquire_owned().ok()?;
         Some(StartPermit { _permit: permit })
@@ -45,7 +45,7 @@ impl StartPermits {
 }
 
 impl StartPermit {
-    /// Awaits `wait`, and gives the permit back when that ends or has taken too long.
+    /// Awaits `wait` to its end. The permit is given back then, or after `LONGEST_HOLD` if that comes first.
     pub(crate) async fn hold_during<T>(self, wait: impl Future<Output = T>) -> T {
         let mut wait = pin!(wait);
         if let Ok(outcome) = timeout(LONGEST_HOLD, &mut wait).await {

@@ -21,7 +21,8 @@ use node_tasks::{Tasks, lock};
 use overlaybd_lite::LayerId;
 use rustix::fs::{Advice, fadvise};
 
-/// If more than this was read of a memory file, it has served more than one guest's wake.
+/// The most bytes in a wake set. If more was read of a memory file, the reads were not just those of one
+/// guest waking up, so they are not kept.
 const LARGEST_WAKE_SET: u64 = 48 << 20;
 const MAX_BOOTS: usize = 256;
 /// The kernel loads no more than its readahead in one call.
@@ -29,8 +30,8 @@ const BYTES_PER_READ: u32 = 64 << 10;
 
 type WakeSet = Arc<[Range<u64>]>;
 
-/// The wake set of each boot. A boot is known by the bottom layer of memory, which is the first capture
-/// after the boot and is never merged.
+/// The wake set of each boot. A boot is identified by the id of a snapshot's bottom memory layer, which is
+/// the first capture after the boot and is never merged.
 #[derive(Clone, Default)]
 struct WakeSets(Arc<Mutex<HashMap<LayerId, WakeSet>>>);
 
@@ -64,7 +65,8 @@ impl Prefaulter {
         Self { wake_sets: WakeSets::default(), storage, tasks }
     }
 
-    /// At the first restore of `snapshot`, starts to load its wake set from `memory_file`.
+    /// Starts to load the wake set of `snapshot` from `memory_file`, in the background. Does nothing if that
+    /// set is not known yet, or was already loaded for this snapshot.
     pub(crate) fn start(&self, snapshot: &Snapshot, memory_file: &Path) {
         let Some(wake_set) = snapshot.memory.first().and_then(|boot| self.wake_sets.get(boot))
         else {
@@ -73,15 +75,16 @@ impl Prefaulter {
         if snapshot.is_prefaulted.swap(true, Ordering::Relaxed) {
             return;
         }
-        // This may wait for the repository, and a shutdown would wait for one of tokio's blocking threads.
+        // Use a plain thread. The load may wait for the repository, and on one of tokio's blocking threads it
+        // would hold up a shutdown.
         let path = memory_file.to_owned();
         let _ = std::thread::Builder::new()
             .name("prefault".into())
             .spawn(move || load(&path, &wake_set));
     }
 
-    /// Call this when the guest in `slot` has first answered. If its boot is new to this node, what it has
-    /// read of `origin` becomes that boot's wake set.
+    /// Call this when the guest in `slot` has first answered. If the boot that `origin` descends from has no
+    /// wake set yet, the memory that the guest has read so far becomes that set.
     pub(crate) fn learn(&self, origin: &Snapshot, slot: &str) {
         let Some(&boot) = origin.memory.first().filter(|boot| self.wake_sets.get(boot).is_none())
         else {
@@ -99,7 +102,8 @@ impl Prefaulter {
     }
 }
 
-/// Waits for each read before the next, so that a slow repository holds up only one thread of the storage process.
+/// Reads `wake_set` into the page cache, one read at a time, so that a slow repository holds up only one
+/// thread of the storage process.
 fn load(path: &Path, wake_set: &[Range<u64>]) -> io::Result<()> {
     let file = File::open(path)?;
     fadvise(&file, 0, None, Advice::Random)?;

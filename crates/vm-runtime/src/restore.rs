@@ -89,13 +89,14 @@ impl Launcher {
             | Error::Envd(_)
             | Error::Incompatible(_)
             | Error::Unreadable { .. } => Error::Unflushed(error.into()),
-            // The node's own failures pass, so no caller should give up the guest's writes because of one.
+            // The node's own failures are temporary. They are not reported as `Unflushed`, which could make a
+            // caller give up the guest's writes.
             other => other,
         })
     }
 
     async fn run_to_flush(&self, source: &Snapshot, identity: Init) -> Result<Snapshot> {
-        // Whatever else the guest does in this moment must have no effect outside.
+        // The guest's processes run during the flush, so keep it offline, where they can affect nothing outside.
         let spec = VmSpec { guest_timeout: DOUBTFUL_GUEST_TIMEOUT, ..VmSpec::offline(identity) };
         let mut vm = Box::pin(self.restore(self.permits.acquire().await, source, spec)).await?;
         let request = Capture {
@@ -164,7 +165,7 @@ impl Launcher {
         spec: &VmSpec,
     ) -> Result<vmm::Spec> {
         let machine = snapshot.machine;
-        // A restored guest's processes run from the first instant, so the policy must be there before.
+        // A restored guest's processes run from the first instant, so the policy must be set before the VM starts.
         let policy = async {
             match &spec.egress {
                 Some(policy) => slot.namespace.set_policy(policy).await,
@@ -268,7 +269,7 @@ impl Launcher {
         }
     }
 
-    /// A VM that has changed nothing since `origin`.
+    /// Builds the `MicroVm` for a running engine VM. Its next capture builds on `origin`.
     fn assemble(
         &self,
         slot: Slot,

@@ -114,7 +114,7 @@ impl Slots {
         self.release(&slot.id).await;
     }
 
-    /// Removes every slot but those that are `in_use`, and cuts off their networks.
+    /// Removes every slot that is not in `in_use`, and cuts off the networks of the removed slots.
     pub(crate) async fn remove_all_but(&self, in_use: &[&Slot]) -> Result<()> {
         let ids_in_use: HashSet<_> = in_use.iter().map(|slot| &slot.id).collect();
         for id in files::list(&self.dir)?.iter().filter(|id| !ids_in_use.contains(id)) {
@@ -136,7 +136,8 @@ impl Slots {
         self.tasks.blocking(trim).await
     }
 
-    /// The uid is used again only if nothing is left that belongs to it.
+    /// Clears a slot, and frees its uid for reuse. If clearing fails, the uid stays reserved, because files
+    /// or a process may still belong to it.
     async fn release(&self, id: &str) {
         let cleared = self.clear(id).await;
         if cleared.is_ok() {

@@ -1,8 +1,8 @@
 //! VMs that are restored ahead of time, for the templates that are in demand.
 //!
-//! A *spare* has run just long enough to answer the host, which loads the pages that this takes, and is then
-//! frozen. Nothing that it sent meanwhile got out. A create gives it a network policy, thaws it, and tells it
-//! who it is, as after any restore. No record names a spare, so the next server removes it.
+//! A *spare* has run just long enough to answer the host, so that the pages needed for answering are loaded, and is
+//! then frozen. Nothing that it sent meanwhile got out. Creating a sandbox from it gives it a network policy, thaws
+//! it, and tells it who it is, as after any restore. No record names a spare, so the next server removes it.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -30,7 +30,8 @@ use crate::standby::REFILL_DELAY;
 
 /// A template is in demand from its second create, until it has had none for this long.
 const DEMAND_LASTS: Duration = Duration::from_secs(300);
-/// A spare answered a moment before it was frozen. If it now takes longer than this, another VM is quicker.
+/// How long a spare has to answer when it is handed out. It answered a moment before it was frozen, so if it
+/// now takes longer, starting another VM is quicker.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What a node makes ahead of time: VMs of the templates that are in demand, and VMMs for any template.
@@ -93,8 +94,8 @@ impl SparePool {
         lock(&self.demands).values().map(|demand| demand.spares.len()).sum()
     }
 
-    /// Notes a create from the template `name`, which refers to `snapshot`. If there is a spare, returns it
-    /// running, with this identity and policy.
+    /// Notes a create from the template `name`, which refers to `snapshot`. If there is a spare, returns it running,
+    /// with this identity and policy. Returns `None` if there is no spare, or if the spare fails to wake.
     pub async fn take(
         self: &Arc<Self>,
         name: &Name,
@@ -126,12 +127,13 @@ impl SparePool {
         self.forget_demands(|_, _| true);
     }
 
-    /// While the pool is suspended, it makes no spares.
+    /// While the pool is suspended, it makes no spares, and the next rebalance ends those that it has.
     pub fn set_suspended(&self, is_suspended: bool) {
         self.is_suspended.store(is_suspended, Ordering::Relaxed);
     }
 
-    /// Shares the pool out among the templates that were used last, and starts or ends spares to match.
+    /// Divides the pool among the templates in demand, the most recently used first, and starts or ends spares to
+    /// match. While the pool is suspended or the host is short of memory, every template's share is zero.
     pub(crate) fn rebalance(self: &Arc<Self>) {
         self.forget_demands(|_, demand| demand.last_create.elapsed() > DEMAND_LASTS);
         let may_have_spares =
@@ -211,7 +213,8 @@ impl SparePool {
         drop(under_way);
     }
 
-    /// Returns `None` if other starts are waiting, or the node is shutting down.
+    /// Restores `snapshot` and freezes it as a spare. Returns `None` if no start permit is free, or the node
+    /// is shutting down.
     async fn restore_spare(&self, name: &Name, snapshot: &Snapshot) -> Result<Option<MicroVm>> {
         let Launcher { tasks, permits, .. } = &*self.launcher;
         if tasks.is_closing() {

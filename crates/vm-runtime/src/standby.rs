@@ -1,7 +1,7 @@
 //! Slots that are made ahead of time, each with a VMM that waits to be given a snapshot.
 //!
-//! They take from a start all the work that does not depend on its snapshot. No record names them, so the
-//! next server removes them.
+//! Such a *standby* has already done all the work of a start that does not depend on the snapshot. No
+//! sandbox's record names a standby, so the next server removes it.
 
 use std::num::NonZeroU32;
 use std::os::fd::AsFd;
@@ -68,7 +68,8 @@ impl StandbyPool {
         }
     }
 
-    /// Starts to make the missing standbys, one at a time, and only while no start waits for a permit.
+    /// Makes the missing standbys in the background, one at a time. It stops early if no start permit is
+    /// free, or if the host is short of memory.
     pub(crate) fn refill(self: &Arc<Self>) {
         self.discard_dead();
         let Ok(only_refill) = Arc::clone(&self.refilling).try_lock_owned() else { return };

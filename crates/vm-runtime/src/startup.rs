@@ -1,4 +1,5 @@
-//! Runs a template's start command and waits for its ready command: at the end of its build, and after every boot.
+//! Runs a template's start command and waits for its ready command: at the end of the template's build, and
+//! after every boot.
 
 use std::time::Duration;
 
@@ -9,11 +10,12 @@ use crate::agent::Agent;
 use crate::error::{Error, Result};
 use crate::transcript::Transcript;
 
-/// How long a start command without a ready command is given. This and the next two values are E2B's.
+/// How long to wait after a start command that has no ready command. This and the next two values are E2B's.
 const DEFAULT_WAIT: Duration = Duration::from_secs(20);
 const READY_INTERVAL: Duration = Duration::from_secs(2);
 const READY_TIMEOUT: Duration = Duration::from_secs(600);
-/// The first tries of a ready command come sooner, since a client may be waiting for the boot.
+/// The first pause between tries of a ready command. It doubles up to `READY_INTERVAL`, and starts short
+/// since a client may be waiting for the boot.
 const FIRST_READY_INTERVAL: Duration = Duration::from_millis(100);
 const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -28,8 +30,9 @@ pub trait StartupLog: Sync {
 
 impl StartupLog for () {}
 
-/// Leaves `start` running, and returns once `ready` has succeeded. If either fails, the error is
-/// [`Error::CommandFailed`].
+/// Starts the command `start` and leaves it running, then tries the command `ready` until it succeeds. With
+/// `start` but no `ready`, it waits 20 seconds, or until no command's process is left. If `start` fails
+/// meanwhile, or `ready` has not succeeded in ten minutes, the error is [`Error::CommandFailed`].
 pub async fn run_startup_commands(
     agent: &Agent,
     start: Option<&str>,
@@ -54,7 +57,7 @@ struct Startup<'a> {
 enum Waited {
     /// The service is taken to be up.
     Ready,
-    /// No process is left in the guest.
+    /// Every command in the guest has ended, with all the processes that it started.
     NothingRuns,
 }
 
@@ -122,8 +125,8 @@ impl Startup<'_> {
         })
     }
 
-    /// The wait ends early if no process is left. Many start commands are an image's `CMD ["bash"]`, which
-    /// exits at once.
+    /// Sleeps for `time`, but ends early if no command's process is left. Many start commands are an image's
+    /// `CMD ["bash"]`, which exits at once.
     async fn sleep_unless_idle(&self, time: Duration) -> Result<Waited> {
         let until_idle = async {
             while !self.agent.task(Task::IsIdle).await? {
@@ -139,7 +142,8 @@ fn command_failed(which: &str, error: &Error) -> Error {
     Error::CommandFailed(format!("the {which} command failed: {}", error.message_for_user()))
 }
 
-/// The SDKs ask for a fixed wait with the ready command `sleep N`.
+/// Returns the wait that the ready command `sleep N` asks for, up to `READY_TIMEOUT`, or `None` for any other
+/// command. The SDKs ask for a fixed wait in this way.
 fn duration_of_sleep(command: &str) -> Option<Duration> {
     Some(Duration::from_secs(command.strip_prefix("sleep ")?.parse().ok()?).min(READY_TIMEOUT))
 }

@@ -6,7 +6,7 @@ use node_tasks::lock;
 use snapshot_repo::SnapshotId;
 use tokio_util::sync::CancellationToken;
 
-/// A client of the storage process that also tracks whether the process is alive. Clones share that.
+/// A client of the storage process that also tracks whether the process is alive. Clones share that state.
 ///
 /// A VM's disk is exported under its slot's id. A memory file is exported under its snapshot's id, so all
 /// VMs that are restored from one snapshot share its page cache.

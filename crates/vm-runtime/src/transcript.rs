@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 /// A longer line is split.
 const MAX_LINE_BYTES: usize = 4096;
-/// How many lines of its output the message about a failed command has.
+/// How many of a failed command's last lines are quoted in the error's message.
 const TAIL_LINES: usize = 20;
 
 #[derive(Clone, Copy)]
@@ -13,7 +13,7 @@ pub(crate) enum Stream {
     Stderr,
 }
 
-/// One command's output.
+/// Splits one command's output into lines, passes each to a callback, and keeps the last few.
 pub struct Transcript<'a> {
     on_line: Box<dyn Fn(&str) + Send + Sync + 'a>,
     /// The unfinished line of each stream.

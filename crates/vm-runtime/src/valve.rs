@@ -27,8 +27,8 @@ impl Valve {
         Self { vm_ended, is_shut: watch::Sender::new(false) }
     }
 
-    /// Drives `exchange`, which reads from the guest, but only while the valve is open. Returns `None` if
-    /// the sandbox pauses or ends first.
+    /// Drives `exchange`, which reads from the guest, but only while the valve is open. Returns `None` if the
+    /// VM ends first, as it does when the sandbox pauses or ends.
     pub async fn carry<T>(&self, exchange: impl Future<Output = T>) -> Option<T> {
         let mut exchange = pin!(exchange);
         let carry = async {
@@ -51,7 +51,7 @@ impl Valve {
         self.vm_ended.run_until_cancelled(carry).await
     }
 
-    /// Holds back all of the guest's answers from now on.
+    /// Holds back all of the guest's answers, until the returned guard is dropped.
     #[doc(hidden)]
     pub fn shut(self) -> ShutValve {
         self.is_shut.send_replace(true);

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use crate::interface::VmHandle;
 use crate::link::Link;
 
-/// Long enough for a client's first commands.
+/// How long a VM's reads are recorded. It is long enough for a client's first commands.
 const RECORDING_TIME: Duration = Duration::from_secs(30);
 
 pub(crate) struct WorkingSetRecorder {
@@ -32,7 +32,8 @@ impl Recording {
 }
 
 impl WorkingSetRecorder {
-    /// Starts to record what a VM reads of `origin`, if that snapshot has no working set yet.
+    /// Starts to record what a VM reads of `origin`, as that snapshot's working set. Returns `None` if the
+    /// snapshot needs no recording, or if another restore has already begun one.
     pub(crate) fn start(&self, link: &Arc<Link>, origin: &Snapshot) -> Option<Recording> {
         if !origin.wants_working_set.swap(false, Ordering::Relaxed) {
             return None;

@@ -94,7 +94,8 @@ fn mount_privately(base: &Path, root: &Path) -> io::Result<()> {
     fs::create_dir_all(root)
 }
 
-/// Gives this thread its own root and working directory, and also unshares what `more` names.
+/// Stops this thread from sharing its root and working directory with other threads, and also unshares what
+/// `more` names.
 #[expect(unsafe_code, reason = "rustix has no safe call that leaves the descriptors shared")]
 fn unshare(more: UnshareFlags) -> io::Result<()> {
     // SAFETY: only unsharing the table of descriptors is unsound, and that is not asked for.
@@ -128,8 +129,8 @@ fn add_files(namespace: &File, spec: &Spec, uid: u32) -> io::Result<()> {
             mounts.push((INITRAMFS, detached(initramfs)?, MountFlags::RDONLY));
         }
         Origin::Snapshot { memory, device_state } => {
-            // Mount it read-only. Even a write that the FUSE file refuses would reach the page cache that
-            // other VMs share.
+            // Mount the memory file read-only. It is a FUSE file, and even a write that it refuses would
+            // reach the page cache that other VMs share.
             mounts.push((MEMORY, detached(memory)?, MountFlags::RDONLY));
             state = Some(fs::read(device_state)?);
         }

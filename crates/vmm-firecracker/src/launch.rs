@@ -1,7 +1,7 @@
 //! A Firecracker that waits in an empty jail to be given its VM.
 //!
-//! Dirty pages are tracked from the start, so that even the first capture is a diff. That setting is
-//! not saved in a snapshot.
+//! Dirty pages are tracked from the start, so that even the first capture is a diff. That setting is not
+//! saved in a snapshot, so each restore asks for it again.
 
 use std::num::NonZeroU64;
 

@@ -42,7 +42,8 @@ impl Firecracker {
     /// The name of this engine in [`EngineInfo`].
     pub const NAME: &str = "firecracker";
 
-    /// Uses the statically linked Firecracker at `path`, and the `jailer` beside it.
+    /// Uses the statically linked Firecracker at `path`, and the `jailer` beside it. Fails if their versions
+    /// differ, or are too old to be supported.
     pub fn new(path: &Path) -> Result<Self, Error> {
         let firecracker = path.canonicalize().cannot(format!("find {}", path.display()))?;
         let program = firecracker.with_file_name("jailer");
@@ -68,7 +69,7 @@ impl Firecracker {
     }
 
     /// Boots guests with the custom CPU template in the JSON file at `path`. Hosts that have the same
-    /// template restore each other's snapshots, even if their processors differ.
+    /// template can restore each other's snapshots, even on different processor models of one vendor.
     pub fn with_cpu_template(mut self, path: &Path) -> Result<Self, Error> {
         let action = format!("read the CPU template {}", path.display());
         let text = text_file::read(path).cannot(&action)?;

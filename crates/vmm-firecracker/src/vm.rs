@@ -28,7 +28,7 @@ pub(crate) struct FirecrackerVm {
 
 impl FirecrackerVm {
     pub(crate) fn new(process: Process, jail: Jail) -> Self {
-        // If an adopted jail has this file, the capture that left it may have failed halfway.
+        // An adopted VM's jail may still hold captured memory. The capture that left it may have failed halfway.
         let lost_track = vmm::open_jailed(&jail, CAPTURED_MEMORY).is_ok();
         Self { process, jail, lost_track }
     }

@@ -18,7 +18,7 @@ pub(crate) const INCOMING: &str = "incoming.sock";
 /// The id of the guest's disk.
 pub(crate) const DISK: &str = "root";
 
-/// A QEMU binary, and what depends on its version and accelerator.
+/// A QEMU binary, with the version and the accelerator that its command line depends on.
 #[derive(Clone, Debug)]
 pub(crate) struct Program {
     path: PathBuf,
@@ -128,8 +128,8 @@ fn add_devices(command: &mut Command, vmm_spec: &VmmSpec) {
 fn host_tsc_khz() -> u128 {
     // SAFETY: every x86-64 processor has RDTSC, and it touches no memory.
     let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
-    // The thread may be preempted between reading the two clocks, so use the readings that are closest
-    // together.
+    // The thread may be preempted between reading the two clocks, so take 16 samples and use the one that
+    // took the least time.
     let sample = || {
         let readings = (0..16).map(|_| (ticks(), Instant::now(), ticks()));
         readings.min_by_key(|(before, _, after)| after.wrapping_sub(*before)).expect("16 readings")

@@ -16,8 +16,8 @@ use vmm::{Context, Error, Origin, Process, Spec, Vm, Vmm, VmmSpec};
 use crate::command::{self, INCOMING, JAIL, Program};
 use crate::vm::{LIMIT, QemuVm};
 
-/// QEMU's configuration format cannot quote a path, so it names these symbolic links in the VM's folder
-/// instead.
+/// The names of symbolic links, in the VM's folder, to the disk and the memory file. The configuration names
+/// the links, because its format cannot quote a path.
 const DISK_LINK: &str = "disk";
 const MEMORY_LINK: &str = "memory";
 

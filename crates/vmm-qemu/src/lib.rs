@@ -1,7 +1,8 @@
 //! The QEMU `microvm` engine: AgentENV's fallback for hosts without working KVM.
 //!
-//! It runs the same guest as Firecracker, with the same snapshots and forks. **QEMU's emulator is
-//! not a security boundary**: use it for development and tests, not for hostile code.
+//! It runs the same guest as Firecracker, and also supports snapshots and forks, but neither engine can
+//! restore memory that the other captured. **QEMU's emulator is not a security boundary**: use it for
+//! development and tests, not for hostile code.
 //!
 //! ```no_run
 //! use vmm::Engine;
@@ -37,7 +38,7 @@ impl Qemu {
     /// The name of this engine in [`EngineInfo`].
     pub const NAME: &str = "qemu";
 
-    /// Uses the QEMU at `path`, on KVM or else as an emulator.
+    /// Uses the QEMU at `path`: on KVM if `kvm` is true, and as an emulator if not. Fails if it is older than 7.2.
     pub fn new(path: &Path, kvm: bool) -> Result<Self, Error> {
         let path = std::path::absolute(path).cannot(format!("find {}", path.display()))?;
         let info = EngineInfo::new(Self::NAME, &vmm::version_of(&path)?, kvm);

@@ -1,8 +1,8 @@
 //! Finds the pages of guest memory that changed, from outside a stopped QEMU.
 //!
 //! Guest memory is a private mapping, so the pages that the guest has written are exactly the mapping's
-//! anonymous pages. Those cover every write since the VM started. Comparing each with its hash from when it
-//! was last stored narrows them to the changes since the last capture.
+//! anonymous pages. Those cover every write since the VM started. Each page's hash is compared with the hash
+//! that the page had when it was last stored, which leaves the changes since the last acknowledged capture.
 //!
 //! A page that the balloon gave back reverts to the snapshot's content without being noticed. The
 //! guest has declared it free, so what is stored for it does not matter.

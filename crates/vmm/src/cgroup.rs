@@ -1,7 +1,7 @@
 //! A cgroup for each VM, which bounds its CPU time, its memory and its threads.
 //!
-//! The limits are not meant for the guest, which its vCPU count and memory size already bound. They contain a
-//! VMM that is faulty or compromised. A cgroup's path is recorded in the VM's folder before the cgroup is
+//! A guest is already bounded by its vCPU count and memory size. These limits are there to restrain a VMM
+//! that is faulty or compromised. A cgroup's path is recorded in the VM's folder before the cgroup is
 //! created, so whatever a crash leaves behind can be found from there.
 
 use std::fs;
@@ -50,9 +50,8 @@ impl Cgroups {
     /// Prepares the cgroup `parent`, given as a path like those in `/proc/self/cgroup`.
     ///
     /// Under v1, the default is `aenv` inside this process's own cgroup. Under v2 it is `/aenv`, because
-    /// there a cgroup that has processes cannot have children with limits. All VMs together then have the CPU
-    /// weight of one sibling of the parent, so the server gets its share of the CPUs however many VMs are
-    /// busy.
+    /// there a cgroup that has processes cannot have children with limits. All VMs share the parent's CPU
+    /// weight, so the server gets its share of the CPUs however many VMs are busy.
     pub fn open(parent: Option<&Path>) -> Result<Self, Error> {
         let found = Self::find(parent)?;
         found.prepare().map(|()| found)

@@ -19,7 +19,8 @@ pub(crate) fn create(path: &Path) -> io::Result<File> {
     File::options().append(true).create(true).open(path)
 }
 
-/// The end of what the guest and the VMM in `dir` have printed.
+/// The end of the guest's console in `dir`, followed by the end of the VMM's log without its routine lines. A
+/// file that cannot be read counts as empty.
 pub fn last_output(dir: &Path) -> String {
     let console = tail(&dir.join(FILE));
     let log = tail(&dir.join(VMM_LOG));

@@ -91,13 +91,13 @@ pub struct EngineInfo {
 }
 
 impl EngineInfo {
-    /// Describes an engine.
+    /// Describes an engine that uses no CPU template.
     pub fn new(name: &str, version: &str, kvm: bool) -> Self {
         Self { name: name.to_owned(), version: version.to_owned(), kvm, cpu_template: None }
     }
 
-    /// Whether this engine reads the device state that `other` wrote. Both engines may change
-    /// that format in any release but a patch release.
+    /// Whether this engine can read the device state that `other` wrote. The name, the use of KVM and the major and
+    /// minor version must match, because Firecracker and QEMU keep that format only across patch releases.
     pub fn restores(&self, other: &Self) -> bool {
         let same_series = self.version.split('.').take(2).eq(other.version.split('.').take(2));
         self.name == other.name && self.kvm == other.kvm && same_series
@@ -173,7 +173,7 @@ impl Spec {
     }
 }
 
-/// Limits on a disk's reads and writes together.
+/// Limits on a disk's reads and writes, counted together. `None` means no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DiskRate {
@@ -220,8 +220,8 @@ pub enum Origin {
 pub struct Capture {
     /// The state of the vCPUs and devices, in the engine's own format.
     pub device_state: Vec<u8>,
-    /// A sparse image of guest memory, in which a hole means unchanged. It is valid until the next
-    /// capture.
+    /// A sparse image of guest memory, in which a hole marks a page that has not changed since the last
+    /// acknowledged capture, or since the VM started. The file is valid until the next capture.
     pub memory: File,
 }
 

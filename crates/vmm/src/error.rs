@@ -15,12 +15,13 @@ pub enum Error {
         /// The host's error.
         source: io::Error,
     },
-    /// The VMM answered with an error, or with something that cannot be understood.
+    /// The VMM answered with an error, or with something that cannot be understood. This also reports a VMM
+    /// version, or a host's cgroups, that cannot be used.
     #[error("cannot {action}: {message}")]
     Refused {
-        /// What the VMM was asked to do.
+        /// What was being done.
         action: String,
-        /// The VMM's answer.
+        /// The VMM's answer, or the reason for the refusal.
         message: String,
     },
     /// The VMM's process ended.
@@ -28,7 +29,7 @@ pub enum Error {
     Exited {
         /// What was being waited for.
         action: String,
-        /// The end of its console and log.
+        /// The end of the guest's console and of the VMM's log.
         output: String,
     },
     /// The VMM did not answer in time.

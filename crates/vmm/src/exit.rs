@@ -1,7 +1,7 @@
 //! Works out why a VM ended, from its exit status, cgroup, log and console.
 //!
-//! Evidence from the host takes precedence. A guest can write anything on its console, but all that it can
-//! achieve by that is to be blamed for the exit itself.
+//! A guest can write anything on its console. So the console can only put the blame on the guest, as a panic
+//! or a shutdown. A crash of the VMM or a lack of memory is reported only on evidence from the host.
 
 use std::path::Path;
 

@@ -1,8 +1,8 @@
 //! The interface that AgentENV's virtual machine engines share, and a probe for working KVM.
 //!
-//! An [`Engine`] launches a [`Vmm`], which then starts a [`Vm`] from a kernel or from a snapshot. The
-//! first step can be taken ahead of time. The VM is a [`Process`] of its own that outlives its
-//! parent, and can be found again from its folder alone.
+//! An [`Engine`] launches a [`Vmm`], which then starts a [`Vm`] from a kernel or from a snapshot. The launch
+//! can be done ahead of time. The VM is a [`Process`] of its own that outlives its parent, and can be found
+//! again from its folder alone.
 //!
 //! ```no_run
 //! # async fn example(vm: &mut dyn vmm::Vm) -> Result<(), vmm::Error> {

@@ -63,8 +63,8 @@ fn guest_memory() -> io::Result<GuestRegionMmap> {
     Ok(memory)
 }
 
-/// Checks that KVM runs kernel code at the speed of hardware. It takes a few milliseconds, or
-/// about a second where it fails.
+/// Checks that KVM runs kernel code at the speed of hardware. The check takes a few milliseconds, or about a
+/// second if KVM is too slow.
 #[expect(unsafe_code, reason = "KVM takes guest memory as a raw address")]
 pub fn probe_kvm() -> Result<(), KvmError> {
     let memory = guest_memory().map_err(KvmError::Run)?;
@@ -110,8 +110,8 @@ impl Tsc {
         Some(Self { khz, is_scalable: kvm.check_extension(Cap::TscControl) })
     }
 
-    /// Whether a guest that had the counter `origin` can continue with this one. KVM tolerates a difference
-    /// of 250 parts per million.
+    /// Whether a guest that had the counter `origin` can continue with this one. This counter must be
+    /// scalable, or else differ in frequency by no more than the 250 parts per million that KVM tolerates.
     pub fn can_replace(self, origin: Self) -> bool {
         self.is_scalable || self.khz.abs_diff(origin.khz) <= origin.khz / 4000
     }

@@ -144,7 +144,8 @@ impl Process {
         exit::has_halted(&console::tail(&self.dir.join(console::FILE)))
     }
 
-    /// The bytes of anonymous memory that only this process has, and that ending it would free.
+    /// The bytes of anonymous memory that only this process has, and that ending it would free. Returns 0 if
+    /// that cannot be read, as after the process has ended.
     pub fn private_memory(&self) -> u64 {
         let status = fs::read_to_string(self.proc_path("status")).unwrap_or_default();
         let size =
@@ -152,7 +153,7 @@ impl Process {
         size.and_then(|kib| kib.trim().parse::<u64>().ok()).unwrap_or(0) << 10
     }
 
-    /// Kills the process and waits until it is gone.
+    /// Kills the process and waits until it is gone. Fails with `Error::Timeout` if that takes over a minute.
     pub async fn kill(&self) -> Result<(), Error> {
         const LIMIT: Duration = Duration::from_secs(60);
         match rustix::process::pidfd_send_signal(&*self.pidfd, Signal::KILL) {
@@ -164,8 +165,9 @@ impl Process {
             .map_err(|_| Error::Timeout { action: "kill the VMM".into(), limit: LIMIT })
     }
 
-    /// Runs `work`, which depends on this process, until it ends, the process ends or `limit`
-    /// passes. If the process ended, the error says so and quotes its last output.
+    /// Runs `work`, which depends on this process, and returns its outcome. Fails with `Error::Timeout` if
+    /// `limit` passes first, and with `Error::Exited`, which quotes the last output, if the process ends.
+    /// `action` completes "cannot ..." in those errors.
     pub async fn watch<T, E: From<Error>>(
         &self,
         action: &str,
@@ -188,8 +190,8 @@ impl Process {
         Err(Error::Exited { action, output: self.last_output() }.into())
     }
 
-    /// Connects to the socket `name` in `dir`, waiting for the process to make it. Run this under
-    /// [`Process::watch`].
+    /// Connects to the socket `name` in `dir`, waiting for the process to listen on it. This sets no
+    /// deadline, so run it under [`Process::watch`].
     pub async fn connect(dir: impl AsFd, name: &str) -> Result<UnixStream, Error> {
         // The VMM owns the folder, so a symbolic link in place of the socket is not followed. Going through a
         // descriptor also keeps the address within a socket path's 107 bytes.

@@ -1,4 +1,5 @@
-//! The tar wrapper that lets a layer pass for an OCI one: a single member, in ustar or PAX form.
+//! The tar wrapper that makes a layer look like an OCI image layer. The archive has a single member, in ustar
+//! or PAX form.
 
 use std::ops::Range;
 

@@ -22,8 +22,8 @@ pub fn is_layer(start: &[u8]) -> bool {
         || NAMES.iter().any(|it| it.as_bytes() == name)
 }
 
-/// Writes `layer` to the empty file `output` as a ZFile in a tar archive, unless it is wrapped already.
-/// The same layer always gives the same bytes.
+/// Writes `layer` to the empty file `output` as a ZFile in a tar archive. Input that is not a bare LSMT layer, such
+/// as one that is wrapped already, is copied unchanged. The same layer always gives the same bytes.
 pub fn wrap(layer: impl Read, output: &File) -> io::Result<()> {
     let mut layer = BufReader::with_capacity(BUFFER, layer);
     let mut out = BufWriter::with_capacity(BUFFER, output);

@@ -1,7 +1,8 @@
 //! ZFile, a file compressed in blocks: `header | dictionary | blocks | jump table | trailer`.
 //!
-//! Old writers left uninitialised memory in the fields that they did not use, so unknown flags
-//! and reserved bytes are ignored. Memory grows only with the table bytes that were found valid.
+//! Old writers left uninitialised memory in the fields that they did not use, so unknown flags and reserved
+//! bytes are ignored. The jump table is checked piece by piece as it is read, so a false block count cannot
+//! cause a huge allocation.
 
 use std::io::{self, Read, Write};
 use std::ops::Range;

@@ -187,7 +187,7 @@ impl Disk {
         Ok(lower.layers().to_vec())
     }
 
-    /// Replaces the lower stack, while I/O goes on.
+    /// Replaces the lower stack, while I/O goes on. Fails if `lower` has another size than the disk.
     ///
     /// The caller vouches that `lower` has the same content as [`lower()`](Self::lower) has now,
     /// so no seal may come between choosing the layers to merge and this call.

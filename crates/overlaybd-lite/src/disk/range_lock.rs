@@ -14,7 +14,7 @@ pub(super) struct RangeLock {
 
 #[derive(Default)]
 struct Queue {
-    /// Held and waiting claims in order of arrival: at most one for each thread.
+    /// The requests that hold or wait for a range, in order of arrival. Each thread has at most one.
     claims: Vec<Claim>,
     next_ticket: u64,
     waiting: usize,

@@ -35,7 +35,8 @@ impl<'a> Prepared<'a> {
             frozen.lookup(&(0..size)).into_iter().flat_map(format::entries).collect();
         let (staying, moving) = entries.split_at(entries.len().min(max_entries));
 
-        // Free the dead data first: on a full filesystem, that may be what makes room for the index.
+        // First free the parts of the file that no entry points to: on a full filesystem, that may be what
+        // makes room for the index.
         let in_place = frozen.file(dir)?;
         let live: RangeSet<u64> = places(&entries).collect();
         let data_end = live.last().map_or(HEADER_LEN, |last| last.end);
@@ -59,8 +60,8 @@ impl<'a> Prepared<'a> {
         !self.moved.is_empty()
     }
 
-    /// Keeps the layer files, and punches out the data that was moved. The frozen layer must no longer be in
-    /// use.
+    /// Keeps the layer files, and punches out the data that was moved. The disk's current view must no longer
+    /// have the frozen layer.
     pub(super) fn commit(self) {
         for file in self.files() {
             file.keep();

@@ -22,9 +22,11 @@ pub struct Remains {
 }
 
 impl Launcher {
-    /// Takes over a VM, or returns `None` if it is dead or has lost its disk. Its guest may be frozen.
+    /// Takes over a VM, or returns `None` if it is dead or has lost its disk. The guest of an adopted VM may
+    /// be frozen.
     ///
-    /// `head` is its last acknowledged capture, and `exports` is the storage process's present status.
+    /// `origin` is the snapshot that the VM started from, `head` is its last acknowledged capture, and
+    /// `exports` is the storage process's present status.
     pub async fn adopt(
         &self,
         placement: &Placement,
@@ -60,7 +62,7 @@ impl Launcher {
         };
         match adopted.await {
             Ok(vm) => Ok(Some(vm)),
-            // A VM that is alive is never given up. But this one may have exited just now.
+            // A VM that is still alive must not be reported as dead, so return `None` only if it has just exited.
             Err(error) => match Process::find(&dir)? {
                 Some(alive) => Err(Error::Unadoptable { pid: alive.pid(), source: error.into() }),
                 None => Ok(None),
@@ -68,7 +70,8 @@ impl Launcher {
         }
     }
 
-    /// Examines the slot of a VM that could not be [adopted](Self::adopt).
+    /// Finds out why a VM could not be [adopted](Self::adopt), and what is left of it. Call it after `adopt`
+    /// has returned `None`.
     pub async fn examine(&self, placement: &Placement, exports: &Status) -> Result<Remains> {
         let dir = self.slots.dir_of(&placement.slot);
         let has_disk = exports.disks.contains(&placement.slot);
@@ -86,7 +89,7 @@ impl Launcher {
         Ok(Remains { cause, has_disk, console: vmm::last_output(&dir) })
     }
 
-    /// Removes all that earlier servers left, except for the `adopted` VMs. No VM may start meanwhile.
+    /// Removes all that earlier servers left, except for the `adopted` VMs. The caller must not start a VM meanwhile.
     pub async fn remove_all_but(&self, adopted: impl Iterator<Item = &MicroVm>) -> Result<()> {
         self.slots.remove_all_but(&Vec::from_iter(adopted.map(|vm| &vm.slot))).await
     }
