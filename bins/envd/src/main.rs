@@ -14,7 +14,8 @@ fn main() -> anyhow::Result<()> {
             println!("envd: listening on {}", listener.local_addr()?);
             match guest_agent::serve(listener)? {}
         }
-        // The kernel hands init the words of its command line that it does not know: ignore them.
+        // The kernel passes unknown words of the kernel command line to PID 1 as arguments. Ignore those
+        // arguments.
         _ if std::process::id() == 1 => guest_agent::run_as_init(),
         _ => bail!("envd runs as a guest's PID 1; to serve without booting, use --listen ADDR"),
     }

@@ -15,7 +15,8 @@ use crate::client::{MAX_UNARY_ANSWER, collect, post};
 use crate::{Client, Error};
 
 impl Client {
-    /// Applies an OCI layer, given as a plain tar archive, to a blank guest's disk.
+    /// Applies an OCI layer, given as a plain tar archive, to the disk of a blank guest: one that has not
+    /// mounted its disk as its root. Any other guest refuses the call.
     pub async fn apply_layer(
         &mut self,
         control_key: &str,
@@ -49,13 +50,15 @@ impl Client {
         Ok(answer.into_data_stream().map_err(io::Error::other))
     }
 
-    /// Returns the byte ranges of a blank guest's disk that its filesystem does not use.
+    /// Returns the byte ranges of the disk that its filesystem does not use. The guest must be blank, which
+    /// means that it has not mounted the disk as its root.
     pub async fn unused_space(&mut self, control_key: &str) -> Result<Vec<Range<u64>>, Error> {
         const MAX_ANSWER: usize = 64 << 20;
         self.control(build::UNUSED_SPACE, control_key, &connect::Empty {}, MAX_ANSWER).await
     }
 
-    /// Runs a task. Returns the result if the task is a question, and `true` otherwise.
+    /// Runs a task. Returns the answer if the task is a yes-or-no question, such as `Exists`, and `true`
+    /// otherwise.
     pub async fn task(&mut self, control_key: &str, task: &Task) -> Result<bool, Error> {
         self.control(build::TASK, control_key, task, MAX_UNARY_ANSWER).await
     }

@@ -46,20 +46,23 @@ impl Client {
 
     /// Gives the guest its identity, entropy and the time. envd drops all its other connections.
     ///
-    /// It is safe to repeat.
+    /// The call is safe to repeat. The first such call after boot also sets the control key, which all later
+    /// control calls must present.
     pub async fn init(&mut self, control_key: &str, init: &Init) -> Result<InitReply, Error> {
         let request = InitRequest::new(init.clone());
         self.control(control::INIT, control_key, &request, MAX_UNARY_ANSWER).await
     }
 
-    /// Sets the guest's clock to this machine's.
+    /// Sets the guest's clock to this machine's time, plus any offset by which the workload has stepped that
+    /// clock.
     pub async fn set_clock(&mut self, control_key: &str) -> Result<(), Error> {
         let Empty {} =
             self.control(control::CLOCK, control_key, &Clock::now(), MAX_UNARY_ANSWER).await?;
         Ok(())
     }
 
-    /// Returns the guest's resource usage, and the events whose numbers are greater than `after`.
+    /// Returns the guest's resource usage, and as many of the events numbered above `after` as fit in a report.
+    /// envd discards the events up to and including `after`.
     ///
     /// Fails with [`Error::TooLarge`] if the report exceeds the protocol's limits.
     pub async fn report(&mut self, control_key: &str, after: u64) -> Result<Report, Error> {
@@ -79,7 +82,7 @@ impl Client {
         }
     }
 
-    /// Has the guest flush its caches. Returns once everything that it had written is on its disk.
+    /// Has the guest flush its caches. Returns once everything that the guest had written is on its disk.
     pub async fn flush(&mut self, control_key: &str) -> Result<(), Error> {
         let Empty {} =
             self.control(control::FLUSH, control_key, &Empty {}, MAX_UNARY_ANSWER).await?;
@@ -93,7 +96,7 @@ impl Client {
         Ok(())
     }
 
-    /// Asks whether the guest is busy.
+    /// Returns the guest's signs of activity, from which the caller can decide whether the guest is idle.
     pub async fn activity(&mut self, control_key: &str) -> Result<report::Activity, Error> {
         self.control(control::ACTIVITY, control_key, &Empty {}, MAX_UNARY_ANSWER).await
     }

@@ -1,8 +1,8 @@
 //! The host's client for envd's control and process calls.
 //!
-//! A guest may be hostile, so the size of everything that envd sends is limited before it is used. No call
-//! has a timeout: callers must set their own deadlines. A [`Client`] has lost its connection if a call was
-//! cancelled half-way, or failed with any error other than [`Error::Refused`].
+//! A guest may be hostile, so the size of everything that envd sends is limited before it is used. No call has
+//! a timeout: callers must set their own deadlines. Do not reuse a [`Client`] after a call was cancelled
+//! half-way, or failed with any error other than [`Error::Refused`]: its connection may be lost.
 //!
 //! ```no_run
 //! # async fn example(entropy: Vec<u8>) -> Result<(), Box<dyn std::error::Error>> {

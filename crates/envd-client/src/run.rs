@@ -49,7 +49,7 @@ pub struct Running<'a> {
 }
 
 impl Client {
-    /// Starts a command with no input, as `user` or the sandbox's default.
+    /// Starts a command with no input. It runs as `user`, or as the sandbox's default user if `user` is `None`.
     pub async fn start(
         &mut self,
         access_token: &str,

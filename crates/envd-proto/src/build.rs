@@ -14,22 +14,25 @@ pub const APPLY_LAYER: &str = "/control/v1/apply-layer";
 /// An archive whose first entry is `./` holds the contents of a folder. Any other archive holds one file.
 pub const COPY_IN: &str = "/control/v1/copy-in";
 
-/// Packs the files that match a list of patterns into an archive that [`COPY_IN`] accepts.
+/// Packs the files that match a list of patterns into an archive that [`COPY_IN`] accepts. The request body is
+/// the list, as JSON. The call fails with `NotFound` if nothing matches, or if a pattern without wildcards
+/// names a missing file.
 pub const COPY_OUT: &str = "/control/v1/copy-out";
 
 /// Has a [blank](crate::control::Init::blank) guest replay its disk's journal. The answer lists the byte
 /// ranges of the disk that the filesystem does not use after that, in ascending order.
 pub const UNUSED_SPACE: &str = "/control/v1/unused-space";
 
-/// Runs a [`Task`]. The answer is a boolean: the result if the task is a question, and `true` otherwise.
+/// Runs a [`Task`]. The answer is a boolean: the result if the task is a yes-or-no question, such as `Exists`,
+/// and `true` otherwise.
 pub const TASK: &str = "/control/v1/task";
 
 /// Where and how [`COPY_IN`] places files.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Destination {
-    /// The target path. A relative path starts at the default working directory. If the path is a folder or
-    /// ends in a slash, a single file is placed inside it.
+    /// The target path. A relative path starts at the default working directory. If the archive holds a single
+    /// file, that file is written to this path, or inside it if the path is a folder or ends in a slash.
     pub path: String,
     /// The owner to give every file, as `USER[:GROUP]`, instead of the owner in the archive. An empty string
     /// means the default user.

@@ -16,7 +16,7 @@ pub const UNARY_CONTENT_TYPE: &str = "application/json";
 /// The content type of a streaming call.
 pub const STREAM_CONTENT_TYPE: &str = "application/connect+json";
 
-/// The header that sets a call's timeout, in milliseconds.
+/// The header that sets a call's timeout, in milliseconds. If it is absent or zero, the call has no timeout.
 pub const TIMEOUT_HEADER: &str = "connect-timeout-ms";
 
 /// The header that says after how many idle seconds a stream should carry a keepalive.
@@ -30,7 +30,7 @@ const END: u8 = 0x02;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Empty {}
 
-/// The kind of a failure. The SDKs choose their exception by it.
+/// The kind of a failure. The SDKs use this code to choose which exception to raise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -53,7 +53,7 @@ pub enum Code {
     Unimplemented,
     /// A failure that is not the caller's doing.
     Internal,
-    /// envd is not ready.
+    /// envd has not had its first init call from the host, or nothing listens on the port of a tunnel.
     Unavailable,
     /// A wrong token, key or signature, or an unknown user.
     Unauthenticated,
@@ -123,7 +123,7 @@ pub enum FrameError {
         /// The greatest length allowed.
         limit: usize,
     },
-    /// The frame is compressed, or has a flag that the protocol lacks.
+    /// The frame is compressed, or has a flag that the protocol does not define.
     #[error("a frame has the unsupported flags {0:#04x}")]
     Flags(u8),
     /// The stream stopped inside a frame.

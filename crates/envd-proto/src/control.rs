@@ -14,10 +14,12 @@ use crate::json;
 /// The prefix of every control path. A proxy must not forward requests for these paths.
 pub const PREFIX: &str = "/control/";
 
-/// Gives the guest its identity. Takes an [`InitRequest`] and returns an [`InitReply`].
+/// Gives the guest its identity, entropy and the time, and makes envd drop all its other connections. Takes an
+/// [`InitRequest`] and returns an [`InitReply`].
 pub const INIT: &str = "/control/v1/init";
 
-/// Sets the guest's clock. Takes a [`Clock`] and returns [`Empty`](crate::connect::Empty).
+/// Sets the guest's clock, keeping any offset by which the workload has stepped it. Takes a [`Clock`] and
+/// returns [`Empty`](crate::connect::Empty).
 pub const CLOCK: &str = "/control/v1/clock";
 
 /// Opens a tunnel to a server on the guest's loopback interface. Takes a [`Tunnel`] and answers with HTTP
@@ -40,8 +42,8 @@ pub const RECLAIM: &str = "/control/v1/reclaim";
 /// [`Activity`](crate::report::Activity).
 pub const ACTIVITY: &str = "/control/v1/activity";
 
-/// The header that carries the control key. The first init after boot sets the key permanently, so a snapshot
-/// and all its descendants share one key.
+/// The header that carries the control key. The first init call after boot sets the key permanently, so a
+/// snapshot and all its descendants share one key.
 pub const KEY_HEADER: &str = "x-control-key";
 
 /// A reading of the wall clock.
@@ -60,7 +62,8 @@ impl Clock {
     }
 }
 
-/// The identity of a guest from now on. It completely replaces the identity from any earlier init.
+/// The identity and settings that an init call gives a guest. They completely replace those of any earlier
+/// init.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -80,7 +83,8 @@ pub struct Init {
     /// The `USER[:GROUP]` for calls that name no user. If this is absent, the default is the account `user`
     /// if that exists, and otherwise root.
     pub default_user: Option<String>,
-    /// The directory that an empty path stands for. If this is absent, it is the user's home directory.
+    /// The default working directory, which is used when a call gives an empty path. If this is absent, the
+    /// user's home directory is used.
     pub default_workdir: Option<String>,
     /// Whether the guest should leave its disk unmounted. Such a guest is called *blank*. A guest mounts its
     /// disk at the first init in which this is false. Until then, a snapshot of the guest can be restored
@@ -90,7 +94,8 @@ pub struct Init {
 }
 
 impl Init {
-    /// An identity with no variables and no defaults.
+    /// Makes an identity with no environment variables, no default user and no default working directory, for a
+    /// guest that is to mount its disk.
     pub fn new(
         sandbox_id: String,
         template_id: String,
@@ -165,7 +170,7 @@ pub struct InitReply {
 }
 
 impl InitReply {
-    /// The answer of an envd built with this crate.
+    /// Returns the reply that carries this crate's version of envd.
     pub fn current() -> Self {
         Self { envd_version: crate::VERSION.to_owned() }
     }

@@ -15,19 +15,21 @@ use crate::json::{self, is_default};
 
 /// Describes a path. Takes a [`PathRequest`] and returns an [`EntryResponse`].
 pub const STAT: &str = "/filesystem.Filesystem/Stat";
-/// Creates a directory and its parents. Takes a [`PathRequest`] and returns an [`EntryResponse`].
+/// Creates a directory and its parents. Takes a [`PathRequest`] and returns an [`EntryResponse`]. Fails with
+/// `AlreadyExists` if the directory exists.
 pub const MAKE_DIR: &str = "/filesystem.Filesystem/MakeDir";
 /// Renames a path. Takes a [`MoveRequest`] and returns an [`EntryResponse`].
 pub const MOVE: &str = "/filesystem.Filesystem/Move";
 /// Lists a directory. Takes a [`ListDirRequest`] and returns a [`ListDirResponse`].
 pub const LIST_DIR: &str = "/filesystem.Filesystem/ListDir";
-/// Removes a path and everything below it. Takes a [`PathRequest`].
+/// Removes a path and everything below it. Takes a [`PathRequest`]. A path that does not exist is not an error.
 pub const REMOVE: &str = "/filesystem.Filesystem/Remove";
 /// Watches a directory. Takes a [`WatchRequest`] and returns a stream of [`WatchDirResponse`].
 pub const WATCH_DIR: &str = "/filesystem.Filesystem/WatchDir";
 /// Starts a watch that the client polls. Takes a [`WatchRequest`] and returns a [`Watcher`].
 pub const CREATE_WATCHER: &str = "/filesystem.Filesystem/CreateWatcher";
-/// Collects the events that a watcher has seen so far. Takes a [`Watcher`] and returns [`WatcherEvents`].
+/// Returns the events that a watcher has seen since the last such call. Takes a [`Watcher`] and returns
+/// [`WatcherEvents`].
 pub const GET_WATCHER_EVENTS: &str = "/filesystem.Filesystem/GetWatcherEvents";
 /// Stops a watcher. Takes a [`Watcher`].
 pub const REMOVE_WATCHER: &str = "/filesystem.Filesystem/RemoveWatcher";
@@ -40,7 +42,8 @@ pub const FILES: &str = "/files";
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PathRequest {
-    /// The path, either absolute or relative to the user's home directory.
+    /// The path, either absolute or relative to the user's home directory. An empty path means the default
+    /// working directory, except that a removal rejects it.
     pub path: String,
 }
 
@@ -68,7 +71,7 @@ pub struct EntryResponse {
 pub struct ListDirRequest {
     /// The directory.
     pub path: String,
-    /// How many levels to list. Zero means one.
+    /// How many levels to list. Both 0 and 1 list only the directory's direct children.
     pub depth: u32,
 }
 
@@ -112,7 +115,7 @@ pub struct Entry {
     pub kind: FileType,
     /// The absolute path.
     pub path: String,
-    /// Its length in bytes.
+    /// The file's length in bytes. A symbolic link is not followed.
     #[serde(with = "json::decimal", skip_serializing_if = "is_default")]
     pub size: u64,
     /// The permission bits. For a symbolic link, these are the bits of its target.
@@ -127,7 +130,7 @@ pub struct Entry {
     /// The group's name, or the numeric id if it has no name.
     #[serde(skip_serializing_if = "is_default")]
     pub group: String,
-    /// When its content last changed.
+    /// When the file's content last changed. A symbolic link is not followed.
     #[serde(skip_serializing_if = "is_default")]
     pub modified_time: Option<Timestamp>,
     /// Where a symbolic link finally leads.
@@ -136,7 +139,7 @@ pub struct Entry {
     /// The keys and values that were attached to the file when it was uploaded.
     #[serde(skip_serializing_if = "is_default")]
     pub metadata: BTreeMap<String, String>,
-    /// Whether it is a symbolic link.
+    /// Whether the path is a symbolic link.
     #[serde(skip_serializing_if = "is_default")]
     pub is_symlink: bool,
 }
@@ -148,7 +151,7 @@ pub struct Entry {
 pub struct WatchRequest {
     /// The directory.
     pub path: String,
-    /// Whether to watch the directories below it too, present and future.
+    /// Whether to also watch all subdirectories, including those that are created later.
     pub recursive: bool,
     /// Whether each event should include an [`Entry`] for its file.
     pub include_entry: bool,
@@ -186,19 +189,19 @@ pub struct Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum EventType {
-    /// It was made, or moved to this name.
+    /// The file was created, or moved to this name.
     #[serde(rename = "EVENT_TYPE_CREATE")]
     Create,
-    /// Its content changed.
+    /// The file's content changed.
     #[serde(rename = "EVENT_TYPE_WRITE")]
     Write,
-    /// It was removed.
+    /// The file was removed.
     #[serde(rename = "EVENT_TYPE_REMOVE")]
     Remove,
-    /// It was moved away from this name.
+    /// The file was moved away from this name.
     #[serde(rename = "EVENT_TYPE_RENAME")]
     Rename,
-    /// Its attributes changed.
+    /// The file's attributes changed.
     #[serde(rename = "EVENT_TYPE_CHMOD")]
     Chmod,
 }

@@ -1,6 +1,6 @@
 //! The places where protobuf's JSON mapping differs from what serde derives.
 
-/// Whether a field has its zero value, which the mapping leaves out.
+/// Whether a field has its zero value. Protobuf's JSON mapping leaves such fields out.
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::connect::{self, FrameError};
 use crate::json;
 
-/// Starts a process. Takes a [`StartRequest`] and returns a stream of [`EventResponse`].
+/// Starts a process. Takes a [`StartRequest`] and returns a stream of [`EventResponse`]. If the call has a
+/// timeout, the process is killed when that time is up, even if the client has disconnected.
 pub const START: &str = "/process.Process/Start";
 /// Follows a process's output from now on. Takes a [`SelectRequest`] and returns a stream of
 /// [`EventResponse`].
@@ -39,19 +40,20 @@ pub struct Config {
     pub args: Vec<String>,
     /// Environment variables that add to those of the sandbox, or override them.
     pub envs: BTreeMap<String, String>,
-    /// The working directory.
+    /// The working directory. If this is absent or empty, the sandbox's default directory is used, or else the
+    /// user's home.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cwd: Option<String>,
 }
 
 impl Config {
-    /// Runs the first word, with the others as its arguments.
+    /// Makes a configuration that runs the first of `words` as the program, with the others as its arguments.
     pub fn program(words: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let mut words = words.into_iter().map(Into::into);
         Self { cmd: words.next().unwrap_or_default(), args: words.collect(), ..Self::default() }
     }
 
-    /// Runs `script` as the SDKs do, in a login shell.
+    /// Makes a configuration that runs `script` as the SDKs do, in a bash login shell.
     pub fn shell(script: &str) -> Self {
         Self::program(["/bin/bash", "-l", "-c", script])
     }
@@ -101,9 +103,9 @@ impl StartRequest {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum Selector {
-    /// The one with this id.
+    /// The process with this id.
     Pid(u32),
-    /// The one started with this tag.
+    /// The process that was started with this tag.
     Tag(String),
 }
 
@@ -131,7 +133,7 @@ pub enum Event {
         /// The process's id.
         pid: u32,
     },
-    /// It wrote something.
+    /// The process wrote some output.
     Data(Output),
     /// The last event.
     End(Exit),

@@ -44,7 +44,8 @@ pub struct Report {
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Usage {
-    /// The share of all CPUs that was busy since the last report or init, from 0 to 100.
+    /// The percentage of all CPUs' time that was busy since an earlier report, from 0 to 100. It is 0 in a
+    /// sandbox's first report.
     pub cpu_percent: f32,
     /// Memory that the kernel manages.
     pub memory_total: u64,
@@ -69,8 +70,8 @@ pub struct Activity {
     pub connections: usize,
     /// How long the guest's CPUs have been busy since boot, summed over all CPUs.
     pub busy: Duration,
-    /// The guest's uptime minus its idle time, summed over all its CPUs. Unlike `busy`, this includes the time
-    /// in which a CPU had work but the host did not run it.
+    /// The guest's uptime minus its idle time, summed over all its CPUs. This always includes the time in which
+    /// a CPU had work but the host did not run it, which `busy` may leave out.
     pub awake: Duration,
 }
 
@@ -79,8 +80,8 @@ pub struct Activity {
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Event {
-    /// The event's sequence number. Numbering starts at 1 when the guest boots, and again when it becomes
-    /// another sandbox. A gap means that events were lost.
+    /// The event's sequence number. Numbering starts at 1 when the guest boots, and again when an init call
+    /// gives the guest a different sandbox id. A gap means that events were lost.
     pub number: u64,
     /// When the event happened, as the time since the Unix epoch on the guest's clock.
     pub since_epoch: Duration,

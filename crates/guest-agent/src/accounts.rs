@@ -41,7 +41,7 @@ impl Accounts {
     }
 
     /// Resolves `USER[:GROUP]` by the rules of an OCI image's configuration, where a numeric id is valid even
-    /// if no account has it.
+    /// if no account has it. Such a user has `/` as its home, and group 0 unless a group is given.
     pub(crate) fn identity(&self, text: &str) -> Result<User> {
         let (name, group) = text.split_once(':').unwrap_or((text, ""));
         let nameless = |uid| User { name: name.to_owned(), uid, gid: 0, home: "/".into() };

@@ -44,7 +44,8 @@ struct Binding {
 pub(crate) struct Control {
     kernel: Option<Kernel>,
     binding: Mutex<Option<Binding>>,
-    /// The connection that carried the latest init.
+    /// The connection that carried the latest init call. All other connections close when an init call sets
+    /// this.
     init_connection: watch::Sender<ConnectionId>,
 }
 
@@ -53,7 +54,7 @@ impl Control {
         Self { kernel, binding: Mutex::default(), init_connection: watch::Sender::default() }
     }
 
-    /// Returns the sandbox that the latest init described. Fails before the first init.
+    /// Returns the sandbox that the host's latest init call described. Fails before the first init call.
     pub(crate) fn sandbox(&self) -> Result<Arc<Sandbox>> {
         lock(&self.binding).as_ref().map(|bound| bound.sandbox.clone()).ok_or_else(not_ready)
     }
@@ -68,7 +69,8 @@ impl Control {
         self.sandbox()
     }
 
-    /// Completes when, from now on, an init arrives on a connection other than `id`.
+    /// Returns a future that tells connection `id` when to close. It completes at the next init call that
+    /// arrives on any other connection.
     pub(crate) fn eviction(&self, id: ConnectionId) -> impl Future<Output = ()> + use<> {
         let mut init_connection = self.init_connection.subscribe();
         async move {
@@ -81,7 +83,8 @@ impl Control {
         check_key(binding.as_ref(), key)?;
         let sandbox = Arc::new(Sandbox::new(&request.init)?);
         if let Some(kernel) = &self.kernel {
-            // A sandbox that resumes keeps the time that its workload chose. A new one gets the host's.
+            // A resumed sandbox keeps any clock offset that its workload set. A new sandbox gets the host's
+            // time.
             if binding.as_ref().is_none_or(|bound| bound.sandbox_id != request.init.sandbox_id) {
                 kernel.forget_clock_offset();
             }

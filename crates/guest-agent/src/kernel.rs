@@ -28,10 +28,11 @@ struct PoolInfo {
 /// Sets the guest kernel's clock and reseeds its random number generator. envd creates this only when it runs
 /// as PID 1, so having one also means that machine-wide changes are allowed.
 pub(crate) struct Kernel {
-    /// `/dev/urandom`. It is opened at boot, so that nothing the workload does to `/dev` can make an init
-    /// fail.
+    /// `/dev/urandom`. It is opened at boot, so that nothing the workload does to `/dev` can make the host's
+    /// init call fail.
     random: File,
-    /// What [`boot_time`] would be, had the workload never stepped the wall clock.
+    /// What [`boot_time`] would be, had the workload never stepped the wall clock. If this is `None`, the
+    /// workload's offset is taken to be zero.
     true_boot_time: Mutex<Option<Timespec>>,
 }
 

@@ -40,8 +40,8 @@ pub use error::StartError;
 
 /// Serves envd's API on `listener`, blocking this thread for ever.
 ///
-/// It boots nothing, and control calls leave the clock and the kernel's randomness alone. Whoever
-/// makes the first init can run commands as this process's account.
+/// It boots nothing, and control calls leave the clock and the kernel's randomness alone. Whoever makes the
+/// first init call (`/control/v1/init`) can run commands as this process's account.
 pub fn serve(listener: TcpListener) -> Result<Infallible, StartError> {
     server::run(listener, None)
 }

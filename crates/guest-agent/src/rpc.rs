@@ -98,7 +98,8 @@ fn username(headers: &HeaderMap) -> Result<String> {
 pub(crate) struct Deadline(Option<Instant>);
 
 impl Deadline {
-    /// Runs `work` until the deadline. If both are ready at once, the deadline wins.
+    /// Runs `work`, and fails with `DeadlineExceeded` if the deadline passes first. If `work` is ready just as
+    /// the deadline passes, the result is that error too.
     pub(crate) async fn limit<T>(self, work: impl Future<Output = T>) -> Result<T> {
         let Some(deadline) = self.0 else { return Ok(work.await) };
         tokio::select! {
@@ -203,8 +204,8 @@ impl Outbox {
         Self(stream::iter([frame(message)]).boxed())
     }
 
-    /// Sends `frames` until the call's deadline. Whenever no frame has come for the call's keepalive
-    /// interval, it sends `keepalive`.
+    /// Makes an answer that sends `frames`, and ends with `DeadlineExceeded` if the call's deadline passes
+    /// first. Whenever no frame has come for the call's keepalive interval, it sends `keepalive`.
     pub(crate) fn new(
         call: &Call,
         keepalive: &impl Serialize,

@@ -1,5 +1,5 @@
-//! The settings from the latest init: the access token, the environment, the default user and the default
-//! working directory.
+//! The settings from the host's latest init call: the access token, the environment, the default user and the
+//! default working directory.
 //!
 //! A [`Sandbox`] never changes. Each init makes a new one, so a call sees one identity throughout.
 
@@ -63,7 +63,7 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Looks up the account called `name`, or the default one if that is empty. This blocks.
+    /// Looks up the account called `name`, or the sandbox's default user if `name` is empty. This blocks.
     pub(crate) fn caller(&self, name: &str) -> Result<Caller> {
         let accounts = Accounts::load()?;
         let user = match (name, &self.default_user) {
@@ -127,8 +127,8 @@ impl Caller {
     }
 }
 
-/// Joins `path` to `home`. A `..` cancels the component before it only if that component is not a symbolic
-/// link.
+/// Makes `path` absolute. A relative path or a leading `~` starts at `home`. A `..` cancels the component
+/// before it only if that component is not a symbolic link.
 fn resolve(home: &Path, path: &str) -> PathBuf {
     let path = Path::new(path);
     let mut resolved = home.to_owned();

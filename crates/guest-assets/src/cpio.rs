@@ -29,8 +29,9 @@ impl Archive {
         self.add(path, CHARACTER_DEVICE, (major, minor), &[]);
     }
 
-    /// Ends the archive and pads it to a whole page. From QEMU 8 on, the firmware puts its ACPI tables in the
-    /// unused part of the last page, and a guest whose tables do not fit there finds no disk.
+    /// Ends the archive and pads it to a whole page, so that no part of its last page is unused. From QEMU 8
+    /// on, the firmware would put its ACPI tables in such a part, and a guest whose tables do not fit there
+    /// finds no disk.
     pub(crate) fn finish(mut self) -> Vec<u8> {
         self.add("TRAILER!!!", 0, (0, 0), &[]);
         self.bytes.resize(self.bytes.len().next_multiple_of(PAGE), 0);
@@ -45,8 +46,9 @@ impl Archive {
         if let Some((parent, _)) = path.rsplit_once('/') {
             self.directory(parent);
         }
-        // Inode, mode, owner, group, links, time, size, the device it is on, the device it is,
-        // the size of the name, and a checksum that this format does not use.
+        // The fields are: inode, mode, owner, group, links, time, size, major and minor of the containing
+        // device, major and minor of a device node, the size of the name, and a checksum that this format does
+        // not use.
         let header =
             [inode, mode, 0, 0, 1, 0, content.len(), 0, 0, major, minor, path.len() + 1, 0];
         let header = header.map(|field| format!("{field:08x}")).concat();

@@ -8,7 +8,7 @@ use std::process::ExitStatus;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A part was never built, or has been removed.
+    /// An asset, such as the kernel, was never built or has been removed.
     #[error("there is no {part} at {}; run `aenv-server setup`", path.display())]
     Missing {
         /// What was looked for.

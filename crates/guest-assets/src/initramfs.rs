@@ -13,7 +13,8 @@ use crate::{recipe, tool};
 const KIND: &str = "initramfs";
 pub(crate) const ARCHIVE: &str = "initramfs.cpio";
 
-/// A program with its dynamic loader and libraries, as paths in the initramfs and their content.
+/// The program that becomes the guest's `/init`, with its dynamic loader and libraries. Each file is given as
+/// its path in the initramfs and its content.
 #[derive(Debug)]
 pub(crate) struct Init(Vec<(String, Vec<u8>)>);
 

@@ -48,7 +48,8 @@ impl Kernel {
         Ok(Self { image, modules: part.dir().join(MODULES).join(&release), release })
     }
 
-    /// The modules that provide `drivers`, uncompressed, each after those that it depends on.
+    /// Returns the modules that provide `drivers` and the modules that those depend on, uncompressed and with
+    /// dependencies first. Drivers that are built into the kernel are skipped.
     pub(crate) fn load_order<'a>(
         &self,
         drivers: impl IntoIterator<Item = &'a str>,

@@ -46,19 +46,21 @@ pub struct Assets {
 }
 
 impl Assets {
-    /// `aenv/assets` under `$XDG_CACHE_HOME`, or else under `~/.cache`.
+    /// Returns `aenv/assets` under `$XDG_CACHE_HOME`, or else under `~/.cache`, or under `/var/cache` if there
+    /// is no home directory.
     pub fn default_dir() -> PathBuf {
         let xdg = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
         let home = || env::home_dir().map(|home| home.join(".cache"));
         xdg.or_else(home).unwrap_or_else(|| "/var/cache".into()).join("aenv/assets")
     }
 
-    /// Makes the parts that `dir` lacks, with `envd` as the guest's init, and returns the set that
-    /// [`open`](Self::open) finds from now on.
+    /// Makes whichever of the kernel, the initramfs and the base root `dir` lacks, with the program `envd` as
+    /// the guest's PID 1. Returns the assets that [`open`](Self::open) finds from now on.
     ///
     /// `progress` is called at the start of each slow step. Making the kernel or the base root needs root
-    /// privileges and access to Debian's package archive. Concurrent builds run one after the other, and an
-    /// interrupted build changes nothing.
+    /// privileges and access to Debian's package archive. Concurrent builds run one after the other. An
+    /// interrupted build leaves the assets that are in use as they were, and the next build reuses the parts
+    /// that it finished.
     pub fn build(dir: &Path, envd: &Path, progress: &mut dyn FnMut(&str)) -> Result<Self, Error> {
         let init = initramfs::Init::read(envd)?;
         let store = Store::lock(dir, progress)?;
@@ -72,7 +74,7 @@ impl Assets {
         Self::open(dir)
     }
 
-    /// Makes the kernel and the base root, if `dir` lacks them. This is the slow part of
+    /// Makes Debian's kernel and the base root, if `dir` lacks them. This is the slow part of
     /// [`build`](Self::build). It needs no envd, so it can run while envd is being compiled.
     pub fn prepare(dir: &Path, progress: &mut dyn FnMut(&str)) -> Result<(), Error> {
         let store = Store::lock(dir, progress)?;
@@ -80,8 +82,8 @@ impl Assets {
         base_root::ensure(&store, progress).map(drop)
     }
 
-    /// Compiles the tuned kernel, unless `dir` has it. Every later [`build`](Self::build) uses it instead of
-    /// Debian's kernel.
+    /// Compiles the tuned kernel (Debian's source with this project's configuration), unless `dir` has it.
+    /// Every later [`build`](Self::build) uses it instead of Debian's prebuilt kernel.
     pub fn compile_kernel(dir: &Path, progress: &mut dyn FnMut(&str)) -> Result<(), Error> {
         let store = Store::lock(dir, progress)?;
         match tuned::find(&store)? {
@@ -90,7 +92,8 @@ impl Assets {
         }
     }
 
-    /// Rebuilds the base root from Debian's current packages, and selects it instead of the present one.
+    /// Rebuilds the base root from Debian's current packages. If `dir` already has a complete set of assets,
+    /// the new base root replaces the one in that set.
     pub fn remake_base_root(dir: &Path, progress: &mut dyn FnMut(&str)) -> Result<(), Error> {
         let store = Store::lock(dir, progress)?;
         let base_root = base_root::make(&store, progress)?;

@@ -1,4 +1,4 @@
-//! The package lists and scripts that parts are made from, embedded so that no checkout is needed.
+//! The package lists and scripts that the assets are made from, embedded so that no checkout is needed.
 
 use sha2::{Digest, Sha256};
 

@@ -50,7 +50,8 @@ impl Part {
         Ok(parts)
     }
 
-    /// The newest part of this kind that was made from the inputs behind `key` and still has `file`.
+    /// Returns the newest part of this `kind` that was made from inputs with the digest `key`, and still has
+    /// `file`.
     pub(crate) fn find(
         root: &Path,
         kind: &str,
@@ -69,7 +70,8 @@ impl Part {
         self.root.join(&self.name)
     }
 
-    /// The path of a file that this part must have.
+    /// Returns the path of this part's file `name`. If there is no such file, it fails with an error that calls
+    /// the asset `part`.
     pub(crate) fn file(&self, part: &'static str, name: &str) -> Result<PathBuf, Error> {
         let path = self.dir().join(name);
         if path.is_file() { Ok(path) } else { Err(Error::Missing { part, path }) }
@@ -188,7 +190,7 @@ impl Store {
     }
 
     /// Makes `selection` the current one, and removes all but the newest [`SPARES`] unselected parts of each
-    /// kind.
+    /// kind that it uses. Does nothing if `selection` is already current.
     pub(crate) fn select(&self, selection: &Selection) -> Result<(), Error> {
         if Selection::read(&self.root)?.as_ref() == Some(selection) {
             return Ok(());

@@ -51,7 +51,7 @@ impl Tool {
             .find(|program| program.is_file())
             .ok_or(Error::MissingTool { tool: self.name, package: self.package })?;
         let mut command = Command::new(program);
-        // apt reads only the lower-case names.
+        // Pass the proxy variables on under their lower-case names, because apt reads only those.
         for name in ["http_proxy", "https_proxy", "no_proxy"] {
             let value = env::var_os(name).or_else(|| env::var_os(name.to_ascii_uppercase()));
             command.envs(value.map(|value| (name, value)));

@@ -3,11 +3,11 @@
 use std::fs;
 use std::io::{self, ErrorKind};
 
-/// Rewrites a file if `edit` changes its text. A symbolic link is replaced by a regular file, because images
-/// often link these files into `/run`.
+/// Rewrites a file if `edit` changes its text. A missing file counts as empty. When the file is rewritten, a
+/// symbolic link is replaced by a regular file, because images often link these files into `/run`.
 ///
-/// If the disk is full, the file stays as it is and no error is returned. The machine has to boot before
-/// anyone can free space on it.
+/// If the disk is full, the file stays as it is and no error is returned, because the machine has to boot
+/// before anyone can free space on the disk.
 pub(super) fn update(path: &str, edit: impl FnOnce(&str) -> String) -> io::Result<()> {
     let old = match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => String::new(),

@@ -69,7 +69,8 @@ fn boot_and_serve() -> Result<Infallible, StartError> {
     server::run(listener, Some(kernel))
 }
 
-/// Mounts the disk of a blank machine as its root, and writes envd's files in `/etc`.
+/// Mounts the disk as the root of a machine that still runs from its initramfs, and writes envd's files in
+/// `/etc`.
 pub(crate) fn enter_root() -> Result<(), StartError> {
     root::switch()?;
     names::configure()?;

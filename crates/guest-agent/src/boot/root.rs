@@ -95,8 +95,8 @@ pub(super) fn switch() -> Result<(), StartError> {
     Ok(())
 }
 
-/// Replays the journal of a blank machine's disk by mounting and unmounting it, and then opens the block
-/// device for reading.
+/// Replays the disk's journal by mounting and unmounting the disk, and then opens the block device for reading.
+/// The machine must be blank: it must not have mounted the disk as its root.
 pub(crate) fn recover_disk() -> Result<File, StartError> {
     mount(ROOT_DISK, "ext4", NEW_ROOT, MountFlags::NOATIME, c"")?;
     unmount(NEW_ROOT, UnmountFlags::empty()).step("unmount the disk")?;
@@ -109,12 +109,13 @@ pub(super) fn mount_kernel_filesystems() -> Result<(), StartError> {
         .try_for_each(|(kind, target, flags, options)| mount(kind, kind, target, flags, options))
 }
 
-/// Mounts a blank machine's disk and runs `work` on a thread that is chrooted into it, so that no path or
-/// symbolic link can lead outside the disk. The disk is unmounted again when `work` returns.
+/// Mounts the disk and runs `work` on a thread that is chrooted into it, so that no path or symbolic link can
+/// lead outside the disk. The disk is unmounted again when `work` returns. The machine must be blank: it must
+/// not have mounted the disk as its root.
 #[expect(unsafe_code, reason = "only unshare gives one thread a root of its own")]
 pub(crate) fn with_disk_as_root<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, StartError> {
     // Mount without the journal. The disk is discarded if the work is interrupted, so journalling would only
-    // make the layer larger.
+    // add to the written blocks that the host has to store.
     mount(ROOT_DISK, "ext4", NEW_ROOT, MountFlags::NOATIME, c"norecovery")?;
     let inside = || {
         // SAFETY: only the root, working directory and umask are unshared. The thread still shares the

@@ -1,7 +1,7 @@
-//! Applies an OCI layer to this thread's root.
+//! Applies an OCI layer to this thread's root directory.
 //!
-//! A whiteout hides only files from lower layers. It never hides a file of its own layer, whichever of the
-//! two comes first in the archive.
+//! A whiteout (a `.wh.` entry, which marks a deletion) hides only files from lower layers. It never hides a
+//! file of its own layer, whether that file comes before or after it in the archive.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;

@@ -11,7 +11,8 @@ use tar::{Builder, EntryType, Header};
 use super::place::attribute_names;
 use crate::error::{Code, Context, Result, invalid};
 
-/// Returns the paths that match `patterns`. Relative patterns start at `/`.
+/// Returns the paths that match `patterns`. Relative patterns start at `/`. Fails with `NotFound` if nothing
+/// matches, or if a pattern without wildcards names a missing file.
 pub(super) fn find(patterns: &[String]) -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for pattern in patterns {

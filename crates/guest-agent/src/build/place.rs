@@ -104,7 +104,8 @@ impl Placer {
     }
 }
 
-/// Removes whatever is at `path`. If that is a symbolic link, it is not followed.
+/// Removes whatever is at `path`, including a folder with all its contents. A symbolic link is not followed,
+/// and a missing path is not an error.
 pub(super) fn remove(path: &Path) -> io::Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::IsADirectory => fs::remove_dir_all(path),

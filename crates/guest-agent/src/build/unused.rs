@@ -45,7 +45,8 @@ impl Fields {
     }
 }
 
-/// Returns the unused byte ranges of the filesystem on `disk`, in ascending order.
+/// Returns the unused byte ranges of the filesystem on `disk`, in ascending order. Block groups that have never
+/// held a file's data are left out. Fails if the journal is not empty, or with `meta_bg` or `bigalloc`.
 pub(super) fn find(disk: &File) -> io::Result<Vec<Range<u64>>> {
     let superblock = Fields::read(disk, SUPERBLOCK_AT, 1024)?;
     if superblock.number(0x60, 4) & (INCOMPAT_RECOVER | INCOMPAT_META_BG) != 0
@@ -65,7 +66,7 @@ struct BlockScan<'a> {
     disk: &'a File,
     superblock: Fields,
     block_size: u64,
-    /// The ranges of blocks found so far.
+    /// The ranges of unused blocks that have been found so far, as block numbers.
     unused: Vec<Range<u64>>,
 }
 

@@ -1,9 +1,9 @@
 //! Writes a completely received upload to its target file.
 //!
-//! An existing file keeps its inode, so its mode, its hard links and open descriptors stay valid, and
-//! watchers see a write. Disk space is reserved before the file's first byte changes, and uploads to the same
-//! file are serialised. So the file ends up with either its old content or the whole content of one upload.
-//! Every function here blocks.
+//! An existing file keeps its inode, so its mode, its hard links and open descriptors stay valid, and watchers
+//! see a write. Disk space is reserved before the file's first byte changes, if the filesystem supports that,
+//! and uploads to the same file are serialised. So unless the write itself fails, the file ends up with either
+//! its old content or the whole content of one upload. Every function here blocks.
 
 use std::fs::{self, File};
 use std::io::{self, Seek};
@@ -23,7 +23,8 @@ use crate::accounts::User;
 use crate::error::{Context, Result};
 use crate::runtime::lock;
 
-/// The largest upload that is staged in memory. A larger one is staged in an unnamed temporary file.
+/// The largest upload that is staged (buffered until it is complete) in memory. A larger one is staged in an
+/// unnamed temporary file.
 const MAX_IN_MEMORY: usize = 1 << 20;
 
 /// The locks that uploads hold while they change a file. A file's inode number selects its lock, so several
@@ -31,15 +32,16 @@ const MAX_IN_MEMORY: usize = 1 << 20;
 #[derive(Default)]
 pub(crate) struct CommitLocks([Mutex<()>; 32]);
 
-/// Returns a staging buffer for an upload to `path`. If it spills to disk, it does so on the same filesystem
-/// as `path`.
+/// Returns the buffer in which an upload to `path` is collected. If the buffer spills to disk, it does so on
+/// the same filesystem as `path`.
 pub(super) fn staging_for(path: &Path) -> SpooledTempFile {
     let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
     tempfile::spooled_tempfile_in(MAX_IN_MEMORY, target.parent().unwrap_or(&target))
 }
 
 impl CommitLocks {
-    /// Waits until no upload is half written, and blocks further commits until the guards are dropped.
+    /// Waits until no upload is half written, and keeps uploads from writing to their target files until the
+    /// guards are dropped.
     pub(crate) fn lock_all(&self) -> Vec<MutexGuard<'_, ()>> {
         self.0.iter().map(lock).collect()
     }
@@ -89,8 +91,8 @@ impl CommitLocks {
     }
 }
 
-/// Links a staged file at `path`, which avoids copying it. Returns false if that fails, as it does when
-/// `path` exists.
+/// Links an upload's unnamed temporary file at `path`, which avoids copying it. Returns false if that fails, as
+/// it does when `path` exists.
 fn link(staged: &File, path: &Path) -> bool {
     linkat(staged, "", CWD, path, AtFlags::EMPTY_PATH).is_ok()
 }

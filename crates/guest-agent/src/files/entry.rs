@@ -11,7 +11,8 @@ use rustix::fs::FileType as Kind;
 use super::metadata;
 use crate::accounts::Accounts;
 
-/// Describes `path`. For a `legacy` client, only the fields that such a client knows are filled in.
+/// Describes `path`. If `legacy` is true, the client is an old SDK that rejects unknown fields, so only the
+/// name, the type and the path are filled in.
 pub(super) fn describe(path: &Path, accounts: &Accounts, legacy: bool) -> io::Result<Entry> {
     let own = fs::symlink_metadata(path).map_err(enotdir_as_not_found)?;
     let target = own.is_symlink().then(|| fs::metadata(path).ok()).flatten();

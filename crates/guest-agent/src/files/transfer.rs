@@ -33,7 +33,8 @@ pub(super) fn admit(
     Ok((sandbox, query))
 }
 
-/// Opens a regular file. Anything else is refused, as a FIFO or a device might never finish.
+/// Opens a regular file. Anything else is refused, because a transfer to or from a FIFO or a device might never
+/// finish.
 pub(super) fn open(path: &Path, options: &mut OpenOptions) -> Result<(File, Metadata)> {
     let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
     let file = file.map_err(enotdir_as_not_found).at("open", path)?;

@@ -54,7 +54,7 @@ pub(super) struct Tree {
     /// has not. The key is inotify's cookie.
     leaving: HashMap<u32, PathBuf>,
     pending: Vec<Event>,
-    /// The error with which events were lost. Once set, it is never cleared.
+    /// The error that ended the watch, after which events are lost. Once set, it is never cleared.
     failure: Option<Error>,
 }
 
@@ -94,7 +94,8 @@ impl Tree {
         Ok(tree)
     }
 
-    /// Turns what the kernel has queued into events.
+    /// Turns the records that the kernel has queued into buffered events, until no record is left, the buffer
+    /// is full or the watch fails.
     pub(super) fn collect(&mut self) -> Progress {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut reader = inotify::Reader::new(self.inotify.clone(), &mut buffer);
@@ -175,7 +176,7 @@ impl Tree {
     /// contents of each directory that was not watched before are reported as created.
     fn add(&mut self, top: PathBuf, reports: bool) -> Result<()> {
         let changes = CHANGES.iter().fold(0, |all, (flags, _)| all | flags.bits());
-        // `EXCL_UNLINK` suppresses events for files that have no name, such as a staged upload.
+        // `EXCL_UNLINK` suppresses events for files that have no name, such as an upload's temporary file.
         let flags =
             WatchFlags::from_bits_retain(changes) | WatchFlags::ONLYDIR | WatchFlags::EXCL_UNLINK;
         let mut queue = vec![top];

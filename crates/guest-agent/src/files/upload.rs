@@ -1,8 +1,8 @@
 //! `POST /files`: one file as the body, plain or gzipped, or several as a multipart form.
 //!
-//! The content is staged as it arrives, with at most a few chunks queued between the socket and the staging
-//! buffer. The target file changes only once the whole content has arrived, as [`commit`] describes. So a
-//! failed upload leaves the file as it was.
+//! The content is collected in a staging buffer as it arrives, with at most a few chunks queued between the
+//! socket and that buffer. The target file changes only once the whole content has arrived, as [`commit`]
+//! describes. So an interrupted upload leaves the file as it was.
 
 use std::fmt::Display;
 use std::io::{self, Write};

@@ -1,7 +1,8 @@
 //! Watching a directory, as a stream or by polling.
 //!
-//! A streamed watch lives as long as its call. A polled one lives until it is removed, through
-//! snapshots too, and a poll returns every change that was made before it.
+//! A streamed watch lives as long as its call. A polled watch lives until it is removed, and survives
+//! snapshots. A poll returns the changes since the last poll. If they exceed the watch's buffer, later polls
+//! return the rest.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -43,7 +44,7 @@ impl Watch {
         Ok(progress)
     }
 
-    /// Takes all events up to now.
+    /// Takes the events up to now. Those that did not fit in the buffer are left for the next call.
     async fn take(&self) -> Result<Vec<Event>> {
         let tree = self.tree.clone();
         let events = blocking(move || {

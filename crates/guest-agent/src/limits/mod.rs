@@ -1,4 +1,4 @@
-//! Keeping the machine usable when a workload takes all that it can.
+//! Keeps the machine usable when a workload exhausts its memory or starts too many processes.
 
 mod memory;
 mod tasks;

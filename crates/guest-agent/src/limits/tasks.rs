@@ -19,8 +19,8 @@ use crate::runtime::lock;
 
 const PARENT: &str = "/sys/fs/cgroup/commands";
 
-/// A command may have one task for each this many bytes of the machine's memory. A fork bomb of shells then
-/// reaches its limit before memory runs out.
+/// A command's limit on tasks (processes and threads) is the machine's memory divided by this many bytes. A
+/// fork bomb of shells then reaches the limit before memory runs out.
 const MEMORY_PER_TASK: u64 = 512 << 10;
 
 /// The highest `pid_max` that Linux allows. Memory runs out long before the pids do.

@@ -1,5 +1,5 @@
-//! Records a process's start and exit in the sandbox's log. The log never contains the value of an
-//! environment variable, or any of the process's input.
+//! Records a process's start and exit in the sandbox's log. Environment variables and input are not recorded,
+//! but their text can still appear in the command line or the end of the output, which are.
 
 use std::io;
 use std::os::unix::process::ExitStatusExt;
@@ -19,7 +19,7 @@ use crate::runtime::lock;
 /// How many bytes from the end of the output are kept.
 const TAIL: usize = 1024;
 
-/// One request to start a process, and what became of it.
+/// Logs the outcome of one request to start a process: a failure to start, or the start and the exit.
 pub(super) struct ProcessLog {
     agent: Arc<Agent>,
     command: String,
@@ -30,7 +30,8 @@ pub(super) struct ProcessLog {
 impl ProcessLog {
     pub(super) fn new(agent: Arc<Agent>, config: &Config) -> Self {
         let mut command = redact_credentials(&command_line(config));
-        // The truncated command is still too long for an event, so the journal will mark it as truncated.
+        // Keep no more than an event could hold. A command that is cut here still does not fit beside the
+        // event's other fields, so the journal cuts it again and marks it as truncated.
         command.truncate(command.floor_char_boundary(MAX_EVENT_TEXT));
         command.shrink_to_fit();
         Self { agent, command, began: Instant::now(), tail: Mutex::default() }

@@ -1,7 +1,8 @@
 //! The process service.
 //!
 //! A process belongs to the agent and not to the call that started it. Calls only attach to it as listeners,
-//! and may disconnect at any time. envd ends a process only at its deadline, or when a client sends a signal.
+//! and may disconnect at any time. This service ends a process only at the deadline of the call that started
+//! it, or when a client sends a signal.
 
 mod launch;
 mod log;

@@ -103,7 +103,8 @@ impl Process {
         }
     }
 
-    /// Lets the listeners move on to the end event, and closes the input.
+    /// Marks the process as ended, so that each listener gets the end event after its queued output. It also
+    /// closes the process's input.
     pub(super) async fn finish(&self, exit: Exit) {
         self.phase.send_replace(Phase::Ended(exit, Instant::now()));
         lock(&self.listeners).clear();
@@ -126,7 +127,8 @@ impl Process {
         self.exit().unwrap_or_default()
     }
 
-    /// Returns once the process's pipe or terminal has taken all of `input`.
+    /// Writes `input` to the process, and returns once its pipe or terminal has taken all of it. Fails if the
+    /// process ends first, if its standard input is closed, or if `input` is of the wrong kind for the process.
     pub(super) async fn write(&self, input: Input) -> Result<()> {
         let pid = self.info.pid;
         let bytes = match (input, self.has_terminal()) {

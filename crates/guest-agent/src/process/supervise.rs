@@ -21,8 +21,8 @@ use super::running::{Phase, Process, SignalRequest};
 use super::stdio::Source;
 use crate::rpc::Deadline;
 
-/// How much output is still read once the relays are told to stop. A pipe holds at most this much, so any
-/// further bytes were not written by the process that has exited.
+/// How many bytes are still read from each output stream once its relay is told to stop. A pipe holds at most
+/// this much, so any further bytes were not written by the process that has exited.
 const MAX_LEFTOVER: usize = 1 << 20;
 
 pub(super) async fn run(

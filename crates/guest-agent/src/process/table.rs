@@ -12,7 +12,8 @@ use super::running::{Phase, Process};
 use crate::error::{Code, Result, invalid};
 use crate::runtime::lock;
 
-/// How long an ended process is kept. This is long enough for the host's server to be restarted or upgraded.
+/// How long an ended process is kept, unless more than `MAX_ENDED` have ended. This is long enough for the
+/// host's server to be restarted or upgraded.
 const RETENTION: Duration = Duration::from_secs(3600);
 const MAX_ENDED: usize = 256;
 

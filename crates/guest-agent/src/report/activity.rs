@@ -20,7 +20,7 @@ pub(crate) fn activity(commands: usize) -> io::Result<Activity> {
     let uptime = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
     activity.busy = TICK.mul_f64(ticks.busy as f64);
     activity.awake = uptime.mul_f64(cpus as f64).saturating_sub(TICK.mul_f64(ticks.idle as f64));
-    // A guest has no IPv6 address, but a socket of that family can still reach an IPv4 one.
+    // A guest has no external IPv6 address, but an IPv6 socket can still connect to an IPv4 address.
     for table in ["/proc/net/tcp", "/proc/net/tcp6"] {
         let rows = fs::read_to_string(table).unwrap_or_default();
         activity.connections += rows.lines().filter_map(peer).filter(leads_out).count();

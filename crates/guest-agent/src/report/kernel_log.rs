@@ -42,7 +42,8 @@ impl KernelLog {
         self.emptied = now();
     }
 
-    /// Returns the errors that were logged since the last call, each with its time since the Unix epoch.
+    /// Returns the errors that were logged since the last call, each with its time since the Unix epoch. One
+    /// call reads at most `MAX_BATCH` records, and leaves the rest for the next.
     pub(super) fn errors(&mut self) -> Vec<(Duration, String)> {
         let uptime = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
         let earliest = self.emptied;

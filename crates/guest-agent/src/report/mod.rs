@@ -1,7 +1,7 @@
 //! What the guest tells its host about itself: what it uses, and what has happened in it.
 //!
-//! The host takes a report as proof that the guest is healthy. So a report is made only from memory and from
-//! descriptors that were opened at start-up, and never waits for the disk or the workload.
+//! The host takes a report as proof that the guest is healthy. So a report is made only from envd's memory and
+//! the kernel's counters and log. It opens no file, and never waits for the disk or the workload.
 
 mod activity;
 mod gauges;
