@@ -17,7 +17,7 @@ pub fn warn_if_failed<T>(action: &str, outcome: Result<T, impl Error>) {
     }
 }
 
-/// Locks a mutex that no thread holds while it panics.
+/// Locks `mutex`, and panics if it is poisoned. Use it only where no thread can panic while it holds the lock.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().expect("no holder panics")
 }

@@ -11,7 +11,7 @@ use tracing::Instrument;
 #[error("the node is shutting down")]
 pub struct ShuttingDown;
 
-/// Runs all work that changes a node's state, so that a shutdown can wait for it. Clones share one node.
+/// Runs all work that changes a node's state, so that a shutdown can wait for it. Clones share the same tasks.
 #[derive(Clone, Default)]
 pub struct Tasks {
     tracker: TaskTracker,
@@ -35,8 +35,8 @@ impl Tasks {
         self.start(work).await
     }
 
-    /// Starts `work` now, in the caller's span, and returns a future of its result. Dropping that future
-    /// does not stop the work.
+    /// Starts `work` now, in the caller's span, and returns a future of its result. Dropping that future does not stop
+    /// the work. Unlike `run_to_end`, this starts the work even during a shutdown.
     pub fn start<T, E, F>(&self, work: F) -> impl Future<Output = Result<T, E>> + use<T, E, F>
     where
         F: Future<Output = Result<T, E>> + Send + 'static,

@@ -17,10 +17,10 @@ async fn main() -> Result<()> {
     };
     let mut config = Config::default();
     config.assets = Some(Assets::open(assets)?);
-    // On a host with KVM, `vmm_firecracker::Firecracker` takes its place.
+    // On a host with KVM, `vmm_firecracker::Firecracker` can be used instead of QEMU.
     let engine = Qemu::new("/usr/bin/qemu-system-x86_64".as_ref(), vmm::probe_kvm().is_ok())?;
 
-    // The VMs need their storage, so with that on a thread they last no longer than this process.
+    // The storage server runs on a thread here. The VMs need it, so they cannot outlast this process.
     let home = Home::lock(home)?;
     let storage = storaged::Server::bind(&home.run_dir(), &home.store_dir())?;
     let storage = std::thread::spawn(|| storage.serve());

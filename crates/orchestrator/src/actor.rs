@@ -87,7 +87,7 @@ pub(crate) struct Initial {
     pub(crate) vm: Option<Box<dyn Vm>>,
     pub(crate) reservation: Option<Reservation>,
     pub(crate) monitor: Monitor,
-    /// The latest epoch of its record that is in the repository.
+    /// The latest epoch (version) of the sandbox's record that is in the repository, or 0 if none is known.
     pub(crate) published_epoch: u64,
     /// Whether an earlier server may have died while the guest was frozen for a capture.
     pub(crate) may_be_frozen: bool,
@@ -98,9 +98,9 @@ pub(crate) struct SandboxActor {
     handle: SandboxHandle,
     view: watch::Sender<View>,
     record: Record,
-    /// The snapshot that `record.head` names.
+    /// The snapshot that `record.head` names: the sandbox's latest capture, or else what it started from.
     head: Snapshot,
-    /// There is one exactly while the sandbox runs.
+    /// `Some` while the sandbox runs, and `None` while it is paused.
     vm: Option<Box<dyn Vm>>,
     /// Held while the sandbox runs, and also while it is paused for being idle, so that it can always be resumed.
     reservation: Option<Reservation>,
@@ -116,7 +116,7 @@ pub(crate) struct SandboxActor {
 }
 
 impl SandboxActor {
-    /// Starts a sandbox's actor, and lists the sandbox.
+    /// Starts a sandbox's actor, and adds the sandbox to the registry.
     pub(crate) fn spawn(deps: &Arc<Dependencies>, initial: Initial) -> SandboxHandle {
         let Initial { record, head, vm, reservation, monitor, published_epoch, may_be_frozen } =
             initial;
@@ -163,7 +163,7 @@ impl SandboxActor {
         }
     }
 
-    /// Sending an answer fails only if the sender no longer waits for it, so that failure is ignored.
+    /// Carries out a request and answers it. If the requester no longer waits, the answer is dropped.
     async fn serve(&mut self, request: Request) {
         match request {
             Request::Apply(event, reply) => _ = reply.send(self.apply(event).await),
@@ -196,7 +196,8 @@ impl SandboxActor {
                 (State::Paused, State::Running) => {
                     timings.operation("resume", self.resume(event)).await?
                 }
-                // An idle sandbox is to be paused without its memory. Only its guest can flush its disk for that.
+                // A sandbox that was paused for idleness now gets a disk-only pause. That needs a flush by the guest,
+                // so the sandbox is resumed first.
                 (State::Paused, State::Paused) if before.saved != next.saved => {
                     timings.operation("resume", self.resume(Event::Traffic)).await?;
                     self.show();
@@ -240,7 +241,8 @@ impl SandboxActor {
         }
     }
 
-    /// The actor does this, and not the server's start, so that a hung VMM holds up only its own sandbox.
+    /// Thaws a VM that an earlier server may have left frozen. The actor does this, and not the server's start, so that
+    /// a hung VMM holds up only its own sandbox.
     async fn thaw_adopted_vm(&mut self) {
         self.thaw_at = None;
         let Some(vm) = &mut self.vm else { return };
@@ -265,7 +267,7 @@ impl SandboxActor {
     }
 
     async fn note_restore_point(&mut self, name: Option<Name>, point: RestorePoint) -> Result<()> {
-        // A paused sandbox's own pause is later than any state that it had while it ran.
+        // A paused sandbox's restore point is its pause, which is later than any state that it had while it ran.
         let has_later_one = self.vm.is_none()
             || self.record.restore_point.is_some_and(|it| it.as_of >= point.as_of);
         if has_later_one {
@@ -307,7 +309,8 @@ impl SandboxActor {
         self.handle.id.clone()
     }
 
-    /// Changes the record, but only if the change can be saved.
+    /// Changes the record and saves it. In a cluster, this may first renew the sandbox's claim. On an error the record
+    /// is unchanged, but if another node has taken the sandbox, this node has given it up.
     async fn update(&mut self, change: impl FnOnce(&mut Record)) -> Result<()> {
         let mut record = self.record.clone();
         change(&mut record);
@@ -320,11 +323,12 @@ impl SandboxActor {
             // Another node may have taken the paused sandbox from the repository.
             self.renew_claim(&mut record).await?;
         } else if changes_what_claim_has {
-            // The claim's copy is read only if this node is lost. The change must take effect here regardless.
+            // The claim's copy of the record is needed only if this node is lost, so a failure
+            // does not stop the change.
             warn_if_failed("update a sandbox's claim", self.deps.claims.renew(&mut record).await);
         }
-        // Without a sync, a power cut could undo a change to a paused sandbox, or make one that has run since look
-        // as if it were still paused.
+        // Without a sync, a power cut could undo a change to a paused sandbox, or make a sandbox that has been resumed
+        // look as if it were still paused.
         let needs_sync =
             self.record.placement.is_none() || record.restore_point != self.record.restore_point;
         save(&self.deps, &record, needs_sync).await?;
@@ -350,7 +354,7 @@ impl SandboxActor {
         self.deps.timings.step("check", poll).await
     }
 
-    /// Awaits `wait`, but gives up as soon as a client asks to kill the sandbox.
+    /// Awaits `wait`, but fails with `NoSuchSandbox` as soon as a client asks to kill the sandbox.
     async fn unless_killed<T>(&self, wait: impl Future<Output = T>) -> Result<T> {
         let outcome = self.handle.kill_requested().run_until_cancelled(wait).await;
         outcome.ok_or_else(|| Error::NoSuchSandbox(self.id()))
@@ -366,7 +370,7 @@ pub(crate) async fn save(deps: &Dependencies, record: &Record, needs_sync: bool)
     Ok(deps.timings.step("record", save).await?)
 }
 
-/// Unlike a timer, this is ready at its first poll if the time has passed.
+/// Waits until `time`. Unlike a timer, this is ready at its first poll if `time` has passed.
 async fn reached(time: Instant) {
     if time > Instant::now() {
         sleep_until(time).await;

@@ -48,11 +48,11 @@ impl Admission {
         Ok(reservation)
     }
 
-    /// Like [`admit`](Self::admit), for a caller that has just had the host checked.
+    /// Like [`admit`](Self::admit), but does not check the host's free memory and disk. Use it just after such a check.
     pub(crate) fn reserve(&self, machine: Machine) -> Result<Reservation> {
         self.check_not_draining()?;
         self.claims.check_renewable()?;
-        // This is no lack of room: a client that waited for room would wait for ever.
+        // This machine can never fit, so the error is not `AtCapacity`, which would have the client retry for ever.
         if let Some(total) =
             self.capacity.max_total_memory.filter(|total| machine.memory_bytes() > *total)
         {
@@ -66,7 +66,8 @@ impl Admission {
         self.reservations.try_reserve(machine, &self.capacity).map_err(|limit| self.refuse(limit))
     }
 
-    /// Waits in the queue until the VM that `reservation` is for may start.
+    /// Waits in the queue until the VM that `reservation` is for may start. Fails after `max_queue_time`, or if the
+    /// host has run short of memory or disk meanwhile.
     pub(crate) async fn wait_for_start(&self, reservation: Reservation) -> Result<Admitted> {
         let permit = timeout(self.capacity.max_queue_time, self.permits.acquire()).await;
         let permit = permit.map_err(|_| self.refuse(Limit::Starts))?;

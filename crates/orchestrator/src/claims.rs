@@ -1,6 +1,7 @@
 //! Keeps two nodes from acting on the same sandbox.
 //!
-//! A cluster stores a [`Claim`] for each sandbox, which names the node that owns it.
+//! A cluster stores a [`Claim`] for each sandbox, which names the node that owns it. An *epoch* is a version number
+//! of the sandbox's record.
 //!
 //! | Before a node | It must |
 //! |---|---|
@@ -8,8 +9,8 @@
 //! | writes a sandbox's state to the repository | [confirm](Claims::confirm) that the claim is still its own |
 //! | takes a sandbox from another node | replace the claim, with an epoch that the other node can never reach |
 //!
-//! A pause writes no claim. It only gives the sandbox's record the next epoch. So a record in the repository
-//! is the sandbox's present state exactly if no renewal has passed that record's epoch.
+//! A pause writes no claim. It only gives the sandbox's record the next epoch. So a record in the repository is the
+//! sandbox's present state exactly if the claim has not been renewed with a higher epoch than that record's.
 
 use std::sync::Arc;
 
@@ -19,12 +20,12 @@ use sandbox_model::{Record, SandboxId, limits};
 use crate::cluster::{Claim, ClaimStatus, ClaimStore};
 use crate::error::{Error, Result};
 
-/// How often a write to a claim is tried while other writes keep coming in between.
+/// How many times a write to a claim is tried while other writes keep coming in between.
 pub(crate) const WRITE_ATTEMPTS: usize = 3;
-/// Environment variables that take more bytes than this are left out of a claim.
+/// If a sandbox's environment variables take more bytes than this in total, its claim has none of them.
 const MAX_VARIABLE_BYTES: usize = 32 << 10;
 
-/// This node's side of the rules above. Each method fails with [`Error::Moved`] if another node owns the sandbox.
+/// This node's side of the rules above. Each async method fails with [`Error::Moved`] if another node owns the sandbox.
 #[async_trait]
 pub(crate) trait Claims: Send + Sync {
     /// Whether another node can take a sandbox from this one.
@@ -36,10 +37,12 @@ pub(crate) trait Claims: Send + Sync {
     /// Claims a sandbox that is about to be listed.
     async fn claim_new(&self, record: &mut Record) -> Result<()>;
 
-    /// Gives `record` a new epoch. After this, nothing in the repository counts as the sandbox's present state.
+    /// Writes the claim with a new epoch, and gives `record` that epoch. After this, nothing in the repository counts
+    /// as the sandbox's present state. Outside a cluster, this does nothing.
     async fn renew(&self, record: &mut Record) -> Result<()>;
 
-    /// Fails unless this node still owns the sandbox.
+    /// Returns what the cluster knows of the sandbox, or fails if another node has taken it. A
+    /// missing claim is no error.
     async fn confirm(&self, id: &SandboxId) -> Result<ClaimStatus>;
 }
 

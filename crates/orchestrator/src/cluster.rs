@@ -1,7 +1,8 @@
 //! What a node needs of a cluster, as one trait for each job. The crate `cluster` implements them with etcd and
 //! HTTP, and [`Standalone`] implements them for a node that is in no cluster.
 //!
-//! Whatever cannot be reached is an [`Error::ClusterUnavailable`](crate::Error::ClusterUnavailable).
+//! If the cluster or another node cannot be reached, the error is an
+//! [`Error::ClusterUnavailable`](crate::Error::ClusterUnavailable).
 
 mod messages;
 mod standalone;
@@ -45,7 +46,8 @@ pub trait ClaimStore: Send + Sync {
     /// Lists the sandboxes that this node owns, and those that were revoked from it.
     async fn holdings(&self) -> Result<Holdings>;
 
-    /// Keeps another node from ever joining again. Returns `false` if it is in the cluster, or still owns a sandbox.
+    /// Keeps another node from ever joining again. Does nothing and returns `false` if that node is in the cluster,
+    /// or still owns a sandbox.
     async fn forget_node(&self, node: &str) -> Result<bool>;
 }
 
@@ -80,6 +82,7 @@ pub trait ReceiptStore: Send + Sync {
     /// abandons the call. Otherwise it finishes the call, so that no receipt is left without its request.
     fn may_wait(&self) -> bool;
 
-    /// Gives the receipt that this node wrote its outcome. With `None`, deletes it, so that the key can be used again.
+    /// Stores `outcome` in this node's receipt for `key`. With `None`, deletes the receipt, so that the
+    /// key can be used again.
     async fn complete(&self, key: &str, outcome: Option<String>) -> Result<()>;
 }

@@ -22,7 +22,7 @@ use crate::cluster::Cluster;
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// What the template `base` is built from. Without them, the node has no `base`.
+    /// What the template `base` is built from. With `None`, the node has no `base`.
     pub assets: Option<Assets>,
     /// Other versions of the node's engine. Each restores the snapshots that only it can read.
     pub other_engines: Vec<Arc<dyn Engine>>,
@@ -59,12 +59,13 @@ pub struct Config {
     pub repository: Option<Location>,
     /// How long a guest's read or a commit waits for a bucket that fails or does not answer.
     pub patience: Duration,
-    /// How long a sandbox is paused before it is committed. A sandbox that resumes sooner costs no upload.
+    /// How long a sandbox is paused before it is committed to the repository. A sandbox that resumes
+    /// sooner costs no upload.
     pub commit_delay: Duration,
-    /// The least time between two collections of the repository's garbage, which follow deletions
-    /// on this node. With `None`, garbage is collected only on request.
+    /// The least time between two collections of the repository's garbage. Deletions on this node set them off. With
+    /// `None`, garbage is collected only on request.
     pub gc_interval: Option<Duration>,
-    /// The folder for what was read of the repository. By default it is in the home.
+    /// The folder that caches what was read from the repository. By default it is in the home.
     pub cache: Option<PathBuf>,
     /// The most bytes that the cache holds.
     pub cache_limit: u64,
@@ -73,7 +74,7 @@ pub struct Config {
     pub diff_command: Vec<OsString>,
     /// The resolvers that answer guests. By default they are the host's.
     pub name_servers: Vec<SocketAddr>,
-    /// The range from which each sandbox's link to the host takes an address.
+    /// The range from which each sandbox's link to the host takes an address. By default it is 198.19.0.0/17.
     pub address_pool: Option<Ipv4Net>,
     /// Private ranges that guests may reach, such as a package mirror's.
     pub open_ranges: Vec<Ipv4Net>,
@@ -85,7 +86,8 @@ pub struct Config {
     pub peers: Option<PeerSettings>,
 }
 
-/// How much a node runs at once. Sizes are in bytes. Paused sandboxes count against none of it.
+/// How much a node runs at once. Sizes are in bytes. Paused sandboxes do not count, except those that the node
+/// paused for being idle.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Capacity {

@@ -22,7 +22,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Connection {
     /// The connection.
     pub stream: TcpStream,
-    /// Cancelled when the sandbox pauses or ends. The stream itself only falls silent then.
+    /// Cancelled when the sandbox pauses or ends. The stream is not closed then: it just falls silent.
     pub ended: CancellationToken,
     /// Read the stream through this valve, so that no write is acknowledged and then lost to a pause.
     pub valve: Valve,

@@ -27,7 +27,8 @@ use crate::registry::Registry;
 pub struct Comparison {
     /// The folder to look in. By default it is the root.
     pub path: Option<String>,
-    /// Whether to read every file. By default, two with the same size and times are taken to be the same.
+    /// Whether to read every file. By default, two files with the same size and times are taken to
+    /// have the same content.
     pub read_all: bool,
 }
 
@@ -37,7 +38,8 @@ pub struct Comparison {
 pub struct Diff {
     /// In the order of their paths.
     pub changes: Vec<Change>,
-    /// Whether there may be more: it stopped at a limit, or could not read all that there is.
+    /// Whether changes may be missing: the comparison hit a limit, a file could not be read, or a guest could not flush
+    /// its writes to its disk.
     pub truncated: bool,
 }
 
@@ -49,7 +51,7 @@ pub struct Change {
     pub path: String,
     /// How it differs.
     pub kind: ChangeKind,
-    /// Its size in bytes: the later one, unless it was removed.
+    /// Its size in bytes in the second filesystem, or in the first if it was removed. A folder has 0.
     pub size: u64,
 }
 
@@ -57,11 +59,11 @@ pub struct Change {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ChangeKind {
-    /// Only the second has it.
+    /// Only the second filesystem has it.
     Added,
-    /// Only the first has it.
+    /// Only the first filesystem has it.
     Removed,
-    /// Both have it.
+    /// Both filesystems have it, with a difference.
     Modified,
 }
 
@@ -80,7 +82,7 @@ pub(crate) struct Differ {
 }
 
 impl Differ {
-    /// Each side is a sandbox's id, or else a snapshot's name.
+    /// `from` and `to` are each a sandbox's id, or else a snapshot's name.
     pub(crate) async fn diff(&self, from: &str, to: &str, how: Comparison) -> Result<Diff> {
         let disks = [self.disk_of(from).await?, self.disk_of(to).await?];
         let folders = [self.snapshots.scratch()?, self.snapshots.scratch()?];
@@ -96,7 +98,7 @@ impl Differ {
             warn_if_failed("remove an export", remove_export(&self.storage, folder.name()).await);
         }
         let mut diff = compared??;
-        // Such a guest may have written files that are only in its memory.
+        // A guest that was not flushed may have written files that are only in its memory.
         diff.truncated |= disks.iter().any(|disk| disk.has_memory() && !disk.flushed);
         Ok(diff)
     }
@@ -130,7 +132,8 @@ impl Differ {
         Ok(self.origins.flushed(&snapshot, &stand_in, IfUnflushed::LoseWrites).await?)
     }
 
-    /// The export is named for its folder, so after a crash the next server removes both.
+    /// Has the storage process serve the snapshot's disk, and returns the path to read it at. The export is named for
+    /// `folder`, so after a crash the next server removes both.
     async fn export(&self, snapshot: &Snapshot, folder: &Scratch) -> Result<PathBuf> {
         Ok(self.storage.export_disk(folder.name(), images::disk_of(snapshot), folder).await?)
     }

@@ -47,7 +47,7 @@ impl Drainer {
         self.spares.discard_all();
         let mut drained = Drained::default();
         while self.admission.is_draining() {
-            // Read before the list, because a sandbox that is starting has a reservation before it is listed.
+            // This is read before the registry, because a starting sandbox has a reservation before it is registered.
             let reserved = self.admission.reservations.total().sandboxes as usize;
             let (failed, remaining): (Vec<_>, Vec<_>) = self
                 .registry

@@ -28,7 +28,7 @@ pub(crate) struct Endings {
 /// An ending that is yet to be recorded.
 pub(crate) struct PendingEnding {
     pub(crate) ending: Ending,
-    /// Keeps the snapshot until the ending's row does.
+    /// Keeps the final disk from being freed until the ending, which names it, is in the database.
     _final_disk: Option<Snapshot>,
 }
 
@@ -109,7 +109,7 @@ impl FinalDisks for Endings {
             .get(ending.final_disk.ok_or_else(not_kept)?)
             .await?
             .ok_or_else(not_kept)?;
-        // A sandbox that ended while it was paused left its whole pause.
+        // A sandbox that ended while paused may have left a snapshot with memory. Only its disk is wanted.
         if disk.has_memory() {
             let record = &ending.record;
             disk = self

@@ -58,7 +58,7 @@ pub enum Error {
     #[error("its last start failed a moment ago: {0}")]
     WakeFailed(String),
     /// The node has reached one of its limits. Nothing was done.
-    // Harbor waits and retries when it reads `maximum number of concurrent`.
+    // Harbor, a client, waits and retries when it reads `maximum number of concurrent`.
     #[error("this node has reached its maximum number of concurrent sandboxes (capacity.{0})")]
     AtCapacity(Limit),
     /// The home's disk has less than [`min_free_disk`](crate::Capacity::min_free_disk) left. Nothing was done.
@@ -82,10 +82,10 @@ pub enum Error {
     /// A node cannot be forgotten yet.
     #[error("node {0} is in the cluster, or has sandboxes that are yet to be taken over")]
     NodeInUse(String),
-    /// The operation is for a node that is gone for good, and this one answers. Nothing was done.
+    /// The operation is for a node that is gone for good, but the named node is alive. Nothing was done.
     #[error("node {0} is alive: if it is to give up its sandboxes, run `aenv-server stop` there")]
     NodeAlive(String),
-    /// The repository has no sandbox that could be taken over from this node.
+    /// The repository has no sandbox that could be taken over from the named node.
     #[error(
         "the repository has no sandbox of node {node:?}; {}",
         if others.is_empty() { "nor has it any of another".into() } else { format!("it has some of {}", others.join(", ")) }
@@ -114,7 +114,7 @@ pub enum Error {
     /// An argument is malformed or out of bounds.
     #[error("{0}")]
     Invalid(String),
-    /// A guest's filesystem cannot be read.
+    /// Two filesystems cannot be compared, for example because one is damaged or the path is in neither.
     #[error("cannot compare the filesystems: {0}")]
     Filesystem(String),
     /// A running sandbox's VM belongs to another engine than this node's.
@@ -212,7 +212,7 @@ impl Error {
         matches!(self, Self::Runtime(vm_runtime::Error::Incompatible(_)))
     }
 
-    /// Whether admission refused a start, so that another node may have room for it.
+    /// Whether a start was refused because this node is full or draining. Another node may have room.
     pub(crate) fn is_for_lack_of_room(&self) -> bool {
         matches!(self, Self::AtCapacity(_) | Self::DiskShort { .. } | Self::Draining)
     }

@@ -28,7 +28,8 @@ pub(crate) struct Forker {
 }
 
 impl Forker {
-    /// Starts `count` copies of `parent`. Each child succeeds or fails by itself, unless there is room for none.
+    /// Starts `count` copies of `parent`. Each succeeds or fails by itself, but if there is room for
+    /// none, the whole call fails.
     pub(crate) async fn fork(
         self: &Arc<Self>,
         parent: &SandboxHandle,
@@ -65,8 +66,8 @@ impl Forker {
         self.start_here(record, &origin, admitted, timeout).await
     }
 
-    /// Tries to reserve room for each child. Fails as a whole, before the parent is disturbed, if not even one child
-    /// could start anywhere.
+    /// Tries to reserve room for each child, before the parent is disturbed. Fails as a whole if the first child is
+    /// refused, unless that is for lack of room and the node is in a cluster, where others may have room.
     async fn reserve(&self, machine: Machine, count: u32) -> Result<Vec<Result<Reservation>>> {
         let first = match self.admission.admit(machine).await {
             Err(error)
@@ -140,7 +141,7 @@ impl Forker {
                 };
                 match self.other_nodes.start_child(&node, &child).await {
                     Ok(sandbox) => return Ok(Some(sandbox)),
-                    // It is safe to try the next node: the child's claim lets only one node start it.
+                    // It is safe to try the next node: only one node can claim the child's id in the cluster.
                     Err(Error::Unanswered(cause)) => unanswered = Some(cause),
                     Err(error) => tracing::info!(
                         other = node,

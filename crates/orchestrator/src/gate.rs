@@ -1,4 +1,4 @@
-//! Keeps requests for a guest apart from the pauses that its client did not ask for.
+//! Keeps an idle pause or a drain from breaking the requests that are open to a guest.
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep, timeout};
 /// While a gate waits to shut, new requests are held back for this long at a time.
 const LONGEST_HOLD_BACK: Duration = Duration::from_secs(2);
 
-/// Every request for a guest enters its gate. An idle pause or a move first shuts the gate, and so never
-/// breaks a request.
+/// Every request for a guest enters its gate. An idle pause or a drain first shuts the gate, which needs all open
+/// requests to have finished. If they take too long, a drain goes ahead and breaks them.
 #[derive(Default)]
 pub(crate) struct RequestGate {
     lock: Arc<RwLock<()>>,

@@ -29,7 +29,7 @@ pub(crate) struct Shared {
     pub(crate) id: SandboxId,
     pub(crate) monitor: Monitor,
     pub(crate) gate: Arc<RequestGate>,
-    /// The latest epoch of its record that is in the repository.
+    /// The latest epoch (version) of the sandbox's record that is in the repository, or 0 if none is known.
     pub(crate) published_epoch: AtomicU64,
     /// Set by the actor when the sandbox stops living on this node.
     pub(crate) departure: OnceLock<Departure>,
@@ -49,7 +49,7 @@ pub(crate) struct ActorChannels {
 #[derive(Clone)]
 pub(crate) struct View {
     pub(crate) sandbox: Sandbox,
-    /// There is one exactly while the sandbox runs.
+    /// `Some` while the sandbox runs, and `None` while it is paused.
     pub(crate) vm: Option<Arc<dyn VmHandle>>,
     pub(crate) epoch: u64,
     pub(crate) head_stage: StageWatch,
@@ -83,7 +83,7 @@ pub(crate) enum MoveReason {
     Resume,
     /// This node is being drained.
     Drain,
-    /// The same, and the sandbox's open requests did not finish in time.
+    /// This node is being drained, and the sandbox's open requests did not finish in time.
     ForcedDrain,
 }
 
@@ -98,9 +98,9 @@ pub(crate) enum Purpose {
 /// A sandbox's state at one moment.
 pub(crate) struct Captured {
     pub(crate) record: Record,
-    /// The snapshot that the record names as its head.
+    /// The snapshot that holds this state. `record.head` is its id.
     pub(crate) head: Snapshot,
-    /// Keeps the snapshot of the record's restore point, which a fork's children inherit.
+    /// Keeps the snapshot of the record's restore point from being freed, because a fork's children inherit that point.
     pub(crate) _restore_point: Option<Snapshot>,
 }
 
@@ -181,7 +181,7 @@ impl SandboxHandle {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// The token that a kill cancels, so that it need not wait behind a step whose guest does not answer.
+    /// The token that a kill cancels, so that the kill need not wait behind a step whose guest does not answer.
     pub(crate) fn kill_requested(&self) -> CancellationToken {
         lock(&self.kill_requested).clone()
     }
@@ -225,7 +225,7 @@ impl SandboxHandle {
         self.ask(|reply| Request::NoteRestorePoint(name, point, reply)).await
     }
 
-    /// Replaces what the sandbox may reach.
+    /// Replaces the policy for the sandbox's outgoing traffic.
     pub(crate) async fn set_egress(&self, policy: Policy) -> Result<()> {
         self.ask(|reply| Request::SetEgress(policy, reply)).await
     }
@@ -240,7 +240,7 @@ impl SandboxHandle {
         self.ask(Request::GiveUp).await
     }
 
-    /// Writes the sandbox's claim again, for a cluster that has lost it.
+    /// Writes this node's claim to own the sandbox again, after the cluster has lost that claim.
     pub(crate) async fn renew_claim(&self) -> Result<()> {
         self.ask(Request::RenewClaim).await
     }

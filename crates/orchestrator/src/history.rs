@@ -38,7 +38,8 @@ pub(crate) struct History {
 }
 
 impl History {
-    /// Returns up to `count` ended sandboxes that are wanted, the latest first, after the one with this time and id.
+    /// Returns up to `count` ended sandboxes that are wanted, the latest first. `after` is the time and the id of the
+    /// last sandbox of the previous page.
     pub(crate) async fn list(
         &self,
         after: Option<(Timestamp, SandboxId)>,
@@ -124,7 +125,7 @@ impl History {
         let _only_change = self.changing.lock(id).await;
         self.find(id).await?;
         self.records.delete_ending(id).await?;
-        // In a cluster, the claim of a lost sandbox lasts as long as its ending.
+        // In a cluster, a lost sandbox stays claimed by this node until its ending is deleted, so the claim goes now.
         self.publisher.withdraw(id.clone());
         Ok(())
     }
@@ -143,7 +144,8 @@ impl History {
         }
     }
 
-    /// The snapshot is missing only if the ending expired a moment ago.
+    /// Returns the snapshot of `point`. It is missing only if the ending has just expired, so the
+    /// error is `NoSuchSandbox`.
     async fn snapshot_of(&self, id: &SandboxId, point: RestorePoint) -> Result<Snapshot> {
         self.snapshots.get(point.snapshot).await?.ok_or_else(|| Error::NoSuchSandbox(id.clone()))
     }

@@ -24,10 +24,10 @@
 //! # }
 //! ```
 
-// The public face, and the wiring of all that follows.
+// The public API, and the wiring of the modules below.
 mod orchestrator;
 
-// One operation each.
+// What callers ask for, such as a create or a fork. Pause, resume, kill and rollback are in `actor`.
 mod create;
 mod dial;
 mod diff;
@@ -45,7 +45,7 @@ mod ownership;
 mod policies;
 mod recovery;
 
-// One sandbox: the task that owns it, and the way to that task.
+// One sandbox: the task that owns it, and what starts, finds and calls that task.
 mod actor;
 mod gate;
 mod handle;

@@ -17,7 +17,7 @@ use crate::error::Result;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Relative {
-    /// A sandbox's id, or a snapshot's own.
+    /// The id of the sandbox or of the snapshot. A fork has the id of its unnamed snapshot.
     pub id: String,
     /// What it is.
     pub role: Role,
@@ -64,7 +64,7 @@ pub(crate) struct Lineage {
 }
 
 impl Lineage {
-    /// Returns this node's sandboxes and the repository's snapshots, oldest first.
+    /// Returns this node's sandboxes, the repository's named snapshots and the forks between them, oldest first.
     pub(crate) async fn family(&self) -> Result<Vec<Relative>> {
         let mut members = named_snapshots(self.repository.fail_fast().await?.all_named().await?);
         let mut sandboxes = Vec::new();
@@ -82,7 +82,7 @@ impl Lineage {
         self.tasks.blocking(measure_and_relate).await
     }
 
-    /// Blocks.
+    /// Describes a sandbox as a member of the family. This reads the sizes of files, and so blocks the thread.
     fn member_of(&self, record: &Record, head: Option<&Snapshot>) -> Member {
         let with_size = |name: String| self.snapshots.file_size(&name).map(|size| (name, size));
         let mut files: BTreeMap<_, _> =
@@ -116,7 +116,8 @@ fn named_snapshots(all: Vec<Named>) -> HashMap<String, Member> {
     members
 }
 
-/// The names and sizes of the layers in a slot. They hold what the VM has written to its disk since its last capture.
+/// The names and sizes of the layers in a slot, the folder of one VM. They hold what the VM has written to its disk
+/// since its last capture.
 fn uncaptured_layers(slot: &Path) -> impl Iterator<Item = (String, u64)> {
     let describe = |entry: fs::DirEntry| {
         let name = entry.file_name().into_string().ok().filter(|name| name.ends_with(".lsmt"))?;
@@ -125,7 +126,7 @@ fn uncaptured_layers(slot: &Path) -> impl Iterator<Item = (String, u64)> {
     fs::read_dir(slot).into_iter().flatten().flatten().filter_map(describe)
 }
 
-/// Oldest first.
+/// Adds the forks to `members`, and finds each one's parent. The oldest comes first.
 fn relate(mut members: HashMap<String, Member>) -> Vec<Relative> {
     members.extend(forks(&members));
     let relative = |(id, member): (&String, &Member)| {

@@ -31,7 +31,7 @@ pub(crate) struct Maintenance {
 }
 
 impl Maintenance {
-    /// Never returns.
+    /// Does all the jobs, again and again. Never returns.
     pub(crate) async fn keep_running(self) {
         loop {
             sleep(INTERVAL).await;
@@ -47,7 +47,7 @@ impl Maintenance {
         }
     }
 
-    /// Polling finds a halted guest too, but polling can be turned off.
+    /// Kills the VMM of each guest that has halted. Regular polling does that too, but can be turned off.
     async fn reap_halted_guests(&self) -> Result<()> {
         let mut running = Vec::from_iter(
             self.registry.all().into_iter().filter_map(|sandbox| Some((sandbox.vm()?, sandbox))),

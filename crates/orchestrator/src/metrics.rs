@@ -1,4 +1,4 @@
-//! What a node counts. [`Timings`](node_tasks::Timings) has what it times.
+//! What a node counts. Durations are in [`Timings`](node_tasks::Timings).
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;

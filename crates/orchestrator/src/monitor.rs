@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 
 /// An envd that takes longer than this to answer counts as unresponsive.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
-/// How many reports one poll takes. This bounds what a guest can make the node write.
+/// The most reports that one poll takes. This bounds what a guest can make the node write.
 const MAX_REPORTS_PER_POLL: usize = 4;
 
 /// Collects what one sandbox's guests report, across all the VMs that the sandbox has in its life.
@@ -29,7 +29,7 @@ pub(crate) struct Monitor {
     id: SandboxId,
     created_at: Timestamp,
     logs: Logs,
-    /// Held from a question until its answer is stored, so that no event is stored twice.
+    /// Held from asking the guest for a report until that report is stored, so that no event is stored twice.
     polling: tokio::sync::Mutex<()>,
     samples: Mutex<Vec<Sample>>,
     /// The kinds of incident that this monitor has logged.
@@ -111,7 +111,7 @@ impl Monitor {
         health
     }
 
-    /// Logs an incident, unless one of its kind has been logged.
+    /// Logs an incident, unless this monitor has already logged one of the same kind.
     pub(crate) async fn log_once(&self, incident: LogEntry) {
         let kind = incident.incident_kind().unwrap_or_default().to_owned();
         if lock(&self.logged_incidents).insert(kind) {

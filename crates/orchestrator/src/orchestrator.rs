@@ -1,4 +1,4 @@
-//! The public face of a node. Each method finds the part whose job it is, and calls it.
+//! A node's public API. Most methods only pass the call on to the part of the node that does the work.
 //!
 //! This file has the node's own start and stop. The other methods are grouped by what they are about.
 
@@ -28,7 +28,7 @@ const COMMITS_STALLED_AFTER: Duration = Duration::from_secs(60);
 
 /// One node's sandboxes. Clones are handles on the same node.
 ///
-/// An operation that has begun runs to its end, even if its future is dropped.
+/// Once an operation on a sandbox has begun, it runs to its end, even if the caller drops the future.
 #[derive(Clone)]
 pub struct Orchestrator(Arc<Parts>);
 
@@ -59,8 +59,8 @@ impl Orchestrator {
         self.0.creator.largest_machine
     }
 
-    /// Builds the template `base`, if it is missing or out of date. Creating a sandbox from it does
-    /// the same, so this only saves the first sandbox the wait.
+    /// Builds the built-in template `base`, if it is missing or out of date. Creating a sandbox from `base` does the
+    /// same, so this only saves the first sandbox the wait.
     pub async fn prepare(&self) -> Result<()> {
         self.run_to_end(
             |parts| async move { Ok(parts.builder.templates.base().get().await.map(drop)?) },
@@ -68,7 +68,7 @@ impl Orchestrator {
         .await
     }
 
-    /// Whether `base` is [prepared](Self::prepare), and the node takes work.
+    /// Whether `base` is [prepared](Self::prepare), and the node is not shutting down.
     pub fn is_ready(&self) -> bool {
         self.0.builder.templates.base().is_ready() && !self.0.tasks.is_closing()
     }
@@ -92,9 +92,9 @@ impl Orchestrator {
 
     /// Does `work` unless it succeeded under the idempotency `key` in the last 24 hours, and returns its outcome.
     ///
-    /// `request` describes the work. If it differs from the earlier one, the error is [`Error::KeyReused`]. A call
-    /// waits for an earlier one with its key that is still under way. Work that failed is done again. Work that a
-    /// crash cut short is not, and the error is then [`Error::OutcomeUnknown`].
+    /// `request` describes the work. If the key was used with a different `request`, the error is [`Error::KeyReused`].
+    /// A call waits for an earlier one with its key that is still under way. Work that failed is done again. Work that
+    /// a crash cut short is not repeated, and the error is then [`Error::OutcomeUnknown`].
     pub async fn once(
         &self,
         key: &str,
@@ -125,9 +125,10 @@ impl Orchestrator {
         self.0.tasks.wait().await;
     }
 
-    /// Pauses and commits every sandbox, then ends the storage process and removes the node's network.
+    /// Pauses every sandbox and commits it to the repository, then ends the storage process and
+    /// removes the node's network.
     ///
-    /// If a sandbox cannot be paused, it is left running, and so are the storage process and the network.
+    /// If a sandbox cannot be paused, this fails, and leaves that sandbox, the storage process and the network running.
     /// If commits stall, the remaining sandboxes stay [durable](Stage::Durable), for the next server to commit.
     pub async fn stop(&self) -> Result<()> {
         let sandboxes = self.0.registry.all();

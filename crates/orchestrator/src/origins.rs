@@ -1,7 +1,8 @@
 //! Chooses the snapshot that a sandbox's VM starts from, its *origin*.
 //!
-//! Usually that is the snapshot which the client named. It is a new snapshot with only that one's disk if the
-//! named one has no memory, if the machine is to have another size, or if the client asks for a reboot.
+//! Usually that is the snapshot which the client named. But the origin is a new snapshot, with the named one's
+//! disk and no memory, if the named one has no memory, if the machine is to have another size, or if the
+//! client asks for a reboot.
 
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use vmm::Machine;
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum IfUnflushed {
     Fail,
-    /// The client has asked to do without that memory, perhaps to rescue the sandbox from it.
+    /// Go on without those writes, as when the client asks for a reboot to rescue a hung guest.
     LoseWrites,
 }
 
@@ -68,7 +69,8 @@ impl Origins {
         Ok(self.snapshots.add(manifest).await?)
     }
 
-    /// Returns a snapshot whose disk has all that the guest of `source` had written.
+    /// Returns a snapshot whose disk has all that the guest of `source` had written. If the guest cannot flush and
+    /// `if_unflushed` is `LoseWrites`, this logs a warning and returns `source` as it is.
     pub(crate) async fn flushed(
         &self,
         source: &Snapshot,

@@ -30,7 +30,7 @@ use crate::registry::Registry;
 
 const RECONCILED_AT_ONCE: usize = 16;
 const WITHDRAWAL_RETRY_INTERVAL: Duration = Duration::from_secs(5);
-/// The fact that says whether this home's sandboxes have claims in a cluster.
+/// The name under which the database notes whether this home's sandboxes have claims in a cluster.
 const IN_CLUSTER_FACT: &str = "in a cluster";
 
 pub(crate) struct Ownership {
@@ -52,7 +52,8 @@ pub(crate) struct Ownership {
 impl Ownership {
     /// Makes this node and the cluster agree on one sandbox, and returns the node that owns it, if any does.
     ///
-    /// With `if_orphan`, this node takes the sandbox over if its node is lost.
+    /// If `if_orphan` is given and the owner is lost, this node takes the sandbox over. The value says what to do with
+    /// a sandbox that was not paused and committed.
     pub(crate) async fn resolve(
         &self,
         id: &SandboxId,
@@ -100,7 +101,8 @@ impl Ownership {
         Err(contended(id))
     }
 
-    /// Takes a sandbox that its node offers. If this fails, the sandbox is still that node's, or is about to arrive here.
+    /// Takes a sandbox that another node offers. If this fails, the sandbox is still that node's, unless the claim had
+    /// already changed hands. In that case the sandbox is this node's.
     pub(crate) async fn accept(&self, offer: Offer) -> Result<()> {
         let id = &offer.sandbox;
         let lapsed = || Error::Invalid(format!("the offer of sandbox {id} has lapsed"));
@@ -138,7 +140,7 @@ impl Ownership {
             return Ok(());
         }
         self.joined.cancel();
-        // Written only now, so that a node which the cluster turns away can go on alone.
+        // This is noted only after the join, so that a node which the cluster turns away can still run without it.
         if !self.was_in_cluster().await? {
             self.facts.set(IN_CLUSTER_FACT, "true").await?;
         }
@@ -221,7 +223,7 @@ impl Ownership {
             return Ok(());
         }
         let Some(epochs) = self.records.epochs_if_gone(id).await? else { return Ok(()) };
-        // If another node owns the sandbox now, that node deletes this one's commits once it no longer needs them.
+        // If another node owns the sandbox now, that node deletes this node's commits of it when they are obsolete.
         if owner.is_none() {
             self.transfers.delete_paused(id, epochs.begun).await?;
         }
@@ -242,8 +244,9 @@ impl Ownership {
         }
     }
 
-    /// Drops a sandbox from this node if another node has taken it. Returns its status, which is then no longer
-    /// marked as revoked. The caller holds the sandbox's [listing lock](Registry::lock_listing).
+    /// Drops a sandbox from this node if another node has taken it. Returns what the cluster knows of the sandbox,
+    /// after clearing any mark that it was revoked from this node. The caller holds the sandbox's
+    /// [listing lock](Registry::lock_listing).
     async fn drop_if_foreign(&self, id: &SandboxId) -> Result<ClaimStatus> {
         let mut seen = self.store.read(id).await?;
         if seen.is_foreign_to(&self.node_id)
@@ -267,7 +270,8 @@ impl Ownership {
     }
 }
 
-/// A sandbox that the platform lost keeps its claim, so that it can be restored even if this node is lost too.
+/// Whether an ended sandbox stays claimed by this node. It does if the platform lost it and it has a restore point, so
+/// that it can be restored even if this node is lost too.
 fn keeps_its_claim(ending: &Ending) -> bool {
     ending.reason.is_infrastructure() && ending.record.restore_point.is_some()
 }

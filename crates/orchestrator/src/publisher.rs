@@ -1,7 +1,7 @@
 //! Commits each paused sandbox to the repository in the background, so that it outlasts this node.
 //!
-//! Every change to a paused sandbox's record gives the record its next epoch. The repository keeps the last epoch
-//! that was committed, also while the sandbox runs again, until the sandbox ends.
+//! Every change to a paused sandbox's record gives the record its next epoch, a version number. The repository keeps
+//! the last epoch that was committed, also while the sandbox runs again, until the sandbox ends.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -43,7 +43,7 @@ impl Published {
 pub(crate) struct Publisher {
     /// How long a sandbox is paused before it is committed.
     delay: Duration,
-    /// Cancelled when the node stops, and so commits without that delay.
+    /// Cancelled when the node stops. From then on, sandboxes are committed without `delay`.
     skip_delay: CancellationToken,
     /// Held for a sandbox while it is committed.
     committing: KeyedMutex,
@@ -91,7 +91,8 @@ impl Publisher {
 
     /// Has a sandbox that is no longer living here removed from the cluster and the repository, in the background.
     pub(crate) fn withdraw(&self, id: SandboxId) {
-        // The receiver is gone only if the node is shutting down. The next server then finds the sandbox's rows.
+        // The receiver is gone only if the node is shutting down. The next server then finds the upload noted in the
+        // database, and withdraws the sandbox.
         let _ = self.departed.send(id);
     }
 
@@ -129,7 +130,8 @@ impl Publisher {
         }
     }
 
-    /// Commits a sandbox if it is paused, and returns the epoch that the repository then has.
+    /// Commits a paused sandbox, and returns the epoch that the repository then has. Returns `None` if there is nothing
+    /// to commit: the sandbox runs, is gone, or is only idle and not offered to another node.
     pub(crate) async fn publish(&self, id: &SandboxId) -> Result<Option<u64>> {
         let _only_commit = self.committing.lock(id).await;
         let _upload = self.uploads.acquire().await.expect("the semaphore is never closed");

@@ -65,8 +65,9 @@ impl Recovery<'_> {
         Ok(())
     }
 
-    /// Returns `None` for a sandbox whose VM died while no server ran, and records its end. Its head is older than
-    /// what its client last saw, so it must not pass for a paused sandbox.
+    /// Finds a sandbox again, with its VM if it was running. If that VM died while no server ran, this records the
+    /// sandbox's end and returns `None`. Its last snapshot is older than what its client last saw, so it must not
+    /// pass for a paused sandbox.
     async fn find(&self, record: Record) -> Result<Option<Survivor>> {
         let head = self.snapshot(record.head).await?;
         let Some(placement) = record.placement.clone() else {

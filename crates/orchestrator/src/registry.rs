@@ -14,7 +14,7 @@ use tokio::sync::OwnedMutexGuard;
 use crate::error::{Error, Result};
 use crate::handle::SandboxHandle;
 
-/// How long the node remembers that a sandbox has moved away. A request that was under way then is still told so.
+/// The node remembers for at least this long that a sandbox has moved away, so that a late request gets `Error::Moved`.
 const MOVES_REMEMBERED_FOR: Duration = Duration::from_secs(60);
 
 /// The order of a list of sandboxes, by their time of creation.
@@ -26,7 +26,7 @@ pub enum Order {
     NewestFirst,
 }
 
-/// Finds the handle of a living sandbox. That never waits for the disk.
+/// The handles of the living sandboxes. They are kept in memory, so finding one never waits for the disk.
 pub(crate) struct Registry {
     indexes: RwLock<Indexes>,
     /// When each of the sandboxes that moved away lately did so.
@@ -111,8 +111,8 @@ impl Registry {
             .collect()
     }
 
-    /// Take this lock to list a sandbox, or to compare its claim with the list. So a sandbox that is just being
-    /// listed is never taken for one that is gone.
+    /// Take this lock to add a sandbox to the registry, or to compare the registry with the cluster's claim on that
+    /// sandbox. Then a sandbox that is just being added is never mistaken for one that is gone.
     pub(crate) async fn lock_listing(&self, id: &str) -> OwnedMutexGuard<()> {
         self.listing.lock(id).await
     }

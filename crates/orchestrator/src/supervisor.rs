@@ -19,7 +19,7 @@ use crate::policies::{fork_point, idle, polling};
 
 pub(crate) struct Supervisor {
     pub(crate) deps: Arc<Dependencies>,
-    /// These three are the [`Config`](crate::Config)'s settings of the same names.
+    /// This field and the next two are the [`Config`](crate::Config)'s settings of the same names.
     pub(crate) max_lifetime: Option<Duration>,
     pub(crate) metrics_interval: Option<Duration>,
     pub(crate) reclaim_after: Option<Duration>,
@@ -92,7 +92,7 @@ impl Supervisor {
             vm: Some(vm),
             reservation: Some(reservation),
             monitor,
-            // Its first pause gives it an epoch above any that the repository has.
+            // The first pause gives the record an epoch (version) above any that the repository has, so 0 will do.
             published_epoch: 0,
             may_be_frozen: false,
         });
@@ -101,7 +101,8 @@ impl Supervisor {
 
     /// Takes over a sandbox whose record is already saved: from the last server, or from another node.
     pub(crate) async fn adopt(&self, record: Record, head: Snapshot, vm: Option<Box<dyn Vm>>) {
-        // If the epochs cannot be read, the sandbox is only committed once more.
+        // These say which versions of the record were uploaded. If they cannot be read, at worst
+        // one upload is repeated.
         let epochs = self.deps.records.epochs(record.id()).await.ok().flatten().unwrap_or_default();
         let needs_reservation = vm.is_some() || record.sandbox.lifecycle.is_idle();
         self.spawn(Initial {

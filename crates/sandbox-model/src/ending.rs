@@ -23,7 +23,8 @@ pub struct Ended {
     pub detail: Option<String>,
     /// The moment to which a restore would take it back, if it can be restored.
     pub restore_point: Option<Timestamp>,
-    /// Whether its last disk was kept. Its id then names that disk, as a snapshot's name would.
+    /// Whether its last disk was kept. If so, the sandbox's id can be given in place of a snapshot's
+    /// name, to use that disk.
     pub has_final_disk: bool,
 }
 
@@ -57,8 +58,8 @@ pub struct Ending {
     pub reason: Reason,
     /// What else is known about the reason.
     pub detail: Option<String>,
-    /// A sandbox that was once paused is kept for as long as that pause would have been, even if the node
-    /// forgets other endings sooner. This is that time, in seconds since the Unix epoch.
+    /// If the sandbox can be restored and was once paused: when that pause would have expired, in seconds since the
+    /// Unix epoch. The node keeps this ending until then, even if it forgets other endings sooner.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kept_until: Option<i64>,
     /// The sandbox's last disk, if it was kept. The database has it in a separate column, because it
@@ -104,7 +105,8 @@ impl Ending {
     }
 }
 
-/// When the sandbox's last pause would have expired, if it has had one and can be restored.
+/// When the sandbox's last pause would have expired, or `Timestamp::MAX` if never. Returns `None` if the sandbox has
+/// had no pause, or cannot be restored.
 fn end_of_retention(record: &Record) -> Option<Timestamp> {
     record.restore_point?;
     let paused_at = record.last_pause?;

@@ -39,7 +39,7 @@ impl ErrorKind {
 #[error("{0}")]
 pub struct Invalid(pub String);
 
-/// A call to the host's kernel failed.
+/// An I/O error on the host, with what was being done.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action}")]
 pub struct IoError {

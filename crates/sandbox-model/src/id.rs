@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::random::{self, ID_ALPHABET, ID_LENGTH};
 
-/// A sandbox's id ends with this many characters from the start of its first node's id.
+/// A sandbox's id ends with the first few characters of the id of the node that created it. This is how many.
 const NODE_HINT_LENGTH: usize = 3;
 
 /// The id of a sandbox, in lower-case letters and digits. It dereferences to `str`, and is cheap to clone.
@@ -37,8 +37,8 @@ pub fn is_id(text: &str) -> bool {
     text.len() == ID_LENGTH && text.bytes().all(|byte| ID_ALPHABET.contains(&byte))
 }
 
-/// Whether a sandbox may have been created on this node. Most sandboxes stay where they were created, so
-/// a gateway asks that node first.
+/// Whether a sandbox may have been created on the node `node_id`, judging by its id. Most sandboxes stay where they
+/// were created, so a gateway asks that node first.
 pub fn may_be_from_node(sandbox_id: &str, node_id: &str) -> bool {
     node_id.get(..NODE_HINT_LENGTH).is_some_and(|hint| sandbox_id.ends_with(hint))
 }

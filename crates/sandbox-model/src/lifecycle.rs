@@ -56,7 +56,7 @@ pub enum AutoPause {
 pub struct Lifecycle {
     /// Whether it has a VM.
     pub state: State,
-    /// When it will stop running. For a paused sandbox, when it did.
+    /// When it will stop running. For a paused sandbox, when it was paused. An auto-pause leaves the deadline as it is.
     pub deadline: Timestamp,
     /// What happens at the deadline.
     pub on_timeout: OnTimeout,
@@ -73,7 +73,7 @@ pub struct Lifecycle {
     /// When it will be deleted, whatever else happens.
     #[serde(default)]
     pub end_of_life: Option<Timestamp>,
-    /// Why it is paused, if the node decided that and not the client.
+    /// Why it is paused, if the node decided that and not the client. It is `None` for a pause at the deadline.
     #[serde(default, rename = "resting")]
     pub auto_paused: Option<AutoPause>,
     /// How long it may be idle before the node pauses it, if the node is to do that.
@@ -92,7 +92,7 @@ pub enum Event {
     Pause(Pause),
     /// A client resumes a paused sandbox.
     Resume(Resume),
-    /// Like `Resume`, but a sandbox that already runs has its deadline extended.
+    /// Like `Resume`, but for a sandbox that already runs it acts like `Extend`.
     Connect(Resume),
     /// A running sandbox is to run for at least this long from now.
     Extend(Duration),

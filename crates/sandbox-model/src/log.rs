@@ -37,7 +37,7 @@ pub struct LogEntry {
     pub fields: BTreeMap<String, String>,
 }
 
-/// A way in which the platform can disturb a sandbox, and so spoil its rollout.
+/// A way in which the platform can disturb a sandbox, and so spoil the result of its workload.
 #[derive(Clone, Copy, Debug)]
 pub enum Incident {
     /// A write waited for space on the host's disk.

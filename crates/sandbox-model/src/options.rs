@@ -37,7 +37,7 @@ pub struct NewSandbox {
     pub idle_timeout: Option<Duration>,
     /// Who may reach its ports, and how.
     pub ingress: Ingress,
-    /// What it may reach.
+    /// What its outgoing traffic may reach.
     pub egress: Policy,
     /// Labels, for finding it again.
     pub metadata: BTreeMap<String, String>,
@@ -120,7 +120,8 @@ pub struct Size {
 }
 
 impl Size {
-    /// Returns `current` with this change, if that is no larger than `largest`.
+    /// Returns `current` with this change. Fails if a part that changes is below the minimum, or
+    /// above that of `largest`.
     #[doc(hidden)]
     pub fn applied_to(self, current: Machine, largest: Machine) -> Result<Machine, Invalid> {
         let cpus = self.cpus.unwrap_or(current.cpus);
@@ -137,7 +138,8 @@ impl Size {
 pub struct Pause {
     /// What to save: everything by default.
     pub scope: Scope,
-    /// Whether to refuse a guest whose agent does not answer, rather than save it as it is.
+    /// Whether to refuse a guest whose agent does not answer, rather than save it as it is. A pause that saves only the
+    /// disk always refuses such a guest.
     pub require_healthy: bool,
 }
 

@@ -12,7 +12,7 @@ use vmm::Exit;
 pub enum Reason {
     /// A client killed it.
     Killed,
-    /// Its deadline, its retention or its lifetime ran out.
+    /// Its deadline came, it stayed paused for longer than its retention, or it reached its maximum lifetime.
     TimedOut,
     /// Its kernel panicked.
     GuestPanic,
@@ -58,7 +58,7 @@ impl Reason {
         matches!(self, Self::GuestPanic | Self::GuestShutdown)
     }
 
-    /// Whether the client asked for this end. A sandbox that ended in any other way can be restored.
+    /// Whether the client asked for this end, by a kill or through a time limit. Such a sandbox cannot be restored.
     pub(crate) fn was_requested(self) -> bool {
         matches!(self, Self::Killed | Self::TimedOut)
     }

@@ -41,18 +41,20 @@ pub struct Record {
     /// another node can find that snapshot by its name.
     #[serde(default, rename = "anchor")]
     pub named_restore_point: Option<(Name, RestorePoint)>,
-    /// Whether another node may take the sandbox as it is, even if it is only paused for being idle.
+    /// Whether the sandbox has been offered to or taken over by another node, and has not run since. It is then
+    /// committed to the repository even if it is only paused for being idle.
     #[serde(default)]
     pub is_offered: bool,
-    /// The version of this record. It grows with each pause, each change while paused, and each renewal of
-    /// the sandbox's claim in a cluster.
+    /// The version of this record. It grows with each pause, each change while paused, and each time that a node renews
+    /// its claim to own the sandbox in a cluster.
     #[serde(default)]
     pub epoch: u64,
-    /// Whether it was rolled back or moved while paused. The numbers of its guest's events then no longer
-    /// continue those in its log.
+    /// Whether it was rolled back or moved while paused, and has not run since. The numbers of its guest's events then
+    /// no longer continue those in its log.
     #[serde(default)]
     pub rolled_back: bool,
-    /// When the last pause that it was resumed from began. If it is lost, its retention counts from then.
+    /// The start of the last pause that the sandbox was resumed from, not counting auto-pauses. If the sandbox is lost,
+    /// its retention counts from then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_pause: Option<Timestamp>,
     /// Where its VM is, if it runs.
@@ -84,7 +86,7 @@ impl RestorePoint {
 /// Where a VM runs. The next server needs this to adopt the VM.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Placement {
-    /// The id of the VM's slot.
+    /// The id of the VM's slot, which names the VM's folder in the node's home.
     pub slot: String,
     /// The snapshot that the VM started from. The VM has that snapshot's memory file mapped.
     pub origin: SnapshotId,
@@ -172,7 +174,7 @@ impl Record {
         self.replace_head(origin);
     }
 
-    /// Makes `head` the sandbox's state, and takes over its size and its envd's version.
+    /// Makes the snapshot `head` the sandbox's state, and copies that snapshot's machine, disk size and envd version.
     pub fn replace_head(&mut self, head: &Manifest) {
         self.head = head.id;
         self.sandbox.machine = head.machine;
@@ -203,8 +205,9 @@ impl Record {
         init
     }
 
-    /// Whether the sandbox is in a state that gets committed to the repository. An idle sandbox is not,
-    /// unless it is moving: it would be uploaded between any two of its commands.
+    /// Whether the sandbox is in a state that gets committed to the repository. A paused sandbox is, unless
+    /// it is only paused for being idle and is not moving. An idle one would otherwise be uploaded between
+    /// any two of its commands.
     pub fn is_publishable(&self) -> bool {
         self.placement.is_none() && (self.is_offered || !self.sandbox.lifecycle.is_idle())
     }

@@ -13,7 +13,7 @@ use crate::id::SandboxId;
 use crate::lifecycle::Lifecycle;
 use crate::options::Ingress;
 
-/// How safe a snapshot is. A stage covers all of the snapshot's layers.
+/// How safe a snapshot is. A snapshot has reached a stage only when all of its layers have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Stage {
@@ -37,7 +37,7 @@ pub struct Sandbox {
     /// The sandbox that it was forked from.
     #[serde(default)]
     pub parent: Option<SandboxId>,
-    /// How often it was lost and then restored to an earlier state.
+    /// How many times it was lost and then restored to an earlier state.
     #[serde(default)]
     pub restores: u32,
     /// The token that its envd demands of callers. It never changes.
@@ -46,7 +46,7 @@ pub struct Sandbox {
     pub traffic_token: String,
     /// Who may reach its ports, and how.
     pub ingress: Ingress,
-    /// What it may reach.
+    /// What its outgoing traffic may reach.
     pub egress: Policy,
     /// The client's labels for it.
     pub metadata: BTreeMap<String, String>,
@@ -57,7 +57,7 @@ pub struct Sandbox {
     /// Whether it is paused, and its envd did not answer just before the pause.
     #[serde(default)]
     pub unresponsive_at_pause: bool,
-    /// How safe its last pause or capture is. Before the first, this is about what it started from.
+    /// How safe its last pause or capture is. If it has had neither, this describes the snapshot that it started from.
     #[serde(skip)]
     pub stage: Stage,
     /// Its vCPUs and memory.

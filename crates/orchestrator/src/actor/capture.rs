@@ -1,4 +1,4 @@
-//! Captures a sandbox that goes on running: for a fork, a named snapshot or a comparison.
+//! Captures a sandbox for a fork, a named snapshot or a comparison. The sandbox stays running or paused, as it was.
 
 use std::time::Duration;
 
@@ -80,7 +80,8 @@ impl SandboxActor {
         Ok(vm.capture(Capture { scope, is_flushed, afterwards, contents }).await?)
     }
 
-    /// Records the VM's latest capture as the sandbox's head, and only then lets the VM build on it.
+    /// Saves `snapshot` in the record as the sandbox's head, its latest capture. Only then may the VM's
+    /// next capture build on it.
     pub(super) async fn make_head(&mut self, snapshot: Snapshot) -> Result<()> {
         self.update(|record| record.head = snapshot.id).await?;
         self.head = snapshot;

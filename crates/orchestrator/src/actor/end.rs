@@ -1,4 +1,4 @@
-//! From any state to the end. What can explain the end later is gathered first, while the VM still exists.
+//! Ends a sandbox, running or paused. The evidence for its exit report is gathered first, while the VM still exists.
 
 use std::time::Duration;
 
@@ -25,7 +25,8 @@ impl SandboxActor {
     }
 
     async fn try_to_end(&mut self, reason: Reason) -> Result<()> {
-        // Without a new epoch, the loss of this node could bring the sandbox back from the repository, as paused.
+        // Renewing the claim marks the repository's copy as outdated. Otherwise the loss of this node could bring the
+        // sandbox back from there, as paused.
         if self.record.is_publishable() {
             self.renew_claim(&mut self.record.clone()).await?;
         }
@@ -93,7 +94,8 @@ impl SandboxActor {
         let save = async {
             let Some(vm) = &self.vm else {
                 self.deps.endings.record(&pending.ending, String::new()).await?;
-                // A power cut would bring a paused sandbox back. For a running one it would only change the reason.
+                // Without a sync, a power cut would bring a paused sandbox back. A running one needs no sync: it would
+                // still have ended, only with another reason.
                 warn_if_failed("sync a sandbox's end", self.deps.records.sync().await);
                 return Ok(());
             };

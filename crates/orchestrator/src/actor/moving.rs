@@ -1,4 +1,4 @@
-//! From this node to another. Until the other node has the claim, the sandbox is still here, as it was.
+//! Moves a sandbox to another node. Until the cluster's claim names that node as the owner, the sandbox is still here.
 
 use node_tasks::warn_if_failed;
 use sandbox_model::{AutoPause, Event, Incident, LogEntry, Record};
@@ -9,8 +9,8 @@ use crate::error::{Error, Result};
 use crate::handle::{Departure, MoveReason};
 
 impl SandboxActor {
-    /// Renews the claim, which gives `record` a new epoch. If another node has taken the sandbox meanwhile, this
-    /// gives the sandbox up and fails.
+    /// Renews this node's claim to own the sandbox. In a cluster, that gives `record` a new epoch (version). If another
+    /// node has taken the sandbox meanwhile, this gives the sandbox up and fails.
     pub(super) async fn renew_claim(&mut self, record: &mut Record) -> Result<()> {
         let renewed = self.deps.claims.renew(record).await;
         if matches!(renewed, Err(Error::Moved(_))) {

@@ -59,7 +59,7 @@ impl SandboxActor {
     /// Captures the guest, leaves it frozen, and durably records the sandbox as paused.
     async fn save_as_paused(&mut self, paused: Lifecycle, is_responsive: bool) -> Result<()> {
         let head = self.capture_vm(paused.saved, false, AfterCapture::StayFrozen).await?;
-        // A VM cannot build on a capture without memory. If the pause fails, it goes on from its old head.
+        // A VM cannot build on a capture without memory. If such a pause fails, the VM builds on its previous capture.
         if head.has_memory() {
             self.make_head(head.clone()).await?;
         }
@@ -90,7 +90,7 @@ impl SandboxActor {
     }
 
     async fn thaw_after_failure(&mut self, error: &Error) {
-        // A stalled guest was never frozen, and its engine may not answer.
+        // A guest that is stalled on storage was never frozen, and its engine may not answer.
         if matches!(error, Error::Runtime(cause) if cause.is_stall()) {
             return;
         }

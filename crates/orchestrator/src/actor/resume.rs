@@ -23,8 +23,8 @@ pub(crate) enum IfServiceFails {
 }
 
 impl IfServiceFails {
-    /// For booting a copy of `source`. If `source` has no memory, a boot is the only way to its files, and its
-    /// workload may well have broken the service. So that boot must not fail.
+    /// The choice for booting a copy of `source`. If `source` has no memory, a boot is the only way to its files, and
+    /// its workload may well have broken the template's service. So a failed service then gives only a warning.
     pub(crate) fn for_copy_of(source: &Manifest) -> Self {
         if source.has_memory() { Self::Refuse } else { Self::Warn }
     }
@@ -66,8 +66,9 @@ impl SandboxActor {
             None => (self.unless_killed(self.deps.admission.permits.acquire()).await?, None),
         };
 
-        // The renewal's epoch is saved only together with the outcome. Saved now, it could be committed as a
-        // paused sandbox's present state, and then the sandbox would run on from there.
+        // Renewing the claim gives the record a new epoch (version), which is saved only once the start has succeeded
+        // or failed. If it were saved now, the paused record could be committed under that epoch, and would pass for
+        // the present state while the sandbox runs.
         let saved_epoch = self.record.epoch;
         if self.record.is_publishable() {
             let mut renewed = self.record.clone();
@@ -123,7 +124,7 @@ impl SandboxActor {
         event: Event,
     ) -> Result<()> {
         let started = self.start_vm(permit, origin, &self.record, IfServiceFails::Warn).await;
-        // A storage process that is down is replaced within moments, so that is no reason to hold off.
+        // A storage process that is down is replaced within moments, so that failure does not delay the next try.
         let lasting_failure = started.as_ref().err().filter(|error| !error.is_storage_down());
         self.failed_start = lasting_failure.map(|error| (Instant::now(), error.with_causes()));
         let vm = started?;
@@ -146,7 +147,7 @@ impl SandboxActor {
     ) -> Result<Box<dyn Vm>> {
         let mut spec = VmSpec::new(record.identity(&origin.guest), record.sandbox.egress.clone());
         spec.cancelled = self.handle.kill_requested();
-        // A guest that did not answer before its pause may only have been slow. It gets a short chance.
+        // A guest that did not answer before its pause may only have been slow. So it is tried, with a short timeout.
         let is_doubtful = record.sandbox.unresponsive_at_pause && origin.has_memory();
         if is_doubtful {
             spec.guest_timeout = DOUBTFUL_GUEST_TIMEOUT;

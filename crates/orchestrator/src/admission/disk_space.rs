@@ -83,7 +83,7 @@ impl DiskSpace {
 
     /// Warns once each time that the disk comes near its limit.
     pub(crate) async fn warn_if_short(&self) -> Result<()> {
-        // A full cache keeps the disk just at its own level, which is no cause for a warning.
+        // A full cache keeps the free space at about `cache_leaves_free`. That is normal, so the warning comes lower.
         let warning_level = cache_leaves_free(self.min_free).midpoint(self.min_free);
         let is_short = !self.has_free(warning_level).await;
         let was_short = self.has_warned.swap(is_short, Ordering::Relaxed);
@@ -126,7 +126,7 @@ impl DiskSpace {
 }
 
 impl Folders {
-    /// Says what uses the disk's space, the largest first. Blocks.
+    /// Says what uses the disk's space, the largest first. This walks the folders, and so blocks the thread.
     fn describe_usage(&self, paused_sandboxes: usize) -> String {
         let home = &self.home;
         let repository = format!(

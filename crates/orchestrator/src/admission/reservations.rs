@@ -47,7 +47,7 @@ impl Reservations {
         Ok(self.add(&mut total, machine))
     }
 
-    /// Reserves whatever the limits say. This is for a sandbox that was admitted before.
+    /// Reserves room even if that exceeds the limits. This is for a sandbox that was admitted before.
     pub(crate) fn force(&self, machine: Machine) -> Reservation {
         self.add(&mut lock(&self.0), machine)
     }

@@ -14,13 +14,14 @@ use vmm::Machine;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Claim {
     pub(crate) node: String,
-    /// The sandbox's epoch when this was written.
+    /// The epoch (version) of the sandbox's record when this claim was written.
     pub(crate) epoch: u64,
     /// A record in the repository with at least this epoch is the sandbox's present state.
     pub(crate) current_from: u64,
     /// Whether the node was still taking the sandbox over.
     pub(crate) is_arriving: bool,
-    /// Describes the sandbox, in case its node is lost. If its variables were left out, it has no restore point.
+    /// Describes the sandbox, in case its node is lost. If the environment variables were too large to include, this
+    /// copy has no restore point either.
     pub(crate) record: Record,
 }
 
@@ -56,7 +57,8 @@ pub struct ClaimStatus {
 }
 
 impl ClaimStatus {
-    /// Whether the sandbox belongs to a node other than `node_id`, or has done so since that node had it.
+    /// Whether the sandbox belongs to a node other than `node_id`, or was taken from `node_id` and is
+    /// still marked as revoked.
     pub(crate) fn is_foreign_to(&self, node_id: &str) -> bool {
         self.is_revoked || self.claim.as_ref().is_some_and(|claim| claim.node != node_id)
     }
@@ -78,7 +80,7 @@ pub struct Holdings {
 pub struct Need {
     /// Its size, if it is to run.
     pub machine: Option<Machine>,
-    /// Where its memory was captured, if that is to be restored.
+    /// The kind of host and engine that captured its memory, if that memory is to be restored.
     pub provenance: Option<Provenance>,
     /// The layers that it reads.
     pub layers: Vec<Layer>,

@@ -1,4 +1,4 @@
-//! The cluster's jobs, for a node that is in no cluster.
+//! Stand-ins for a cluster's services, for a node that is in no cluster.
 
 use async_trait::async_trait;
 use node_store::{LocalReceipts, Receipt};

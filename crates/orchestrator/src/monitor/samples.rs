@@ -44,8 +44,8 @@ impl Sample {
     }
 }
 
-/// Appends a sample. If there are too many, it drops the one that leaves the smallest gap. So the series always
-/// spans the sandbox's whole life, however long that is and however often somebody asks.
+/// Appends a sample. If there are too many, this drops the one whose removal leaves the smallest gap. The first and the
+/// latest always stay, so the series spans the whole time in which samples were taken.
 pub(super) fn add_sample(samples: &mut Vec<Sample>, sample: Sample) {
     samples.push(sample);
     let gap_without = |index: &usize| samples[index + 1].at.duration_since(samples[index - 1].at);

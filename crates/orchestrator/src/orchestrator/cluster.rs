@@ -17,8 +17,9 @@ impl Orchestrator {
         Load::measure(&self.0.admission, &self.0.registry, self.is_ready())
     }
 
-    /// Takes no more sandboxes, and moves those that it has to other nodes. Each goes on there as it was.
-    /// New requests for a sandbox wait during its move, and requests that stay open for half a minute are broken.
+    /// Makes this node refuse new sandboxes, and moves its own to other nodes, where each goes on as it was. This
+    /// fails outside a cluster. New requests for a sandbox wait during its move, and requests that stay open for
+    /// half a minute are broken.
     pub async fn drain(&self) -> Result<Drained> {
         self.operate("drain", |parts| async move { parts.drainer.drain().await }).await
     }
@@ -42,7 +43,7 @@ impl Orchestrator {
         recent_layers(&self.0.store.names, self.0.builder.templates.base())
     }
 
-    /// Describes this host and its engine, which decide the snapshots that it can restore.
+    /// Describes this host and its engine. Together they decide which snapshots' memory this node can restore.
     pub fn provenance(&self) -> &Provenance {
         self.0.runtime.engines().provenance()
     }
@@ -70,12 +71,13 @@ impl Orchestrator {
         need_of_template(template, &self.0.store.names, self.0.builder.templates.base()).await
     }
 
-    /// Whether this node has the sandbox, or its ending.
+    /// Whether the sandbox is living on this node, or this node still has the record of its end.
     pub async fn has(&self, id: &str) -> Result<bool> {
         Ok(self.0.registry.contains(id) || self.0.store.records.ending(&id.into()).await?.is_some())
     }
 
-    /// Returns the node that owns a sandbox, if the cluster knows it. If that node is lost, this node takes over.
+    /// Returns the node that owns a sandbox, if the cluster knows it. If that node is lost, this node takes the sandbox
+    /// over. `if_running` decides for a sandbox that was not paused and committed.
     pub async fn locate(&self, id: &str, if_running: IfRunning) -> Result<Option<String>> {
         let id = SandboxId::from(id);
         self.run_to_end(|parts| async move { parts.ownership.resolve(&id, Some(if_running)).await })
@@ -102,7 +104,8 @@ impl Orchestrator {
         .await
     }
 
-    /// Commits a sandbox's present disk for a moment, so that another node can compare it.
+    /// Commits a sandbox's present disk without a name, so that another node can read it for a comparison. The
+    /// repository keeps the disk only for as long as a node uses it.
     pub async fn lend(&self, id: &str) -> Result<Committed> {
         let sandbox = self.0.registry.get(id).await?;
         self.operate("lend", |parts| async move {
@@ -112,7 +115,8 @@ impl Orchestrator {
         .await
     }
 
-    /// Releases all that this node keeps only for speed, so that a collection on any node can free it.
+    /// Releases all that this node keeps only for speed, so that a garbage collection on any node can free it. With
+    /// `dry_run`, the cached steps of builds stay.
     pub async fn release(&self, dry_run: bool) -> Result<()> {
         self.operate("release", |parts| async move { parts.release_caches(dry_run).await }).await
     }

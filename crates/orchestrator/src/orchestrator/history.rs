@@ -24,7 +24,8 @@ impl Orchestrator {
     }
 
     /// Runs a sandbox that was lost, with its id and its tokens. It starts from the disk that its guest's reboot or
-    /// panic left, or else from its last durable snapshot. What it did after [that moment](Ended::restore_point) is gone.
+    /// panic left, or else from its last durable snapshot. What the sandbox did after
+    /// [that moment](Ended::restore_point) is gone.
     pub async fn restore(&self, id: &str, how: Resume) -> Result<Sandbox> {
         let id = SandboxId::from(id);
         self.operate("restore", |parts| async move { parts.history.restore(&id, how).await }).await

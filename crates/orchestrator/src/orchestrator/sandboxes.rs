@@ -29,9 +29,9 @@ impl Orchestrator {
 
     /// Starts `count` copies, from 1 to 100, of a sandbox as it is now, each running for `timeout`.
     ///
-    /// Each child has an id and tokens of its own, and the parent's files, processes and settings. Each
-    /// succeeds or fails by itself, unless there is room for none. The parent stays as it was.
-    /// In a cluster, the children that do not fit here start on other nodes.
+    /// Each child has an id and tokens of its own, and the parent's files, processes and settings. Each succeeds or
+    /// fails by itself, but if there is room for none, the whole call fails. The parent stays as it was. In a cluster,
+    /// the children that do not fit here start on other nodes.
     pub async fn fork(
         &self,
         id: &str,
@@ -51,7 +51,8 @@ impl Orchestrator {
         .await
     }
 
-    /// Looks up a sandbox. For a living sandbox this never waits.
+    /// Looks up a running or paused sandbox, which never waits. For any other id, the error says whether the sandbox
+    /// has ended, has moved or is unknown.
     pub async fn get(&self, id: &str) -> Result<Sandbox> {
         Ok(self.0.registry.get(id).await?.sandbox())
     }
@@ -112,13 +113,14 @@ impl Orchestrator {
         self.apply(id, Event::Pause(how)).await.map(drop)
     }
 
-    /// Runs a paused sandbox. If this fails, the sandbox stays paused.
+    /// Runs a paused sandbox. If this fails, the sandbox stays paused. In a cluster, a sandbox that this node cannot
+    /// run may move to another node: the error is then `Error::Moved`, and the call must be repeated there.
     pub async fn resume(&self, id: &str, how: Resume) -> Result<Sandbox> {
         Ok(self.apply(id, Event::Resume(how)).await?.sandbox)
     }
 
-    /// Resumes a paused sandbox. If the sandbox runs already, this only makes sure that it has at least the
-    /// timeout left. Also returns the state that the sandbox was in.
+    /// Resumes a paused sandbox. If the sandbox runs already, this only makes sure that it has at least `how.timeout`
+    /// left. Also returns the state that the sandbox was in.
     pub async fn connect(&self, id: &str, how: Resume) -> Result<(Sandbox, State)> {
         let Applied { sandbox, previous_state } = self.apply(id, Event::Connect(how)).await?;
         Ok((sandbox, previous_state))
@@ -139,14 +141,15 @@ impl Orchestrator {
         self.apply(id, Event::SetRetention(retention)).await.map(drop)
     }
 
-    /// Replaces what a sandbox may reach, at once.
+    /// Replaces the policy for a sandbox's outgoing traffic. The new policy applies at once.
     pub async fn set_egress(&self, id: &str, policy: Policy) -> Result<()> {
         policy.check().map_err(|error| Error::Invalid(error.to_string()))?;
         self.0.registry.get(id).await?.set_egress(policy).await
     }
 
-    /// Resumes a paused sandbox for the sake of a request. That is allowed if the sandbox has
-    /// [`auto_resume`](NewSandbox::auto_resume), or if the node [paused it by itself](crate::AutoPause).
+    /// Resumes a paused sandbox because a request for its guest is waiting. That is allowed if the sandbox has
+    /// [`auto_resume`](NewSandbox::auto_resume), or if the node [paused it by itself](crate::AutoPause). Otherwise the
+    /// error is `Error::Paused`. A running sandbox is left as it is.
     pub async fn wake(&self, id: &str) -> Result<()> {
         let start = Instant::now();
         loop {
@@ -168,13 +171,14 @@ impl Orchestrator {
         self.run_to_end(|_| async move { sandbox.kill().await }).await
     }
 
-    /// Connects to a TCP port of a running sandbox. It checks no token.
+    /// Connects to a TCP port of a running sandbox. The caller must check the client's token: this checks none.
     pub async fn dial(&self, id: &str, port: u16) -> Result<Connection> {
         dial(&self.0.registry, id, port).await
     }
 
-    /// Runs `script` in a sandbox's login shell, and waits for it with no limit in time. It may print
-    /// up to 16 MiB. A paused sandbox is [woken](Self::wake) first, if it allows that.
+    /// Runs `script` in a sandbox's login shell, and waits for it with no limit in time. The script may print up to
+    /// 16 MiB. A paused sandbox is [woken](Self::wake) first, if it allows that. If the sandbox is paused before the
+    /// script ends, the error is `Error::Paused`.
     pub async fn run(&self, id: &str, script: &str) -> Result<Output> {
         let connection = loop {
             match self.dial(id, ENVD_PORT).await {
@@ -208,7 +212,7 @@ impl Orchestrator {
     }
 
     /// Has a sandbox's actor apply `event`. If that needs a resume which this node cannot do, the sandbox moves to
-    /// another node, and the error is [`Error::Moved`].
+    /// another node, and the error is [`Error::Moved`]. If no node takes the sandbox, the error is this node's refusal.
     async fn apply(&self, id: &str, event: Event) -> Result<Applied> {
         let sandbox = self.0.registry.get(id).await?;
         let refusal = match sandbox.apply(event).await {

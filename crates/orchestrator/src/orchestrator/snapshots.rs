@@ -36,7 +36,7 @@ impl Orchestrator {
         Ok(self.0.builder.delete(name).await?)
     }
 
-    /// Commits a sandbox's present state under `name`, or under a random name. A name that is in use
+    /// Saves a sandbox's present state in the repository under `name`, or under a random name. A name that is in use
     /// moves to the new snapshot. The sandbox stays as it was.
     pub async fn snapshot(&self, id: &str, name: Option<Name>, scope: Scope) -> Result<Tag> {
         name.iter().try_for_each(check_not_base)?;
@@ -59,19 +59,21 @@ impl Orchestrator {
         .await
     }
 
-    /// Lists the files that differ. Each side is a sandbox's id, or else a snapshot's name.
+    /// Lists the files that differ between `from` and `to`. Each is a sandbox's id, or else a snapshot's name.
     pub async fn diff(&self, from: &str, to: &str, how: Comparison) -> Result<Diff> {
         let from = from.to_owned();
         let to = to.to_owned();
         self.operate("diff", |parts| async move { parts.differ.diff(&from, &to, how).await }).await
     }
 
-    /// Returns this node's sandboxes and the repository's snapshots, each with its parent. The oldest comes first.
+    /// Returns this node's sandboxes, the repository's named snapshots and the forks between them, each with its
+    /// parent. The oldest comes first.
     pub async fn lineage(&self) -> Result<Vec<Relative>> {
         self.0.lineage.family().await
     }
 
-    /// Frees what no snapshot, sandbox or node of the repository uses. With `dry_run`, only counts it.
+    /// Frees what no snapshot, sandbox or node of the repository uses. With `dry_run`, only counts it. Even a dry run
+    /// discards this node's spare VMs and cached templates.
     pub async fn collect_garbage(&self, dry_run: bool) -> Result<Garbage> {
         self.operate("collect", |parts| async move {
             parts.release_caches(dry_run).await?;

@@ -20,7 +20,8 @@ impl Orchestrator {
         Ok(self.0.builder.builds.request(request).await?)
     }
 
-    /// Queues a build. Its tags move once it has succeeded. Starting it again does nothing.
+    /// Queues a requested build. Once the build has succeeded, its tags name the result. Starting
+    /// it again does nothing.
     pub async fn start_build(&self, template: &str, id: Uuid, recipe: Recipe) -> Result<()> {
         let template = template.to_owned();
         self.operate("start_build", |parts| async move {
@@ -56,12 +57,12 @@ impl Orchestrator {
         Ok(self.0.builder.builds.missing_layers(manifest, shape).await?)
     }
 
-    /// Whether an upload is here. If so, it stays for another hour.
+    /// Whether this node has received `upload`. If so, asking keeps the upload for another hour.
     pub fn has_upload(&self, upload: Upload) -> bool {
         self.0.builder.uploads.has(upload)
     }
 
-    /// Takes an upload, whole or not at all.
+    /// Stores `content` as `upload`, whole or not at all.
     pub async fn upload(
         &self,
         upload: Upload,
@@ -87,27 +88,27 @@ impl Orchestrator {
         .await
     }
 
-    /// Describes every name, in no particular order.
+    /// Describes every template and named snapshot, in no particular order.
     pub async fn all_versions(&self) -> Result<Vec<Version>> {
         Ok(self.0.builder.templates.list(|_| true).await?)
     }
 
-    /// Describes every name but those of the snapshots that were taken of sandboxes.
+    /// Like `all_versions`, but leaves out the snapshots that were taken of sandboxes.
     pub async fn template_versions(&self) -> Result<Vec<Version>> {
         Ok(self.0.builder.templates.list(|tag| tag.sandbox.is_none()).await?)
     }
 
-    /// Describes a template's tags, and `with_builds` its builds too, in no particular order.
+    /// Describes a template's tags, in no particular order. If `with_builds` is set, its builds are included.
     pub async fn versions(&self, template: &str, with_builds: bool) -> Result<Vec<Version>> {
         Ok(self.0.builder.templates.versions(template, with_builds).await?)
     }
 
-    /// Describes what a sandbox would start from, given `template`.
+    /// Describes what a sandbox would start from, if it were created with the name `template`.
     pub async fn version(&self, template: &str) -> Result<Version> {
         Ok(self.0.builder.templates.describe(template).await?)
     }
 
-    /// Gives what `target` names further tags of its template.
+    /// Adds `tags` to the version that `target` names. The new tags belong to the same template.
     pub async fn assign_tags(&self, target: &str, tags: Vec<String>) -> Result<Version> {
         let target = target.to_owned();
         self.operate("tag", |parts| async move {
@@ -121,7 +122,8 @@ impl Orchestrator {
         Ok(self.0.builder.templates.remove_tags(template, tags).await?)
     }
 
-    /// How often a template was started since this node was opened, and when last.
+    /// How many creates have asked for a template since this node was opened, and when the last one did.
+    /// Returns `None` if none has, or if the count was dropped to make room for more recent templates.
     pub fn starts_of(&self, template: &str) -> Option<(u64, Timestamp)> {
         self.0.builder.templates.starts_of(template)
     }

@@ -65,13 +65,14 @@ pub(super) struct Parts {
     pub(super) home: Arc<Home>,
 }
 
-/// The jobs of a cluster, each with its stand-in if the node is in none.
+/// The services that a node gets from its cluster. A node that is in no cluster has a local stand-in for each.
 struct ClusterJobs {
     claim_store: Arc<dyn ClaimStore>,
     claims: Arc<dyn Claims>,
     other_nodes: Arc<dyn OtherNodes>,
     receipts: Arc<dyn ReceiptStore>,
-    /// Cancelled once the node may write to the repository's holds.
+    /// Cancelled once the node has joined its cluster, or at once if it has none. Only then may the node write its
+    /// holds, which keep files in the repository from being collected.
     joined: CancellationToken,
 }
 
@@ -312,8 +313,8 @@ impl Parts {
         Ok(parts)
     }
 
-    /// Points the storage process at the repository. Running guests read from there at once, so new
-    /// settings must first prove to lead to the same repository.
+    /// Points the storage process at the repository. Running guests read from there at once, so this first checks that
+    /// changed settings still lead to the same repository.
     pub(super) async fn connect_storage(&self) -> Result<()> {
         self.store.repository.verify_changed_settings().await?;
         Ok(self.storage.connect(self.storage_settings.clone()).await?)
@@ -321,7 +322,7 @@ impl Parts {
 
     /// Releases all that the node keeps only for speed. A dry run keeps the cached steps of builds.
     pub(super) async fn release_caches(&self, dry_run: bool) -> Result<()> {
-        // Nothing is given up for a collection that cannot reach the repository.
+        // If the repository cannot be reached, no garbage can be collected, so the caches stay.
         self.store.repository.fail_fast().await?;
         self.store.names.release_all();
         self.runtime.spares().discard_all();

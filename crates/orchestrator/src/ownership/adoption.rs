@@ -22,7 +22,7 @@ const ADOPTED_AT_ONCE: usize = 16;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Adopted {
-    /// The ids of the sandboxes that this node has now.
+    /// The ids of the sandboxes that were taken over.
     pub adopted: Vec<String>,
     /// The sandboxes that stay in the repository as they were, each with the cause.
     pub failed: BTreeMap<String, String>,
@@ -55,8 +55,8 @@ impl Ownership {
         Ok(report)
     }
 
-    /// The paused sandboxes in the repository, without those that this node remembers committing. It either has
-    /// those, or is about to withdraw them.
+    /// The paused sandboxes in the repository, without those that this node remembers committing. This node either
+    /// still has those, or is about to delete them from the repository.
     async fn unknown_commits(&self) -> Result<Vec<Paused>> {
         let mut unknown = Vec::new();
         for paused in self.repository.fail_fast().await?.all_paused().await?.into_values() {

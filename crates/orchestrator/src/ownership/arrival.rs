@@ -1,7 +1,8 @@
 //! Takes over a sandbox from the repository: one that its node offers, or one whose node is lost.
 //!
-//! This node holds the sandbox's files before the claim changes hands. The claim says that the sandbox is arriving
-//! until its record is saved here. So a takeover that a crash cuts short is done again, here or elsewhere.
+//! Before the claim changes hands, this node puts a hold on the sandbox's files, so that the repository keeps them. The
+//! claim says that the sandbox is arriving until its record is saved here. So a takeover that a crash cuts short is
+//! done again, here or elsewhere.
 
 use std::sync::Arc;
 
@@ -21,8 +22,8 @@ use crate::handle::span_of;
 use crate::publisher::{Published, Publisher};
 use crate::supervisor::Supervisor;
 
-/// The new owner adds this to the sandbox's epoch, so that late writes by the old owner are ignored. A node that is
-/// cut off goes on counting epochs, but never this many.
+/// The new owner adds this to the sandbox's epoch (its record's version), so that late writes by the old owner are
+/// ignored. A node that is cut off goes on counting epochs, but never this many.
 pub(super) const EPOCH_LEAP: u64 = 1 << 32;
 
 #[derive(PartialEq)]
@@ -38,7 +39,8 @@ pub(super) enum Takeover {
 #[derive(PartialEq)]
 pub(super) enum Memory {
     MustBeRestorable,
-    /// The sandbox's node is lost, so any owner is better than none. A resume can move it on.
+    /// The sandbox's node is lost, so any owner is better than none. A later resume can move the sandbox to a
+    /// node that can restore it.
     MayBeUnusable,
 }
 
@@ -69,7 +71,7 @@ impl Arrivals {
         let Some(old) = &seen.claim else { return Ok(Takeover::ClaimChanged) };
         let committed = self.repository.fail_fast().await?.paused(id).await?;
         let committed_epoch = committed.as_ref().map(|paused| paused.epoch);
-        // Otherwise the sandbox has run since its last commit, or was never committed.
+        // This is false if the sandbox has run or changed since its last commit, or was never committed.
         let is_paused = committed_epoch >= Some(old.current_from);
         if !is_paused && if_running == IfRunning::Leave {
             return Ok(Takeover::LeftRunning);
@@ -164,7 +166,7 @@ impl Arrivals {
         let mut latest: Option<(RestorePoint, Snapshot)> = None;
         if let Some(paused) = last_pause {
             let published = Published::read(&paused)?;
-            // The claim has no restore point if the variables were too large for it. The commit has them.
+            // A claim without a restore point has left out the environment variables as too large. The commit has them.
             if record.restore_point.is_none() {
                 record.env_vars = published.record.env_vars;
             }
@@ -177,7 +179,8 @@ impl Arrivals {
         if let Some((name, named)) = &record.named_restore_point
             && latest.as_ref().is_none_or(|(point, _)| point.as_of < named.as_of)
             && let Some(snapshot) = self.templates.check_out(name).await?
-            // A name may have moved since. But each node may have its own `base`, and any of those will do.
+            // The name may stand for another snapshot by now. But each node may have its own `base`,
+            // and any of those will do.
             && (snapshot.id == named.snapshot || *name == base_name())
         {
             latest = Some((RestorePoint { snapshot: snapshot.id, as_of: named.as_of }, snapshot));

@@ -1,7 +1,7 @@
 //! Makes the snapshot that a child was forked from, its *fork point*, the child's restore point.
 //!
-//! A fork waits for no disk, so a child starts with its parent's restore point. The fork point is synced a moment
-//! later, or as soon as the child is lost.
+//! A fork does not wait for a sync to disk, so a child starts with its parent's restore point. The fork point is synced
+//! a moment later, or as soon as the child is lost.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,10 +16,11 @@ use vm_runtime::VmHandle;
 use crate::error::Result;
 use crate::handle::SandboxHandle;
 
-/// Keeps the sync out of the way of the children's starts. A child that ends sooner causes no sync.
+/// Keeps the sync out of the way of the children's starts. If a child's VM ends sooner, this task does not sync.
 const DELAY: Duration = Duration::from_secs(2);
 
-/// `vm` is the child's first VM, and `fork_point` is the snapshot that it started from.
+/// After a short delay, syncs `fork_point` and makes it the child's restore point. `vm` is the child's first VM, which
+/// started from that snapshot.
 pub(crate) async fn secure_soon(
     child: SandboxHandle,
     vm: Arc<dyn VmHandle>,

@@ -1,8 +1,9 @@
 //! Takes back what a sandbox does not use while it waits.
 //!
-//! A sandbox is *quiet* while it has no open or new request, no running command and no connection to the outside,
-//! and hardly uses or waits for a CPU. A quiet sandbox with an [idle timeout](crate::NewSandbox::idle_timeout) is
-//! paused until its next request. Any other quiet sandbox is asked to drop its caches.
+//! A sandbox is *quiet* while it has no open or new request, no running command and no connection to the outside, and
+//! hardly uses or waits for a CPU. A quiet sandbox with an [idle timeout](crate::NewSandbox::idle_timeout) is paused
+//! until its next request. Any other quiet sandbox is asked to drop its caches if its memory has grown, unless the
+//! node's `reclaim_after` is off.
 
 use std::time::Duration;
 

@@ -45,7 +45,7 @@ impl MemoryPressure {
         Self { min_free, pausing: Arc::default(), registry, runtime, tasks }
     }
 
-    /// Never returns.
+    /// Checks the host's free memory again and again, and drops caches, pauses or resumes to match. Never returns.
     pub(crate) async fn keep_relieving(self) {
         let mut next_cache_drop = Instant::now();
         let mut next_resume = Instant::now();
@@ -124,15 +124,15 @@ impl MemoryPressure {
     }
 }
 
-/// A pause first copies the guest's private memory. So this takes the largest sandbox whose copy fits in `free`,
-/// or else the smallest.
+/// Chooses the sandbox to pause. A pause first copies the guest's private memory, so this takes the largest sandbox
+/// whose copy fits in `free`, or else the smallest.
 fn choose<T>(mut sizes: Vec<(u64, T)>, free: u64) -> Option<(u64, T)> {
     sizes.sort_by_key(|(bytes, _)| *bytes);
     sizes.truncate(sizes.partition_point(|(bytes, _)| *bytes < free).max(1));
     sizes.pop()
 }
 
-/// Asks a guest to drop its caches. A failure is ignored: that guest is only paused the sooner.
+/// Asks a guest to drop its caches. A failure is ignored: at worst, sandboxes must be paused sooner.
 pub(super) async fn drop_caches(vm: &dyn VmHandle) {
     let _ = vm.ended().run_until_cancelled(timeout(DROP_CACHES_TIMEOUT, vm.drop_caches())).await;
 }
