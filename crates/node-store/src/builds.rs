@@ -1,4 +1,5 @@
-//! The builds that this node was asked for in the last day, each with its log once it has ended.
+//! The builds that this node was asked for, each with its log once it has ended. A build expires a day after it was
+//! last saved.
 
 use jiff::{SignedDuration, Timestamp};
 use rusqlite::params;
@@ -51,7 +52,7 @@ impl BuildRecords {
         self.0.call(job).await
     }
 
-    /// Returns the records of one template's builds.
+    /// Returns the records of the builds of the template with this name.
     pub async fn of_template<R: DeserializeOwned + Send + 'static>(
         &self,
         template: &str,

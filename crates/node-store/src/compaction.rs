@@ -23,7 +23,7 @@ const DEEP: usize = 16;
 /// A capture on a stack with this many layers waits for its shortcut.
 const TOO_DEEP: usize = 32;
 
-/// Makes and applies shortcuts. Clones share them.
+/// Makes and applies shortcuts: merged layers that replace a long run of layers in a stack. Clones share the shortcuts.
 #[derive(Clone)]
 pub struct Compactor {
     shortcuts: Arc<Mutex<Vec<Arc<Shortcut>>>>,
@@ -34,7 +34,7 @@ pub struct Compactor {
 }
 
 struct Shortcut {
-    /// The layers that it replaces.
+    /// The consecutive layers that this shortcut replaces, bottom first.
     run: Vec<LayerId>,
     /// Set when the merge has ended: to a snapshot that keeps the merged layers as its disk, or to `None`
     /// if the merge failed.
@@ -58,8 +58,8 @@ impl Compactor {
         Self { shortcuts: Arc::default(), snapshots, storage, tasks, timings }
     }
 
-    /// Applies every shortcut that is ready. Hold the returned snapshots until the stack is part of a
-    /// snapshot of its own: they keep the merged layers.
+    /// Replaces each run of layers in `stack` that has been merged with the result of that merge. Keep the returned
+    /// snapshots until `stack` is part of a snapshot of its own: they protect the merged layers from collection.
     pub fn shorten(&self, stack: &mut Vec<LayerId>) -> Vec<Snapshot> {
         let apply = |shortcut: &Arc<Shortcut>| {
             let merged = shortcut.merged.get()?.clone()?;
@@ -76,7 +76,8 @@ impl Compactor {
         }
     }
 
-    /// Waits until a snapshot's stacks can take the layers of another capture.
+    /// Waits for the merge of each of a snapshot's stacks that is too deep for another capture. It also returns if a
+    /// merge fails or the node shuts down, so a stack may still be too deep afterwards.
     pub async fn wait_until_shallow(&self, snapshot: &Snapshot) {
         for stack in mergeable_stacks(snapshot).into_iter().filter(|stack| stack.len() >= TOO_DEEP)
         {
@@ -99,7 +100,7 @@ impl Compactor {
         Ok(())
     }
 
-    /// Returns the shortcut that a deep stack has or is about to get.
+    /// Returns the shortcut for a deep stack, and starts a merge if it has none. Returns `None` for a shallow stack.
     fn shortcut_for(&self, snapshot: &Snapshot, stack: &[LayerId]) -> Option<Arc<Shortcut>> {
         if stack.len() <= DEEP {
             return None;
@@ -138,7 +139,8 @@ impl Compactor {
     }
 }
 
-/// A snapshot's disk and its memory. The first layer of each is the highest one that is never merged.
+/// The stacks of a snapshot's disk and memory. Each is cut so that its bottom layer is the only one in it that must
+/// never be merged.
 fn mergeable_stacks(snapshot: &Manifest) -> [&[LayerId]; 2] {
     let disk = snapshot.disk.get(snapshot.guest.image_layers.saturating_sub(1)..);
     [disk.unwrap_or_default(), &snapshot.memory]

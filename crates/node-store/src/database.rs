@@ -1,4 +1,4 @@
-//! The node's SQLite database. Every call blocks, so all but a repair go through [`DatabaseThread`].
+//! The node's SQLite database. Every call blocks, so once the node has opened, calls go through [`DatabaseThread`].
 //!
 //! Every write survives a crash of the process. A write survives a power cut only after a
 //! [sync](DatabaseThread::sync).
@@ -39,7 +39,8 @@ const RESERVED_BYTES: u64 = 8 << 20;
 
 pub(crate) struct Database {
     pub(crate) connection: Connection,
-    /// Closing any descriptor of this file would drop SQLite's locks, so this one outlives the connection.
+    /// The database's main file. Closing any descriptor of it would drop SQLite's locks, so this field is dropped
+    /// after the connection.
     file: File,
     write_ahead_log: PathBuf,
 }

@@ -22,7 +22,7 @@ pub enum Error {
         /// Where they pointed before.
         used: String,
     },
-    /// Another process holds the home.
+    /// Another process has locked the home, the folder with the node's state.
     #[error("{} is in use by another server{}", home.display(), pid.map(|pid| format!(" (pid {pid})")).unwrap_or_default())]
     #[non_exhaustive]
     HomeInUse {
@@ -88,7 +88,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// What a caller can do about it.
+    /// Classifies the error by what a caller can do about it.
     pub fn kind(&self) -> ErrorKind {
         use storaged::Error::{Refused, Unreachable};
         use storaged::FailureKind;
@@ -115,7 +115,7 @@ fn is_sqlite_full(error: &(dyn std::error::Error + 'static)) -> bool {
     code == Some(rusqlite::ErrorCode::DiskFull)
 }
 
-/// For `map_err`, on a failure of SQLite or of the JSON in a row.
+/// Wraps a failure of SQLite, or of the JSON in a row, as a database error. It is meant for `map_err`.
 pub(crate) fn failed(error: impl std::error::Error + Send + Sync + 'static) -> Error {
     Error::Database(error.into())
 }

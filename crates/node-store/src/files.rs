@@ -1,4 +1,4 @@
-//! Operations on files whose errors name the file. All of them block.
+//! Blocking file operations. Each error names the file that it is about.
 
 use std::fs::{self, DirEntry};
 use std::io;

@@ -11,7 +11,8 @@ use crate::compaction::Compactor;
 use crate::error::Result;
 use crate::transfers::Transfers;
 
-/// How often a node that does not collect by itself releases its holds on files in the repository.
+/// The least time between two releases of unneeded holds, on a node that leaves the repository's garbage collection to
+/// others. A hold is a marker in the repository that protects a file which the node uses.
 const RELEASE_INTERVAL: Duration = Duration::from_secs(300);
 /// This many digests fit in one request to the storage process.
 const DIGESTS_PER_REQUEST: usize = 10_000;
@@ -34,7 +35,8 @@ impl Collector {
     }
 
     /// Collects the repository's garbage whenever this node may have left some, at most once per `interval`.
-    /// With no interval, it only releases this node's holds, so that other nodes can collect. Never returns.
+    /// With no interval, it only releases the holds (markers that protect a file) that this node no longer needs, so
+    /// that other nodes can collect those files. Never returns.
     pub async fn keep_collecting_repository(self, interval: Option<Duration>) {
         let gc_needed = &self.transfers.gc_needed;
         // The last server may have left garbage.
@@ -58,7 +60,7 @@ impl Collector {
         }
     }
 
-    /// Frees this node's unused snapshots now, and releases its holds on their files in the repository.
+    /// Frees this node's unused snapshots now, and stops protecting their files in the repository from collection.
     pub async fn release_unused(&self) -> Result<()> {
         let repository = self.transfers.repository.fail_fast().await?;
         self.collect_locally().await?;
@@ -70,8 +72,8 @@ impl Collector {
         self.collect_in(self.transfers.repository.fail_fast().await?, dry_run).await
     }
 
-    /// Removes the exports that belong to no slot and no snapshot. The storage process may finish an export
-    /// after the server that asked for it has died.
+    /// Removes the exported disks whose folder in `slots/` is gone, and the exported memory files whose snapshot is
+    /// gone. The storage process may finish an export after the server that asked for it has died.
     pub async fn remove_stray_exports(&self) -> Result<()> {
         let Transfers { snapshots, storage, .. } = &self.transfers;
         let _freeing = snapshots.lock_freeing().await;
@@ -127,7 +129,7 @@ pub async fn remove_export(storage: &storaged::Client, name: &str) -> Result<()>
         match storage.remove(name).await {
             // A storage process that has died has no exports.
             Err(storaged::Error::Unreachable { .. }) if !storage.is_running() => return Ok(()),
-            // Its successor has started, and does not listen yet.
+            // A new storage process has started, and does not listen yet.
             Err(storaged::Error::Unreachable { .. }) => sleep(Duration::from_millis(500)).await,
             outcome => return Ok(outcome?),
         }

@@ -1,7 +1,7 @@
 //! The folder that holds all of a node's state.
 //!
 //! ```text
-//! lock          held by the one process that has the home open, and holding its pid
+//! lock          locked by the one process that has the home open; contains its pid
 //! node.db       the sandboxes, and the snapshots in store/
 //! records/      a copy of what node.db has of each living sandbox, for a repair
 //! store/        the files of snapshots that are not committed, and pointers to committed ones
@@ -39,6 +39,8 @@ pub struct Home {
 impl Home {
     /// Locks the home at `path`, and creates it if need be. A home holds guests' memory and tokens, so
     /// only its owner can read the folders that this creates.
+    ///
+    /// Fails if the home is locked already, or if `path` is not a home and has files that a node would delete.
     pub fn lock(path: &Path) -> Result<Self> {
         let is_ours = path.join(DATABASE).exists() || path.join("run/storaged.lock").exists();
         if let Some(folder) =
@@ -83,7 +85,7 @@ impl Home {
         &self.path
     }
 
-    /// The folder that the storage process is bound to.
+    /// The folder that holds the storage process's socket, lock and mount.
     pub fn run_dir(&self) -> PathBuf {
         self.path.join("run")
     }

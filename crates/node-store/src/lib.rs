@@ -1,6 +1,6 @@
 //! The state of one AgentENV node: its database, its snapshots, and its connection to the repository.
 //!
-//! [`open`] returns one handle for each job. Handles are cheap to clone, so each part of the node is given
+//! [`open`] returns the handles in the table below. Handles are cheap to clone, so each part of the node is given
 //! only those that it needs.
 //!
 //! | Handle | Job |

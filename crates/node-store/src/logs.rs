@@ -1,4 +1,4 @@
-//! The log of each sandbox. It is deleted with the sandbox's ending.
+//! The log of each sandbox. A log outlasts its sandbox, and is deleted when the record of the sandbox's end is.
 
 use node_tasks::warn_if_failed;
 use rusqlite::{OptionalExtension, params};
@@ -16,7 +16,7 @@ const MAX_ENTRIES: u32 = 1000;
 pub struct Logs(pub(crate) DatabaseThread);
 
 impl Logs {
-    /// Adds an entry of the node's own to a sandbox's log and to the server's. A failure is only logged.
+    /// Adds one of the node's own entries to a sandbox's log and to the server's log. A failure is only logged.
     pub async fn add(&self, id: &SandboxId, entry: LogEntry) {
         trace(&entry);
         let id = id.clone();
@@ -48,7 +48,7 @@ impl Logs {
         self.0.call(append).await
     }
 
-    /// Returns the number of the last event of the guest that is in the log, or 0.
+    /// Returns the number of the last guest event that was added, or 0 if there was none or the sandbox is not living.
     pub async fn last_guest_event(&self, id: &SandboxId) -> Result<u64> {
         let id = id.clone();
         let read = move |db: &Database| {

@@ -24,8 +24,8 @@ const KEPT_FOR: Duration = Duration::from_secs(600);
 pub struct Names {
     transfers: Transfers,
     catalog: Arc<Catalog>,
-    /// The named snapshots that were used lately, each with the time of its last use. The memory of these
-    /// stays in the page cache, and starting one takes a single request to the repository.
+    /// The named snapshots that were used lately, each with the time of its last use. Their guest memory stays in the
+    /// page cache, and starting a sandbox from one takes a single request to the repository.
     recent: Arc<Mutex<HashMap<Name, (Snapshot, Instant)>>>,
 }
 
@@ -44,12 +44,13 @@ impl Names {
         Ok(self.transfers.repository.retrying().await?.resolve(name).await?)
     }
 
-    /// Returns every name with the same template as `name`, each with the time when it was written.
+    /// Returns every name that differs from `name` at most in its tag, each with the time when it was written.
     pub async fn of_same_template(&self, name: &Name) -> Result<Vec<(Name, Timestamp)>> {
         Ok(self.transfers.repository.fail_fast().await?.siblings(name).await?)
     }
 
-    /// Returns every name, newest first. With `before`, the list may be a cached one that lacks later names.
+    /// Returns every name, newest first. `before` does not filter the list. It allows a list that is a few seconds old,
+    /// which may lack the names created after that time.
     pub async fn list(&self, before: Option<Timestamp>) -> Result<Arc<[Arc<Summary>]>> {
         Ok(self.catalog.list(self.transfers.repository.fail_fast().await?, before).await?)
     }
@@ -73,7 +74,8 @@ impl Names {
         Ok(None)
     }
 
-    /// Returns `None` if the name has been moved or deleted since it was read.
+    /// Imports a named snapshot, and prefetches what a restore reads first. Returns `None` if the name has been
+    /// deleted, or given to another snapshot, since it was read.
     async fn import(&self, named: &Named) -> Result<Option<Snapshot>> {
         let Transfers { snapshots, repository, .. } = &self.transfers;
         let repository = repository.fail_fast().await?;
@@ -92,7 +94,8 @@ impl Names {
         Ok(Some(snapshot))
     }
 
-    /// Commits `snapshot` under a name, in place of what that name referred to. Retries through an outage.
+    /// Commits `snapshot` under the name in `tag`, in place of what that name referred to, and returns the tag dated
+    /// with the time of the commit. Retries through an outage.
     pub async fn commit(&self, snapshot: Snapshot, tag: Tag) -> Result<Tag> {
         let write = async {
             let repository = self.transfers.repository.retrying().await?;
@@ -154,7 +157,7 @@ impl Names {
         lock(&self.recent).retain(|_, (_, last_use)| last_use.elapsed() < KEPT_FOR);
     }
 
-    /// Releases every snapshot that is kept only for speed.
+    /// Releases all the recently used snapshots, so that those which nothing else keeps can be collected.
     pub fn release_all(&self) {
         lock(&self.recent).clear();
     }
@@ -163,7 +166,8 @@ impl Names {
         lock(&self.recent).insert(name.clone(), (snapshot.clone(), Instant::now()));
     }
 
-    /// A write that failed, or that replaced or deleted a name, may have left garbage.
+    /// Marks the cached list of names as outdated, and asks for a garbage collection. A write that failed, or that
+    /// replaced or deleted a name, may have left garbage.
     fn note_change(&self) {
         self.transfers.gc_needed.notify_one();
         self.catalog.outdate();

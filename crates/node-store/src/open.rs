@@ -122,11 +122,12 @@ pub async fn open(
     })
 }
 
-/// Also returns the node's id.
+/// Checks and opens the home's database, and returns it with the node's id. A new or copied home gets a new id.
 fn open_database(home: &Home, copies: &Copies) -> Result<(Database, String)> {
     Home::check_database(home.path())?;
     let database = Database::open(&home.database())?;
-    // A copy of a home gets a new node id. With one id, each would release the other's holds in the repository.
+    // A copy of a home gets a new node id. If the two shared an id, each would release the other's holds, which
+    // protect the files that a node uses from the repository's garbage collection.
     let is_same_home = database.fact("home")?.is_some_and(|known| known == home.instance());
     let node_id = match database.fact("node")? {
         Some(id) if is_same_home => id,

@@ -10,7 +10,7 @@ use snapshot_repo::Manifest;
 pub struct Layer {
     /// A hash of the layer's id, which is the same on every node.
     pub key: u64,
-    /// The layer's size in bytes.
+    /// The layer's size in bytes, or 0 if it is not known.
     pub size: u64,
 }
 
@@ -20,7 +20,7 @@ impl Layer {
         xxhash_rust::xxh3::xxh3_64(id.file_name().as_bytes())
     }
 
-    /// Describes each layer of `snapshot`. `size_of` gives a file's size by its name.
+    /// Describes each layer of `snapshot`, except those in a registry. `size_of` gives a file's size by its name.
     pub fn all_of(snapshot: &Manifest, size_of: impl Fn(&str) -> Option<u64>) -> Vec<Self> {
         let describe = |id: LayerId| Self {
             key: Self::key_of(id),
@@ -33,12 +33,12 @@ impl Layer {
 /// Finds the nodes that may have a layer in their cache.
 #[async_trait]
 pub trait PeerLocator: Send + Sync {
-    /// Returns, for each of `layers`, the addresses of some other nodes that may have it. The list may be
-    /// shorter than `layers`, or empty, if no more is known.
+    /// Returns, for each of `layers` in order, the addresses of some other nodes that may have it. The outer list may
+    /// be shorter than `layers`, or empty, if nothing is known about the remaining layers.
     async fn peers(&self, layers: &[Layer]) -> Vec<Vec<String>>;
 }
 
-/// For a node that reads only from the repository.
+/// A locator that finds no peers, for a node that reads only from the repository.
 pub struct NoPeers;
 
 #[async_trait]

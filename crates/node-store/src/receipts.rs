@@ -23,7 +23,8 @@ pub struct Receipt {
 pub struct LocalReceipts(pub(crate) DatabaseThread);
 
 impl LocalReceipts {
-    /// Returns the receipt for `key`. If there is none, writes one without an outcome and returns `None`.
+    /// Returns the receipt for `key`. If there is none, writes one without an outcome and returns `None`. A receipt
+    /// expires a day after it was first written.
     pub async fn get_or_insert(&self, key: String, digest: String) -> Result<Option<Receipt>> {
         let job = move |db: &Database| {
             let now = Timestamp::now().as_second();

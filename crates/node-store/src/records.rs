@@ -103,12 +103,12 @@ impl Records {
         self.on_sandbox(id, Database::ending).await
     }
 
-    /// Returns a batch of endings, newest first, that come after the one with this time and id.
+    /// Returns a batch of the endings that are older than the one with this time and id, newest first.
     pub async fn endings_before(&self, at: Timestamp, id: &SandboxId) -> Result<Vec<Ending>> {
         self.on_sandbox(id, move |db, id| db.endings_before(at, id)).await
     }
 
-    /// Returns the last output of an ended sandbox's VM.
+    /// Returns the last output of an ended sandbox's VM, or an empty string if the sandbox has no ending.
     pub async fn console(&self, id: &SandboxId) -> Result<String> {
         self.on_sandbox(id, Database::console).await
     }
@@ -126,7 +126,8 @@ impl Records {
         Ok(())
     }
 
-    /// Deletes the endings from before `endings_before`, and the final disks from before `disks_before`.
+    /// Deletes the endings from before `endings_before`, and the final disks from before `disks_before`. An ending
+    /// stays until its `kept_until`, and the disk left by a guest's panic or shutdown stays as long as its ending.
     pub async fn expire(&self, endings_before: Timestamp, disks_before: Timestamp) -> Result<()> {
         let mut freed =
             self.database.call(move |db| db.drop_final_disks_before(disks_before)).await?;
@@ -145,9 +146,10 @@ impl Records {
     }
 }
 
-/// Which epochs of each sandbox this node has written to the repository.
+/// Which epochs (versions of a sandbox's record) this node has written to the repository.
 impl Records {
-    /// Returns `None` if this node has never begun to upload the sandbox, or has removed it since.
+    /// Returns which versions of a sandbox's record this node has uploaded. Returns `None` if it has never begun an
+    /// upload, or has forgotten its uploads since.
     pub async fn epochs(&self, id: &SandboxId) -> Result<Option<Epochs>> {
         self.on_sandbox(id, Database::epochs).await
     }
@@ -161,7 +163,8 @@ impl Records {
         .await
     }
 
-    /// Durably notes that an upload is about to begin, so that it is removed even after a crash.
+    /// Durably notes that version `epoch` of a sandbox's record is about to be uploaded. So even after a crash, the
+    /// node knows that it has something to remove from the repository.
     pub async fn begin_upload(&self, id: &SandboxId, epoch: u64) -> Result<()> {
         let note = move |db: &Database, id: &str| {
             db.put_epochs(id, Epochs { begun: epoch, ..db.epochs(id)?.unwrap_or_default() })
@@ -170,7 +173,7 @@ impl Records {
         self.sync().await
     }
 
-    /// Notes that the repository has this epoch.
+    /// Notes that the repository has version `epoch` of a sandbox's record.
     pub async fn finish_upload(&self, id: &SandboxId, epoch: u64) -> Result<()> {
         self.on_sandbox(id, move |db, id| {
             db.put_epochs(id, Epochs { begun: epoch, finished: epoch })
@@ -178,7 +181,8 @@ impl Records {
         .await
     }
 
-    /// Notes that the epochs up to `begun` need no more removing. Does nothing if a later upload has begun.
+    /// Forgets a sandbox's uploads up to version `begun`, once this node no longer has to remove them from the
+    /// repository. Does nothing if a later upload has begun.
     pub async fn forget_uploads(&self, id: &SandboxId, begun: u64) -> Result<()> {
         self.on_sandbox(id, move |db, id| db.delete_epochs(id, begun)).await
     }

@@ -44,7 +44,7 @@ struct Shared {
     checking_mount: Arc<Mutex<()>>,
 }
 
-/// The same repository, with two timeouts.
+/// Two handles on the same repository, one with the short timeout and one with the long.
 struct Connection {
     fail_fast: Repository,
     retrying: Repository,
@@ -72,7 +72,8 @@ impl RepositoryClient {
         Ok(&self.connection().await?.fail_fast)
     }
 
-    /// The repository, for calls that should outlast an outage. They retry for the configured time.
+    /// The repository, for calls that should outlast an outage. Requests to a bucket retry for the configured time.
+    /// If the node has not connected yet, this connects first, and that fails within seconds during an outage.
     pub async fn retrying(&self) -> Result<&Repository> {
         Ok(&self.connection().await?.retrying)
     }
@@ -90,8 +91,8 @@ impl RepositoryClient {
         Ok(self.0.facts.get(ID_FACT).await?.unwrap_or_default())
     }
 
-    /// If the repository's settings have changed since the node last connected, connects now, and so fails
-    /// unless they lead to the same repository.
+    /// Connects now if the repository's settings have changed since the node last connected. Fails if the repository
+    /// cannot be reached, or if it is a different one and a sandbox here, living or ended, still needs a snapshot.
     pub async fn verify_changed_settings(&self) -> Result<()> {
         let last_used = self.0.facts.get(SETTINGS_FACT).await?;
         if last_used.is_some_and(|digest| digest != settings_digest(&self.0.location)) {
@@ -100,7 +101,8 @@ impl RepositoryClient {
         Ok(())
     }
 
-    /// Fails if the repository is a folder that has been unmounted, or does not answer.
+    /// Fails if the repository is a folder that has been unmounted or that does not answer. It always succeeds for a
+    /// bucket, and before the first connection.
     pub async fn check_mounted(&self) -> Result<()> {
         let Some(connection) = self.0.connection.get() else { return Ok(()) };
         let repository = connection.fail_fast.clone();
@@ -139,7 +141,8 @@ impl RepositoryClient {
         Ok(Connection { fail_fast: fail_fast.pinned(id.clone()), retrying: retrying.pinned(id) })
     }
 
-    /// The location holds another repository than last time, or none. Fails if going on would lose anything.
+    /// Prepares to switch repositories, when the location holds a different one than last time, or none. Fails if the
+    /// old one seems only to be unmounted, or if a sandbox still needs a snapshot. Otherwise frees unused snapshots.
     async fn leave_last_repository(&self, mount_point: &str) -> Result<()> {
         let Shared { location, facts, snapshots, .. } = &*self.0;
         let last_location = facts.get(LOCATION_FACT).await?.unwrap_or_default();
@@ -161,7 +164,8 @@ impl RepositoryClient {
     }
 }
 
-/// Where the filesystem that holds the repository's folder is mounted now. It is empty for a bucket.
+/// Returns the current mount point of the filesystem that holds the repository's folder. Returns an empty string for
+/// a bucket, and also if the lookup fails.
 async fn mount_point(location: &Location) -> String {
     let Location::Folder(path) = location else { return String::new() };
     let path = path.clone();

@@ -12,7 +12,7 @@ use crate::files;
 
 /// A folder in which a snapshot's files are prepared. Dropping it removes the folder in the background.
 ///
-/// It lies among the slots of VMs, so after a crash the next server clears it away with those.
+/// It lies in `slots/`, beside the folder of each VM, so after a crash the next server clears it away with those.
 pub struct Scratch {
     dir: PathBuf,
     tasks: Tasks,
@@ -25,7 +25,7 @@ impl Scratch {
         Ok(Self { dir, tasks })
     }
 
-    /// The last component of the folder's path, which no slot has as its id.
+    /// The last component of the folder's path. It is random, so it differs from the name of every VM's folder.
     pub fn name(&self) -> &str {
         self.dir.file_name().and_then(|name| name.to_str()).expect("the name is a random id")
     }

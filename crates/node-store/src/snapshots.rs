@@ -1,6 +1,6 @@
 //! The snapshots that can be used on this node: their rows in the database, and their files in `store/`.
 //!
-//! A snapshot is kept while a sandbox's record or ending names it, or while a [`Snapshot`] handle exists.
+//! A snapshot is kept while the record of a living or ended sandbox names it, or while a [`Snapshot`] handle exists.
 //! A file is kept while a kept snapshot lists it. Once a file is committed to the repository, a small
 //! pointer takes its place, and is kept in the same way.
 //!
@@ -45,12 +45,14 @@ struct Shared {
     synced: Mutex<HashMap<String, bool>>,
     /// Notified when a snapshot may have lost its last user.
     released: Arc<Notify>,
-    /// Held while snapshots are freed, so that none is added again before its memory export is gone.
+    /// Held while snapshots are freed, so that a freed snapshot is not imported again before the storage process has
+    /// stopped exporting its memory.
     freeing: tokio::sync::Mutex<()>,
 }
 
 impl Snapshots {
-    /// Removes the files that a crash left without a row.
+    /// Opens the snapshots, and cleans up after a crash: it removes the local copies of committed files, and the
+    /// files that no snapshot in the database lists.
     pub(crate) async fn open(
         database: DatabaseThread,
         tasks: Tasks,
@@ -111,7 +113,7 @@ impl Snapshots {
         self.tasks.blocking(link).await
     }
 
-    /// Makes a snapshot's files survive a power cut.
+    /// Makes a snapshot's files survive a power cut. Once the sync of a file has failed, later calls fail for it too.
     pub async fn sync(&self, snapshot: &Snapshot) -> Result<()> {
         let shared = Arc::clone(&self.shared);
         let snapshot = snapshot.clone();
@@ -129,7 +131,7 @@ impl Snapshots {
         Ok(Scratch::create(&self.shared.slots_dir, self.tasks.clone())?)
     }
 
-    /// The size of a snapshot's file, whether it is local or committed.
+    /// The size in bytes of a snapshot's file, whether it is local or committed, or `None` if that cannot be read.
     pub fn file_size(&self, name: &str) -> Option<u64> {
         self.shared.staging.size(name).ok()
     }
@@ -170,7 +172,7 @@ impl Snapshots {
         self.shared.released.notified().await;
     }
 
-    /// Whether this node has a snapshot. Unlike [`get`](Self::get), this does not keep it.
+    /// Whether this node has the snapshot `id`. Unlike [`get`](Self::get), this does not protect it from collection.
     pub(crate) async fn contains(&self, id: SnapshotId) -> Result<bool> {
         self.database.call(move |db| Ok(db.snapshot(id)?.is_some())).await
     }
@@ -180,7 +182,7 @@ impl Snapshots {
         self.database.call(move |db| db.needs_file(&name)).await
     }
 
-    /// Removes the snapshots that nothing keeps, and returns their ids.
+    /// Removes the snapshots that no sandbox's record names and that have no handle, and returns their ids.
     pub(crate) async fn collect(&self) -> Result<Vec<SnapshotId>> {
         let shared = Arc::clone(&self.shared);
         let delete_rows = move |db: &Database| {

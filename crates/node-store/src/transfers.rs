@@ -19,9 +19,9 @@ use crate::peers::{Layer, PeerLocator};
 use crate::repository::RepositoryClient;
 use crate::snapshots::{Snapshot, Snapshots};
 
-/// A start waits no longer than this to learn about peers, since the repository has the same data.
+/// An import waits no longer than this to learn about peers, since the repository has the same data.
 const FIND_PEERS_TIMEOUT: Duration = Duration::from_secs(1);
-/// If a snapshot has no working set of its own, this many of its ancestors are tried.
+/// If no working set (what a restore reads first) was recorded for a snapshot, this many of its ancestors are tried.
 const WORKING_SET_ANCESTORS: usize = 3;
 
 /// Imports snapshots from the repository, and commits snapshots to it.
@@ -57,7 +57,7 @@ impl Transfers {
         self.try_import(repository, &step.snapshot).await
     }
 
-    /// Returns `None` if one of the snapshot's files has been collected.
+    /// Imports a snapshot. Returns `None` if one of its files has been deleted from the repository.
     async fn try_import(
         &self,
         repository: &Repository,
@@ -92,8 +92,8 @@ impl Transfers {
 /// Prefetching. Without it, a restore on a cold cache would wait for the repository once for each page. The
 /// first restore of a named snapshot records what it reads, its *working set*, and later ones fetch that at once.
 impl Transfers {
-    /// Starts to fetch a committed snapshot's working set. A resume does not wait for this, because the
-    /// cache usually has it all.
+    /// Starts to fetch a snapshot's working set, unless any of its files is still local. A failure is only logged.
+    /// A resume does not wait for this, because the cache usually has the whole working set.
     pub fn prefetch_in_background(&self, snapshot: &Snapshot) {
         if snapshot.file_names().any(|file| self.snapshots.is_local(&file)) {
             return;
@@ -121,7 +121,7 @@ impl Transfers {
         Ok(self.tasks.unless_closing(fetch).await??)
     }
 
-    /// Stores what a restore of a snapshot has read.
+    /// Stores in the repository what a restore of the snapshot `id` has read, for later restores to prefetch.
     pub async fn save_working_set(
         &self,
         id: snapshot_repo::SnapshotId,
@@ -136,11 +136,12 @@ impl Transfers {
 
 pub(crate) struct Guess {
     pub(crate) working_set: WorkingSet,
-    /// Whether it was recorded for this very snapshot, and not for an ancestor.
+    /// Whether the working set was recorded for this very snapshot, and not for an ancestor.
     pub(crate) is_own: bool,
 }
 
-/// Returns the best guess at what a restore will read. It is empty if none can be read.
+/// Guesses what a restore will read: the snapshot's own working set, or else that of a recent ancestor. The guess is
+/// empty if no such working set can be read.
 pub(crate) async fn guess_working_set(repository: &Repository, snapshot: &Manifest) -> Guess {
     let ancestors = snapshot.lineage.iter().rev().take(WORKING_SET_ANCESTORS);
     let ids = [&snapshot.id].into_iter().chain(ancestors);
@@ -158,8 +159,8 @@ impl Transfers {
         Ok(())
     }
 
-    /// Commits a snapshot without a name, so that another node can import it. The repository keeps it for
-    /// as long as this node does.
+    /// Commits a snapshot's files without a name, and returns what another node needs to import it. The repository
+    /// keeps the files for as long as this node keeps the snapshot.
     pub async fn share(&self, snapshot: &Snapshot) -> Result<Committed> {
         let upload =
             self.snapshots.staging().commit_files(self.repository.fail_fast().await?, snapshot);
@@ -168,7 +169,8 @@ impl Transfers {
         Ok(committed)
     }
 
-    /// Commits the result of a build step under `key`, unless the snapshot is committed already.
+    /// Commits the result of a build step under `key`. If the snapshot is committed already, this does nothing, and
+    /// `key` is not written.
     pub async fn commit_step(&self, key: &str, snapshot: Snapshot) -> Result<()> {
         if snapshot.stage.get() == Stage::Committed {
             return Ok(());
@@ -184,7 +186,8 @@ impl Transfers {
         Ok(())
     }
 
-    /// Commits a paused sandbox: its snapshot, and its `record` at this `epoch`.
+    /// Commits the paused sandbox `id`: its latest snapshot, `head`, and its `record` as version `epoch`. Fails if
+    /// that version has already been written with other content.
     pub async fn commit_paused(
         &self,
         head: &Snapshot,
@@ -196,14 +199,15 @@ impl Transfers {
         Ok(self.snapshots.staging().commit_paused(repository, head, id, epoch, record).await?)
     }
 
-    /// Deletes a paused sandbox's commits, up to and including `last_epoch`.
+    /// Deletes a paused sandbox's records from the repository, up to and including the version `last_epoch`.
     pub async fn delete_paused(&self, id: &str, last_epoch: u64) -> Result<()> {
         self.repository.retrying().await?.forget_paused(id, last_epoch).await?;
         self.gc_needed.notify_one();
         Ok(())
     }
 
-    /// Frees the local files of a snapshot that is committed. Its readers continue through the cache.
+    /// Marks a snapshot as committed, which it must be, and frees its local files. Their readers continue through
+    /// the cache. A failure is only logged.
     pub async fn offload(&self, snapshot: &Snapshot) {
         snapshot.stage.raise_to(Stage::Committed);
         // Reading from a folder later is as quick as copying to the cache now, and may never be needed.

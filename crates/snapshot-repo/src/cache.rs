@@ -55,7 +55,8 @@ struct Shared {
     reads_in_place: AtomicBool,
 }
 
-/// Something that the cache reads in chunks: a blob's object, or the framed form of a foreign file.
+/// Something that the cache reads in chunks: a blob's object, or a file from outside the repository with checksums
+/// added to it.
 #[derive(Clone)]
 struct Object {
     key: [u8; 32],
@@ -125,7 +126,8 @@ impl Cache {
         self.0.reads_in_place.store(true, Ordering::Relaxed);
     }
 
-    /// Makes the cache shrink rather than leave its disk with less than `bytes` free.
+    /// Makes the cache shrink rather than leave its disk with less than `bytes` free. It does not shrink below 16 MiB
+    /// for this.
     pub fn leave_free(&self, bytes: u64) {
         self.0.chunk_store.leave_free(bytes);
     }
@@ -137,7 +139,7 @@ impl Cache {
     }
 
     /// Drops the cached chunks of the blobs with these digests. Call it after garbage collection has deleted
-    /// them.
+    /// those blobs.
     pub fn forget(&self, digests: &[String]) {
         let keys = digests.iter().filter_map(|digest| hex::FromHex::from_hex(digest).ok());
         self.0.chunk_store.discard_all(&keys.collect());
@@ -148,7 +150,8 @@ impl Cache {
         self.0.chunk_store.bytes()
     }
 
-    /// Opens the committed file `name`. With `uncached`, its reads leave nothing in the page cache.
+    /// Opens the committed file `blob`. `name` only labels it, as in errors. With `uncached`, its reads leave nothing
+    /// in the host's page cache, but still go through this cache.
     pub fn file(&self, name: &str, blob: Blob, uncached: bool) -> io::Result<CachedFile> {
         CachedFile::open(Arc::clone(&self.0), name, blob, uncached)
     }

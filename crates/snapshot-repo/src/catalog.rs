@@ -29,7 +29,7 @@ const SETTLED_AFTER: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Summary {
-    /// The name.
+    /// The name, with when and from what it was made.
     pub tag: Tag,
     /// The id of the snapshot that has this name.
     pub snapshot: SnapshotId,

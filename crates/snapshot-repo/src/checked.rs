@@ -17,7 +17,7 @@ pub(crate) fn size<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error>
     }
 }
 
-/// Deserialises a file stem: the part before the extension in some file names.
+/// Deserialises text that becomes a file name once an extension is added. Fails if it contains `/` or a NUL.
 pub(crate) fn stem<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
     let stem = String::deserialize(input)?;
     check_name(&format!("{stem}.*")).map(|()| stem)

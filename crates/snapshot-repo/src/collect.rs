@@ -17,7 +17,7 @@ use crate::repository::{
 };
 use crate::{Committed, Named, Repository, Step};
 
-/// The shortest time for which a round of deletions condemns its blobs.
+/// The shortest validity of the notice with which a round of deletions announces the blobs that it may delete.
 const SHORTEST_ROUND: Duration = Duration::from_secs(120);
 const BLOBS_PER_ROUND: usize = 5000;
 /// Unfinished work older than this counts as abandoned. It is long enough to allow for wrong clocks.
@@ -43,8 +43,8 @@ struct Live {
     blobs: HashSet<String>,
     working_sets: HashSet<Path>,
     steps: HashSet<Path>,
-    /// The steps whose blobs are all live anyway. Keeping them costs nothing, and a running build may be
-    /// about to list them.
+    /// The cached build steps whose blobs are all kept anyway. Keeping such a step costs nothing, and a running build
+    /// may be about to list it.
     harmless_steps: HashSet<Path>,
 }
 
@@ -58,7 +58,8 @@ fn is_old(time: SystemTime) -> bool {
 
 impl Repository {
     /// Deletes what nothing refers to, or with `dry_run` only counts it. Other nodes may commit, restore and
-    /// collect meanwhile. If the document of any name or sandbox cannot be read, nothing is deleted.
+    /// collect meanwhile. If the document of any name, sandbox or build step cannot be read, the collection fails, and
+    /// deletes nothing more.
     pub async fn collect(&self, dry_run: bool) -> Result<Garbage> {
         Ok(self.collect_and_name(dry_run).await?.0)
     }
@@ -138,7 +139,8 @@ impl Repository {
         Ok(live)
     }
 
-    /// Condemns `candidates`, scans for references again, and deletes and returns those that still have none.
+    /// Writes a notice that `candidates` are about to be deleted, and scans for references again. Then deletes and
+    /// returns the candidates that still have none. Fails if that takes more than half of `round`.
     ///
     /// On failure the notice in `condemned/` stays until it expires, because a delete request may still be in
     /// flight.

@@ -20,7 +20,7 @@ pub struct Committed {
     pub files: BTreeMap<String, Blob>,
 }
 
-/// A name for a snapshot.
+/// A name for a snapshot, with when and from what it was made. This is more than the `tag` in `template:tag`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Tag {
@@ -28,10 +28,10 @@ pub struct Tag {
     pub name: Name,
     /// The sandbox that the snapshot was taken of, if any.
     pub sandbox: Option<String>,
-    /// The template that this sandbox was created from.
+    /// The name of the template that `sandbox` was created from, if any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub template: Option<Name>,
-    /// That sandbox's labels.
+    /// The labels of `sandbox`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub metadata: BTreeMap<String, String>,
     /// When the name was given to this snapshot.
@@ -85,8 +85,8 @@ pub struct Built {
     /// When the build was requested.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub requested_at: Option<Timestamp>,
-    /// The keys of the build's [steps](Step). Garbage collection keeps those steps while a name has this
-    /// build.
+    /// The keys of the build's cached [steps](Step). Garbage collection keeps those steps while any name's tag
+    /// includes this build.
     pub steps: Vec<String>,
 }
 

@@ -84,13 +84,14 @@ pub enum Error {
         /// Where the damaged piece starts.
         offset: u64,
     },
-    /// Another node has written this epoch of a sandbox, and so has taken it over.
+    /// Another node has written the same version (epoch) of a sandbox's record, and so has taken the sandbox over.
     #[error("{0} was written by another node")]
     Superseded(String),
 }
 
 impl Error {
-    /// Whether the store or a registry is unavailable, so that a later retry may succeed.
+    /// Whether a later retry may succeed. That covers a transient failure of a registry, a repository that has gone
+    /// from its place, and every `Store` error, even denied access or a full disk.
     pub fn is_outage(&self) -> bool {
         matches!(self, Self::Store { .. } | Self::Replaced | Self::Foreign { passing: true, .. })
     }

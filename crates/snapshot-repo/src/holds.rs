@@ -1,5 +1,5 @@
 //! The protocol that keeps garbage collection from deleting a blob that a node uses. It needs no lock and no
-//! common clock.
+//! common clock. A *hold* is an empty object whose path says that one node uses one blob.
 //!
 //! | A node that is about to rely on a blob | A collection that is about to delete the blob |
 //! |---|---|
@@ -10,8 +10,8 @@
 //! Each side writes before it reads, so at least one sees the other. A node releases a hold only after it has
 //! written any name that the hold was for, which is why a collection reads the holds first.
 //!
-//! A collection may crash. So its notice says how long it needs. The collection deletes nothing in the second
-//! half of that time, and nodes stop waiting for it once the time is up.
+//! A collection may crash, so its notice says how long the notice is valid. The collection deletes nothing in the
+//! second half of that time, and nodes stop waiting for the collection once the time is up.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -74,7 +74,7 @@ impl Repository {
         }
     }
 
-    /// The ids of the nodes that have a hold or a paused sandbox in the repository.
+    /// The ids of the nodes that have a paused sandbox in the repository, or a hold, which marks a blob as in use.
     pub async fn holders(&self) -> Result<BTreeSet<String>> {
         let (holds, paused) = tokio::try_join!(self.objects.list(HOLDS), self.all_paused())?;
         let holding =
@@ -93,7 +93,7 @@ impl Repository {
         self.objects.delete_all(holds).await
     }
 
-    /// The latest record of each sandbox, by its id.
+    /// The latest record of each paused sandbox, by the sandbox's id. Fails if any record cannot be read.
     pub async fn all_paused(&self) -> Result<HashMap<String, Paused>> {
         let mut records: Vec<Paused> =
             self.objects.read_all(SANDBOXES).await?.into_iter().collect::<Result<_>>()?;

@@ -1,6 +1,6 @@
 //! The HTTP client beneath S3.
 //!
-//! Every request here is safe to repeat, and no response is larger than a few chunks. So each response is
+//! Every request here is safe to repeat, and a blob is read at most 8 MiB at a time. So each response is
 //! read in full before it is returned, and any failure meanwhile is reported as one that `object_store`
 //! retries.
 

@@ -49,7 +49,7 @@ impl FromStr for SnapshotId {
     }
 }
 
-/// A machine's state at one instant.
+/// The description of a snapshot: the layers and other files that hold a machine's state at one instant.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Manifest {
@@ -140,12 +140,13 @@ impl Manifest {
 pub struct Guest {
     /// The kernel's release.
     pub kernel: String,
-    /// The version that its envd reports.
+    /// The version reported by envd, the agent in the guest.
     pub envd_version: String,
     /// The fingerprint of the kernel, initramfs and root filesystem that the guest was first booted from.
     #[serde(deserialize_with = "crate::checked::stem")]
     pub assets: String,
-    /// The secret that lets the host, and not the workload, give envd an identity.
+    /// The secret that envd, the agent in the guest, requires for control requests, such as setting the sandbox's
+    /// identity or its clock. It lets the host make those requests, and not the workload.
     pub control_key: String,
     /// The environment variables of the guest's commands. Sandboxes started from the snapshot inherit them.
     pub env_vars: BTreeMap<String, String>,

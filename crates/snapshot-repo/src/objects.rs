@@ -139,7 +139,8 @@ impl Objects {
         if_found(self.bytes(path).await)?.map(|bytes| decode(&bytes, path.as_ref())).transpose()
     }
 
-    /// Reads every document in `folder`. Stray files and documents that are deleted meanwhile are left out.
+    /// Reads every document in `folder`, each with its own outcome. It leaves out stray files, and also any document
+    /// that is deleted meanwhile.
     pub(crate) async fn read_all<T: DeserializeOwned>(
         &self,
         folder: &str,

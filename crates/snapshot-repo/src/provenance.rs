@@ -47,7 +47,7 @@ pub struct Provenance {
     pub engine: EngineInfo,
     /// The host's processor model.
     pub cpu: String,
-    /// Under KVM, those features of that processor which a guest may have come to rely on.
+    /// Under KVM, the processor's vendor and those of its features that a guest may rely on. Otherwise it is empty.
     #[serde(default)]
     pub cpu_features: BTreeSet<String>,
     /// The host's kernel release.
@@ -61,7 +61,7 @@ pub struct Provenance {
 }
 
 impl Provenance {
-    /// This host, running `engine`.
+    /// The provenance of a snapshot that `engine` captures on this host.
     pub fn of_this_host(engine: EngineInfo) -> Self {
         let read = |path| std::fs::read_to_string(path).unwrap_or_default();
         let tsc = engine.kvm.then(Tsc::of_this_host).flatten();

@@ -68,8 +68,8 @@ impl Repository {
         Ok(self.objects.read::<Marker>(&MARKER.into()).await?.map(|it| it.id.to_string()))
     }
 
-    /// Returns the repository's [id](Self::id), and first initialises the repository if the location is
-    /// empty.
+    /// Returns the repository's [id](Self::id), and first initialises the repository if the location has none. Fails
+    /// instead of initialising if the location has other objects in the folders that a repository uses.
     ///
     /// Fails if the store lets a create-only write overwrite an existing object. Create-only writes are what
     /// keeps two nodes from owning one sandbox.
@@ -181,7 +181,7 @@ impl Repository {
         Ok(records.into_iter().max_by_key(|record| record.epoch))
     }
 
-    /// Removes a sandbox's records up to and including `epoch`, oldest first.
+    /// Removes a paused sandbox's records up to and including the version `epoch`, oldest first.
     pub async fn forget_paused(&self, sandbox: &str, epoch: u64) -> Result<()> {
         let folder = sandbox_folder(sandbox);
         let last = sandbox_path(sandbox, epoch);

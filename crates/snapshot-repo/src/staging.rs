@@ -3,8 +3,8 @@
 //! A file is in the folder in one of two forms, and briefly in both:
 //!
 //! - as itself, until it is committed;
-//! - as a pointer, `<name>.blob`, which says which blob it is. The node [holds](crate::holds) that
-//!   blob for as long as the pointer exists.
+//! - as a pointer, `<name>.blob`, which names its blob, the copy in the repository. The node
+//!   [holds](crate::holds) that blob against garbage collection for as long as the pointer exists.
 //!
 //! The pointer is written before the file is removed. So a reader that looks for the file first, and then for
 //! the pointer, always finds one of them.
@@ -40,7 +40,7 @@ pub struct Staging {
     /// A lock for each file that is being committed, so that concurrent commits that share a file upload it
     /// once.
     uploads: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
-    /// The tokens of holds that may have no pointer yet.
+    /// The tokens (random ids) of the holds whose pointers may not be written yet. Those holds must not be released.
     pending: Mutex<HashMap<Uuid, Weak<Uuid>>>,
 }
 
@@ -59,7 +59,7 @@ impl Staging {
         &self.dir
     }
 
-    /// The names of the files, in either form, and of whatever else lies in the folder.
+    /// The names of everything in the folder. A pointer is listed under the name of the file that it stands for.
     pub fn files(&self) -> Result<HashSet<String>> {
         let name = |entry: io::Result<fs::DirEntry>| {
             let name = entry?.file_name().to_string_lossy().into_owned();
@@ -70,12 +70,12 @@ impl Staging {
             .map_err(cannot("list", &self.dir))
     }
 
-    /// Whether `file` is here, in either form.
+    /// Whether `file` is in the folder, as itself or as a pointer to the repository.
     pub fn has(&self, file: &str) -> bool {
         self.dir.join(file).exists() || self.is_committed(file)
     }
 
-    /// Whether `file` has a pointer.
+    /// Whether the folder has a pointer for `file`, which means that the file is in the repository.
     pub fn is_committed(&self, file: &str) -> bool {
         self.dir.join(format!("{file}{POINTER}")).exists()
     }
@@ -100,7 +100,8 @@ impl Staging {
         }
     }
 
-    /// Removes `file` in both forms. Its hold stays until the next [`release`](Self::release).
+    /// Removes `file` and its pointer from the folder. Its copy in the repository stays protected from garbage
+    /// collection until the next [`release`](Self::release).
     pub fn remove(&self, file: &str) -> Result<()> {
         [file.to_owned(), format!("{file}{POINTER}")].iter().try_for_each(|name| {
             let path = self.dir.join(name);
@@ -108,7 +109,8 @@ impl Staging {
         })
     }
 
-    /// Commits a snapshot under a name, replacing any snapshot that had that name.
+    /// Commits a snapshot under the name in `tag`, replacing any snapshot that had that name. Returns the tag, with
+    /// `created_at` set to the time of the commit.
     pub async fn commit(
         &self,
         repository: &Repository,
@@ -121,8 +123,8 @@ impl Staging {
         Ok(named.tag)
     }
 
-    /// Commits a snapshot as the build step `key`. It is kept for as long as a [build](crate::Built) lists
-    /// it.
+    /// Commits a snapshot as the build step `key`. Garbage collection keeps the step for as long as the
+    /// [build](crate::Built) of any name lists it.
     pub async fn commit_step(
         &self,
         repository: &Repository,
@@ -134,8 +136,8 @@ impl Staging {
         repository.objects.put(&step_path(key), encode(&step)).await
     }
 
-    /// Commits a paused sandbox's snapshot and its `record` as `epoch`. Fails with [`Error::Superseded`] if
-    /// that epoch has already been written with other content.
+    /// Commits a paused sandbox's snapshot, and its `record` as version `epoch`. Fails with [`Error::Superseded`] if
+    /// that version has already been written with other content.
     pub async fn commit_paused(
         &self,
         repository: &Repository,
@@ -174,8 +176,8 @@ impl Staging {
         self.link_if(repository, snapshot, is_whole).await
     }
 
-    /// Takes holds on the snapshot's files that are not here yet, then awaits `is_there`, and writes their
-    /// pointers only if that returns true.
+    /// Protects the snapshot's files that are not here yet with holds, and writes their pointers if `is_there` then
+    /// returns true. Returns whether all the files are now here. If none was lacking, `is_there` is not awaited.
     async fn link_if(
         &self,
         repository: &Repository,
@@ -196,8 +198,8 @@ impl Staging {
         try_join_all(writes).await.map(|_| true)
     }
 
-    /// Releases the holds whose pointers are gone, and returns whether there were any. It also writes again
-    /// any hold that a pointer needs but the repository has lost.
+    /// Releases this node's holds (markers that protect a blob from garbage collection) whose pointers are gone, and
+    /// returns whether there were any. It also writes again any hold that a pointer needs but the repository has lost.
     pub async fn release(&self, repository: &Repository) -> Result<bool> {
         repository.confirm().await?;
         let holds = repository.objects.list(&format!("{HOLDS}/{}", self.node)).await?;
@@ -278,8 +280,8 @@ impl Staging {
         self.add_pointer(file.to_owned(), blob, &token).await.map(|()| blob)
     }
 
-    /// Writes the pointer for `file`. The write continues if this future is dropped, so it holds its own
-    /// reference to keep the token pending.
+    /// Writes the pointer for `file`. The write continues if this future is dropped, so the write has its own clone of
+    /// `token`, which keeps the hold from being released meanwhile.
     async fn add_pointer(&self, file: String, blob: Blob, token: &Arc<Uuid>) -> Result<()> {
         let dir = self.dir.clone();
         let token = Arc::clone(token);

@@ -11,8 +11,8 @@ use crate::error::blocking;
 
 impl Repository {
     /// Removes the temporary files and empty folders under `folder` for which `is_abandoned` returns true.
-    /// That is given each one's intended name and modification time. Whatever cannot be removed is left for
-    /// the next garbage collection.
+    /// `is_abandoned` gets the name without its `#<number>`, and the modification time. Whatever cannot be removed is
+    /// left for the next garbage collection.
     pub(crate) async fn remove_unfinished(
         &self,
         folder: &str,

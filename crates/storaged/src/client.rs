@@ -39,7 +39,7 @@ impl Client {
     }
 
     /// Exports a writable disk on top of `image`, and returns its path. The disk's new layers are written to
-    /// `scratch`, a folder that nothing else may use.
+    /// `scratch`, a folder that nothing else may use. Fails if a disk is already exported as `name`.
     pub async fn export_disk(
         &self,
         name: &str,
@@ -54,13 +54,14 @@ impl Client {
         self.call(Request::FlushDisk { name: name.into() }).await
     }
 
-    /// Flushes a disk and swaps its writable layer for a new one. This is the only part of sealing
-    /// for which the guest has to be stopped.
+    /// Flushes a disk, sets its writable layer aside as a frozen layer, and starts a new writable one. Of the steps
+    /// that capture a disk, this is the only one for which the guest has to be stopped.
     pub async fn freeze_disk(&self, name: &str) -> Result<(), Error> {
         self.call(Request::FreezeDisk { name: name.into() }).await
     }
 
-    /// Seals the frozen layers, and returns the image of the disk as it was at its last freeze.
+    /// Turns the frozen layers into finished, read-only layer files, and returns the image of the disk as it was at
+    /// its last freeze. That image's `remote` is always empty, even if some of its layers are in a registry.
     ///
     /// The caller should move the new layers out of the scratch folder, bottom first. If too many pile up
     /// there, a later call merges them.
@@ -73,14 +74,14 @@ impl Client {
         self.call(Request::RebaseDisk { name: name.into(), image }).await
     }
 
-    /// Exports `image` as a memory file, and returns its path. An existing memory file of that name is
-    /// reused.
+    /// Exports `image` as a read-only memory file, and returns its path. An existing memory file of that name is
+    /// reused, even if it was made from another image.
     pub async fn export_memory(&self, name: &str, image: Image) -> Result<PathBuf, Error> {
         self.call(Request::ExportMemory { name: name.into(), image }).await
     }
 
-    /// Fails a disk's writes that are waiting for free space on the host. The disk's VMM cannot exit while
-    /// such a write is blocked.
+    /// Fails a disk's writes that are waiting for free space on the host, and any later write that finds no space.
+    /// The disk's VMM cannot exit while such a write is blocked.
     pub async fn abandon(&self, name: &str) -> Result<(), Error> {
         self.call(Request::Abandon { name: name.into() }).await
     }
@@ -95,18 +96,19 @@ impl Client {
         self.call(Request::Connect { remote: Box::new(remote) }).await
     }
 
-    /// Creates `to` with the content of `file`, which may be staged or committed.
+    /// Creates `to` with the content of `file`, which may be on this node or in the repository. `to` must not exist.
+    /// It may become a hard link to the node's own copy, so it must not be written to.
     pub async fn copy(&self, file: &str, to: &Path) -> Result<(), Error> {
         self.call(Request::Copy { file: file.into(), to: to.into() }).await
     }
 
-    /// Removes the staged copy of a file that has been committed. Its current readers switch to reading
-    /// through the cache. With `seed`, the file is first copied into the cache.
+    /// Removes the local copy of a file that has been committed, and does nothing for any other local file. Its
+    /// current readers switch to the cache. With `seed`, the file is first copied there, unless it is too large.
     pub async fn unstage(&self, file: &str, seed: bool) -> Result<(), Error> {
         self.call(Request::Unstage { file: file.into(), seed }).await
     }
 
-    /// Returns what has kept the guests of the export `name` waiting.
+    /// Returns what has kept the guests of the export `name` waiting. An unknown name reports no stalls.
     pub async fn stalls(&self, name: &str) -> Result<crate::Stalls, Error> {
         self.call(Request::Stalls { name: name.into() }).await
     }
@@ -117,12 +119,14 @@ impl Client {
         self.call(Request::Merge { layers, into: into.into() }).await
     }
 
-    /// Returns the image size that the image's layers record. `image.size` is ignored.
+    /// Returns the largest image size that any of the image's layers records, or 0 without layers. `image.size` is
+    /// ignored.
     pub async fn measure(&self, image: Image) -> Result<u64, Error> {
         self.call(Request::Measure { image }).await
     }
 
-    /// Fetches into the cache the metadata needed to open the two images, and then their `working_set`.
+    /// Fetches into the cache the metadata needed to open the two images, and then the ranges in `working_set`. A
+    /// failure to fetch those ranges is ignored. Before the first `connect`, this does nothing.
     pub async fn prefetch(
         &self,
         memory: Image,
@@ -138,7 +142,8 @@ impl Client {
         self.call(Request::PointToPeers { layers }).await
     }
 
-    /// Returns the ranges that were read first from the memory file and the disk with these names.
+    /// Returns the ranges that were read first from the memory file and the disk with these names, up to about 96 MiB
+    /// of each. An unknown name gives no ranges.
     pub async fn working_set(&self, memory: &str, disk: &str) -> Result<WorkingSet, Error> {
         self.call(Request::WorkingSet { memory: memory.into(), disk: disk.into() }).await
     }
@@ -151,7 +156,7 @@ impl Client {
     }
 
     /// Makes the cache evict now, until the disk has the space that the cache is to [leave
-    /// free](Remote::leave_free).
+    /// free](Remote::leave_free), or the cache is down to its minimum size.
     pub async fn shrink_cache(&self) -> Result<(), Error> {
         self.call(Request::ShrinkCache).await
     }

@@ -37,7 +37,7 @@ impl FailureKind {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// No storage process is listening, or the exchange with it broke off.
+    /// No storage process is listening, or the exchange with it broke off, timed out or gave an unreadable answer.
     #[error("cannot reach the storage process in {}", dir.display())]
     Unreachable {
         /// The folder that holds its socket.

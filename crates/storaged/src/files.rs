@@ -127,7 +127,8 @@ impl Files {
         self.cache().ok_or_else(|| Error::NotConnected(file.to_owned()))
     }
 
-    /// Returns a layer's blob, if the layer is no longer staged and has to be read from the repository.
+    /// Returns a layer's blob, if the layer has to be read from the repository. Returns `None` if the layer's file is
+    /// on this node, or if the lookup fails.
     pub(crate) fn blob(&self, id: LayerId) -> Option<Blob> {
         match FileLocation::of(&self.dir, &id.file_name()) {
             Ok(FileLocation::Committed(blob)) => Some(blob),
@@ -139,7 +140,7 @@ impl Files {
         let name = id.file_name();
         let uncached = caching == Caching::InExport;
         // Hold the lock from the lookup until the reader is registered, so that a concurrent `unstage` finds
-        // it.
+        // the reader.
         let mut readers = self.readers.lock().expect("not poisoned");
         match FileLocation::of(&self.dir, &name)? {
             FileLocation::Staged(file) => {

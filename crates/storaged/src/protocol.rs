@@ -20,8 +20,8 @@ pub(crate) const SOCKET: &str = "storaged.sock";
 pub(crate) const LOCK: &str = "storaged.lock";
 pub(crate) const MOUNT: &str = "exports";
 
-/// The socket's path, by way of the open folder `dir`. It fits a socket address however long the folder's
-/// path is.
+/// A path to the socket that goes through the descriptor of the open folder `dir`. It is short enough for a socket
+/// address however long the folder's own path is, and is valid only while `dir` stays open.
 pub(crate) fn socket_in(dir: &File) -> PathBuf {
     format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd()).into()
 }
@@ -40,7 +40,7 @@ pub struct Image {
 }
 
 impl Image {
-    /// An image whose layers are all staged or committed, with none in a registry.
+    /// An image whose layers are all on this node or in the repository, with none in a registry.
     pub fn new(size: u64, layers: Vec<LayerId>) -> Self {
         Self { size, layers, remote: Vec::new() }
     }
@@ -125,7 +125,7 @@ pub struct Status {
     pub peer_address: Option<String>,
 }
 
-/// What has kept an export's guests waiting.
+/// What is keeping, or has kept, the guests of an exported disk or memory file waiting.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -178,8 +178,8 @@ pub(crate) enum Failure {
     Text(String),
 }
 
-/// A request. Each is answered with a `Result<T, Failure>`. The client's methods give `T`, and say what each
-/// request does.
+/// A request. Each is answered with a `Result<T, Failure>`. The client's method for a request shows which type `T` is,
+/// and says what the request does.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
 pub(crate) enum Request {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 /// How soon a write that found no room is tried again.
 const RETRY: Duration = Duration::from_millis(100);
-/// How long [`Waiters::are_stuck`] waits for a write's next attempt. A slower attempt counts as failed.
+/// How long [`Waiters::are_stuck`] waits for a write's next attempt. After that, the write counts as stuck.
 const LONGEST_TRY: Duration = Duration::from_secs(3);
 
 /// The writes to one exported disk that are waiting for room.

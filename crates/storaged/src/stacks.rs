@@ -1,4 +1,4 @@
-//! Opens each layer, and merges each stack's index, once for all the exports that use it.
+//! Shares open layers and stacks between exports, so that a layer is opened, and a stack's index is built, only once.
 
 use std::collections::HashMap;
 use std::hash::Hash;

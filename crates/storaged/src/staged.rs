@@ -1,4 +1,4 @@
-//! A layer's staged file, whose readers can be switched to the committed copy while the layer is open.
+//! A layer's staged (local) file, whose readers can be switched to the repository's copy while the layer is open.
 //!
 //! Without the switch, a running VM would keep its staged files open, and so keep the disk space of
 //! everything that it ever wrote.

@@ -1,7 +1,7 @@
 //! A copy of each living sandbox's rows, in a file of its own, from which a [repair](super::repair) gets
 //! back what a damaged database has lost.
 //!
-//! Nothing else reads them, so they are not synced, and a failure to write one fails nothing.
+//! Only a repair reads the copies, so they are not synced, and a failure to write one is ignored.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;

@@ -43,7 +43,7 @@ impl Database {
         Ok(self.endings("WHERE id = ?", [id])?.pop())
     }
 
-    /// The next [`BATCH`], newest first, after the ending with this time and id.
+    /// Returns up to a [`BATCH`] of the endings that are older than the one with this time and id, newest first.
     pub(crate) fn endings_before(&self, at: Timestamp, id: &str) -> Result<Vec<Ending>> {
         let clause = "WHERE (at, id) < (?, ?) ORDER BY at DESC, id DESC LIMIT ?";
         self.endings(clause, params![nanoseconds(at), id, BATCH])
@@ -70,7 +70,8 @@ impl Database {
         self.delete_endings("SELECT id FROM endings WHERE id = ?", [id]).map(drop)
     }
 
-    /// Deletes up to a [`BATCH`], and returns how many. An ending that is [kept](Ending::kept_until) stays.
+    /// Deletes up to a [`BATCH`] of the endings from before `time`, with their logs, and returns how many. An ending
+    /// that is still to be [kept](Ending::kept_until) stays.
     pub(crate) fn delete_endings_before(&self, time: Timestamp) -> Result<usize> {
         self.delete_endings(
             "SELECT id FROM endings WHERE at < ? AND ifnull(ending ->> 'kept_until', 0) < ? LIMIT ?",
@@ -89,7 +90,8 @@ impl Database {
         })
     }
 
-    /// Returns how many it dropped. A [disk to boot](Ending::disk_to_boot) stays as long as its ending does.
+    /// Drops the final disks of the sandboxes that ended before `time`, and returns how many. A
+    /// [disk to boot](Ending::disk_to_boot) stays as long as its ending does.
     pub(crate) fn drop_final_disks_before(&self, time: Timestamp) -> Result<usize> {
         let update = "UPDATE endings INDEXED BY endings_by_final_disk SET final_disk = NULL
             WHERE final_disk IS NOT NULL AND at < ?

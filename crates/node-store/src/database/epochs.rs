@@ -1,17 +1,17 @@
-//! The table of which epochs of each sandbox this node has written to the repository. A row outlasts its
-//! sandbox, until the sandbox has been removed from the repository too.
+//! The table of which epochs (versions of a sandbox's record) this node has written to the repository. A row
+//! outlasts its sandbox, until the sandbox has been removed from the repository too.
 
 use rusqlite::{OptionalExtension, Row, params};
 
 use super::Database;
 use crate::error::{Result, failed};
 
-/// Which versions of a sandbox's record the repository has.
+/// How far this node has got with uploading a sandbox's record. An epoch is a version number of that record.
 #[derive(Clone, Copy, Default)]
 pub struct Epochs {
     /// The highest epoch whose upload has begun. The repository may have it.
     pub begun: u64,
-    /// The highest epoch whose upload has finished.
+    /// The highest epoch whose upload has finished, or 0 if none has.
     pub finished: u64,
 }
 
@@ -30,7 +30,7 @@ impl Database {
         self.execute("INSERT OR REPLACE INTO published VALUES (?, ?, ?)", row)
     }
 
-    /// Does nothing if an upload later than `begun` has begun.
+    /// Deletes a sandbox's row, but only if `begun` is still the last epoch whose upload has begun.
     pub(crate) fn delete_epochs(&self, id: &str, begun: u64) -> Result<()> {
         self.execute(
             "DELETE FROM published WHERE sandbox = ? AND begun = ?",

@@ -10,11 +10,12 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 use super::schema::{FIRST_VERSION, MIGRATIONS};
 use crate::error::{Error, Result, failed};
 
-/// `is_needed` says whether the home has files that only the database can account for.
+/// Fails if the database at `path` is damaged, or of a version that this release cannot open. A missing or empty
+/// database counts as damaged only with `is_needed`, which says that the home has files for it to account for.
 pub(crate) fn check(path: &Path, is_needed: bool) -> Result<()> {
     let damaged =
         |cause: &str| Error::DamagedDatabase { path: path.to_owned(), cause: cause.into() };
-    // SQLite would delete the log of an empty database, in which a repair may still find something.
+    // An empty database is not opened: SQLite would delete its write-ahead log, which a repair may still need.
     if path.metadata().map_or(0, |found| found.len()) == 0 {
         return if is_needed { Err(damaged("it is empty or missing")) } else { Ok(()) };
     }
@@ -31,14 +32,14 @@ pub(crate) fn check(path: &Path, is_needed: bool) -> Result<()> {
     }
 }
 
-/// Its version, and the first fault that SQLite finds in it, or `ok`.
+/// Returns the database's schema version, and either the first fault that SQLite finds or `ok`.
 fn examine(path: &Path) -> rusqlite::Result<(u32, String)> {
     let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
     let version = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
     Ok((version, connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?))
 }
 
-/// A new database has the version 0.
+/// Fails if this release cannot open a database of this schema version. Version 0, that of a new database, passes.
 pub(super) fn check_version(path: &Path, version: u32) -> Result<()> {
     let path = path.to_owned();
     match version.checked_sub(FIRST_VERSION) {

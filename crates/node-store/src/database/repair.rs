@@ -19,7 +19,7 @@ use crate::error::{Result, failed};
 use crate::files::{self, remove_if_present};
 use crate::home::Home;
 
-/// SQLite's own files beside a database have these endings.
+/// The suffixes of a database's files: none for the main file, and then those of the two that SQLite keeps beside it.
 const SUFFIXES: [&str; 3] = ["", "-wal", "-shm"];
 
 /// What came of a [repair](Home::repair_database).
@@ -28,11 +28,11 @@ const SUFFIXES: [&str; 3] = ["", "-wal", "-shm"];
 pub struct Repaired {
     /// How many running or paused sandboxes the new database has.
     pub sandboxes: usize,
-    /// The ids of those that could not be recovered. The next server ends any VM that they have.
+    /// The ids of the sandboxes that could not be recovered. The next server to start ends any VM that they have.
     pub missing: Vec<String>,
     /// The folder with the damaged database, and with the files that nothing accounts for.
     pub set_aside: PathBuf,
-    /// How many such files there are.
+    /// How many files of the store were moved into `set_aside`, because no recovered snapshot lists them.
     pub stray_files: usize,
 }
 
@@ -91,7 +91,7 @@ impl DamagedDatabase {
         Self(has_content.then(open).flatten())
     }
 
-    /// Reads a table from both ends, each up to the damage. So a row may come twice.
+    /// Reads a table forwards and then backwards, each time until the first error. So a row may be returned twice.
     fn rows(&self, table: &str, columns: &str) -> Vec<Vec<Value>> {
         let read = |order| {
             let query = format!("SELECT {columns} FROM {table} ORDER BY rowid {order}");
@@ -103,7 +103,7 @@ impl DamagedDatabase {
         ["ASC", "DESC"].into_iter().filter_map(read).flatten().collect()
     }
 
-    /// The documents in one column that are whole.
+    /// Returns the JSON documents in one column that can still be read and parsed. A document may be returned twice.
     fn documents<T: serde::de::DeserializeOwned>(&self, table: &str, column: &str) -> Vec<T> {
         self.rows(table, column).iter().filter_map(|row| parse(&row[0])).collect()
     }
@@ -144,15 +144,16 @@ impl Database {
                 continue;
             }
             record.restore_point.take_if(|point| !whole.contains(&point.snapshot));
-            // The repository may have any epoch of this sandbox so far. With this row, the sandbox is committed
-            // again, and is removed from the repository when it ends.
+            // The repository may have any version (epoch) of this record so far. Noting an unfinished upload has the
+            // sandbox committed again, and removed from the repository when it ends.
             if self.epochs(&id)?.is_none() && record.epoch > 0 {
                 self.put_epochs(&id, Epochs { begun: record.epoch, finished: 0 })?;
                 record.epoch += 1;
             }
             self.put_sandbox(&record)?;
         }
-        // Such a row would have the next server withdraw a sandbox that only the repository still has.
+        // A `published` row of an unknown sandbox would make the next server delete that sandbox from the repository,
+        // which has the only copy left.
         let forget_unknown = "DELETE FROM published
             WHERE sandbox NOT IN (SELECT id FROM sandboxes UNION SELECT id FROM endings)";
         self.execute(forget_unknown, [])

@@ -46,7 +46,7 @@ impl Database {
         self.execute(insert, params![to_json(entry)?, entry.is_from_guest(), id])
     }
 
-    /// Oldest first. The guest's entries arrive late, so that is not the order of the rows.
+    /// Returns a sandbox's log, oldest first. It is sorted by time, because the guest's entries are inserted late.
     pub(crate) fn log(&self, id: &str) -> Result<Vec<LogEntry>> {
         let query = "SELECT entry FROM logs WHERE sandbox = ? ORDER BY number";
         let mut entries: Vec<LogEntry> = self.documents(query, [id])?;

@@ -1,6 +1,6 @@
 //! The tables.
 
-/// The version that the first release wrote. Earlier ones were never released.
+/// The schema version that the first release wrote. No release has used a lower one.
 pub(super) const FIRST_VERSION: u32 = 5;
 
 /// Each entry takes the schema one version further, the first from nothing to [`FIRST_VERSION`]. They are

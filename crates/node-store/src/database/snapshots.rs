@@ -24,7 +24,7 @@ impl Database {
         Ok(self.documents("SELECT manifest FROM snapshots WHERE id = ?", [id.to_string()])?.pop())
     }
 
-    /// The snapshots that no record and no ending names.
+    /// The snapshots that no sandbox, living or ended, refers to.
     pub(crate) fn unused_snapshots(&self) -> Result<Vec<SnapshotId>> {
         let query = "SELECT id FROM snapshots
             WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE head = snapshots.id)

@@ -32,7 +32,7 @@ struct Thread {
 }
 
 impl DatabaseThread {
-    /// The thread keeps `home_lock` until it has closed the database.
+    /// Starts the thread, which keeps `home_lock` until it has closed the database.
     pub(crate) fn start(
         database: Database,
         home_lock: impl Send + 'static,

@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 /// A snapshot that can be used on this node. Its files stay for as long as any clone of this exists.
 pub type Snapshot = Arc<Lease>;
 
-/// Follows a snapshot's [`Stage`] without keeping the snapshot.
+/// Reports a snapshot's current [`Stage`], without protecting the snapshot from garbage collection.
 #[derive(Clone, Default)]
 pub struct StageWatch(Arc<Mutex<Stage>>);
 
@@ -31,11 +31,11 @@ impl StageWatch {
 /// What the clones of a [`Snapshot`] share. It dereferences to the snapshot's manifest.
 pub struct Lease {
     manifest: Manifest,
-    /// How safe the snapshot is.
+    /// How durable the snapshot is: only captured, synced to this node's disk, or committed to the repository.
     pub stage: StageWatch,
     /// Whether the next restore is to record what it reads, for later restores to prefetch.
     pub wants_working_set: AtomicBool,
-    /// Whether a restore has already loaded the pages that a guest needs first.
+    /// Whether a restore has already begun to load the memory pages that a guest needs first.
     pub is_prefaulted: AtomicBool,
     released: Arc<Notify>,
 }

@@ -21,8 +21,8 @@ const BLOCK: u64 = 4096;
 /// A chunk file's modification time restores the LRU order after a restart. Reads update it at most this
 /// often.
 const TOUCH_EVERY: Duration = Duration::from_secs(600);
-/// The most chunk files that are kept open, because opening one costs as much as reading from it. The limit
-/// is lowered to a quarter of `RLIMIT_NOFILE` if that is less.
+/// The most chunk files that are kept open. They stay open because opening one costs as much as reading from it. The
+/// limit is lowered to a quarter of `RLIMIT_NOFILE` if that is less.
 const MAX_OPEN: u64 = 8192;
 /// A full disk never shrinks the store below this size. With no cache at all, each small read would fetch a
 /// whole chunk.

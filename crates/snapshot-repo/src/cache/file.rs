@@ -12,7 +12,7 @@ use super::{CHUNK, Shared, chunks_of};
 use crate::blob::{PIECE, Table, to_usize};
 use crate::{Blob, Error};
 
-/// How often a read is tried before damage is reported. A retry cures damage in the cache, at a peer or on
+/// How many times a read is tried before damage is reported. A retry cures damage in the cache, at a peer or on
 /// the wire, so damage that persists is in the repository.
 const TRIES: usize = 3;
 

@@ -32,7 +32,7 @@ impl Cache {
     }
 
     /// Answers a peer's [request](Peers::read) for a range within one chunk. Returns `None` if the chunk is
-    /// not cached, and never fetches it.
+    /// not cached or the range is not within one chunk. It never fetches anything.
     pub fn share(&self, blob: Blob, range: Range<u64>) -> Option<Vec<u8>> {
         let chunks = chunks_of(&range);
         if chunks.end != chunks.start + 1 || range.end > blob.table().end {

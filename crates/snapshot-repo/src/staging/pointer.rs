@@ -31,13 +31,14 @@ pub(super) struct Pointer {
 }
 
 impl FileLocation {
-    /// Returns the blob that `file` in the staging folder `dir` was committed as, even if it is also still
-    /// staged.
+    /// Returns the blob that `file` in the staging folder `dir` was committed as, even if the local copy is still
+    /// there. Returns `None` if the folder has no pointer for the file.
     pub fn blob_of(dir: &Path, file: &str) -> Result<Option<Blob>> {
         Ok(read_pointer(dir, file)?.map(|pointer| pointer.blob))
     }
 
-    /// Finds `file` in the staging folder `dir`. Any process may call this.
+    /// Finds `file` in the staging folder `dir`, and prefers its local copy to its pointer. Fails if there is neither.
+    /// Any process may call this.
     pub fn of(dir: &Path, file: &str) -> Result<Self> {
         let path = dir.join(file);
         match File::open(&path) {
