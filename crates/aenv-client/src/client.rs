@@ -56,7 +56,7 @@ impl Client {
         Ok(Self { transport: Transport::new(credentials.url.clone())?, headers })
     }
 
-    /// Returns how the server runs sandboxes: its engine and its disk export.
+    /// Returns how the server runs sandboxes: its VM engine, and how it exports disks to the VMs.
     pub async fn node(&self) -> Result<Node> {
         read_json(self.call(Method::GET, "/node").await?).await
     }
@@ -100,7 +100,7 @@ impl Client {
         self.all_pages("/v2/sandboxes", parts.into_iter().flatten().collect()).await
     }
 
-    /// Saves a running sandbox and stops its VM. The status is 409 if it is already paused.
+    /// Saves a running sandbox and stops its VM. Fails with the status 409 if the sandbox is already paused.
     pub async fn pause(&self, id: &str, request: &Pause) -> Result<()> {
         self.post(&sandbox_path(id, "/pause"), request).await.map(drop)
     }
@@ -147,7 +147,8 @@ impl Client {
         self.all_pages("/snapshots", Vec::new()).await
     }
 
-    /// Deletes a template or a snapshot, given as `name` or `name:tag`, or a pulled image.
+    /// Deletes a template or a snapshot, given as `name` or `name:tag`, or a pulled image. A name without a tag
+    /// deletes every tag and build of that name.
     pub async fn delete_snapshot(&self, name: &str) -> Result<()> {
         self.call(Method::DELETE, &format!("/templates/{}", encode(name))).await.map(drop)
     }

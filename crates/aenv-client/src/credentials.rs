@@ -28,8 +28,9 @@ impl Credentials {
         Self { url, api_key: api_key.into() }
     }
 
-    /// Completes `url` and `api_key` from the saved credentials. `saved` is called only if one of them is
-    /// missing. A URL that is neither given nor saved takes its default.
+    /// Completes `url` and `api_key` from the saved credentials. `saved` is called only if one of them is missing.
+    /// A URL that is neither given nor saved takes its default. Fails if no key is given and none is saved for that
+    /// URL.
     pub fn resolve(
         url: Option<ServerUrl>,
         api_key: Option<String>,

@@ -20,7 +20,7 @@ pub struct EndedFilter {
     pub metadata: BTreeMap<String, String>,
     /// Only those that came from this template or snapshot.
     pub template: Option<String>,
-    /// Only those whose end has this blame.
+    /// Only those whose end is blamed on this party: the workload or the infrastructure.
     pub blame: Option<Blame>,
 }
 
@@ -58,7 +58,9 @@ impl Client {
         }
     }
 
-    /// Runs a lost sandbox again from its last durable snapshot. Its changes since that snapshot are gone.
+    /// Restarts a sandbox that ended unexpectedly, from its last durable snapshot. Its changes since that snapshot
+    /// are gone. After a guest reboot or a kernel panic, it boots from the disk that the guest left instead, unless
+    /// the request's `memory` is true.
     pub async fn restore(&self, id: &str, request: &Connect) -> Result<Sandbox> {
         read_json(self.post(&format!("/sandboxes/{}/restore", encode(id)), request).await?).await
     }

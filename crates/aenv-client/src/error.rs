@@ -47,7 +47,7 @@ pub enum Error {
         /// The host's error.
         source: io::Error,
     },
-    /// The URL is https, and the host trusts no certificate authority.
+    /// The TLS configuration could not be built.
     #[error("cannot set up TLS")]
     Tls(#[source] io::Error),
     /// A key, token or id has characters that a header cannot carry, or a request is too long.

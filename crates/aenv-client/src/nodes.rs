@@ -18,7 +18,8 @@ impl Client {
         read_json(self.call(Method::POST, &drain_path(node)).await?).await
     }
 
-    /// Has the server take over the committed sandboxes of a node that is gone for good.
+    /// Has the server take over the sandboxes of a node that is gone for good. Each sandbox comes back as it was at
+    /// its last pause that reached the repository.
     pub async fn adopt(&self, node: &str) -> Result<Adopted> {
         read_json(self.call(Method::POST, &format!("/nodes/{}/adopt", encode(node))).await?).await
     }

@@ -81,7 +81,8 @@ pub enum Event {
     Stdout(Vec<u8>),
     /// The process wrote to standard error.
     Stderr(Vec<u8>),
-    /// The process ended. The status is as a shell reports it: 128 plus the number for a signal.
+    /// The process ended. The status is as a shell reports it: the exit code, or 128 plus the number of the signal
+    /// that ended the process. It is 255 if the outcome is not known.
     Exit(u8),
 }
 
@@ -162,7 +163,8 @@ impl Process {
     }
 }
 
-/// The half of a process that yields its output and its exit status. A slow reader blocks the process.
+/// The half of a process that yields its output and its exit status. If the events are read too slowly, the process
+/// blocks when it writes output.
 #[derive(Debug)]
 pub struct Events {
     messages: Option<Messages>,
@@ -189,7 +191,8 @@ impl Events {
     }
 }
 
-/// Converts an exit to the status that a shell would report. envd reports a signal only as text.
+/// Converts an exit to the status that a shell would report. envd reports a signal only as text. An exit that
+/// cannot be interpreted becomes 255.
 fn shell_status(exit: &Exit) -> u8 {
     let status = match exit.status.strip_prefix("signal: ") {
         None => u8::try_from(exit.exit_code).ok(),

@@ -77,7 +77,7 @@ impl Client {
             .map(drop)
     }
 
-    /// Returns a build's status, with a page of its log that starts at `offset`.
+    /// Returns a build's status, with a page of its log that skips the first `offset` entries.
     pub async fn build(&self, template: &str, build: &str, offset: usize) -> Result<BuildProgress> {
         let path = format!(
             "/templates/{}/builds/{}/status?logsOffset={offset}",
@@ -92,7 +92,8 @@ impl Client {
         self.all_pages(&format!("/templates/{}/builds", encode(template)), Vec::new()).await
     }
 
-    /// The template that a name with a tag, or a pulled image's reference, belongs to.
+    /// Returns the name, without a tag, of the template that `name` refers to. `name` may be a template's name with
+    /// or without a tag, or a pulled image's reference.
     pub async fn template_id(&self, name: &str) -> Result<String> {
         let path = format!("/templates/aliases/{}", encode(name));
         let alias: api_types::TemplateAlias =

@@ -79,7 +79,8 @@ impl Transport {
         }
     }
 
-    /// Converts an unsuccessful response to an error. It may come from envd, the server, or a proxy in between.
+    /// Converts an unsuccessful response to an error. The response may come from envd, the server, or a proxy in
+    /// between.
     async fn refusal(&self, response: Response, is_keyed: bool) -> Error {
         let status = response.status();
         if let Some(target) = response.headers().get(LOCATION)

@@ -108,9 +108,8 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
     }
 }
 
-/// Fails with a 400 that names the field if one of `other`, a body's unknown fields, asks for a feature that
-/// this server lacks. SDKs also send fields that only ask for what the server does anyway, and those are
-/// accepted.
+/// Checks `other`, a body's unknown fields, and fails with a 400 that names the first one that it refuses. It
+/// accepts only null fields, and a few that SDKs send to ask for what the server does anyway.
 pub(crate) fn refuse_unsupported(other: &Map<String, Value>) -> Result<(), ApiError> {
     let asks_nothing = |name: &str, value: &Value| match name {
         _ if value.is_null() => true,

@@ -21,7 +21,7 @@ pub use crate::proxy::target::{Addressee, bearer};
 use crate::route::Route;
 pub use crate::route::{Local, Merge, NameSource, Routing};
 
-/// The routes that share one path.
+/// The routes that share one path, each with its method.
 type Methods = Vec<(Method, &'static Route)>;
 
 /// All routes, indexed by path in the same matcher that axum uses.

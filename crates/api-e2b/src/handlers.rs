@@ -86,7 +86,7 @@ pub(crate) const ROUTES: &[Route] = &[
     nodes::UNDRAIN,
 ];
 
-/// Returns a router with the routes for whose access rule `is_wanted` returns true.
+/// Returns a router with only the routes whose access rule passes `is_wanted`.
 pub(crate) fn router(is_wanted: impl Fn(Access) -> bool) -> OpenApiRouter<Arc<Api>> {
     let wanted = ROUTES.iter().filter(|route| is_wanted(route.access));
     wanted.fold(OpenApiRouter::new(), |router, route| router.routes((route.handler)()))

@@ -1,5 +1,5 @@
-//! The `Idempotency-Key` header. A request that repeats a key has no effect, and gets the response to the
-//! first request with that key.
+//! The `Idempotency-Key` header. If a request with a key has succeeded, the same request with the same key has no
+//! effect for 24 hours, and gets the first response. A request that failed is run again.
 
 use api_types::IDEMPOTENCY_KEY_HEADER;
 use axum::extract::FromRequestParts;
@@ -33,8 +33,9 @@ impl<S: Send + Sync> FromRequestParts<S> for IdempotencyKey {
 }
 
 impl IdempotencyKey {
-    /// Runs `work`, and responds with a 201 and its result. If `work` has already run for the same key and
-    /// `request`, responds with the stored result instead.
+    /// Runs `work`, and responds with a 201 and its result. If `work` has already succeeded for the same key and
+    /// `request`, responds with the stored result instead. Fails if the key was used for a different `request`, or
+    /// if a crash interrupted the first attempt.
     pub(crate) async fn create<T: Serialize>(
         self,
         api: &Api,

@@ -5,6 +5,7 @@
 //! `/health`, `/metrics` or `/openapi.json`, or is a signed upload.
 //!
 //! When serving behind TLS, give each request the extension `Scheme::HTTPS` or the header `X-Forwarded-Proto`.
+//! Otherwise the upload URLs that the API returns begin with `http://`.
 //!
 //! A route that refuses a request leaves the request's body unread. Unless the server reads the rest, as
 //! `aenv-server` does, a client that is still uploading may get a connection reset instead of the refusal.

@@ -17,11 +17,11 @@ pub struct Options {
     pub on_timeout: OnTimeout,
     /// How long a paused sandbox is kept, if its create request did not say. `None` means for ever.
     pub retention: Option<Duration>,
-    /// How long a sandbox may be idle before it is paused, if its create request did not say. `None` means
-    /// for ever.
+    /// How long a sandbox may be idle before it is paused, if its create request did not say. `None` means that it
+    /// is never paused for being idle.
     pub idle_timeout: Option<Duration>,
-    /// A metadata key. If a create request names no template, the sandbox starts from the pulled image that
-    /// the request's metadata names under this key.
+    /// A metadata key. If a create request's template is empty or `base`, the sandbox starts from the pulled image
+    /// that the request's metadata names under this key.
     pub image_key: Option<String>,
     /// The most requests that the proxy has open to one sandbox at a time.
     pub max_connections_per_sandbox: usize,

@@ -52,7 +52,8 @@ impl Paging {
         }
     }
 
-    /// The position of the previous page's last item.
+    /// Decodes the page token into the position of the previous page's last item. Returns `None` for the first
+    /// page, and fails with a 400 if the token is malformed.
     pub(crate) fn last(&self) -> Result<Option<Position>, ApiError> {
         let foreign = || ApiError::bad_request("nextToken is not one of this server's");
         let token = self.next_token.as_deref().filter(|token| !token.is_empty());

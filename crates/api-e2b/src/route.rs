@@ -69,7 +69,8 @@ pub enum Routing {
     ByNode,
     /// The request goes to every node, and the gateway merges the responses.
     FanOut(Merge),
-    /// Every node first releases its caches, and then any one node handles the request.
+    /// The request collects garbage. Every node first releases the repository files that it keeps only as a cache,
+    /// and then any one node handles the request.
     AfterRelease,
 }
 
@@ -94,7 +95,8 @@ impl Routing {
         }
     }
 
-    /// Whether the request starts new sandboxes, which nobody would know of if its answer were lost.
+    /// Whether the request starts new sandboxes. If the response to such a request is lost, the client never learns
+    /// their ids.
     pub fn starts_sandboxes(self) -> bool {
         match self {
             Self::Placed | Self::ByParent => true,

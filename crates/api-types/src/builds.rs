@@ -17,7 +17,7 @@ pub struct NewBuild {
     /// The template, as `name` or `name:tag`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// The name that older SDKs use for the field `name`.
+    /// The same as `name`, for older SDKs. It is ignored if `name` is given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alias: Option<String>,
     /// Tags for the build. If no tag is given here or in the name, the build gets `default`.
@@ -32,13 +32,15 @@ pub struct NewBuild {
     /// The template's disk size, in MiB.
     #[serde(rename = "diskSizeMB", skip_serializing_if = "Option::is_none")]
     pub disk_size_mb: Option<u32>,
-    /// How much of the disk should be free, in MiB.
+    /// How much of the disk should be free, in MiB. If less is free in the end, the build only logs a warning.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_free_disk_mb: Option<u32>,
-    /// The most vCPUs that sandboxes of this template will ask for.
+    /// The most vCPUs that sandboxes of this template will ask for. It is only checked against the node's limit,
+    /// and does not restrict those sandboxes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_cpu_count: Option<u32>,
-    /// The most memory that sandboxes of this template will ask for, in MiB.
+    /// The most memory that sandboxes of this template will ask for, in MiB. It is only checked against the node's
+    /// limit, and does not restrict those sandboxes.
     #[serde(rename = "maxMemoryMB", skip_serializing_if = "Option::is_none")]
     pub max_memory_mb: Option<u32>,
     /// The fields that this type does not know, kept so that the server can refuse them by name.
@@ -80,7 +82,7 @@ pub struct FileUpload {
 }
 
 /// The body of `POST /v2/templates/{name}/builds/{build}`. A build starts from an image, a template or a
-/// Dockerfile.
+/// Dockerfile. If none is given, it starts from the template `base`.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -109,7 +111,7 @@ pub struct StartBuild {
     /// A command to leave running in the template.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_cmd: Option<String>,
-    /// A command that succeeds once the start command is ready.
+    /// A command that succeeds once the program that `startCmd` started is ready.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ready_cmd: Option<String>,
     /// The fields that this type does not know, kept so that the server can refuse them by name.

@@ -83,6 +83,6 @@ pub struct Cleaned {
     /// Whether this was a dry run, which changed nothing.
     #[serde(rename = "dryRun")]
     pub dry_run: bool,
-    /// The ids or names that matched but failed, each with the cause.
+    /// The ids or names that matched but could not be acted on, each with the cause.
     pub failed: BTreeMap<String, String>,
 }

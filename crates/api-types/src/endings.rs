@@ -41,7 +41,7 @@ pub enum Blame {
     /// The code that ran in the sandbox, or the sandbox's owner.
     #[default]
     Workload,
-    /// The platform. The outcome of the rollout says nothing about the agent that ran in the sandbox.
+    /// The platform, such as the host or its storage. The code that ran in the sandbox is not at fault.
     Infrastructure,
     /// A value from a newer server that this client does not know. No server sends the name `unknown` itself.
     #[serde(other)]
@@ -75,13 +75,13 @@ pub struct EndedSandbox {
     /// Further details of the cause, if any are known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
-    /// How many times the sandbox had been lost and restored before this end.
+    /// How many times the sandbox had been restored after earlier ends, such as crashes.
     pub restores: u32,
     /// The moment that a restore takes the sandbox back to. If it is absent, the sandbox cannot be restored.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restore_point: Option<Timestamp>,
-    /// Whether the sandbox's last disk was kept. If so, a create or a diff accepts the sandbox's id as the
-    /// name of that disk.
+    /// Whether the sandbox's last disk was kept. If so, the sandbox's id refers to that disk when it is given as
+    /// the `templateID` of a new sandbox, or as a side of a diff.
     pub has_final_disk: bool,
 }
 

@@ -10,7 +10,8 @@ pub struct SandboxHost {
 }
 
 impl SandboxHost {
-    /// Parses a `host` that is directly under `domain`. A `:port` suffix on either is ignored.
+    /// Parses `host` as `<port>-<id>.<domain>`, and returns `None` if it has another form. A `:port` suffix on
+    /// `host` or `domain` is ignored.
     pub fn parse(host: &str, domain: &str) -> Option<Self> {
         let name =
             |text: &str| Some(text.split(':').next()?.trim_end_matches('.').to_ascii_lowercase());
@@ -24,7 +25,7 @@ impl SandboxHost {
     }
 }
 
-/// Reads a sandbox's port, from 1 to 65535.
+/// Parses the number of a port in a sandbox. Returns `None` unless it is from 1 to 65535.
 pub fn parse_port(text: &str) -> Option<u16> {
     text.parse().ok().filter(|port| *port != 0)
 }

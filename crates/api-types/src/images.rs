@@ -31,8 +31,8 @@ impl fmt::Debug for Login {
 pub struct Pull {
     /// The image's reference.
     pub image: String,
-    /// The digest of the image's manifest, if the manifest and the other blobs were uploaded instead of being
-    /// in a registry.
+    /// The digest of the image's manifest. Give it for an image whose blobs were uploaded to this server, and are
+    /// not to be fetched from a registry.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub manifest: Option<String>,
     /// Whether to check the registry even if the image was pulled before.

@@ -61,7 +61,7 @@ pub const REQUEST_ID_HEADER: &str = "x-request-id";
 pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
 /// The header that sends a request to a sandbox instead of the API.
 pub const SANDBOX_ID_HEADER: &str = "e2b-sandbox-id";
-/// The header that selects the port in the sandbox that such a request goes to.
+/// The header that selects the port, in a request that is sent to a sandbox.
 pub const SANDBOX_PORT_HEADER: &str = "e2b-sandbox-port";
-/// The header that carries a sandbox's traffic token.
+/// The header that carries a sandbox's traffic token, which its ports require if they are not public.
 pub const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";

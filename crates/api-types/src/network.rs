@@ -47,7 +47,8 @@ pub struct Egress {
     pub other: Map<String, Value>,
 }
 
-/// The body of `PUT /sandboxes/{id}/network`. Any setting that it leaves out is cleared.
+/// The body of `PUT /sandboxes/{id}/network`. It replaces all the rules for outbound traffic, so any rule that it
+/// leaves out is cleared.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct SetNetwork {

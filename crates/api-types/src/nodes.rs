@@ -19,9 +19,9 @@ pub enum NodeState {
     Draining,
     /// The node is in the cluster, but does not answer.
     Unreachable,
-    /// The node has left the cluster, but has not been forgotten yet.
+    /// The node has left the cluster, but the cluster still has a record of it.
     Lost,
-    /// A state from a later release.
+    /// A state from a newer server that this client does not know.
     #[serde(other)]
     Unknown,
 }
@@ -82,7 +82,7 @@ pub struct Drained {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Adopted {
-    /// The sandboxes that this server took over, each in the state of its last committed pause.
+    /// The sandboxes that this server took over, each in the state of its last pause that reached the repository.
     pub adopted: Vec<String>,
     /// The sandboxes that could not be adopted and stay in the repository unchanged, each with the cause.
     pub failed: BTreeMap<String, String>,

@@ -19,13 +19,16 @@ pub struct NewSandbox {
     #[serde(rename = "templateID")]
     #[schema(example = "base")]
     pub template_id: String,
-    /// How long the sandbox runs, in seconds.
+    /// The time until the sandbox times out, in seconds. The default is 300. The sandbox then pauses or ends,
+    /// according to `autoPause`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<u32>,
-    /// The number of vCPUs. If it differs from the template's, the sandbox has to boot.
+    /// The number of vCPUs. The default is the template's. With any other number, the sandbox boots from the
+    /// template's disk instead of starting from its saved memory.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_count: Option<u32>,
-    /// The memory, in MiB. If it differs from the template's, the sandbox has to boot.
+    /// The memory, in MiB. The default is the template's. With any other size, the sandbox boots from the
+    /// template's disk instead of starting from its saved memory.
     #[serde(rename = "memoryMB", skip_serializing_if = "Option::is_none")]
     pub memory_mb: Option<u32>,
     /// If false, the sandbox boots from the template's disk, and the template's saved memory is ignored.
@@ -38,7 +41,8 @@ pub struct NewSandbox {
     /// If false, the pause at the timeout saves only the filesystem.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_pause_memory: Option<bool>,
-    /// Whether incoming traffic resumes the sandbox when it is paused.
+    /// Whether incoming traffic resumes the sandbox when it is paused. By default it does not. Enabling this is
+    /// refused if `autoPause` or `autoPauseMemory` is false.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auto_resume: Option<AutoResume>,
     /// How long the sandbox is kept once it is paused. Null means for ever. The default is a setting of the
@@ -93,21 +97,25 @@ pub struct SetRetention {
     pub other: Map<String, Value>,
 }
 
-/// The body of `POST /sandboxes/{id}/connect` and `POST /v2/sandboxes/{id}/connect`.
+/// The body of `POST /sandboxes/{id}/connect` and `POST /v2/sandboxes/{id}/connect`. A restore of an ended sandbox
+/// takes the same body.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Connect {
-    /// The minimum time that the sandbox runs from now, in seconds.
+    /// The minimum time from now until the sandbox times out, in seconds. The default is 300. If the sandbox is
+    /// running and has more time left, its deadline does not change.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<u32>,
     /// If false, a paused sandbox boots from its disk, and its saved memory is discarded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<bool>,
-    /// The number of vCPUs that the sandbox boots with.
+    /// A new number of vCPUs for a paused sandbox. Only a boot can change it, so if the pause saved the memory,
+    /// `memory` must be false.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_count: Option<u32>,
-    /// The memory that the sandbox boots with, in MiB.
+    /// A new memory size for a paused sandbox, in MiB. Only a boot can change it, so if the pause saved the memory,
+    /// `memory` must be false.
     #[serde(rename = "memoryMB", skip_serializing_if = "Option::is_none")]
     pub memory_mb: Option<u32>,
     /// The fields that this type does not know, kept so that the server can refuse them by name.
@@ -121,7 +129,8 @@ pub struct Connect {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Resume {
-    /// How long the sandbox runs, in seconds.
+    /// The time until the sandbox times out, in seconds. The default is 300. The sandbox then pauses or ends,
+    /// according to `autoPause`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<u32>,
     /// Whether the sandbox pauses (true) or ends (false) at its timeout. By default it keeps its previous
@@ -141,7 +150,8 @@ pub struct Resume {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct SetTimeout {
-    /// How long the sandbox runs from now, in seconds.
+    /// The time from now until the sandbox times out, in seconds. The sandbox then pauses or ends, according to its
+    /// `autoPause` setting.
     pub timeout: u32,
     /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
@@ -153,7 +163,8 @@ pub struct SetTimeout {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Refresh {
-    /// The minimum time that the sandbox runs from now, in seconds.
+    /// The minimum time from now until the sandbox times out, in seconds. The default is 300. If the sandbox is
+    /// running and has more time left, its deadline does not change.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub duration: Option<u32>,
     /// The fields that this type does not know, kept so that the server can refuse them by name.
@@ -186,7 +197,8 @@ pub struct Fork {
     /// The number of children, from 1 to 100. The default is 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<u32>,
-    /// How long each child runs, in seconds.
+    /// The time until each child times out, in seconds. The default is 300, whatever the parent's timeout. A child
+    /// then pauses or ends, according to the `autoPause` setting that it inherits from the parent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<u32>,
     /// The fields that this type does not know, kept so that the server can refuse them by name.
@@ -199,7 +211,8 @@ pub struct Fork {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct NewSnapshot {
-    /// The snapshot's name, as `name` or `name:tag`. The default is a random name.
+    /// The snapshot's name, as `name` or `name:tag`. The default is a random name. A name that is already in use
+    /// moves to the new snapshot.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     /// If false, only the filesystem is saved, so each sandbox made from the snapshot boots.
@@ -211,7 +224,7 @@ pub struct NewSnapshot {
     pub other: Map<String, Value>,
 }
 
-/// Deserialises a field that is present as `Some`, so that a null field can be told from an absent one.
+/// Deserialises a field that is present as `Some`, so that a null field can be distinguished from an absent one.
 fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
     field: D,
 ) -> Result<Option<T>, D::Error> {

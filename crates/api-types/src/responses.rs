@@ -92,8 +92,8 @@ pub struct SandboxDetail {
     /// What the pause saved. It is present only while the sandbox is paused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_mode: Option<PauseMode>,
-    /// Why the server paused the sandbox, if no client asked for the pause. The deadline still applies, and
-    /// any use of the sandbox resumes it.
+    /// Why the server paused the sandbox before its deadline, if no client asked for the pause. The deadline still
+    /// applies, and a request that needs the guest resumes the sandbox.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub paused_by: Option<PausedBy>,
     /// After this many idle seconds, the sandbox is paused until its next request.
@@ -102,7 +102,7 @@ pub struct SandboxDetail {
     /// The sandbox that this one was forked from.
     #[serde(rename = "parentID", skip_serializing_if = "Option::is_none")]
     pub parent_id: Option<String>,
-    /// How many times the sandbox was lost and restored to an earlier state.
+    /// How many times the sandbox was restored after an unplanned end, such as a crash.
     #[serde(default)]
     pub restores: u32,
     /// True while the sandbox is paused, if envd did not answer just before the pause.
@@ -212,15 +212,16 @@ pub struct Snapshot {
     /// The snapshot's name, as `name:tag`. A create accepts it as `templateID`.
     #[serde(rename = "snapshotID")]
     pub snapshot_id: String,
-    /// All the snapshot's names, each with its tag.
+    /// A list that holds the same name as `snapshotID`.
     pub names: Vec<String>,
     /// The sandbox that the snapshot was taken of.
     #[serde(rename = "sandboxID")]
     pub sandbox_id: String,
-    /// How durable the snapshot is. A snapshot gets its name only once it is committed.
+    /// How durable the snapshot is. A snapshot gets its name only once it is in the repository, so this is always
+    /// `committed`.
     #[serde(default)]
     pub stage: Stage,
-    /// When the snapshot was committed.
+    /// When the snapshot was committed, that is, stored in the repository.
     pub created_at: Timestamp,
 }
 
@@ -244,7 +245,7 @@ pub struct Node {
     pub disk_export: Choice,
 }
 
-/// What a node chose, and why.
+/// An option that a node uses, such as its VM engine, and why it was chosen.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct Choice {

@@ -38,7 +38,7 @@ pub struct Rollback {
     pub other: Map<String, Value>,
 }
 
-/// One item of `GET /lineage`.
+/// One item of `GET /lineage`, which lists snapshots and sandboxes with what each descends from.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]

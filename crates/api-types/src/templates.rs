@@ -37,7 +37,7 @@ pub struct Template {
     pub build_count: usize,
     /// `ready`, unless the template's first build is still in progress.
     pub build_status: BuildStatus,
-    /// The build with the tag `default`, or else the newest.
+    /// The id of the build with the tag `default`, or else of the newest build.
     #[serde(rename = "buildID")]
     pub build_id: String,
     /// The number of vCPUs of the build `buildID`.
@@ -153,7 +153,7 @@ pub struct AssignedTags {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct RemoveTags {
-    /// The template.
+    /// The template's name.
     pub name: String,
     /// The tags to remove.
     pub tags: Vec<String>,

@@ -70,8 +70,9 @@ pub fn outbound(proxies: &Proxies) -> Result<reqwest::Client, Error> {
     Ok(proxies.rules()?.into_iter().fold(builder, reqwest::ClientBuilder::proxy).build()?)
 }
 
-/// Makes a connector that uses no proxy. With `silence_limit`, a connection fails once sent data has gone
-/// unacknowledged for that long (`TCP_USER_TIMEOUT`, on Linux only).
+/// Makes a connector that uses no proxy. `connect_limit` covers the TCP connection, but not the TLS handshake. With
+/// `silence_limit`, a connection fails once sent data has gone unacknowledged for that long (`TCP_USER_TIMEOUT`, on
+/// Linux only).
 pub fn direct(
     tls: ClientConfig,
     connect_limit: Duration,

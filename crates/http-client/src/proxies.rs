@@ -1,7 +1,8 @@
 //! The proxy settings from `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`.
 //!
 //! The settings are a value that can be passed on, and are not read from the environment at each use. That is
-//! because a storage process outlives the server that started it, and has to use the next server's proxies.
+//! because a storage process outlives the server that started it, and has to use the proxies of the server that
+//! replaces that one.
 
 use std::fmt;
 

@@ -25,7 +25,7 @@ pub struct Tls {
     pub authorities: Option<PathBuf>,
     /// The PEM files of the client's certificate and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
-    /// Whether only plain HTTP will be spoken, which saves loading the host's authorities.
+    /// Set this if the client will use only plain HTTP. The host's certificate authorities are then not loaded.
     pub is_unused: bool,
 }
 

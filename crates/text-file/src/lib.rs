@@ -1,7 +1,7 @@
 //! Reads the files that people write, such as settings, Dockerfiles and keys.
 //!
-//! Editors on Windows may begin a file with a byte-order mark, and PowerShell saves UTF-16. Every reader of such
-//! a file uses this crate, so that all of them take the same files.
+//! Editors on Windows may begin a file with a byte-order mark, and PowerShell saves UTF-16. Every reader of such a
+//! file uses this crate, so that all readers accept the same encodings.
 
 use std::path::Path;
 use std::{fs, io};
@@ -11,7 +11,8 @@ pub fn read(path: impl AsRef<Path>) -> io::Result<String> {
     decode(&fs::read(path)?)
 }
 
-/// Decodes UTF-8, or the UTF-16 that a byte-order mark announces. The mark is left out of the text.
+/// Decodes UTF-8, or UTF-16 if `bytes` begins with its byte-order mark. A byte-order mark is left out of the text.
+/// Malformed input fails with `InvalidData`.
 pub fn decode(bytes: &[u8]) -> io::Result<String> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     if is_malformed {

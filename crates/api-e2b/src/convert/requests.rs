@@ -54,8 +54,8 @@ pub(crate) fn connect_for(body: &api_types::Connect) -> Result<orchestrator::Res
     Ok(how)
 }
 
-/// Returns the name of what a new sandbox starts from. That is the request's template, unless the request
-/// names none and its metadata has an image under `image_key`.
+/// Returns the name of what a new sandbox starts from. That is the request's template, unless the template is empty
+/// or `base` and the request's metadata has an image under `image_key`.
 pub fn template_of<'a>(body: &'a NewSandbox, image_key: Option<&str>) -> &'a str {
     // An SDK that is given no template asks for `base`.
     let names_no_template = matches!(&*body.template_id, "base" | "");

@@ -81,7 +81,7 @@ pub(crate) fn status_of(build: &Build) -> BuildStatus {
     }
 }
 
-/// Describes a build. `versions` must be all the versions of the build's template.
+/// Describes a build. `versions` must cover all the stored tags and builds of the build's template.
 pub(crate) fn described(build: &Build, versions: &[Version]) -> TemplateBuild {
     let own = Vec::from_iter(versions.iter().filter(|it| it.build == build.id));
     let machine = own.first().map_or(build.machine, |it| it.machine);

@@ -112,7 +112,8 @@ async fn snapshots(
     apply_to_all(targets, &selection, DELETIONS, act).await
 }
 
-/// Refuses unknown fields and an empty filter, since either could select more than the caller meant.
+/// Refuses unknown fields and an empty filter, since either could select more than the caller meant. `has_more`
+/// says that the request also filters by something outside `selection`, so the filter is not empty.
 fn check(
     selection: &Selection,
     has_more: bool,
@@ -142,8 +143,8 @@ fn matches(
         && selection.older_than_seconds.is_none_or(|least| age.as_secs() >= least.into())
 }
 
-/// Runs `act` on every target, oldest first. It continues after a failure, and finishes even if the client
-/// disconnects.
+/// Runs `act` on every target, oldest first and `at_a_time` at once. A dry run only lists the targets. The work
+/// continues after a failure, and finishes even if the client disconnects.
 async fn apply_to_all<F: Future<Output = orchestrator::Result<()>> + Send + 'static>(
     mut targets: Vec<(Timestamp, String)>,
     selection: &Selection,

@@ -114,10 +114,11 @@ async fn forget(State(api): ApiState, SandboxId(id): SandboxId) -> Result<Status
 
 pub(super) const RESTORE: Route = route!(restore, Access::Operator, Routing::BySandbox);
 
-/// Restarts a lost sandbox from its restore point, with the same id and tokens.
+/// Restarts a sandbox that ended unexpectedly, with the same id and tokens.
 ///
-/// Whatever the sandbox did after the restore point is lost. If it ended in a guest reboot or a kernel panic,
-/// it starts from the disk that the guest left, unless `memory` is true.
+/// The sandbox goes back to its restore point, its last durable snapshot, and whatever it did after that is lost.
+/// If it ended in a guest reboot or a kernel panic, it starts from the disk that the guest left, unless `memory` is
+/// true.
 #[utoipa::path(
     post, path = "/sandboxes/{id}/restore", operation_id = "restoreSandbox",
     params(SandboxId), request_body = Option<Connect>,

@@ -20,7 +20,7 @@ use crate::state::{Api, ApiState};
 struct Filter {
     /// The time to start from, in milliseconds since the Unix epoch.
     cursor: Option<i64>,
-    /// The maximum number of entries to return.
+    /// The maximum number of entries to return. By default there is no limit.
     limit: Option<usize>,
     /// `forward`, the default, returns the oldest entries first. `backward` returns the newest first.
     #[param(inline)]
@@ -61,7 +61,7 @@ async fn entries(
 struct FilterV1 {
     /// The time to start from, in milliseconds since the Unix epoch.
     start: Option<i64>,
-    /// The maximum number of entries to return.
+    /// The maximum number of entries to return. By default there is no limit.
     limit: Option<usize>,
 }
 

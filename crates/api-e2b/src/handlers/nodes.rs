@@ -1,5 +1,5 @@
-//! AgentENV's own routes for the nodes of a cluster. A node responds only about itself, and a gateway about
-//! all nodes.
+//! AgentENV's own routes for the nodes of a cluster. A node lists and drains only itself. A gateway lists all
+//! nodes, and can drain any of them.
 
 use api_types::{Adopted, Drained, NodeLoad, NodeState, NodeStatus};
 use axum::Json;

@@ -75,7 +75,7 @@ async fn list(
     State(api): ApiState,
     Query(filter): Query<Filter>,
 ) -> Result<Page<Snapshot>, ApiError> {
-    // In E2B's terms, only what was taken of a sandbox is a snapshot. So templates are left out.
+    // In E2B's terms, a snapshot is always taken of a sandbox. So built and pulled templates are left out.
     let wanted = |tag: &Tag| {
         tag.sandbox.is_some()
             && (filter.sandbox.is_none() || filter.sandbox == tag.sandbox)

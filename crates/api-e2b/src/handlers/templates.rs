@@ -22,8 +22,8 @@ use crate::state::{Api, ApiState};
 
 impl Api {
     async fn find_template(&self, name: String, with_builds: bool) -> Result<Template, Error> {
-        // Read the builds before the versions. A build that finishes between the two reads then appears in at
-        // least one of them.
+        // Read the builds in progress before the stored ones (`versions`). A build that finishes between the two
+        // reads then appears in at least one of them.
         let mut builds = self.node.builds(&name).await?;
         builds.retain(Build::is_under_way);
         builds.sort_by_key(|build| build.created_at);

@@ -62,8 +62,8 @@ pub(super) async fn relay(
     let mut http = http1::Builder::new();
     http.title_case_headers(true).max_headers(envd_proto::MAX_HEADERS);
     let (mut sender, connection) = http.handshake(TokioIo::new(stream)).await?;
-    // If the valve drops the connection, the response's body fails, which in turn aborts the stream to the
-    // client.
+    // If the connection is dropped because the sandbox pauses or ends, the response's body fails, which in turn
+    // aborts the stream to the client.
     let connection = guards.clone().spawn(connection.with_upgrades());
     let mut response = sender.send_request(request).await?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
@@ -84,7 +84,8 @@ pub(super) async fn relay(
     }))
 }
 
-/// Copies data both ways between two upgraded connections, such as a WebSocket's, until either side disconnects.
+/// Copies data both ways between two upgraded connections, such as a WebSocket's, until both directions are closed
+/// or either fails.
 pub async fn join(client: OnUpgrade, server: OnUpgrade) {
     if let Ok((client, server)) = tokio::try_join!(client, server) {
         let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server))

@@ -28,7 +28,7 @@ pub enum Addressee {
 }
 
 impl Addressee {
-    /// Returns the addressee for the envd of the sandbox `id`.
+    /// Returns the addressee for envd, the guest agent, in the sandbox `id`.
     pub fn envd(id: String) -> Self {
         Self::Port(id, ENVD_PORT)
     }
