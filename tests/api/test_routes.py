@@ -105,6 +105,11 @@ def test_a_fork_count_or_a_name_out_of_range_is_refused(server):
     assert len(server.api.get("/v2/sandboxes").json()) == 1
 
 
+def test_a_misspelt_filter_is_refused_and_does_not_match_nothing(server):
+    assert_refused(server.api.get("/ended-sandboxes?blame=platform"), 400, "blame must be")
+    assert_refused(server.api.get("/templates/base/builds?statuses=redy"), 400, "statuses must be")
+
+
 def test_the_v1_routes_answer_with_the_statuses_that_old_sdks_expect(server):
     body = {"templateID": "base", "timeout": 3600, "autoPause": False, "secure": True}
     created = server.api.post("/sandboxes", json=body)

@@ -166,3 +166,15 @@ def test_one_that_expands_without_bound_is_refused(server, aenv, busybox, tmp_pa
         wait_for("its end", lambda: server.api.get(f"{path}/status").json()["status"] == "error")
         answer = server.api.get(f"{path}/status")
     assert "the limit of 64 MiB" in answer.text
+
+
+def test_a_relative_workdir_is_made_even_if_the_root_has_a_folder_of_that_name(
+    aenv, busybox, tmp_path
+):
+    context = write(
+        tmp_path / "app",
+        {"Dockerfile": f"FROM {busybox}\nWORKDIR /app\nWORKDIR bin\nRUN pwd >/seen\n"},
+    )
+    aenv.run("build", context, "--tag=relative")
+    [name] = aenv.lines("start", "relative")
+    assert aenv.lines("exec", name, "cat", "/seen") == ["/app/bin"]

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use node_tasks::Tasks;
+use sandbox_model::State;
 use tokio::time::sleep;
 use vm_runtime::SparePool;
 
@@ -55,7 +56,10 @@ impl Drainer {
                 .into_iter()
                 .partition(|sandbox| drained.failed.contains_key(sandbox.id.as_str()));
             if remaining.is_empty() {
-                if reserved <= failed.len() {
+                let has_reservation = |sandbox: &&SandboxHandle| {
+                    sandbox.inspect(|it| it.lifecycle.apparent_state() == State::Running)
+                };
+                if reserved <= failed.iter().filter(has_reservation).count() {
                     break;
                 }
                 sleep(Duration::from_millis(100)).await;

@@ -10,8 +10,9 @@ use envd_proto::control::Init;
 use guest_assets::Assets;
 use node_store::{Snapshot, images};
 use node_tasks::{ShuttingDown, Tasks, Timings, warn_if_failed};
-use sandbox_model::{Scope, with_causes};
+use sandbox_model::{ErrorKind, Scope, with_causes};
 use snapshot_repo::{Manifest, Provenance};
+use storaged::FailureKind;
 use tokio_util::sync::CancellationToken;
 use vmm::{Cgroup, DiskRate, EngineInfo, Origin};
 
@@ -84,13 +85,16 @@ impl Launcher {
         if !source.has_memory() || source.flushed {
             return Ok(source.clone());
         }
+        // The node's own failures are temporary. They are not reported as `Unflushed`, which could make a caller
+        // give up the guest's writes.
         self.run_to_flush(source, identity).await.map_err(|error| match error {
+            _ if error.kind() == ErrorKind::DiskFull => error,
+            Error::Engine(vmm::Error::Io { .. }) => error,
+            Error::Unreadable { ref fault, .. } if fault.kind == FailureKind::Outage => error,
             Error::Engine(_)
             | Error::Envd(_)
             | Error::Incompatible(_)
             | Error::Unreadable { .. } => Error::Unflushed(error.into()),
-            // The node's own failures are temporary. They are not reported as `Unflushed`, which could make a
-            // caller give up the guest's writes.
             other => other,
         })
     }

@@ -183,9 +183,11 @@ async fn list(
     TemplateName(name): TemplateName,
     Query(filter): Query<Filter>,
 ) -> Result<Page<TemplateBuild>, ApiError> {
-    let status = |text: &str| {
-        serde_json::from_value(text.into())
-            .map_err(|it| ApiError::bad_request(format!("statuses is invalid: {it}")))
+    let status = |text: &str| match serde_json::from_value(text.into()) {
+        Ok(BuildStatus::Unknown) | Err(_) => Err(ApiError::bad_request(format!(
+            "statuses must be such as `ready` or `error`, not {text:?}"
+        ))),
+        Ok(status) => Ok(status),
     };
     let statuses = filter
         .statuses

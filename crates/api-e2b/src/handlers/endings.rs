@@ -57,6 +57,9 @@ async fn list(
     if filter.end_reason == Some(EndReason::Unknown) {
         return Err(ApiError::bad_request("endReason must be one such as `killed` or `vmm_crash`"));
     }
+    if filter.blame == Some(Blame::Unknown) {
+        return Err(ApiError::bad_request("blame must be `workload` or `infrastructure`"));
+    }
     let metadata = decode_metadata(filter.metadata.as_deref().unwrap_or_default());
     let is_wanted = |Ended { sandbox, at, reason, .. }: &Ended| {
         metadata.iter().all(|(key, value)| sandbox.metadata.get(key) == Some(value))

@@ -106,7 +106,7 @@ async fn task(agent: Arc<Agent>, request: Request) -> Result<bool> {
         let groups = || agent.groups.as_ref().ok_or_else(|| invalid("the machine is not envd's"));
         match task {
             Task::AddUser(name) => users::add(&name)?,
-            Task::MakeFolder(path) if Path::new(&path).is_dir() => {}
+            Task::MakeFolder(path) if path.starts_with('/') && Path::new(&path).is_dir() => {}
             Task::MakeFolder(path) => {
                 let caller = sandbox.caller("")?;
                 let path = from_workdir(&caller, &path);

@@ -16,8 +16,11 @@ use crate::error::Error;
 use crate::report::Level;
 use crate::runtime::lock;
 
-/// How many bytes from the end of the output are kept.
+/// How many bytes from the end of the output are logged.
 const TAIL: usize = 1024;
+/// How many bytes are kept for that. A password in the logged part is recognised by the start of its URL, which
+/// may come earlier.
+const KEPT: usize = 4 * TAIL;
 
 /// Logs the outcome of one request to start a process: a failure to start, or the start and the exit.
 pub(super) struct ProcessLog {
@@ -50,8 +53,8 @@ impl ProcessLog {
 
     pub(super) fn wrote(&self, output: &[u8]) {
         let mut tail = lock(&self.tail);
-        let new = &output[output.len().saturating_sub(TAIL)..];
-        let excess = (tail.len() + new.len()).saturating_sub(TAIL);
+        let new = &output[output.len().saturating_sub(KEPT)..];
+        let excess = (tail.len() + new.len()).saturating_sub(KEPT);
         tail.drain(..excess);
         tail.extend_from_slice(new);
     }
@@ -60,7 +63,7 @@ impl ProcessLog {
         let mut fields = vec![
             ("pid", pid.to_string()),
             ("duration_ms", self.began.elapsed().as_millis().to_string()),
-            ("output", redact_credentials(&readable(&lock(&self.tail)))),
+            ("output", loggable(&lock(&self.tail))),
         ];
         let code = status.as_ref().ok().and_then(ExitStatus::code);
         fields.push(match (code, status) {
@@ -123,12 +126,9 @@ fn quoted(word: impl AsRef<str>) -> String {
     }
 }
 
-/// Converts the end of the output to text of at most [`TAIL`] bytes. If `tail` starts in the middle of a
-/// character, the rest of that character is dropped.
-fn readable(tail: &[u8]) -> String {
-    let is_continuation = |byte: &&u8| tail.len() == TAIL && **byte & 0xc0 == 0x80;
-    let text =
-        String::from_utf8_lossy(&tail[tail.iter().take(3).take_while(is_continuation).count()..]);
+/// Converts the end of the output to text of at most [`TAIL`] bytes, without the logins in its URLs.
+fn loggable(output: &[u8]) -> String {
+    let text = redact_credentials(&String::from_utf8_lossy(output));
     text[text.ceil_char_boundary(text.len().saturating_sub(TAIL))..].to_owned()
 }
 
@@ -141,5 +141,13 @@ mod tests {
         let text = "me@a git clone 'https://me:p@ss@a.test/b@c' http://token@d.test ftp://e f@g";
         let hidden = "me@a git clone 'https://***@a.test/b@c' http://***@d.test ftp://e f@g";
         assert_eq!(redact_credentials(text), hidden);
+    }
+
+    #[test]
+    fn a_password_is_hidden_wherever_the_output_is_cut() {
+        for padding in TAIL - 40..TAIL {
+            let output = format!("https://me:secret@a.test/ {}", "x".repeat(padding));
+            assert!(!loggable(output.as_bytes()).contains("t@"), "{padding}");
+        }
     }
 }

@@ -134,6 +134,6 @@ impl Walk {
                 return Ok(parts[0] != parts[1]);
             }
         }
-        Ok(true)
+        Err("the time ran out".into())
     }
 }
