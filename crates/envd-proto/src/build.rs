@@ -3,9 +3,9 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Applies an OCI layer to the disk of a [blank](crate::control::Init::blank) guest. The request body is the
-/// layer, as an uncompressed tar archive. The disk is unmounted again before envd answers with
-/// [`Empty`](crate::connect::Empty).
+/// Applies an OCI layer to the disk of a guest that has not mounted it (see [`crate::control::Init::blank`]).
+/// The request body is the layer, as an uncompressed tar archive. envd mounts the disk for this call, and
+/// unmounts it before answering with [`Empty`](crate::connect::Empty).
 pub const APPLY_LAYER: &str = "/control/v1/apply-layer";
 
 /// Unpacks the tar archive in the request body. The query string is a [`Destination`], as percent-encoded

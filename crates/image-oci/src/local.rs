@@ -1,7 +1,7 @@
 //! An image in local files: an OCI layout, a tar archive of one, or what `docker save` writes.
 //!
-//! An archive is read in place. Paths and links in it are resolved only among its own members, never on the
-//! host.
+//! An archive is never unpacked, though a compressed one is first decompressed into a temporary file. Paths
+//! and links in it are resolved only among its own members, never on the host.
 
 use std::collections::HashMap;
 use std::fs::File;

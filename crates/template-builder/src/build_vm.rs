@@ -117,7 +117,8 @@ impl BuildVm {
         Ok(())
     }
 
-    /// Runs a command to its end. As in a container, whatever it leaves running is killed then.
+    /// Runs a command, and fails if the command fails. After a success, every process that is still running
+    /// in the background is killed, as happens when a container exits.
     pub(crate) async fn run(&self, process: Config, transcript: Transcript<'_>) -> Result<()> {
         let mut envd = self.agent.connect().await?;
         let (mut running, pid) = self.agent.start(&mut envd, process).await?;

@@ -183,7 +183,8 @@ impl Tree {
         while let Some(directory) = queue.pop() {
             let path = self.root.join(&directory);
             let watch = match inotify::add_watch(&self.inotify, &path, flags) {
-                // The directory has already been removed again, and an event will report that.
+                // This subdirectory vanished before it could be watched, which its parent's watch reports. The
+                // root is the first directory to be watched, and its absence is an error.
                 Err(Errno::NOENT | Errno::NOTDIR) if !self.directories.is_empty() => continue,
                 Err(Errno::NOSPC) => {
                     let message =
