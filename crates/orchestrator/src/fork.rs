@@ -60,7 +60,7 @@ impl Forker {
         let reservation = self.admission.admit(snapshot.manifest.machine).await?;
         let origin = self.transfers.import(&snapshot).await?;
         self.transfers.prefetch_in_background(&origin);
-        // The parent's restore point may exist only on the parent's node.
+        // The child gets a restore point of its own, because the parent's might not be on this node.
         record.restore_point = Some(RestorePoint::at_capture(&origin));
         let admitted = self.admission.wait_for_start(reservation).await?;
         self.start_here(record, &origin, admitted, timeout).await

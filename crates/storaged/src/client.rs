@@ -113,8 +113,8 @@ impl Client {
         self.call(Request::Stalls { name: name.into() }).await
     }
 
-    /// Merges `layers` into as few equivalent layers as possible, in the folder `into`. Returns the new
-    /// layers' ids.
+    /// Merges `layers`, given bottom first, into as few equivalent layers as possible, in the folder `into`.
+    /// Returns the new layers' ids.
     pub async fn merge(&self, layers: Vec<LayerId>, into: &Path) -> Result<Vec<LayerId>, Error> {
         self.call(Request::Merge { layers, into: into.into() }).await
     }

@@ -222,7 +222,7 @@ pub trait VmHandle: Send + Sync {
     /// Kills the VMM. The owner then finds the VM [lost](Vm::lost).
     async fn kill_vmm(&self) -> Result<()>;
 
-    /// Asks the storage process for this VM's last I/O error, and for what keeps its guest waiting.
+    /// Asks the storage process for the errors and the stalls of this VM's disk and memory.
     async fn storage_health(&self) -> StorageHealth;
 
     /// The last output of the guest's console and of the VMM.
@@ -233,7 +233,8 @@ pub trait VmHandle: Send + Sync {
 /// not answer, this shows neither.
 #[derive(Default)]
 pub struct StorageHealth {
-    /// The last I/O error that the guest was given, with its causes.
+    /// The last I/O error on the VM's disk or, if there was none, on its memory file. All VMs that were restored
+    /// from one snapshot share that file, so an error there may have been given to another of them.
     pub fault: Option<String>,
     /// What keeps the guest waiting.
     pub stalls: Stalls,

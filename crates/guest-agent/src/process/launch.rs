@@ -21,7 +21,7 @@ use crate::error::{Code, Context, Error, Result, invalid};
 use crate::limits::Group;
 use crate::sandbox::{Caller, Sandbox};
 
-/// A validated request to start a process, with everything that the fork needs.
+/// A validated request to start a process, with everything that is needed to spawn it.
 pub(super) struct Plan {
     command: Command,
     credentials: Option<Credentials>,
