@@ -161,7 +161,7 @@ impl Snapshots {
     }
 }
 
-/// Collection.
+/// Methods for garbage collection.
 impl Snapshots {
     pub(crate) async fn lock_freeing(&self) -> tokio::sync::MutexGuard<'_, ()> {
         self.shared.freeing.lock().await

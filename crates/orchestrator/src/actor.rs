@@ -282,7 +282,8 @@ impl SandboxActor {
         self.update(change).await
     }
 
-    /// If the server dies half-way, the next one enforces whichever policy was saved.
+    /// Enforces the policy, and then saves it. If the server dies between the two, the next server enforces the
+    /// old policy again.
     async fn set_egress(&mut self, policy: Policy) -> Result<()> {
         self.enforce_egress(&policy).await?;
         if let Err(error) = self.update(|record| record.sandbox.egress = policy).await {
@@ -303,7 +304,7 @@ impl SandboxActor {
     }
 }
 
-/// What all steps use.
+/// Helpers that the operations in the submodules share.
 impl SandboxActor {
     fn id(&self) -> SandboxId {
         self.handle.id.clone()

@@ -119,7 +119,7 @@ impl Deref for SandboxHandle {
     }
 }
 
-/// Looking at the sandbox.
+/// Methods that send the actor no request.
 impl SandboxHandle {
     pub(crate) fn new(view: View, monitor: Monitor, published_epoch: u64) -> (Self, ActorChannels) {
         let id = view.sandbox.id.clone();
@@ -192,7 +192,7 @@ impl SandboxHandle {
     }
 }
 
-/// Asking the actor.
+/// Methods that send the actor a request.
 impl SandboxHandle {
     /// Applies an event to the sandbox's lifecycle, and pauses, resumes or ends its VM to match.
     pub(crate) async fn apply(&self, event: Event) -> Result<Applied> {

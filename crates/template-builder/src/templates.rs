@@ -68,7 +68,7 @@ pub struct Templates {
     publishing: KeyedMutex,
 }
 
-/// Reading.
+/// Methods that read templates and their builds.
 impl Templates {
     pub(crate) fn new(
         names: Names,
@@ -198,7 +198,7 @@ impl Templates {
     }
 }
 
-/// Writing.
+/// Methods that change templates.
 impl Templates {
     /// Refuses a new name for a snapshot if lookups would find that name in place of a pulled image. The check
     /// retries through an outage of the repository, so that the outage does not cost a snapshot that is already

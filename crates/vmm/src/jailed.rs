@@ -1,5 +1,5 @@
 //! Reads files from a folder that a VMM owns. A compromised VMM could put a link, a FIFO or a huge file
-//! there.
+//! there. So only regular files are opened, and the device state has a limit on its size.
 
 use std::fs::File;
 use std::io::{self, Read};

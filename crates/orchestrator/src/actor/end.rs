@@ -15,7 +15,7 @@ use crate::handle::Departure;
 
 /// How long a kill waits for the guest to report its last commands.
 const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long a kill waits for the guest to flush, if its disk is to be kept.
+/// How long a sandbox that is killed or has timed out gets to flush its disk, if that disk is to be kept.
 const LAST_FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl SandboxActor {
