@@ -1,8 +1,7 @@
 //! The proxy settings from `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`.
 //!
 //! The settings are a value that can be passed on, and are not read from the environment at each use. That is
-//! because a storage process outlives the server that started it, and has to use the proxies of the server that
-//! replaces that one.
+//! because a storage process outlives the server that started it, and must then use the next server's proxies.
 
 use std::fmt;
 

@@ -55,8 +55,9 @@ impl FromStr for SnapshotId {
 pub struct Manifest {
     /// This snapshot's id.
     pub id: SnapshotId,
-    /// The snapshot that the machine was last restored from or captured as. The parent may have been deleted,
-    /// which is harmless because each manifest lists all of its own layers.
+    /// The snapshot that this one derives from, if any: usually the machine's previous capture, or else the one
+    /// that it was restored from. The parent may have been deleted, which is harmless because each manifest lists
+    /// all of its own layers.
     pub parent: Option<SnapshotId>,
     /// The ancestors from which other snapshots may have branched, oldest first: named snapshots and fork
     /// points. Only the most recent are listed, and any of them may have been deleted.

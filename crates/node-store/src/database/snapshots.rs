@@ -35,7 +35,8 @@ impl Database {
         self.column(query, [])?.iter().map(|id| id.parse().map_err(failed)).collect()
     }
 
-    /// Deletes a snapshot's rows, and returns the names of the files that it needed.
+    /// Deletes a snapshot's rows, and returns the names of the files that it needed. Other snapshots may still
+    /// need them.
     pub(crate) fn delete_snapshot(&self, id: SnapshotId) -> Result<Vec<String>> {
         let files = self.column("SELECT name FROM files WHERE snapshot = ?", [id.to_string()])?;
         self.execute("DELETE FROM snapshots WHERE id = ?", [id.to_string()])?;
