@@ -41,7 +41,12 @@ class Box:
     contents: set
     durable: set
     """What a restore may bring back."""
+    inherited: set = field(default_factory=set)
+    """What a child's restore may also bring back, if its node is lost before its fork is synced."""
     states: set = field(default_factory=lambda: {"running"})
+
+    def saved(self):
+        self.durable, self.inherited = set(self.contents), set()
 
 
 @dataclass
@@ -86,7 +91,10 @@ class Model:
 
     def fork(self, id_, children=2):
         box = self.boxes[id_]
-        self.expected = [Box(set(box.contents), set(box.durable)) for _ in range(children)]
+        self.expected = [
+            Box(set(box.contents), set(box.contents), box.durable | box.inherited)
+            for _ in range(children)
+        ]
         body = {"count": children, **FOR_A_DAY}
         for child in self.request("POST", f"/sandboxes/{id_}/fork", json=body):
             if "error" in child and self.excuses:
@@ -111,7 +119,8 @@ class Model:
         box.states.add("paused")
         box.durable |= box.contents
         self.request("POST", f"/sandboxes/{id_}/pause")
-        box.states, box.durable = {"paused"}, set(box.contents)
+        box.states = {"paused"}
+        box.saved()
 
     def resume(self, id_):
         self.boxes[id_].states.add("running")
@@ -123,7 +132,8 @@ class Model:
         self.snapshots[name] = Snapshot(*box.contents, exists={True, False})
         box.durable |= box.contents
         self.request("POST", f"/sandboxes/{id_}/snapshots", json={"name": name})
-        self.snapshots[name].exists, box.durable = {True}, set(box.contents)
+        self.snapshots[name].exists = {True}
+        box.saved()
         return name
 
     def roll_back(self, id_, name):
@@ -131,7 +141,8 @@ class Model:
         box.contents.add(content)
         box.durable.add(content)
         self.request("POST", f"/sandboxes/{id_}/rollback", json={"snapshotID": name})
-        box.contents, box.durable = {content}, {content}
+        box.contents = {content}
+        box.saved()
 
     def delete(self, id_):
         self.boxes[id_].states.add("killed")
@@ -191,6 +202,8 @@ class Model:
         assert ended["endReason"] in self.excuses and ended["blame"] == "infrastructure", ended
         assert "running" in box.states, f"a paused sandbox was lost: {ended}"
         assert "restorePoint" in ended, ended
+        if ended["endReason"] == "node_lost":
+            box.durable |= box.inherited
         box.states, box.contents = {"running"}, set(box.durable)
         self.request("POST", f"/sandboxes/{id_}/restore", json=FOR_A_DAY)
         self.losses[ended["endReason"]] += 1
