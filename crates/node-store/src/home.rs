@@ -17,6 +17,7 @@ use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use sandbox_model::cannot;
 use sha2::{Digest, Sha256};
@@ -27,6 +28,10 @@ use crate::error::{Error, Result};
 const DATABASE: &str = "node.db";
 /// The node deletes every file in these folders that its database does not account for.
 const CLEARED: [&str; 4] = ["records", "store", "slots", "uploads"];
+
+/// How long to wait for the lock of a server that has died. A child that the server had just forked shares
+/// that lock until it executes its own program.
+const INHERITED_LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A home that this process has to itself.
 #[derive(Debug)]
@@ -138,13 +143,18 @@ fn take_lock(home: &Path) -> Result<File> {
     let path = home.join("lock");
     let mut file =
         File::options().append(true).create(true).open(&path).map_err(cannot("open", &path))?;
-    file.try_lock().map_err(|error| match error {
-        TryLockError::Error(error) => cannot("lock", &path)(error).into(),
-        TryLockError::WouldBlock => Error::HomeInUse {
-            home: home.to_owned(),
-            pid: fs::read_to_string(&path).ok().and_then(|text| text.trim().parse().ok()),
-        },
-    })?;
+    let deadline = Instant::now() + INHERITED_LOCK_TIMEOUT;
+    while let Err(error) = file.try_lock() {
+        if let TryLockError::Error(error) = error {
+            return Err(cannot("lock", &path)(error).into());
+        }
+        let pid = fs::read_to_string(&path).ok().and_then(|text| text.trim().parse().ok());
+        let has_died = pid.is_some_and(|pid| !Path::new(&format!("/proc/{pid}")).exists());
+        if !has_died || Instant::now() >= deadline {
+            return Err(Error::HomeInUse { home: home.to_owned(), pid });
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
     let pid = format!("{}\n", std::process::id());
     file.set_len(0)
         .and_then(|()| file.write_all(pid.as_bytes()))
@@ -154,6 +164,8 @@ fn take_lock(home: &Path) -> Result<File> {
 
 #[cfg(test)]
 mod tests {
+    use std::process::Command;
+
     use super::*;
 
     #[test]
@@ -166,6 +178,20 @@ mod tests {
             );
             assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
         }
+    }
+
+    #[test]
+    fn a_lock_that_a_dead_servers_child_still_has_is_waited_for() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut dead_server = Command::new("true").spawn().unwrap();
+        dead_server.wait().unwrap();
+        let mut lock = File::create(dir.path().join("lock")).unwrap();
+        lock.lock().unwrap();
+        writeln!(lock, "{}", dead_server.id()).unwrap();
+        let mut child = Command::new("sleep").arg("0.3").stdout(lock).spawn().unwrap();
+
+        Home::lock(dir.path()).unwrap();
+        child.wait().unwrap();
     }
 
     #[test]
