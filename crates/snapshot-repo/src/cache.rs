@@ -7,6 +7,7 @@
 mod chunk_store;
 mod file;
 mod foreign;
+mod page_checksums;
 mod peers;
 
 use std::collections::{BTreeSet, HashMap, HashSet};

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use overlaybd_lite::{FileSource, Source};
 
 use super::chunk_store::Key;
+use super::page_checksums::PageChecksums;
 use super::{CHUNK, Shared, chunks_of};
 use crate::blob::{PIECE, Table, to_usize};
 use crate::{Blob, Error};
@@ -23,6 +24,7 @@ pub struct CachedFile {
     name: String,
     blob: Blob,
     table: Table,
+    pages: PageChecksums,
     uncached: bool,
     /// The blob's file in the repository, if it is read there directly because it is on the cache's
     /// filesystem.
@@ -50,6 +52,7 @@ impl CachedFile {
             name: name.to_owned(),
             blob,
             table: Table::default(),
+            pages: PageChecksums::new(0),
             uncached,
             in_place,
         };
@@ -57,6 +60,7 @@ impl CachedFile {
         let mut bytes = vec![0; to_usize(table.end - table.start)];
         file.read_checked(&mut bytes, table.start, check)?;
         file.table = Table(bytes);
+        file.pages = PageChecksums::new(blob.size());
         Ok(file)
     }
 
@@ -110,11 +114,19 @@ impl Source for CachedFile {
         const { assert!(CHUNK.is_multiple_of(PIECE)) };
         let end = offset.checked_add(buf.len() as u64).filter(|end| *end <= self.size());
         let end = end.ok_or(io::ErrorKind::UnexpectedEof)?;
+        if self.pages.covers(offset..end) {
+            let check = |bytes: &[u8]| self.pages.find_damage(bytes, offset).map(|at| at..at + 1);
+            return self.read_checked(buf, offset, check);
+        }
         let pieces = offset / PIECE * PIECE..end.next_multiple_of(PIECE).min(self.size());
         let check = |bytes: &[u8]| self.table.find_damage(bytes, pieces.start).map(|at| at..at + 1);
         let mut read_through = |bytes: &mut Vec<u8>| {
             bytes.resize(to_usize(pieces.end - pieces.start), 0);
             self.read_checked(bytes, pieces.start, check)?;
+            // What is read uncached is cached by its reader, and so is not read again.
+            if !self.uncached {
+                self.pages.learn(bytes, pieces.start);
+            }
             buf.copy_from_slice(&bytes[to_usize(offset - pieces.start)..][..buf.len()]);
             Ok(())
         };
