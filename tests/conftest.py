@@ -26,6 +26,7 @@ def pytest_addoption(parser):
     parser.addoption("--engine", choices=["qemu", "firecracker"], default="qemu")
     parser.addoption("--disk-export", choices=["fuse", "ublk"], default="fuse")
     parser.addoption("--limits", action="store_true", help="turn on the limits that are optional")
+    parser.addoption("--linger", action="store_true", help="let VMs linger, as they do by default")
     parser.addoption("--gateway", type=int, metavar="NODES", help="go through a cluster's gateway")
     parser.addoption("--full", action="store_true", help="give the slowest tests their full sizes")
     parser.addoption("--seed", type=int, default=1, help="of the chaos test")
@@ -67,6 +68,8 @@ def running_server(pytestconfig, tmp_path_factory):
         else:
             folder = tmp_path_factory.mktemp("server")
             server = Server(folder, options.engine, options.disk_export, limits=options.limits)
+            server.lingers = options.linger
+            server.configure()
             stack.callback(host.run, "rm", "-r", server.home)
             stack.callback(server.stop)
             server.start()

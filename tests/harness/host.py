@@ -1,15 +1,17 @@
 """The host's side: namespaces for the tests to run in, and measurements of what a server holds."""
 
 import ctypes
+import errno
 import itertools
 import json
 import mmap
 import os
 import signal
 import socket
+import struct
 import subprocess
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 NEW_MOUNT, NEW_NET = 0x20000, 0x40000000
@@ -39,6 +41,33 @@ def hide_useless_kvm(server):
     findings = subprocess.run([server, "doctor"], check=False, capture_output=True, text=True)
     if "/dev/kvm emulates guest kernels" in findings.stdout:
         run("mount", "--bind", "/dev/null", "/dev/kvm")
+
+
+def forbid_ptrace():
+    """For this thread and all that it starts, as a container's seccomp filter may."""
+    load_number, jump_if_equal, give = 0x20, 0x15, 0x06
+    ptrace, refuse, allow = 101, 0x50000 | errno.EPERM, 0x7FFF0000
+    steps = [(load_number, 0, 0, 0), (jump_if_equal, 0, 1, ptrace)]
+    steps += [(give, 0, 0, refuse), (give, 0, 0, allow)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    set_seccomp, with_filter = 22, 2
+    check(
+        libc.prctl(set_seccomp, with_filter, struct.pack("HP", len(steps), ctypes.addressof(code)))
+    )
+
+
+@contextmanager
+def in_network_of(pid):
+    """Moves this thread into a process's network namespace for a while."""
+    with (
+        Path("/proc/thread-self/ns/net").open() as home,
+        Path(f"/proc/{pid}/ns/net").open() as away,
+    ):
+        check(libc.setns(away.fileno(), NEW_NET))
+        try:
+            yield
+        finally:
+            check(libc.setns(home.fileno(), NEW_NET))
 
 
 def free_port():
@@ -112,7 +141,7 @@ def guest_memory(pids):
         for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
             name, *rest = line.split()
             if not name.endswith(":"):
-                counts = "/run/exports/" in line or line.endswith(" /memory")
+                counts = "/run/exports/" in line or " /memory" in line
             elif counts and rest[1:] == ["kB"]:
                 total[name.rstrip(":")] += int(rest[0]) << 10
     return total

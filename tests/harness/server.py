@@ -48,6 +48,9 @@ def own_server(folder, options, settings="", start=True, **variables):
 
 
 class Server(Service):
+    # Unless this or the settings say so, no VM lingers, so that each resume is a restore.
+    lingers = False
+
     def __init__(self, folder, engine, disk_export, always="", limits=False, pool=False, key=None):
         """`always` has tables of settings that hold for every start.
 
@@ -72,6 +75,8 @@ class Server(Service):
         defaults.setdefault("limits", {})["cgroup"] = str(self.cgroup.path)
         if not self.pool:
             defaults["pool"] = {"max_spares": 0, "standby_vmms": 0}
+        if not self.lingers:
+            defaults.setdefault("pool", {})["max_lingering"] = 0
         for table, keys in defaults.items():
             missing = [key for key in keys if key not in given.get(table, {})]
             header = f"[{table}]\n"
@@ -181,10 +186,10 @@ class Server(Service):
                 # What a killed server had half written is collected only after a day.
                 if "#" not in path.name
             },
-            # The memory file of `base` stays once it has been used.
+            # The memory file of `base` stays once it has been used. It is named for its top layer.
             "exports": {
                 path
                 for path in self.files("run/exports")
-                if not (self.home / f"store/{path.name}.state.blob").exists()
+                if not (self.home / f"store/{path.stem}.lsmt.blob").exists()
             },
         }

@@ -1,6 +1,7 @@
 """Memory is stored by what changed, and held once however many share it."""
 
 import pytest
+from e2b import Template
 
 from harness import MIB, host, wait_for
 from harness.guest import ask, create, each, fork, sh, start_keeper
@@ -80,3 +81,19 @@ def test_a_child_that_fills_and_frees_its_memory_changes_nothing_for_its_sibling
         assert ask(other, "zlib.crc32(data)") == checksum
     ask(greedy, "(checksum := zlib.crc32(data := os.urandom(1 << 20) * 32))")
     assert ask(fork(greedy, 1)[0], "checksum == zlib.crc32(data)") == "True"
+
+
+def test_a_templates_warm_files_stay_cached_when_its_other_files_are_dropped(server):
+    write = "mkdir hot; head -c 8M /dev/urandom | tee cold linked >hot/file; ln -s linked link"
+    recipe = Template().from_template("base").run_cmd(write)
+    with server.configured("[sandboxes]\nreclaim_after_seconds = 1"):
+        warm = {"AENV_WARM": "/home/user/hot:link"}
+        Template.build(recipe.set_envs(warm), "warm", memory_mb=512)
+        sandbox = create("warm")
+        cached = lambda: sh(sandbox, "fincore -bno RES hot/file linked cold").split()
+        assert cached() == [str(8 * MIB), str(8 * MIB), "0"]
+        (vmm,) = server.vmms()
+        sh(sandbox, "cat cold >/dev/null; head -c 128M /dev/zero >large; sync")
+        full = host.private_bytes(vmm)
+        wait_for("its caches to be dropped", lambda: host.private_bytes(vmm) < full - 64 * MIB)
+        assert cached() == [str(8 * MIB), str(8 * MIB), "0"]

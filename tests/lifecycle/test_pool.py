@@ -4,12 +4,14 @@ import os
 import signal
 import subprocess
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from harness import MIB, host, wait_for
-from harness.guest import ask, create, sh, snapshot, start_keeper
+from harness.guest import ask, connect, create, sh, snapshot, start_keeper
+from harness.guest_memory import mapped_files, vmm_of
 from harness.world import PORT, PUBLIC, greetings
 
 HITS = 'aenv_pool_requests_total{outcome="hit"}'
@@ -114,6 +116,43 @@ def moved_by(pid):
     return sum(int(line.split()[1]) for line in lines if line.startswith(("rchar", "wchar")))
 
 
+@contextmanager
+def tracing(pids, *options):
+    """Has strace follow these processes, and all that they start."""
+
+    def is_traced(thread):
+        return not Path(f"/proc/{thread}").exists() or host.status_of(thread)["TracerPid"] != ["0"]
+
+    command = ["strace", "-qq", "-f", "-e", "trace=execve,execveat", *options]
+    with subprocess.Popen([*command, *(f"-p{pid}" for pid in pids)]) as tracer:
+        try:
+            threads = [it.name for pid in pids for it in Path(f"/proc/{pid}/task").iterdir()]
+            wait_for("the tracer", lambda: all(map(is_traced, threads)))
+            yield
+        finally:
+            tracer.terminate()
+
+
+def programs_in(trace):
+    lines = trace.read_text().splitlines()
+    return [Path(line.split('"')[1]).name for line in lines if 'execve("' in line]
+
+
+def test_a_vmm_that_cannot_be_spliced_is_replaced_by_one_that_is_not(server, tmp_path):
+    sh(sandbox := create(), "echo kept >/dev/shm/note")
+    sandbox.pause()
+    # A process can have only one tracer.
+    with tracing([server.worker()], "-o", tmp_path / "trace"):
+        connect(sandbox)
+    one_vmm = {"qemu": ["qemu-system-x86_64"], "firecracker": ["jailer", "firecracker"]}
+    # The `qemu10` suite starts its QEMU through the dynamic loader.
+    programs = [it for it in programs_in(tmp_path / "trace") if not it.startswith("ld-linux")]
+    assert programs[-len(one_vmm[server.engine]) :] == one_vmm[server.engine]
+    assert set(programs) == set(one_vmm[server.engine])
+    assert sh(sandbox, "cat /dev/shm/note") == "kept"
+    assert len(mapped_files(vmm_of(server, sandbox))) == 1
+
+
 def test_a_restore_starts_only_its_vmm_and_costs_the_same_for_any_size(server, tmp_path, report):
     def restore(memory_mib):
         made = server.api.post("/sandboxes", json={"templateID": "base", "memoryMB": memory_mib})
@@ -121,24 +160,15 @@ def test_a_restore_starts_only_its_vmm_and_costs_the_same_for_any_size(server, t
         server.api.post(f"{path}/pause").raise_for_status()
         wait_for("its commit", lambda: server.api.get(path).json()["snapshotStage"] == "committed")
         pids, trace = [server.worker(), server.storage()], tmp_path / "trace"
-        command = ["strace", "-f", "-e", "trace=execve,execveat", "-o", trace]
-        with subprocess.Popen([*command, *(f"-p{pid}" for pid in pids)]) as tracer:
-            threads = [it.name for pid in pids for it in Path(f"/proc/{pid}/task").iterdir()]
-            wait_for("the tracer", lambda: all(map(is_traced, threads)))
+        with tracing(pids, "--detach-on=execve", "-o", trace):
             before = sum(map(moved_by, pids))
             server.api.post(f"{path}/resume").raise_for_status()
             moved = sum(map(moved_by, [*pids, *server.vmms()])) - before
-            tracer.terminate()
         server.api.delete(path)
-        lines = trace.read_text().splitlines()
-        return [Path(line.split('"')[1]).name for line in lines if 'execve("' in line], moved
-
-    def is_traced(thread):
-        return not Path(f"/proc/{thread}").exists() or host.status_of(thread)["TracerPid"] != ["0"]
+        return programs_in(trace), moved
 
     (programs, small), (_, large) = restore(256), restore(2048)
-    expected = {"qemu": ["qemu-system-x86_64"], "firecracker": ["jailer", "firecracker"]}
-    # The `qemu10` suite starts its QEMU through the dynamic loader.
-    assert [it for it in programs if not it.startswith("ld-linux")] == expected[server.engine]
+    expected = {"qemu": ["qemu-system-x86_64"], "firecracker": ["jailer"]}
+    assert programs == expected[server.engine]
     report(f"a restore moved {small / MIB:.1f} MiB at 256 MiB, and {large / MIB:.1f} MiB at 2048")
     assert large - small < (2048 - 256) * MIB / 100

@@ -156,7 +156,7 @@ def run(server, options, kill, excuses):
 
 @pytest.fixture(autouse=True)
 def _with_a_pool(server):
-    pool = "[pool]\nspares_per_template = 1\nmax_spares = 2\nstandby_vmms = 1"
+    pool = "[pool]\nspares_per_template = 1\nmax_spares = 2\nstandby_vmms = 1\nmax_lingering = 2"
     with server.configured(pool):
         yield
     # A collection removes the empty folders that a killed server has left once they are a day old.

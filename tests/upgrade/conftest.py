@@ -5,6 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from harness.server import Server
+
+
+@pytest.fixture(autouse=True)
+def _only_settings_that_the_release_knows(monkeypatch):
+    monkeypatch.setattr(Server, "lingers", True)
+
 
 @pytest.fixture(scope="session")
 def release():

@@ -59,4 +59,7 @@ pub enum Task {
     KillAll,
     /// Writes the filesystem to the disk so that it is complete without its journal.
     Checkpoint,
+    /// Reads the files at and under these paths into the guest's cache, and keeps them there when it is later asked
+    /// to drop its caches. Answers whether they all fitted into half of the guest's memory.
+    Warm(Vec<String>),
 }

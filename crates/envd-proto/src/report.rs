@@ -83,6 +83,8 @@ pub struct Activity {
 pub struct Jobs {
     /// The number of processes that will go on by themselves, as when a timer fires. Servers are not counted.
     pub pending: usize,
+    /// Whether it is certain that no process waits for a timer, not even a server.
+    pub has_no_timers: bool,
 }
 
 /// Something that happened in a guest.

@@ -10,6 +10,7 @@ use crate::limits::Groups;
 use crate::process::{Launcher, NullDevice, Table};
 use crate::procfs::ProcDir;
 use crate::report::{Reporter, Service};
+use crate::warm_files::WarmFiles;
 
 pub(crate) struct Agent {
     pub(crate) commits: CommitLocks,
@@ -21,6 +22,7 @@ pub(crate) struct Agent {
     pub(crate) processes: Table,
     pub(crate) reporter: Reporter,
     pub(crate) service: Service,
+    pub(crate) warm_files: WarmFiles,
     pub(crate) watchers: Watchers,
 }
 
@@ -37,6 +39,7 @@ impl Agent {
             proc_dir: ProcDir::open()?,
             processes: Table::new(),
             service: Service::default(),
+            warm_files: WarmFiles::default(),
             watchers: Watchers::default(),
         })
     }

@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use crate::agent::Agent;
 use crate::error::{Code, Context, Error, Result};
 use crate::kernel::Kernel;
-use crate::report::pending_jobs;
+use crate::report::find_jobs;
 use crate::runtime::{blocking, lock};
 use crate::sandbox::Sandbox;
 use crate::tunnel::TunnelTarget;
@@ -103,19 +103,6 @@ impl Control {
         Ok(InitReply::current())
     }
 
-    /// Drops the caches and then compacts memory. Compaction is needed because the balloon reports only large
-    /// runs of free pages to the host.
-    async fn reclaim(&self) -> Result<()> {
-        if self.kernel.is_none() {
-            return Ok(());
-        }
-        blocking(|| {
-            std::fs::write("/proc/sys/vm/drop_caches", "3").doing("drop the caches")?;
-            std::fs::write("/proc/sys/vm/compact_memory", "1").doing("compact memory")
-        })
-        .await
-    }
-
     fn set_clock(&self, clock: Clock) -> Result<()> {
         let Some(kernel) = &self.kernel else { return Ok(()) };
         kernel.set_clock(clock.since_epoch).doing("set the clock")
@@ -166,12 +153,22 @@ fn not_ready() -> Error {
     Code::Unavailable.because("envd has not been initialized by its host")
 }
 
+/// Drops the caches. Memory is not compacted afterwards: each page that moved would no longer be shared with the
+/// guest's relatives.
+async fn reclaim(agent: Arc<Agent>) -> Result<()> {
+    if agent.control.kernel.is_none() {
+        return Ok(());
+    }
+    blocking(move || agent.warm_files.drop_other_caches().doing("drop the caches")).await
+}
+
 pub(crate) fn routes() -> Router<Arc<Agent>> {
     let init = async |State(agent): State<Arc<Agent>>, Extension(from), request: Request| {
         let received = agent.control.receive(request).await;
         rpc::answer(received.and_then(|(key, request)| {
             let reply = agent.control.init(&key, &request, from)?;
             agent.reporter.bind(&request.init.sandbox_id);
+            agent.processes.restart_retention();
             agent.processes.note_delivered(&request.init.delivered_output);
             // Most new sandboxes have no process yet, and need not wait for this search.
             if agent.groups.as_ref().is_some_and(|groups| groups.may_have_processes()) {
@@ -196,10 +193,10 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         };
         rpc::answer(flushed.await)
     };
-    let reclaim = async |State(agent): State<Arc<Agent>>, request: Request| {
+    let reclaim_memory = async |State(agent): State<Arc<Agent>>, request: Request| {
         let reclaimed = async {
             let Empty {} = agent.control.admit(request).await?;
-            agent.control.reclaim().await.map(|()| Empty {})
+            reclaim(agent).await.map(|()| Empty {})
         };
         rpc::answer(reclaimed.await)
     };
@@ -213,9 +210,13 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
     let jobs = async |State(agent): State<Arc<Agent>>, request: Request| {
         let counted = async {
             let Empty {} = agent.control.admit(request).await?;
+            let has_deadlines = agent.processes.has_deadlines();
             let mut jobs = report::Jobs::default();
-            jobs.pending =
-                blocking(move || Ok(pending_jobs(&agent.proc_dir, &agent.service))).await?;
+            jobs.has_no_timers = true;
+            if agent.groups.as_ref().is_none_or(|groups| groups.may_have_processes()) {
+                jobs = blocking(move || Ok(find_jobs(&agent.proc_dir, &agent.service))).await?;
+            }
+            jobs.has_no_timers &= !has_deadlines;
             Ok(jobs)
         };
         rpc::answer(counted.await)
@@ -235,7 +236,7 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         .route(control::CLOCK, post(clock))
         .route(control::REPORT, post(report))
         .route(control::FLUSH, post(flush_disks))
-        .route(control::RECLAIM, post(reclaim))
+        .route(control::RECLAIM, post(reclaim_memory))
         .route(control::ACTIVITY, post(activity))
         .route(control::JOBS, post(jobs))
         .route(control::TUNNEL, post(tunnel))

@@ -33,6 +33,7 @@ mod sandbox;
 mod server;
 mod stale_connections;
 mod tunnel;
+mod warm_files;
 
 use std::convert::Infallible;
 use std::net::TcpListener;

@@ -5,7 +5,8 @@
 //! shortcut instead. No existing snapshot changes, and a capture waits only if merging has fallen far behind.
 //!
 //! Only layers of similar size are merged, so each byte is copied a logarithmic number of times. The bottom
-//! layer and an image's layers are never merged, because the most sandboxes share those.
+//! layer and an image's layers are never merged, because the most sandboxes share those. And the layers of
+//! memory that a sandbox shares with its relatives are never merged with its own, which would end the sharing.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -22,6 +23,18 @@ use crate::snapshots::{Snapshot, Snapshots};
 const DEEP: usize = 16;
 /// A capture on a stack with this many layers waits for its shortcut.
 const TOO_DEEP: usize = 32;
+/// If a deep stack has more shared layers than this, those are merged. Otherwise its own layers are.
+const MOST_SHARED: usize = 10;
+/// A merge of shared layers may leave this many of them as they are.
+const SHARED_TO_KEEP: usize = 6;
+
+/// A stack whose bottom layer must never be merged.
+#[derive(Clone, Copy)]
+struct Mergeable<'a> {
+    layers: &'a [LayerId],
+    /// How many of the bottom layers must not be merged with those above them.
+    shared: usize,
+}
 
 /// Makes and applies shortcuts: merged layers that replace a long run of layers in a stack. Clones share the shortcuts.
 #[derive(Clone)]
@@ -58,9 +71,18 @@ impl Compactor {
         Self { shortcuts: Arc::default(), snapshots, storage, tasks, timings }
     }
 
-    /// Replaces each run of layers in `stack` that has been merged with the result of that merge. Keep the returned
-    /// snapshots until `stack` is part of a snapshot of its own: they protect the merged layers from collection.
-    pub fn shorten(&self, stack: &mut Vec<LayerId>) -> Vec<Snapshot> {
+    /// Replaces each run of layers in a new snapshot that has been merged with the result of that merge. Keep the
+    /// returned snapshots until the new one has been added: they protect the merged layers from collection.
+    pub fn shorten(&self, snapshot: &mut Manifest) -> Vec<Snapshot> {
+        let mut own_memory = snapshot.memory.split_off(snapshot.shared_memory_depth());
+        let stacks = [&mut snapshot.disk, &mut snapshot.memory, &mut own_memory];
+        let merged = stacks.into_iter().flat_map(|stack| self.apply_shortcuts(stack)).collect();
+        snapshot.shared_memory_layers = snapshot.memory.len();
+        snapshot.memory.append(&mut own_memory);
+        merged
+    }
+
+    fn apply_shortcuts(&self, stack: &mut Vec<LayerId>) -> Vec<Snapshot> {
         let apply = |shortcut: &Arc<Shortcut>| {
             let merged = shortcut.merged.get()?.clone()?;
             stack.splice(shortcut.position_in(stack)?, merged.disk.clone());
@@ -79,7 +101,7 @@ impl Compactor {
     /// Waits for the merge of each of a snapshot's stacks that is too deep for another capture. It also returns if a
     /// merge fails or the node shuts down, so a stack may still be too deep afterwards.
     pub async fn wait_until_shallow(&self, snapshot: &Snapshot) {
-        for stack in mergeable_stacks(snapshot).into_iter().filter(|stack| stack.len() >= TOO_DEEP)
+        for stack in mergeable_stacks(snapshot).into_iter().filter(|it| it.layers.len() >= TOO_DEEP)
         {
             if let Some(shortcut) = self.shortcut_for(snapshot, stack) {
                 let merged = self.tasks.unless_closing(shortcut.merged.wait());
@@ -101,18 +123,19 @@ impl Compactor {
     }
 
     /// Returns the shortcut for a deep stack, and starts a merge if it has none. Returns `None` for a shallow stack.
-    fn shortcut_for(&self, snapshot: &Snapshot, stack: &[LayerId]) -> Option<Arc<Shortcut>> {
-        if stack.len() <= DEEP {
+    fn shortcut_for(&self, snapshot: &Snapshot, stack: Mergeable) -> Option<Arc<Shortcut>> {
+        if stack.layers.len() <= DEEP {
             return None;
         }
         let mut shortcuts = lock(&self.shortcuts);
         shortcuts.retain(|shortcut| !matches!(shortcut.merged.get(), Some(None)));
-        if let Some(known) = shortcuts.iter().find(|shortcut| shortcut.position_in(stack).is_some())
+        if let Some(known) =
+            shortcuts.iter().find(|shortcut| shortcut.position_in(stack.layers).is_some())
         {
             return Some(Arc::clone(known));
         }
-        let run =
-            top_run(stack, |id| self.snapshots.file_size(&id.file_name()).unwrap_or(0)).to_vec();
+        let run = run_to_merge(stack, |id| self.snapshots.file_size(&id.file_name()).unwrap_or(0))
+            .to_vec();
         let shortcut = Arc::new(Shortcut { run, merged: SetOnce::new() });
         shortcuts.push(Arc::clone(&shortcut));
         self.tasks
@@ -141,21 +164,31 @@ impl Compactor {
 
 /// The stacks of a snapshot's disk and memory. Each is cut so that its bottom layer is the only one in it that must
 /// never be merged.
-fn mergeable_stacks(snapshot: &Manifest) -> [&[LayerId]; 2] {
+fn mergeable_stacks(snapshot: &Manifest) -> [Mergeable<'_>; 2] {
     let disk = snapshot.disk.get(snapshot.guest.image_layers.saturating_sub(1)..);
-    [disk.unwrap_or_default(), &snapshot.memory]
+    [
+        Mergeable { layers: disk.unwrap_or_default(), shared: 1 },
+        Mergeable { layers: &snapshot.memory, shared: snapshot.shared_memory_depth().max(1) },
+    ]
 }
 
-/// Chooses the layers to merge: enough from the top to leave the stack shallow, and then each next one
-/// down while it is at most twice as large as those chosen so far.
-fn top_run(stack: &[LayerId], size: impl Fn(LayerId) -> u64) -> &[LayerId] {
-    let mut start = DEEP - 2;
-    let mut total: u64 = stack[start..].iter().copied().map(&size).sum();
-    while start > 1 && size(stack[start - 1]) <= 2 * total {
+/// Chooses the layers to merge, from among either the shared ones or the others: enough from their top to leave
+/// the stack shallow, and then each next one down while it is at most twice as large as those chosen so far.
+///
+/// All relatives on this node get the same shortcut for their shared layers, and so go on sharing.
+fn run_to_merge(stack: Mergeable<'_>, size: impl Fn(LayerId) -> u64) -> &[LayerId] {
+    let Mergeable { layers, shared } = stack;
+    let (lowest, mut start, end) = if shared > MOST_SHARED {
+        (1, SHARED_TO_KEEP, shared)
+    } else {
+        (shared, DEEP - 2, layers.len())
+    };
+    let mut total: u64 = layers[start..end].iter().copied().map(&size).sum();
+    while start > lowest && size(layers[start - 1]) <= 2 * total {
         start -= 1;
-        total += size(stack[start]);
+        total += size(layers[start]);
     }
-    &stack[start..]
+    &layers[start..end]
 }
 
 #[cfg(test)]
@@ -176,7 +209,8 @@ mod tests {
             stack.push(id);
             sizes.insert(id, 1);
             if stack.len() > DEEP {
-                let run = top_run(&stack, |id| sizes[&id]).to_vec();
+                let run =
+                    run_to_merge(Mergeable { layers: &stack, shared: 1 }, |id| sizes[&id]).to_vec();
                 let id = LayerId::random();
                 let size = run.iter().map(|id| sizes[id]).sum();
                 stack.splice(stack.len() - run.len().., [id]);
@@ -186,5 +220,15 @@ mod tests {
             assert!(stack.len() <= DEEP && stack[0] == base);
         }
         assert!(copied <= 100 * CAPTURES, "{copied}");
+    }
+
+    #[test]
+    fn shared_layers_are_never_merged_with_others() {
+        let layers = Vec::from_iter((0..=DEEP).map(|_| LayerId::random()));
+        for shared in 1..=layers.len() {
+            let run = run_to_merge(Mergeable { layers: &layers, shared }, |_| 1);
+            assert!(run.len() > 1);
+            assert!(run == &layers[shared..] || run == &layers[1..shared], "{shared}");
+        }
     }
 }

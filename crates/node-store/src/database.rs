@@ -36,6 +36,8 @@ use crate::error::{Result, failed};
 /// Space that is set aside for each of the database's two files, so that sandboxes can still be
 /// killed when the disk is full.
 const RESERVED_BYTES: u64 = 8 << 20;
+/// Room for every statement that this crate has. Compiling one takes longer than running it.
+const CACHED_STATEMENTS: usize = 128;
 
 pub(crate) struct Database {
     pub(crate) connection: Connection,
@@ -51,6 +53,7 @@ impl Database {
         let created = File::options().append(true).create(true).mode(0o600).open(path);
         let file = created.map_err(cannot("create", path))?;
         let connection = Connection::open(path).map_err(failed)?;
+        connection.set_prepared_statement_cache_capacity(CACHED_STATEMENTS);
         let settings =
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON";
         connection.execute_batch(settings).map_err(failed)?;
@@ -101,12 +104,13 @@ impl Database {
     }
 
     pub(crate) fn execute(&self, statement: &str, parameters: impl Params) -> Result<()> {
-        self.connection.execute(statement, parameters).map(drop).map_err(failed)
+        let mut statement = self.connection.prepare_cached(statement).map_err(failed)?;
+        statement.execute(parameters).map(drop).map_err(failed)
     }
 
     /// Runs a query that selects one column of text.
     pub(crate) fn column(&self, query: &str, parameters: impl Params) -> Result<Vec<String>> {
-        let mut statement = self.connection.prepare(query).map_err(failed)?;
+        let mut statement = self.connection.prepare_cached(query).map_err(failed)?;
         let rows = statement.query_map(parameters, |row| row.get(0)).map_err(failed)?;
         rows.collect::<Result<_, _>>().map_err(failed)
     }

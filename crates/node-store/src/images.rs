@@ -5,7 +5,9 @@ use storaged::Image;
 
 /// The snapshot's memory.
 pub fn memory_of(snapshot: &Manifest) -> Image {
-    Image::new(snapshot.machine.memory_bytes(), snapshot.memory.clone())
+    let mut image = Image::new(snapshot.machine.memory_bytes(), snapshot.memory.clone());
+    image.shared_layers = snapshot.shared_memory_depth();
+    image
 }
 
 /// The snapshot's disk.

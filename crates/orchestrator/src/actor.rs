@@ -38,7 +38,7 @@ use snapshot_repo::Name;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{Instrument, Span};
-use vm_runtime::{Runtime, Vm};
+use vm_runtime::{LingeringVm, Runtime, Vm};
 use vmm::Machine;
 
 pub(crate) use self::resume::{IfServiceFails, check_service};
@@ -103,6 +103,8 @@ pub(crate) struct SandboxActor {
     head: Snapshot,
     /// `Some` while the sandbox runs, and `None` while it is paused.
     vm: Option<Box<dyn Vm>>,
+    /// While it is paused, the VM that it last ran in may be kept.
+    lingering: Option<Box<dyn LingeringVm>>,
     /// Held while the sandbox runs, and also while it is paused for being idle, so that it can always be resumed.
     reservation: Option<Reservation>,
     /// No deadline is acted on before this time.
@@ -144,6 +146,7 @@ impl SandboxActor {
             record,
             head,
             vm,
+            lingering: None,
             reservation,
             retry_after: Instant::now(),
             failed_start: None,

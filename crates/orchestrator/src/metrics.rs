@@ -57,6 +57,7 @@ pub(crate) struct Gauges {
     sandboxes: Family<Labels<1>, Gauge>,
     spares: Gauge,
     standbys: Gauge,
+    lingering: Gauge,
 }
 
 impl Gauges {
@@ -65,6 +66,8 @@ impl Gauges {
         registry.register("sandboxes", "Sandboxes on this node", gauges.sandboxes.clone());
         registry.register("pool_standby_vmms", "VMMs that wait for a VM", gauges.standbys.clone());
         registry.register("pool_spares", "VMs that wait for a create", gauges.spares.clone());
+        let help = "Frozen VMs of paused sandboxes";
+        registry.register("pool_lingering", help, gauges.lingering.clone());
         gauges
     }
 
@@ -72,7 +75,8 @@ impl Gauges {
         self.sandboxes.get_or_create(&[("state", state)]).set(signed(count));
     }
 
-    pub(crate) fn set_pools(&self, spares: usize, standbys: usize) {
+    pub(crate) fn set_pools(&self, spares: usize, standbys: usize, lingering: usize) {
+        self.lingering.set(signed(lingering));
         self.spares.set(signed(spares));
         self.standbys.set(signed(standbys));
     }

@@ -118,7 +118,11 @@ impl Orchestrator {
         for (label, state) in [("running", State::Running), ("paused", State::Paused)] {
             gauges.set_sandboxes(label, registry.count(|sandbox| sandbox.lifecycle.state == state));
         }
-        gauges.set_pools(runtime.spares().size(), runtime.standby_count());
+        gauges.set_pools(
+            runtime.spares().size(),
+            runtime.standby_count(),
+            runtime.lingering().size(),
+        );
         encode_registry(out, metrics).expect("a string takes any text");
     }
 

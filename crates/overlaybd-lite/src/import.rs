@@ -22,6 +22,17 @@ use crate::{CHUNK, Error, LayerWriter, PAGE, Result, SECTOR, Sealed, format};
 /// the lower layers, and takes no space. So the file's filesystem must report holes page by page, which a
 /// tmpfs with huge pages does not. This call changes the file's seek position.
 pub fn import_sparse(file: &File, dir: &Path, size: u64) -> Result<Vec<Sealed>> {
+    import_changes(file, dir, size, |_, _| true)
+}
+
+/// Like [`import_sparse`], but leaves out each page for which `is_changed` returns false. It is given each
+/// page's offset and content, in ascending order.
+pub fn import_changes(
+    file: &File,
+    dir: &Path,
+    size: u64,
+    mut is_changed: impl FnMut(u64, &[u8]) -> bool,
+) -> Result<Vec<Sealed>> {
     format::check_size(size)?;
     let unreadable = |source| Error::Read { name: "the sparse file to import".into(), source };
     let mut writer = LayerWriter::new(dir, size);
@@ -35,7 +46,7 @@ pub fn import_sparse(file: &File, dir: &Path, size: u64) -> Result<Vec<Sealed>> 
             let (present, missing) = sectors.split_at_mut(to_usize(chunk.end - chunk.start));
             file.read_exact_at(present, chunk.start).map_err(unreadable)?;
             missing.fill(0);
-            add_pages(&mut writer, chunk.start, sectors)?;
+            add_pages(&mut writer, chunk.start, sectors, &mut is_changed)?;
         }
     }
     writer.finish()
@@ -55,17 +66,27 @@ fn next_data(file: &File, range: Range<u64>) -> io::Result<Option<Range<u64>>> {
     Ok(Some(start / SECTOR * SECTOR..end.min(range.end)))
 }
 
-/// Adds each page of zeros as a zeroed range, and each run of pages between them as data.
-fn add_pages(writer: &mut LayerWriter, offset: u64, bytes: &[u8]) -> Result<()> {
+/// Adds the changed pages: each page of zeros as a zeroed range, and each run of the others as data.
+fn add_pages(
+    writer: &mut LayerWriter,
+    offset: u64,
+    bytes: &[u8],
+    mut is_changed: impl FnMut(u64, &[u8]) -> bool,
+) -> Result<()> {
     static ZEROS: [u8; 4096] = [0; 4096];
     let end = offset + bytes.len() as u64;
     let mut run = offset;
     for page in range::split(offset..end, PAGE) {
-        if ZEROS.starts_with(&bytes[in_buffer(&page, offset)]) {
-            writer.write(run, &bytes[in_buffer(&(run..page.start), offset)])?;
-            writer.zero(page.start, page.end - page.start)?;
-            run = page.end;
+        let content = &bytes[in_buffer(&page, offset)];
+        let is_wanted = is_changed(page.start, content);
+        if is_wanted && !ZEROS.starts_with(content) {
+            continue;
         }
+        writer.write(run, &bytes[in_buffer(&(run..page.start), offset)])?;
+        if is_wanted {
+            writer.zero(page.start, page.end - page.start)?;
+        }
+        run = page.end;
     }
     writer.write(run, &bytes[in_buffer(&(run..end), offset)])
 }

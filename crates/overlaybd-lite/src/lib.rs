@@ -42,10 +42,10 @@ pub use disk::Disk;
 pub use error::{Error, Result};
 pub use file::Sealed;
 pub use id::LayerId;
-pub use import::import_sparse;
+pub use import::{import_changes, import_sparse};
 pub use layer::Layer;
 pub use source::{FileSource, Source};
-pub use stack::{Stack, merge};
+pub use stack::{Part, Stack, merge};
 pub use writer::LayerWriter;
 
 /// The format's unit, in bytes. Writes and discards are aligned to it.

@@ -6,8 +6,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::extent::{self, Extent};
-use crate::range::{self, in_buffer};
+use crate::range::{self, in_buffer, to_usize};
 use crate::{Error, Layer, LayerWriter, MAX_LAYERS, Result, Sealed, format};
+
+/// When scattered ranges are gathered, two that are at most this far apart in a layer are read together.
+const LONGEST_GAP: u64 = 32 << 10;
+/// No such read is much longer than this, so that its buffer stays in the CPU's cache.
+const GATHER_STEP: u64 = 128 << 10;
 
 /// An immutable image. Each byte comes from the topmost layer that covers it, and is zero if no layer does.
 ///
@@ -17,6 +22,17 @@ pub struct Stack {
     size: u64,
     layers: Arc<[Arc<Layer>]>,
     index: Arc<[Extent]>,
+}
+
+/// A range of a stack's image that comes from one layer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Part {
+    /// The range of the image.
+    pub range: Range<u64>,
+    /// The layer's position in [`Stack::layers`].
+    pub layer: usize,
+    /// Whether the layer has zeroed the range, and so has no data for it.
+    pub is_zeroed: bool,
 }
 
 impl Stack {
@@ -62,6 +78,50 @@ impl Stack {
             let start = self.layers[position].blob.place_of(extent.data?.get())?;
             Some((position, start..start + extent.len()))
         })
+    }
+
+    /// Says which layer each part of `range` comes from, in ascending order. What no layer covers is left out.
+    pub fn parts(&self, range: Range<u64>) -> impl Iterator<Item = Part> {
+        extent::lookup(&self.index, range).map(|extent| Part {
+            range: extent.range(),
+            layer: extent.layer.into(),
+            is_zeroed: extent.data.is_none(),
+        })
+    }
+
+    /// Returns the bytes of `ranges`, one after another. For many small ranges, this takes far fewer reads
+    /// than [`read_at`](Self::read_at) would.
+    pub fn gather(&self, ranges: &[Range<u64>]) -> Result<Vec<u8>> {
+        // Each piece is a layer, a range of that layer, and the place for it in the result.
+        let mut pieces = Vec::new();
+        let mut length = 0;
+        for range in ranges {
+            range::within(range.start, range.end - range.start, self.size)?;
+            pieces.extend(extent::lookup(&self.index, range.clone()).filter_map(|extent| {
+                Some((extent.layer, extent.place()?, length + to_usize(extent.start - range.start)))
+            }));
+            length += to_usize(range.end - range.start);
+        }
+        pieces.sort_by_key(|(layer, place, _)| (*layer, place.start));
+        let mut bytes = vec![0; length];
+        let mut buffer = Vec::new();
+        let are_read_together =
+            |(layer, one, _): &(_, Range<u64>, _), (next_layer, next, _): &(_, Range<u64>, _)| {
+                layer == next_layer
+                    && next.start <= one.end + LONGEST_GAP
+                    && one.start / GATHER_STEP == next.start / GATHER_STEP
+            };
+        for near in pieces.chunk_by(are_read_together) {
+            let (layer, Range { start, .. }, _) = near[0];
+            let end = near.iter().map(|(_, place, _)| place.end).fold(start, u64::max);
+            buffer.resize(to_usize(end - start), 0);
+            self.layers[usize::from(layer)].blob.read_at(&mut buffer, start)?;
+            for (_, place, target) in near {
+                let piece = &buffer[in_buffer(place, start)];
+                bytes[*target..][..piece.len()].copy_from_slice(piece);
+            }
+        }
+        Ok(bytes)
     }
 
     /// Fills `buf` from `offset`, at any alignment.

@@ -40,6 +40,7 @@ pub(crate) struct Egress {
     /// The remembered answers, oldest first. This mutex also guards changes to the policy and the table.
     answers: Mutex<VecDeque<Answer>>,
     is_held: AtomicBool,
+    has_table: AtomicBool,
 }
 
 /// One address from a DNS answer. Answers for names that are not allowed are remembered too, because the next
@@ -70,12 +71,13 @@ impl Egress {
 
     fn with(slot: Slot, policy: Option<Arc<Policy>>, answers: VecDeque<Answer>) -> Self {
         let slot = Arc::new(slot);
+        let has_table = policy.is_none().into();
         let policy = watch::Sender::new(policy);
-        Self { slot, policy, answers: answers.into(), is_held: false.into() }
+        Self { slot, policy, answers: answers.into(), is_held: false.into(), has_table }
     }
 
-    /// Turns forwarding off until the first policy is set. Use it only on a slot that has never had a policy.
-    /// Packets are dropped and not rejected, so the guest's retransmissions get through later.
+    /// Turns forwarding off until a policy is next set. Packets are dropped and not rejected, so the guest's
+    /// retransmissions get through later.
     pub(crate) fn hold(&self) -> io::Result<()> {
         self.forward(false)?;
         self.is_held.store(true, Ordering::Relaxed);
@@ -100,20 +102,21 @@ impl Egress {
         next.iter_mut().for_each(|answer| answer.allowed = policy.allows_name(&answer.name));
 
         let mut change = Transaction::new(TABLE);
-        if policy == Policy::default() {
-            change.delete_table();
-        } else {
+        let needs_table = policy != Policy::default();
+        if needs_table {
             change.range_set(ALLOWED, &policy.allowed());
             change.range_set(DENIED, &policy.denied());
             change.address_set(RESOLVED);
             change.add(RESOLVED, reachable(&next).into_iter());
             add_rules(&mut change);
+        } else {
+            change.delete_table();
         }
-        let is_held = self.is_held.load(Ordering::Relaxed);
-        if !is_held || policy != Policy::default() {
+        if needs_table || self.has_table.load(Ordering::Relaxed) {
             self.commit(change)?;
+            self.has_table.store(needs_table, Ordering::Relaxed);
         }
-        if is_held {
+        if self.is_held.load(Ordering::Relaxed) {
             self.forward(true)?;
             self.is_held.store(false, Ordering::Relaxed);
         }

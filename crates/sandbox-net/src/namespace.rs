@@ -69,8 +69,8 @@ impl Namespace {
         unblock(move || egress.set(policy)).await.context("set the egress policy")
     }
 
-    /// Makes a new namespace drop all of its guest's outbound traffic, and answer no DNS query, until it gets
-    /// its first [policy](Self::set_policy).
+    /// Makes the namespace drop all of its guest's outbound traffic, and answer no DNS query, until it next gets
+    /// a [policy](Self::set_policy).
     pub async fn hold(&self) -> Result<(), Error> {
         let egress = self.egress.clone();
         unblock(move || egress.hold()).await.context("hold back the guest's traffic")

@@ -74,6 +74,10 @@ pub struct Manifest {
     /// The memory's layers, bottom first. A snapshot without any has no device state either, and
     /// is started by a boot.
     pub memory: Vec<LayerId>,
+    /// How many of the memory's bottom layers are also those of a named snapshot or a fork point. Other
+    /// machines may use these, so a restore shares their pages, and a merge leaves them apart from the rest.
+    #[serde(default)]
+    pub shared_memory_layers: usize,
     /// Whether the guest had just flushed its page cache, so that the disk is usable without the memory.
     #[serde(default)]
     pub flushed: bool,
@@ -97,10 +101,16 @@ impl Manifest {
             disk_size,
             disk: Default::default(),
             memory: Default::default(),
+            shared_memory_layers: 0,
             flushed: Default::default(),
             guest,
             provenance,
         }
+    }
+
+    /// [`shared_memory_layers`](Self::shared_memory_layers), but never more than the memory has.
+    pub fn shared_memory_depth(&self) -> usize {
+        self.shared_memory_layers.min(self.memory.len())
     }
 
     /// Whether it holds a running machine, rather than a disk alone.

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use overlaybd_lite::LayerId;
 use serde::de::DeserializeOwned;
 use snapshot_repo::WorkingSet;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
+use vmm::Layout;
 
 use crate::error::{Error, cannot};
 use crate::holder::Holder;
@@ -78,10 +79,23 @@ impl Client {
         self.call(Request::RebaseDisk { name: name.into(), image }).await
     }
 
-    /// Exports `image` as a read-only memory file, and returns its path. An existing memory file of that name is
-    /// reused, even if it was made from another image.
+    /// Exports `image` as a read-only memory file, and returns its path. The file stays until `name` is removed.
+    /// Equal images get the same file.
     pub async fn export_memory(&self, name: &str, image: Image) -> Result<PathBuf, Error> {
         self.call(Request::ExportMemory { name: name.into(), image }).await
+    }
+
+    /// Returns the layout with which a guest of `image` shares the most memory. Its files stay until `name` is
+    /// removed, and their faults and stalls are those of `name`.
+    pub async fn lay_out_memory(&self, name: &str, image: Image) -> Result<Layout, Error> {
+        let request = Request::LayOutMemory { name: name.into(), image };
+        let (layout, copied_bytes): (Layout, _) = self.call_with_bytes(request).await?;
+        let expected: u64 = layout.copies.iter().map(|range| range.end - range.start).sum();
+        if copied_bytes.len() as u64 != expected {
+            let source = io::ErrorKind::UnexpectedEof.into();
+            return Err(Error::Unreachable { dir: self.dir.clone(), source });
+        }
+        Ok(Layout { copied_bytes, ..layout })
     }
 
     /// Fails a disk's writes that are waiting for free space on the host, and any later write that finds no space.
@@ -225,11 +239,18 @@ impl Client {
         blockdev_fuse::detach(&self.dir.join(MOUNT)).map_err(cannot("unmount the exports"))
     }
 
-    /// Every request that comes this way is safe to repeat.
     async fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
+        Ok(self.call_with_bytes(request).await?.0)
+    }
+
+    /// Every request that comes this way is safe to repeat.
+    async fn call_with_bytes<T: DeserializeOwned>(
+        &self,
+        request: Request,
+    ) -> Result<(T, Vec<u8>), Error> {
         let mut deadline = None;
         loop {
-            match self.call_once(&request).await {
+            match self.exchange(&request).await {
                 Err(Error::Unreachable { source, .. })
                     if source.kind() != io::ErrorKind::TimedOut
                         && Instant::now()
@@ -242,6 +263,14 @@ impl Client {
     }
 
     async fn call_once<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Error> {
+        Ok(self.exchange(request).await?.0)
+    }
+
+    /// Returns the answer, and the bytes that follow it.
+    async fn exchange<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+    ) -> Result<(T, Vec<u8>), Error> {
         let limit = if request.may_fetch() { Duration::MAX } else { LIMIT };
         let exchange = async {
             let mut line = serde_json::to_vec(&Envelope { version: VERSION, request })?;
@@ -249,9 +278,13 @@ impl Client {
             let dir = File::open(&self.dir)?;
             let mut stream = UnixStream::connect(socket_in(&dir)).await?;
             stream.write_all(&line).await?;
+            let mut stream = BufReader::new(stream);
             let mut reply = Vec::new();
-            stream.read_to_end(&mut reply).await?;
-            io::Result::Ok(serde_json::from_slice::<Result<T, Failure>>(&reply)?)
+            stream.read_until(b'\n', &mut reply).await?;
+            let mut bytes_after = Vec::new();
+            stream.read_to_end(&mut bytes_after).await?;
+            let reply = serde_json::from_slice::<Result<T, Failure>>(&reply)?;
+            io::Result::Ok(reply.map(|answer| (answer, bytes_after)))
         };
         match tokio::time::timeout(limit, exchange).await.map_err(io::Error::from).flatten() {
             Ok(reply) => reply.map_err(Error::from),

@@ -11,43 +11,38 @@ use blockdev_fuse::Mount;
 use overlaybd_lite::{Disk, LayerId, Stack, merge};
 use snapshot_repo::WorkingSet;
 
-use crate::caching::Caching;
-use crate::devices::{DiskDevice, History, MemoryDevice};
+use crate::devices::{DiskDevice, History};
 use crate::disk_export::{DiskExport, Lower};
 use crate::error::{Error, cannot};
 use crate::files::Files;
+use crate::memories::Memories;
 use crate::protocol::{Fault, Image, Remote, Stalls, Status};
 use crate::saved::{SavedExport, SavedState};
-use crate::stacks::Stacks;
+use crate::stacks::{Caching, Stacks};
 
 pub(crate) struct Exports {
     pub(crate) files: Arc<Files>,
     disks: Mutex<HashMap<String, Arc<DiskExport>>>,
-    memories: Mutex<HashMap<String, MemoryExport>>,
+    pub(crate) memories: Memories,
     /// The exports that could not be taken over. Each history has the cause as its fault.
     lost: Mutex<HashMap<String, Arc<History>>>,
     disk_stacks: Arc<Stacks>,
-    memory_stacks: Arc<Stacks>,
     preferred: Option<Box<dyn Exporter>>,
     fall_back: bool,
-    mount: Mount,
-    saved: SavedState,
-}
-
-struct MemoryExport {
-    export: Box<dyn Export>,
-    history: Arc<History>,
+    mount: Arc<Mount>,
+    saved: Arc<SavedState>,
 }
 
 impl Exports {
     pub(crate) fn new(mount: Mount, layers: &Path, saved: SavedState) -> Self {
         let files = Arc::new(Files::new(layers));
+        let mount = Arc::new(mount);
+        let saved = Arc::new(saved);
         Self {
             disks: Mutex::default(),
-            memories: Mutex::default(),
+            memories: Memories::new(files.clone(), mount.clone(), saved.clone()),
             lost: Mutex::default(),
             disk_stacks: Arc::new(Stacks::new(files.clone(), Caching::InLayers)),
-            memory_stacks: Arc::new(Stacks::new(files.clone(), Caching::InExport)),
             files,
             preferred: None,
             fall_back: true,
@@ -67,14 +62,14 @@ impl Exports {
     }
 
     fn exporter(&self) -> &dyn Exporter {
-        self.preferred.as_deref().unwrap_or(&self.mount)
+        self.preferred.as_deref().unwrap_or(&*self.mount)
     }
 
     pub(crate) fn status(&self) -> Status {
         Status {
             disk_export: self.exporter().kind(),
             disks: lock(&self.disks).keys().cloned().collect(),
-            memories: lock(&self.memories).keys().cloned().collect(),
+            memories: self.memories.names(),
             cache_size: self.files.cache().map_or(0, |cache| cache.size()),
             peer_address: self.files.peer_address(),
             exports_id: self.saved.id(),
@@ -115,9 +110,9 @@ impl Exports {
         let (export, kind) =
             self.export(name, device.clone()).map_err(cannot("export the disk"))?;
         let saved = SavedExport {
-            image: image.clone(),
             scratch: Some(scratch.to_owned()),
             device: (kind != Kind::Fuse).then(|| export.path().to_owned()),
+            ..SavedExport::of(image)
         };
         files
             .export
@@ -157,26 +152,6 @@ impl Exports {
         self.disk(name)?.rebase(image, self.disk_stacks.open(image)?)
     }
 
-    pub(crate) fn add_memory(&self, name: String, image: &Image) -> Result<PathBuf, Error> {
-        let stack = self.memory_stacks.open(image)?;
-        let mut memories = lock(&self.memories);
-        if !memories.contains_key(&name) {
-            let files = self.saved.files_of(&name).map_err(cannot("save the export"))?;
-            let saved = SavedExport { image: image.clone(), scratch: None, device: None };
-            files.export.save(&saved).map_err(cannot("save the export"))?;
-            let device = MemoryDevice::unopened(image.size, History::new(&files));
-            device.set_content(Ok(stack));
-            memories.insert(name.clone(), self.export_memory(&name, device)?);
-        }
-        Ok(memories[&name].export.path().to_owned())
-    }
-
-    fn export_memory(&self, name: &str, device: Arc<MemoryDevice>) -> Result<MemoryExport, Error> {
-        let history = Arc::clone(&device.history);
-        let export = self.mount.export_memory(name, device).map_err(cannot("export the memory"))?;
-        Ok(MemoryExport { export, history })
-    }
-
     pub(crate) fn merge(&self, layers: &[LayerId], into: &Path) -> Result<Vec<LayerId>, Error> {
         let layers = self.disk_stacks.layers(&Image::new(0, layers.into()))?;
         Ok(merge(&layers, into)?.iter().map(|layer| layer.id).collect())
@@ -192,73 +167,72 @@ impl Exports {
         disk: &Image,
         set: &WorkingSet,
     ) -> Result<(), Error> {
-        let Some(cache) = self.files.cache() else { return Ok(()) };
-        self.disk_stacks.expect(disk);
-        let mut wanted = Vec::new();
-        for (stacks, image, ranges) in
-            [(&self.memory_stacks, memory, &set.memory), (&self.disk_stacks, disk, &set.disk)]
-        {
-            let stack = stacks.open(image)?;
-            let blobs = Vec::from_iter(image.layers.iter().map(|id| self.files.blob(*id)));
-            let parts = ranges.iter().flat_map(|range| stack.locate(range.clone()));
-            wanted.extend(parts.filter_map(|(position, range)| Some((blobs[position]?, range))));
+        if self.files.cache().is_none() {
+            return Ok(());
         }
-        cache.prefetch(wanted);
+        self.disk_stacks.expect(disk);
+        let memory_stack = self.memories.stacks.open(memory)?;
+        let disk_stack = self.disk_stacks.open(disk)?;
+        self.files.prefetch([
+            (memory, &*memory_stack, &set.memory[..]),
+            (disk, &*disk_stack, &set.disk[..]),
+        ]);
         Ok(())
     }
 
-    fn history(&self, name: &str) -> Option<Arc<History>> {
-        let of_disk = self.disk(name).ok().map(|disk| disk.device.history.clone());
-        of_disk
-            .or_else(|| lock(&self.memories).get(name).map(|memory| memory.history.clone()))
-            .or_else(|| lock(&self.lost).get(name).cloned())
+    /// The histories of a disk, or of the files of a memory.
+    fn histories(&self, name: &str) -> Vec<Arc<History>> {
+        let mut histories = self.memories.histories(name);
+        histories.extend(self.disk(name).map(|disk| disk.device.history.clone()));
+        histories.extend(lock(&self.lost).get(name).cloned());
+        histories
     }
 
     pub(crate) fn working_set(&self, memory: &str, disk: &str) -> WorkingSet {
-        let touched = |name| self.history(name).map(|it| it.touched.ranges()).unwrap_or_default();
         let mut set = WorkingSet::default();
-        set.memory = touched(memory);
-        set.disk = touched(disk);
+        set.memory = self.memories.touched(memory);
+        set.disk = self.disk(disk).map(|it| it.device.history.touched.ranges()).unwrap_or_default();
         set
     }
 
     pub(crate) fn troubled(&self) -> Vec<String> {
         let Status { disks, memories, .. } = self.status();
-        let is_troubled =
-            |name: &String| self.history(name).is_some_and(|history| history.is_troubled());
+        let is_troubled = |name: &String| self.histories(name).iter().any(|it| it.is_troubled());
         let lost = Vec::from_iter(lock(&self.lost).keys().cloned());
         disks.into_iter().chain(memories).filter(is_troubled).chain(lost).collect()
     }
 
     pub(crate) fn stalls(&self, name: &str) -> Stalls {
-        self.history(name).map(|history| history.stalls()).unwrap_or_default()
+        let each = Vec::from_iter(self.histories(name).iter().map(|history| history.stalls()));
+        Stalls {
+            read: each.iter().any(|stalls| stalls.read),
+            write: each.iter().any(|stalls| stalls.write),
+            disk: each.iter().any(|stalls| stalls.disk),
+        }
     }
 
     pub(crate) fn fault(&self, name: &str) -> Option<Fault> {
-        self.history(name)?.fault()
+        self.histories(name).iter().filter_map(|history| history.fault()).max_by_key(|it| it.at)
     }
 
     pub(crate) fn abandon(&self, name: &str) {
-        self.history(name).inspect(|history| history.abandon());
+        if let Ok(disk) = self.disk(name) {
+            disk.device.history.abandon();
+        }
     }
 
     pub(crate) fn remove(&self, name: &str) -> Result<(), Error> {
         self.abandon(name);
         lock(&self.lost).remove(name);
-        let disk = lock(&self.disks).remove(name);
-        let mut memories = lock(&self.memories);
-        let memory = memories.remove(name);
-        // Under the lock, so that this cannot forget a memory file that is being exported again.
+        let Some(disk) = lock(&self.disks).remove(name) else { return self.memories.remove(name) };
         self.saved.forget(name);
-        drop(memories);
-        let mut exports =
-            disk.iter().map(|disk| &disk.export).chain(memory.iter().map(|it| &it.export));
-        exports.try_for_each(|export| export.close()).map_err(cannot("remove the export"))
+        disk.export.close().map_err(cannot("remove the export"))
     }
 
     pub(crate) fn remove_all(&self) -> Result<(), Error> {
         let Status { disks, memories, .. } = self.status();
-        disks.iter().chain(&memories).map(|name| self.remove(name)).fold(Ok(()), Result::and)
+        let removed = disks.iter().chain(&memories).map(|name| self.remove(name));
+        removed.fold(Ok(()), Result::and).and(self.memories.close_unused(0))
     }
 }
 

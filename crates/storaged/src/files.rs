@@ -2,22 +2,23 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use overlaybd_lite::{FileSource, Layer, LayerId, Source};
+use overlaybd_lite::{FileSource, Layer, LayerId, Source, Stack};
 use rustix::fs::{Advice, fadvise};
 use snapshot_repo::{Blob, Cache, CachedFile, FileLocation, ForeignFile, RemoteLayer, Repository};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::caching::Caching;
 use crate::error::{Error, cannot};
 use crate::peers::Swarm;
-use crate::protocol::{PeerSettings, Remote};
+use crate::protocol::{Image, PeerSettings, Remote};
 use crate::registry::Registries;
+use crate::stacks::Caching;
 use crate::staged::{Staged, Switch};
 
 const COPY_STEP: usize = 8 << 20;
@@ -134,6 +135,26 @@ impl Files {
             Ok(FileLocation::Committed(blob)) => Some(blob),
             _ => None,
         }
+    }
+
+    /// Whether the node has the layer, in its staging folder or in the repository.
+    pub(crate) fn has(&self, id: LayerId) -> bool {
+        FileLocation::of(&self.dir, &id.file_name()).is_ok()
+    }
+
+    /// Fetches what the cache lacks of some ranges of some images, all at once. Each image comes with its stack.
+    pub(crate) fn prefetch<'a>(
+        &self,
+        wanted: impl IntoIterator<Item = (&'a Image, &'a Stack, &'a [Range<u64>])>,
+    ) {
+        let Some(cache) = self.cache() else { return };
+        let mut of_blobs = Vec::new();
+        for (image, stack, ranges) in wanted.into_iter().filter(|it| !it.2.is_empty()) {
+            let blobs = Vec::from_iter(image.layers.iter().map(|id| self.blob(*id)));
+            let parts = ranges.iter().flat_map(|range| stack.locate(range.clone()));
+            of_blobs.extend(parts.filter_map(|(position, range)| Some((blobs[position]?, range))));
+        }
+        cache.prefetch(of_blobs);
     }
 
     pub(crate) fn layer(&self, id: LayerId, caching: Caching) -> Result<Layer, Error> {

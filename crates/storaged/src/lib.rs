@@ -19,7 +19,6 @@
 //! # }
 //! ```
 
-mod caching;
 mod client;
 mod devices;
 mod disk_export;
@@ -27,6 +26,8 @@ mod error;
 mod exports;
 mod files;
 mod holder;
+mod layout;
+mod memories;
 #[cfg_attr(not(feature = "peers"), path = "no_peers.rs")]
 mod peers;
 mod protocol;

@@ -1,4 +1,5 @@
-//! What travels on the socket: on each connection, one line of JSON each way.
+//! What travels on the socket: on each connection, one line of JSON each way. The answer to
+//! `LayOutMemory` is followed by the bytes that its layout copies.
 //!
 //! A storage process outlives upgrades of the server. So within a version, a server understands the answers
 //! of every earlier storage process, and unknown fields are ignored.
@@ -41,12 +42,15 @@ pub struct Image {
     /// Those of the layers that are read from a registry.
     #[serde(default)]
     pub remote: Vec<RemoteLayer>,
+    /// For a memory image: how many of its bottom layers the guests of other snapshots may use too.
+    #[serde(default)]
+    pub shared_layers: usize,
 }
 
 impl Image {
     /// An image whose layers are all on this node or in the repository, with none in a registry.
     pub fn new(size: u64, layers: Vec<LayerId>) -> Self {
-        Self { size, layers, remote: Vec::new() }
+        Self { size, layers, remote: Vec::new(), shared_layers: 0 }
     }
 }
 
@@ -204,6 +208,7 @@ pub(crate) enum Request {
     SealDisk { name: String },
     RebaseDisk { name: String, image: Image },
     ExportMemory { name: String, image: Image },
+    LayOutMemory { name: String, image: Image },
     Abandon { name: String },
     Remove { name: String },
     Connect { remote: Box<Remote> },
@@ -238,12 +243,14 @@ pub(crate) fn parse(line: &[u8]) -> io::Result<Request> {
 impl Request {
     pub(crate) fn may_fetch(&self) -> bool {
         use Request::{
-            Copy, ExportDisk, ExportMemory, Measure, Merge, Prefetch, RebaseDisk, Unstage,
+            Copy, ExportDisk, ExportMemory, LayOutMemory, Measure, Merge, Prefetch, RebaseDisk,
+            Unstage,
         };
         matches!(
             self,
             ExportDisk { .. }
                 | ExportMemory { .. }
+                | LayOutMemory { .. }
                 | RebaseDisk { .. }
                 | Copy { .. }
                 | Measure { .. }

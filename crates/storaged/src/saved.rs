@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::protocol::{Image, Remote};
 
-/// A disk or a memory file.
+/// A disk, a memory file, or a snapshot's memory.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct SavedExport {
     /// For a disk, this includes the layers that it has sealed itself.
@@ -35,6 +35,15 @@ pub(crate) struct SavedExport {
     pub(crate) scratch: Option<PathBuf>,
     /// A disk's block device, unless the disk is a FUSE file.
     pub(crate) device: Option<PathBuf>,
+    /// The names of a snapshot's [memory files](crate::memories). A disk or a file has none.
+    #[serde(default)]
+    pub(crate) files: Vec<String>,
+}
+
+impl SavedExport {
+    pub(crate) fn of(image: &Image) -> Self {
+        Self { image: image.clone(), scratch: None, device: None, files: Vec::new() }
+    }
 }
 
 /// One file of the saved state. Without a path, as in a storage process that has no holder, nothing is saved.

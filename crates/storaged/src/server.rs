@@ -1,13 +1,13 @@
-//! The storage process's side of the socket. Each request has a thread, since each may block.
+//! The storage process's side of the socket. Each request has a thread to itself, since each may block.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::thread::{self, Scope};
 use std::time::Duration;
 
 use blockdev::{ErrandRunner, Exporter};
@@ -22,6 +22,8 @@ use crate::protocol::{self, Failure, LOCK, MOUNT, Request, socket_in};
 use crate::saved::SavedState;
 
 const MAX_REQUEST: u64 = 16 << 20;
+/// Starting a thread costs more than most requests do, so this many are kept.
+const MAX_WAITING_THREADS: usize = 8;
 
 /// A storage process, ready to [serve](Server::serve).
 pub struct Server {
@@ -29,6 +31,7 @@ pub struct Server {
     listener: UnixListener,
     dir: File,
     stopping: AtomicBool,
+    waiting_threads: AtomicUsize,
     holder: KeptHolder,
     /// This field is dropped last, because clients take the release of the lock to mean that all exports are
     /// gone.
@@ -65,6 +68,7 @@ impl Server {
             listener,
             dir,
             stopping: AtomicBool::new(false),
+            waiting_threads: AtomicUsize::new(0),
             holder: KeptHolder::default(),
             _lock: lock,
         })
@@ -91,39 +95,55 @@ impl Server {
 
     /// Answers requests until a client says to shut down, then removes every export.
     pub fn serve(self) -> Result<(), Error> {
-        thread::scope(|scope| {
-            for stream in
-                self.listener.incoming().take_while(|_| !self.stopping.load(Ordering::SeqCst))
-            {
-                let started = stream.and_then(|stream| {
-                    thread::Builder::new().spawn_scoped(scope, || self.answer(stream))
-                });
-                // Guests depend on this process, so it keeps running when it is short of descriptors or
-                // threads.
-                if let Err(error) = started {
-                    tracing::error!(%error, "cannot take a request");
-                    thread::sleep(Duration::from_millis(100));
-                }
-            }
-        });
+        thread::scope(|scope| self.take_requests(scope));
         fs::remove_file(socket_in(&self.dir)).map_err(cannot("remove the storage socket"))?;
         let removed = self.exports.remove_all();
         self.holder.dismiss().map_err(cannot("end the holder of the exports")).and(removed)
     }
 
+    /// Answers one request after another. Before each, it makes sure that another thread waits for the next.
+    fn take_requests<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>) {
+        while !self.stopping.load(Ordering::SeqCst) {
+            let join = |waiting| (waiting < MAX_WAITING_THREADS).then_some(waiting + 1);
+            if self.waiting_threads.fetch_update(Ordering::SeqCst, Ordering::SeqCst, join).is_err()
+            {
+                return;
+            }
+            let accepted = self.listener.accept();
+            let was_last = self.waiting_threads.fetch_sub(1, Ordering::SeqCst) == 1;
+            let answered = accepted.and_then(|(stream, _)| {
+                if was_last {
+                    thread::Builder::new().spawn_scoped(scope, || self.take_requests(scope))?;
+                }
+                self.answer(stream);
+                Ok(())
+            });
+            // Guests depend on this process, so it keeps running when it is short of descriptors or threads.
+            if let Err(error) = answered
+                && !self.stopping.load(Ordering::SeqCst)
+            {
+                tracing::error!(%error, "cannot take a request");
+                thread::sleep(Duration::from_millis(100));
+            }
+        }
+    }
+
     fn answer(&self, stream: UnixStream) {
+        let mut bytes_after = Vec::new();
         let reply = read_request(&stream)
             .map_err(cannot("read the request"))
-            .and_then(|request| self.handle(request))
+            .and_then(|request| self.handle(request, &mut bytes_after))
             .inspect_err(|error| tracing::warn!(error = with_causes(error), "a request failed"))
             .map_err(Failure::from);
-        let sent = io::Write::write_all(&mut &stream, format!("{}\n", json!(reply)).as_bytes());
+        let line = format!("{}\n", json!(reply));
+        let sent =
+            [line.as_bytes(), &bytes_after].iter().try_for_each(|it| (&stream).write_all(it));
         if let Err(error) = sent {
             tracing::warn!(%error, "a client left before its answer");
         }
     }
 
-    fn handle(&self, request: Request) -> Result<Value, Error> {
+    fn handle(&self, request: Request, bytes_after: &mut Vec<u8>) -> Result<Value, Error> {
         let exports = &self.exports;
         Ok(match request {
             Request::Status => json!(exports.status()),
@@ -134,7 +154,12 @@ impl Server {
             Request::FreezeDisk { name } => json!(exports.disk(&name)?.freeze()?),
             Request::SealDisk { name } => json!(exports.disk(&name)?.seal()?),
             Request::RebaseDisk { name, image } => json!(exports.rebase_disk(&name, &image)?),
-            Request::ExportMemory { name, image } => json!(exports.add_memory(name, &image)?),
+            Request::ExportMemory { name, image } => json!(exports.memories.export(&name, &image)?),
+            Request::LayOutMemory { name, image } => {
+                let mut layout = exports.memories.lay_out(&name, &image)?;
+                *bytes_after = std::mem::take(&mut layout.copied_bytes);
+                json!(layout)
+            }
             Request::Abandon { name } => json!(exports.abandon(&name)),
             Request::Remove { name } => json!(exports.remove(&name)?),
             Request::Connect { remote } => json!(exports.connect(&remote)?),
@@ -161,7 +186,8 @@ impl Server {
             }
             Request::Shutdown => {
                 self.stopping.store(true, Ordering::SeqCst);
-                UnixStream::connect(socket_in(&self.dir)).map_err(cannot("wake the listener"))?;
+                rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Read)
+                    .map_err(|errno| cannot("wake the waiting threads")(errno.into()))?;
                 Value::Null
             }
         })

@@ -6,30 +6,32 @@ use std::sync::{Arc, Mutex, Weak};
 
 use overlaybd_lite::{Layer, LayerId, Stack};
 
-use crate::caching::{Caching, FirstStacks};
 use crate::error::Error;
 use crate::files::Files;
 use crate::protocol::Image;
 
+/// Where the host's page cache holds a layer's data.
+///
+/// An exported memory file is itself in the page cache, so caching its layers too would hold the same bytes
+/// twice. That is worthwhile only for a shared layer beneath the top one, because the files of many descendants
+/// read a little of it each.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Caching {
+    InLayers,
+    InExport,
+}
+
 pub(crate) struct Stacks {
     files: Arc<Files>,
-    /// How a layer is cached while only one stack uses it. Layers shared between stacks use
-    /// `Caching::InLayers`.
+    /// How a layer is cached, unless it is a shared one beneath the top of its stack.
     caching: Caching,
-    first_stacks: FirstStacks,
     layers: Shared<(LayerId, Caching), Layer>,
     stacks: Shared<Image, Stack>,
 }
 
 impl Stacks {
     pub(crate) fn new(files: Arc<Files>, caching: Caching) -> Self {
-        Self {
-            files,
-            caching,
-            first_stacks: FirstStacks::default(),
-            layers: Shared(Mutex::default()),
-            stacks: Shared(Mutex::default()),
-        }
+        Self { files, caching, layers: Shared(Mutex::default()), stacks: Shared(Mutex::default()) }
     }
 
     pub(crate) fn open(&self, image: &Image) -> Result<Arc<Stack>, Error> {
@@ -46,9 +48,9 @@ impl Stacks {
             Some(remote) => Ok(Layer::open(self.files.remote(remote)?)?),
             None => self.files.layer(*id, *caching),
         };
-        let inherited = self.first_stacks.inherited(&image.layers);
-        let keys = image.layers.iter().zip(inherited).map(|(&id, inherited)| {
-            (id, if inherited || self.is_open(id) { Caching::InLayers } else { self.caching })
+        let inherited = image.shared_layers.min(image.layers.len().saturating_sub(1));
+        let keys = image.layers.iter().enumerate().map(|(position, &id)| {
+            (id, if position < inherited { Caching::InLayers } else { self.caching })
         });
         keys.map(|key| self.layers.get_or_make(&key, || open(&key))).collect()
     }

@@ -20,6 +20,10 @@ impl Touched {
         }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.lock().expect("not poisoned").is_empty()
+    }
+
     /// Returns the recorded ranges in ascending order, with adjacent ones joined.
     pub(crate) fn ranges(&self) -> Vec<Range<u64>> {
         let mut ranges: Vec<Range<u64>> = Vec::new();

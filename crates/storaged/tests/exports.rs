@@ -98,14 +98,18 @@ async fn a_memory_file_is_shared_and_neither_a_punch_nor_a_write_changes_it() {
     let storage = Storage::start(|server| server);
     let image = storage.image(7);
     let path = storage.client.export_memory("snapshot", image.clone()).await.unwrap();
-    assert_eq!(storage.client.export_memory("snapshot", image).await.unwrap(), path);
+    assert_eq!(storage.client.export_memory("snapshot", image.clone()).await.unwrap(), path);
 
     punch(&open(&path));
     assert!(open(&path).write_all_at(&[9; 4096], 8192).is_err());
     assert!(open(&path).set_len(0).is_err());
     assert_eq!(first_bytes(&open(&path)), [7, 0]);
 
+    // The file stays for other snapshots, but only for as long as its layers do.
     storage.client.remove("snapshot").await.unwrap();
+    assert_eq!(storage.client.export_memory("relative", image.clone()).await.unwrap(), path);
+    fs::remove_file(storage.dir.path().join(image.layers[0].file_name())).unwrap();
+    storage.client.remove("relative").await.unwrap();
     assert!(!path.exists());
     storage.stop().await;
 }

@@ -1,6 +1,7 @@
 //! Carries out a plan, once for all the builds that have the same one.
 
 mod convert;
+mod fetch;
 mod finish;
 mod operations;
 
@@ -16,6 +17,7 @@ use node_tasks::{KeyedMutex, Tasks, lock};
 use sandbox_model::random;
 use snapshot_repo::{Guest, Manifest};
 use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
 
 use crate::build_vm::{BuildVm, BuildVms, Mode};
 use crate::config::BuildConfig;
@@ -110,6 +112,7 @@ impl Runner {
                     plan,
                     journal: Arc::default(),
                     made: Mutex::default(),
+                    early_uploads: Mutex::default(),
                 };
                 run.journal.add_follower(journal);
                 let journal = Arc::downgrade(&run.journal);
@@ -131,6 +134,8 @@ struct Run {
     journal: Arc<Journal>,
     /// The steps that this run has made itself.
     made: Mutex<HashMap<Key, Snapshot>>,
+    /// Uploads of steps that are still to be committed. They end with the run.
+    early_uploads: Mutex<JoinSet<()>>,
 }
 
 /// A stage after some of its steps: its disk, and how commands run on it.

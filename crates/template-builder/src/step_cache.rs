@@ -1,6 +1,6 @@
 //! The cache of the snapshots that builds have made on their way, by key.
 //!
-//! A step is first kept on this node alone, where the next attempt at a failed build finds it. The step is
+//! A step is first known to this node alone, where the next attempt at a failed build finds it. The step is
 //! committed to the repository with the first template that is made from it, and then lasts as long as any such
 //! template.
 
@@ -61,6 +61,11 @@ impl StepCache {
 
     pub(crate) fn put_local(&self, key: Key, snapshot: &Snapshot) {
         lock(&self.recent).insert(key, (snapshot.clone(), Instant::now()));
+    }
+
+    /// Makes a later [`commit`](Self::commit) of `snapshot` quick.
+    pub(crate) async fn upload_files(&self, snapshot: &Snapshot) -> Result<()> {
+        Ok(self.transfers.upload_files(snapshot).await?)
     }
 
     pub(crate) async fn commit(&self, key: Key, snapshot: Snapshot) -> Result<()> {

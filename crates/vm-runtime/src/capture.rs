@@ -9,6 +9,8 @@
 //! The record of what has changed is kept until the last step. So after a failure or a crash at any point,
 //! the next capture still has every change. [`MicroVm`](crate::MicroVm) takes the steps in this order.
 
+mod memory;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,10 +21,13 @@ use node_tasks::{Tasks, Timings};
 use overlaybd_lite::LayerId;
 use sandbox_model::{Placement, Scope, cannot};
 use snapshot_repo::{Manifest, Provenance, SnapshotId};
+use vmm::{PageHashes, Precopier};
 
+pub(crate) use self::memory::MemoryState;
 use crate::error::Result;
-use crate::interface::{Contents, check_not_stalled};
+use crate::interface::{AfterCapture, Capture, Contents, check_not_stalled};
 use crate::slot::Slots;
+use crate::stored_memory::StoredMemory;
 
 /// Write-back of the disk is repeated until one pass takes less than this. Little is then left to write while
 /// the guest is frozen.
@@ -42,9 +47,15 @@ pub(crate) struct Capturer {
 
 /// What was taken of a frozen guest. The storage process has the disk's part.
 pub(crate) struct Frozen {
-    memory: Option<vmm::Capture>,
+    /// The memory, with what is known of the last snapshot's.
+    memory: Option<(vmm::Capture, StoredMemory)>,
+    precopier: Option<Precopier>,
     /// Whether the disk is complete without the memory.
     is_flushed: bool,
+}
+
+impl Frozen {
+    const DISK_ALONE: Self = Self { memory: None, precopier: None, is_flushed: true };
 }
 
 /// What a VM remembers of a capture until that capture is acknowledged.
@@ -52,6 +63,17 @@ pub(crate) struct Unacknowledged {
     pub(crate) snapshot: SnapshotId,
     /// The layers beneath the exported disk's writable one.
     exported_layers: Vec<LayerId>,
+    /// The hashes of the captured pages.
+    pages: PageHashes,
+    precopier: Option<Precopier>,
+}
+
+impl Unacknowledged {
+    /// Notes in `memory` that the captured pages are stored.
+    pub(crate) fn settle(&mut self, memory: &mut MemoryState) {
+        memory.stored.update(std::mem::take(&mut self.pages));
+        memory.precopier = self.precopier.take();
+    }
 }
 
 impl Capturer {
@@ -61,21 +83,33 @@ impl Capturer {
         &self,
         vm: &mut dyn vmm::Vm,
         slot: &str,
-        scope: Scope,
-        is_flushed: bool,
+        memory: &mut MemoryState,
+        request: &Capture,
     ) -> Result<Frozen> {
         // An engine finishes the disk's open requests before it stops, so it would hang on a stalled one.
         check_not_stalled(self.storage.stalls(slot).await?)?;
         // Seal any layers that earlier, failed captures left frozen. If that fails too, stop here, so that
         // frozen layers do not pile up.
         self.storage.seal_disk(slot).await?;
+        let has_memory = request.scope == Scope::Full;
+        let known = &memory.stored.hashes;
+        let mut precopier = memory.precopier.take();
+        if has_memory && request.afterwards == AfterCapture::Thaw {
+            precopier = self.precopy(vm, known, precopier).await?;
+        }
         self.timings.step("write_back", self.write_back(slot)).await;
         let freeze = async {
             vm.freeze().await?;
-            let memory = if scope == Scope::Full { Some(vm.capture().await?) } else { None };
+            let mut frozen =
+                Frozen { is_flushed: request.is_flushed || !has_memory, ..Frozen::DISK_ALONE };
+            if has_memory {
+                let captured;
+                (captured, frozen.precopier) = self.take_memory(vm, known, precopier).await?;
+                frozen.memory = Some((captured, memory.stored.clone()));
+            }
             // Only now has the engine finished every write that the captured memory knows of.
             self.storage.freeze_disk(slot).await?;
-            Ok(Frozen { is_flushed: is_flushed || memory.is_none(), memory })
+            Ok(frozen)
         };
         self.timings.step("freeze", freeze).await
     }
@@ -83,7 +117,7 @@ impl Capturer {
     /// Takes the disk as it is, without the help of a VMM that is dead or does not answer.
     pub(crate) async fn freeze_disk_alone(&self, slot: &str) -> Result<Frozen> {
         self.storage.freeze_disk(slot).await?;
-        Ok(Frozen { memory: None, is_flushed: true })
+        Ok(Frozen::DISK_ALONE)
     }
 
     /// Writes out the host's cached writes to the disk while the guest still runs, to keep the freeze short.
@@ -102,7 +136,7 @@ impl Capturer {
     pub(crate) async fn store(
         &self,
         vm: &Placement,
-        frozen: Frozen,
+        mut frozen: Frozen,
         base: &Manifest,
         contents: Contents,
     ) -> Result<(Snapshot, Unacknowledged)> {
@@ -116,6 +150,9 @@ impl Capturer {
         manifest.flushed = frozen.is_flushed;
         if frozen.memory.is_some() {
             manifest.memory.clone_from(&base.memory);
+            let is_base_shared = manifest.lineage.contains(&base.id);
+            manifest.shared_memory_layers =
+                if is_base_shared { base.memory.len() } else { base.shared_memory_layers };
         }
         // The disk's new layers are those whose files are still in the slot. Each of the others is in
         // `base`, or was merged into a layer that is.
@@ -123,12 +160,13 @@ impl Capturer {
             |id: &&LayerId| !base.disk.contains(id) && slot_dir.join(id.file_name()).exists();
         manifest.disk =
             base.disk.iter().chain(exported_layers.iter().filter(is_new)).copied().collect();
-        let _merged_layers =
-            [&mut manifest.disk, &mut manifest.memory].map(|stack| self.compactor.shorten(stack));
+        let _merged_layers = self.compactor.shorten(&mut manifest);
 
-        let snapshot =
+        let precopier = frozen.precopier.take();
+        let (snapshot, pages) =
             self.timings.step("store", self.add_snapshot(manifest, frozen, slot_dir)).await?;
-        let unacknowledged = Unacknowledged { snapshot: snapshot.id, exported_layers };
+        let unacknowledged =
+            Unacknowledged { snapshot: snapshot.id, exported_layers, pages, precopier };
         Ok((snapshot, unacknowledged))
     }
 
@@ -137,13 +175,13 @@ impl Capturer {
         manifest: Manifest,
         frozen: Frozen,
         slot_dir: PathBuf,
-    ) -> Result<Snapshot> {
+    ) -> Result<(Snapshot, PageHashes)> {
         let staging = slot_dir.join("staging");
         let added = async {
             let staging_dir = staging.clone();
             let stage = move || stage_files(manifest, frozen.memory, &slot_dir, &staging_dir);
-            let manifest = self.tasks.blocking(stage).await?;
-            Ok(self.snapshots.add_from(manifest, &staging).await?)
+            let (manifest, pages) = self.tasks.blocking(stage).await?;
+            Ok((self.snapshots.add_from(manifest, &staging).await?, pages))
         };
         let added = added.await;
         // The files that the snapshot needs have a second link in the store by now.
@@ -174,12 +212,13 @@ impl Capturer {
 }
 
 /// Gathers a new snapshot's own files in the folder `staging`, and adds its memory's new layers to `manifest`.
+/// Also returns the hashes of the captured pages.
 fn stage_files(
     mut manifest: Manifest,
-    memory: Option<vmm::Capture>,
+    memory: Option<(vmm::Capture, StoredMemory)>,
     slot_dir: &Path,
     staging: &Path,
-) -> Result<Manifest> {
+) -> Result<(Manifest, PageHashes)> {
     fs::create_dir_all(staging).map_err(cannot("create", staging))?;
     for file in manifest.disk.iter().map(|id| id.file_name()) {
         let source = slot_dir.join(&file);
@@ -188,15 +227,13 @@ fn stage_files(
             fs::hard_link(&source, target).map_err(cannot("stage", &source))?;
         }
     }
-    if let Some(capture) = memory {
-        let state = staging.join(manifest.id.state_file_name());
-        fs::write(&state, &capture.device_state).map_err(cannot("write", &state))?;
-        let changed = overlaybd_lite::import_sparse(
-            &capture.memory,
-            staging,
-            manifest.machine.memory_bytes(),
-        )?;
-        manifest.memory.extend(changed.iter().map(|layer| layer.id));
-    }
-    Ok(manifest)
+    let Some((capture, stored)) = memory else { return Ok((manifest, PageHashes::default())) };
+    let state = staging.join(manifest.id.state_file_name());
+    fs::write(&state, &capture.device_state).map_err(cannot("write", &state))?;
+    let mut comparison = stored.comparison();
+    let is_changed = |offset, page: &[u8]| comparison.is_changed(offset, page);
+    let size = manifest.machine.memory_bytes();
+    let changed = overlaybd_lite::import_changes(&capture.memory, staging, size, is_changed)?;
+    manifest.memory.extend(changed.iter().map(|layer| layer.id));
+    Ok((manifest, comparison.seen))
 }

@@ -3,6 +3,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use node_tasks::lock;
@@ -31,6 +32,25 @@ pub struct HostResources {
     home: Arc<PathBuf>,
     cgroups: Option<Arc<Cgroups>>,
     last_cpu_reading: Arc<Mutex<CpuReading>>,
+    reclaimable_bytes: Arc<AtomicU64>,
+}
+
+/// Memory that is in use, but counts as free because it is given up on demand. It counts until this is dropped.
+pub(crate) struct Reclaimable {
+    bytes: u64,
+    total: Arc<AtomicU64>,
+}
+
+impl Reclaimable {
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+}
+
+impl Drop for Reclaimable {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
 }
 
 #[derive(Default)]
@@ -47,15 +67,30 @@ impl HostResources {
             home: Arc::new(home),
             cgroups: cgroups.map(Arc::new),
             last_cpu_reading: Arc::default(),
+            reclaimable_bytes: Arc::default(),
         }
     }
 
-    /// The bytes that VMs can still take before the kernel kills a process for memory.
+    /// The bytes that running VMs can still take. That includes the memory of lingering VMs.
     pub fn free_memory(&self) -> u64 {
-        let report = fs::read_to_string("/proc/meminfo").unwrap_or_default();
-        let kib =
-            report.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.strip_suffix("kB"));
-        let on_host = kib.and_then(|kib| kib.trim().parse::<u64>().ok()).map(|kib| kib << 10);
+        self.available_memory(0).saturating_add(self.reclaimable_bytes.load(Ordering::Relaxed))
+    }
+
+    pub(crate) fn count_as_reclaimable(&self, bytes: u64) -> Reclaimable {
+        self.reclaimable_bytes.fetch_add(bytes, Ordering::Relaxed);
+        Reclaimable { bytes, total: Arc::clone(&self.reclaimable_bytes) }
+    }
+
+    /// The bytes that can be taken without harm to any VM. The kernel counts the cached files that guests map as
+    /// available too, but the guests would have to read those again.
+    pub(crate) fn unused_memory(&self) -> u64 {
+        self.available_memory(meminfo("Mapped").unwrap_or(0))
+    }
+
+    /// The bytes that can be taken before the kernel kills a process for memory, if the host keeps `spared` bytes
+    /// of its page cache.
+    fn available_memory(&self, spared: u64) -> u64 {
+        let on_host = meminfo("MemAvailable").map(|available| available.saturating_sub(spared));
         let in_cgroup = self.cgroups.as_deref().and_then(Cgroups::spare_memory);
         on_host.into_iter().chain(in_cgroup).min().unwrap_or(u64::MAX)
     }
@@ -87,4 +122,11 @@ impl HostResources {
         }
         last.busy_share
     }
+}
+
+/// The bytes that a field of `/proc/meminfo` gives.
+fn meminfo(field: &str) -> Option<u64> {
+    let report = fs::read_to_string("/proc/meminfo").ok()?;
+    let kib = report.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
+    Some(kib.strip_suffix("kB")?.trim().parse::<u64>().ok()? << 10)
 }

@@ -22,6 +22,7 @@ use crate::engines::Engines;
 use crate::error::Result;
 use crate::host_resources::HostResources;
 use crate::interface::{Contents, Runtime, Vm, VmSpec};
+use crate::linger::LingerPool;
 use crate::permits::{StartPermit, StartPermits};
 use crate::prefault::Prefaulter;
 use crate::restore::Launcher;
@@ -51,7 +52,7 @@ pub struct Settings {
     pub address_pool: Option<Ipv4Net>,
     /// Private ranges that guests may reach.
     pub open_ranges: Vec<Ipv4Net>,
-    /// The sizes of the two pools: spare VMs, and standby VMMs that wait for a snapshot.
+    /// The sizes of the pools.
     pub pool: PoolConfig,
     /// The pools are filled only while the host has twice this many bytes of memory free.
     pub min_free_memory: u64,
@@ -123,7 +124,16 @@ impl HostRuntime {
             transfers: store.transfers.clone(),
             tasks: tasks.clone(),
         };
+        let linger_pool = LingerPool::new(
+            settings.pool.max_lingering,
+            settings.min_free_memory.saturating_mul(2),
+            resources.clone(),
+            tasks.clone(),
+            timings.clone(),
+        );
         let launcher = Arc::new(Launcher {
+            can_splice: can_splice(),
+            linger_pool: Arc::new(linger_pool),
             engines,
             assets: settings.assets,
             disk_rate: settings.disk_rate,
@@ -152,6 +162,11 @@ impl HostRuntime {
         &self.spares
     }
 
+    /// The frozen VMs of paused sandboxes.
+    pub fn lingering(&self) -> &LingerPool {
+        &self.launcher.linger_pool
+    }
+
     /// How much of the host is free.
     pub fn resources(&self) -> &HostResources {
         &self.resources
@@ -178,8 +193,9 @@ impl HostRuntime {
         self.launcher.standbys.refill();
     }
 
-    /// Ends every spare VM and every standby VMM.
+    /// Ends every spare VM, every standby VMM and every lingering VM.
     pub fn empty_pools(&self) {
+        self.launcher.linger_pool.discard_all();
         self.spares.discard_all();
         self.launcher.standbys.discard_all();
     }
@@ -235,6 +251,11 @@ impl Runtime for HostRuntime {
         let frozen = capturer.freeze_disk_alone(&vm.slot).await?;
         Ok(capturer.store(vm, frozen, head, contents).await?.0)
     }
+}
+
+fn can_splice() -> bool {
+    let explain = |error: &_| tracing::warn!(%error, "ptrace is forbidden, so a resumed sandbox shares no memory");
+    vmm::probe_splice().inspect_err(explain).is_ok()
 }
 
 /// Prepares the parent of the VMs' cgroups. A failure is an error only if the operator named a `parent`.

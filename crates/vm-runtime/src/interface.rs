@@ -71,6 +71,8 @@ pub struct VmSpec {
     /// A snapshot whose disk the VM gets, instead of the disk of the snapshot that is restored. This is safe
     /// only for a [blank](Init::blank) guest, which has not mounted its disk yet.
     pub replacement_disk: Option<Snapshot>,
+    /// Whether other VMs may be restored from the same snapshot. If not, more of its pages may be copied.
+    pub is_origin_shared: bool,
     /// How long the guest has to answer.
     pub guest_timeout: Duration,
     /// Cancel this if the VM is no longer wanted. The start then fails with [`Error::Cancelled`].
@@ -101,6 +103,7 @@ impl VmSpec {
             identity,
             egress: Some(egress),
             replacement_disk: None,
+            is_origin_shared: true,
             guest_timeout: GUEST_TIMEOUT,
             cancelled: CancellationToken::new(),
             starting: StartingVm::default(),
@@ -166,8 +169,26 @@ pub trait Vm: Send + Sync {
     /// Kills the VMM. The VM's slot (its folder, network and disk) is removed in the background.
     async fn end(self: Box<Self>);
 
+    /// Whether it is safe and worthwhile to [linger](Self::linger) after a pause now. A frozen guest's clocks may
+    /// run on, unlike a snapshot's. So none of its processes may be waiting for a timer.
+    async fn may_linger(&self) -> bool;
+
+    /// Like [`end`](Self::end) for all its users, but keeps the VM for as long as the host has room. It must
+    /// have been frozen ever since its last capture, which is acknowledged and has its memory.
+    async fn linger(self: Box<Self>) -> Option<Box<dyn LingeringVm>>;
+
     /// Stops serving the VM, and leaves it running for the next server. Open connections to the guest go on.
     async fn leave(self: Box<Self>);
+}
+
+/// A frozen VM that is exactly its last snapshot. Dropping this ends the VM.
+#[async_trait]
+pub trait LingeringVm: Send + Sync {
+    /// Whether the VM is still there. It is ended when the host needs its room.
+    fn is_kept(&self) -> bool;
+
+    /// Does what [`Runtime::restore`] would, if the VM is still there and is that of `snapshot`.
+    async fn wake(self: Box<Self>, snapshot: &Snapshot, spec: &VmSpec) -> Option<Box<dyn Vm>>;
 }
 
 /// A request for a capture.

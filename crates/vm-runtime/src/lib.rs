@@ -6,9 +6,9 @@
 //! - [`Launcher::restore`] turns a snapshot into a running [`MicroVm`].
 //! - [`Vm::capture`], as `MicroVm` implements it, turns a running VM into a snapshot.
 //!
-//! Each VM runs in a *slot*: a folder, a uid, a cgroup, a network namespace and an exported disk. Two pools
+//! Each VM runs in a *slot*: a folder, a uid, a cgroup, a network namespace and an exported disk. Three pools
 //! make a start quicker. A *standby* is a slot whose VMM waits to be given any snapshot. A *spare* is a VM
-//! that is already restored from a template in demand.
+//! that is already restored from a template in demand. A *lingering* VM is that of a paused sandbox, kept frozen.
 
 mod agent;
 mod capture;
@@ -18,6 +18,7 @@ mod guest_init;
 mod host_resources;
 mod host_runtime;
 mod interface;
+mod linger;
 mod link;
 mod micro_vm;
 mod permits;
@@ -28,6 +29,7 @@ mod spares;
 mod standby;
 mod startup;
 mod storage;
+mod stored_memory;
 mod transcript;
 mod valve;
 mod working_set;
@@ -39,9 +41,10 @@ pub use guest_init::anonymous_identity;
 pub use host_resources::{HostResources, host_cpus, host_size};
 pub use host_runtime::{HostRuntime, Settings};
 pub use interface::{
-    AfterCapture, Capture, Contents, DOUBTFUL_GUEST_TIMEOUT, Runtime, StartingVm, StorageHealth,
-    Vm, VmHandle, VmSpec,
+    AfterCapture, Capture, Contents, DOUBTFUL_GUEST_TIMEOUT, LingeringVm, Runtime, StartingVm,
+    StorageHealth, Vm, VmHandle, VmSpec,
 };
+pub use linger::LingerPool;
 pub use micro_vm::MicroVm;
 pub use permits::{StartPermit, StartPermits};
 pub use restore::{Launcher, Remains};

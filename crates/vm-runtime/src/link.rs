@@ -12,7 +12,7 @@ use envd_client::Client;
 use envd_proto::connect::Code;
 use envd_proto::control::Init;
 use envd_proto::net::ENVD_PORT;
-use envd_proto::report::{Activity, Report};
+use envd_proto::report::{Activity, Jobs, Report};
 use node_tasks::{lock, warn_if_failed};
 use sandbox_model::IoError;
 use sandbox_net::Namespace;
@@ -86,6 +86,26 @@ impl Link {
         }
     }
 
+    /// A link to the same guest that has not ended, for a VM that runs again after its sandbox's pause.
+    pub(crate) fn renewed(&self) -> Self {
+        let ended = CancellationToken::new();
+        Self {
+            vmm: self.vmm.clone(),
+            control_key: self.control_key.clone(),
+            slot: self.slot.clone(),
+            envd_revision: self.envd_revision().into(),
+            slot_dir: self.slot_dir.clone(),
+            since: SystemTime::now(),
+            captured_bytes: 0.into(),
+            namespace: Arc::clone(&self.namespace),
+            storage: self.storage.clone(),
+            valve: Valve::new(ended.clone()),
+            ended,
+            reusable: Mutex::default(),
+            origin: self.origin,
+        }
+    }
+
     /// Waits for envd, and gives it an identity and the time.
     pub(crate) async fn initialize(&self, identity: &Init) -> Result<()> {
         let mut envd = self.envd().await?;
@@ -98,6 +118,14 @@ impl Link {
         let stream = envd.into_stream().await?;
         *lock(&self.reusable) = Some((stream, Instant::now()));
         Ok(())
+    }
+
+    /// The envd of release 0.1.0 cannot tell, and so counts as having no jobs but perhaps timers.
+    pub(crate) async fn jobs(&self) -> Result<Jobs> {
+        if self.envd_revision() == 0 {
+            return Ok(Jobs::default());
+        }
+        Ok(self.envd().await?.jobs(&self.control_key).await?)
     }
 
     /// Returns why I/O last failed on the VM's disk or its memory, if it has.
@@ -195,10 +223,7 @@ impl VmHandle for Link {
     }
 
     async fn pending_jobs(&self) -> Result<usize> {
-        if self.envd_revision() == 0 {
-            return Ok(0);
-        }
-        Ok(self.envd().await?.jobs(&self.control_key).await?.pending)
+        Ok(self.jobs().await?.pending)
     }
 
     async fn drop_caches(&self) -> Result<()> {

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use envd_proto::control::Init;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use node_store::Snapshot;
@@ -17,9 +18,10 @@ use tokio_util::sync::CancellationToken;
 use vmm::EngineInfo;
 
 use crate::agent::Agent;
-use crate::capture::{Capturer, Frozen, Unacknowledged};
+use crate::capture::{Capturer, Frozen, MemoryState, Unacknowledged};
 use crate::error::Result;
-use crate::interface::{AfterCapture, Capture, Vm, VmHandle};
+use crate::interface::{AfterCapture, Capture, LingeringVm, Vm, VmHandle};
+use crate::linger::LingerPool;
 use crate::link::Link;
 use crate::slot::Slot;
 use crate::storage::StorageProcess;
@@ -27,6 +29,11 @@ use crate::working_set::Recording;
 
 /// How long a VMM that is about to be killed has to freeze its guest.
 const LAST_FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a frozen guest has to answer once it runs again. It answered a moment before it was frozen, so if it
+/// now takes longer, starting another VM is quicker.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a pause waits to hear whether the guest has timers.
+const JOBS_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A VM that Firecracker or QEMU runs. [`Vm`] has its operations.
 pub struct MicroVm {
@@ -43,6 +50,7 @@ pub struct MicroVm {
     /// Earlier values of `base_disk` whose layers the disk's export may still read, because a rebase has failed or
     /// was cut short.
     pub(crate) exported_bases: Vec<Snapshot>,
+    pub(crate) memory: MemoryState,
     /// The latest capture, until it is acknowledged.
     pub(crate) unacknowledged: Option<Unacknowledged>,
     /// Whether deep stacks of layers are merged. This is off while a container image is unpacked, so that
@@ -54,6 +62,7 @@ pub struct MicroVm {
     /// Cancelled if the very process that exported this VM's disk and memory dies.
     pub(crate) storage_died: CancellationToken,
     pub(crate) capturer: Arc<Capturer>,
+    pub(crate) linger_pool: Arc<LingerPool>,
 }
 
 impl MicroVm {
@@ -64,12 +73,18 @@ impl MicroVm {
 
     /// [`Vm::end`], for a VM that is not boxed.
     pub async fn end(self) {
+        let tasks = self.capturer.tasks.clone();
+        tasks.spawn(self.end_but_for_slot().await);
+    }
+
+    /// Kills the VMM, and returns the work of removing its slot.
+    pub(crate) async fn end_but_for_slot(self) -> BoxFuture<'static, ()> {
         self.link.ended().cancel();
         warn_if_failed("end a VM", self.capturer.timings.step("end_vm", self.kill()).await);
         let Self {
             slot, engine_vm, origin, base_disk, exported_bases, recording, capturer, ..
         } = self;
-        capturer.tasks.clone().spawn(async move {
+        Box::pin(async move {
             drop(engine_vm);
             if let Some(recording) = recording {
                 recording.released_slot().await;
@@ -77,13 +92,28 @@ impl MicroVm {
             capturer.timings.step("clear", capturer.slots.destroy(slot)).await;
             // The exports read these snapshots' files until now.
             drop((origin, base_disk, exported_bases));
-        });
+        })
+    }
+
+    /// Lets a frozen guest run with this identity and policy, as a restore would.
+    pub(crate) async fn activate(
+        &mut self,
+        identity: &Init,
+        egress: Option<&Policy>,
+    ) -> Result<()> {
+        let vmm = self.link.vmm.clone();
+        let activate = async {
+            let firewall = self.capturer.slots.network.check_firewall();
+            tokio::try_join!(firewall, self.slot.apply_policy(egress))?;
+            self.thaw().await?;
+            self.link.initialize(identity).await
+        };
+        vmm.watch("reach the guest's agent", ANSWER_TIMEOUT, activate).await
     }
 
     async fn freeze(&mut self, request: &Capture) -> Result<Frozen> {
         let slot = &self.slot.id;
-        let freeze =
-            self.capturer.freeze(self.engine_vm.as_mut(), slot, request.scope, request.is_flushed);
+        let freeze = self.capturer.freeze(self.engine_vm.as_mut(), slot, &mut self.memory, request);
         if request.afterwards != AfterCapture::Kill {
             return freeze.await;
         }
@@ -98,6 +128,8 @@ impl MicroVm {
 impl Vm for MicroVm {
     async fn capture(&mut self, mut request: Capture) -> Result<Snapshot> {
         request.contents.guest.envd_revision = self.link.envd_revision();
+        // The precopier of a capture that was never acknowledged must be gone before another begins.
+        self.unacknowledged = None;
         if self.merges_layers {
             self.capturer.compactor.wait_until_shallow(&self.base_disk).await;
         }
@@ -126,11 +158,13 @@ impl Vm for MicroVm {
 
     async fn acknowledge(&mut self, snapshot: &Snapshot) {
         let capture = self.unacknowledged.take().filter(|capture| capture.snapshot == snapshot.id);
-        let capture = capture.expect("only the latest capture is acknowledged");
+        let mut capture = capture.expect("only the latest capture is acknowledged");
+        capture.settle(&mut self.memory);
         self.base.id = snapshot.id;
         self.base.disk.clone_from(&snapshot.disk);
         if snapshot.has_memory() {
             self.base.memory.clone_from(&snapshot.memory);
+            self.base.shared_memory_layers = snapshot.shared_memory_layers;
         }
         self.exported_bases.push(std::mem::replace(&mut self.base_disk, snapshot.clone()));
         if self.merges_layers {
@@ -206,6 +240,21 @@ impl Vm for MicroVm {
 
     async fn kill(&self) -> Result<()> {
         self.capturer.slots.kill_vmm(&self.slot.id, &self.link.vmm).await
+    }
+
+    async fn may_linger(&self) -> bool {
+        self.linger_pool.is_enabled()
+            && matches!(timeout(JOBS_TIMEOUT, self.link.jobs()).await, Ok(Ok(jobs)) if jobs.has_no_timers)
+    }
+
+    async fn linger(self: Box<Self>) -> Option<Box<dyn LingeringVm>> {
+        self.link.ended().cancel();
+        // Until it wakes, nothing may pile up for the guest.
+        if self.capturer.tasks.is_closing() || self.slot.apply_policy(None).await.is_err() {
+            Self::end(*self).await;
+            return None;
+        }
+        Some(Arc::clone(&self.linger_pool).add(*self))
     }
 
     async fn leave(self: Box<Self>) {

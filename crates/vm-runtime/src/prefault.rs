@@ -20,6 +20,7 @@ use node_store::Snapshot;
 use node_tasks::{Tasks, lock};
 use overlaybd_lite::LayerId;
 use rustix::fs::{Advice, fadvise};
+use vmm::Layout;
 
 /// The most bytes in a wake set. If more was read of a memory file, the reads were not just those of one
 /// guest waking up, so they are not kept.
@@ -65,9 +66,9 @@ impl Prefaulter {
         Self { wake_sets: WakeSets::default(), storage, tasks }
     }
 
-    /// Starts to load the wake set of `snapshot` from `memory_file`, in the background. Does nothing if that
-    /// set is not known yet, or was already loaded for this snapshot.
-    pub(crate) fn start(&self, snapshot: &Snapshot, memory_file: &Path) {
+    /// Starts to load the wake set of `snapshot` in the background: from the files of `layout` that nothing has read
+    /// yet, or else from `memory_file`. Does nothing if that set is not known yet, or was already loaded for this snapshot.
+    pub(crate) fn start(&self, snapshot: &Snapshot, memory_file: &Path, layout: Option<&Layout>) {
         let Some(wake_set) = snapshot.memory.first().and_then(|boot| self.wake_sets.get(boot))
         else {
             return;
@@ -75,12 +76,21 @@ impl Prefaulter {
         if snapshot.is_prefaulted.swap(true, Ordering::Relaxed) {
             return;
         }
+        let wanted = match layout {
+            None => vec![(memory_file.to_owned(), wake_set.to_vec())],
+            Some(layout) => {
+                let cold = layout.sources.iter().filter(|source| source.is_cold);
+                cold.filter_map(|it| Some((it.file.clone()?, it.overlap(&wake_set)))).collect()
+            }
+        };
+        if wanted.iter().all(|(_, ranges)| ranges.is_empty()) {
+            return;
+        }
         // Use a plain thread. The load may wait for the repository, and on one of tokio's blocking threads it
         // would hold up a shutdown.
-        let path = memory_file.to_owned();
         let _ = std::thread::Builder::new()
             .name("prefault".into())
-            .spawn(move || load(&path, &wake_set));
+            .spawn(move || wanted.iter().try_for_each(|(path, ranges)| load(path, ranges)));
     }
 
     /// Call this when the guest in `slot` has first answered. If the boot that `origin` descends from has no

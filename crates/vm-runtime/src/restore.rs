@@ -4,9 +4,10 @@ mod adopt;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use envd_proto::control::Init;
+use futures_util::future::OptionFuture;
 use guest_assets::Assets;
 use node_store::{Snapshot, images};
 use node_tasks::{ShuttingDown, Tasks, Timings, warn_if_failed};
@@ -17,10 +18,11 @@ use tokio_util::sync::CancellationToken;
 use vmm::{Cgroup, DiskRate, EngineInfo, Origin};
 
 pub use self::adopt::Remains;
-use crate::capture::Capturer;
+use crate::capture::{Capturer, MemoryState};
 use crate::engines::Engines;
 use crate::error::{Error, Result};
 use crate::interface::{AfterCapture, Capture, DOUBTFUL_GUEST_TIMEOUT, Vm, VmSpec};
+use crate::linger::LingerPool;
 use crate::link::Link;
 use crate::micro_vm::MicroVm;
 use crate::permits::{StartPermit, StartPermits};
@@ -29,11 +31,15 @@ use crate::slot::{Slot, Slots};
 use crate::standby::{Standby, StandbyPool};
 use crate::startup::run_startup_commands;
 use crate::storage::StorageProcess;
+use crate::stored_memory::StoredMemory;
 use crate::working_set::WorkingSetRecorder;
 
 /// Starts VMs, and takes over those that an earlier server started.
 pub struct Launcher {
     pub(crate) engines: Engines,
+    /// Whether the host lets this process [splice](vmm::Splice) a guest's memory.
+    pub(crate) can_splice: bool,
+    pub(crate) linger_pool: Arc<LingerPool>,
     pub(crate) assets: Option<Assets>,
     pub(crate) disk_rate: DiskRate,
     pub(crate) command_timeout: Duration,
@@ -68,12 +74,17 @@ impl Launcher {
         spec: VmSpec,
     ) -> Result<MicroVm> {
         let storage_died = self.storage.died();
-        let started = self.start_engine(snapshot, &spec, &storage_died).await;
+        let began = SystemTime::now();
+        let mut started = self.start_engine(snapshot, &spec, self.can_splice, &storage_died).await;
+        if let Err(error @ Error::Engine(vmm::Error::Splice(_))) = &started {
+            tracing::warn!(error = with_causes(error), "restoring a guest that shares no memory");
+            started = self.start_engine(snapshot, &spec, false, &storage_died).await;
+        }
         let mut vm = started.map_err(|error| self.blame_storage_if_dead(error, &storage_died))?;
         match self.bring_up_guest(&mut vm, permit, &spec).await {
             Ok(()) => Ok(vm),
             Err(error) => {
-                let error = self.add_storage_fault(&vm.slot, snapshot, error).await;
+                let error = self.add_storage_fault(&vm.slot, snapshot, began, error).await;
                 vm.end().await;
                 Err(self.blame_storage_if_dead(error, &storage_died))
             }
@@ -123,23 +134,30 @@ impl Launcher {
         &self,
         snapshot: &Snapshot,
         spec: &VmSpec,
+        splices: bool,
         storage_died: &CancellationToken,
     ) -> Result<MicroVm> {
         let engine = self.engines.choose(snapshot)?;
         if storage_died.is_cancelled() {
             return Err(Error::StorageRestarting);
         }
-        let Standby { slot, cgroup, vmm } = self.standbys.take(engine).await?;
-        let process = vmm.process().clone();
-        let started = async {
-            let engine_spec = self.attach_resources(&slot, cgroup, snapshot, spec).await?;
-            Ok(self.timings.step("vmm", vmm.start(engine_spec)).await?)
+        let Standby { slot, cgroup, vmm } = match self.standbys.take(engine).await {
+            // The host may have run out of addresses or of something else that each slot needs.
+            Err(_) if self.linger_pool.free_a_slot().await => self.standbys.take(engine).await?,
+            outcome => outcome?,
         };
-        let engine_vm = match started.await {
-            Ok(engine_vm) => engine_vm,
+        let process = vmm.process().clone();
+        let began = SystemTime::now();
+        let started = async {
+            let engine_spec = self.attach_resources(&slot, cgroup, snapshot, spec, splices).await?;
+            let origin = engine_spec.origin.clone();
+            Ok((self.timings.step("vmm", vmm.start(engine_spec)).await?, origin))
+        };
+        let (engine_vm, origin) = match started.await {
+            Ok(started) => started,
             Err(error) => {
                 warn_if_failed("end a VMM", self.slots.kill_vmm(&slot.id, &process).await);
-                let error = self.add_storage_fault(&slot, snapshot, error).await;
+                let error = self.add_storage_fault(&slot, snapshot, began, error).await;
                 self.slots.destroy(slot).await;
                 return Err(self.engines.explain_refusal(engine.as_ref(), snapshot, error));
             }
@@ -150,6 +168,12 @@ impl Launcher {
             info.cpu_template.clone_from(&snapshot.provenance.engine.cpu_template);
         }
         let mut vm = self.assemble(slot, engine_vm, info, snapshot, storage_died.clone());
+        let size = snapshot.machine.memory_bytes();
+        vm.memory.stored = match origin {
+            Origin::Snapshot { layout: Some(layout), .. } => StoredMemory::of_layout(&layout),
+            Origin::Snapshot { memory, .. } => StoredMemory::of_whole(Some(memory), size),
+            Origin::Boot { .. } => StoredMemory::of_whole(None, size),
+        };
         vm.merges_layers = !spec.identity.blank;
         if let Some(disk) = &spec.replacement_disk {
             vm.base.id = disk.id;
@@ -167,15 +191,11 @@ impl Launcher {
         cgroup: Option<Cgroup>,
         snapshot: &Snapshot,
         spec: &VmSpec,
+        splices: bool,
     ) -> Result<vmm::Spec> {
         let machine = snapshot.machine;
         // A restored guest's processes run from the first instant, so the policy must be set before the VM starts.
-        let policy = async {
-            match &spec.egress {
-                Some(policy) => slot.namespace.set_policy(policy).await,
-                None => slot.namespace.hold().await,
-            }
-        };
+        let policy = slot.apply_policy(spec.egress.as_ref());
         let limit =
             move || -> Result<()> { Ok(cgroup.map_or(Ok(()), |cgroup| cgroup.limit(machine))?) };
         let image = images::disk_of(spec.replacement_disk.as_ref().unwrap_or(snapshot));
@@ -184,7 +204,7 @@ impl Launcher {
             .step("export_disk", self.storage.client.export_disk(&slot.id, image, &slot.dir));
         // Not `try_join`: each must run to its end, or it could make something after the slot is removed.
         let (origin, disk, policy, limits) = tokio::join!(
-            self.prepare_origin(slot, snapshot),
+            self.prepare_origin(slot, snapshot, spec, splices),
             disk,
             policy,
             self.tasks.blocking(limit)
@@ -197,7 +217,13 @@ impl Launcher {
     }
 
     /// Provides the files that the engine starts from: a memory and a device state, or else a kernel.
-    async fn prepare_origin(&self, slot: &Slot, snapshot: &Snapshot) -> Result<Origin> {
+    async fn prepare_origin(
+        &self,
+        slot: &Slot,
+        snapshot: &Snapshot,
+        spec: &VmSpec,
+        splices: bool,
+    ) -> Result<Origin> {
         let storage = &self.storage.client;
         let copy_to_slot = async |file: String| -> Result<PathBuf, storaged::Error> {
             let path = slot.dir.join(&file);
@@ -206,13 +232,22 @@ impl Launcher {
         };
         if snapshot.has_memory() {
             let name = snapshot.id.to_string();
-            let memory = self
-                .timings
-                .step("export_memory", storage.export_memory(&name, images::memory_of(snapshot)));
-            let (memory, device_state) =
-                tokio::try_join!(memory, copy_to_slot(snapshot.id.state_file_name()))?;
-            self.prefaulter.start(snapshot, &memory);
-            return Ok(Origin::Snapshot { memory, device_state });
+            let mut image = images::memory_of(snapshot);
+            if spec.is_origin_shared {
+                image.shared_layers = image.layers.len();
+            }
+            let export = async {
+                let memory = storage.export_memory(&name, image.clone()).await?;
+                let layout =
+                    OptionFuture::from(splices.then(|| storage.lay_out_memory(&name, image)));
+                // The memory file alone serves too. The storage process of release 0.1.0 has nothing else.
+                Ok((memory, layout.await.and_then(Result::ok).map(Arc::new)))
+            };
+            let export = self.timings.step("export_memory", export);
+            let ((memory, layout), device_state) =
+                tokio::try_join!(export, copy_to_slot(snapshot.id.state_file_name()))?;
+            self.prefaulter.start(snapshot, &memory, layout.as_deref());
+            return Ok(Origin::Snapshot { memory, device_state, layout });
         }
         if let Some(own) =
             self.assets.as_ref().filter(|own| own.fingerprint() == snapshot.guest.assets)
@@ -297,6 +332,7 @@ impl Launcher {
             base: Manifest::clone(origin),
             base_disk: origin.clone(),
             exported_bases: Vec::new(),
+            memory: MemoryState::default(),
             unacknowledged: None,
             merges_layers: true,
             startup_failure: None,
@@ -304,15 +340,23 @@ impl Launcher {
             storage: self.storage.clone(),
             storage_died,
             capturer: Arc::clone(&self.capturer),
+            linger_pool: Arc::clone(&self.linger_pool),
         }
     }
 
     /// An engine or a guest gets only an error number from storage. This adds the real cause, if there was one.
-    async fn add_storage_fault(&self, slot: &Slot, origin: &Snapshot, error: Error) -> Error {
-        if !matches!(error, Error::Engine(_) | Error::Envd(_)) {
+    async fn add_storage_fault(
+        &self,
+        slot: &Slot,
+        origin: &Snapshot,
+        since: SystemTime,
+        error: Error,
+    ) -> Error {
+        let is_splice = matches!(error, Error::Engine(vmm::Error::Splice(_)));
+        if is_splice || !matches!(error, Error::Engine(_) | Error::Envd(_)) {
             return error;
         }
-        match self.storage.fault(&slot.id, origin.id, UNIX_EPOCH).await {
+        match self.storage.fault(&slot.id, origin.id, since).await {
             Some(fault) => Error::Unreadable { fault, source: error.into() },
             None => error,
         }

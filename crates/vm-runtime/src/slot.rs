@@ -13,7 +13,7 @@ use std::time::Duration;
 use node_store::{files, remove_export};
 use node_tasks::{Tasks, lock, warn_if_failed};
 use sandbox_model::{cannot, random};
-use sandbox_net::{Namespace, Network};
+use sandbox_net::{Namespace, Network, Policy};
 use tokio::time::timeout;
 use vmm::{Cgroup, Cgroups, Process};
 
@@ -41,6 +41,17 @@ pub(crate) struct Slot {
 impl Slot {
     pub(crate) fn uid(&self) -> u32 {
         uid_of(&self.id)
+    }
+
+    /// Sets what the guest may reach. With `None`, all of its traffic is dropped.
+    pub(crate) async fn apply_policy(
+        &self,
+        egress: Option<&Policy>,
+    ) -> Result<(), sandbox_net::Error> {
+        match egress {
+            Some(policy) => self.namespace.set_policy(policy).await,
+            None => self.namespace.hold().await,
+        }
     }
 }
 

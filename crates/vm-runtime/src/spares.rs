@@ -30,11 +30,9 @@ use crate::standby::REFILL_DELAY;
 
 /// A template is in demand from its second create, until it has had none for this long.
 const DEMAND_LASTS: Duration = Duration::from_secs(300);
-/// How long a spare has to answer when it is handed out. It answered a moment before it was frozen, so if it
-/// now takes longer, starting another VM is quicker.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What a node makes ahead of time: VMs of the templates that are in demand, and VMMs for any template.
+/// What a node keeps ready: VMs of the templates that are in demand, VMMs for any template, and the VMs of
+/// paused sandboxes.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct PoolConfig {
@@ -44,6 +42,8 @@ pub struct PoolConfig {
     pub max_spares: usize,
     /// How many VMMs wait for a snapshot, each in a network namespace of its own.
     pub standby_vmms: usize,
+    /// The most VMs of paused sandboxes that are kept frozen, while nobody needs their memory.
+    pub max_lingering: usize,
 }
 
 impl Default for PoolConfig {
@@ -53,6 +53,7 @@ impl Default for PoolConfig {
             spares_per_template: cpus.clamp(2, 8),
             max_spares: 4 * cpus,
             standby_vmms: cpus.clamp(4, 32),
+            max_lingering: (16 * cpus).clamp(64, 1024),
         }
     }
 }
@@ -107,7 +108,7 @@ impl SparePool {
         self.rebalance();
         if let Some(vm) = &mut spare
             && let failed @ Err(_) =
-                self.launcher.timings.step("hand_out", self.activate(vm, identity, egress)).await
+                self.launcher.timings.step("hand_out", vm.activate(identity, Some(egress))).await
         {
             warn_if_failed("use a spare VM", failed);
             spare.take().expect("it was just used").end().await;
@@ -180,17 +181,6 @@ impl SparePool {
             self.discard(outdated.spares);
         }
         None
-    }
-
-    async fn activate(&self, spare: &mut MicroVm, identity: &Init, egress: &Policy) -> Result<()> {
-        let vmm = spare.link.vmm.clone();
-        let activate = async {
-            let firewall = self.launcher.slots.network.check_firewall();
-            tokio::try_join!(firewall, spare.slot.namespace.set_policy(egress))?;
-            spare.thaw().await?;
-            spare.link.initialize(identity).await
-        };
-        vmm.watch("reach the guest's agent", ANSWER_TIMEOUT, activate).await
     }
 
     async fn add(self: Arc<Self>, name: Name, snapshot: Snapshot, under_way: Arc<()>) {

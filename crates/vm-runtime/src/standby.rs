@@ -50,7 +50,7 @@ impl StandbyPool {
 
     /// Whether the host has memory to spare for what is made ahead of time.
     pub(crate) fn has_spare_memory(&self) -> bool {
-        self.resources.free_memory() / 2 >= self.min_free_memory
+        self.resources.unused_memory() / 2 >= self.min_free_memory
     }
 
     /// Returns a standby of `engine`: from the pool if it has one, or else a new one.

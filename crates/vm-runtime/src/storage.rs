@@ -9,8 +9,8 @@ use tokio_util::sync::CancellationToken;
 
 /// A client of the storage process that also tracks whether the process is alive. Clones share that state.
 ///
-/// A VM's disk is exported under its slot's id. A memory file is exported under its snapshot's id, so all
-/// VMs that are restored from one snapshot share its page cache.
+/// A VM's disk is exported under its slot's id. The files that its memory is mapped from are known together
+/// by its snapshot's id.
 #[derive(Clone)]
 pub struct StorageProcess {
     pub(crate) client: storaged::Client,

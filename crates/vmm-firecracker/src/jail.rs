@@ -63,6 +63,8 @@ impl Jailer {
             given
                 .and_then(|()| attach(&detached(&log)?, &root.join(LOG), MountFlags::empty()))
                 .cannot("share the log")?;
+            // With huge pages, one write to a page of zeros would take 2 MiB of the host's memory.
+            rustix::thread::disable_transparent_huge_pages(true).cannot("turn off huge pages")?;
             let _ = sender.send(File::open(&root).cannot("open the jail")?);
             Ok(jailer.command(&base, uid))
         };
@@ -114,24 +116,35 @@ pub(crate) async fn populate(process: &Process, spec: &Spec, uid: u32) -> Result
     receiver.await.map_err(io::Error::other).flatten().cannot("fill the jail")
 }
 
+/// The name in the jail of the file that a memory's layout has at `position`.
+pub(crate) fn source_name(position: usize) -> PathBuf {
+    format!("{MEMORY}-{position}").into()
+}
+
 /// Mounts or copies the VM's files into the jail. The calling thread is left in the jail's mount namespace.
 fn add_files(namespace: &File, spec: &Spec, uid: u32) -> io::Result<()> {
-    let mut mounts = Vec::new();
+    let mut mounts = Vec::<(PathBuf, _, _)>::new();
     let mut state = None;
     let disk = spec.disk.metadata()?;
     let is_device = disk.file_type().is_block_device();
     if !is_device {
-        mounts.push((DISK, detached(&spec.disk)?, MountFlags::empty()));
+        mounts.push((DISK.into(), detached(&spec.disk)?, MountFlags::empty()));
     }
     match &spec.origin {
         Origin::Boot { kernel, initramfs } => {
-            mounts.push((KERNEL, detached(kernel)?, MountFlags::RDONLY));
-            mounts.push((INITRAMFS, detached(initramfs)?, MountFlags::RDONLY));
+            mounts.push((KERNEL.into(), detached(kernel)?, MountFlags::RDONLY));
+            mounts.push((INITRAMFS.into(), detached(initramfs)?, MountFlags::RDONLY));
         }
-        Origin::Snapshot { memory, device_state } => {
-            // Mount the memory file read-only. It is a FUSE file, and even a write that it refuses would
+        Origin::Snapshot { memory, device_state, layout } => {
+            // Mount the memory files read-only. They are FUSE files, and even a write that one refuses would
             // reach the page cache that other VMs share.
-            mounts.push((MEMORY, detached(memory)?, MountFlags::RDONLY));
+            mounts.push((MEMORY.into(), detached(memory)?, MountFlags::RDONLY));
+            let sources = layout.iter().flat_map(|layout| layout.sources.iter().enumerate());
+            for (position, source) in sources {
+                if let Some(file) = source.file.as_ref().filter(|file| *file != memory) {
+                    mounts.push((source_name(position), detached(file)?, MountFlags::RDONLY));
+                }
+            }
             state = Some(fs::read(device_state)?);
         }
     }
@@ -150,7 +163,7 @@ fn add_files(namespace: &File, spec: &Spec, uid: u32) -> io::Result<()> {
         fs::write(STATE, state)?;
         chown(STATE, Some(uid), Some(uid))?;
     }
-    mounts.iter().try_for_each(|(name, file, flags)| attach(file, name.as_ref(), *flags))
+    mounts.iter().try_for_each(|(name, file, flags)| attach(file, name, *flags))
 }
 
 /// Makes a detached bind mount of one file, which belongs to no mount namespace yet.

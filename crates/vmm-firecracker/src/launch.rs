@@ -4,11 +4,13 @@
 //! saved in a snapshot, so each restore asks for it again.
 
 use std::num::NonZeroU64;
+use std::path::Path;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use hyper::Method;
 use serde_json::{Value, json};
-use vmm::{DiskRate, Error, GUEST_ARGUMENTS, Origin, Process, Spec, Vm, Vmm, VmmSpec};
+use vmm::{DiskRate, Error, GUEST_ARGUMENTS, Origin, Process, Spec, Splice, Vm, Vmm, VmmSpec};
 
 use crate::jail;
 use crate::vm::{FirecrackerVm, LIMIT};
@@ -20,7 +22,7 @@ pub(crate) struct WaitingVmm {
 }
 
 impl WaitingVmm {
-    async fn run(&self, spec: &Spec) -> Result<(), Error> {
+    async fn run(&mut self, spec: &Spec) -> Result<(), Error> {
         let populate = async {
             // Once Firecracker listens on its API socket, the jailer has finished setting up the jail.
             Process::connect(&self.vm.jail, jail::SOCKET).await?;
@@ -33,14 +35,23 @@ impl WaitingVmm {
         }
     }
 
-    async fn restore(&self, spec: &Spec) -> Result<(), Error> {
+    async fn restore(&mut self, spec: &Spec) -> Result<(), Error> {
         let load = json!({
             "snapshot_path": jail::STATE,
             "mem_backend": {"backend_type": "File", "backend_path": jail::MEMORY},
             "track_dirty_pages": true,
             "resume_vm": true,
         });
-        self.vm.call(Method::PUT, "/snapshot/load", load).await?;
+        let load = self.vm.call(Method::PUT, "/snapshot/load", load);
+        if let Origin::Snapshot { memory, layout: Some(layout), .. } = &spec.origin {
+            let name_in_jail = |position, file: &Path| {
+                if file == memory { jail::MEMORY.into() } else { jail::source_name(position) }
+            };
+            let splice = Splice::attach(self.vm.process(), memory, layout, name_in_jail).await?;
+            self.vm.spliced_memory = Some(Arc::new(splice.during(load).await?));
+        } else {
+            load.await?;
+        }
         // A snapshot contains the rate limits of the node that made it, so replace them with this VM's.
         let disk = json!({"drive_id": "root", "rate_limiter": limiter(spec.disk_rate)});
         self.vm.call(Method::PATCH, "/drives/root", disk).await
@@ -93,7 +104,7 @@ impl Vmm for WaitingVmm {
         self.vm.process()
     }
 
-    async fn start(self: Box<Self>, spec: Spec) -> Result<Box<dyn Vm>, Error> {
+    async fn start(mut self: Box<Self>, spec: Spec) -> Result<Box<dyn Vm>, Error> {
         match self.run(&spec).await {
             Ok(()) => Ok(Box::new(self.vm)),
             Err(error) => self.process().kill().await.and(Err(error)),

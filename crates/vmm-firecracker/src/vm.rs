@@ -5,12 +5,13 @@
 //! any captures that were not.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use hyper::Method;
 use serde_json::{Value, json};
-use vmm::{Capture, Context, Error, Process, Vm};
+use vmm::{Capture, Context, Error, GuestMemory, PageHashes, Process, Vm};
 
 use crate::api;
 use crate::jail::{CAPTURED_MEMORY, CAPTURED_STATE, Jail};
@@ -24,13 +25,14 @@ pub(crate) struct FirecrackerVm {
     /// Whether Firecracker may have cleared dirty pages without writing them. If so, the next capture is a
     /// full one.
     lost_track: bool,
+    pub(crate) spliced_memory: Option<Arc<GuestMemory>>,
 }
 
 impl FirecrackerVm {
     pub(crate) fn new(process: Process, jail: Jail) -> Self {
         // An adopted VM's jail may still hold captured memory. The capture that left it may have failed halfway.
         let lost_track = vmm::open_jailed(&jail, CAPTURED_MEMORY).is_ok();
-        Self { process, jail, lost_track }
+        Self { process, jail, lost_track, spliced_memory: None }
     }
 
     pub(crate) async fn call(&self, method: Method, path: &str, body: Value) -> Result<(), Error> {
@@ -58,7 +60,7 @@ impl Vm for FirecrackerVm {
         self.call(Method::PATCH, "/vm", json!({"state": "Resumed"})).await
     }
 
-    async fn capture(&mut self) -> Result<Capture, Error> {
+    async fn capture(&mut self, _: Arc<PageHashes>) -> Result<Capture, Error> {
         let request = json!({
             "snapshot_type": if self.lost_track { "Full" } else { "Diff" },
             "snapshot_path": CAPTURED_STATE,
@@ -68,6 +70,27 @@ impl Vm for FirecrackerVm {
         self.call(Method::PUT, "/snapshot/create", request).await?;
         self.lost_track = false;
         self.read_capture().cannot("read Firecracker's snapshot")
+    }
+
+    /// Firecracker has no request for this. But it writes the device state first, and opens the memory file before
+    /// it clears its record of dirty pages. So a snapshot whose memory file cannot be opened does just this.
+    async fn device_state(&mut self) -> Result<Vec<u8>, Error> {
+        self.jail.remove_if_present(CAPTURED_STATE).cannot("remove Firecracker's snapshot")?;
+        let request =
+            json!({"snapshot_type": "Diff", "snapshot_path": CAPTURED_STATE, "mem_file_path": "/"});
+        // This does not use `Process::watch`, which takes its time over a refusal in case the VMM is dying.
+        let create = async {
+            Ok::<_, Error>(api::call(&self.jail, Method::PUT, "/snapshot/create", request).await)
+        };
+        match self.process.watch("save the device state", LIMIT, create).await? {
+            Err(Error::Refused { message, .. }) if message.contains("Is a directory") => {}
+            outcome => outcome?,
+        }
+        vmm::read_device_state(&self.jail, CAPTURED_STATE).cannot("read Firecracker's snapshot")
+    }
+
+    fn spliced_memory(&self) -> Option<&Arc<GuestMemory>> {
+        self.spliced_memory.as_ref()
     }
 
     fn acknowledge(&mut self) -> Result<(), Error> {

@@ -8,10 +8,11 @@ use std::fs::{self, File};
 use std::io::{self, PipeWriter, Write};
 use std::os::unix::fs::{FileTypeExt, chown, symlink};
 use std::path::Path;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use tokio::io::AsyncWriteExt;
-use vmm::{Context, Error, Origin, Process, Spec, Vm, Vmm, VmmSpec};
+use vmm::{Context, Error, Origin, Process, Spec, Splice, Vm, Vmm, VmmSpec};
 
 use crate::command::{self, INCOMING, JAIL, Program};
 use crate::vm::{LIMIT, QemuVm};
@@ -60,8 +61,20 @@ impl WaitingVmm {
                 Origin::Snapshot { device_state, .. } => send_state(&dir, device_state).await,
             }
         };
-        process.watch("load the VM", LIMIT, load).await?;
-        let mut vm = QemuVm::new(&dir, process);
+        let load = process.watch("load the VM", LIMIT, load);
+        let mut vm = QemuVm::new(&dir, process.clone());
+        if let Origin::Snapshot { memory, layout: Some(layout), .. } = &spec.origin {
+            // QEMU maps its memory before it gives up root, so it can open any file.
+            let splice = Splice::attach(&process, memory, layout, |_, file| file.into()).await?;
+            let loaded = async {
+                load.await?;
+                // QEMU answers only after it has made its machine.
+                vm.connect().await
+            };
+            vm.spliced_memory = Some(Arc::new(splice.during(loaded).await?));
+        } else {
+            load.await?;
+        }
         vm.limit_disk(spec.disk_rate).await?;
         vm.run().await?;
         Ok(vm)

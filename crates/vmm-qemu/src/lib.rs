@@ -14,7 +14,6 @@
 
 mod command;
 mod launch;
-mod memory;
 mod qmp;
 mod vm;
 

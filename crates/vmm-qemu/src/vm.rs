@@ -1,4 +1,4 @@
-//! One running QEMU.
+//! One running QEMU. It keeps no record of changed pages, so each capture looks at all that the guest has written.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -8,10 +8,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use serde_json::{Value, json};
-use vmm::{Capture, Context, DiskRate, Error, Process, Vm};
+use vmm::{Capture, Context, DiskRate, Error, GuestMemory, PageHashes, Process, Region, Vm};
 
 use crate::command::{DISK, JAIL};
-use crate::memory::{Hashes, Mapping, sparse_file};
 use crate::qmp::Qmp;
 
 pub(crate) const LIMIT: Duration = Duration::from_secs(60);
@@ -22,21 +21,16 @@ pub(crate) struct QemuVm {
     process: Process,
     /// The QMP connection. It is opened at the first command, so that even a hung QEMU can be adopted.
     qmp: Option<Qmp>,
-    /// The hashes of the pages in acknowledged captures. An adopted VM starts without them, which only makes
-    /// its next capture larger.
-    stored: Arc<Hashes>,
-    unacknowledged: Hashes,
+    pub(crate) spliced_memory: Option<Arc<GuestMemory>>,
 }
 
 impl QemuVm {
     pub(crate) fn new(dir: &Path, process: Process) -> Self {
-        Self {
-            dir: dir.to_owned(),
-            process,
-            qmp: None,
-            stored: Default::default(),
-            unacknowledged: Default::default(),
-        }
+        Self { dir: dir.to_owned(), process, qmp: None, spliced_memory: None }
+    }
+
+    pub(crate) async fn connect(&mut self) -> Result<(), Error> {
+        self.connected().await.map(drop)
     }
 
     async fn connected(&mut self) -> Result<(&mut Qmp, &Process), Error> {
@@ -73,7 +67,7 @@ impl QemuVm {
         process.watch(&action, LIMIT, qmp.call(command, arguments)).await
     }
 
-    async fn device_state(&mut self) -> Result<Vec<u8>, Error> {
+    async fn save_devices(&mut self) -> Result<Vec<u8>, Error> {
         // Despite its name, this command needs no Xen. It is the only one that saves all state except memory.
         let arguments = json!({"filename": STATE_FILE, "live": false});
         if let Err(error) = self.call("xen-save-devices-state", arguments).await {
@@ -87,9 +81,12 @@ impl QemuVm {
         vmm::read_device_state(jail, STATE_FILE).cannot("read the device state")
     }
 
-    async fn mapping(&mut self) -> Result<Mapping, Error> {
+    async fn find_memory(&mut self) -> Result<Arc<GuestMemory>, Error> {
         /// The first address above the ROMs that overlay low memory.
         const PROBE: u64 = 1 << 20;
+        if let Some(memory) = &self.spliced_memory {
+            return Ok(Arc::clone(memory));
+        }
         let size =
             self.call("qom-get", json!({"path": "/objects/ram", "property": "size"})).await?;
         let question = json!({"command-line": format!("gpa2hva {PROBE:#x}")});
@@ -101,8 +98,8 @@ impl QemuVm {
             action: "find guest memory".into(),
             message: format!("QEMU answered {answer} and {size}"),
         })?;
-        let open = |name| File::open(self.process.proc_path(name)).cannot("open QEMU's memory");
-        Ok(Mapping { pagemap: open("pagemap")?, mem: open("mem")?, addresses: start..start + size })
+        let regions = vec![Region { address: start, range: 0..size }];
+        Ok(Arc::new(GuestMemory::new(self.process.clone(), regions)))
     }
 }
 
@@ -120,28 +117,23 @@ impl Vm for QemuVm {
         self.call("cont", json!({})).await.map(drop)
     }
 
-    async fn capture(&mut self) -> Result<Capture, Error> {
-        // An unacknowledged capture may or may not have been stored, so the stored content of its pages is
-        // unknown. Forget their hashes, so that this capture includes them.
-        let stored = Arc::make_mut(&mut self.stored);
-        self.unacknowledged.drain().for_each(|(page, _)| _ = stored.remove(&page));
+    async fn capture(&mut self, known: Arc<PageHashes>) -> Result<Capture, Error> {
+        let device_state = self.save_devices().await?;
+        let memory = self.find_memory().await?;
+        let changes = tokio::task::spawn_blocking(move || memory.copy_changes(&known)).await;
+        let changes = changes.map_err(io::Error::other).flatten();
+        Ok(Capture::new(device_state, changes.cannot("copy the guest's changed pages")?))
+    }
 
-        let device_state = self.device_state().await?;
-        let mapping = self.mapping().await?;
-        let stored = Arc::clone(&self.stored);
-        let copy = move || {
-            let image = sparse_file()?;
-            mapping.copy_changes(&stored, &image).map(|changed| (image, changed))
-        };
-        let changes = tokio::task::spawn_blocking(copy).await;
-        let (memory, changed) =
-            changes.map_err(io::Error::other).flatten().cannot("copy the guest's changed pages")?;
-        self.unacknowledged = changed;
-        Ok(Capture::new(device_state, memory))
+    async fn device_state(&mut self) -> Result<Vec<u8>, Error> {
+        self.save_devices().await
+    }
+
+    fn spliced_memory(&self) -> Option<&Arc<GuestMemory>> {
+        self.spliced_memory.as_ref()
     }
 
     fn acknowledge(&mut self) -> Result<(), Error> {
-        Arc::make_mut(&mut self.stored).extend(std::mem::take(&mut self.unacknowledged));
         Ok(())
     }
 }

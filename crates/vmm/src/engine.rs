@@ -5,11 +5,12 @@ use std::fs::File;
 use std::num::NonZeroU64;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::{Cgroup, Error, Process};
+use crate::{Cgroup, Error, GuestMemory, Layout, PageHashes, Process};
 
 /// The kernel arguments that suit a guest under any engine.
 ///
@@ -68,8 +69,14 @@ pub trait Vm: Send + Sync {
     ///
     /// The captured memory has every change since the last capture that was [acknowledged](Vm::acknowledge),
     /// or since the VM started. So if a capture fails, here or while it is being stored, the next one is only
-    /// larger.
-    async fn capture(&mut self) -> Result<Capture, Error>;
+    /// larger. It may leave out any page whose hash is in `known`.
+    async fn capture(&mut self, known: Arc<PageHashes>) -> Result<Capture, Error>;
+
+    /// Takes the state of a frozen VM's vCPUs and devices alone. The next [`capture`](Vm::capture) is unaffected.
+    async fn device_state(&mut self) -> Result<Vec<u8>, Error>;
+
+    /// The guest's memory, if this process has [spliced](crate::Splice) it.
+    fn spliced_memory(&self) -> Option<&Arc<GuestMemory>>;
 
     /// Tells the VM that the last capture is stored, so that the next may be a diff on top of it.
     fn acknowledge(&mut self) -> Result<(), Error>;
@@ -211,6 +218,8 @@ pub enum Origin {
         memory: PathBuf,
         /// A file that holds [`Capture::device_state`].
         device_state: PathBuf,
+        /// How to [splice](crate::Splice) the same memory from other files, which more VMs share.
+        layout: Option<Arc<Layout>>,
     },
 }
 

@@ -32,6 +32,9 @@ pub enum Error {
         /// The end of the guest's console and of the VMM's log.
         output: String,
     },
+    /// The [splice](crate::Splice) failed. The same snapshot may yet be restored without one.
+    #[error("cannot map the memory of the snapshot's ancestors")]
+    Splice(#[source] io::Error),
     /// The VMM did not answer in time.
     #[error("cannot {action}: no answer within {limit:?}")]
     Timeout {
@@ -57,7 +60,7 @@ impl Error {
             Self::Refused { message: text, .. } | Self::Exited { output: text, .. } => {
                 text.contains("No space left on device")
             }
-            Self::Timeout { .. } => false,
+            Self::Splice(_) | Self::Timeout { .. } => false,
         }
     }
 }

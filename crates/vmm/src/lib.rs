@@ -7,7 +7,7 @@
 //! ```no_run
 //! # async fn example(vm: &mut dyn vmm::Vm) -> Result<(), vmm::Error> {
 //! vm.freeze().await?;
-//! let capture = vm.capture().await;
+//! let capture = vm.capture(Default::default()).await;
 //! vm.thaw().await?;
 //! println!("{} bytes of device state", capture?.device_state.len());
 //! vm.acknowledge()?;
@@ -22,9 +22,13 @@ mod error;
 mod exit;
 mod identity;
 mod jailed;
+mod memory;
+mod precopy;
 mod probe;
 mod process;
 mod scheduling;
+mod splice;
+mod write_tracker;
 
 pub use cgroup::{Cgroup, Cgroups};
 pub use console::{VMM_LOG, last_output, trim_console};
@@ -34,6 +38,9 @@ pub use engine::{
 pub use error::{Context, Error};
 pub use exit::Exit;
 pub use jailed::{open_jailed, read_device_state};
+pub use memory::{GuestMemory, PAGE, PAGE_BYTES, PageHashes, Region};
+pub use precopy::Precopier;
 pub use probe::{KvmError, Tsc, probe_kvm};
 pub use process::{Process, version_of};
 pub use scheduling::{CpuReading, Obstacle};
+pub use splice::{Layout, Source, Splice, probe_splice};

@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use rustix::fs::{Mode, OFlags};
-use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, WaitId, WaitIdOptions};
 use rustix::thread::LinkNameSpaceType;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -23,6 +23,8 @@ use crate::{Cgroup, Context, Error, Exit, VmmSpec, console};
 /// The `oom_score_adj` of a VMM. It makes the OOM killer choose a VMM before the processes that all VMs
 /// depend on.
 const OOM_SCORE: &str = "500";
+/// That of a VMM whose end would lose nothing.
+const HIGHEST_OOM_SCORE: &str = "1000";
 
 /// A handle on a VMM's process. Dropping it does not end the process.
 #[derive(Clone, Debug)]
@@ -114,6 +116,11 @@ impl Process {
         format!("/proc/{}/{entry}", self.pid).into()
     }
 
+    /// Returns a copy of one of the process's descriptors.
+    pub(crate) fn copy_descriptor(&self, fd: i32) -> io::Result<OwnedFd> {
+        Ok(rustix::process::pidfd_getfd(&*self.pidfd, fd, PidfdGetfdFlags::empty())?)
+    }
+
     /// Whether the process has ended.
     pub fn has_exited(&self) -> bool {
         use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -151,6 +158,13 @@ impl Process {
         let size =
             status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
         size.and_then(|kib| kib.trim().parse::<u64>().ok()).unwrap_or(0) << 10
+    }
+
+    /// Says whether the OOM killer should choose this VMM before any other.
+    pub fn set_expendable(&self, is_expendable: bool) {
+        let score = if is_expendable { HIGHEST_OOM_SCORE } else { OOM_SCORE };
+        // This fails only if the process has ended.
+        let _ = fs::write(self.proc_path("oom_score_adj"), score);
     }
 
     /// Kills the process and waits until it is gone. Fails with `Error::Timeout` if that takes over a minute.

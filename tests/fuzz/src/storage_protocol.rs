@@ -62,7 +62,12 @@ fn requests() -> Vec<Request> {
     let manifest = samples::manifest();
     let layers = manifest.disk;
     let remote = manifest.guest.remote_layers;
-    let image = || Image { size: 1 << 30, layers: layers.clone(), remote: remote.clone() };
+    let image = || Image {
+        size: 1 << 30,
+        layers: layers.clone(),
+        remote: remote.clone(),
+        shared_layers: 1,
+    };
     let name = || "export".to_owned();
     let connect = |repository| {
         let mut remote = Remote::new(repository, Duration::from_secs(60), "cache".into(), 1 << 30);
@@ -81,6 +86,7 @@ fn requests() -> Vec<Request> {
         Request::SealDisk { name: name() },
         Request::RebaseDisk { name: name(), image: image() },
         Request::ExportMemory { name: name(), image: image() },
+        Request::LayOutMemory { name: name(), image: image() },
         Request::Abandon { name: name() },
         Request::Remove { name: name() },
         connect(Location::folder("repository")),

@@ -19,11 +19,11 @@ const LIFECYCLE: &str = "tests/lifecycle";
 const CHAOS: &str = "tests/resilience/test_chaos.py";
 
 pub(super) fn api(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    here(workspace, "api", pytest_args)
+    parts_here(workspace, &[("api", &["tests/api", "--linger"])], pytest_args)
 }
 
 pub(super) fn sdk(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    here(workspace, "sdk", pytest_args)
+    parts_here(workspace, &[("sdk", &["tests/sdk", "--linger"])], pytest_args)
 }
 
 pub(super) fn images(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
@@ -43,7 +43,7 @@ pub(super) fn resilience(workspace: &Workspace, pytest_args: &[OsString]) -> Res
 }
 
 pub(super) fn rewards(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    here(workspace, "rewards", pytest_args)
+    parts_here(workspace, &[("rewards", &["tests/rewards", "--linger"])], pytest_args)
 }
 
 /// Runs the `rewards` tests at their full sizes, which includes every cell of their matrix.

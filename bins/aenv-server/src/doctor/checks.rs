@@ -42,6 +42,7 @@ pub(super) async fn run(settings: &Settings, report: &mut Report) -> Option<Choi
     report.add_step("disk export", finding, Some(UBLK_ADVICE), None);
     report.disk_export = export.as_ref().map(|choice| choice.name.clone());
 
+    report.add("page sharing", splice());
     report.add("network", network());
     report.add("cgroups", cgroups(settings));
     report.add("guest assets", assets(settings));
@@ -86,6 +87,15 @@ fn describe_export(choice: &Choice) -> Result<Finding> {
     let Some(limit) = blockdev_ublk::device_limit() else { return Finding::ok(fact) };
     let advice = "Older kernels hold root to that limit, and past it `auto` uses FUSE. `aenv-server setup` raises it.";
     Finding::new(format!("{fact}; ublks_max is {limit}"), (limit < UBLK_DEVICES).then_some(advice))
+}
+
+fn splice() -> Result<Finding> {
+    let Err(error) = vmm::probe_splice() else {
+        return Finding::ok("a restored guest shares its unchanged pages with its ancestors");
+    };
+    let advice = "A resumed sandbox shares no memory with its relatives, and resumes more slowly. Let the \
+        server use ptrace: it needs CAP_SYS_PTRACE, and kernel.yama.ptrace_scope below 3.";
+    Finding::new(format!("ptrace is forbidden: {error}"), Some(advice))
 }
 
 fn network() -> Result<Finding> {

@@ -38,6 +38,7 @@ pub(super) struct Pool {
     spares_per_template: Option<u16>,
     max_spares: Option<u16>,
     standby_vmms: Option<u16>,
+    max_lingering: Option<u16>,
 }
 
 impl Pool {
@@ -46,5 +47,6 @@ impl Pool {
             self.spares_per_template.map_or(config.spares_per_template, usize::from);
         config.max_spares = self.max_spares.map_or(config.max_spares, usize::from);
         config.standby_vmms = self.standby_vmms.map_or(config.standby_vmms, usize::from);
+        config.max_lingering = self.max_lingering.map_or(config.max_lingering, usize::from);
     }
 }

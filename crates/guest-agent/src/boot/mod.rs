@@ -22,11 +22,19 @@ use tokio::signal::unix::{SignalKind, signal};
 pub(crate) use self::root::{recover_disk, with_disk_as_root};
 use crate::error::{Context, StartError};
 use crate::kernel::Kernel;
+use crate::limits::machine_memory;
 use crate::{login, server};
 
 /// The limit on open files, which child processes inherit. The kernel's defaults (1024 soft, 4096 hard) are
 /// too low for builds and servers.
 const OPEN_FILES: Rlimit = Rlimit { current: Some(65_536), maximum: Some(1_048_576) };
+
+/// The balloon reports free blocks of at least 2 to this power pages, which is 256 KiB.
+const SMALLEST_REPORTED_ORDER: u32 = 6;
+/// Firecracker makes a mapping for each reported block, and by default Linux allows a process 65,530 of those.
+const MOST_REPORTED_BLOCKS: u64 = 16_384;
+/// The order that Linux uses by default, which is 2 MiB.
+const LARGEST_REPORTED_ORDER: u32 = 9;
 
 const HIGHEST_PRIORITY: i32 = -20;
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -54,6 +62,7 @@ fn boot_and_serve() -> Result<Infallible, StartError> {
     set_priority_and_limits()?;
     root::load_modules()?;
     root::mount_kernel_filesystems()?;
+    report_smaller_free_blocks();
     root::await_disk()?;
     let listeners = network::configure()?;
     let kernel = Kernel::open().step("open /dev/urandom")?;
@@ -82,6 +91,18 @@ fn set_priority_and_limits() -> Result<(), StartError> {
     process::umask(Mode::from_raw_mode(0o022));
     process::setrlimit(Resource::Nofile, OPEN_FILES).step("raise the limit on open files")?;
     process::setpriority_process(None, HIGHEST_PRIORITY).step("raise envd's priority")
+}
+
+/// Has the balloon give the host back smaller blocks of free memory than it does by default. What it does not
+/// give back is stored by the next pause.
+fn report_smaller_free_blocks() {
+    let pages_per_block = (machine_memory() / 4096 / MOST_REPORTED_BLOCKS).next_power_of_two();
+    let order = pages_per_block.ilog2().clamp(SMALLEST_REPORTED_ORDER, LARGEST_REPORTED_ORDER);
+    // A kernel without a balloon has no such setting.
+    let _ = std::fs::write(
+        "/sys/module/page_reporting/parameters/page_reporting_order",
+        order.to_string(),
+    );
 }
 
 /// Retries `probe` until it succeeds or [`DEVICE_TIMEOUT`] passes, to give a driver time to find its device.

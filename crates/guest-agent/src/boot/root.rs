@@ -115,8 +115,9 @@ pub(super) fn mount_kernel_filesystems() -> Result<(), StartError> {
 #[expect(unsafe_code, reason = "only unshare gives one thread a root of its own")]
 pub(crate) fn with_disk_as_root<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, StartError> {
     // Mount without the journal. The disk is discarded if the work is interrupted, so journalling would only
-    // add to the written blocks that the host has to store.
-    mount(ROOT_DISK, "ext4", NEW_ROOT, MountFlags::NOATIME, c"norecovery")?;
+    // add to the written blocks that the host has to store. With `dioread_lock`, a file's blocks are not first
+    // marked as unwritten, which also guards only against an interruption.
+    mount(ROOT_DISK, "ext4", NEW_ROOT, MountFlags::NOATIME, c"norecovery,dioread_lock")?;
     let inside = || {
         // SAFETY: only the root, working directory and umask are unshared. The thread still shares the
         // descriptor table and memory, so no descriptor that another thread owns becomes invalid.

@@ -124,6 +124,11 @@ async fn task(agent: Arc<Agent>, request: Request) -> Result<bool> {
             Task::Checkpoint => {
                 groups().and_then(|_| checkpoint().doing("write out the filesystem"))?
             }
+            Task::Warm(paths) => {
+                let caller = sandbox.caller("")?;
+                let paths = Vec::from_iter(paths.iter().map(|path| from_workdir(&caller, path)));
+                return agent.warm_files.load(&paths);
+            }
             other => return Err(Code::Unimplemented.because(format!("cannot do {other:?}"))),
         }
         Ok(true)
@@ -134,7 +139,8 @@ async fn task(agent: Arc<Agent>, request: Request) -> Result<bool> {
 /// Wraps a request's body in a blocking reader, for use off the event loop.
 fn reader_of(request: Request) -> impl Read + Send + 'static {
     let chunks = request.into_body().into_data_stream().map_err(io::Error::other);
-    BufReader::with_capacity(BUFFER, SyncIoBridge::new(StreamReader::new(chunks)))
+    // A small buffer saves the small reads a trip through the runtime, and a large read bypasses it.
+    BufReader::new(SyncIoBridge::new(StreamReader::new(chunks)))
 }
 
 /// Resolves `path` against the default working directory, which is where relative paths start in a build.

@@ -1,11 +1,11 @@
 //! Creates one member of an archive in the filesystem, with its owner, mode, attributes and time.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::{PermissionsExt, lchown, symlink};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown, symlink};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags, makedev};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Timespec, Timestamps, XattrFlags, makedev};
 use rustix::io::Errno;
 use tar::EntryType;
 
@@ -15,17 +15,30 @@ use super::archive::{Member, confined, cut_short};
 /// that made the archive.
 const FOREIGN_ATTRIBUTES: [&str; 3] = ["security.selinux", "system.nfs4_acl", "trusted.overlay."];
 
+/// The alignment that direct writes need.
+const BLOCK: usize = 4096;
+const BUFFER_BLOCKS: usize = 256;
+/// A direct write waits for the disk, so for a smaller file the page cache is quicker.
+const SMALLEST_DIRECT_FILE: u64 = 128 << 10;
+
 pub(super) struct Placer {
     /// The directory that the targets of hard links are relative to.
     root: PathBuf,
     /// The folders' modification times. They are set last, because adding files to a folder changes its time.
     folders: Vec<(PathBuf, Timespec)>,
     buffer: Vec<u8>,
+    bypasses_cache: bool,
 }
 
 impl Placer {
     pub(super) fn new(root: PathBuf) -> Self {
-        Self { root, folders: Vec::new(), buffer: vec![0; super::BUFFER] }
+        let buffer = vec![0; (BUFFER_BLOCKS + 1) * BLOCK];
+        Self { root, folders: Vec::new(), buffer, bypasses_cache: false }
+    }
+
+    /// Has large files written straight to the disk. That is quicker if this guest will not read them.
+    pub(super) fn bypassing_cache(self) -> Self {
+        Self { bypasses_cache: true, ..self }
     }
 
     /// Creates `member` at `path`. A folder is merged with an existing folder. In all other cases, the member
@@ -47,7 +60,7 @@ impl Placer {
             }
             outcome => outcome?,
         }
-        if member.kind.is_hard_link() {
+        if matches!(member.kind, EntryType::Link | EntryType::Regular | EntryType::Continuous) {
             return Ok(());
         }
         // Set the owner before the mode and the attributes, because a change of owner clears the set-id bits
@@ -69,9 +82,7 @@ impl Placer {
         let device = makedev(member.device.0, member.device.1);
         let node = |kind| Ok(rustix::fs::mknodat(CWD, path, kind, Mode::empty(), device)?);
         match member.kind {
-            EntryType::Regular | EntryType::Continuous => {
-                self.fill(File::create_new(path)?, content, member.size)
-            }
+            EntryType::Regular | EntryType::Continuous => self.create_file(path, member, content),
             EntryType::Directory => fs::create_dir(path),
             EntryType::Symlink => symlink(&member.link, path),
             EntryType::Link => fs::hard_link(self.root.join(confined(&member.link)), path),
@@ -85,14 +96,45 @@ impl Placer {
         }
     }
 
-    fn fill(&mut self, mut file: File, content: &mut impl Read, mut left: u64) -> io::Result<()> {
+    /// Does for a regular file all that [`place`](Self::place) does for other members. Nearly all members are such
+    /// files, so this leaves out each call that would change nothing.
+    fn create_file(
+        &mut self,
+        path: &Path,
+        member: &Member,
+        content: &mut impl Read,
+    ) -> io::Result<()> {
+        let mut file =
+            File::options().write(true).create_new(true).mode(member.mode & 0o777).open(path)?;
+        let mut left = member.size;
+        if self.bypasses_cache && left >= SMALLEST_DIRECT_FILE {
+            left %= BLOCK as u64;
+            rustix::fs::fcntl_setfl(&file, OFlags::DIRECT)?;
+            self.copy(content, &mut file, member.size - left)?;
+            rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
+        }
+        self.copy(content, &mut file, left)?;
+        let created = file.metadata()?;
+        if (created.uid(), created.gid()) != member.owner {
+            fchown(&file, Some(member.owner.0), Some(member.owner.1))?;
+        }
+        if created.mode() & 0o7777 != member.mode {
+            file.set_permissions(Permissions::from_mode(member.mode))?;
+        }
+        set_attributes(path, member)?;
+        Ok(rustix::fs::futimens(&file, &both_times(member.modified))?)
+    }
+
+    fn copy(&mut self, content: &mut impl Read, file: &mut File, mut left: u64) -> io::Result<()> {
+        let start = self.buffer.as_ptr().align_offset(BLOCK);
         while left > 0 {
-            let length = usize::try_from(left).unwrap_or(usize::MAX).min(self.buffer.len());
-            content.read_exact(&mut self.buffer[..length]).map_err(|error| match error.kind() {
+            let length = usize::try_from(left).unwrap_or(usize::MAX).min(BUFFER_BLOCKS * BLOCK);
+            let buffer = &mut self.buffer[start..][..length];
+            content.read_exact(buffer).map_err(|error| match error.kind() {
                 ErrorKind::UnexpectedEof => cut_short(),
                 _ => error,
             })?;
-            io::Write::write_all(&mut file, &self.buffer[..length])?;
+            file.write_all(buffer)?;
             left -= length as u64;
         }
         Ok(())
@@ -169,6 +211,9 @@ pub(super) fn attribute_names(path: &Path) -> io::Result<Vec<Vec<u8>>> {
 }
 
 fn set_time(path: &Path, time: Timespec) -> io::Result<()> {
-    let times = Timestamps { last_access: time, last_modification: time };
-    Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+    Ok(rustix::fs::utimensat(CWD, path, &both_times(time), AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
+fn both_times(time: Timespec) -> Timestamps {
+    Timestamps { last_access: time, last_modification: time }
 }

@@ -75,7 +75,9 @@ async fn start(call: Call, inbox: Inbox) -> Result<Outbox> {
             call.agent.service.note_start(info.pid, group.as_ref());
         }
         let output = call.agent.processes.new_output_log(ends.is_terminal);
-        let (process, signals) = Process::new(info, output, ends.input, ends.is_terminal);
+        let has_deadline = call.deadline.time_left().is_some();
+        let (process, signals) =
+            Process::new(info, output, ends.input, ends.is_terminal, has_deadline);
         call.agent.processes.insert(process.clone());
         // Subscribe before any output is read, so that the call that started the process gets all of it.
         let events = follow(&call, &process);

@@ -30,6 +30,8 @@ pub(super) struct Process {
     pub(super) info: Info,
     pub(super) phase: watch::Sender<Phase>,
     pub(super) output: Arc<OutputLog>,
+    /// Whether it is killed when its call times out.
+    pub(super) has_deadline: bool,
     /// Locked for the whole of a write, so that writes do not interleave.
     input: tokio::sync::Mutex<Option<Arc<End>>>,
     /// A second reference to the input if that is a terminal, so that resizing need not wait for the lock
@@ -44,12 +46,14 @@ impl Process {
         output: Arc<OutputLog>,
         input: Option<Arc<End>>,
         is_terminal: bool,
+        has_deadline: bool,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<SignalRequest>) {
         let (signals, requests) = mpsc::unbounded_channel();
         let process = Self {
             info,
             phase: watch::Sender::new(Phase::Running),
             output,
+            has_deadline,
             terminal: if is_terminal { input.as_ref().map(Arc::downgrade) } else { None },
             input: input.into(),
             signals,

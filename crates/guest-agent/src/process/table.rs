@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use envd_proto::process::{Info, Selector};
+use tokio::time::Instant;
 
 use super::output::{Budget, OutputLog};
 use super::running::{Phase, Process};
@@ -27,6 +28,7 @@ const MEMORY_PER_OUTPUT_BYTE: u64 = 16;
 pub(crate) struct Table {
     processes: Mutex<Vec<Arc<Process>>>,
     output_budget: Arc<Budget>,
+    retained_since: Mutex<Option<Instant>>,
 }
 
 impl Table {
@@ -34,6 +36,7 @@ impl Table {
         Self {
             processes: Mutex::default(),
             output_budget: Budget::new(machine_memory() / MEMORY_PER_OUTPUT_BYTE),
+            retained_since: Mutex::default(),
         }
     }
 
@@ -89,12 +92,23 @@ impl Table {
         self.current().iter().filter(|p| is_running(p)).map(|p| p.info.clone()).collect()
     }
 
+    /// Whether a running process would be killed at some time.
+    pub(crate) fn has_deadlines(&self) -> bool {
+        self.current().iter().any(|it| is_running(it) && it.has_deadline)
+    }
+
+    /// Keeps the ended processes as if they had ended now. The clock may have run on while the guest was paused.
+    pub(crate) fn restart_retention(&self) {
+        *lock(&self.retained_since) = Some(Instant::now());
+    }
+
     fn current(&self) -> MutexGuard<'_, Vec<Arc<Process>>> {
         let mut processes = lock(&self.processes);
-        let now = tokio::time::Instant::now();
+        let since = *lock(&self.retained_since);
+        let is_old = |at: Instant| since.unwrap_or(at).max(at).elapsed() >= RETENTION;
         let mut ended = processes.iter().filter(|process| !is_running(process)).count();
         processes.retain(|process| match *process.phase.borrow() {
-            Phase::Ended(_, at) if ended > MAX_ENDED || now >= at + RETENTION => {
+            Phase::Ended(_, at) if ended > MAX_ENDED || is_old(at) => {
                 ended = ended.saturating_sub(1);
                 false
             }

@@ -9,10 +9,13 @@
 //!
 //! A job is *pending* unless it is known to wait for something that only another job or a client can bring
 //! about. So a mistake keeps a sandbox awake, and never holds up its work.
+//!
+//! The host also asks whether any process at all waits for a timer, since a frozen VM's clock may run on.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
 
+use envd_proto::report::Jobs;
 use rustix::process::Pid;
 
 use crate::limits::Group;
@@ -45,12 +48,13 @@ struct Process {
     /// Whether it is a server whose descendants are servers too.
     is_server: bool,
     listens_on_unix_socket: bool,
-    /// Whether it has a socket or a running timerfd open, either of which may wake it.
-    has_source_of_events: bool,
+    /// Whether it has a socket open that does not listen, and through which something may wake it.
+    has_other_socket: bool,
+    has_running_timerfd: bool,
 }
 
-/// Counts the pending jobs. This blocks.
-pub(crate) fn pending_jobs(proc_dir: &ProcDir, service: &Service) -> usize {
+/// Counts the pending jobs, and looks for timers. This blocks.
+pub(crate) fn find_jobs(proc_dir: &ProcDir, service: &Service) -> Jobs {
     let mut inspector =
         Inspector { proc_dir, service: lock(&service.0).clone(), listening: HashMap::new() };
     let pids =
@@ -65,10 +69,16 @@ pub(crate) fn pending_jobs(proc_dir: &ProcDir, service: &Service) -> usize {
     let timers = proc_dir.read("timer_list");
     let has_signal_timer =
         ["it_real_fn", "posix_timer_fn"].iter().any(|name| timers.contains(name));
-    let is_pending = |pid, process: &Process| {
-        has_signal_timer || process.has_source_of_events || !inspector.all_threads_wait(pid)
+    let may_have_timer = |pid: &Pid, process: &Process| {
+        has_signal_timer || process.has_running_timerfd || !inspector.all_threads_wait(*pid)
     };
-    processes.iter().filter(|(pid, process)| is_job(process) && is_pending(**pid, process)).count()
+    let is_pending = |(pid, process): &(&Pid, &Process)| {
+        is_job(process) && (process.has_other_socket || may_have_timer(pid, process))
+    };
+    let mut jobs = Jobs::default();
+    jobs.pending = processes.iter().filter(is_pending).count();
+    jobs.has_no_timers = !processes.iter().any(|(pid, process)| may_have_timer(pid, process));
+    jobs
 }
 
 struct Inspector<'a> {
@@ -95,23 +105,23 @@ impl Inspector<'_> {
             parent,
             is_server: self.is_service(pid),
             listens_on_unix_socket: false,
-            has_source_of_events: false,
+            has_other_socket: false,
+            has_running_timerfd: false,
         };
         for descriptor in proc_dir.numbers_in(&format!("{pid}/fd")) {
-            if process.is_server {
-                break;
-            }
             let target = proc_dir.read_link(&format!("{pid}/fd/{descriptor}"));
-            if let Some(inode) = target.strip_prefix("socket:[").and_then(|it| it.strip_suffix(']'))
+            let socket = target.strip_prefix("socket:[").and_then(|it| it.strip_suffix(']'));
+            if let Some(inode) = socket
+                && !process.is_server
             {
                 match self.listening_sockets(pid).get(inode) {
                     Some(&"unix") => process.listens_on_unix_socket = true,
                     Some(_) => process.is_server = true,
-                    None => process.has_source_of_events = true,
+                    None => process.has_other_socket = true,
                 }
             } else if target == "anon_inode:[timerfd]" {
                 let timer = proc_dir.read(&format!("{pid}/fdinfo/{descriptor}"));
-                process.has_source_of_events |= !timer.contains("it_value: (0, 0)");
+                process.has_running_timerfd |= !timer.contains("it_value: (0, 0)");
             }
         }
         Some(process)
@@ -171,6 +181,8 @@ fn waits_without_timeout(syscall: &str) -> bool {
         | libc::SYS_readv
         | libc::SYS_write
         | libc::SYS_writev
+        | libc::SYS_accept
+        | libc::SYS_accept4
         | libc::SYS_openat
         | libc::SYS_flock
         | libc::SYS_wait4

@@ -148,15 +148,21 @@ fn check(expected: Digest, actual: Digest) -> Result<(), Fault> {
 
 /// Appends to the file `to` the part of the layer's blob that it lacks.
 async fn append(host: &Host, layer: &Layer, to: &Path) -> Result<(), Fault> {
-    let file =
-        File::options().append(true).create(true).open(to).await.map_err(cannot("create", to))?;
+    let open = async || {
+        File::options().append(true).create(true).open(to).await.map_err(cannot("create", to))
+    };
+    let mut file = open().await?;
     let had = file.metadata().await.map_err(cannot("read", to))?.len();
     if had >= layer.size {
         return Ok(());
     }
     let mut answer = host.send(&blob(layer.digest, (had > 0).then_some(had..layer.size))).await?;
     let start = if starts_at(&answer, had) { had } else { 0 };
-    file.set_len(start).await.map_err(cannot("write", to))?;
+    if start < had {
+        // A new file lets whoever has read the old one know that its bytes may have been wrong.
+        tokio::fs::remove_file(to).await.map_err(cannot("remove", to))?;
+        file = open().await?;
+    }
 
     let mut file = BufWriter::with_capacity(1 << 20, file);
     let mut size = start;

@@ -124,6 +124,7 @@ impl SandboxActor {
         if let Some(vm) = self.vm.take() {
             vm.end().await;
         }
+        self.lingering = None;
         self.reservation = None;
     }
 }

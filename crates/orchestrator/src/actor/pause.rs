@@ -18,8 +18,11 @@ impl SandboxActor {
     pub(super) async fn pause(&mut self, event: Event, mut paused: Lifecycle) -> Result<()> {
         let _pausing = self.handle.gate.hold_back_for_pause();
         let guest = self.vm.as_ref().expect("only a running sandbox is paused").handle();
-        let (is_responsive, storage) =
-            tokio::join!(self.poll_guest(), self.handle.incidents.check_storage(guest.as_ref()));
+        let (is_responsive, storage, may_linger) = tokio::join!(
+            self.poll_guest(),
+            self.handle.incidents.check_storage(guest.as_ref()),
+            self.may_linger(event)
+        );
         if !is_responsive {
             // If storage is what keeps the guest from answering, the guest is not to blame.
             storage.check_not_stalled()?;
@@ -36,10 +39,25 @@ impl SandboxActor {
         // The entry comes first, so that whoever sees the new state finds it in the log.
         self.log(self.pause_entry(event, is_responsive)).await;
         self.show();
-        if let Some(vm) = vm {
-            vm.end().await;
+        match vm {
+            Some(vm) if may_linger && is_responsive && self.head.has_memory() => {
+                self.lingering = vm.linger().await;
+            }
+            Some(vm) => vm.end().await,
+            None => {}
         }
         Ok(())
+    }
+
+    /// Whether the VM may be kept after the pause for `event`.
+    async fn may_linger(&self, event: Event) -> bool {
+        let Some(vm) = &self.vm else { return false };
+        let is_for_memory = matches!(event, Event::AutoPause(AutoPause::MemoryPressure));
+        // envd would take the end of an open request for its client's hanging up.
+        if is_for_memory || self.is_moving || self.handle.gate.has_open_requests() {
+            return false;
+        }
+        vm.may_linger().await
     }
 
     /// Flushes the guest if only its disk is to be saved. Returns what the pause will in fact save.

@@ -5,11 +5,11 @@ use node_tasks::warn_if_failed;
 use sandbox_model::{Event, LogEntry, Record, Resume};
 use snapshot_repo::Manifest;
 use tokio::time::Instant;
-use vm_runtime::{DOUBTFUL_GUEST_TIMEOUT, StartPermit, Vm, VmSpec};
+use vm_runtime::{DOUBTFUL_GUEST_TIMEOUT, LingeringVm, StartPermit, Vm, VmSpec};
 use vmm::Machine;
 
 use super::{RETRY_INTERVAL, SandboxActor, save};
-use crate::admission::Admitted;
+use crate::admission::{Admitted, Reservation};
 use crate::error::{Error, Result};
 use crate::origins::IfUnflushed;
 
@@ -46,24 +46,30 @@ pub(crate) async fn check_service(
     Ok((vm, Some(warning)))
 }
 
+/// How a paused sandbox gets a running VM.
+enum Start {
+    /// If the wake fails, the sandbox is restored after all.
+    Wake(Box<dyn LingeringVm>),
+    Restore(StartPermit),
+}
+
 impl SandboxActor {
     pub(super) async fn resume(&mut self, event: Event) -> Result<()> {
         let (request, cause) = self.resume_request(event)?;
         let machine = request.size.applied_to(self.head.machine, self.deps.largest_machine)?;
         // An idle sandbox has kept its reservation.
-        let new_reservation = match self.reservation {
+        let mut new_reservation = match self.reservation {
             Some(_) => None,
             None => Some(self.deps.admission.admit(machine).await?),
         };
         let origin = self.origin_for(request, machine).await?;
-        self.deps.transfers.prefetch_in_background(&origin);
-        let (permit, new_reservation) = match new_reservation {
-            Some(reservation) => {
-                let Admitted { permit, reservation } =
-                    self.unless_killed(self.deps.admission.wait_for_start(reservation)).await??;
-                (permit, Some(reservation))
+        let lingering = self.lingering.take().filter(|_| origin.id == self.head.id);
+        let start = match lingering.filter(|vm| vm.is_kept()) {
+            Some(vm) => Start::Wake(vm),
+            None => {
+                self.deps.transfers.prefetch_in_background(&origin);
+                Start::Restore(self.wait_for_start(&mut new_reservation).await?)
             }
-            None => (self.unless_killed(self.deps.admission.permits.acquire()).await?, None),
         };
 
         // Renewing the claim gives the record a new epoch (version), which is saved only once the start has succeeded
@@ -75,7 +81,7 @@ impl SandboxActor {
             self.renew_claim(&mut renewed).await?;
             self.record.epoch = renewed.epoch;
         }
-        if let Err(error) = self.run_from(permit, &origin, event).await {
+        if let Err(error) = self.run_from(start, &origin, event).await {
             if self.record.epoch != saved_epoch {
                 warn_if_failed("save an epoch", save(&self.deps, &self.record, false).await);
                 self.show();
@@ -86,6 +92,21 @@ impl SandboxActor {
         let message = if origin.has_memory() { "resumed" } else { "booted from its disk" };
         self.log(LogEntry::lifecycle(message).with("cause", cause)).await;
         Ok(())
+    }
+
+    /// Waits for the turn to start a VM. Only a sandbox with a `new_reservation` can be refused.
+    async fn wait_for_start(
+        &self,
+        new_reservation: &mut Option<Reservation>,
+    ) -> Result<StartPermit> {
+        let admission = &self.deps.admission;
+        let Some(reservation) = new_reservation.take() else {
+            return self.unless_killed(admission.permits.acquire()).await;
+        };
+        let Admitted { permit, reservation } =
+            self.unless_killed(admission.wait_for_start(reservation)).await??;
+        *new_reservation = Some(reservation);
+        Ok(permit)
     }
 
     /// Returns how to resume, and the cause for the log.
@@ -117,18 +138,13 @@ impl SandboxActor {
         Ok(self.head.clone())
     }
 
-    async fn run_from(
-        &mut self,
-        permit: StartPermit,
-        origin: &Snapshot,
-        event: Event,
-    ) -> Result<()> {
-        let started = self.start_vm(permit, origin, &self.record, IfServiceFails::Warn).await;
+    async fn run_from(&mut self, start: Start, origin: &Snapshot, event: Event) -> Result<()> {
+        let started = self.wake_or_restore(start, origin).await;
         // A storage process that is down is replaced within moments, so that failure does not delay the next try.
         let lasting_failure = started.as_ref().err().filter(|error| !error.is_storage_down());
         self.failed_start = lasting_failure.map(|error| (Instant::now(), error.with_causes()));
         let vm = started?;
-        if let Err(error) = self.save_as_running(event, vm.as_ref()).await {
+        if let Err(error) = self.save_as_running(event, vm.as_ref(), origin).await {
             vm.end().await;
             return Err(error);
         }
@@ -136,6 +152,25 @@ impl SandboxActor {
         self.vm = Some(vm);
         self.handle.incidents.set_to_blame_for_shortage(false);
         Ok(())
+    }
+
+    async fn wake_or_restore(&self, start: Start, origin: &Snapshot) -> Result<Box<dyn Vm>> {
+        let permit = match start {
+            Start::Wake(vm) => match vm.wake(origin, &self.spec_for(origin, &self.record)).await {
+                Some(vm) => return Ok(vm),
+                None => self.wait_for_start(&mut None).await?,
+            },
+            Start::Restore(permit) => permit,
+        };
+        self.start_vm(permit, origin, &self.record, IfServiceFails::Warn).await
+    }
+
+    fn spec_for(&self, origin: &Snapshot, record: &Record) -> VmSpec {
+        let mut spec = VmSpec::new(record.identity(&origin.guest), record.sandbox.egress.clone());
+        spec.is_origin_shared = record.lineage.contains(&origin.id);
+        spec.cancelled = self.handle.kill_requested();
+        spec.starting = self.handle.starting_vm.clone();
+        spec
     }
 
     /// Starts a VM from `origin` as the sandbox of `record`. A kill cancels the start.
@@ -146,9 +181,7 @@ impl SandboxActor {
         record: &Record,
         if_service_fails: IfServiceFails,
     ) -> Result<Box<dyn Vm>> {
-        let mut spec = VmSpec::new(record.identity(&origin.guest), record.sandbox.egress.clone());
-        spec.cancelled = self.handle.kill_requested();
-        spec.starting = self.handle.starting_vm.clone();
+        let mut spec = self.spec_for(origin, record);
         // A guest that did not answer before its pause may only have been slow. So it is tried, with a short timeout.
         let is_doubtful = record.sandbox.unresponsive_at_pause && origin.has_memory();
         if is_doubtful {
@@ -171,8 +204,13 @@ impl SandboxActor {
         Ok(vm)
     }
 
-    async fn save_as_running(&mut self, event: Event, vm: &dyn Vm) -> Result<()> {
-        if self.record.rolled_back || !vm.origin().has_memory() {
+    async fn save_as_running(
+        &mut self,
+        event: Event,
+        vm: &dyn Vm,
+        origin: &Snapshot,
+    ) -> Result<()> {
+        if self.record.rolled_back || !origin.has_memory() {
             self.handle.monitor.skip_old_events(vm.handle().as_ref()).await?;
         }
         // Computed again, so that the sandbox's time counts from when it runs.
@@ -183,7 +221,7 @@ impl SandboxActor {
                 record.last_pause = Some(paused.deadline);
             }
             record.sandbox.lifecycle = running;
-            record.place(vm.placement(), vm.origin());
+            record.place(vm.placement(), origin);
         };
         self.update(change).await
     }

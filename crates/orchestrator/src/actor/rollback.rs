@@ -73,6 +73,7 @@ impl SandboxActor {
             self.reservation = Some(self.deps.admission.reservations.force(target.machine));
         }
         self.head = target;
+        self.lingering = None;
         self.show();
         Ok(())
     }

@@ -111,6 +111,44 @@ async fn a_resume_that_fails_at_any_step_leaves_the_sandbox_paused_with_all_that
 }
 
 #[tokio::test]
+async fn a_lingering_vm_is_woken_and_if_that_fails_its_snapshot_is_restored() {
+    for failing in [Step::Restore, Step::Wake] {
+        let node = TestNode::open().await;
+        node.runtime.let_vms_linger();
+        let sandbox = node.create().await;
+        node.runtime.count(&sandbox.id);
+        pause(&sandbox, Scope::Full).await.unwrap();
+        assert_eq!(node.runtime.lingering().len(), 1);
+
+        node.runtime.fail(failing);
+        resume(&sandbox).await.unwrap();
+        assert_eq!(node.runtime.count(&sandbox.id), 2);
+        node.check_consistent().await;
+
+        // A VM has more than a snapshot of its disk alone does.
+        pause(&sandbox, Scope::Filesystem).await.unwrap();
+        assert!(node.runtime.lingering().is_empty());
+    }
+}
+
+#[tokio::test]
+async fn a_wake_that_cannot_be_recorded_leaves_the_sandbox_paused_with_all_that_it_had() {
+    let node = TestNode::open().await;
+    node.runtime.let_vms_linger();
+    let sandbox = node.create().await;
+    node.runtime.count(&sandbox.id);
+    pause(&sandbox, Scope::Full).await.unwrap();
+
+    node.fail_writes(DatabaseWrite::AnyRecord);
+    resume(&sandbox).await.unwrap_err();
+    node.check_consistent().await;
+
+    node.heal();
+    resume(&sandbox).await.unwrap();
+    assert_eq!(node.runtime.count(&sandbox.id), 2);
+}
+
+#[tokio::test]
 async fn a_fork_that_fails_at_any_step_starts_no_child_and_harms_no_parent() {
     for fault in [
         Fault::Runtime(Step::Capture),
@@ -276,7 +314,10 @@ impl Request {
 #[tokio::test]
 async fn requests_that_arrive_together_act_one_after_another_in_every_order() {
     let node = TestNode::open().await;
-    for number in 0..256 {
+    for number in 0..512 {
+        if number == 256 {
+            node.runtime.let_vms_linger();
+        }
         let requests = [0, 2, 4, 6].map(|shift| Request::ALL[(number >> shift) & 3]);
         let sandbox = node.create().await;
         node.runtime.count(&sandbox.id);

@@ -53,6 +53,7 @@ impl MemoryPressure {
         let mut shortage = Shortage::default();
         loop {
             sleep(CHECK_INTERVAL).await;
+            self.runtime.lingering().make_room();
             // Read first: a pause that ends between the two readings is then counted twice, and never missed.
             let being_freed: u64 = lock(&self.pausing).values().sum();
             let free = self.runtime.resources().free_memory();

@@ -26,13 +26,18 @@ impl Exports {
             tracing::error!(error = with_causes(&error), "cannot connect to the repository again");
         }
         let mut on_devices = Vec::new();
+        let mut memories = Vec::new();
         for name in self.saved.names() {
             let files = self.saved.files_of(&name).map_err(cannot("read the saved exports"))?;
             match files.export.load::<SavedExport>() {
                 None => self.saved.forget(&name),
                 Some(saved) if saved.device.is_some() => on_devices.push((name, saved, files)),
+                Some(saved) if !saved.files.is_empty() => memories.push((name, saved.files)),
                 Some(saved) => self.report(&name, self.take_over_file(&name, saved, files)),
             }
+        }
+        for (name, files) in memories {
+            self.report(&name, self.memories.take_over(&name, &files));
         }
         self.mount.start().map_err(cannot("serve the FUSE mount"))?;
         if on_devices.is_empty() {
@@ -77,11 +82,11 @@ impl Exports {
                 .take_over_disk(name, saved, files, |device| self.mount.export(name, device));
         }
         let device = MemoryDevice::unopened(saved.image.size, History::new(&files));
-        let stacks = Arc::clone(&self.memory_stacks);
+        let stacks = Arc::clone(&self.memories.stacks);
         let opened = Arc::clone(&device);
-        in_background(move || opened.reopen(|| stacks.open(&saved.image)))?;
-        lock(&self.memories).insert(name.to_owned(), self.export_memory(name, device)?);
-        Ok(())
+        let image = saved.image.clone();
+        in_background(move || opened.reopen(|| stacks.open(&image)))?;
+        self.memories.take_over_file(name, &saved.image, device)
     }
 
     fn take_over_disk(

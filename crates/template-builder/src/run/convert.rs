@@ -1,42 +1,34 @@
 //! Gives an image a disk: an empty filesystem, and on it one overlaybd layer for each of the image's layers.
 //!
-//! A guest unpacks each layer. So the files get a real kernel's semantics, and never touch the host.
+//! A guest unpacks each layer. So the files get a real kernel's semantics, and never touch the host. Meanwhile the
+//! rest of that layer and the next ones are downloaded, and the finished ones are uploaded.
 //!
 //! A build takes the lock of an image's next layer before it releases the lock of the previous one. So builds
 //! pass through shared layers one behind the other, and only the first build downloads and unpacks those
 //! layers.
 
 use std::collections::VecDeque;
-use std::fs::{self, File};
-use std::io::{Read, Seek};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
 
 use image_oci::Layer;
-use node_store::{Snapshot, files, images};
-use node_tasks::ShuttingDown;
+use node_store::{Snapshot, images};
+use node_tasks::lock;
 use overlaybd_lite::LayerId;
 use sandbox_model::{ErrorKind, IoError, cannot};
-use tokio_util::task::AbortOnDropHandle;
 
 use super::Run;
+use super::fetch::{Blob, Fetch};
 use crate::build_vm::{BuildVm, Mode};
 use crate::error::{Error, Result};
 use crate::pipe::piped;
 use crate::record::BASE;
 use crate::source::{Source, Supply};
-use crate::uploads::Upload;
 
 const DOWNLOADS_AT_ONCE: usize = 3;
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
 /// The largest disk size that an overlaybd layer may state. No tool makes a larger disk.
 const LARGEST_DISK: u64 = 4 << 40;
-
-/// A layer's blob, on its way to `path`. An uploaded layer has no `download`.
-struct Fetch {
-    path: PathBuf,
-    download: Option<AbortOnDropHandle<image_oci::Result<()>>>,
-}
 
 impl Run {
     pub(super) async fn convert(&self, source: &Source) -> Result<Snapshot> {
@@ -75,19 +67,20 @@ impl Run {
         let mut vm = None;
         for (index, layer) in source.layers.iter().enumerate().skip(depth) {
             for ahead in index + fetches.len()..count.min(index + DOWNLOADS_AT_ONCE) {
-                fetches.push_back(begin_fetch(
+                let path = scratch.join(ahead.to_string());
+                fetches.push_back(Fetch::begin(
                     source,
                     source.layers[ahead],
-                    scratch.join(ahead.to_string()),
-                ));
+                    path,
+                    &self.runner.uploads,
+                )?);
             }
+            let fetch = fetches.pop_front().expect("it was just begun");
             let title = format!("Layer {} of {count}", index + 1);
-            let blob = self
-                .finish_fetch(fetches.pop_front().expect("it was just begun"), layer, &title)
-                .await?;
             self.journal.info(BASE, format!("{title}: converting {}", mebibytes(layer.size)));
-            let next = self.add_layer(&disk, &mut vm, *layer, blob, index).await;
-            disk = self.keep(keys[index + 1], next.map_err(|error| unusable(layer, &error))?);
+            let next = self.fetch_and_add_layer(&disk, &mut vm, fetch, index, &title).await?;
+            disk = self.keep(keys[index + 1], next);
+            self.upload_in_background(&disk);
             if let Some(next) = keys.get(index + 2) {
                 _layer_lock = making.lock(&next.hex()).await;
             }
@@ -122,32 +115,39 @@ impl Run {
         Ok(self.runner.snapshots.add_from(manifest, &scratch).await?)
     }
 
-    /// Waits for a layer's blob, and logs the download's progress meanwhile.
-    async fn finish_fetch(
+    /// Converts a layer while its blob is still arriving.
+    async fn fetch_and_add_layer(
         &self,
-        Fetch { path, download }: Fetch,
-        layer: &Layer,
+        disk: &Snapshot,
+        vm: &mut Option<BuildVm>,
+        mut fetch: Fetch,
+        index: usize,
         title: &str,
-    ) -> Result<File> {
-        let Some(mut download) = download else {
-            return self.runner.uploads.open(Upload::Blob(layer.digest));
+    ) -> Result<Snapshot> {
+        let layer = fetch.layer;
+        let blob = fetch.blob.clone();
+        let report = |bytes| {
+            let progress =
+                format!("{title}: fetched {} of {}", mebibytes(bytes), mebibytes(layer.size));
+            self.journal.info(BASE, progress);
         };
-        let mut last_reported = String::new();
-        let outcome = loop {
-            if let Ok(outcome) = tokio::time::timeout(PROGRESS_INTERVAL, &mut download).await {
-                break outcome;
-            }
-            let fetched = mebibytes(fs::metadata(&path).map_or(0, |it| it.len()));
-            if fetched != last_reported {
-                self.journal
-                    .info(BASE, format!("{title}: fetched {fetched} of {}", mebibytes(layer.size)));
-                last_reported = fetched;
-            }
-        };
-        outcome.map_err(|_| ShuttingDown)??;
-        let file = File::open(&path).map_err(cannot("open", &path))?;
-        files::remove_if_present(&path)?;
-        Ok(file)
+        // A failed download is the cause of whatever else fails, so only its error ends both.
+        let add = async { Ok(self.add_layer(disk, vm, layer, blob, index).await) };
+        let (replacement, mut added) = tokio::try_join!(fetch.finish(report), add)?;
+        if added.is_err()
+            && let Some(blob) = replacement
+        {
+            *vm = None;
+            added = self.add_layer(disk, vm, layer, blob, index).await;
+        }
+        added.map_err(|error| unusable(&layer, &error))
+    }
+
+    /// Uploads a layer while the next one is converted. A failure is left for the build's commit to report.
+    fn upload_in_background(&self, disk: &Snapshot) {
+        let steps = self.runner.steps.clone();
+        let disk = disk.clone();
+        lock(&self.early_uploads).spawn(async move { _ = steps.upload_files(&disk).await });
     }
 
     /// Returns `disk` with the image's layer number `index` on top. `vm` is reused from layer to layer.
@@ -156,11 +156,11 @@ impl Run {
         disk: &Snapshot,
         vm: &mut Option<BuildVm>,
         layer: Layer,
-        blob: File,
+        blob: Blob,
         index: usize,
     ) -> Result<Snapshot> {
-        let (blob, is_overlaybd) = self.runner.tasks.blocking(move || sniff(blob)).await?;
-        if is_overlaybd {
+        let sniffed = blob.clone();
+        if self.runner.tasks.blocking(move || is_overlaybd(sniffed)).await? {
             // This layer is added without the VM, whose disk would then lack it. So the VM cannot be reused.
             *vm = None;
             // An overlaybd image's first layer has a filesystem of its own.
@@ -185,7 +185,7 @@ impl Run {
         &self,
         beneath: Option<&Snapshot>,
         layer: Layer,
-        blob: File,
+        blob: Blob,
     ) -> Result<Snapshot> {
         let mut manifest = self.new_manifest(0);
         if let Some(beneath) = beneath {
@@ -204,31 +204,20 @@ impl Run {
     }
 }
 
-fn begin_fetch(source: &Source, layer: Layer, path: PathBuf) -> Fetch {
-    let Supply::Download(client, image) = &source.supply else {
-        return Fetch { path, download: None };
-    };
-    let client = client.clone();
-    let image = image.clone();
-    let target = path.clone();
-    let download = tokio::spawn(async move { client.download(&image, &layer, &target).await });
-    Fetch { path, download: Some(AbortOnDropHandle::new(download)) }
-}
-
 /// Tells from a blob's content whether it is an overlaybd layer. The image's manifest cannot be relied on for
 /// this, because a tool that copied the image may have dropped the overlaybd annotations.
-fn sniff(mut blob: File) -> Result<(File, bool)> {
+fn is_overlaybd(blob: Blob) -> Result<bool> {
     let mut start = Vec::new();
-    let read =
-        image_oci::decompress(&blob).and_then(|content| content.take(512).read_to_end(&mut start));
-    read.and_then(|_| blob.rewind()).map_err(|source| IoError::new("read it", source))?;
-    Ok((blob, overlaybd_lite::is_layer(&start)))
+    image_oci::decompress(blob)
+        .and_then(|content| content.take(512).read_to_end(&mut start))
+        .map_err(|source| IoError::new("read it", source))?;
+    Ok(overlaybd_lite::is_layer(&start))
 }
 
 /// Writes the layer to `folder`. Returns its new id, and the size of the disk that it belongs to.
 fn unpack_overlaybd_layer(
     layer: &Layer,
-    blob: File,
+    blob: Blob,
     limit: u64,
     folder: &Path,
 ) -> Result<(LayerId, u64)> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use envd_proto::build::Task;
 use node_store::Snapshot;
+use snapshot_repo::Guest;
 use tokio::time::timeout;
 use vm_runtime::{Agent, StartupLog, run_startup_commands};
 
@@ -13,6 +14,8 @@ use crate::journal::Journal;
 use crate::record::FINALIZE;
 
 const WARM_UP_TIMEOUT: Duration = Duration::from_secs(30);
+/// The variable in which a template lists the files and folders to keep in its memory, with `:` between them.
+const WARM_VARIABLE: &str = "AENV_WARM";
 
 impl Run {
     pub(super) async fn finish(&self, mut state: State) -> Result<Snapshot> {
@@ -25,12 +28,25 @@ impl Run {
             let _ = timeout(WARM_UP_TIMEOUT, vm.agent.run_script(":")).await;
         }
         run_startup_commands(&vm.agent, start, ready, &*self.journal).await?;
+        self.warm_files(&vm.agent, &state.guest).await?;
         self.warn_if_disk_is_short(&vm.agent).await?;
         self.journal.info(FINALIZE, "Saving the template");
         vm.agent.task(Task::Checkpoint).await?;
         state.guest.start_command.clone_from(&self.plan.start);
         state.guest.ready_command.clone_from(&self.plan.ready);
         vm.finish(state.guest).await
+    }
+
+    async fn warm_files(&self, agent: &Agent, guest: &Guest) -> Result<()> {
+        let Some(list) = guest.env_vars.get(WARM_VARIABLE) else { return Ok(()) };
+        let paths =
+            Vec::from_iter(list.split(':').filter(|path| !path.is_empty()).map(String::from));
+        self.journal.info(FINALIZE, format!("Reading the files of {WARM_VARIABLE} into memory"));
+        if !agent.task(Task::Warm(paths)).await? {
+            let message = "Some are left out: they may fill half of the memory, and number 60,000";
+            self.journal.warn(FINALIZE, message);
+        }
+        Ok(())
     }
 
     async fn warn_if_disk_is_short(&self, agent: &Agent) -> Result<()> {

@@ -207,6 +207,12 @@ impl TestNode {
                 running.push(record.id().to_string());
             }
         }
+        for id in self.runtime.lingering() {
+            assert!(
+                self.registry.find(&id).is_some() && !running.contains(&id),
+                "a lingering VM was leaked"
+            );
+        }
         running.sort();
         assert_eq!(self.runtime.running(), running);
         assert_eq!(self.forker.admission.reservations.total().sandboxes as usize, running.len());

@@ -1,6 +1,6 @@
 //! A runtime whose VMs are counters, and whose steps fail when a test says so.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -21,8 +21,8 @@ use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use vm_runtime::{
-    AfterCapture, Capture, Contents, Error, Result, Runtime, StartPermit, StorageHealth, Valve, Vm,
-    VmHandle, VmSpec,
+    AfterCapture, Capture, Contents, Error, LingeringVm, Result, Runtime, StartPermit,
+    StorageHealth, Valve, Vm, VmHandle, VmSpec,
 };
 use vmm::{EngineInfo, Machine};
 
@@ -30,6 +30,8 @@ use vmm::{EngineInfo, Machine};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Step {
     Restore,
+    /// A lingering VM is woken.
+    Wake,
     /// The guest's agent is asked for its report.
     Report,
     Flush,
@@ -56,6 +58,9 @@ struct Script {
     /// The guests whose VMs have not been ended, by their sandboxes' ids.
     guests: HashMap<String, GuestState>,
     saved_counts: HashMap<SnapshotId, u32>,
+    is_lingering_allowed: bool,
+    /// The ids of the sandboxes that have a lingering VM. Those are not among `guests`.
+    lingering: BTreeSet<String>,
 }
 
 struct GuestState {
@@ -78,6 +83,14 @@ impl ScriptedRuntime {
 
     pub(super) fn lose_vms_by(&self, reason: Reason) {
         lock(&self.script).cause_of_loss = Some(reason);
+    }
+
+    pub(super) fn let_vms_linger(&self) {
+        lock(&self.script).is_lingering_allowed = true;
+    }
+
+    pub(super) fn lingering(&self) -> BTreeSet<String> {
+        lock(&self.script).lingering.clone()
     }
 
     pub(super) fn heal(&self) {
@@ -138,6 +151,19 @@ impl ScriptedRuntime {
         Ok(snapshot)
     }
 
+    fn run_guest(&self, sandbox: String, count: u32, origin: &Snapshot) -> Box<dyn Vm> {
+        let guest = GuestState { count, flushed_count: count, is_frozen: false };
+        let earlier = lock(&self.script).guests.insert(sandbox.clone(), guest);
+        assert!(earlier.is_none(), "one sandbox has two VMs");
+        let ended = CancellationToken::new();
+        let handle = Arc::new(ScriptedHandle {
+            runtime: self.clone(),
+            valve: Valve::new(ended.clone()),
+            ended,
+        });
+        Box::new(ScriptedVm { runtime: self.clone(), sandbox, origin: origin.clone(), handle })
+    }
+
     fn take_step(&self, step: Step) -> Result<()> {
         if lock(&self.script).failing == Some(step) {
             return Err(Error::CommandFailed(format!("the script fails {step:?}")));
@@ -173,24 +199,12 @@ impl Runtime for ScriptedRuntime {
             spec.cancelled.cancelled().await;
             return Err(Error::Cancelled);
         }
-        let mut script = lock(&self.script);
+        let script = lock(&self.script);
         // A snapshot that was made to boot another's disk is new to the script.
         let known = [Some(snapshot.id), snapshot.parent].into_iter().flatten();
         let count = known.filter_map(|id| script.saved_counts.get(&id)).copied().next().unwrap();
-        let sandbox = spec.identity.sandbox_id;
-        let earlier = script
-            .guests
-            .insert(sandbox.clone(), GuestState { count, flushed_count: count, is_frozen: false });
-        assert!(earlier.is_none(), "one sandbox has two VMs");
-        let ended = CancellationToken::new();
-        let handle =
-            ScriptedHandle { runtime: self.clone(), valve: Valve::new(ended.clone()), ended };
-        Ok(Box::new(ScriptedVm {
-            runtime: self.clone(),
-            sandbox,
-            origin: snapshot.clone(),
-            handle: Arc::new(handle),
-        }))
+        drop(script);
+        Ok(self.run_guest(spec.identity.sandbox_id, count, snapshot))
     }
 
     async fn flush_snapshot(&self, source: &Snapshot, _: Init) -> Result<Snapshot> {
@@ -286,11 +300,51 @@ impl Vm for ScriptedVm {
         self.handle.kill_vmm().await
     }
 
+    async fn may_linger(&self) -> bool {
+        lock(&self.runtime.script).is_lingering_allowed
+    }
+
+    async fn linger(self: Box<Self>) -> Option<Box<dyn LingeringVm>> {
+        assert!(lock(&self.runtime.script).lingering.insert(self.sandbox.clone()));
+        let count = self.with_guest(|guest| guest.count);
+        let lingering = ScriptedLingeringVm {
+            runtime: self.runtime.clone(),
+            sandbox: self.sandbox.clone(),
+            count,
+        };
+        self.end().await;
+        Some(Box::new(lingering))
+    }
+
     async fn leave(self: Box<Self>) {}
 
     async fn end(self: Box<Self>) {
         self.handle.ended.cancel();
         lock(&self.runtime.script).guests.remove(&self.sandbox);
+    }
+}
+
+struct ScriptedLingeringVm {
+    runtime: ScriptedRuntime,
+    sandbox: String,
+    count: u32,
+}
+
+#[async_trait]
+impl LingeringVm for ScriptedLingeringVm {
+    fn is_kept(&self) -> bool {
+        true
+    }
+
+    async fn wake(self: Box<Self>, snapshot: &Snapshot, _: &VmSpec) -> Option<Box<dyn Vm>> {
+        self.runtime.take_step(Step::Wake).ok()?;
+        Some(self.runtime.run_guest(self.sandbox.clone(), self.count, snapshot))
+    }
+}
+
+impl Drop for ScriptedLingeringVm {
+    fn drop(&mut self) {
+        lock(&self.runtime.script).lingering.remove(&self.sandbox);
     }
 }
 
