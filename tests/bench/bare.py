@@ -30,6 +30,13 @@ class Network:
             self.namespace = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
             subprocess.run(["ip", "-batch", "-"], input=SET_UP_TAP, text=True, check=True)
 
+    @classmethod
+    def of(cls, pid):
+        """The one that a process is in."""
+        network = cls.__new__(cls)
+        network.namespace = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
+        return network
+
     @staticmethod
     @contextmanager
     def entered(namespace):

@@ -93,16 +93,17 @@ class Firecracker(Vm):
         self.call("PUT", "/balloon", amount_mib=0, deflate_on_oom=True, free_page_reporting=True)
         self.call("PUT", "/actions", action_type="InstanceStart")
 
-    def restore(self, snapshot):
+    def restore(self, snapshot, **options):
         self.start()
         memory = {"backend_type": "File", "backend_path": str(snapshot / "memory")}
-        state = str(snapshot / "state")
-        self.call("PUT", "/snapshot/load", snapshot_path=state, mem_backend=memory, resume_vm=True)
+        options |= {"snapshot_path": str(snapshot / "state"), "mem_backend": memory}
+        self.call("PUT", "/snapshot/load", resume_vm=True, **options)
 
-    def save(self, snapshot):
+    def save(self, snapshot, **options):
         self.call("PATCH", "/vm", state="Paused")
         paths = {"snapshot_path": snapshot / "state", "mem_file_path": snapshot / "memory"}
-        self.call("PUT", "/snapshot/create", **{key: str(path) for key, path in paths.items()})
+        options |= {key: str(path) for key, path in paths.items()}
+        self.call("PUT", "/snapshot/create", **options)
 
     def thaw(self):
         self.call("PATCH", "/vm", state="Resumed")

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from time import sleep
 
-from bench.bare import copy_disk
-from bench.rig import NO_SPARES, warm
-from bench.sampling import await_calm, interleave, row, timed
+from bench.bare import Network, copy_disk
+from bench.envd import Envd
+from bench.rig import LINGERING, MOUNT_RAM, NO_SPARES, warm
+from bench.sampling import NotMeasurableError, await_calm, interleave, row, timed
 from harness import wait_for
 from harness.guest import each
 
@@ -16,8 +17,8 @@ SMALL_CHANGE = "head -c 64K /dev/urandom | tee /dev/shm/change >change; sync"
 CHANGE_16_MIB = "head -c 16M /dev/urandom >/dev/shm/change"
 
 
-def restore(vm, snapshot):
-    vm.restore(snapshot)
+def restore(vm, snapshot, **options):
+    vm.restore(snapshot, **options)
     vm.envd.ping()
     return vm
 
@@ -104,6 +105,44 @@ def resume(rig):
     return row("ms", *samples, from_repository_ms=round(median(committed)))
 
 
+def wake(rig):
+    """The sandbox is paused for idleness, and the request alone wakes it."""
+
+    def ours():
+        sandbox.envd.sh(SMALL_CHANGE)
+        wait_for("it to linger", lambda: rig.server.metrics()["aenv_pool_lingering"])
+        return timed(sandbox.envd.ping)[0]
+
+    with rig.server.configured(LINGERING):
+        sandbox = rig.create(idleTimeout=1)
+        made = row("ms", *interleave(rig.samples(20), ours, bare_restores(rig)))
+        rig.clear()
+    return made
+
+
+def resume_large(rig):
+    def after_writing(mib):
+        sandbox = rig.create(template)
+        sandbox.envd.sh(f"head -c {mib}M /dev/urandom >/dev/shm/own")
+        time = time_resume(sandbox)
+        sandbox.kill()
+        return time
+
+    template = rig.template("large", memory_mib=1024)
+    sides = [lambda mib=mib: after_writing(mib) for mib in [256, 8]]
+    return row("ms", *interleave(rig.samples(8), *sides, warm_up=0))
+
+
+def execute(rig):
+    """Both sides talk to the same guest."""
+    sandbox = rig.create()
+    (vmm,) = rig.vmms_in_use()
+    network = Network.of(vmm)
+    direct = Envd(network.dial, sandbox.envd.headers)
+    sides = [lambda envd=envd: timed(envd.sh, "true")[0] for envd in [sandbox.envd, direct]]
+    return row("ms", *interleave(rig.samples(40), *sides, warm_up=3))
+
+
 def depth(rig):
     old = rig.create()
     for _ in range(98):
@@ -114,7 +153,7 @@ def depth(rig):
     return row("ms", *samples)
 
 
-def pause(rig):
+def pause_beside(rig, load_options, save_options):
     template, snapshot = rig.template("large", memory_mib=1024), rig.bare_template(memory_mib=1024)
 
     def ours():
@@ -125,7 +164,7 @@ def pause(rig):
         return time
 
     def save_for_good(vm):
-        vm.save(vm.folder)
+        vm.save(vm.folder, **save_options)
         for name in ["state", "memory", "disk", "."]:
             os.fsync(descriptor := os.open(vm.folder / name, os.O_RDONLY))
             os.close(descriptor)
@@ -136,7 +175,7 @@ def pause(rig):
         copy_disk(snapshot / "disk", vm.folder / "disk")
         os.sync()
         warm(snapshot)
-        restore(vm, snapshot).envd.sh(CHANGE_16_MIB)
+        restore(vm, snapshot, **load_options).envd.sh(CHANGE_16_MIB)
         time, _ = timed(save_for_good, vm)
         vm.remove()
         return time
@@ -146,7 +185,19 @@ def pause(rig):
     return made
 
 
+def pause(rig):
+    return pause_beside(rig, {}, {})
+
+
+def pause_diff(rig):
+    if rig.engine != "firecracker":
+        raise NotMeasurableError("only Firecracker has a diff snapshot")
+    return pause_beside(rig, {"track_dirty_pages": True}, {"snapshot_type": "Diff"})
+
+
 def fork16(rig):
+    """The baseline's snapshot exists already, and its disks are copied outside the time."""
+
     def fork(parent):
         children = parent.fork(16)
         each(lambda child: child.envd.ping(), children)
@@ -160,43 +211,30 @@ def fork16(rig):
             sandbox.kill()
         return time
 
-    def bare_fork(parent, children):
-        def start(child):
-            copy_disk(parent.folder / "disk", child.folder / "disk")
-            restore(child, parent.folder)
-
-        parent.save(parent.folder)
-        each(start, children)
-        parent.thaw()
+    disks = [rig.new_folder() / "disk" for _ in range(16)]
+    for disk in disks:
+        copy_disk(rig.bare_base / "disk", disk)
+    os.sync()
 
     def baseline():
-        snapshot = rig.bare_base
-        parent, *children = (rig.bare_vm(network) for network in range(17))
-        copy_disk(snapshot / "disk", parent.folder / "disk")
-        os.sync()
-        warm(snapshot)
-        restore(parent, snapshot).envd.sh(SMALL_CHANGE)
-        time, _ = timed(bare_fork, parent, children)
-        for vm in [parent, *children]:
+        vms = [rig.bare_vm(network) for network in range(16)]
+        for vm, disk in zip(vms, disks, strict=True):
+            (vm.folder / "disk").symlink_to(disk)
+        warm(rig.bare_base)
+        time, _ = timed(each, lambda vm: restore(vm, rig.bare_base), vms)
+        for vm in vms:
             vm.remove()
         return time
 
-    def restores_alone():
-        """What the engine takes to start 16 guests, which no way of copying them can save."""
-        vms = [rig.bare_vm(network) for network in range(16)]
-        for vm in vms:
-            copy_disk(rig.bare_base / "disk", vm.folder / "disk")
-        os.sync()
-        warm(rig.bare_base)
-        return timed(each, lambda vm: restore(vm, rig.bare_base), vms)[0]
-
-    samples = interleave(rig.samples(4), ours, baseline)
-    return row("ms", *samples, bare_restores_alone_ms=round(restores_alone()))
+    made = row("ms", *interleave(rig.samples(6), ours, baseline))
+    for disk in disks:
+        disk.unlink()
+    return made
 
 
-def time_frozen(rig, script, verb, **body):
+def time_frozen(rig, script, verb, template="base", **body):
     """By the server's own clock, from the request that stops the vCPUs to the one that starts them."""
-    sandbox = rig.create()
+    sandbox = rig.create(template)
     sandbox.envd.sh(script)
     before = rig.server.metrics()
     made = sandbox.do(verb, **body)
@@ -214,6 +252,36 @@ def freeze_disk(rig):
         return lambda: time_frozen(rig, script, "snapshots", name="frozen")
 
     return row("ms", *interleave(rig.samples(6), after_writing(1024), after_writing(0)))
+
+
+def freeze_dirty(rig):
+    """A pause copies all of the memory during its freeze, as it has no guest to let run on."""
+    template = rig.template("large", memory_mib=1024)
+    script = f"{MOUNT_RAM} && head -c 512M /dev/urandom >/mnt/dirty"
+    ours = lambda: time_frozen(rig, script, "fork", template, count=1)
+    baseline = lambda: time_frozen(rig, script, "pause", template)
+    return row("ms", *interleave(rig.samples(3), ours, baseline, warm_up=0))
+
+
+def fresh_memory(rig):
+    """Each guest has touched a little memory before, so that neither pays for loading its programs."""
+
+    def first_write(envd):
+        envd.sh(f"{MOUNT_RAM} && dd if=/dev/zero of=/mnt/first bs=1M count=1")
+        return timed(envd.sh, "dd if=/dev/zero of=/mnt/fresh bs=1M count=256")[0]
+
+    def ours():
+        time = first_write((sandbox := rig.create(template)).envd)
+        sandbox.kill()
+        return time
+
+    def baseline():
+        time = first_write((vm := rig.boot_bare(memory_mib=1024)).envd)
+        vm.remove()
+        return time
+
+    template = rig.template("large", memory_mib=1024)
+    return row("ms", *interleave(rig.samples(5), ours, baseline, warm_up=0))
 
 
 def freeze_fanout(rig):

@@ -9,7 +9,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bench.rig import NO_POOL
+from e2b import Template
+
+from bench.latency import SMALL_CHANGE
+from bench.rig import MOUNT_RAM, NO_POOL
 from bench.sampling import row
 from harness import MIB, host
 from harness.host import meminfo
@@ -86,14 +89,15 @@ def taken(rig, peaks):
     return sum(int(kib) << 10 for kib, _ in fields) + sum(peaks.values())
 
 
-def family(rig, before_reading):
+def family(rig, before_reading, descend=lambda parent: parent.fork(64)):
+    """`descend` makes the children of a parent."""
     with rig.server.configured(NO_POOL):
         parent = rig.create(rig.template("large", memory_mib=1024))
         parent.envd.sh(f"python3 - <<'END'\n{HOLDER}\nEND")
         expected = parent.envd.sh(f'python3 -c "{ASK_HOLDER}"')
         evict(stored_files(rig))
         kernel, peaks = meminfo("SUnreclaim") + meminfo("KernelStack"), {}
-        children = parent.fork(64)
+        children = descend(parent)
         parent.kill()
 
         def read(child):
@@ -102,7 +106,7 @@ def family(rig, before_reading):
                 raise RuntimeError("a child's data is not its parent's")
             return child
 
-        for batch in range(0, 64, 16):
+        for batch in range(0, len(children), 16):
             on_all_cpus(read, children[batch : batch + 16])
             total = taken(rig, peaks)
         total += max(meminfo("SUnreclaim") + meminfo("KernelStack") - kernel, 0)
@@ -110,7 +114,8 @@ def family(rig, before_reading):
         rig.clear()
     if sum(peaks.values()) < DATA_MIB * MIB:
         raise RuntimeError("the children's data was not cached: the host evicts too soon")
-    notes = {"page_cache_mib": sum(peaks.values()) // MIB, "running": still_running}
+    notes = {"page_cache_mib": sum(peaks.values()) // MIB, "children": len(children)}
+    notes["running"] = still_running
     return row("MiB", [still_running * 1024], [total / MIB], **notes)
 
 
@@ -122,11 +127,80 @@ def overcommit_resumed(rig):
     return family(rig, lambda child: (child.do("pause"), child.resume()))
 
 
+def beside_a_flat_fork(rig, before_reading, descend):
+    ours = family(rig, before_reading, descend)
+    flat = family(rig, lambda _: None, lambda parent: parent.fork(ours["notes"]["children"]))
+    return row("times", [ours["ratio"]], [flat["ratio"]], **ours["notes"])
+
+
+def overcommit_cycled(rig):
+    def cycle(child):
+        for _ in range(20):
+            child.envd.sh(SMALL_CHANGE)
+            child.do("pause")
+            child.resume()
+
+    count = 16 if rig.options.in_lab else 64
+    return beside_a_flat_fork(rig, cycle, lambda parent: parent.fork(count))
+
+
+def overcommit_tree(rig):
+    def descend(parent, generations=3):
+        children = parent.fork(4)
+        if generations == 1:
+            return children
+        leaves = []
+        for child in children:
+            child.envd.sh(SMALL_CHANGE)
+            leaves += descend(child, generations - 1)
+            child.kill()
+        return leaves
+
+    return beside_a_flat_fork(rig, lambda _: None, descend)
+
+
+def pause_bytes(rig):
+    def sample():
+        sandbox = rig.create(template)
+        write = "head -c 64M /dev/urandom >/mnt/kept && head -c 448M /dev/urandom >/mnt/freed"
+        sandbox.envd.sh(f"{write} && rm /mnt/freed")
+        time.sleep(5)
+        before = rig.server.files("store")
+        sandbox.do("pause")
+        stored = sum(it.stat().st_size for it in rig.server.files("store") - before)
+        sandbox.kill()
+        return stored / MIB
+
+    # A commit would take the files away before they are measured.
+    with rig.server.configured("[repository]\ncommit_delay_seconds = 600"):
+        template = rig.template("with-ram", MOUNT_RAM, memory_mib=1024)
+        return row("MiB", [sample() for _ in range(rig.samples(3))], [64])
+
+
+def warm_files(rig):
+    """Each has run the same command on a small file before, so that only the files are measured."""
+    write = "mkdir hot; for n in $(seq 128); do head -c 1M /dev/urandom >hot/$n; done"
+    recipe = Template().from_template("base").run_cmd(write)
+    with rig.server.configured(NO_POOL), rig.server.as_the_sdks():
+        Template.build(recipe.set_envs({"AENV_WARM": "/home/user/hot"}), "warm", memory_mb=512)
+        sandboxes = [rig.create("warm") for _ in range(16)]
+        on_all_cpus(lambda it: it.envd.sh("cat /bin/cat | wc -c"), sandboxes)
+        evict(stored_files(rig))
+        peaks = {}
+        before = taken(rig, peaks)
+        for sandbox in sandboxes:
+            if int(sandbox.envd.sh("cat hot/* | wc -c")) != 128 * MIB:
+                raise RuntimeError("a rollout did not read all of the files")
+            growth = taken(rig, peaks) - before
+        rig.clear()
+    return row("MiB", [growth / MIB], [128])
+
+
 def reclaim(rig):
     def sample():
         sandbox = rig.create("large")
         (vmm,) = rig.server.vmms()
-        sandbox.envd.sh("sudo mount -t tmpfs -o size=600M fill /mnt")
+        sandbox.envd.sh(MOUNT_RAM)
         sandbox.envd.sh("dd if=/dev/zero of=/mnt/fill bs=1M count=512")
         full, deadline = host.private_bytes(vmm), time.monotonic() + 30
         sandbox.envd.sh("rm /mnt/fill")

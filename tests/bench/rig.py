@@ -18,6 +18,8 @@ from harness.server import Server
 WARM_UP = "python3 -c 'import json, os, subprocess' && git --version && sudo true && bash -lic true"
 FOR_A_DAY = {"timeout": 86400}
 NO_SPARES = "[pool]\nmax_spares = 0"
+MOUNT_RAM = "sudo mount -t tmpfs -o size=600M ram /mnt"
+LINGERING = "[pool]\nmax_lingering = 64"
 NO_POOL = f"{NO_SPARES}\nstandby_vmms = 0"
 
 
@@ -74,6 +76,13 @@ class Rig:
         slots = list((self.server.home / "slots").iterdir())
         return len(slots) == self.server.metrics()["aenv_pool_standby_vmms"]
 
+    def vmms_in_use(self):
+        """Those that run a guest: no standby, and no spare, which is frozen."""
+        running = [it["sandboxID"] for it in self.call("GET", "/sandboxes")]
+        records = [json.loads((self.server.home / "records" / it).read_text()) for it in running]
+        slots = {it["record"]["placement"]["slot"] for it in records}
+        return [pid for pid, slot in self.server.vmms().items() if slot.name in slots]
+
     def samples(self, wanted):
         return min(wanted, self.options.samples)
 
@@ -110,18 +119,22 @@ class Rig:
         self.vms.append(vm := kind(self.folder, self.networks[network], memory_mib))
         return vm
 
-    def bare_template(self, script="true", memory_mib=512):
-        """Boots the server's own guest, and saves it once it has run the same commands."""
+    def boot_bare(self, script="true", memory_mib=512):
+        """Boots the server's own guest, and has it run the same commands."""
         assets = Path(os.environ["AENV_ASSETS"])
         parts = [assets / part for part in (assets / "current").read_text().split()]
         kernel, initramfs, root = map(
             Path.joinpath, parts, ["vmlinux", "initramfs.cpio", "root.ext4"]
         )
-        vm, snapshot = self.bare_vm(memory_mib=memory_mib), self.new_folder()
+        vm = self.bare_vm(memory_mib=memory_mib)
         copy_disk(root, vm.folder / "disk")
         vm.boot(kernel, initramfs, self.kernel_arguments)
         vm.introduce()
         vm.envd.sh(f"{WARM_UP} && {script} && sync")
+        return vm
+
+    def bare_template(self, script="true", memory_mib=512):
+        vm, snapshot = self.boot_bare(script, memory_mib), self.new_folder()
         vm.save(snapshot)
         vm.kill()
         shutil.move(vm.folder / "disk", snapshot)

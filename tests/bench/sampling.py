@@ -8,6 +8,10 @@ from pathlib import Path
 WINDOW, LONGEST_WAIT = 0.15, 5
 
 
+class NotMeasurableError(Exception):
+    """A row cannot be measured on this host. The message says why."""
+
+
 def busy_seconds():
     ticks = [int(it) for it in Path("/proc/stat").read_text().split(maxsplit=9)[1:9]]
     return (sum(ticks) - ticks[3]) / 100
