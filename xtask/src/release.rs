@@ -1,4 +1,5 @@
-//! The last release, built from this repository's history for the `upgrade` suite, and kept in the cache.
+//! The last release, built from this repository's history and kept in the cache. The `upgrade` suite starts
+//! from it, and the benchmark compares with it, so it is built with the same profile as the checkout.
 //!
 //! Its folder has `source`, `bin` and `assets`.
 
@@ -29,7 +30,7 @@ tokio = "1"
 
 pub(crate) fn prepare(workspace: &Workspace) -> Result<PathBuf> {
     let _lock = workspace.lock("release")?;
-    let folder = workspace.cache.join(format!("release-{COMMIT}"));
+    let folder = workspace.cache.join(format!("release-{COMMIT}-{}", workspace.profile));
     if !folder.exists() {
         let draft = folder.with_extension("new");
         step(&format!("Build the release {COMMIT}"), || build(workspace, &draft))?;
@@ -53,11 +54,11 @@ fn build(workspace: &Workspace, folder: &Path) -> Result<()> {
     let target = folder.join("target");
     let mut cargo = workspace.cargo("build");
     cargo.current_dir(&source).env("CARGO_TARGET_DIR", &target);
-    cargo.args(["--profile=quick", "--features", FEATURES]);
+    cargo.args(["--profile", workspace.profile, "--features", FEATURES]);
     workspace.signals.run(cargo.args(BINARIES.map(|name| format!("--package={name}"))))?;
     dist::copy(
         workspace,
-        BINARIES.map(|name| target.join("quick").join(name)),
+        BINARIES.map(|name| target.join(workspace.profile).join(name)),
         &folder.join("bin"),
     )?;
 
