@@ -1,7 +1,7 @@
 """Memory is stored by what changed, and held once however many share it."""
 
 import pytest
-from e2b import Template
+from e2b import BuildException, Template
 
 from harness import MIB, host, wait_for
 from harness.guest import ask, create, each, fork, sh, start_keeper
@@ -97,3 +97,31 @@ def test_a_templates_warm_files_stay_cached_when_its_other_files_are_dropped(ser
         full = host.private_bytes(vmm)
         wait_for("its caches to be dropped", lambda: host.private_bytes(vmm) < full - 64 * MIB)
         assert cached() == [str(8 * MIB), str(8 * MIB), "0"]
+
+
+def test_a_missing_warm_path_fails_only_the_build_that_names_it(server):
+    def build(name, recipe):
+        log = []
+        Template.build(recipe, name, memory_mb=512, on_build_logs=lambda it: log.append(it.message))
+        return "\n".join(log)
+
+    with pytest.raises(BuildException, match='AENV_WARM names "/etc/\\*", which does not exist'):
+        build("glob", Template().from_template("base").set_envs({"AENV_WARM": "/etc/*"}))
+
+    parent = Template().from_template("base").run_cmd("truncate -s 300M large; seq 9 >small")
+    log = build("parent", parent.set_envs({"AENV_WARM": "large:small"}))
+    assert '"large" is not all in memory' in log
+    assert '"small" is not all in memory' not in log
+
+    log = build("child", Template().from_template("parent").run_cmd("rm large"))
+    assert 'AENV_WARM names "large", which does not exist' in log
+    assert sh(create("child"), "fincore -bno RES small").split() == ["4096"]
+
+
+def test_the_memory_of_a_process_that_has_exited_goes_back_to_the_host(server):
+    sandbox = create()
+    sh(sandbox, "python3 -c 'import os'")
+    (vmm,) = server.vmms()
+    before = host.private_bytes(vmm)
+    sh(sandbox, "python3 -c 'import os; os.urandom(1 << 20) * 160'")
+    wait_for("the balloon", lambda: host.private_bytes(vmm) < before + 24 * MIB)

@@ -119,7 +119,7 @@ pub(crate) enum Command {
         #[arg(long, conflicts_with = "reboot")]
         memory: bool,
     },
-    /// Save sandboxes and stop their VMs
+    /// Save sandboxes and stop running them
     Pause {
         /// The sandboxes
         #[arg(value_name = "ID", required_unless_present = "filter", conflicts_with_all = ["filter", "dry_run"])]

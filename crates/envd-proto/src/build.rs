@@ -51,7 +51,7 @@ pub enum Task {
     AddUser(String),
     /// Creates a folder and its missing parents, owned by the default user.
     MakeFolder(String),
-    /// Asks whether a path exists, following symbolic links.
+    /// Asks whether a path exists, following symbolic links. A relative one starts in the working directory.
     Exists(String),
     /// Asks whether every command, and every process that a command started, has ended.
     IsIdle,
@@ -59,7 +59,7 @@ pub enum Task {
     KillAll,
     /// Writes the filesystem to the disk so that it is complete without its journal.
     Checkpoint,
-    /// Reads the files at and under these paths into the guest's cache, and keeps them there when it is later asked
-    /// to drop its caches. Answers whether they all fitted into half of the guest's memory.
-    Warm(Vec<String>),
+    /// Reads the files at and under a path into the guest's cache, and keeps them there when it is later asked to drop
+    /// its caches. Answers whether they all fitted, with those of earlier calls, into half of the guest's memory.
+    Warm(String),
 }

@@ -27,6 +27,8 @@ pub(crate) struct WarmFiles(Mutex<Vec<WarmFile>>);
 
 struct WarmFile {
     path: PathBuf,
+    /// In bytes, rounded up to whole pages.
+    size: u64,
     version: Version,
 }
 
@@ -34,29 +36,28 @@ struct WarmFile {
 type Version = (u64, i64, i64);
 
 impl WarmFiles {
-    /// Reads the files at and under `paths`, in that order. Returns whether there was room for all of them.
-    pub(crate) fn load(&self, paths: &[PathBuf]) -> Result<bool> {
+    /// Reads the files at and under `path`, apart from those that there is no room for. Returns whether it read all.
+    pub(crate) fn load(&self, path: &Path) -> Result<bool> {
         let mut files = lock(&self.0);
-        let mut room = machine_memory() / 2;
+        let taken = files.iter().map(|file| file.size).sum();
+        let mut room = (machine_memory() / 2).saturating_sub(taken);
         let mut has_all = true;
-        for path in paths {
-            let target = path.canonicalize().at("warm", path)?;
-            for entry in WalkDir::new(target).same_file_system(true).sort_by_file_name() {
-                let entry = entry.map_err(io::Error::from).at("warm", path)?;
-                let found = entry.metadata().map_err(io::Error::from).at("warm", entry.path())?;
-                let size = found.len().next_multiple_of(PAGE as u64);
-                if !found.is_file() || size == 0 {
-                    continue;
-                }
-                if size > room || files.len() == MAX_FILES {
-                    has_all = false;
-                    continue;
-                }
-                room -= size;
-                let mapping = open(entry.path()).and_then(|file| map(&file));
-                mapping.and_then(|it| it.advise(Advice::PopulateRead)).at("warm", entry.path())?;
-                files.push(WarmFile { path: entry.into_path(), version: version_of(&found) });
+        let target = path.canonicalize().at("warm", path)?;
+        for entry in WalkDir::new(target).same_file_system(true).sort_by_file_name() {
+            let entry = entry.map_err(io::Error::from).at("warm", path)?;
+            let found = entry.metadata().map_err(io::Error::from).at("warm", entry.path())?;
+            let size = found.len().next_multiple_of(PAGE as u64);
+            if !found.is_file() || size == 0 {
+                continue;
             }
+            if size > room || files.len() == MAX_FILES {
+                has_all = false;
+                continue;
+            }
+            room -= size;
+            let mapping = open(entry.path()).and_then(|file| map(&file));
+            mapping.and_then(|it| it.advise(Advice::PopulateRead)).at("warm", entry.path())?;
+            files.push(WarmFile { path: entry.into_path(), size, version: version_of(&found) });
         }
         Ok(has_all)
     }

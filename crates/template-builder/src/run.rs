@@ -4,6 +4,7 @@ mod convert;
 mod fetch;
 mod finish;
 mod operations;
+mod warm;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};

@@ -18,10 +18,12 @@ use crate::{Cgroup, Error, GuestMemory, Layout, PageHashes, Process};
 /// workload never asked for, and each dirty page enlarges the next snapshot. The TSC is declared reliable,
 /// because its watchdog mistakes a frozen guest for a faulty clock. Background compaction, frequent
 /// statistics and the lockup detector are turned off, because they would wake an idle guest three times a
-/// second.
+/// second. The CPUs' own lists of free pages are kept short, because the balloon never reports those pages, and
+/// Linux would let the lists grow to an eighth of the memory.
 pub const GUEST_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 tsc=reliable nowatchdog \
     transparent_hugepage=madvise init_on_alloc=0 i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd \
-    sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=30";
+    sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=30 \
+    sysctl.vm.percpu_pagelist_high_fraction=256";
 
 /// Starts virtual machines.
 #[async_trait]

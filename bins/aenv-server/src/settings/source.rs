@@ -147,6 +147,9 @@ fn advice(name: &str, value: &str, message: &str, names: &[String]) -> Option<St
         "give an IP address and a port, like \"127.0.0.1:8000\"".into()
     } else if message.ends_with("expected a sequence") {
         format!("give a list, like [{value}]")
+    } else if ["u8", "u16", "u32", "u64", "usize"].iter().any(|integer| message.ends_with(integer))
+    {
+        "give a whole number from 0 up, with no quotes".into()
     } else if ["yes", "no", "on", "off", "true", "false"].contains(&&*word) {
         "a switch is true or false, with no quotes".into()
     } else {

@@ -104,6 +104,13 @@ async fn task(agent: Arc<Agent>, request: Request) -> Result<bool> {
     let sandbox = agent.control.sandbox()?;
     blocking(move || {
         let groups = || agent.groups.as_ref().ok_or_else(|| invalid("the machine is not envd's"));
+        // An absolute path must work even if the default user does not exist.
+        let resolve = |path: &str| -> Result<PathBuf> {
+            if path.starts_with('/') {
+                return Ok(path.into());
+            }
+            Ok(from_workdir(&sandbox.caller("")?, path))
+        };
         match task {
             Task::AddUser(name) => users::add(&name)?,
             Task::MakeFolder(path) if path.starts_with('/') && Path::new(&path).is_dir() => {}
@@ -113,7 +120,7 @@ async fn task(agent: Arc<Agent>, request: Request) -> Result<bool> {
                 let user = caller.user;
                 place::make_folders(&path, Some((user.uid, user.gid))).at("make", &path)?;
             }
-            Task::Exists(path) => return Ok(Path::new(&path).exists()),
+            Task::Exists(path) => return Ok(resolve(&path)?.exists()),
             Task::IsIdle => return groups()?.is_idle().doing("look for processes"),
             Task::KillAll => {
                 while !groups()?.is_idle().doing("look for processes")? {
@@ -124,11 +131,7 @@ async fn task(agent: Arc<Agent>, request: Request) -> Result<bool> {
             Task::Checkpoint => {
                 groups().and_then(|_| checkpoint().doing("write out the filesystem"))?
             }
-            Task::Warm(paths) => {
-                let caller = sandbox.caller("")?;
-                let paths = Vec::from_iter(paths.iter().map(|path| from_workdir(&caller, path)));
-                return agent.warm_files.load(&paths);
-            }
+            Task::Warm(path) => return agent.warm_files.load(&resolve(&path)?),
             other => return Err(Code::Unimplemented.because(format!("cannot do {other:?}"))),
         }
         Ok(true)

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use envd_proto::build::Task;
 use node_store::Snapshot;
-use snapshot_repo::Guest;
 use tokio::time::timeout;
 use vm_runtime::{Agent, StartupLog, run_startup_commands};
 
@@ -14,8 +13,6 @@ use crate::journal::Journal;
 use crate::record::FINALIZE;
 
 const WARM_UP_TIMEOUT: Duration = Duration::from_secs(30);
-/// The variable in which a template lists the files and folders to keep in its memory, with `:` between them.
-const WARM_VARIABLE: &str = "AENV_WARM";
 
 impl Run {
     pub(super) async fn finish(&self, mut state: State) -> Result<Snapshot> {
@@ -35,18 +32,6 @@ impl Run {
         state.guest.start_command.clone_from(&self.plan.start);
         state.guest.ready_command.clone_from(&self.plan.ready);
         vm.finish(state.guest).await
-    }
-
-    async fn warm_files(&self, agent: &Agent, guest: &Guest) -> Result<()> {
-        let Some(list) = guest.env_vars.get(WARM_VARIABLE) else { return Ok(()) };
-        let paths =
-            Vec::from_iter(list.split(':').filter(|path| !path.is_empty()).map(String::from));
-        self.journal.info(FINALIZE, format!("Reading the files of {WARM_VARIABLE} into memory"));
-        if !agent.task(Task::Warm(paths)).await? {
-            let message = "Some are left out: they may fill half of the memory, and number 60,000";
-            self.journal.warn(FINALIZE, message);
-        }
-        Ok(())
     }
 
     async fn warn_if_disk_is_short(&self, agent: &Agent) -> Result<()> {
