@@ -185,7 +185,7 @@ impl SparePool {
 
     async fn add(self: Arc<Self>, name: Name, snapshot: Snapshot, under_way: Arc<()>) {
         let tasks = &self.launcher.tasks;
-        sleep(REFILL_DELAY).await;
+        sleep(*REFILL_DELAY).await;
         let spare = match Box::pin(self.restore_spare(&name, &snapshot)).await {
             Ok(Some(spare)) => spare,
             Ok(None) => return,

@@ -5,7 +5,7 @@
 
 use std::num::NonZeroU32;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use envd_proto::net::GUEST_MAC;
@@ -14,12 +14,14 @@ use tokio::time::sleep;
 use vmm::{Cgroup, Context, Engine, Vmm, VmmSpec};
 
 use crate::error::Result;
-use crate::host_resources::HostResources;
+use crate::host_resources::{HostResources, host_cpus};
 use crate::permits::StartPermits;
 use crate::slot::{Slot, Slots};
 
-/// A pool waits this long before it replaces what a new sandbox took, so that the sandbox has the CPUs first.
-pub(crate) const REFILL_DELAY: Duration = Duration::from_millis(100);
+/// How long a pool waits before it replaces what a new sandbox took, so that the sandbox has the CPUs first.
+/// The more CPUs there are, the less the two compete, and the sooner the next create finds the pool full again.
+pub(crate) static REFILL_DELAY: LazyLock<Duration> =
+    LazyLock::new(|| Duration::from_millis(200 / host_cpus() as u64));
 
 pub(crate) struct Standby {
     pub(crate) slot: Slot,
@@ -87,7 +89,7 @@ impl StandbyPool {
     async fn fill(&self) -> Result<()> {
         let needs_more = || self.size() < self.wanted && !self.tasks.is_closing();
         if needs_more() {
-            sleep(REFILL_DELAY).await;
+            sleep(*REFILL_DELAY).await;
         }
         while needs_more() && self.has_spare_memory() {
             let Some(_permit) = self.permits.try_acquire() else { break };
