@@ -18,8 +18,6 @@ from harness.server import Server
 
 # The files and the MiB of each layer above Debian's: a toolchain, libraries, a repository, a patch.
 LAYERS = [(9000, 400), (22_000, 440), (4000, 80), (20, 1)]
-# In the lab, the layers above Debian's are this many times smaller.
-LAB_DIVISOR = 8
 FILES_PER_FOLDER = 12
 TYPES = "application/vnd.oci.image"
 
@@ -84,7 +82,7 @@ def first_start(rig):
         raise NotMeasurableError("there is no release: run `cargo xtask bench first_start`")
     debian = Path(os.environ["AENV_CLIENTS"], "debian.tar")
     real_bytes, tags = debian.read_bytes(), itertools.count()
-    divisor = LAB_DIVISOR if rig.options.in_lab else 1
+    divisor = rig.scaled(1, in_lab=8)
     with tarfile.open(debian) as root:
         files = len(root.getmembers()) + sum(count // divisor for count, _ in LAYERS)
 

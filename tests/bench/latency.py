@@ -251,7 +251,8 @@ def freeze_disk(rig):
         script = f"dd if=/dev/zero of=file bs=1M count={mib} oflag=direct"
         return lambda: time_frozen(rig, script, "snapshots", name="frozen")
 
-    return row("ms", *interleave(rig.samples(6), after_writing(1024), after_writing(0)))
+    written = after_writing(rig.scaled(1024, in_lab=256))
+    return row("ms", *interleave(rig.samples(6), written, after_writing(0)))
 
 
 def freeze_dirty(rig):
@@ -304,8 +305,8 @@ def scale(rig):
     empty = creates(20)
     with rig.server.configured(NO_SPARES), ThreadPoolExecutor(os.cpu_count()) as pool:
         unpooled_empty = creates(10)
-        list(pool.map(lambda _: rig.create().do("pause"), range(1000)))
-        list(pool.map(lambda _: rig.create(), range(100)))
+        list(pool.map(lambda _: rig.create().do("pause"), range(rig.scaled(1000, in_lab=50))))
+        list(pool.map(lambda _: rig.create(), range(rig.scaled(100, in_lab=10))))
         await_calm()
         unpooled = median(creates(10)) / median(unpooled_empty)
     await_calm()

@@ -89,15 +89,15 @@ def taken(rig, peaks):
     return sum(int(kib) << 10 for kib, _ in fields) + sum(peaks.values())
 
 
-def family(rig, before_reading, descend=lambda parent: parent.fork(64)):
-    """`descend` makes the children of a parent."""
+def family(rig, before_reading, descend=None):
+    """`descend` makes the children of a parent, which by default come from one flat fork."""
     with rig.server.configured(NO_POOL):
         parent = rig.create(rig.template("large", memory_mib=1024))
         parent.envd.sh(f"python3 - <<'END'\n{HOLDER}\nEND")
         expected = parent.envd.sh(f'python3 -c "{ASK_HOLDER}"')
         evict(stored_files(rig))
         kernel, peaks = meminfo("SUnreclaim") + meminfo("KernelStack"), {}
-        children = descend(parent)
+        children = descend(parent) if descend else parent.fork(rig.scaled(64, in_lab=8))
         parent.kill()
 
         def read(child):
@@ -127,9 +127,8 @@ def overcommit_resumed(rig):
     return family(rig, lambda child: (child.do("pause"), child.resume()))
 
 
-def beside_a_flat_fork(rig, before_reading, descend):
-    ours = family(rig, before_reading, descend)
-    flat = family(rig, lambda _: None, lambda parent: parent.fork(ours["notes"]["children"]))
+def beside_a_flat_fork(rig, before_reading, descend=None):
+    ours, flat = family(rig, before_reading, descend), overcommit(rig)
     return row("times", [ours["ratio"]], [flat["ratio"]], **ours["notes"])
 
 
@@ -140,13 +139,12 @@ def overcommit_cycled(rig):
             child.do("pause")
             child.resume()
 
-    count = 16 if rig.options.in_lab else 64
-    return beside_a_flat_fork(rig, cycle, lambda parent: parent.fork(count))
+    return beside_a_flat_fork(rig, cycle)
 
 
 def overcommit_tree(rig):
     def descend(parent, generations=3):
-        children = parent.fork(4)
+        children = parent.fork(rig.scaled(4, in_lab=2))
         if generations == 1:
             return children
         leaves = []

@@ -86,6 +86,10 @@ class Rig:
     def samples(self, wanted):
         return min(wanted, self.options.samples)
 
+    def scaled(self, size, in_lab):
+        """A guest in the lab is emulated inside an emulator, so some rows must be smaller there."""
+        return in_lab if self.options.in_lab else size
+
     def dial(self):
         connection = socket.create_connection(("127.0.0.1", self.server.port))
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -12,7 +12,7 @@ from bench.sampling import interleave, row, timed
 from harness import MIB, host, wait_for
 from harness.guest import each
 
-IMAGES, ROLLOUTS_EACH, THINKING_SECONDS = 4, 8, 2
+THINKING_SECONDS = 2
 TESTS = "cd project && python3 -m unittest -q 2>&1"
 STEPS = [
     f"! ({TESTS})",
@@ -43,8 +43,9 @@ def on_disk(paths):
 
 def rollouts(rig):
     """What each holds, in private memory and in files of its own, is measured when all are done."""
-    templates = [rig.template(f"image-{n}", image(n)) for n in range(IMAGES)] * ROLLOUTS_EACH
-    snapshots = [rig.bare_template(image(n)) for n in range(IMAGES)] * ROLLOUTS_EACH
+    images, rollouts_each = rig.scaled(4, in_lab=1), rig.scaled(8, in_lab=4)
+    templates = [rig.template(f"image-{n}", image(n)) for n in range(images)] * rollouts_each
+    snapshots = [rig.bare_template(image(n)) for n in range(images)] * rollouts_each
     costs = {}
 
     def per_minute(milliseconds):
@@ -79,7 +80,7 @@ def rollouts(rig):
 
     def baseline():
         vms = [rig.bare_vm(network) for network in range(len(snapshots))]
-        for snapshot in snapshots[:IMAGES]:
+        for snapshot in snapshots[:images]:
             warm(snapshot)
         running, _ = timed(each, bare_rollout, list(zip(vms, snapshots, strict=True)))
         note_costs("baseline", [vm.process.pid for vm in vms], [vm.folder / "disk" for vm in vms])
@@ -88,6 +89,6 @@ def rollouts(rig):
         return per_minute(running + ending)
 
     samples = interleave(rig.samples(2), ours, baseline, warm_up=0)
-    for snapshot in snapshots[:IMAGES]:
+    for snapshot in snapshots[:images]:
         shutil.rmtree(snapshot)
     return row("/min", *samples, **costs)

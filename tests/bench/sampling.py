@@ -13,12 +13,16 @@ class NotMeasurableError(Exception):
 
 
 def busy_seconds():
+    """Of the CPUs and the disks. Not by iowait, which includes all the time that ublk is idle."""
     ticks = [int(it) for it in Path("/proc/stat").read_text().split(maxsplit=9)[1:9]]
-    return (sum(ticks) - ticks[3]) / 100
+    idle, iowait = ticks[3:5]
+    disks = [it for it in Path("/sys/block").iterdir() if not it.name.startswith("ublk")]
+    disk_milliseconds = sum(int((it / "stat").read_text().split()[9]) for it in disks)
+    return (sum(ticks) - idle - iowait) / 100 + disk_milliseconds / 1000
 
 
 def await_calm():
-    """So that neither side pays for the other's clean-up. Waiting for the disk counts as busy."""
+    """So that neither side pays for the other's clean-up."""
     deadline, calm = time.monotonic() + LONGEST_WAIT, 0
     while calm < 2 and time.monotonic() < deadline:
         before = busy_seconds()
