@@ -19,7 +19,10 @@ const LIFECYCLE: &str = "tests/lifecycle";
 const CHAOS: &str = "tests/resilience/test_chaos.py";
 
 pub(super) fn api(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
-    parts_here(workspace, &[("api", &["tests/api", "--linger"])], pytest_args)
+    // The tests of idle sandboxes are about those whose VM has ended. `lifecycle` has the ones that linger.
+    let idle = "tests/api/test_idle.py";
+    let others = ["tests/api", "--linger", "--ignore", idle];
+    parts_here(workspace, &[("api", &others), ("idle", &[idle])], pytest_args)
 }
 
 pub(super) fn sdk(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
