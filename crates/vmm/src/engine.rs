@@ -3,14 +3,13 @@
 use std::fmt;
 use std::fs::File;
 use std::num::NonZeroU64;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::{Cgroup, Error, GuestMemory, Layout, PageHashes, Process};
+use crate::{Error, GuestMemory, Layout, Machine, PageHashes, Process, VmmSpec};
 
 /// The kernel arguments that suit a guest under any engine.
 ///
@@ -120,47 +119,6 @@ impl fmt::Display for EngineInfo {
     }
 }
 
-/// The size of a VM.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Machine {
-    /// The number of vCPUs.
-    pub cpus: u32,
-    /// Guest memory, in MiB.
-    pub memory_mib: u32,
-}
-
-impl Machine {
-    /// A machine with `cpus` vCPUs and `memory_mib` MiB of memory.
-    pub const fn new(cpus: u32, memory_mib: u32) -> Self {
-        Self { cpus, memory_mib }
-    }
-
-    /// Guest memory, in bytes.
-    pub fn memory_bytes(self) -> u64 {
-        u64::from(self.memory_mib) << 20
-    }
-}
-
-/// The environment in which a VMM process runs: its folder, network, user and cgroup.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct VmmSpec {
-    /// The absolute path of a folder for this VMM alone. The guest's console is written to `console.log`
-    /// there.
-    pub dir: PathBuf,
-    /// The network namespace to run in.
-    pub network: OwnedFd,
-    /// The name of the tap device in that namespace.
-    pub tap: String,
-    /// The guest's hardware address.
-    pub mac: [u8; 6],
-    /// The user and group id to run under.
-    pub uid: u32,
-    /// The cgroup to run in.
-    pub cgroup: Option<Cgroup>,
-}
-
 /// The VM that a VMM is to run. Paths are absolute.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -190,18 +148,6 @@ pub struct DiskRate {
     pub bytes: Option<NonZeroU64>,
     /// The most requests in a second.
     pub operations: Option<NonZeroU64>,
-}
-
-impl VmmSpec {
-    /// A spec with no cgroup.
-    pub fn new(dir: PathBuf, network: OwnedFd, tap: String, mac: [u8; 6], uid: u32) -> Self {
-        Self { dir, network, tap, mac, uid, cgroup: None }
-    }
-
-    /// The guest's hardware address in the colon-separated form that engines take.
-    pub fn mac_text(&self) -> String {
-        self.mac.map(|byte| format!("{byte:02x}")).join(":")
-    }
 }
 
 /// What a VM starts from. Every engine has to support every variant, so no variants will be added.
