@@ -17,6 +17,9 @@ pub(crate) const JAIL: &str = "jail";
 pub(crate) const INCOMING: &str = "incoming.sock";
 /// The id of the guest's disk.
 pub(crate) const DISK: &str = "root";
+/// The size of the emulator's cache of translated code. It is private to each VM, so it is kept small. Every guest's
+/// memory is larger.
+const CODE_CACHE_MIB: u64 = 64;
 
 /// A QEMU binary, with the version and the accelerator that its command line depends on.
 #[derive(Clone, Debug)]
@@ -53,13 +56,13 @@ impl Program {
         // them.
         command.args(["-global", "migration.send-configuration=off"]);
         command.args(["-global", "migration.store-global-state=off"]);
-        command.args(if self.kvm {
-            ["-accel", "kvm", "-cpu", "host"]
+        if self.kvm {
+            command.args(["-accel", "kvm", "-cpu", "host"]);
         } else {
-            // The cache of translated code is private to each VM, so it is kept small. Five-level paging and
-            // "fast" string instructions are off, because they are slower to emulate than their alternatives.
-            ["-accel", "tcg,tb-size=64", "-cpu", "max,la57=off,erms=off,fsrm=off"]
-        });
+            command.args(["-accel", &format!("tcg,tb-size={CODE_CACHE_MIB}")]);
+            // Five-level paging and "fast" string instructions are slower to emulate than their alternatives.
+            command.args(["-cpu", "max,la57=off,erms=off,fsrm=off"]);
+        }
         command.args(["-qmp", &format!("unix:{},server=on,wait=off", qmp::SOCKET)]);
         command.args(["-chardev", "file,id=console,path=console.log,append=on"]);
         command.args(["-serial", "chardev:console"]);
@@ -140,10 +143,11 @@ fn host_tsc_khz() -> u128 {
     u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()
 }
 
-/// Makes `madvise(MADV_HUGEPAGE)` do nothing, for this thread and the programs that it starts.
+/// Keeps huge pages out of guest memory, for this thread and the programs that it starts.
 ///
-/// QEMU asks for huge pages by default. On a memory file, each page fault would then read megabytes. In
-/// private memory, each written page would make 511 others look changed.
+/// QEMU asks for them with `madvise`. On a memory file, each page fault would then read megabytes. In private
+/// memory, each written page would make 511 others look changed. So the request is ignored for anything larger
+/// than the cache of translated code. That cache may have them, which makes the emulator faster.
 pub(crate) fn decline_huge_pages() -> Result<(), Error> {
     use seccompiler::{SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition};
     use seccompiler::{SeccompFilter, SeccompRule, TargetArch};
@@ -151,13 +155,30 @@ pub(crate) fn decline_huge_pages() -> Result<(), Error> {
     let install = || -> Result<(), seccompiler::Error> {
         let advice = libc::MADV_HUGEPAGE.cast_unsigned().into();
         let asks = SeccompCondition::new(2, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, advice)?;
-        let rules = [(libc::SYS_madvise, vec![SeccompRule::new(vec![asks])?])].into();
+        let is_large = SeccompCondition::new(
+            1,
+            SeccompCmpArgLen::Qword,
+            SeccompCmpOp::Gt,
+            CODE_CACHE_MIB << 20,
+        )?;
+        let rules = [(libc::SYS_madvise, vec![SeccompRule::new(vec![asks, is_large])?])].into();
         let pretend = SeccompAction::Errno(0);
         let filter = SeccompFilter::new(rules, SeccompAction::Allow, pretend, TargetArch::x86_64)?;
         seccompiler::apply_filter(&seccompiler::BpfProgram::try_from(filter)?)
     };
     install().map_err(io::Error::other).cannot("install a seccomp filter")?;
-    rustix::thread::disable_transparent_huge_pages(true).cannot("turn off huge pages")
+    give_huge_pages_only_on_request().cannot("turn off huge pages")
+}
+
+/// A host may give huge pages to all memory, unasked. Before Linux 6.18, they can only be turned off altogether.
+#[expect(unsafe_code, reason = "rustix cannot pass this flag")]
+fn give_huge_pages_only_on_request() -> io::Result<()> {
+    const PR_THP_DISABLE_EXCEPT_ADVISED: u64 = 1 << 1;
+    // SAFETY: this option takes no pointers.
+    let result = unsafe {
+        libc::prctl(libc::PR_SET_THP_DISABLE, 1_u64, PR_THP_DISABLE_EXCEPT_ADVISED, 0_u64, 0_u64)
+    };
+    if result == 0 { Ok(()) } else { Ok(rustix::thread::disable_transparent_huge_pages(true)?) }
 }
 
 #[cfg(test)]
