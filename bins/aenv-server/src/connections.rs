@@ -1,5 +1,7 @@
 //! Serves connections: HTTP/1.1 in the clear, and HTTP/1.1 or h2 over TLS.
 
+use std::future::poll_fn;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +13,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use rustix::net::sockopt::set_tcp_cork;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
@@ -137,6 +140,7 @@ impl Server {
 
     async fn admit(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
         let slot = self.slots.register();
+        let socket = stream.as_raw_fd();
         // The stream holds a reference to the slot, so that the connection still counts toward the limit when
         // an HTTP upgrade moves the stream to another task.
         let held = Arc::clone(&slot);
@@ -148,23 +152,30 @@ impl Server {
             }
         };
         tokio::select! {
-            () = self.open(stream, tls, &slot) => {}
+            () = self.open(stream, socket, tls, &slot) => {}
             () = slot.evicted.cancelled() => {}
             () = without_slot => {}
         }
     }
 
-    async fn open(&self, stream: impl Stream, tls: Option<TlsAcceptor>, slot: &Arc<Slot>) {
-        let Some(tls) = tls else { return self.serve_http(stream, false, slot).await };
+    /// `socket` is the descriptor that `stream` owns.
+    async fn open(
+        &self,
+        stream: impl Stream,
+        socket: RawFd,
+        tls: Option<TlsAcceptor>,
+        slot: &Arc<Slot>,
+    ) {
+        let Some(tls) = tls else { return self.serve_http(stream, socket, false, slot).await };
         if let Ok(Ok(stream)) = timeout(SHORT_LIMIT, tls.accept(stream)).await {
             let is_h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            self.serve_http(stream, is_h2, slot).await;
+            self.serve_http(stream, socket, is_h2, slot).await;
         }
     }
 
     /// Serves HTTP on one connection. Errors are not reported, because how a connection ends is up to its
     /// client.
-    async fn serve_http(&self, stream: impl Stream, is_h2: bool, slot: &Arc<Slot>) {
+    async fn serve_http(&self, stream: impl Stream, socket: RawFd, is_h2: bool, slot: &Arc<Slot>) {
         let (asked, mut requests) = watch::channel(());
         let server = self.clone();
         let slot = Arc::clone(slot);
@@ -206,13 +217,13 @@ impl Server {
                 .initial_stream_window_size(H2_STREAM_WINDOW)
                 .initial_connection_window_size(H2_CONNECTION_WINDOW);
             let connection = http.serve_connection(TokioIo::new(stream), service);
-            run(connection, unused, |it| it.graceful_shutdown()).await;
+            run(connection, socket, unused, |it| it.graceful_shutdown()).await;
         } else {
             let mut http = http1::Builder::new();
             http.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT);
             http.max_headers(envd_proto::MAX_HEADERS);
             let connection = http.serve_connection(TokioIo::new(stream), service).with_upgrades();
-            run(connection, unused, |it| it.graceful_shutdown()).await;
+            run(connection, socket, unused, |it| it.graceful_shutdown()).await;
         }
     }
 }
@@ -225,9 +236,10 @@ pub(crate) fn exit_abruptly(status: i32) -> ! {
 
 /// Serves a connection until it ends or `unused` resolves. If `unused` gives `Some(true)`, the connection never
 /// carried a request and is dropped at once. Otherwise `wind_down` is called, and the connection finishes the
-/// requests in progress.
+/// requests in progress. `socket` is the descriptor that `connection` owns.
 async fn run<C: Future>(
     connection: C,
+    socket: RawFd,
     unused: impl Future<Output = Option<bool>>,
     wind_down: impl FnOnce(Pin<&mut C>),
 ) {
@@ -239,10 +251,71 @@ async fn run<C: Future>(
     };
     if was_silent != Some(true) {
         wind_down(connection.as_mut());
-        connection.await;
+        #[expect(unsafe_code, reason = "hyper does not lend a connection's socket")]
+        // SAFETY: the connection has not ended, so its socket is still open.
+        let socket = unsafe { BorrowedFd::borrow_raw(socket) }.try_clone_to_owned();
+        finish(connection, |is_corked| _ = socket.as_ref().map(|it| set_tcp_cork(it, is_corked)))
+            .await;
     }
+}
+
+/// Serves a connection's last responses, so that the client gets their end and the close in one packet.
+///
+/// A response that began before the server closed has told the client to keep its connection. If the close came
+/// even a moment after that response, the client's next request could be sent into it, and fail. So the socket is
+/// corked while the connection works, which holds back what it writes until it waits or closes.
+async fn finish<C: Future>(mut connection: Pin<&mut C>, cork: impl Fn(bool)) {
+    poll_fn(|context| {
+        cork(true);
+        let outcome = connection.as_mut().poll(context).map(drop);
+        cork(false);
+        outcome
+    })
+    .await;
 }
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::sync::Mutex;
+
+    use axum::body::Body;
+    use tokio::task::{spawn_blocking, yield_now};
+    use tokio_util::io::ReaderStream;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_response_that_outlives_the_server_ends_together_with_its_connection() {
+        for _ in 0..500 {
+            let (output, reader) = tokio::io::duplex(1);
+            let body = Arc::new(Mutex::new(Some(Body::from_stream(ReaderStream::new(reader)))));
+            let respond = async move || body.lock().unwrap().take().unwrap();
+            let server = Server::new(Router::new().fallback(respond), 1);
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let mut client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            server.listen(listener, None);
+
+            let (has_begun, beginning) = tokio::sync::oneshot::channel();
+            let client = spawn_blocking(move || {
+                let mut buffer = [0; 1024];
+                client.write_all(b"GET / HTTP/1.1\r\nHost: test\r\n\r\n").unwrap();
+                assert!(client.read(&mut buffer).unwrap() > 0);
+                has_begun.send(()).unwrap();
+                let length = client.read(&mut buffer).unwrap();
+                assert_eq!(&buffer[..length], b"0\r\n\r\n");
+                client.set_nonblocking(true).unwrap();
+                assert_eq!(client.read(&mut buffer).expect("the close is there already"), 0);
+            });
+            beginning.await.unwrap();
+            server.close();
+            yield_now().await;
+            drop(output);
+            client.await.unwrap();
+        }
+    }
+}
