@@ -131,6 +131,19 @@ impl StorageProcess {
             node.storage_died();
         }
         let status = self.ensure_running().await?;
+        // If the new process dies too, the node's requests to it wait for the next one. Only this task can start that.
+        tokio::select! {
+            outcome = Self::introduce(node, status, exports_id) => outcome,
+            _ = self.client.ended() => bail!("the new one has died too"),
+        }
+    }
+
+    /// Tells `node` of a new process, which has this `status`. `exports_id` is that of the last one that it knew.
+    async fn introduce(
+        node: &Orchestrator,
+        status: Status,
+        exports_id: &mut Option<String>,
+    ) -> Result<()> {
         if status.exports_id == *exports_id {
             tracing::info!("a new storage process has taken over the running sandboxes");
             return Ok(node.storage_taken_over().await?);
