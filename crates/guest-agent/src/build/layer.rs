@@ -21,7 +21,7 @@ const OPAQUE: &[u8] = b".wh..opq";
 pub(super) fn apply(input: impl Read) -> Result<()> {
     let root = Path::new("/");
     let mut archive = Archive::new(input);
-    let mut placer = Placer::new(root.into()).bypassing_cache();
+    let mut placer = Placer::new(root.into());
     // The paths that whiteouts must not remove: those that this layer has created, and all their parent
     // folders. `lost+found` is included because e2fsck expects it.
     let mut own = HashSet::from([root.join("lost+found")]);

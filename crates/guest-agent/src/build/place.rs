@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown, symlink};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Timespec, Timestamps, XattrFlags, makedev};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags, makedev};
 use rustix::io::Errno;
 use tar::EntryType;
 
@@ -15,11 +15,7 @@ use super::archive::{Member, confined, cut_short};
 /// that made the archive.
 const FOREIGN_ATTRIBUTES: [&str; 3] = ["security.selinux", "system.nfs4_acl", "trusted.overlay."];
 
-/// The alignment that direct writes need.
-const BLOCK: usize = 4096;
-const BUFFER_BLOCKS: usize = 256;
-/// A direct write waits for the disk, so for a smaller file the page cache is quicker.
-const SMALLEST_DIRECT_FILE: u64 = 128 << 10;
+const BUFFER: usize = 1 << 20;
 
 pub(super) struct Placer {
     /// The directory that the targets of hard links are relative to.
@@ -27,18 +23,11 @@ pub(super) struct Placer {
     /// The folders' modification times. They are set last, because adding files to a folder changes its time.
     folders: Vec<(PathBuf, Timespec)>,
     buffer: Vec<u8>,
-    bypasses_cache: bool,
 }
 
 impl Placer {
     pub(super) fn new(root: PathBuf) -> Self {
-        let buffer = vec![0; (BUFFER_BLOCKS + 1) * BLOCK];
-        Self { root, folders: Vec::new(), buffer, bypasses_cache: false }
-    }
-
-    /// Has large files written straight to the disk. That is quicker if this guest will not read them.
-    pub(super) fn bypassing_cache(self) -> Self {
-        Self { bypasses_cache: true, ..self }
+        Self { root, folders: Vec::new(), buffer: vec![0; BUFFER] }
     }
 
     /// Creates `member` at `path`. A folder is merged with an existing folder. In all other cases, the member
@@ -106,14 +95,7 @@ impl Placer {
     ) -> io::Result<()> {
         let mut file =
             File::options().write(true).create_new(true).mode(member.mode & 0o777).open(path)?;
-        let mut left = member.size;
-        if self.bypasses_cache && left >= SMALLEST_DIRECT_FILE {
-            left %= BLOCK as u64;
-            rustix::fs::fcntl_setfl(&file, OFlags::DIRECT)?;
-            self.copy(content, &mut file, member.size - left)?;
-            rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
-        }
-        self.copy(content, &mut file, left)?;
+        self.copy(content, &mut file, member.size)?;
         let created = file.metadata()?;
         if (created.uid(), created.gid()) != member.owner {
             fchown(&file, Some(member.owner.0), Some(member.owner.1))?;
@@ -125,11 +107,11 @@ impl Placer {
         Ok(rustix::fs::futimens(&file, &both_times(member.modified))?)
     }
 
+    /// Writes through the page cache, since direct writes are slower on Firecracker.
     fn copy(&mut self, content: &mut impl Read, file: &mut File, mut left: u64) -> io::Result<()> {
-        let start = self.buffer.as_ptr().align_offset(BLOCK);
         while left > 0 {
-            let length = usize::try_from(left).unwrap_or(usize::MAX).min(BUFFER_BLOCKS * BLOCK);
-            let buffer = &mut self.buffer[start..][..length];
+            let length = usize::try_from(left).unwrap_or(usize::MAX).min(BUFFER);
+            let buffer = &mut self.buffer[..length];
             content.read_exact(buffer).map_err(|error| match error.kind() {
                 ErrorKind::UnexpectedEof => cut_short(),
                 _ => error,
