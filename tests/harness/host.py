@@ -15,6 +15,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 NEW_MOUNT, NEW_NET = 0x20000, 0x40000000
+# Without it, a writable mapping of a file that is larger than the memory is refused.
+MAP_NORESERVE = 0x4000
 libc = ctypes.CDLL(None, use_errno=True)
 # Above SeaweedFS's, and below those that Linux gives to connections.
 ports = itertools.count(20_000)
@@ -177,7 +179,8 @@ def cached_bytes(path):
     """How much of a file is in the page cache."""
     size = path.stat().st_size
     pages = (ctypes.c_ubyte * -(-size // mmap.PAGESIZE))()
-    with path.open("rb") as file, mmap.mmap(file.fileno(), size, mmap.MAP_PRIVATE) as mapping:
+    flags = mmap.MAP_PRIVATE | MAP_NORESERVE
+    with path.open("rb") as file, mmap.mmap(file.fileno(), size, flags) as mapping:
         start = ctypes.c_char.from_buffer(mapping)
         check(libc.mincore(ctypes.byref(start), ctypes.c_size_t(size), pages))
         del start
