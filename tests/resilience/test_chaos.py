@@ -174,9 +174,7 @@ def test_killing_the_storage_process_loses_nothing(server, pytestconfig, report)
     scribbler = Scribbler()
     report(run(server, pytestconfig.option, kill_storage, excuses=[]))
     report(f"meanwhile a guest wrote and verified {scribbler.finish()} blocks")
-    # The guest waits during each takeover. Whether that is long enough for an incident is up to the host.
-    incidents = {it["kind"] for it in server.detail(scribbler.sandbox)["incidents"]}
-    assert incidents <= {"storage_stall", "vmm_hung", "vmm_starved"}
+    assert server.detail(scribbler.sandbox)["sound"]
 
 
 def test_killing_storage_and_vmms_too_loses_nothing_durable(server, pytestconfig, report):
