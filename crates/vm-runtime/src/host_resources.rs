@@ -84,7 +84,7 @@ impl HostResources {
     /// The bytes that can be taken without harm to any VM. The kernel counts the cached files that guests map as
     /// available too, but the guests would have to read those again.
     pub(crate) fn unused_memory(&self) -> u64 {
-        self.available_memory(meminfo("Mapped").unwrap_or(0))
+        self.available_memory(mapped_cache(meminfo).unwrap_or(0))
     }
 
     /// The bytes that can be taken before the kernel kills a process for memory, if the host keeps `spared` bytes
@@ -124,9 +124,29 @@ impl HostResources {
     }
 }
 
+/// At least the bytes of cached files that are mapped. `Mapped` also counts shared memory, of which a model server may have
+/// much. That never counts as available, and it is not on the lists of cached files.
+fn mapped_cache(meminfo: impl Fn(&str) -> Option<u64>) -> Option<u64> {
+    Some(meminfo("Mapped")?.min(meminfo("Active(file)")? + meminfo("Inactive(file)")?))
+}
+
 /// The bytes that a field of `/proc/meminfo` gives.
 fn meminfo(field: &str) -> Option<u64> {
     let report = fs::read_to_string("/proc/meminfo").ok()?;
     let kib = report.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
     Some(kib.strip_suffix("kB")?.trim().parse::<u64>().ok()? << 10)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shared_memory_is_not_taken_for_mapped_files() {
+        let with_30_cached = |mapped| {
+            mapped_cache(|field| Some(if field == "Mapped" { mapped } else { 15 })).unwrap()
+        };
+        assert_eq!([with_30_cached(10), with_30_cached(900)], [10, 30]);
+        assert!(mapped_cache(meminfo).is_some());
+    }
 }
