@@ -6,13 +6,12 @@ After each test everything is deleted, and the server must hold exactly what it 
 import os
 import shutil
 import signal
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from harness import host, registries
+from harness import host, registries, settle
 from harness.cluster import behind_a_gateway
 from harness.layouts import Layout
 from harness.server import Server
@@ -74,9 +73,7 @@ def running_server(pytestconfig, tmp_path_factory):
             stack.callback(server.stop)
             server.start()
         stack.enter_context(server.as_the_sdks())
-        settle(lambda: not server.files("slots"))
-        settle(lambda: not server.staged())
-        yield server, server.holdings()
+        yield server, server.holdings_when_settled()
 
 
 @pytest.fixture
@@ -119,8 +116,8 @@ def tls(server, tmp_path):
 
 @pytest.fixture(scope="module")
 def world():
-    with make_world():
-        yield
+    with make_world() as outside:
+        yield outside
 
 
 @pytest.fixture(scope="session")
@@ -153,10 +150,3 @@ def typescript(clients, tmp_path_factory):
 def bare_environment(tmp_path):
     """All that a child gets besides E2B's variables: no login, no proxy, no check for updates."""
     return {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "NO_UPDATE_NOTIFIER": "1"}
-
-
-def settle(condition):
-    """Gives the server's background clean-up time to make `condition` true."""
-    deadline = time.monotonic() + 60
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)

@@ -17,3 +17,10 @@ def wait_for(what, condition):
         # Asking too often would take the CPU from what is being waited for.
         time.sleep(interval := min(interval * 1.5, 2))
     return value
+
+
+def settle(condition):
+    """Gives the server's background clean-up time to make `condition` true."""
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)

@@ -66,6 +66,7 @@ class Cluster(ExitStack):
         super().__init__()
         self.folders, self.options, self.settings, self.key = folders, options, settings, new_key()
         self.gateways, self.schedulers, self.nodes = [], [], []
+        self.secrets_key = os.urandom(32).hex()
         self.before_start = lambda part: None
         token = hashlib.sha256(f"aenv cluster {self.key}".encode()).hexdigest()
         self.token = {"X-Aenv-Cluster-Token": token}
@@ -96,6 +97,7 @@ class Cluster(ExitStack):
         folder = self.folders.mktemp("node")
         node = kind(folder, options.engine, options.disk_export, settings, key=self.key, **more)
         node.link = link
+        node.variables["AENV_SECRETS_KEY"] = self.secrets_key
         return node
 
     def add_node(self, *arguments, home=None, **more):

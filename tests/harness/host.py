@@ -92,6 +92,12 @@ def processes():
     return found
 
 
+def network_of(pid):
+    with suppress(OSError):
+        return os.readlink(f"/proc/{pid}/ns/net")
+    return None
+
+
 def children_of(pid):
     with suppress(FileNotFoundError):
         return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))

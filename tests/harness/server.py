@@ -9,7 +9,7 @@ import tomllib
 from contextlib import contextmanager
 from pathlib import Path
 
-from harness import PATIENCE, host, wait_for
+from harness import PATIENCE, host, settle, wait_for
 from harness.cgroups import Cgroup
 from harness.service import Service
 
@@ -133,6 +133,12 @@ class Server(Service):
         folder, processes = str(self.home / "run"), host.processes().items()
         return [pid for pid, (words, _) in processes if folder in words and words[1] in verbs]
 
+    def relays(self):
+        """The pids of the relays that share a network with one of its VMMs."""
+        networks = {host.network_of(pid) for pid in self.vmms()}
+        relays = (pid for pid, (words, _) in host.processes().items() if words[1:2] == ["relay"])
+        return [pid for pid in relays if host.network_of(pid) in networks - {None}]
+
     def kill_storage_and_holder(self):
         """No storage process can take over after this, so the running sandboxes are lost."""
         # While it is stopped, the storage process cannot replace its holder.
@@ -163,6 +169,11 @@ class Server(Service):
     def files(self, folder):
         walk = os.walk(self.home / folder)
         return {Path(parent, name) for parent, folders, names in walk for name in folders + names}
+
+    def holdings_when_settled(self):
+        settle(lambda: not self.files("slots"))
+        settle(lambda: not self.staged())
+        return self.holdings()
 
     def holdings(self):
         """All that this server and its helpers have on the host."""

@@ -27,9 +27,13 @@ class Greeter(socketserver.BaseRequestHandler):
 
 
 class Resolver(socketserver.BaseRequestHandler):
-    """Names with `other` in them are the other public host, and all else is the first."""
+    """Names with `other` in them are the other public host, those with `private` a private one, and
+    all else is the first.
+    """
 
     def address_for(self, question):
+        if b"private" in question:
+            return FORBIDDEN[0]
         return OTHER if b"other" in question else PUBLIC
 
     def handle(self):
@@ -56,6 +60,7 @@ def make_outside():
 
 @contextmanager
 def make_world():
+    """Gives an executor whose thread is outside."""
     with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
         *services, silent = thread.submit(make_outside).result()
         stack.enter_context(silent)
@@ -70,7 +75,7 @@ def make_world():
             stack.callback(service.shutdown)
         # Before the outside's listener closes, after which the link goes in its own time.
         stack.callback(host.run, "ip", "link", "delete", "world")
-        yield
+        yield thread
 
 
 def greetings(sandbox, targets):

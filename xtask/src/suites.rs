@@ -22,7 +22,7 @@ pub(crate) const CHAOS_ALONE: Suite = Suite { name: "chaos", run: python::chaos,
 
 /// The suites that run by default, which are enough for an ordinary change. Of those that can run in parallel,
 /// the longest comes first, so that the threads that run them finish at about the same time.
-const DEFAULT: [Suite; 7] = [
+const DEFAULT: [Suite; 8] = [
     Suite { name: "unit", run: rust::unit, shares: false },
     Suite { name: "root", run: rust::root, shares: false },
     Suite { name: "api", run: python::api, shares: true },
@@ -30,6 +30,7 @@ const DEFAULT: [Suite; 7] = [
     Suite { name: "rewards", run: python::rewards, shares: true },
     Suite { name: "lifecycle", run: python::lifecycle, shares: true },
     Suite { name: "sdk", run: python::sdk, shares: true },
+    Suite { name: "egress", run: python::egress, shares: true },
 ];
 
 /// These run only when they are named, or with `--all`.
@@ -88,6 +89,7 @@ pub(crate) fn clients(suites: &[Suite]) -> Clients {
     let need_them = [
         "cluster",
         "deploy",
+        "egress",
         "examples",
         "gateway",
         "host",

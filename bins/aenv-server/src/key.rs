@@ -1,5 +1,5 @@
-//! The API key. The operator sets it, or else it is generated once and stored in the home. By default it is
-//! also the cluster's secret.
+//! The API key, and the key for secrets. The operator sets each, or else a lone server generates it once and stores
+//! it in the home. By default the API key is also the cluster's secret.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -7,9 +7,11 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use orchestrator::SecretKeys;
 
 pub(crate) const KEY: &str = "AENV_API_KEY";
 pub(crate) const CLUSTER_SECRET: &str = "AENV_CLUSTER_SECRET";
+const SECRETS_KEY: &str = "AENV_SECRETS_KEY";
 
 fn variable(name: &str) -> Option<String> {
     std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
@@ -21,7 +23,11 @@ pub(crate) fn load(home: &Path) -> Result<String> {
         None => {
             let path = home.join("api-key");
             let source = path.display().to_string();
-            (read_or_generate(&path).with_context(|| format!("cannot use {source}"))?, source)
+            (
+                read_or_generate(&path, new_api_key)
+                    .with_context(|| format!("cannot use {source}"))?,
+                source,
+            )
         }
     };
     checked(&key, &source).inspect(|_| tracing::info!("the API key is in {source}"))
@@ -44,6 +50,20 @@ pub(crate) fn cluster_secret() -> Result<String> {
     })
 }
 
+/// Returns the keys with which secrets are encrypted. A node of a cluster may have none, since one that it generated
+/// would differ from the other nodes'.
+pub(crate) fn for_secrets(home: &Path, may_generate: bool) -> Result<Option<SecretKeys>> {
+    if let Some(text) = variable(SECRETS_KEY).filter(|text| !text.trim().is_empty()) {
+        return Ok(Some(text.parse().with_context(|| format!("cannot use {SECRETS_KEY}"))?));
+    }
+    if !may_generate {
+        return Ok(None);
+    }
+    let path = home.join("secrets-key");
+    let load = || anyhow::Ok(read_or_generate(&path, || Ok(SecretKeys::generate()))?.parse()?);
+    load().map(Some).with_context(|| format!("cannot use {}", path.display()))
+}
+
 fn checked(key: &str, source: &str) -> Result<String> {
     let key = key.trim();
     let fits_a_header = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
@@ -54,17 +74,21 @@ fn checked(key: &str, source: &str) -> Result<String> {
     Ok(key.to_owned())
 }
 
-fn read_or_generate(path: &Path) -> Result<String> {
+fn read_or_generate(path: &Path, generate: impl FnOnce() -> Result<String>) -> Result<String> {
     match text_file::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {}
         read => return Ok(read?),
     }
+    let key = generate()? + "\n";
+    write_secret(path, key.as_bytes())?;
+    Ok(key)
+}
+
+fn new_api_key() -> Result<String> {
     let mut bytes = [0; 20];
     getrandom::fill(&mut bytes).map_err(anyhow::Error::msg)?;
     // Some releases of E2B's SDK refuse a key that is not `e2b_` followed by hex digits.
-    let key = format!("e2b_{}\n", hex::encode(bytes));
-    write_secret(path, key.as_bytes())?;
-    Ok(key)
+    Ok(format!("e2b_{}", hex::encode(bytes)))
 }
 
 /// Writes a file that only its owner can read. The write is atomic, even across a power cut.

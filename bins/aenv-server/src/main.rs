@@ -88,6 +88,9 @@ enum Command {
     /// Compare two filesystems. `serve` runs this once for each diff.
     #[command(hide = true)]
     Diff,
+    /// Relay the connections of one sandbox. `serve` runs this while a sandbox has some that need it.
+    #[command(hide = true)]
+    Relay,
     /// Check that a ublk device can be added. `serve` and `doctor` run this.
     #[command(hide = true)]
     TryUblk,
@@ -145,6 +148,7 @@ fn run(command: Command) -> Result<ExitCode> {
         }
         Command::HoldExports { .. } => Ok(storaged::serve_as_holder()?),
         Command::Diff => Ok(orchestrator::serve_diff()?),
+        Command::Relay => Ok(orchestrator::serve_relay()?),
         Command::Storage(arguments) => {
             start_logging(LogFormat::Text, "info", arguments.log_writer())?;
             storage::run(&arguments)

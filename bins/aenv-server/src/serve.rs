@@ -26,6 +26,7 @@ pub(crate) async fn run(settings: Settings, supervisor: Supervisor) -> Result<()
     config.assets = Some(Assets::open(&settings.assets)?);
     // `/proc/self/exe` is the running binary, even after an upgrade has replaced its file.
     config.diff_command = vec!["/proc/self/exe".into(), "diff".into()];
+    config.relay_command = vec!["/proc/self/exe".into(), "relay".into()];
     config.after_step = crash::hook();
     let repository = config.repository.clone();
     let (program, engine_reason) = engines::choose(&settings)?;
@@ -35,6 +36,7 @@ pub(crate) async fn run(settings: Settings, supervisor: Supervisor) -> Result<()
     let listeners = Listeners::bind(&settings)?;
     let membership = prepare_to_join(&settings, &listeners, &mut config)?;
     let key = if membership.is_some() { key::of_cluster()? } else { key::load(home.path())? };
+    config.secret_keys = key::for_secrets(home.path(), membership.is_none())?;
     let mut options = settings.api_options(key, listeners.main().address.port());
     let storage = storaged::Client::new(&home.run_dir());
     let has_no_vms = !storage.is_running() && !storage.has_holder();

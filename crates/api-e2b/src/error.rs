@@ -63,6 +63,12 @@ impl From<Error> for ApiError {
     }
 }
 
+impl From<orchestrator::SecretError> for ApiError {
+    fn from(error: orchestrator::SecretError) -> Self {
+        Error::from(error).into()
+    }
+}
+
 fn status_of(kind: ErrorKind) -> StatusCode {
     match kind {
         ErrorKind::Invalid => StatusCode::BAD_REQUEST,

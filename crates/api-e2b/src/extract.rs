@@ -40,10 +40,29 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
         if !value.is_object() {
             return Err(ApiError::bad_request("the body must be a JSON object"));
         }
-        serde_path_to_error::deserialize(value)
-            .map(Self)
-            .map_err(|error| ApiError::bad_request(format!("the body is invalid: {error}")))
+        deserialize(value).map(Self)
     }
+}
+
+/// A [`Body`] that has a secret in its field `value`. An error would quote a value of the wrong type, so that is
+/// checked first.
+pub(crate) struct SecretBody<T>(pub(crate) T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for SecretBody<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
+        let Body::<Value>(body) = Body::from_request(request, state).await?;
+        if !body["value"].is_string() {
+            return Err(ApiError::bad_request("the body is invalid: `value` must be a string"));
+        }
+        deserialize(body).map(Self)
+    }
+}
+
+fn deserialize<T: DeserializeOwned>(body: Value) -> Result<T, ApiError> {
+    serde_path_to_error::deserialize(body)
+        .map_err(|error| ApiError::bad_request(format!("the body is invalid: {error}")))
 }
 
 #[derive(IntoParams)]
@@ -115,7 +134,7 @@ pub(crate) fn refuse_unsupported(other: &Map<String, Value>) -> Result<(), ApiEr
         _ if value.is_null() => true,
         // Every sandbox requires its access token. Old SDKs send `false`, but still use a token if they get one.
         "secure" => value.is_boolean(),
-        "iam" | "rules" => *value == json!({}),
+        "iam" => *value == json!({}),
         "volumeMounts" => *value == json!([]),
         _ => false,
     };

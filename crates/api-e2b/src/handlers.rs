@@ -10,6 +10,7 @@ mod network;
 mod node;
 mod nodes;
 mod sandboxes;
+mod secrets;
 mod snapshots;
 mod stored_state;
 mod templates;
@@ -42,6 +43,11 @@ pub(crate) const ROUTES: &[Route] = &[
     list::PAGE,
     list::RUNNING,
     network::REPLACE,
+    secrets::CREATE,
+    secrets::LIST,
+    secrets::GET,
+    secrets::UPDATE,
+    secrets::DELETE,
     usage::SERIES,
     usage::LATEST,
     logs::ENTRIES,
@@ -98,7 +104,6 @@ pub(crate) async fn unknown_route(method: Method, uri: Uri) -> ApiError {
     let path = uri.path();
     let feature = match resource(path) {
         Some("volumes" | "volumecontent") => "volumes",
-        Some("secrets") => "secrets",
         Some("default-templates") => "default templates",
         Some("teams") => "teams",
         _ => {

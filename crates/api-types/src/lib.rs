@@ -20,6 +20,7 @@ mod network;
 mod nodes;
 mod requests;
 mod responses;
+mod secrets;
 mod state;
 mod templates;
 
@@ -34,7 +35,7 @@ pub use endings::{
 pub use host::{SandboxHost, parse_port};
 pub use images::{Login, MissingLayers, Pull, Pulled, Push, Pushed};
 pub use insight::{LatestMetrics, LogEntries, LogEntry, LogLevel, LogLine, Logs, Metric};
-pub use network::{Egress, Network, SetNetwork};
+pub use network::{Egress, Network, Rule, SetNetwork, Transform};
 pub use nodes::{Adopted, Drained, NodeLoad, NodeState, NodeStatus};
 pub use requests::{
     AutoResume, Connect, Fork, NewSandbox, NewSnapshot, Pause, Refresh, Resume, SetRetention,
@@ -44,6 +45,7 @@ pub use responses::{
     Choice, Error, ForkResult, Lifecycle, Node, OnTimeout, PauseMode, PausedBy, Sandbox,
     SandboxDetail, Snapshot, State,
 };
+pub use secrets::{NewSecret, Secret, SecretUpdate};
 pub use state::{
     Change, ChangeKind, Collect, Diff, Garbage, Relative, RelativeKind, Rollback, Stage,
 };

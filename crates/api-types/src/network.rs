@@ -1,5 +1,7 @@
 //! A sandbox's network settings, as they are sent and as they are reported.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
@@ -32,7 +34,7 @@ pub struct Network {
 #[non_exhaustive]
 pub struct Egress {
     /// The addresses, CIDRs, hostnames and `*.domain` patterns that the sandbox may reach, even if they are
-    /// also denied.
+    /// also denied. The hostname `NAME.aenv.internal` asks for the operator's service of that name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_out: Option<Vec<String>>,
     /// The addresses and CIDRs that the sandbox may not reach.
@@ -41,10 +43,33 @@ pub struct Egress {
     /// The addresses of the sandbox's name servers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dns_servers: Option<Vec<String>>,
+    /// For each hostname or `*.domain`, at most one rule for the sandbox's HTTPS requests to it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rules: Option<BTreeMap<String, Vec<Rule>>>,
     /// The fields that this type does not know, kept so that the server can refuse them by name.
     #[serde(flatten)]
     #[schema(ignore)]
     pub other: Map<String, Value>,
+}
+
+/// What the host does to a sandbox's requests to one host.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Rule {
+    /// How each request is changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transform: Option<Transform>,
+}
+
+/// How the host changes a request.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Transform {
+    /// The headers to set. Their values may have the placeholders of secrets.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub headers: Option<BTreeMap<String, String>>,
 }
 
 /// The body of `PUT /sandboxes/{id}/network`. It replaces all the rules for outbound traffic, so any rule that it

@@ -106,6 +106,15 @@ impl Client {
         self.control(control::JOBS, control_key, &Empty {}, MAX_UNARY_ANSWER).await
     }
 
+    /// Has the guest's programs trust a certificate authority.
+    pub async fn trust(
+        &mut self,
+        control_key: &str,
+        trust: &control::Trust,
+    ) -> Result<control::TrustReply, Error> {
+        self.control(control::TRUST, control_key, trust, MAX_UNARY_ANSWER).await
+    }
+
     pub(crate) async fn control<T: DeserializeOwned>(
         &mut self,
         path: &str,

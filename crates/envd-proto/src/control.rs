@@ -46,6 +46,9 @@ pub const ACTIVITY: &str = "/control/v1/activity";
 /// last check before a pause. Takes [`Empty`](crate::connect::Empty) and returns [`Jobs`](crate::report::Jobs).
 pub const JOBS: &str = "/control/v1/jobs";
 
+/// Has the guest's programs trust a certificate authority. Takes a [`Trust`] and returns a [`TrustReply`].
+pub const TRUST: &str = "/control/v1/trust";
+
 /// The header that carries the control key. The first init call after boot sets the key permanently, so a
 /// snapshot and all its descendants share one key.
 pub const KEY_HEADER: &str = "x-control-key";
@@ -150,6 +153,26 @@ impl Tunnel {
     pub fn to(port: u16) -> Self {
         Self { port }
     }
+}
+
+/// The body of [`TRUST`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Trust {
+    /// The authority's certificate, in PEM.
+    pub authority: String,
+    /// The public authorities, in PEM, for a guest that has no bundle of its own. They are large, so they are sent
+    /// only once the guest has [asked](TrustReply::needs_roots).
+    pub roots: Option<String>,
+}
+
+/// The answer to [`TRUST`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct TrustReply {
+    /// If true, nothing was done, and the call must be repeated with [`Trust::roots`].
+    pub needs_roots: bool,
 }
 
 /// The body of [`INIT`].

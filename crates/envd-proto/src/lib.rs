@@ -34,7 +34,7 @@ pub const VERSION: &str = "0.6.4";
 /// | Revision | envd gained |
 /// |---|---|
 /// | 0 | |
-/// | 1 | The [control interface](net::CONTROL_ADDRESS), [resumable streams](resume), and [`control::JOBS`] |
+/// | 1 | The [control interface](net::CONTROL_ADDRESS), [resumable streams](resume), [`control::JOBS`] and [`control::TRUST`] |
 pub const REVISION: u32 = 1;
 
 /// The header that carries a sandbox's access token.

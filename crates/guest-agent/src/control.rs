@@ -21,6 +21,7 @@ use crate::kernel::Kernel;
 use crate::report::find_jobs;
 use crate::runtime::{blocking, lock};
 use crate::sandbox::Sandbox;
+use crate::trust::TrustStore;
 use crate::tunnel::TunnelTarget;
 use crate::{rpc, stale_connections};
 
@@ -45,6 +46,7 @@ struct Binding {
 pub(crate) struct Control {
     kernel: Option<Kernel>,
     binding: Mutex<Option<Binding>>,
+    trust: Arc<TrustStore>,
     /// The connection that carried the latest init call. All other connections close when an init call sets
     /// this.
     init_connection: watch::Sender<ConnectionId>,
@@ -52,7 +54,12 @@ pub(crate) struct Control {
 
 impl Control {
     pub(crate) fn new(kernel: Option<Kernel>) -> Self {
-        Self { kernel, binding: Mutex::default(), init_connection: watch::Sender::default() }
+        Self {
+            kernel,
+            binding: Mutex::default(),
+            trust: Arc::default(),
+            init_connection: watch::Sender::default(),
+        }
     }
 
     /// Returns the sandbox that the host's latest init call described. Fails before the first init call.
@@ -82,7 +89,7 @@ impl Control {
     fn init(&self, key: &[u8], request: &InitRequest, from: ConnectionId) -> Result<InitReply> {
         let mut binding = lock(&self.binding);
         check_key(binding.as_ref(), key)?;
-        let sandbox = Arc::new(Sandbox::new(&request.init)?);
+        let sandbox = Arc::new(Sandbox::new(&request.init, Arc::clone(&self.trust))?);
         if let Some(kernel) = &self.kernel {
             // A resumed sandbox keeps any clock offset that its workload set. A new sandbox gets the host's
             // time.
@@ -136,6 +143,20 @@ fn flush(agent: &Agent) -> Result<()> {
         rustix::fs::sync();
     }
     Ok(())
+}
+
+/// This blocks.
+fn install_authority(agent: &Agent, trust: &control::Trust) -> Result<control::TrustReply> {
+    let mut reply = control::TrustReply::default();
+    if agent.control.kernel.is_some() {
+        let sandbox = agent.control.sandbox()?;
+        reply.needs_roots = !agent
+            .control
+            .trust
+            .install(trust, sandbox.variables())
+            .doing("install the certificate authority")?;
+    }
+    Ok(reply)
 }
 
 fn presented_key(headers: &HeaderMap) -> &[u8] {
@@ -222,6 +243,13 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         rpc::answer(counted.await)
     };
 
+    let trust = async |State(agent): State<Arc<Agent>>, request: Request| {
+        let trusted = async {
+            let trust = agent.control.admit(request).await?;
+            blocking(move || install_authority(&agent, &trust)).await
+        };
+        rpc::answer(trusted.await)
+    };
     let tunnel = async |State(agent): State<Arc<Agent>>,
                         Extension::<TunnelTarget>(far_end),
                         request: Request| {
@@ -239,5 +267,6 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
         .route(control::RECLAIM, post(reclaim_memory))
         .route(control::ACTIVITY, post(activity))
         .route(control::JOBS, post(jobs))
+        .route(control::TRUST, post(trust))
         .route(control::TUNNEL, post(tunnel))
 }

@@ -32,6 +32,7 @@ mod runtime;
 mod sandbox;
 mod server;
 mod stale_connections;
+mod trust;
 mod tunnel;
 mod warm_files;
 

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use axum::http::HeaderMap;
 use envd_proto::control::Init;
@@ -14,6 +15,7 @@ use subtle::ConstantTimeEq;
 use crate::accounts::{Accounts, User};
 use crate::error::{Code, Result, invalid};
 use crate::login::GIVEN_PATH;
+use crate::trust::TrustStore;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -22,10 +24,11 @@ pub(crate) struct Sandbox {
     variables: BTreeMap<String, String>,
     default_user: Option<String>,
     default_workdir: Option<String>,
+    trust: Arc<TrustStore>,
 }
 
 impl Sandbox {
-    pub(crate) fn new(init: &Init) -> Result<Self> {
+    pub(crate) fn new(init: &Init, trust: Arc<TrustStore>) -> Result<Self> {
         if init.access_token.is_empty() {
             return Err(invalid("the access token is empty"));
         }
@@ -42,7 +45,12 @@ impl Sandbox {
             variables,
             default_user: given(&init.default_user),
             default_workdir: given(&init.default_workdir),
+            trust,
         })
+    }
+
+    pub(crate) fn variables(&self) -> &BTreeMap<String, String> {
+        &self.variables
     }
 
     pub(crate) fn check_token(&self, headers: &HeaderMap) -> Result<()> {
@@ -91,7 +99,11 @@ impl Sandbox {
         ];
         let rest = self.variables.iter().chain(requested).map(|(name, value)| (&**name, &**value));
         let path = requested.get("PATH").or(self.variables.get("PATH"));
-        let all = login.into_iter().chain(rest).chain(path.map(|path| (GIVEN_PATH, &**path)));
+        let all = login
+            .into_iter()
+            .chain(self.trust.variables())
+            .chain(rest)
+            .chain(path.map(|path| (GIVEN_PATH, &**path)));
         Ok(all.map(|(name, value)| (name.into(), value.into())).collect())
     }
 }

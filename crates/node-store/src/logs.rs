@@ -7,17 +7,20 @@ use sandbox_model::{Level, LogEntry, SandboxId};
 use crate::database::{Database, DatabaseThread, to_json};
 use crate::error::{Result, failed};
 
-/// A log has three sections, and keeps this many of the latest entries in each. So a guest's many commands push
-/// out neither what the node wrote nor the guest's OOM kills.
+/// A log has four sections, and keeps this many of the latest entries in each. So a guest's many commands push
+/// out neither what the node wrote, nor the guest's OOM kills, nor what its network has refused.
 const MAX_ENTRIES: u32 = 1000;
 /// The sections, as the column `of_guest` has them.
 const OF_NODE: u8 = 0;
 const OF_GUEST: u8 = 1;
 const OOM_KILLS: u8 = 2;
+const REFUSALS: u8 = 3;
 
 pub(crate) fn section_of(entry: &LogEntry) -> u8 {
     if entry.is_oom_kill() {
         OOM_KILLS
+    } else if entry.is_refusal() {
+        REFUSALS
     } else if entry.is_from_guest() {
         OF_GUEST
     } else {
@@ -30,14 +33,17 @@ pub(crate) fn section_of(entry: &LogEntry) -> u8 {
 pub struct Logs(pub(crate) DatabaseThread);
 
 impl Logs {
-    /// Adds one of the node's own entries to a sandbox's log and to the server's log. A failure is only logged.
+    /// Adds one of the node's own entries to a sandbox's log. It goes to the server's log too, unless it is a
+    /// refusal, of which a guest can cause many. A failure is only logged.
     pub async fn add(&self, id: &SandboxId, entry: LogEntry) {
-        trace(&entry);
+        if !entry.is_refusal() {
+            trace(&entry);
+        }
         let id = id.clone();
         let append = move |db: &Database| {
             db.transaction(|| {
                 db.append_to_log(&id, &entry)?;
-                drop_oldest(db, &id, OF_NODE)
+                drop_oldest(db, &id, section_of(&entry))
             })
         };
         warn_if_failed("add to a sandbox's log", self.0.call(append).await);

@@ -313,6 +313,7 @@ impl SandboxActor {
     /// Enforces the policy, and then saves it. If the server dies between the two, the next server enforces the
     /// old policy again.
     async fn set_egress(&mut self, policy: Policy) -> Result<()> {
+        crate::egress::check_guest(&policy, &self.head.guest)?;
         self.enforce_egress(&policy).await?;
         if let Err(error) = self.update(|record| record.sandbox.egress = policy).await {
             warn_if_failed(

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use guest_assets::Assets;
-use sandbox_net::Ipv4Net;
+use sandbox_net::{Ipv4Net, Services};
+use secret_store::Keys;
 use snapshot_repo::Location;
 use storaged::PeerSettings;
 use template_builder::BuildConfig;
@@ -80,6 +81,13 @@ pub struct Config {
     pub address_pool: Option<Ipv4Net>,
     /// Private ranges that guests may reach, such as a package mirror's.
     pub open_ranges: Vec<Ipv4Net>,
+    /// The services that a sandbox may ask for by name.
+    pub services: Services,
+    /// A program that calls [`serve_relay`](crate::serve_relay), and its arguments. Without one, the guests' connections
+    /// that need a relay end with this process.
+    pub relay_command: Vec<OsString>,
+    /// The keys with which secrets are encrypted. Without them, the node has neither secrets nor network rules.
+    pub secret_keys: Option<Keys>,
     /// How images are pulled and templates built.
     pub builds: BuildConfig,
     /// The cluster that the node is in, if any.
@@ -184,6 +192,9 @@ impl Default for Config {
             name_servers: Vec::new(),
             address_pool: None,
             open_ranges: Vec::new(),
+            services: Services::default(),
+            relay_command: Vec::new(),
+            secret_keys: None,
             builds: BuildConfig::default(),
             cluster: None,
             peers: None,

@@ -9,6 +9,7 @@ use vmm::Machine;
 
 use crate::actor::IfServiceFails;
 use crate::admission::Admission;
+use crate::egress::{EgressChecker, check_guest};
 use crate::error::Result;
 use crate::origins::Origins;
 use crate::supervisor::{Start, Supervisor};
@@ -17,6 +18,7 @@ pub(crate) struct Creator {
     pub(crate) node_id: Arc<str>,
     pub(crate) largest_machine: Machine,
     pub(crate) templates: Arc<Templates>,
+    pub(crate) egress: Arc<EgressChecker>,
     pub(crate) admission: Arc<Admission>,
     pub(crate) origins: Origins,
     pub(crate) spares: Arc<SparePool>,
@@ -26,6 +28,8 @@ pub(crate) struct Creator {
 impl Creator {
     pub(crate) async fn create(&self, request: NewSandbox) -> Result<Sandbox> {
         let (name, template) = self.templates.resolve(&request.template).await?;
+        check_guest(&request.egress, &template.guest)?;
+        self.egress.check(&request.egress).await?;
         self.templates.count_start(&name);
         let machine = request.size.applied_to(template.machine, self.largest_machine)?;
         let NewSandbox { timeout, reboot, .. } = request;

@@ -144,6 +144,9 @@ pub enum Error {
     /// A template cannot be found, built or pushed.
     #[error(transparent)]
     Template(template_builder::Error),
+    /// A secret cannot be stored or read.
+    #[error(transparent)]
+    Secret(secret_store::Error),
     /// A VM cannot be started, reached or captured.
     #[error(transparent)]
     Runtime(vm_runtime::Error),
@@ -183,6 +186,7 @@ impl Error {
                 ErrorKind::Internal
             }
             Self::Template(cause) => cause.kind(),
+            Self::Secret(cause) => cause.kind(),
             Self::Runtime(cause) => cause.kind(),
             Self::Store(cause) => cause.kind(),
         }
@@ -241,6 +245,16 @@ impl From<vm_runtime::Error> for Error {
         match error {
             vm_runtime::Error::Store(cause) => cause.into(),
             other => Self::Runtime(other),
+        }
+    }
+}
+
+impl From<secret_store::Error> for Error {
+    fn from(error: secret_store::Error) -> Self {
+        match error {
+            secret_store::Error::Invalid(message) => Self::Invalid(message),
+            secret_store::Error::Store(cause) => cause.into(),
+            other => Self::Secret(other),
         }
     }
 }

@@ -60,6 +60,7 @@ mod supervisor;
 mod admission;
 mod claims;
 mod cluster;
+mod egress;
 mod endings;
 mod origins;
 mod publisher;
@@ -91,7 +92,8 @@ pub use sandbox_model::{
     LogEntry, NewSandbox, OnTimeout, Pause, Reason, Resume, Sandbox, SandboxId, Scope, Size, Stage,
     State,
 };
-pub use sandbox_net::Policy;
+pub use sandbox_net::{Placeholder, Policy, Service, Services, serve_relay};
+pub use secret_store::{Error as SecretError, Keys as SecretKeys, NewSecret, Secret, SecretStore};
 pub use snapshot_repo::{Bucket, Built, Garbage, Location, Name, Tag};
 pub use storaged::PeerSettings;
 pub use template_builder::{

@@ -75,3 +75,11 @@ pub(crate) async fn keep_syncing(records: Records) {
         warn_if_failed("sync the database", records.sync().await);
     }
 }
+
+/// Encrypts all secrets with the node's first key, and tries again for as long as the repository is down.
+pub(crate) async fn rotate_secrets(secrets: Arc<secret_store::SecretStore>) {
+    while let failed @ Err(_) = secrets.rotate().await {
+        warn_if_failed("encrypt the secrets with the first key", failed);
+        tokio::time::sleep(Duration::from_secs(30)).await;
+    }
+}

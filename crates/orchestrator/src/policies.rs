@@ -4,6 +4,7 @@
 pub(crate) mod earlier_requests;
 pub(crate) mod fork_point;
 pub(crate) mod idle;
+pub(crate) mod network_notices;
 pub(crate) mod polling;
 pub(crate) mod pressure;
 mod shortage;

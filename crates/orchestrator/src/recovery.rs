@@ -128,7 +128,7 @@ impl Recovery<'_> {
         let sandbox = record.id().clone();
         let adopted = self
             .launcher
-            .adopt(placement, &origin, head, &record.sandbox.egress, &self.exports)
+            .adopt(record.id(), placement, &origin, head, &record.sandbox.egress, &self.exports)
             .await;
         adopted.map_err(|error| match error {
             vm_runtime::Error::WrongEngine { needed, available, .. } => {

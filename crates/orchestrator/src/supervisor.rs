@@ -17,7 +17,7 @@ use crate::gate::RequestGate;
 use crate::handle::{SandboxHandle, span_of};
 use crate::monitor::Monitor;
 use crate::open_requests::Markers;
-use crate::policies::{fork_point, idle, polling};
+use crate::policies::{fork_point, idle, network_notices, polling};
 use crate::pulse::Pulse;
 
 pub(crate) struct Supervisor {
@@ -147,6 +147,10 @@ impl Supervisor {
         let forked_vm = forked_vm.map(|vm| (vm.handle(), vm.origin().id));
         let handle = SandboxActor::spawn(&self.deps, initial);
 
+        tasks.spawn_until_closing(network_notices::keep_logging(
+            handle.clone(),
+            self.deps.logs.clone(),
+        ));
         if let Some(interval) = self.metrics_interval {
             tasks.spawn_until_closing(polling::keep_polling(handle.clone(), interval));
         }

@@ -38,6 +38,8 @@ pub enum IncidentKind {
     Lost,
     /// The node paused the sandbox because the host was short of memory.
     MemoryPressure,
+    /// The process that relays some of the sandbox's outbound connections died, or could not be started.
+    RelayCrash,
     /// A read waited for the repository.
     RepositoryStall,
     /// A server or a gateway died while it carried a request for the sandbox.
@@ -65,6 +67,7 @@ impl IncidentKind {
             Self::IoError => "io_error",
             Self::Lost => "lost",
             Self::MemoryPressure => "memory_pressure",
+            Self::RelayCrash => "relay_crash",
             Self::RepositoryStall => "repository_stall",
             Self::ServerCrash => "server_crash",
             Self::ServerDown => "server_down",

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 const NODE_SOURCE: &str = "lifecycle";
+const NETWORK_SOURCE: &str = "network";
 
 /// How much an entry matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -27,7 +28,7 @@ pub struct LogEntry {
     pub at: Timestamp,
     /// How much it matters.
     pub level: Level,
-    /// `lifecycle` for the node's own entries. Entries from `process` and `kernel` come from the guest,
+    /// `lifecycle` for the node's own entries, and `network` for what it has refused the guest. Entries from `process` and `kernel` come from the guest,
     /// so the workload can forge them.
     pub source: String,
     /// What happened.
@@ -57,6 +58,16 @@ impl LogEntry {
         }
     }
 
+    /// A warning that the sandbox's network has refused something, dated now.
+    pub fn refusal(message: String) -> Self {
+        Self { source: NETWORK_SOURCE.into(), message, ..Self::lifecycle("") }.warning()
+    }
+
+    /// Whether it is such a warning.
+    pub fn is_refusal(&self) -> bool {
+        self.source == NETWORK_SOURCE
+    }
+
     /// Converts an event that a guest reported. The guest is not trusted, so it can neither pose as the
     /// node nor date an event outside its sandbox's life.
     pub fn of_guest(event: Event, sandbox_created_at: Timestamp) -> Self {
@@ -84,6 +95,6 @@ impl LogEntry {
 
     /// Whether the guest wrote it, and not the node.
     pub fn is_from_guest(&self) -> bool {
-        self.source != NODE_SOURCE
+        self.source != NODE_SOURCE && !self.is_refusal()
     }
 }

@@ -12,18 +12,19 @@ use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use ipnet::Ipv4Net;
+use egress_relay::protocol::UPLINK;
+use ipnet::{Ipv4Net, Ipv4Subnets};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use crate::error::{Context, Error};
 use crate::firewall::Firewall;
-use crate::netlink::nftables::Transaction;
+use crate::netlink::nftables::{REFUSE, Transaction};
 use crate::netlink::rule::End::Destination;
-use crate::netlink::rule::Step::{Accept, Goto, IsIn, IsTcp, LeavesBy, Prohibit, Reset};
+use crate::netlink::rule::Step::{Accept, Goto, IsIn, LeavesBy};
 use crate::netns;
 use crate::policy::merge;
-use crate::slot::{Slot, UPLINK};
+use crate::slot::Slot;
 use route_netlink::Routing;
 
 /// The ranges that are not the public internet.
@@ -51,6 +52,10 @@ pub(crate) const DENIED: [Ipv4Net; 13] = [
 const fn network(address: [u8; 4], prefix_len: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::from_octets(address), prefix_len)
 }
+
+/// How a refusal of such an address is explained to the user.
+pub(crate) const BLOCKED: &str =
+    "its address is private or the host's, and only the operator can open it";
 
 /// The addresses that no guest may reach.
 #[derive(Clone, Debug, PartialEq)]
@@ -80,6 +85,28 @@ impl BlockedAddresses {
         })
     }
 
+    /// Ranges in which every address is blocked, in ascending order. They leave out the private ranges that are
+    /// partly opened.
+    pub(crate) fn ranges(&self) -> Vec<RangeInclusive<u32>> {
+        let is_closed = |range: &Ipv4Net| {
+            !self.opened.iter().any(|it| {
+                *it.start() <= range.broadcast().to_bits() && range.network().to_bits() <= *it.end()
+            })
+        };
+        let host = self
+            .host
+            .iter()
+            .flat_map(|it| Ipv4Subnets::new((*it.start()).into(), (*it.end()).into(), 0));
+        merge(DENIED.into_iter().filter(is_closed).chain(host))
+    }
+
+    pub(crate) fn contains(&self, address: Ipv4Addr) -> bool {
+        let is_in = |ranges: &[RangeInclusive<u32>]| {
+            ranges.iter().any(|it| it.contains(&address.to_bits()))
+        };
+        is_in(&self.host) || !is_in(&self.opened) && DENIED.iter().any(|it| it.contains(&address))
+    }
+
     /// Installs or replaces the table in the calling thread's namespace, in one transaction.
     fn enforce(&self) -> io::Result<()> {
         let uplink = Routing::open()?.link(UPLINK)?.index;
@@ -87,19 +114,18 @@ impl BlockedAddresses {
         table.range_set("host", &self.host);
         table.range_set("opened", &self.opened);
         table.range_set("denied", &merge(DENIED.into_iter()));
-        table.chain("refuse");
-        table.rules("refuse", &[&[IsTcp, Reset], &[Prohibit]]);
+        table.refusing_chain();
         table.chain("outbound");
         table.rules(
             "outbound",
             &[
-                &[IsIn(Destination, "host"), Goto("refuse")],
+                &[IsIn(Destination, "host"), Goto(REFUSE)],
                 &[IsIn(Destination, "opened"), Accept],
-                &[IsIn(Destination, "denied"), Goto("refuse")],
+                &[IsIn(Destination, "denied"), Goto(REFUSE)],
             ],
         );
-        // The output hook is filtered too, because the namespace itself sends DNS queries to the name servers
-        // that a policy has chosen.
+        // The output hook is filtered too, because the relay connects from the namespace itself, and so does the
+        // forwarder to the name servers that a policy has chosen.
         for (chain, hook) in
             [("forward", libc::NF_INET_FORWARD), ("output", libc::NF_INET_LOCAL_OUT)]
         {

@@ -4,43 +4,52 @@
 //! policy also applies to open connections. The server's own connections to the guest are not forwarded, so
 //! the table does not affect them. Under the default policy there is no table.
 //!
+//! A TCP connection to an address that only a hostname opens is not forwarded, but [diverted](crate::inspection). So
+//! is one to a service, and one in which a rule may have to set headers.
+//!
 //! The `resolved` set holds exactly the addresses of the remembered DNS answers whose names are allowed. Each
 //! element has its name as a comment, from which a restarted server recovers the answers. If a name is too
-//! long for a comment, its end is kept, so that a wildcard still matches it. Every function here blocks.
+//! long for a comment, its end is kept, so that a wildcard still matches it. The functions that change the table block.
+
+mod table;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use envd_proto::net::GUEST_ADDRESS;
 use tokio::sync::watch;
 
+use self::table::{ALLOWED, DENIED, DIVERTED, RESOLVED, TABLE};
+pub(crate) use self::table::{DIVERSION_PORT, HTTPS_PORT};
+use crate::host::Host;
 use crate::netlink::nftables::{self, Transaction};
-use crate::netlink::rule::End::{Destination, Source};
-use crate::netlink::rule::Step::{Accept, Goto, Is, IsIn, IsRelated, IsTcp, Prohibit, Reset};
+use crate::notices::Notices;
 use crate::slot::Slot;
 use crate::{Policy, netns};
 
-const TABLE: &str = "guest";
-const ALLOWED: &str = "allowed";
-const RESOLVED: &str = "resolved";
-const DENIED: &str = "denied";
 const MAX_ANSWERS: usize = 1024;
 
 /// One guest's policy, and the DNS answers that the guest has been given.
 #[derive(Debug)]
 pub(crate) struct Egress {
     pub(crate) slot: Arc<Slot>,
+    pub(crate) host: Arc<Host>,
+    pub(crate) notices: Notices,
+    sandbox_id: Mutex<String>,
     /// The current policy. It is `None` while the kernel enforces a policy that an earlier server set, and
     /// while the guest's traffic is [held](Egress::hold).
     policy: watch::Sender<Option<Arc<Policy>>>,
-    /// The remembered answers, oldest first. This mutex also guards changes to the policy and the table.
+    /// The remembered answers, oldest first.
     answers: Mutex<VecDeque<Answer>>,
+    /// Held throughout each change to the policy, the answers and the table.
+    changing: Mutex<()>,
     is_held: AtomicBool,
     has_table: AtomicBool,
+    /// Whether the table may have the chains that divert connections.
+    has_diverted: AtomicBool,
 }
 
 /// One address from a DNS answer. Answers for names that are not allowed are remembered too, because the next
@@ -54,26 +63,47 @@ struct Answer {
 
 impl Egress {
     /// Makes the state for a newly created slot, which has the default policy.
-    pub(crate) fn new(slot: Slot) -> Self {
-        Self::with(slot, Some(Arc::default()), VecDeque::new())
+    pub(crate) fn new(slot: Slot, host: Arc<Host>) -> Self {
+        Self::with(slot, host, Some(Arc::default()), VecDeque::new())
     }
 
     /// Makes the state for a slot that an earlier server created. If the slot has a policy's table, the resolved
     /// addresses are read back from the table, and the policy is unknown until it is set again. Otherwise the
     /// slot has the default policy.
-    pub(crate) fn recover(slot: Slot) -> io::Result<Self> {
+    pub(crate) fn recover(slot: Slot, host: Arc<Host>) -> io::Result<Self> {
         let found = netns::within(slot.namespace.as_fd(), || nftables::addresses(TABLE, RESOLVED))?;
-        let Some(found) = found else { return Ok(Self::new(slot)) };
+        let Some(found) = found else { return Ok(Self::new(slot, host)) };
         let answer =
             |(address, name): (_, String)| Answer { name: name.into(), address, allowed: true };
-        Ok(Self::with(slot, None, found.into_iter().map(answer).collect()))
+        Ok(Self::with(slot, host, None, found.into_iter().map(answer).collect()))
     }
 
-    fn with(slot: Slot, policy: Option<Arc<Policy>>, answers: VecDeque<Answer>) -> Self {
-        let slot = Arc::new(slot);
-        let has_table = policy.is_none().into();
-        let policy = watch::Sender::new(policy);
-        Self { slot, policy, answers: answers.into(), is_held: false.into(), has_table }
+    fn with(
+        slot: Slot,
+        host: Arc<Host>,
+        policy: Option<Arc<Policy>>,
+        answers: VecDeque<Answer>,
+    ) -> Self {
+        Self {
+            slot: Arc::new(slot),
+            host,
+            notices: Notices::default(),
+            sandbox_id: Mutex::default(),
+            has_table: policy.is_none().into(),
+            has_diverted: policy.is_none().into(),
+            policy: watch::Sender::new(policy),
+            answers: answers.into(),
+            changing: Mutex::default(),
+            is_held: false.into(),
+        }
+    }
+
+    pub(crate) fn sandbox_id(&self) -> String {
+        self.sandbox_id.lock().expect("no holder panics").clone()
+    }
+
+    pub(crate) fn set_sandbox_id(&self, id: &str) {
+        id.clone_into(&mut self.sandbox_id.lock().expect("no holder panics"));
     }
 
     /// Turns forwarding off until a policy is next set. Packets are dropped and not rejected, so the guest's
@@ -93,12 +123,39 @@ impl Egress {
         self.policy.subscribe()
     }
 
+    /// Returns the policy, and waits while there is none.
+    pub(crate) async fn policy(&self) -> Arc<Policy> {
+        let known = self.watch().wait_for(Option::is_some).await.map(|policy| policy.clone());
+        known.ok().flatten().expect("`self` holds the sender")
+    }
+
+    /// Whether the guest was told that `name` has `address`.
+    pub(crate) fn has_answered(&self, name: &str, address: Ipv4Addr) -> bool {
+        self.answers().iter().any(|it| it.address == address && *it.name == *name)
+    }
+
+    pub(crate) fn is_opened_by_name(&self, address: Ipv4Addr) -> bool {
+        self.answers().iter().any(|it| it.address == address && it.allowed)
+    }
+
+    /// Describes `address` for the user, with the latest name for which the guest was given it.
+    pub(crate) fn describe(&self, address: SocketAddrV4) -> String {
+        match self.answers().iter().rfind(|it| it.address == *address.ip()) {
+            Some(answer) => format!("{address} ({})", answer.name),
+            None => address.to_string(),
+        }
+    }
+
+    fn answers(&self) -> MutexGuard<'_, VecDeque<Answer>> {
+        self.answers.lock().expect("no holder panics")
+    }
+
     pub(crate) fn set(&self, policy: Policy) -> io::Result<()> {
-        let mut answers = self.answers.lock().expect("no holder panics");
+        let _only_change = self.changing.lock().expect("no holder panics");
         if self.policy.borrow().as_deref() == Some(&policy) {
             return Ok(());
         }
-        let mut next = answers.clone();
+        let mut next = self.answers().clone();
         next.iter_mut().for_each(|answer| answer.allowed = policy.allows_name(&answer.name));
 
         let mut change = Transaction::new(TABLE);
@@ -108,7 +165,19 @@ impl Egress {
             change.range_set(DENIED, &policy.denied());
             change.address_set(RESOLVED);
             change.add(RESOLVED, reachable(&next).into_iter());
-            add_rules(&mut change);
+            table::add_filter(&mut change);
+            if policy.needs_relay() || self.has_diverted.load(Ordering::Relaxed) {
+                self.has_diverted.store(true, Ordering::Relaxed);
+                change.address_set(DIVERTED);
+                change.add(DIVERTED, self.diverted(&next, &policy).into_iter());
+                let services = policy.services().filter_map(|it| self.host.services.endpoint(it));
+                table::add_diversion(
+                    &mut change,
+                    services,
+                    &self.host.blocked.borrow(),
+                    !policy.rules.is_empty(),
+                );
+            }
         } else {
             change.delete_table();
         }
@@ -120,15 +189,18 @@ impl Egress {
             self.forward(true)?;
             self.is_held.store(false, Ordering::Relaxed);
         }
-        *answers = next;
+        *self.answers() = next;
+        self.notices.begin_anew();
         self.policy.send_replace(Some(Arc::new(policy)));
         Ok(())
     }
 
     /// Remembers that `name` resolved to `addresses`, and lets the guest reach them if the name is allowed.
     pub(crate) fn learn(&self, name: Arc<str>, addresses: &[Ipv4Addr]) -> io::Result<()> {
-        let mut answers = self.answers.lock().expect("no holder panics");
-        let allowed = self.policy.borrow().as_ref().is_some_and(|it| it.allows_name(&name));
+        let _only_change = self.changing.lock().expect("no holder panics");
+        let answers = self.answers().clone();
+        let policy = self.policy.borrow().clone().unwrap_or_default();
+        let allowed = policy.allows_name(&name);
         let mut next = answers.clone();
         next.retain(|old| old.name != name || !addresses.contains(&old.address));
         next.extend(addresses.iter().map(|&address| Answer {
@@ -140,16 +212,39 @@ impl Egress {
             next.remove(next.iter().position(|answer| !answer.allowed).unwrap_or(0));
         }
 
-        let old = reachable(&answers);
-        let new = reachable(&next);
-        if !old.keys().eq(new.keys()) {
-            let mut change = Transaction::new(TABLE);
-            change.remove(RESOLVED, old.keys().copied().filter(|it| !new.contains_key(it)));
-            change.add(RESOLVED, new.into_iter().filter(|(it, _)| !old.contains_key(it)));
+        let mut change = Transaction::new(TABLE);
+        let resolved_differs =
+            replace(&mut change, RESOLVED, &reachable(&answers), &reachable(&next));
+        let diverted_differs = replace(
+            &mut change,
+            DIVERTED,
+            &self.diverted(&answers, &policy),
+            &self.diverted(&next, &policy),
+        );
+        if resolved_differs || diverted_differs {
             self.commit(change)?;
         }
-        *answers = next;
+        *self.answers() = next;
         Ok(())
+    }
+
+    /// Returns the addresses whose connections have to be read, each with one name that resolved to it.
+    fn diverted<'a>(
+        &self,
+        answers: &'a VecDeque<Answer>,
+        policy: &Policy,
+    ) -> BTreeMap<Ipv4Addr, &'a str> {
+        if !policy.needs_relay() {
+            return BTreeMap::new();
+        }
+        let needs_reading = |answer: &&Answer| {
+            if policy.allows_address(answer.address) {
+                !policy.rules.headers_for(&answer.name).is_empty()
+            } else {
+                answer.allowed
+            }
+        };
+        answers.iter().filter(needs_reading).map(|it| (it.address, &*it.name)).collect()
     }
 
     fn commit(&self, change: Transaction) -> io::Result<()> {
@@ -162,30 +257,17 @@ fn reachable(answers: &VecDeque<Answer>) -> BTreeMap<Ipv4Addr, &str> {
     answers.iter().filter(|it| it.allowed).map(|it| (it.address, &*it.name)).collect()
 }
 
-fn add_rules(table: &mut Transaction) {
-    table.chain("refuse");
-    table.rules("refuse", &[&[IsTcp, Reset], &[Prohibit]]);
-    for (chain, peer) in [("outbound", Destination), ("inbound", Source)] {
-        table.chain(chain);
-        table.rules(
-            chain,
-            &[
-                &[IsIn(peer, ALLOWED), Accept],
-                &[IsIn(peer, RESOLVED), Accept],
-                &[IsIn(peer, DENIED), Goto("refuse")],
-            ],
-        );
-    }
-    let to_guest = Is(Destination, GUEST_ADDRESS);
-    table.base_chain("forward", "filter", libc::NF_INET_FORWARD, libc::NF_IP_PRI_FILTER);
-    table.rules(
-        "forward",
-        &[
-            // Accept ICMP errors about known connections, such as "fragmentation needed". They come from
-            // routers, whose addresses the policy need not allow.
-            &[to_guest, IsRelated, Accept],
-            &[to_guest, Goto("inbound")],
-            &[Goto("outbound")],
-        ],
+/// Has `change` turn the `old` addresses of `set` into the `new`. Returns whether they differ.
+fn replace(
+    change: &mut Transaction,
+    set: &str,
+    old: &BTreeMap<Ipv4Addr, &str>,
+    new: &BTreeMap<Ipv4Addr, &str>,
+) -> bool {
+    change.remove(set, old.keys().copied().filter(|it| !new.contains_key(it)));
+    change.add(
+        set,
+        new.iter().map(|(address, name)| (*address, *name)).filter(|(it, _)| !old.contains_key(it)),
     );
+    !old.keys().eq(new.keys())
 }

@@ -14,7 +14,10 @@
 //! guest. The namespace blocks the same addresses as the host's table, so a guest stays isolated if that
 //! table is deleted.
 //!
-//! All state lives in the kernel. A namespace has no name, and lasts for as long as a descriptor or a process
+//! Traffic stays in the kernel, unless a policy allows a hostname or a [service](Services), or has [`Rules`]. Those
+//! connections pass through the guest's [relay](egress_relay).
+//!
+//! All state lives in the kernel and in those relays. A namespace has no name, and lasts for as long as a descriptor or a process
 //! holds it. So a guest's traffic keeps flowing after the server that set it up has exited, and the next
 //! server can [adopt](Network::adopt) the namespace.
 //!
@@ -37,25 +40,38 @@
 //! ```
 
 mod backstop;
+mod credentials;
 mod dns;
 mod egress;
 mod error;
 mod firewall;
+mod host;
+mod inspection;
 mod instance;
 mod namespace;
 mod netlink;
 mod netns;
 mod network;
+mod notices;
 mod policy;
 mod pool;
 mod probe;
+mod refused_packets;
+mod services;
 mod slot;
 mod tap;
+mod task;
 
+pub use credentials::Credentials;
+pub use egress_relay::serve_as_process as serve_relay;
 pub use error::Error;
 pub use ipnet::Ipv4Net;
 pub use namespace::Namespace;
 pub use network::{Config, Network, check};
-pub use policy::{Denial, Destination, ParseError, Policy, parse_name_server, parse_network};
+pub use notices::Notice;
+pub use policy::{
+    Denial, Destination, ParseError, Placeholder, Policy, Rules, parse_name_server, parse_network,
+};
 pub use probe::Probe;
+pub use services::{Service, Services};
 pub use tap::TAP_NAME;

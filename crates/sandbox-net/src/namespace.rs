@@ -1,24 +1,27 @@
 //! A guest's network namespace, as the server holds it.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::num::NonZeroU32;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use egress_relay::protocol::UPLINK;
 use envd_proto::net::{CONTROL_ADDRESS, ENVD_PORT, GUEST_ADDRESS};
 use tokio::net::{TcpSocket, TcpStream};
-use tokio::sync::{OnceCell, watch};
+use tokio::sync::OnceCell;
 use tokio::time::{sleep, timeout};
 
-use crate::backstop::{Backstop, BlockedAddresses};
+use crate::backstop::Backstop;
 use crate::egress::Egress;
 use crate::error::{Context, Error};
+use crate::inspection::Inspector;
 use crate::netlink::netfilter;
 use crate::netns::{self, unblock};
-use crate::slot::{DIAL_RANGE, UPLINK};
-use crate::{Policy, TAP_NAME, dns};
+use crate::slot::DIAL_RANGE;
+use crate::task::Task;
+use crate::{Credentials, Notice, Policy, TAP_NAME, dns, refused_packets};
 use route_netlink::Routing;
 
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(10);
@@ -30,11 +33,13 @@ const ENVD_RECEIVE_BUFFER: u32 = 208 << 10;
 /// The network of one guest. [`AsFd`] gives the descriptor with which a VMM joins it.
 ///
 /// Dropping it stops the DNS forwarder, and the updates to the namespace's list of blocked host addresses. A VMM
-/// that lives on in the namespace keeps its connections, and can open new ones.
+/// that lives on in the namespace keeps its connections, and can open those that need no relay.
 #[derive(Debug)]
 pub struct Namespace {
     egress: Arc<Egress>,
     dns: dns::Forwarder,
+    inspector: Inspector,
+    refused_packets: Task,
     _backstop: Backstop,
     /// Set once the tap has been seen to carry packets.
     attached: OnceCell<()>,
@@ -43,18 +48,50 @@ pub struct Namespace {
 impl Namespace {
     /// Installs the backstop table, which isolates the guest from inside its namespace, and starts the guest's
     /// DNS forwarder. This blocks, and needs a Tokio runtime.
-    pub(crate) fn serve(
-        egress: Egress,
-        name_servers: Arc<[SocketAddr]>,
-        blocked: watch::Receiver<BlockedAddresses>,
-    ) -> Result<Self, Error> {
-        let backstop = Backstop::start(&egress.slot, blocked)?;
+    pub(crate) fn serve(egress: Egress) -> Result<Self, Error> {
+        let backstop = Backstop::start(&egress.slot, egress.host.blocked.clone())?;
         let egress = Arc::new(egress);
-        let resolver = dns::Resolver { egress: egress.clone(), name_servers };
+        let resolver = Arc::new(dns::Resolver { egress: egress.clone() });
         let dns = netns::within(egress.slot.namespace.as_fd(), dns::Listeners::bind)
-            .and_then(|listeners| dns::Forwarder::start(listeners, resolver))
+            .and_then(|listeners| dns::Forwarder::start(listeners, resolver.clone()))
             .context("listen for the guest's DNS queries")?;
-        Ok(Self { egress, dns, _backstop: backstop, attached: OnceCell::new() })
+        Ok(Self {
+            dns,
+            inspector: Inspector::new(resolver),
+            refused_packets: Task::spawn(refused_packets::keep_reporting(egress.clone())),
+            egress,
+            _backstop: backstop,
+            attached: OnceCell::new(),
+        })
+    }
+
+    pub(crate) async fn adopt_relay(&self) -> Result<(), Error> {
+        self.inspector.adopt().await.context("take over the guest's relay")
+    }
+
+    /// Sets the id by which [services](crate::Service::sandbox_header) know this guest. Call it before a policy lets
+    /// the guest reach any.
+    pub fn set_sandbox_id(&self, id: &str) {
+        self.egress.set_sandbox_id(id);
+    }
+
+    /// Waits until there is something to tell the guest's user, and takes all of it. Under one policy, each refusal is
+    /// told only once.
+    pub async fn take_notices(&self) -> Vec<Notice> {
+        self.egress.notices.take().await
+    }
+
+    /// Adds a [refusal](Notice::Refused) of the caller's own to the notices.
+    pub fn report(&self, reason: String) {
+        self.egress.notices.refuse(reason);
+    }
+
+    /// The source of secrets and certificates, if the guest's policy has rules. The guest must then trust that source's
+    /// authority.
+    pub fn credentials_in_use(&self) -> Option<&dyn Credentials> {
+        let has_rules =
+            self.egress.watch().borrow().as_ref().is_some_and(|it| !it.rules.is_empty());
+        self.egress.host.credentials.as_deref().filter(|_| has_rules)
     }
 
     /// Replaces the guest's policy atomically. On an error, the old policy stays.
@@ -64,9 +101,14 @@ impl Namespace {
     /// policy after this `Namespace` is dropped.
     pub async fn set_policy(&self, policy: &Policy) -> Result<(), Error> {
         policy.check()?;
+        if policy.needs_relay() {
+            self.inspector.start().await.context("listen for the guest's diverted connections")?;
+        }
         let egress = self.egress.clone();
         let policy = policy.clone();
-        unblock(move || egress.set(policy)).await.context("set the egress policy")
+        unblock(move || egress.set(policy)).await.context("set the egress policy")?;
+        self.inspector.review().await;
+        Ok(())
     }
 
     /// Makes the namespace drop all of its guest's outbound traffic, and answer no DNS query, until it next gets
@@ -116,9 +158,10 @@ impl Namespace {
         self.egress.slot.inside(|| netfilter::has_established_connection(GUEST_ADDRESS)).await
     }
 
-    /// Stops answering the guest's DNS queries, so that the next server can. The rest stays as it is.
+    /// Stops taking the guest's DNS queries and diverted connections, so that the next server can. The rest stays as
+    /// it is.
     pub async fn stop_serving(&self) {
-        self.dns.stop().await;
+        tokio::join!(self.dns.stop(), self.inspector.stop_serving(), self.refused_packets.stop());
     }
 
     async fn connect_to(&self, address: Ipv4Addr, port: u16) -> io::Result<TcpStream> {
@@ -132,11 +175,12 @@ impl Namespace {
         socket.connect((address, port).into()).await
     }
 
-    /// Stops DNS, deletes the link to the host, and deletes the host's conntrack entries for the guest.
+    /// Stops DNS and the relay, deletes the link to the host, and deletes the host's conntrack entries for the guest.
     ///
     /// The kernel frees the namespace itself once nothing holds it any more. Calling this again does no harm.
     pub async fn destroy(&self) -> Result<(), Error> {
-        self.dns.stop().await;
+        self.stop_serving().await;
+        self.inspector.stop_relay().await;
         let slot = self.egress.slot.clone();
         unblock(move || slot.unlink()).await
     }

@@ -1,5 +1,6 @@
 //! One server's network on a host.
 
+use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
@@ -11,10 +12,11 @@ use crate::backstop::BlockedAddresses;
 use crate::egress::Egress;
 use crate::error::{Context, Error};
 use crate::firewall::Watcher;
+use crate::host::Host;
 use crate::instance::Instance;
 use crate::netns::{self, unblock};
 use crate::slot::Slots;
-use crate::{Namespace, Policy, dns};
+use crate::{Credentials, Namespace, Policy, Services, dns};
 
 /// Half of the range reserved for benchmarks, which is never routed on the internet.
 const DEFAULT_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 19, 0, 0), 17);
@@ -33,6 +35,13 @@ pub struct Config {
     /// Private or link-local ranges that guests may reach as an exception, such as that of a package mirror.
     /// Each guest's policy still applies, and the host and other guests stay blocked.
     pub open_ranges: Vec<Ipv4Net>,
+    /// The services that a guest's policy may ask for.
+    pub services: Services,
+    /// The source of secrets and certificates. Without one, a request that a policy's rules would change fails.
+    pub credentials: Option<Arc<dyn Credentials>>,
+    /// A program that calls [`serve_relay`](crate::serve_relay), and its arguments. Without one, each relay is a
+    /// thread of this process, and its connections end with this process.
+    pub relay_command: Vec<OsString>,
 }
 
 impl Config {
@@ -44,7 +53,15 @@ impl Config {
             name_servers: Vec::new(),
             address_pool: DEFAULT_POOL,
             open_ranges: Vec::new(),
+            services: Services::default(),
+            credentials: None,
+            relay_command: Vec::new(),
         }
+    }
+
+    fn into_host(self, blocked: watch::Receiver<BlockedAddresses>) -> Arc<Host> {
+        let Self { name_servers, services, credentials, relay_command, .. } = self;
+        Arc::new(Host { name_servers, services, credentials, relay_command, blocked })
     }
 }
 
@@ -55,8 +72,7 @@ impl Config {
 #[derive(Debug)]
 pub struct Network {
     slots: Arc<Slots>,
-    name_servers: Arc<[SocketAddr]>,
-    blocked: watch::Receiver<BlockedAddresses>,
+    host: Arc<Host>,
     watcher: Mutex<Option<Watcher>>,
 }
 
@@ -65,18 +81,17 @@ impl Network {
     /// traffic. If another firewall refuses the change, that is only logged, and is tried again later.
     ///
     /// A table from an earlier run is replaced atomically, and running guests keep their connections.
-    pub async fn start(config: Config) -> Result<Self, Error> {
+    pub async fn start(mut config: Config) -> Result<Self, Error> {
         let instance = Instance::new(&config.instance)?;
         unblock(move || {
-            let mut name_servers = config.name_servers;
-            if name_servers.is_empty() {
-                name_servers = dns::host_name_servers().context("read /etc/resolv.conf")?;
+            if config.name_servers.is_empty() {
+                config.name_servers = dns::host_name_servers().context("read /etc/resolv.conf")?;
             }
             let slots = Slots::start(instance, config.address_pool, &config.open_ranges)?;
             let (sender, blocked) =
                 watch::channel(BlockedAddresses::on_this_host(&slots.firewall)?);
             let watcher = Mutex::new(Some(Watcher::start(slots.firewall.clone(), sender)?));
-            Ok(Self { slots: Arc::new(slots), name_servers: name_servers.into(), blocked, watcher })
+            Ok(Self { slots: Arc::new(slots), host: config.into_host(blocked), watcher })
         })
         .await
     }
@@ -84,12 +99,8 @@ impl Network {
     /// Makes a namespace with a tap that the user `tap_owner` may open.
     pub async fn create(&self, tap_owner: u32) -> Result<Namespace, Error> {
         let slots = self.slots.clone();
-        let name_servers = self.name_servers.clone();
-        let blocked = self.blocked.clone();
-        unblock(move || {
-            Namespace::serve(Egress::new(slots.create(tap_owner)?), name_servers, blocked)
-        })
-        .await
+        let host = self.host.clone();
+        unblock(move || Namespace::serve(Egress::new(slots.create(tap_owner)?, host))).await
     }
 
     /// Restores the instance's table if somebody has just removed it, as [`create`](Self::create) does. Call
@@ -106,14 +117,14 @@ impl Network {
     /// called.
     pub async fn adopt(&self, namespace: OwnedFd) -> Result<Namespace, Error> {
         let slots = self.slots.clone();
-        let name_servers = self.name_servers.clone();
-        let blocked = self.blocked.clone();
-        unblock(move || {
-            let egress =
-                Egress::recover(slots.find(namespace)?).context("read the egress policy")?;
-            Namespace::serve(egress, name_servers, blocked)
-        })
-        .await
+        let host = self.host.clone();
+        let find = move || {
+            Namespace::serve(
+                Egress::recover(slots.find(namespace)?, host).context("read the egress policy")?,
+            )
+        };
+        let namespace = unblock(find).await?;
+        namespace.adopt_relay().await.map(|()| namespace)
     }
 
     /// Deletes the host's links to all namespaces of this instance except those in `adopted`. No namespace
@@ -156,10 +167,11 @@ impl Network {
 pub fn check() -> Result<(), Error> {
     netns::within_new(|| {
         let slots = Slots::start(Instance::new("00000000")?, DEFAULT_POOL, &[])?;
-        let egress = Egress::new(slots.create(0)?);
-        egress
-            .set(Policy { internet: false, ..Policy::default() })
-            .context("set an egress policy")?;
+        let blocked = watch::channel(BlockedAddresses::on_this_host(&slots.firewall)?).1;
+        let egress = Egress::new(slots.create(0)?, Config::new("").into_host(blocked));
+        let policy =
+            Policy { internet: false, allow: vec!["example.com".parse()?], ..Policy::default() };
+        egress.set(policy).context("set an egress policy, which needs nft_log and nft_redir")?;
         egress.slot.unlink()
     })
 }

@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use egress_relay::protocol::UPLINK;
 use envd_proto::net::{
     CONTROL_ADDRESS, CONTROL_MAC, GATEWAY_ADDRESS, GATEWAY_MAC, GUEST_ADDRESS, GUEST_MAC,
     PREFIX_LEN,
@@ -30,8 +31,6 @@ use route_netlink::{HostRoute, Link, Mac, Routing};
 pub(crate) const DIAL_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 192, 0), 18);
 
 const LOOPBACK: u32 = 1;
-/// The namespace's end of the veth.
-pub(crate) const UPLINK: &str = "uplink";
 const UPLINK_MAC: Mac = [0x02, 0xae, 0, 0, 1, 2];
 const HOST_MAC: Mac = [0x02, 0xae, 0, 0, 1, 1];
 /// The next hop of the namespace's default route. No link has this address. A permanent neighbour entry maps it
@@ -232,18 +231,30 @@ fn leave_dns_unanswered(table: &mut Transaction) {
     /// Matches the destination port of the query that an ICMP error quotes. The offset skips the ICMP header,
     /// the query's IP header and its source port.
     const QUERY_TO_DNS: Step = Step::Has(8 + 20 + 2, DNS_PORT);
-    const FROM_DNS: Step = Step::Has(0, DNS_PORT);
-    const RESET_AND_ACK: Step = Step::Has(13, &[0x14]);
-    /// Matches only a reset that refuses a SYN, which has the sequence number 0. A reset that ends an open
-    /// connection must still arrive, or the guest would wait on that connection for ever.
-    const ANSWERS_SYN: Step = Step::Has(4, &[0; 4]);
     let from_gateway = Step::Is(End::Source, GATEWAY_ADDRESS);
     table.base_chain("output", "filter", libc::NF_INET_LOCAL_OUT, libc::NF_IP_PRI_FILTER);
     table.rules(
         "output",
         &[
             &[from_gateway, Step::IsIcmp, PORT_UNREACHABLE, QUERY_TO_DNS, Step::Drop],
-            &[from_gateway, Step::IsTcp, FROM_DNS, RESET_AND_ACK, ANSWERS_SYN, Step::Drop],
+            &ignore_closed_port(DNS_PORT),
         ],
     );
+}
+
+/// A rule for the output hook, which drops the reset with which the kernel refuses a connection to this port of the
+/// gateway. The guest then tries again.
+pub(crate) fn ignore_closed_port(port: &'static [u8]) -> [Step; 6] {
+    const RESET_AND_ACK: Step = Step::Has(13, &[0x14]);
+    /// Matches only a reset that refuses a SYN, which has the sequence number 0. A reset that ends an open
+    /// connection must still arrive, or the guest would wait on that connection for ever.
+    const ANSWERS_SYN: Step = Step::Has(4, &[0; 4]);
+    [
+        Step::Is(End::Source, GATEWAY_ADDRESS),
+        Step::IsTcp,
+        Step::Has(0, port),
+        RESET_AND_ACK,
+        ANSWERS_SYN,
+        Step::Drop,
+    ]
 }

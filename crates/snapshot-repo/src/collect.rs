@@ -52,7 +52,7 @@ fn digest(blob: &ObjectMeta) -> &str {
     blob.location.filename().unwrap_or_default()
 }
 
-fn is_old(time: SystemTime) -> bool {
+pub(crate) fn is_old(time: SystemTime) -> bool {
     time.elapsed().is_ok_and(|age| age > ABANDONED)
 }
 
@@ -96,6 +96,7 @@ impl Repository {
                 .delete_all(working_sets.filter(|it| !live.working_sets.contains(it)).collect())
                 .await?;
             self.clear_abandoned().await?;
+            self.secrets().clear_deleted().await?;
         }
         let files = unused.len() as u64;
         let bytes = unused.iter().map(|it| it.size).sum();

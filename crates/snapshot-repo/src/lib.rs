@@ -40,6 +40,7 @@ mod manifest;
 mod name;
 mod objects;
 mod provenance;
+mod register;
 mod repository;
 mod staging;
 #[cfg(test)]
@@ -56,6 +57,7 @@ pub use location::{Bucket, Location};
 pub use manifest::{Guest, Manifest, RemoteLayer, SnapshotId};
 pub use name::{Name, NameError};
 pub use provenance::Provenance;
+pub use register::{Registers, Revision};
 pub use repository::Repository;
 pub use staging::{FileLocation, Staging};
 

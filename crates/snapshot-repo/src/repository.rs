@@ -7,6 +7,8 @@
 //! steps/<key>.json                     a cached build step
 //! sandboxes/<id>/<epoch>.json          a paused sandbox
 //! working-sets/<snapshot>.json         what to fetch ahead of a restore
+//! secrets/<name>/<revision>.json       a secret, with its value encrypted
+//! authorities/<key>/<revision>.json    a certificate authority, with its key encrypted
 //! holds/<node>/<sha256>.<random>       a node uses this blob
 //! condemned/<random>.json              a collection is about to delete these blobs
 //! ```
@@ -33,10 +35,12 @@ pub(crate) const NAMES: &str = "names";
 pub(crate) const STEPS: &str = "steps";
 pub(crate) const SANDBOXES: &str = "sandboxes";
 pub(crate) const WORKING_SETS: &str = "working-sets";
+pub(crate) const SECRETS: &str = "secrets";
+pub(crate) const AUTHORITIES: &str = "authorities";
 pub(crate) const HOLDS: &str = "holds";
 pub(crate) const CONDEMNED: &str = "condemned";
-pub(crate) const FOLDERS: [&str; 7] =
-    [BLOBS, NAMES, STEPS, SANDBOXES, WORKING_SETS, HOLDS, CONDEMNED];
+pub(crate) const FOLDERS: [&str; 9] =
+    [BLOBS, NAMES, STEPS, SANDBOXES, WORKING_SETS, SECRETS, AUTHORITIES, HOLDS, CONDEMNED];
 
 /// A handle on the repository of committed snapshots at one location. Clones share their connections.
 #[derive(Clone, Debug)]
@@ -201,7 +205,7 @@ impl Repository {
 
     /// Removes `folder` if it is empty. Unlike a bucket, a filesystem keeps a folder after its last file is
     /// deleted.
-    async fn remove_if_empty(&self, folder: String) {
+    pub(crate) async fn remove_if_empty(&self, folder: String) {
         if let Some(root) = &self.folder {
             let _ = tokio::fs::remove_dir(root.join(Path::from(folder).as_ref())).await;
         }

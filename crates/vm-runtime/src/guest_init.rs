@@ -1,10 +1,11 @@
-//! What the host tells envd when a guest starts or runs again: who the guest is, and what time it is.
+//! What the host tells envd when a guest starts or runs again: who the guest is, what time it is, and whom to trust.
 
 use std::time::{Duration, Instant};
 
 use envd_client::Client;
-use envd_proto::control::Init;
-use sandbox_model::random;
+use envd_proto::control::{Init, Trust};
+use sandbox_model::{random, with_causes};
+use sandbox_net::Credentials;
 
 use crate::error::Result;
 
@@ -40,6 +41,21 @@ pub(crate) async fn set_clock(envd: &mut Client, control_key: &str) -> Result<()
         if sent.elapsed() <= CLOCK_TOLERANCE {
             break;
         }
+    }
+    Ok(())
+}
+
+/// Has a guest trust the authority of `credentials`. The error is a sentence for the sandbox's user.
+pub(crate) async fn install_authority(
+    mut envd: Client,
+    control_key: &str,
+    credentials: &dyn Credentials,
+) -> Result<(), String> {
+    let mut trust = Trust::default();
+    trust.authority = credentials.authority().await?;
+    if envd.trust(control_key, &trust).await.map_err(|error| with_causes(&error))?.needs_roots {
+        trust.roots = Some(credentials.roots().await?);
+        envd.trust(control_key, &trust).await.map_err(|error| with_causes(&error))?;
     }
     Ok(())
 }

@@ -1,6 +1,5 @@
 //! The runtime that starts real VMs on this host, and the wiring of this crate's parts.
 
-use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,7 +12,7 @@ use node_store::{Home, Opened, Snapshot};
 use node_tasks::{Tasks, Timings, warn_if_failed};
 use prometheus_client::registry::Registry;
 use sandbox_model::{Placement, with_causes};
-use sandbox_net::{Ipv4Net, Network};
+use sandbox_net::Network;
 use snapshot_repo::{Manifest, Provenance};
 use vmm::{Cgroups, DiskRate, Engine};
 
@@ -46,12 +45,8 @@ pub struct Settings {
     pub disk_rate: DiskRate,
     /// The most bytes that each guest may send in a second, and the most that it may receive.
     pub network_rate: Option<NonZeroU32>,
-    /// The resolvers that answer guests. If there are none, the host's do.
-    pub name_servers: Vec<SocketAddr>,
-    /// The range from which each VM's network link to the host takes an address. `None` means the default range.
-    pub address_pool: Option<Ipv4Net>,
-    /// Private ranges that guests may reach.
-    pub open_ranges: Vec<Ipv4Net>,
+    /// The host's side of the VMs' networks.
+    pub network: sandbox_net::Config,
     /// The sizes of the pools.
     pub pool: PoolConfig,
     /// The pools are filled only while the host has twice this many bytes of memory free.
@@ -80,11 +75,7 @@ impl HostRuntime {
         metrics: &mut Registry,
     ) -> Result<Self> {
         let cgroups = open_cgroups(settings.cgroup.as_deref())?;
-        let mut network = sandbox_net::Config::new(home.instance());
-        network.name_servers = settings.name_servers;
-        network.open_ranges = settings.open_ranges;
-        network.address_pool = settings.address_pool.unwrap_or(network.address_pool);
-        let network = Network::start(network).await?;
+        let network = Network::start(settings.network).await?;
 
         let storage = storaged::Client::new(&home.run_dir());
         let resources = HostResources::new(home.path().to_owned(), cgroups.clone());

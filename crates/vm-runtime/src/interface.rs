@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 use node_store::Snapshot;
 use node_tasks::lock;
 use sandbox_model::{Cause, Placement, Scope};
-use sandbox_net::Policy;
+use sandbox_net::{Notice, Policy};
 use snapshot_repo::{Guest, Manifest, Provenance, SnapshotId};
 use storaged::Stalls;
 use tokio::net::TcpStream;
@@ -265,6 +265,9 @@ pub trait VmHandle: Send + Sync {
 
     /// Whether the host sees a TCP connection from the guest to the outside, which a pause would break.
     async fn has_outbound_connections(&self) -> bool;
+
+    /// Waits until the VM's network has something to tell its user, and takes all of it.
+    async fn take_network_notices(&self) -> Vec<Notice>;
 
     /// The bytes of the host's disk that the guest's writes have filled since the VM started. This reads a folder.
     fn private_disk(&self) -> u64;

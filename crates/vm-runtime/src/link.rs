@@ -14,8 +14,8 @@ use envd_proto::control::Init;
 use envd_proto::net::ENVD_PORT;
 use envd_proto::report::{Activity, Jobs, Report};
 use node_tasks::{lock, warn_if_failed};
-use sandbox_model::IoError;
-use sandbox_net::Namespace;
+use sandbox_model::{IoError, with_causes};
+use sandbox_net::{Namespace, Notice};
 use snapshot_repo::{Manifest, SnapshotId};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
@@ -32,6 +32,7 @@ use crate::valve::Valve;
 /// The connection on which envd was initialized is reused once, if it is needed within this time. An older
 /// connection no longer shows that envd is alive.
 const REUSE_WITHIN: Duration = Duration::from_secs(1);
+const TRUST_TIMEOUT: Duration = Duration::from_secs(30);
 const CLOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The [`VmHandle`] of a real VM.
@@ -110,7 +111,9 @@ impl Link {
     pub(crate) async fn initialize(&self, identity: &Init) -> Result<()> {
         let mut envd = self.envd().await?;
         let revision = guest_init::initialize(&mut envd, &self.control_key, identity).await?;
-        if self.envd_revision.swap(revision, Ordering::Relaxed) != revision {
+        let has_changed = self.envd_revision.swap(revision, Ordering::Relaxed) != revision;
+        self.install_authority().await;
+        if has_changed {
             // This connection is not on the control interface, so the workload could break a request on it.
             return Ok(());
         }
@@ -118,6 +121,24 @@ impl Link {
         let stream = envd.into_stream().await?;
         *lock(&self.reusable) = Some((stream, Instant::now()));
         Ok(())
+    }
+
+    /// Has the guest trust the host's certificate authority, if its policy has rules. A workload can make that fail,
+    /// which must not keep its sandbox from running. So a failure only goes to the sandbox's log.
+    pub(crate) async fn install_authority(&self) {
+        let Some(credentials) = self.namespace.credentials_in_use() else { return };
+        let install = async {
+            let envd = self.envd().await.map_err(|error| with_causes(&error))?;
+            guest_init::install_authority(envd, &self.control_key, credentials).await
+        };
+        if let Err(why) = timeout(TRUST_TIMEOUT, install)
+            .await
+            .unwrap_or_else(|_| Err("its agent does not answer".into()))
+        {
+            self.namespace.report(format!(
+                "the guest was not made to trust the certificates of its rules' hosts: {why}"
+            ));
+        }
     }
 
     /// The envd of release 0.1.0 cannot tell, and so counts as having no jobs but perhaps timers.
@@ -243,6 +264,10 @@ impl VmHandle for Link {
 
     async fn has_outbound_connections(&self) -> bool {
         self.namespace.has_outbound_connections().await.unwrap_or(true)
+    }
+
+    async fn take_network_notices(&self) -> Vec<Notice> {
+        self.namespace.take_notices().await
     }
 
     fn private_disk(&self) -> u64 {

@@ -104,7 +104,7 @@ impl MicroVm {
         let vmm = self.link.vmm.clone();
         let activate = async {
             let firewall = self.capturer.slots.network.check_firewall();
-            tokio::try_join!(firewall, self.slot.apply_policy(egress))?;
+            tokio::try_join!(firewall, self.slot.apply_policy(&identity.sandbox_id, egress))?;
             self.thaw().await?;
             self.link.initialize(identity).await
         };
@@ -235,7 +235,9 @@ impl Vm for MicroVm {
     }
 
     async fn set_egress(&self, policy: &Policy) -> Result<()> {
-        Ok(self.slot.namespace.set_policy(policy).await?)
+        self.slot.namespace.set_policy(policy).await?;
+        self.link.install_authority().await;
+        Ok(())
     }
 
     async fn kill(&self) -> Result<()> {
@@ -250,7 +252,7 @@ impl Vm for MicroVm {
     async fn linger(self: Box<Self>) -> Option<Box<dyn LingeringVm>> {
         self.link.ended().cancel();
         // Until it wakes, nothing may pile up for the guest.
-        if self.capturer.tasks.is_closing() || self.slot.apply_policy(None).await.is_err() {
+        if self.capturer.tasks.is_closing() || self.slot.namespace.hold().await.is_err() {
             Self::end(*self).await;
             return None;
         }

@@ -195,7 +195,7 @@ impl Launcher {
     ) -> Result<vmm::Spec> {
         let machine = snapshot.machine;
         // A restored guest's processes run from the first instant, so the policy must be set before the VM starts.
-        let policy = slot.apply_policy(spec.egress.as_ref());
+        let policy = slot.apply_policy(&spec.identity.sandbox_id, spec.egress.as_ref());
         let limit =
             move || -> Result<()> { Ok(cgroup.map_or(Ok(()), |cgroup| cgroup.limit(machine))?) };
         let image = images::disk_of(spec.replacement_disk.as_ref().unwrap_or(snapshot));

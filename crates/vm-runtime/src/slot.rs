@@ -43,11 +43,13 @@ impl Slot {
         uid_of(&self.id)
     }
 
-    /// Sets what the guest may reach. With `None`, all of its traffic is dropped.
+    /// Sets what the guest may reach, and the id by which services know it. With `None`, all of its traffic is dropped.
     pub(crate) async fn apply_policy(
         &self,
+        sandbox_id: &str,
         egress: Option<&Policy>,
     ) -> Result<(), sandbox_net::Error> {
+        self.namespace.set_sandbox_id(sandbox_id);
         match egress {
             Some(policy) => self.namespace.set_policy(policy).await,
             None => self.namespace.hold().await,

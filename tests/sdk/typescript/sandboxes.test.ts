@@ -8,7 +8,6 @@ import {
   type SandboxListOpts,
   SandboxNotFoundError,
   SandboxNotRunningError,
-  Secret,
   Volume,
 } from "e2b";
 import { create, eventually, HOUR } from "./support.ts";
@@ -83,14 +82,11 @@ test("once it is killed, each call says so", async () => {
   await assert.rejects(create({ apiKey: `e2b_${"0".repeat(40)}` }), AuthenticationError);
 });
 
-const rules = { "api.aenv.test": [{ transform: { headers: { "X-Key": "value" } } }] };
 const unsupported: Record<string, () => Promise<unknown>> = {
   volume: () => Volume.create("data"),
-  secret: () => Secret.create("key", "value"),
   volumeMounts: () => create({ volumeMounts: { "/data": "data" } }),
   iam: () => create({ iam: { tokens: { cloud: { audience: "sts", tokenType: "JWT-SVID" } } } }),
   mcp: () => create({ mcp: { time: {} } }),
-  rules: () => create({ network: { rules } }),
   egressProxy: () => create({ network: { egressProxy: { address: "proxy.aenv.test:1080" } } }),
   "code.interpreter": () => create({ template: "code-interpreter-v1" }),
 };

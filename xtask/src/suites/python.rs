@@ -29,6 +29,10 @@ pub(super) fn sdk(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Out
     parts_here(workspace, &[("sdk", &["tests/sdk", "--linger"])], pytest_args)
 }
 
+pub(super) fn egress(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    parts_here(workspace, &[("egress", &["tests/egress", "--linger"])], pytest_args)
+}
+
 pub(super) fn images(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     here(workspace, "images", pytest_args)
 }

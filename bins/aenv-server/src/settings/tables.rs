@@ -1,6 +1,7 @@
 //! The tables of the settings file that say how sandboxes are run.
 
-use std::net::IpAddr;
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 use std::num::{NonZeroU32, NonZeroU64};
 use std::path::{Component, PathBuf};
 use std::time::Duration;
@@ -89,6 +90,14 @@ pub(super) struct Network {
     name_servers: Vec<IpAddr>,
     address_pool: Option<String>,
     open_ranges: Vec<String>,
+    services: BTreeMap<String, Service>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Service {
+    address: SocketAddr,
+    sandbox_header: Option<String>,
 }
 
 impl NodeSettings {
@@ -133,6 +142,11 @@ impl NodeSettings {
         config.address_pool = pool.context("network.address_pool must be like 198.19.0.0/17")?;
         let ranges = self.network.open_ranges.iter().map(|range| sandbox_net::parse_network(range));
         config.open_ranges = ranges.collect::<Result<_, _>>().context("network.open_ranges")?;
+        for (name, Service { address, sandbox_header }) in &self.network.services {
+            let mut service = orchestrator::Service::new(*address);
+            service.sandbox_header.clone_from(sandbox_header);
+            config.services.insert(name, service).context("network.services")?;
+        }
         config.builds = images::config(&self.images, &self.builds)?;
         Ok(config)
     }

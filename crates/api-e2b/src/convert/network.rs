@@ -1,11 +1,12 @@
 //! Converts a sandbox's network settings between the API's types and the node's.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use api_types::{Egress, Network};
+use api_types::{Egress, Network, Rule, Transform};
 use envd_proto::net::ENVD_PORT;
 use orchestrator::{Ingress, Sandbox};
-use sandbox_net::{Policy, parse_name_server};
+use sandbox_net::{Policy, Rules, parse_name_server};
 
 use crate::error::ApiError;
 use crate::extract::refuse_unsupported;
@@ -19,6 +20,17 @@ pub(crate) fn policy(internet: Option<bool>, egress: &Egress) -> Result<Policy, 
     policy.deny = parse_each("denyOut", egress.deny_out.as_deref(), str::parse)?;
     policy.name_servers =
         parse_each("dnsServers", egress.dns_servers.as_deref(), parse_name_server)?;
+    for (host, rules) in egress.rules.iter().flatten() {
+        let invalid = |fault: &dyn Display| ApiError::bad_request(format!("rules: {fault}"));
+        if rules.len() > 1 {
+            return Err(invalid(&format!(
+                "{host:?} has {} rules, and the limit is 1",
+                rules.len()
+            )));
+        }
+        let headers = rules.first().and_then(|rule| rule.transform.clone()?.headers);
+        policy.rules.insert(host, headers.unwrap_or_default()).map_err(|error| invalid(&error))?;
+    }
     Ok(policy)
 }
 
@@ -67,5 +79,17 @@ pub(crate) fn describe(Sandbox { ingress, egress, .. }: &Sandbox) -> Network {
             53 => server.ip().to_string(),
             _ => server.to_string(),
         }));
+    network.egress.rules = Some(describe_rules(&egress.rules)).filter(|rules| !rules.is_empty());
     network
+}
+
+fn describe_rules(rules: &Rules) -> BTreeMap<String, Vec<Rule>> {
+    let describe = |(host, headers): (&str, _)| {
+        let mut transform = Transform::default();
+        transform.headers = Some(headers);
+        let mut rule = Rule::default();
+        rule.transform = Some(transform);
+        (host.to_owned(), vec![rule])
+    };
+    rules.visible().map(describe).collect()
 }

@@ -147,7 +147,9 @@ impl Orchestrator {
     /// Replaces the policy for a sandbox's outgoing traffic. The new policy applies at once.
     pub async fn set_egress(&self, id: &str, policy: Policy) -> Result<()> {
         policy.check().map_err(|error| Error::Invalid(error.to_string()))?;
-        self.0.registry.get(id).await?.set_egress(policy).await
+        let sandbox = self.0.registry.get(id).await?;
+        self.0.egress.check(&policy).await?;
+        sandbox.set_egress(policy).await
     }
 
     /// Resumes a paused sandbox because a request for its guest is waiting. That is allowed if the sandbox has

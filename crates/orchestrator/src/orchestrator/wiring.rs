@@ -8,6 +8,7 @@ use node_store::{Home, NoPeers, Opened, PeerLocator};
 use node_tasks::{KeyedMutex, Tasks, Timings};
 use prometheus_client::registry::Registry as Metrics;
 use sandbox_model::SandboxId;
+use secret_store::{HostCredentials, SecretStore};
 use snapshot_repo::Location;
 use template_builder::Builder;
 use tokio::sync::mpsc;
@@ -23,13 +24,14 @@ use crate::config::Config;
 use crate::create::Creator;
 use crate::diff::Differ;
 use crate::drain::Drainer;
+use crate::egress::EgressChecker;
 use crate::endings::Endings;
 use crate::error::Result;
 use crate::fork::Forker;
 use crate::history::History;
 use crate::idempotency::Idempotency;
 use crate::lineage::Lineage;
-use crate::maintenance::{Maintenance, keep_syncing};
+use crate::maintenance::{Maintenance, keep_syncing, rotate_secrets};
 use crate::metrics::{EndingCounter, Gauges, RefusalCounter};
 use crate::open_requests::Markers;
 use crate::origins::Origins;
@@ -49,6 +51,8 @@ pub(super) struct Parts {
     pub(super) forker: Arc<Forker>,
     pub(super) snapshotter: Snapshotter,
     pub(super) differ: Differ,
+    pub(super) egress: Arc<EgressChecker>,
+    pub(super) secrets: Arc<SecretStore>,
     pub(super) lineage: Lineage,
     pub(super) drainer: Drainer,
     pub(super) idempotency: Idempotency,
@@ -115,11 +119,18 @@ impl Parts {
         let timings = Timings::new(&mut metrics, config.after_step);
         let storage_settings = storage_settings(&config, &home);
 
-        // The three crates beneath this one.
+        // The crates beneath this one.
         let store =
             node_store::open(&home, store_settings(&config, &storage_settings), &tasks, &timings)
                 .await?;
-        let settings = runtime_settings(&config, engine);
+        let secrets =
+            Arc::new(SecretStore::new(store.repository.clone(), config.secret_keys.clone()));
+        let credentials = Arc::new(HostCredentials::new(secrets.clone()));
+        let settings = runtime_settings(
+            &config,
+            engine,
+            network_settings(&config, &home, credentials.clone()),
+        );
         let runtime = Arc::new(
             HostRuntime::open(settings, &home, &store, &tasks, &timings, &mut metrics).await?,
         );
@@ -242,11 +253,13 @@ impl Parts {
             tasks: tasks.clone(),
         });
         let storage = storaged::Client::new(&home.run_dir());
+        let egress = Arc::new(EgressChecker { services: config.services.clone(), credentials });
         let parts = Self {
             creator: Creator {
                 node_id: store.node_id.clone(),
                 largest_machine: config.largest,
                 templates: builder.templates.clone(),
+                egress: egress.clone(),
                 admission: admission.clone(),
                 origins: origins.clone(),
                 spares: runtime.spares().clone(),
@@ -301,6 +314,8 @@ impl Parts {
                 tasks: tasks.clone(),
             },
             gauges: Gauges::new(&mut metrics),
+            egress,
+            secrets,
             history,
             ownership,
             publisher,
@@ -368,6 +383,7 @@ impl Parts {
         tasks.spawn_until_closing(self.ownership.clone().keep_withdrawing(departed));
         tasks.spawn_until_closing(keep_syncing(store.records.clone()));
         tasks.spawn_until_closing(store.collector.clone().keep_collecting_locally());
+        tasks.spawn_until_closing(rotate_secrets(self.secrets.clone()));
         let joined = self.ownership.joined.clone();
         let collect = store.collector.clone().keep_collecting_repository(config.gc_interval);
         tasks.spawn_until_closing(async move {
@@ -430,7 +446,26 @@ fn store_settings(config: &Config, storage: &storaged::Remote) -> node_store::Se
     }
 }
 
-fn runtime_settings(config: &Config, engine: Arc<dyn Engine>) -> vm_runtime::Settings {
+fn network_settings(
+    config: &Config,
+    home: &Home,
+    credentials: Arc<HostCredentials>,
+) -> sandbox_net::Config {
+    let mut network = sandbox_net::Config::new(home.instance());
+    network.name_servers.clone_from(&config.name_servers);
+    network.address_pool = config.address_pool.unwrap_or(network.address_pool);
+    network.open_ranges.clone_from(&config.open_ranges);
+    network.services.clone_from(&config.services);
+    network.relay_command.clone_from(&config.relay_command);
+    network.credentials = Some(credentials);
+    network
+}
+
+fn runtime_settings(
+    config: &Config,
+    engine: Arc<dyn Engine>,
+    network: sandbox_net::Config,
+) -> vm_runtime::Settings {
     vm_runtime::Settings {
         engine,
         other_engines: config.other_engines.clone(),
@@ -438,9 +473,7 @@ fn runtime_settings(config: &Config, engine: Arc<dyn Engine>) -> vm_runtime::Set
         cgroup: config.cgroup.clone(),
         disk_rate: config.disk_rate,
         network_rate: config.network_rate,
-        name_servers: config.name_servers.clone(),
-        address_pool: config.address_pool,
-        open_ranges: config.open_ranges.clone(),
+        network,
         pool: config.pool,
         min_free_memory: config.capacity.min_free_memory,
         max_concurrent_starts: config.capacity.max_concurrent_starts,

@@ -6,7 +6,7 @@
 use std::net::Ipv4Addr;
 
 use hickory_proto::op::{Header, Message, MessageType, Metadata, OpCode, Query, ResponseCode};
-use hickory_proto::rr::{DNSClass, Name, RData, RecordType};
+use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use hickory_proto::serialize::binary::BinDecodable;
 
 use super::upstream::Transport;
@@ -56,11 +56,26 @@ impl Request {
 
     /// Returns a response that refuses the request with `code`.
     pub(super) fn refusal(&self, code: ResponseCode) -> Option<Vec<u8>> {
+        self.response(code).to_vec().ok()
+    }
+
+    /// Returns a response which says that the hostname in question has `address`, and no other record.
+    pub(super) fn answer_with(&self, address: Ipv4Addr, ttl: u32) -> Option<Vec<u8>> {
+        let mut response = self.response(ResponseCode::NoError);
+        let query = self.queries.first().filter(|query| query.query_type == RecordType::A);
+        response
+            .add_answers(query.map(|query| {
+                Record::from_rdata(query.name.clone(), ttl, RData::A(address.into()))
+            }));
+        response.to_vec().ok()
+    }
+
+    fn response(&self, code: ResponseCode) -> Message {
         let mut response = Message::error_msg(self.metadata.id, self.metadata.op_code, code);
         response.metadata.recursion_desired = self.metadata.recursion_desired;
         response.metadata.recursion_available = true;
         response.add_queries(self.queries.first().cloned());
-        response.to_vec().ok()
+        response
     }
 }
 

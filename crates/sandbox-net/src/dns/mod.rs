@@ -71,8 +71,7 @@ pub(crate) struct Forwarder {
 }
 
 impl Forwarder {
-    pub(crate) fn start(listeners: Listeners, resolver: Resolver) -> io::Result<Self> {
-        let resolver = Arc::new(resolver);
+    pub(crate) fn start(listeners: Listeners, resolver: Arc<Resolver>) -> io::Result<Self> {
         let udp = Arc::new(UdpSocket::from_std(listeners.udp.into())?);
         let tcp = TcpListener::from_std(listeners.tcp.into())?;
         let (stop, mut stopped) = watch::channel(());
@@ -146,7 +145,7 @@ async fn serve_query(client: &mut TcpStream, resolver: &Resolver) -> io::Result<
 }
 
 /// Waits until fewer than `limit` tasks are running.
-async fn make_room(tasks: &mut JoinSet<()>, limit: usize) {
+pub(crate) async fn make_room(tasks: &mut JoinSet<()>, limit: usize) {
     while tasks.try_join_next().is_some() {}
     if tasks.len() >= limit {
         tasks.join_next().await;

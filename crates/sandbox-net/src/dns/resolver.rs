@@ -4,7 +4,7 @@
 //! forwarded, and no updates or notifications. If the policy lets only allowed names resolve, the query is
 //! also rebuilt from its question, so that a guest cannot smuggle data out in the other fields.
 
-use std::net::SocketAddr;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use hickory_proto::op::ResponseCode;
@@ -13,6 +13,7 @@ use super::message::{self, Question, Request};
 use super::upstream::{Transport, Upstream};
 use crate::egress::Egress;
 use crate::netns::unblock;
+use crate::services::is_service;
 use crate::{Destination, Policy};
 
 /// How long a guest may cache the answer for an allowed name, in seconds. It is short because the guest may
@@ -20,10 +21,9 @@ use crate::{Destination, Policy};
 const MAX_TTL: u32 = 10;
 const MAX_PREFETCHES: usize = 32;
 
+#[derive(Debug)]
 pub(crate) struct Resolver {
     pub(crate) egress: Arc<Egress>,
-    /// The name servers to ask, unless the policy has its own.
-    pub(crate) name_servers: Arc<[SocketAddr]>,
 }
 
 impl Resolver {
@@ -34,11 +34,22 @@ impl Resolver {
         if !request.is_plain_query() {
             return request.refusal(ResponseCode::NotImp);
         }
-        let policy = self.egress.watch().wait_for(Option::is_some).await.ok()?.clone()?;
+        let policy = self.egress.policy().await;
         let question = request.question();
-        let allowed = question.as_ref().filter(|question| policy.allows_name(&question.hostname()));
+        let hostname = question.as_ref().map(Question::hostname).unwrap_or_default();
+        if is_service(&hostname) {
+            return self.answer_for_service(&request, &policy, &hostname);
+        }
+        let allowed = question.as_ref().filter(|_| policy.allows_name(&hostname));
         if !policy.resolves_any_name() {
-            let Some(allowed) = allowed else { return request.refusal(ResponseCode::Refused) };
+            let Some(allowed) = allowed else {
+                if question.is_some() {
+                    self.egress.notices.refuse(format!(
+                        "a lookup of {hostname} was refused: that name is not allowed"
+                    ));
+                }
+                return request.refusal(ResponseCode::Refused);
+            };
             query = allowed.to_query(request.id());
         }
 
@@ -57,22 +68,50 @@ impl Resolver {
         Some(answer)
     }
 
-    /// Resolves in advance the first `MAX_PREFETCHES` allowed hostnames of each new policy that denies anything.
-    /// That opens their addresses for a guest that already knows the addresses and so makes no query. This never
-    /// returns.
+    fn answer_for_service(
+        &self,
+        request: &Request,
+        policy: &Policy,
+        hostname: &str,
+    ) -> Option<Vec<u8>> {
+        let why = match self.egress.host.services.endpoint(hostname) {
+            _ if !policy.asks_for(hostname) => "that service is not allowed",
+            Some(endpoint) => return request.answer_with(*endpoint.ip(), MAX_TTL),
+            None => "this node has no such service",
+        };
+        self.egress.notices.refuse(format!("a lookup of {hostname} was refused: {why}"));
+        request.refusal(ResponseCode::NXDomain)
+    }
+
+    /// Returns the addresses that the guest would be given for `hostname`, and opens them as its query would.
+    pub(crate) async fn look_up(&self, hostname: &str) -> Vec<Ipv4Addr> {
+        let mut id = [0; 2];
+        let Some(question) =
+            Question::address_of(hostname).filter(|_| getrandom::fill(&mut id).is_ok())
+        else {
+            return Vec::new();
+        };
+        let answer = self.answer(question.to_query(u16::from_ne_bytes(id)), Transport::Udp).await;
+        question.addresses_in(&answer.unwrap_or_default())
+    }
+
+    /// Resolves in advance the first `MAX_PREFETCHES` hostnames of each new policy whose addresses matter. That opens or
+    /// diverts them for a guest that already knows the addresses and so makes no query. This never returns.
     pub(super) async fn prefetch(&self) {
         let mut policies = self.egress.watch();
         loop {
-            let policy = policies.borrow_and_update().clone();
-            let restrictive = policy.iter().filter(|policy| !policy.denied().is_empty());
-            let hosts: Vec<_> =
-                restrictive.flat_map(|it| &it.allow).filter_map(Destination::host).collect();
-            for question in hosts.into_iter().take(MAX_PREFETCHES).filter_map(Question::address_of)
-            {
-                let mut id = [0; 2];
-                if getrandom::fill(&mut id).is_ok() {
-                    self.answer(question.to_query(u16::from_ne_bytes(id)), Transport::Udp).await;
-                }
+            let policy = policies.borrow_and_update().clone().unwrap_or_default();
+            let with_rules = policy.rules.hostnames().filter(|_| policy.resolves_any_name());
+            let allowed = policy
+                .allow
+                .iter()
+                .filter_map(Destination::host)
+                .filter(|_| !policy.denied().is_empty());
+            let hostnames = Vec::from_iter(
+                with_rules.chain(allowed).filter(|it| !is_service(it)).take(MAX_PREFETCHES),
+            );
+            for hostname in hostnames {
+                self.look_up(hostname).await;
             }
             policies.changed().await.expect("`self` holds the sender");
         }
@@ -80,7 +119,7 @@ impl Resolver {
 
     fn upstream<'a>(&'a self, policy: &'a Policy) -> Upstream<'a> {
         if policy.name_servers.is_empty() {
-            Upstream { servers: &self.name_servers, from: None }
+            Upstream { servers: &self.egress.host.name_servers, from: None }
         } else {
             Upstream { servers: &policy.name_servers, from: Some(&self.egress.slot) }
         }

@@ -6,6 +6,7 @@
 pub(crate) mod chains;
 pub(crate) mod netfilter;
 pub(crate) mod nftables;
+pub(crate) mod packet_log;
 pub(crate) mod rule;
 
 use std::os::fd::{AsFd, BorrowedFd};

@@ -57,6 +57,9 @@ const MAX_COMMENT_LEN: usize = 127;
 /// in the receive buffer.
 const ELEMENTS_PER_REQUEST: usize = 64;
 
+/// The chain that logs a packet, and tells its sender that it is refused.
+pub(crate) const REFUSE: &str = "refuse";
+
 /// An atomic batch of changes to one table. It creates the table if that does not exist.
 pub(crate) struct Transaction {
     table: &'static str,
@@ -89,6 +92,12 @@ impl Transaction {
 
     pub(crate) fn chain(&mut self, name: &str) {
         self.push(NFT_MSG_NEWCHAIN, NLM_F_CREATE, |chain| chain.text(NFTA_CHAIN_NAME, name));
+    }
+
+    /// Adds the chain [`REFUSE`].
+    pub(crate) fn refusing_chain(&mut self) {
+        self.chain(REFUSE);
+        self.rules(REFUSE, &[&[Step::Log], &[Step::IsTcp, Step::Reset], &[Step::Prohibit]]);
     }
 
     /// Replaces the rules of `chain`.

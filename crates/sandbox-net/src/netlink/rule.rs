@@ -27,6 +27,8 @@ const NFTA_LOOKUP_SREG: u16 = 2;
 const NFTA_IMMEDIATE_DATA: u16 = 2;
 /// An `iptables` match or target has its name in this attribute.
 const NFTA_XT_NAME: u16 = 1;
+const NFTA_LOG_GROUP: u16 = 1;
+const NFTA_REDIR_REG_PROTO_MIN: u16 = 1;
 const NFTA_REJECT_TYPE: u16 = 1;
 const NFTA_REJECT_ICMP_CODE: u16 = 2;
 
@@ -35,6 +37,7 @@ const CT_STATE_RELATED: u32 = 1 << 2;
 const ICMP_PKT_FILTERED: u8 = 13;
 const ICMP: u8 = 1;
 const TCP: u8 = 6;
+const UDP: u8 = 17;
 
 /// One of a packet's addresses, by its offset in the IPv4 header.
 #[derive(Clone, Copy)]
@@ -49,7 +52,10 @@ pub(crate) enum End {
 pub(crate) enum Step {
     LeavesBy(u32),
     IsTcp,
+    IsUdp,
     IsIcmp,
+    /// The TCP or UDP header has this destination port.
+    ToPort(u16),
     /// The transport header has these bytes at this offset.
     Has(u32, &'static [u8]),
     /// The packet is an ICMP error about a known connection.
@@ -62,6 +68,10 @@ pub(crate) enum Step {
     Reset,
     Prohibit,
     Masquerade,
+    /// Sends the connection to this port of the namespace itself.
+    Redirect(u16),
+    /// Copies the packet's headers to the namespace's [log](super::packet_log).
+    Log,
 }
 
 impl Step {
@@ -72,6 +82,11 @@ impl Step {
                 equals(load(list, "meta", libc::NFT_META_OIF), &link.to_ne_bytes())
             }
             Self::IsTcp => equals(load(list, "meta", libc::NFT_META_L4PROTO), &[TCP]),
+            Self::IsUdp => equals(load(list, "meta", libc::NFT_META_L4PROTO), &[UDP]),
+            Self::ToPort(port) => equals(
+                load_bytes(list, libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2),
+                &port.to_be_bytes(),
+            ),
             Self::IsIcmp => equals(load(list, "meta", libc::NFT_META_L4PROTO), &[ICMP]),
             Self::Has(offset, bytes) => {
                 let length = bytes.len().try_into().expect("it fits a register");
@@ -98,6 +113,19 @@ impl Step {
                     .attribute(NFTA_REJECT_ICMP_CODE, [ICMP_PKT_FILTERED])
             }),
             Self::Masquerade => expression(list, "masq", |masq| masq),
+            Self::Redirect(port) => {
+                let loaded = expression(list, "immediate", |immediate| {
+                    immediate.attribute(DREG, REGISTER).nested(NFTA_IMMEDIATE_DATA, |data| {
+                        data.attribute(NFTA_DATA_VALUE, port.to_be_bytes())
+                    })
+                });
+                expression(loaded, "redir", |redir| {
+                    redir.attribute(NFTA_REDIR_REG_PROTO_MIN, REGISTER)
+                })
+            }
+            Self::Log => expression(list, "log", |log| {
+                log.attribute(NFTA_LOG_GROUP, super::packet_log::GROUP.to_be_bytes())
+            }),
         }
     }
 }

@@ -1,17 +1,23 @@
 //! What one guest may reach, as its owner states it.
 //!
-//! A policy can only restrict a guest further. It is enforced in the guest's namespace, and traffic that
+//! Apart from asking for a [service](crate::Services), a policy can only restrict a guest further. It is enforced in the guest's namespace, and traffic that
 //! passes there still has to pass the host's table, which no policy changes.
 
 mod parse;
+mod rules;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-pub use parse::{Denial, Destination, ParseError, parse_name_server, parse_network};
+use self::parse::check_length;
+pub(crate) use self::parse::invalid;
+pub use self::parse::{Denial, Destination, ParseError, parse_name_server, parse_network};
+pub(crate) use self::rules::{Part, check_header_name, split};
+pub use self::rules::{Placeholder, Rules};
+use crate::services::is_service;
 
 const MAX_DESTINATIONS: usize = 1024;
 const MAX_NAME_SERVERS: usize = 10;
@@ -34,7 +40,8 @@ const EVERYTHING: RangeInclusive<u32> = 0..=u32::MAX;
 pub struct Policy {
     /// `false` is the same as denying `0.0.0.0/0`. The default is `true`.
     pub internet: bool,
-    /// Exceptions to the denials. By themselves they restrict nothing.
+    /// Exceptions to the denials. By themselves they restrict nothing. The hostname of a service asks for
+    /// that service.
     pub allow: Vec<Destination>,
     /// Networks to refuse. If they cover every address, only allowed names resolve.
     pub deny: Vec<Denial>,
@@ -42,36 +49,71 @@ pub struct Policy {
     /// network's name servers are used. While `allow` contains a hostname or a wildcard, these servers are
     /// allowed too, for a guest that queries them directly.
     pub name_servers: Vec<SocketAddr>,
+    /// The headers that the host sets in the guest's requests.
+    #[serde(skip_serializing_if = "Rules::is_empty")]
+    pub rules: Rules,
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { internet: true, allow: Vec::new(), deny: Vec::new(), name_servers: Vec::new() }
+        Self {
+            internet: true,
+            allow: Vec::new(),
+            deny: Vec::new(),
+            name_servers: Vec::new(),
+            rules: Rules::default(),
+        }
     }
 }
 
 impl Policy {
     /// Checks the lengths of the lists, and that each name server has a usable address.
     pub fn check(&self) -> Result<(), ParseError> {
-        for (what, len, limit) in [
-            ("allowed destinations", self.allow.len(), MAX_DESTINATIONS),
-            ("denied networks", self.deny.len(), MAX_DESTINATIONS),
-            ("name servers", self.name_servers.len(), MAX_NAME_SERVERS),
-        ] {
-            if len > limit {
-                return Err(ParseError::TooMany { what, len, limit });
-            }
-        }
+        check_length("allowed destinations", self.allow.len(), MAX_DESTINATIONS)?;
+        check_length("denied networks", self.deny.len(), MAX_DESTINATIONS)?;
+        check_length("name servers", self.name_servers.len(), MAX_NAME_SERVERS)?;
         self.name_servers.iter().try_for_each(|it| parse_name_server(&it.to_string()).map(drop))
     }
 
+    /// The hostnames of the services that the guest asks for. A wildcard asks for none.
+    pub fn services(&self) -> impl Iterator<Item = &str> {
+        self.allow.iter().filter_map(Destination::host).filter(|hostname| is_service(hostname))
+    }
+
+    pub(crate) fn asks_for(&self, service: &str) -> bool {
+        self.services().any(|hostname| hostname == service)
+    }
+
+    /// Whether some of the guest's connections may have to pass through a relay.
+    pub(crate) fn needs_relay(&self) -> bool {
+        !self.rules.is_empty()
+            || self.services().next().is_some()
+            || self.has_names() && !self.denied().is_empty()
+    }
+
+    /// Whether `allow` has a wildcard, or a hostname that is not a service's.
+    fn has_names(&self) -> bool {
+        self.allow.iter().any(|it| it.network().is_none() && !it.host().is_some_and(is_service))
+    }
+
+    /// Whether the guest may reach `address` whichever hostname it asks for there.
+    pub(crate) fn allows_address(&self, address: Ipv4Addr) -> bool {
+        let has_it = |network: Ipv4Net| network.contains(&address);
+        self.internet && !self.deny.iter().filter_map(Denial::network).any(has_it)
+            || self.allowed_networks().any(has_it)
+    }
+
     pub(crate) fn allowed(&self) -> Vec<RangeInclusive<u32>> {
-        let has_names = self.allow.iter().any(|destination| destination.network().is_none());
-        let servers = self.name_servers.iter().filter_map(|server| match server.ip() {
+        merge(self.allowed_networks())
+    }
+
+    fn allowed_networks(&self) -> impl Iterator<Item = Ipv4Net> {
+        let has_names = self.has_names();
+        let servers = self.name_servers.iter().filter_map(move |server| match server.ip() {
             IpAddr::V4(address) if has_names => Some(address.into()),
             _ => None,
         });
-        merge(self.allow.iter().filter_map(Destination::network).chain(servers))
+        self.allow.iter().filter_map(Destination::network).chain(servers)
     }
 
     pub(crate) fn denied(&self) -> Vec<RangeInclusive<u32>> {
@@ -82,9 +124,9 @@ impl Policy {
         }
     }
 
-    /// Whether `name`, in lower case and with no final dot, is on the allow list.
+    /// Whether `name`, in lower case and with no final dot, is on the allow list, and is not a service's.
     pub(crate) fn allows_name(&self, name: &str) -> bool {
-        self.allow.iter().any(|destination| destination.matches(name))
+        !is_service(name) && self.allow.iter().any(|destination| destination.matches(name))
     }
 
     /// Whether names that are not on the allow list resolve too.

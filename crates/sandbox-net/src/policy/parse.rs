@@ -39,8 +39,12 @@ pub enum ParseError {
     },
 }
 
-fn invalid(text: &str, fault: &'static str) -> ParseError {
+pub(crate) fn invalid(text: &str, fault: &'static str) -> ParseError {
     ParseError::Invalid { text: text.to_owned(), fault }
+}
+
+pub(super) fn check_length(what: &'static str, len: usize, limit: usize) -> Result<(), ParseError> {
+    if len > limit { Err(ParseError::TooMany { what, len, limit }) } else { Ok(()) }
 }
 
 /// Something to allow: an IPv4 address, a CIDR block, a hostname, or `*.domain`.

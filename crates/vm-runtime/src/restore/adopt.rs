@@ -31,6 +31,7 @@ impl Launcher {
     /// `exports` is the storage process's present status.
     pub async fn adopt(
         &self,
+        sandbox_id: &str,
         placement: &Placement,
         origin: &Snapshot,
         head: &Snapshot,
@@ -49,7 +50,7 @@ impl Launcher {
         }
         let adopted = async {
             let slot = self.slots.adopt(&placement.slot, &process).await?;
-            slot.namespace.set_policy(egress).await?;
+            slot.apply_policy(sandbox_id, Some(egress)).await?;
             let engine_vm = engine.adopt(&dir, process.clone()).await?;
             let mut vm = self.assemble(
                 slot,

@@ -397,6 +397,10 @@ impl VmHandle for ScriptedHandle {
         false
     }
 
+    async fn take_network_notices(&self) -> Vec<sandbox_net::Notice> {
+        std::future::pending().await
+    }
+
     fn private_disk(&self) -> u64 {
         0
     }

@@ -1,0 +1,145 @@
+//! Small documents that any node may change, without a lock and without losing another's change.
+//!
+//! Each change is a new *revision*, `<folder>/<name>/<number>.json`, and the highest number counts. A revision is written
+//! only if it does not exist. So of two nodes that have read the same revision, only one can write the next, and the other
+//! has to read again. A deletion is a revision without a value. Garbage collection removes it once no node can still be
+//! about to write on top of the revision before it.
+
+use std::marker::PhantomData;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::ObjectMeta;
+use object_store::path::Path;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+
+use crate::Repository;
+use crate::collect::is_old;
+use crate::error::Result;
+use crate::objects::{FAN_OUT, encode};
+use crate::repository::{AUTHORITIES, SECRETS};
+
+/// A folder of the repository, whose documents are of the type `T`.
+pub struct Registers<'a, T> {
+    repository: &'a Repository,
+    folder: &'static str,
+    value: PhantomData<fn() -> T>,
+}
+
+/// One document, as it was when it was read.
+pub struct Revision<T> {
+    /// `None` if there is no such document.
+    pub value: Option<T>,
+    name: String,
+    number: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    value: Option<T>,
+}
+
+impl Repository {
+    /// The secrets, by name.
+    pub fn secrets<T>(&self) -> Registers<'_, T> {
+        Registers { repository: self, folder: SECRETS, value: PhantomData }
+    }
+
+    /// The certificate authorities that guests are told to trust.
+    pub fn authorities<T>(&self) -> Registers<'_, T> {
+        Registers { repository: self, folder: AUTHORITIES, value: PhantomData }
+    }
+}
+
+impl<T: DeserializeOwned> Registers<'_, T> {
+    /// Reads the document `name`, which must be fit for a file's name.
+    pub async fn read(&self, name: &str) -> Result<Revision<T>> {
+        loop {
+            let Some(number) = self.list(name).await?.iter().filter_map(number_of).max() else {
+                return Ok(Revision { value: None, name: name.to_owned(), number: 0 });
+            };
+            // If it is gone, a later revision has just replaced it.
+            if let Some(Stored { value }) =
+                self.repository.objects.read(&self.path(name, number)).await?
+            {
+                return Ok(Revision { value, name: name.to_owned(), number });
+            }
+        }
+    }
+
+    /// Reads every document that has a value, in the order of their names.
+    pub async fn read_all(&self) -> Result<Vec<Revision<T>>> {
+        let names = stream::iter(self.names(|_| true).await?);
+        let mut all: Vec<_> = names
+            .map(|name| async move { self.read(&name).await })
+            .buffered(FAN_OUT)
+            .try_collect()
+            .await?;
+        all.retain(|revision| revision.value.is_some());
+        Ok(all)
+    }
+
+    /// Replaces a document with `value`, or deletes it. If it has changed since `old` was read, this does nothing and
+    /// returns false.
+    pub async fn replace(&self, old: &Revision<T>, value: Option<&T>) -> Result<bool>
+    where
+        T: Serialize,
+    {
+        let Revision { name, number, .. } = old;
+        // The id tells this write from another of the same bytes, such as a second deletion.
+        let bytes = encode(&serde_json::json!({"value": value, "write": uuid::Uuid::new_v4()}));
+        if !self.repository.objects.create(&self.path(name, number + 1), bytes).await? {
+            return Ok(false);
+        }
+        self.remove_up_to(name, *number).await.map(|()| true)
+    }
+
+    async fn remove_up_to(&self, name: &str, last: u64) -> Result<()> {
+        let mut revisions = self.list(name).await?;
+        revisions.retain(|it| number_of(it).is_some_and(|number| number <= last));
+        revisions.sort_by_key(number_of);
+        // The oldest go first, so that none of them is ever the highest that is left.
+        for revision in revisions {
+            self.repository.objects.delete(&revision.location).await?;
+        }
+        Ok(())
+    }
+
+    /// The names of the documents that have a revision which `is_wanted`.
+    async fn names(&self, is_wanted: impl Fn(&ObjectMeta) -> bool) -> Result<Vec<String>> {
+        let found = self.repository.objects.list_documents(self.folder).await?;
+        let name_of = |it: &ObjectMeta| Some(it.location.parts().nth(1)?.as_ref().to_owned());
+        let mut names = Vec::from_iter(found.iter().filter(|it| is_wanted(it)).filter_map(name_of));
+        names.sort();
+        names.dedup();
+        Ok(names)
+    }
+
+    async fn list(&self, name: &str) -> Result<Vec<ObjectMeta>> {
+        self.repository.objects.list_documents(&format!("{}/{name}", self.folder)).await
+    }
+
+    fn path(&self, name: &str, number: u64) -> Path {
+        format!("{}/{name}/{number:020}.json", self.folder).into()
+    }
+}
+
+impl Registers<'_, IgnoredAny> {
+    /// Removes what is left of the documents that were deleted long ago.
+    pub(crate) async fn clear_deleted(&self) -> Result<()> {
+        // A revision without a value is far smaller than any with one.
+        let may_be_deletion = |it: &ObjectMeta| it.size < 128 && is_old(it.last_modified.into());
+        for name in self.names(may_be_deletion).await? {
+            let Revision { value, number, .. } = self.read(&name).await?;
+            if value.is_none() {
+                self.remove_up_to(&name, number).await?;
+                self.repository.remove_if_empty(format!("{}/{name}", self.folder)).await;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn number_of(revision: &ObjectMeta) -> Option<u64> {
+    revision.location.filename()?.strip_suffix(".json")?.parse().ok()
+}

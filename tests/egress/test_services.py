@@ -1,0 +1,67 @@
+"""A sandbox reaches the operator's services that it asks for, and nothing else of its host."""
+
+import pytest
+from e2b import SandboxException, Secret
+from guest_side import await_refusal, curl, exchanges, only, rule
+
+from harness.guest import connect, create, fork, sh
+
+MODEL, ECHO = "model.aenv.internal", "echo.aenv.internal"
+URL = f"{MODEL}:8000"
+
+
+def address_of(sandbox, name):
+    return sh(sandbox, f"getent ahostsv4 {name} | awk '{{print $1; exit}}'")
+
+
+def test_a_service_on_loopback_answers_a_sandbox_that_asked_and_no_other(server, web):
+    asked = create(allow_internet_access=False, network={"allow_out": [MODEL, ECHO]})
+    assert curl(asked, URL) == [f"{URL} 0"]
+    assert exchanges(asked, (ECHO, web.echo_port, "\0any bytes")) == ["\0any bytes"]
+    model, echo = address_of(asked, MODEL), address_of(asked, ECHO)
+    others = [(model, web.echo_port), (echo, 8000), (model, server.port), ("169.254.77.1", 8000)]
+    assert set(exchanges(asked, *others, ("169.254.77.1", 3129, "GET / HTTP/1.0\r\n\r\n"))) == {
+        "refused"
+    }
+
+    web.requests.clear()
+    for network in [{}, only(ECHO), only("*.aenv.internal", "*.internal", "169.254.0.0/16")]:
+        other = create(network=network)
+        assert curl(other, URL, f"{model}:8000") == ["refused"] * 2
+        await_refusal(
+            server, other, f"a lookup of {MODEL} was refused: that service is not allowed"
+        )
+    asked.update_network({})
+    assert curl(asked, f"{model}:8000") == ["refused"] and web.requests == []
+
+
+def test_a_service_is_told_who_calls_after_a_fork_a_pause_and_a_restart(server, web):
+    parent = create(network=only(MODEL, rules=rule(MODEL, **{"x-sandbox-id": "by a rule"})))
+    # A program may remember the address.
+    forged = f"-H 'X-Sandbox-Id: forged' -H 'X_Sandbox_Id: forged' {address_of(parent, MODEL)}:8000"
+    (child,) = fork(parent, 1)
+    curl(child, f"{forged} --next -s {forged}")
+    parent.pause()
+    curl(connect(parent), forged)
+    server.end()
+    server.start()
+    curl(child, forged)
+    assert not any("forged" in str(request.headers) for request in web.requests)
+    callers = [child, child, parent, child]
+    assert web.take("X-Sandbox-Id") == [[it.sandbox_id] for it in callers]
+
+
+def test_a_rule_gives_a_service_its_key(server, web):
+    key = Secret.fill(Secret.create("model-key", "sk-local"))
+    curl(create(network=only(MODEL, rules=rule(MODEL, Authorization=key))), URL)
+    assert web.take("Authorization") == [["sk-local"]]
+
+
+def test_a_service_that_is_unknown_or_down_is_named(server, web):
+    with pytest.raises(SandboxException, match=rf"no service modle\.aenv\.internal.*{MODEL}"):
+        create(network=only("modle.aenv.internal"))
+    sandbox = create(network=only("down.aenv.internal"))
+    with pytest.raises(SandboxException, match="no service"):
+        sandbox.update_network(only("modle.aenv.internal"))
+    assert curl(sandbox, "down.aenv.internal:9") == ["refused"]
+    await_refusal(server, sandbox, "the service down.aenv.internal cannot be reached")
