@@ -18,6 +18,7 @@ from harness import host
 ROWS = {
     "create": (latency.create, None, 0.3),
     "create_unpooled": (latency.create_unpooled, None, 1),
+    "create_volume": (latency.create_volume, None, 1.5),
     "wake": (latency.wake, None, 0.25),
     "resume": (latency.resume, None, 1.1),
     "resume_large": (latency.resume_large, None, 1.25),
@@ -35,6 +36,7 @@ ROWS = {
     "disk_write": (disks.disk_write, 5, None),
     "guest_write": (disks.guest_write, None, None),
     "shared_cache": (memory.shared_cache, None, 1.5),
+    "shared_volume": (memory.shared_volume, None, 1.5),
     "overcommit": (memory.overcommit, 10, None),
     "overcommit_resumed": (memory.overcommit_resumed, 10, None),
     "overcommit_cycled": (memory.overcommit_cycled, 0.85, None),

@@ -9,6 +9,9 @@ from bench import envd
 from bench.bare import GUEST_MAC, TAP, Vm
 from harness import MIB
 
+# The server gives each VM these, for volumes.
+EMPTY_DRIVES = [f"volume{position}" for position in range(4)]
+
 
 class Qemu(Vm):
     has_kvm = False
@@ -27,6 +30,9 @@ class Qemu(Vm):
             -device virtio-blk-device,drive=disk
             -device virtio-net-device,netdev=net,guest_announce=off,mac={GUEST_MAC}
             -device virtio-balloon-device"""
+        for drive in EMPTY_DRIVES:
+            command += f" -blockdev null-co,node-name={drive},size=0"
+            command += f" -device virtio-blk-device,drive={drive}"
         self.qmp = self.spawn([*command.split(), *more], **options).makefile("rw")
         self.call("qmp_capabilities")
         self.qmp.write('{"execute": "cont"}\n')
@@ -88,6 +94,9 @@ class Firecracker(Vm):
         paths = {"kernel_image_path": str(kernel), "initrd_path": str(initramfs)}
         self.call("PUT", "/boot-source", **paths, boot_args=arguments)
         self.call("PUT", "/drives/root", drive_id="root", path_on_host="disk", is_root_device=False)
+        for drive in EMPTY_DRIVES:
+            paths = {"drive_id": drive, "path_on_host": os.devnull}
+            self.call("PUT", f"/drives/{drive}", **paths, is_root_device=False)
         link = {"iface_id": "eth0", "host_dev_name": TAP, "guest_mac": GUEST_MAC}
         self.call("PUT", "/network-interfaces/eth0", **link)
         self.call("PUT", "/balloon", amount_mib=0, deflate_on_oom=True, free_page_reporting=True)

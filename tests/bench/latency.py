@@ -68,6 +68,20 @@ def create(rig):
     return row("ms", *samples, hit_rate=hit_rate, **notes)
 
 
+def create_volume(rig):
+    """Both without a spare. The volume has 10 GiB, and is mounted for writing."""
+    rig.call("POST", "/volumes", {"name": "bench", "sizeMB": 10 << 10})
+
+    def with_volume():
+        mounts = [{"name": "bench", "path": "/data"}]
+        time, sandbox = timed(lambda: rig.create(volumeMounts=mounts))
+        sandbox.kill()
+        return time
+
+    with rig.server.configured(NO_SPARES):
+        return row("ms", *interleave(rig.samples(30), with_volume, lambda: time_create(rig)))
+
+
 def create_unpooled(rig):
     with rig.server.configured(NO_SPARES):
         return row("ms", *interleave(rig.samples(30), lambda: time_create(rig), bare_restores(rig)))

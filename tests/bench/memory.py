@@ -62,21 +62,38 @@ def on_all_cpus(function, items):
         return list(pool.map(function, items))
 
 
+def write_file(path, mib):
+    return f"head -c {mib}M /dev/urandom | dd of={path} bs=1M iflag=fullblock oflag=direct"
+
+
 def shared_cache(rig):
-    """The cache of block devices, such as ublk's, is what the kernel calls buffers."""
-    write = f"head -c {DATA_MIB}M /dev/urandom | dd of=file bs=1M iflag=fullblock oflag=direct"
     with rig.server.configured(NO_POOL):
-        template = rig.template("file", write)
-        sandboxes = [rig.create(template) for _ in range(16)]
-        evict(stored_files(rig))
-        buffers, most = meminfo("Buffers"), 0
-        for sandbox in sandboxes:
-            sandbox.envd.sh("dd if=file of=/dev/null bs=1M iflag=direct")
-            in_devices = max(meminfo("Buffers") - buffers, 0)
-            most = max(most, sum(cached(stored_files(rig)).values()) + in_devices)
-    if most < DATA_MIB * MIB:
+        template = rig.template("file", write_file("file", DATA_MIB))
+        return cached_for_readers(rig, [rig.create(template) for _ in range(16)], "file", DATA_MIB)
+
+
+def shared_volume(rig):
+    mib, mount = rig.scaled(1024, in_lab=DATA_MIB), {"name": "shared", "path": "/data"}
+    with rig.server.configured(NO_POOL):
+        rig.call("POST", "/volumes", {"name": "shared"})
+        writer = rig.create(volumeMounts=[mount])
+        writer.envd.sh(write_file("/data/file", mib))
+        writer.kill()
+        readers = [rig.create(volumeMounts=[mount | {"readOnly": True}]) for _ in range(16)]
+        return cached_for_readers(rig, readers, "/data/file", mib)
+
+
+def cached_for_readers(rig, sandboxes, path, mib):
+    """The cache of block devices, such as ublk's, is what the kernel calls buffers."""
+    evict(stored_files(rig))
+    buffers, most = meminfo("Buffers"), 0
+    for sandbox in sandboxes:
+        sandbox.envd.sh(f"dd if={path} of=/dev/null bs=1M iflag=direct")
+        in_devices = max(meminfo("Buffers") - buffers, 0)
+        most = max(most, sum(cached(stored_files(rig)).values()) + in_devices)
+    if most < mib * MIB:
         raise RuntimeError(f"only {most // MIB} MiB were cached: the host evicts too soon")
-    return row("MiB", [most / MIB], [DATA_MIB])
+    return row("MiB", [most / MIB], [mib])
 
 
 def taken(rig, peaks):

@@ -43,6 +43,7 @@ def test_no_way_to_write_a_request_gets_it_to_a_neighbour(server, web):
         [get(MIRROR).replace("/", f"http://{ANSWERS}/", 1)],
         [f"GET http://{ANSWERS}/\r\n\r\n"],
         ["GET / HTTP/1.0\r\n\r\n"],
+        [f"GET /\r\nHost: {ANSWERS}\r\n\r\n"],
         [get(PUBLIC)],
         [f"CONNECT {MIRROR}:80 HTTP/1.1\r\nHost: {MIRROR}\r\n\r\n"],
     ]
@@ -62,6 +63,33 @@ def test_no_way_to_write_a_request_gets_it_to_a_neighbour(server, web):
     # An upgrade to HTTP/2 would hide the requests after it.
     assert curl(sandbox, f"--http2 {MIRROR}") == [f"{MIRROR} 0"]
     assert not any(ANSWERS in str(request.headers) for request in web.requests)
+
+
+def test_a_greeting_of_ssh_opens_a_web_port_only_if_the_server_speaks_ssh(server, web):
+    sandbox = create(network=only(MIRROR))
+    assert exchanges(sandbox, (MIRROR, 80, "SSH-2.0-x\r\n" + get(ANSWERS))) == ["refused"]
+    assert exchanges(sandbox, (MIRROR, ECHO_PORT, "SSH-2.0-x\r\n")) == ["SSH-2.0-x"]
+    assert web.requests == []
+
+
+def test_a_connection_from_another_source_address_is_not_let_past_the_relay(server, web):
+    sandbox = create(network={"deny_out": [PUBLIC], "allow_out": [MIRROR]})
+    curl(sandbox, MIRROR)
+    web.requests.clear()
+    add = "ip address add 169.254.77.0/32 dev lo"
+    neighbour = f"--max-time 10 --interface 169.254.77.0 -H 'Host: {ANSWERS}' {PUBLIC}"
+    sh(sandbox, add, user="root")
+    assert curl(sandbox, neighbour) == ["refused"] and web.requests == []
+
+
+def test_a_client_that_closes_its_half_still_gets_the_answer(server, web):
+    program = f"""import socket
+peer = socket.create_connection(("{MIRROR}", 80))
+peer.sendall({get(MIRROR).encode()!r})
+peer.shutdown(socket.SHUT_WR)
+print(peer.makefile().readline())"""
+    sandbox = create(network=only(MIRROR))
+    assert sh(sandbox, 'python3 -Sc "$PROGRAM"', envs={"PROGRAM": program}) == OK
 
 
 def test_a_connection_goes_to_the_address_of_its_name(server, web):

@@ -8,6 +8,7 @@ import secrets
 import subprocess
 import tarfile
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,10 @@ def upload(sandbox, files):
             tar.add(path, name)
     sandbox.files.write("files.tar", archive.getvalue(), request_timeout=PATIENCE)
     sh(sandbox, "tar xf files.tar && rm files.tar")
+
+
+def folders_of(*packages):
+    return {it: Path(importlib.import_module(it).__file__).parent for it in packages}
 
 
 def test_headers_are_set_in_https_to_their_host_alone(server, web, key):
@@ -84,6 +89,22 @@ def test_a_secret_goes_to_no_other_host_and_is_never_echoed(server, web, key):
     closed = create(network=only("packages.example.com", rules=RULES))
     assert curl(closed, URL, f"--resolve {API}:443:{PUBLIC} {URL}") == ["refused"] * 2
     assert web.requests == []
+
+
+def test_http2_forges_no_header_in_a_trailer_and_has_a_limit_on_open_requests(server, web, key):
+    sandbox = create(network={"rules": RULES})
+    program = {"client.py": Path(__file__).with_name("h2_guest.py")}
+    upload(sandbox, program | folders_of("h2", "hpack", "hyperframe"))
+
+    def statuses(path, count):
+        return sh(sandbox, f"python3 client.py {API} {H2_TLS_PORT} {path} {count}").split()
+
+    assert statuses("/", 1) == ["200"]
+    assert web.requests[0].headers["checksum"] == "7"
+    assert web.take("Authorization") == [[f"Bearer {key}"]]
+
+    assert Counter(statuses("/slow", 1030)) == {"200": 1024, "429": 6}
+    wait_for("the requests to end with their client", lambda: statuses("/", 1) == ["200"])
 
 
 def test_each_request_gets_the_present_value_or_fails(server, web):
@@ -156,8 +177,7 @@ def test_the_usual_clients_need_no_set_up(server, web, key, node):
         wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\n")
     host.run("git", "init", "--quiet", "--bare", web.files / "repo.git")
     host.run("git", "-C", web.files / "repo.git", "update-server-info")
-    packages = ["pip", "requests", "urllib3", "idna", "certifi"]
-    files = {it: Path(importlib.import_module(it).__file__).parent for it in packages}
+    files = folders_of("pip", "requests", "urllib3", "idna", "certifi")
     prefix = node.resolve().parents[1]
     libraries = re.findall(rf"=> ({re.escape(str(prefix))}\S+)", host.run("ldd", node.resolve()))
     files |= {"bin/node": node} | {f"lib/{Path(it).name}": it for it in libraries}
@@ -179,7 +199,10 @@ def test_an_image_without_certificates_gets_the_hosts_beside_the_authority(serve
     sandbox = create()
     sh(sandbox, "sudo rm -r /etc/ssl/certs")
     sandbox.update_network({"rules": RULES})
-    assert curl(sandbox, URL, "https://packages.example.com") == [f"{API} 0", "packages.example.com 0"]
+    assert curl(sandbox, URL, "https://packages.example.com") == [
+        f"{API} 0",
+        "packages.example.com 0",
+    ]
 
 
 def test_a_secrets_value_is_nowhere_on_the_node(server, web, key):

@@ -14,7 +14,9 @@ def run_example(server, bare_environment, program):
 
 
 def test_allowing_a_hostname(server, web, bare_environment):
-    program = next(it for it in snippets(CHECKOUT / "docs/network.md") if "packages.example.com" in it)
+    program = next(
+        it for it in snippets(CHECKOUT / "docs/network.md") if "packages.example.com" in it
+    )
     assert run_example(server, bare_environment, program) == [
         "200",
         "AgentENV: a connection to answers.example.com:80 was refused: that name is not allowed",

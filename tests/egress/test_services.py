@@ -39,6 +39,7 @@ def test_a_service_is_told_who_calls_after_a_fork_a_pause_and_a_restart(server, 
     parent = create(network=only(MODEL, rules=rule(MODEL, **{"x-sandbox-id": "by a rule"})))
     # A program may remember the address.
     forged = f"-H 'X-Sandbox-Id: forged' -H 'X_Sandbox_Id: forged' {address_of(parent, MODEL)}:8000"
+    forged += " -H 'Connection: X-Sandbox-Id'"
     (child,) = fork(parent, 1)
     curl(child, f"{forged} --next -s {forged}")
     parent.pause()
@@ -47,13 +48,16 @@ def test_a_service_is_told_who_calls_after_a_fork_a_pause_and_a_restart(server, 
     server.start()
     curl(child, forged)
     assert not any("forged" in str(request.headers) for request in web.requests)
+    assert not any(request.headers["Connection"] for request in web.requests)
     callers = [child, child, parent, child]
     assert web.take("X-Sandbox-Id") == [[it.sandbox_id] for it in callers]
 
 
 def test_a_rule_gives_a_service_its_key(server, web):
     key = Secret.fill(Secret.create("model-key", "sk-local"))
-    curl(create(network=only(MODEL, rules=rule(MODEL, Authorization=key))), URL)
+    sandbox = create(network=only(MODEL, rules=rule(MODEL, Authorization=key)))
+    _, other_site = curl(sandbox, URL, f"-H 'Host: admin.test' {URL}")
+    assert f'a request for "admin.test" was refused on a connection to {MODEL}' in other_site
     assert web.take("Authorization") == [["sk-local"]]
 
 

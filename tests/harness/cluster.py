@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from harness import host, wait_for
 from harness.etcd import Etcd, Link
-from harness.server import Server
+from harness.server import VOLUMES_NOTICE, Server
 from harness.service import Service, new_key
 from harness.stores import seaweedfs
 
@@ -125,7 +125,8 @@ class Cluster(ExitStack):
     def contents(self):
         """What is kept of sandboxes and snapshots, in etcd and in the bucket."""
         in_etcd = {it: set(self.etcd.read(it)) for it in ["sandboxes", "owned", "forfeit"]}
-        return {"etcd": in_etcd} | {it: set(self.bucket.sizes(it)) for it in FOLDERS}
+        names = lambda it: {name for name in self.bucket.sizes(it) if VOLUMES_NOTICE not in name}
+        return {"etcd": in_etcd} | {it: names(it) for it in FOLDERS}
 
     def node_of(self, sandbox):
         owner = self.gateways[0].detail(sandbox)["clientID"]

@@ -23,6 +23,9 @@ ALL_LIMITS = {
     "capacity": {"max_sandboxes": 64, "max_total_memory_mib": 65536},
 }
 
+# Once a repository has had a volume, it keeps this among its build steps.
+VOLUMES_NOTICE = "volumes.json"
+
 
 def assert_refused(answer, status, cause):
     assert (answer.status_code, answer.json()["code"]) == (status, status), answer.text
@@ -195,7 +198,7 @@ class Server(Service):
                 for folder in ["blobs", "names", "steps", "sandboxes", "holds", "condemned"]
                 for path in self.files(f"repository/{folder}")
                 # What a killed server had half written is collected only after a day.
-                if "#" not in path.name
+                if "#" not in path.name and path.name != VOLUMES_NOTICE
             },
             # The memory file of `base` stays once it has been used. It is named for its top layer.
             "exports": {

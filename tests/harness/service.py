@@ -60,7 +60,8 @@ class Service:
 
     @property
     def sdk_variables(self):
-        return {"E2B_API_KEY": self.key, "E2B_API_URL": self.url, "E2B_SANDBOX_URL": self.url}
+        urls = dict.fromkeys(["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"], self.url)
+        return {"E2B_API_KEY": self.key} | urls
 
     @property
     def sdk_options(self):
@@ -100,6 +101,10 @@ class Service:
         while endings := self.api.get("/ended-sandboxes").json():
             for ended in endings:
                 self.api.delete(f"/ended-sandboxes/{ended['sandboxID']}").raise_for_status()
+        # The last release has no volumes.
+        if (volumes := self.api.get("/volumes")).is_success:
+            for volume in volumes.json():
+                self.api.delete(f"/volumes/{volume['volumeID']}").raise_for_status()
         while snapshots := self.api.get("/snapshots").json():
             for snapshot in snapshots:
                 self.api.delete(f"/templates/{quote(snapshot['snapshotID'])}").raise_for_status()

@@ -3,6 +3,7 @@
 import socketserver
 import ssl
 import threading
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from email.message import Message
@@ -10,7 +11,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 from h2.config import H2Configuration
 from h2.connection import H2Connection
-from h2.events import RequestReceived
+from h2.events import RequestReceived, StreamEnded, TrailersReceived
 
 from harness.tls import make_certificates
 
@@ -72,7 +73,10 @@ class Site(SimpleHTTPRequestHandler):
 
 
 class H2Site(socketserver.BaseRequestHandler):
+    """Notes a request's trailers among its headers. Its answer to `/slow` begins, and never ends."""
+
     def handle(self):
+        requests = defaultdict(Message)
         h2 = H2Connection(H2Configuration(client_side=False, header_encoding="utf-8"))
         with suppress(OSError):
             # A server in the clear waits for its client, as one that also has HTTP/1.1 must.
@@ -80,19 +84,20 @@ class H2Site(socketserver.BaseRequestHandler):
             h2.initiate_connection()
             while data:
                 for event in h2.receive_data(data):
-                    if isinstance(event, RequestReceived):
-                        self.answer(h2, event)
+                    if isinstance(event, RequestReceived | TrailersReceived):
+                        for name, value in event.headers:
+                            requests[event.stream_id][name] = value
+                    elif isinstance(event, StreamEnded):
+                        self.answer(h2, event.stream_id, requests.pop(event.stream_id))
                 self.request.sendall(h2.data_to_send())
                 data = self.request.recv(65536)
 
-    def answer(self, h2, event):
-        headers = Message()
-        for name, value in event.headers:
-            headers[name] = value
+    def answer(self, h2, stream, headers):
         address = self.request.getsockname()[0]
         self.server.web.requests.append(Request(headers[":path"], headers, address))
-        h2.send_headers(event.stream_id, [(":status", "200")])
-        h2.send_data(event.stream_id, f"h2 {headers[':authority']}".encode(), end_stream=True)
+        h2.send_headers(stream, [(":status", "200")])
+        if headers[":path"] != "/slow":
+            h2.send_data(stream, f"h2 {headers[':authority']}".encode(), end_stream=True)
 
 
 class Echo(socketserver.BaseRequestHandler):

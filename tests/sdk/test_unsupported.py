@@ -1,33 +1,18 @@
 """Asking the SDK for what the server lacks gives an error that names it, and makes nothing."""
 
 import pytest
-from e2b import (
-    Sandbox,
-    SandboxException,
-    Volume,
-    VolumeException,
-)
+from e2b import Sandbox, SandboxException
 
 PROXY = {"address": "proxy.aenv.test:1080"}
 TOKENS = {"cloud": {"audience": "sts.aenv.test", "token_type": "JWT-SVID"}}
 
 CREATES = {
-    "volumeMounts": {"volume_mounts": {"/data": "data"}},
     "iam": {"iam": {"tokens": TOKENS}},
     "mcp": {"mcp": {"time": {}}},
     "egressProxy": {"network": {"egress_proxy": PROXY}},
     # What the code interpreter's SDK asks for.
     "code.interpreter": {"template": "code-interpreter-v1"},
 }
-
-CALLS = {
-    "volume create": lambda: Volume.create("data"),
-    "volume list": Volume.list,
-    "volume connect": lambda: Volume.connect("data"),
-    "volume destroy": lambda: Volume.destroy("data"),
-}
-
-REFUSALS = (SandboxException, VolumeException)
 
 
 def refusal(name):
@@ -39,12 +24,6 @@ def test_a_create_is_refused_by_name(server, name):
     with pytest.raises(SandboxException, match=refusal(name)):
         Sandbox.create(**CREATES[name])
     assert Sandbox.list().next_items() == []
-
-
-@pytest.mark.parametrize("name", CALLS)
-def test_a_call_is_refused_by_name(server, name):
-    with pytest.raises(REFUSALS, match=refusal(name.split()[0])):
-        CALLS[name]()
 
 
 def test_a_network_update_is_refused_by_name_and_changes_nothing(server):

@@ -15,8 +15,9 @@ from harness.clients import run
 from harness.cluster import Cluster
 from harness.guest import connect, create, sh, start
 from harness.readme import as_newcomer, serve_use_and_stop
-from harness.server import own_server
+from harness.server import assert_refused, own_server
 from harness.stores import seaweedfs
+from harness.volumes import new_volume, request_sandbox
 
 
 def lists(server, sandbox):
@@ -79,8 +80,13 @@ def test_a_template_of_the_release_is_called_old_until_it_is_built_again(
         sh(old, "until [ -e gate ]; do :; done; echo carried >gate")
         assert job.wait().stdout == "carried\n" and server.detail(old)["sound"]
 
+        new_volume(server, "data").write_file("/file", "mounted")
+        refused = request_sandbox(server, ("data", "/data"), templateID=image)
+        assert_refused(refused, 400, "build the template again")
+
         Aenv(server, tmp_path).run("pull", "--update", image)
         assert not outdated()
+        assert sh(create(image, volume_mounts={"/data": "data"}), "cat /data/file") == "mounted"
 
 
 def test_a_cluster_is_upgraded_one_part_at_a_time(release, image, options, tmp_path_factory):

@@ -38,8 +38,8 @@ Usage: cargo xtask COMMAND
   setup --all                   The same, and install E2B's other clients, an S3 server, etcd and a registry, for tests
   demo                          Fork a sandbox into rollouts through the E2B SDK
   cluster                       Run etcd, an S3 server, two schedulers, a gateway and three nodes, until Ctrl-C
-  test [SUITE...] [-- ARG...]   Run unit, root, api, resilience, rewards, lifecycle, sdk and egress, or the suites that are named;
-                                ARGs go to pytest. Where KVM works, they use Firecracker
+  test [SUITE...] [-- ARG...]   Run unit, root, api, resilience, rewards, lifecycle, sdk, egress and volumes, or the suites
+                                that are named; ARGs go to pytest. Where KVM works, they use Firecracker
   test --all                    Also run matrix, images, cluster, repository, examples, lab, upgrade, qemu10, host, gateway, peers and deploy
   chaos [--seed N] [--kills N]  Kill the server, its storage and VMMs at random, and check every guest; 200 kills by default
   bench [--json] [ROW...]       Measure the product beside the bare engine: here, or with --lab or --production in a lab

@@ -22,7 +22,7 @@ pub(crate) const CHAOS_ALONE: Suite = Suite { name: "chaos", run: python::chaos,
 
 /// The suites that run by default, which are enough for an ordinary change. Of those that can run in parallel,
 /// the longest comes first, so that the threads that run them finish at about the same time.
-const DEFAULT: [Suite; 8] = [
+const DEFAULT: [Suite; 9] = [
     Suite { name: "unit", run: rust::unit, shares: false },
     Suite { name: "root", run: rust::root, shares: false },
     Suite { name: "api", run: python::api, shares: true },
@@ -31,6 +31,7 @@ const DEFAULT: [Suite; 8] = [
     Suite { name: "lifecycle", run: python::lifecycle, shares: true },
     Suite { name: "sdk", run: python::sdk, shares: true },
     Suite { name: "egress", run: python::egress, shares: true },
+    Suite { name: "volumes", run: python::volumes, shares: true },
 ];
 
 /// These run only when they are named, or with `--all`.
@@ -100,6 +101,7 @@ pub(crate) fn clients(suites: &[Suite]) -> Clients {
         "rewards",
         "sdk",
         "upgrade",
+        "volumes",
     ];
     let wanted = suites.iter().any(|suite| need_them.contains(&suite.name));
     if wanted { Clients::Wanted } else { Clients::Unwanted }

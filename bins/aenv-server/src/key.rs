@@ -11,7 +11,7 @@ use orchestrator::SecretKeys;
 
 pub(crate) const KEY: &str = "AENV_API_KEY";
 pub(crate) const CLUSTER_SECRET: &str = "AENV_CLUSTER_SECRET";
-const SECRETS_KEY: &str = "AENV_SECRETS_KEY";
+pub(crate) const SECRETS_KEY: &str = "AENV_SECRETS_KEY";
 
 fn variable(name: &str) -> Option<String> {
     std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())

@@ -210,6 +210,7 @@ impl StorageProcess {
         command
             .env_remove(key::KEY)
             .env_remove(key::CLUSTER_SECRET)
+            .env_remove(key::SECRETS_KEY)
             .current_dir("/")
             .process_group(0);
         let mut child = command.spawn().context("cannot start the storage process")?;

@@ -4,16 +4,18 @@ mod images;
 #[cfg(test)]
 mod reference;
 mod values;
+mod volumes;
 
 use std::path::PathBuf;
 
-use api_types::{Blame, State};
+use api_types::{Blame, NewMount, State};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 
 pub(crate) use self::images::{Build, Pull, Shape, Template};
 use self::values::{mebibytes, one_of, pair, seconds, state};
+pub(crate) use self::volumes::{NewVolume, Volume};
 use crate::output::Format;
 
 /// Start, use, pause and fork AgentENV sandboxes.
@@ -188,6 +190,9 @@ pub(crate) enum Command {
     /// List, tag and delete templates, and see their builds
     #[command(subcommand)]
     Template(Template),
+    /// Create, fill and delete volumes: filesystems that outlive their sandboxes
+    #[command(subcommand)]
+    Volume(Volume),
     /// List the nodes of a cluster with their load, or drain one
     Nodes {
         #[command(subcommand)]
@@ -214,6 +219,9 @@ pub(crate) enum Command {
         /// Delete the records and saved state of ended sandboxes instead
         #[arg(long, conflicts_with_all = ["snapshot", "state"])]
         ended: bool,
+        /// Leave the volumes that they are the writers of as they were before them
+        #[arg(long, conflicts_with_all = ["snapshot", "ended", "filter"])]
+        discard_writes: bool,
         #[command(flatten)]
         matching: Matching,
     },
@@ -272,6 +280,9 @@ pub(crate) struct Start {
     /// Pause the sandbox once it has been idle this long. Its next request wakes it. 0 means never
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     pub(crate) idle_timeout: Option<u32>,
+    /// Mount a volume, as NAME:PATH, or read-only as NAME:PATH:ro
+    #[arg(short, long = "volume", value_name = "NAME:PATH", value_parser = volumes::mount)]
+    pub(crate) volumes: Vec<NewMount>,
     /// Set an environment variable for all of the sandbox's commands
     #[arg(short, long, value_name = "K=V", value_parser = pair)]
     pub(crate) env: Vec<(String, String)>,

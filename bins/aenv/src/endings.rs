@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use aenv_client::{Client, EndedFilter, Error};
 use anyhow::{Context, Result};
-use api_types::{CommandRun, Connect, EndedSandbox, EndedSandboxDetail, Incident};
+use api_types::{CommandRun, Connect, EndedSandbox, EndedSandboxDetail, Incident, VolumeMount};
 use jiff::Timestamp;
 
 use crate::args::{List, Timeout};
@@ -89,7 +89,13 @@ fn describe(
     let mut lines: Vec<_> = facts.into_iter().filter_map(fact).collect();
     let kills = oom_kills.iter().map(|kill| format!("{:.0}  {}", kill.timestamp, kill.message));
     let incident = |it: &Incident| format!("{:.0}  {}  {}", it.timestamp, it.kind, it.message);
+    let volume = |it: &VolumeMount| {
+        let outcome =
+            it.write_back.map(|outcome| format!(", {}", name(outcome))).unwrap_or_default();
+        format!("{} at {}: {}{outcome}", it.name, it.path, name(it.access))
+    };
     let sections = [
+        ("Volumes", ended.volume_mounts.iter().map(volume).collect()),
         ("Disturbed by the platform", incidents.iter().map(incident).collect()),
         ("Commands", Vec::from_iter(commands.iter().flat_map(command))),
         ("Killed in the guest for lack of memory", kills.collect()),

@@ -27,6 +27,7 @@ impl Lifecycle {
         request.memory = args.reboot.then_some(false);
         request.auto_pause = args.on_timeout.map(|action| action == OnTimeout::Pause);
         request.idle_timeout = args.idle_timeout;
+        request.volume_mounts = Some(args.volumes);
         request.env_vars = Some(args.env.into_iter().collect());
         request.metadata = Some(args.metadata.into_iter().collect());
         self.output.print(&self.client.create(&request).await?, |it| [it.sandbox_id.clone()])
@@ -119,6 +120,11 @@ impl Lifecycle {
 
     pub(crate) async fn delete(&self, ids: &[String]) -> Result<ExitCode> {
         self.for_sandboxes("delete", ids, async |id| Ok(self.client.delete(id).await?)).await
+    }
+
+    pub(crate) async fn delete_and_discard_writes(&self, ids: &[String]) -> Result<ExitCode> {
+        let delete = async |id: &str| Ok(self.client.delete_and_discard_writes(id).await?);
+        self.for_sandboxes("delete", ids, delete).await
     }
 
     pub(crate) async fn delete_snapshots(&self, names: &[String]) -> Result<ExitCode> {

@@ -18,6 +18,7 @@ mod state;
 mod supervise;
 mod tables;
 mod tree;
+mod volumes;
 
 use std::process::ExitCode;
 
@@ -87,6 +88,7 @@ async fn run(Cli { command, server, output }: Cli) -> Result<ExitCode> {
         Command::Template(Template::Tag { target, tags }) => {
             images::template::tag(&client()?, target, tags, output).await
         }
+        Command::Volume(command) => volumes::run(&client()?, command, output).await,
         Command::Start(mut args) => {
             if args.cold {
                 args.template = images::pull::one(&client()?, &args.template).await?;
@@ -127,6 +129,9 @@ async fn run(Cli { command, server, output }: Cli) -> Result<ExitCode> {
             cleanup::sandboxes(&client()?, CleanupAction::Forget, matching, output).await
         }
         Command::Delete { ids, ended: true, .. } => endings::forget(&client()?, &ids, output).await,
+        Command::Delete { ids, discard_writes: true, .. } => {
+            lifecycle()?.delete_and_discard_writes(&ids).await
+        }
         Command::Delete { ids, snapshot, matching, .. } => match (ids.is_empty(), snapshot) {
             (false, false) => lifecycle()?.delete(&ids).await,
             (false, true) => lifecycle()?.delete_snapshots(&ids).await,

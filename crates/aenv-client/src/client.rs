@@ -137,6 +137,11 @@ impl Client {
         self.call(Method::DELETE, &sandbox_path(id, "")).await.map(drop)
     }
 
+    /// Ends a sandbox, and leaves the volumes that it is the writer of as they were before it.
+    pub async fn delete_and_discard_writes(&self, id: &str) -> Result<()> {
+        self.call(Method::DELETE, &sandbox_path(id, "?discardWrites=true")).await.map(drop)
+    }
+
     /// Saves a sandbox's state as a named snapshot, from which other sandboxes can start.
     pub async fn snapshot(&self, id: &str, request: &NewSnapshot) -> Result<Snapshot> {
         read_json(self.post(&sandbox_path(id, "/snapshots"), request).await?).await
@@ -223,7 +228,7 @@ pub(crate) fn metadata_query(metadata: &BTreeMap<String, String>) -> Option<Stri
     word_query("metadata", (!form.is_empty()).then(|| form.join("&")))
 }
 
-fn sandbox_path(id: &str, action: &str) -> String {
+pub(crate) fn sandbox_path(id: &str, action: &str) -> String {
     format!("/sandboxes/{}{action}", encode(id))
 }
 

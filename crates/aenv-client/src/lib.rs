@@ -33,6 +33,7 @@ mod process;
 mod templates;
 mod transport;
 mod url;
+mod volumes;
 
 pub use api_types as types;
 pub use client::{Client, Comparison, Filter};

@@ -111,7 +111,7 @@ impl Client {
         read_json(self.post("/templates/tags", request).await?).await
     }
 
-    async fn put(
+    pub(crate) async fn put(
         &self,
         path: &str,
         content: impl Stream<Item = io::Result<Bytes>> + Send + 'static,

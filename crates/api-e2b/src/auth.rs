@@ -7,6 +7,7 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
+use ring::hmac;
 use subtle::ConstantTimeEq;
 
 use crate::error::ApiError;
@@ -28,6 +29,8 @@ pub enum Access {
     Public,
     /// Whoever has a URL that this server signed. The handler checks the signature.
     SignedUrl,
+    /// The operator, or whoever has the token of the volume `{volume}`. The handler checks that.
+    VolumeToken,
     /// Only the operator, who holds the server's API key.
     Operator,
 }
@@ -36,7 +39,7 @@ impl Access {
     /// Whether the caller has to [authenticate].
     pub fn needs_key(self) -> bool {
         match self {
-            Self::Public | Self::SignedUrl => false,
+            Self::Public | Self::SignedUrl | Self::VolumeToken => false,
             Self::Operator => true,
         }
     }
@@ -49,6 +52,17 @@ pub fn authenticate(headers: &HeaderMap, api_key: &str) -> Result<Principal, &'s
         Some(_) => Err("the API key in X-API-Key is not this server's"),
         None => Err("the API key is missing: send it in the X-API-Key header"),
     }
+}
+
+/// Returns a signature of `message` that only a holder of the API key can make.
+pub(crate) fn sign(api_key: &str, message: &str) -> String {
+    let key = hmac::Key::new(hmac::HMAC_SHA256, api_key.as_bytes());
+    hex::encode(hmac::sign(&key, message.as_bytes()))
+}
+
+/// Returns the token for the files of the volume `id`. It works for as long as that volume and the API key last.
+pub(crate) fn volume_token(api_key: &str, id: &str) -> String {
+    sign(api_key, &format!("volume {id}"))
 }
 
 pub(crate) async fn require_key(

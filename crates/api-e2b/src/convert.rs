@@ -6,3 +6,4 @@ pub(crate) mod recipe;
 pub(crate) mod requests;
 pub(crate) mod responses;
 pub(crate) mod templates;
+pub(crate) mod volumes;

@@ -135,7 +135,6 @@ pub(crate) fn refuse_unsupported(other: &Map<String, Value>) -> Result<(), ApiEr
         // Every sandbox requires its access token. Old SDKs send `false`, but still use a token if they get one.
         "secure" => value.is_boolean(),
         "iam" => *value == json!({}),
-        "volumeMounts" => *value == json!([]),
         _ => false,
     };
     match other.iter().find(|(name, value)| !asks_nothing(name, value)) {

@@ -123,6 +123,7 @@ mod tests {
                 Routing::ByTemplate(NameSource::Path) | Routing::ToUploadLink => &["{name}"],
                 Routing::ByBuild => &["{name}", "{build}"],
                 Routing::ByNode => &["{node}"],
+                Routing::ByVolume => &["{volume}"],
                 _ => &[],
             };
             for parameter in ["{id}", "{name}", "{build}"] {

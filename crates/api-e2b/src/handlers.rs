@@ -16,6 +16,8 @@ mod stored_state;
 mod templates;
 mod uploads;
 mod usage;
+mod volume_files;
+mod volumes;
 
 use std::sync::Arc;
 
@@ -48,6 +50,21 @@ pub(crate) const ROUTES: &[Route] = &[
     secrets::GET,
     secrets::UPDATE,
     secrets::DELETE,
+    volumes::CREATE,
+    volumes::LIST,
+    volumes::GET,
+    volumes::UPDATE,
+    volumes::DELETE,
+    volumes::ATTACH,
+    volume_files::DESCRIBE,
+    volume_files::UPDATE,
+    volume_files::REMOVE,
+    volume_files::LIST,
+    volume_files::MAKE_FOLDER,
+    volume_files::READ,
+    volume_files::WRITE,
+    volume_files::PACK,
+    volume_files::UNPACK,
     usage::SERIES,
     usage::LATEST,
     logs::ENTRIES,
@@ -99,11 +116,10 @@ pub(crate) fn router(is_wanted: impl Fn(Access) -> bool) -> OpenApiRouter<Arc<Ap
 }
 
 /// Responds to a request that matches no route. The routes of an E2B feature that this server lacks get a
-/// 501, because SDKs take a 404 to mean that one particular volume or template does not exist.
+/// 501, because SDKs take a 404 to mean that one particular team or template does not exist.
 pub(crate) async fn unknown_route(method: Method, uri: Uri) -> ApiError {
     let path = uri.path();
     let feature = match resource(path) {
-        Some("volumes" | "volumecontent") => "volumes",
         Some("default-templates") => "default templates",
         Some("teams") => "teams",
         _ => {

@@ -2,7 +2,7 @@
 //!
 //! One listener serves both. A request that identifies a sandbox, by its host name, a header or a signature,
 //! is proxied to that sandbox. Any other request is for the API. It needs the API key, unless it is for
-//! `/health`, `/metrics` or `/openapi.json`, or is a signed upload.
+//! `/health`, `/metrics` or `/openapi.json`, is a signed upload, or has a volume's token.
 //!
 //! When serving behind TLS, give each request the extension `Scheme::HTTPS` or the header `X-Forwarded-Proto`.
 //! Otherwise the upload URLs that the API returns begin with `http://`.

@@ -26,7 +26,9 @@ pub fn openapi() -> String {
     for needs_key in [true, false] {
         let mut part = handlers::router(|access| access.needs_key() == needs_key).into_openapi();
         for (path, item) in &mut part.paths.paths {
-            for operation in [&mut item.get, &mut item.post, &mut item.put, &mut item.delete] {
+            let operations =
+                [&mut item.get, &mut item.post, &mut item.put, &mut item.patch, &mut item.delete];
+            for operation in operations {
                 operation.iter_mut().for_each(|operation| complete(operation, path, needs_key));
             }
         }

@@ -65,6 +65,9 @@ pub enum Routing {
     /// The request goes to the one node that receives the blobs of all images that are not in a registry. The
     /// body is streamed.
     ToImageBlobs,
+    /// The request goes to the node that `{volume}` hashes to, which changes that volume's files one request at a time.
+    /// The body is streamed.
+    ByVolume,
     /// The request goes to the node `{node}`.
     ByNode,
     /// The request goes to every node, and the gateway merges the responses.
@@ -89,6 +92,7 @@ impl Routing {
             | Self::ByUploadUrl
             | Self::ByImage
             | Self::ToImageBlobs
+            | Self::ByVolume
             | Self::ByNode
             | Self::FanOut(_)
             | Self::AfterRelease => false,
@@ -110,6 +114,7 @@ impl Routing {
             | Self::ByUploadUrl
             | Self::ByImage
             | Self::ToImageBlobs
+            | Self::ByVolume
             | Self::ByNode
             | Self::FanOut(_)
             | Self::AfterRelease => false,

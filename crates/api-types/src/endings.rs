@@ -77,6 +77,9 @@ pub struct EndedSandbox {
     /// Whether the sandbox's rollout can be scored: the blame is the workload's, and there was no incident.
     #[serde(default)]
     pub sound: bool,
+    /// The sandbox's volumes, with what became of its writes to them.
+    #[serde(default)]
+    pub volume_mounts: Vec<crate::VolumeMount>,
     /// Further details of the cause, if any are known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,

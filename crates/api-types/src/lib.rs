@@ -23,6 +23,7 @@ mod responses;
 mod secrets;
 mod state;
 mod templates;
+mod volumes;
 
 pub use builds::{
     BuildFailure, BuildLogEntry, BuildProgress, BuildStatus, BuildStep, Dockerfile, FileUpload,
@@ -52,6 +53,10 @@ pub use state::{
 pub use templates::{
     AssignTags, AssignedTags, RemoveTags, Template, TemplateAlias, TemplateBuild, TemplateTag,
 };
+pub use volumes::{
+    EntryKind, EntryUpdate, MountedCopy, NewMount, NewVolume, Volume, VolumeAccess, VolumeEntry,
+    VolumeMount, VolumeUpdate, WriteBack,
+};
 
 /// The header that carries the API key.
 pub const API_KEY_HEADER: &str = "x-api-key";
@@ -61,6 +66,8 @@ pub const IDEMPOTENCY_KEY_HEADER: &str = "idempotency-key";
 pub const REQUEST_ID_HEADER: &str = "x-request-id";
 /// The header that holds the `nextToken` of a list's next page. The last page has none.
 pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
+/// The header that holds about how many bytes an archive of a volume's files will have.
+pub const EXPECTED_LENGTH_HEADER: &str = "x-expected-length";
 /// The header that sends a request to a sandbox instead of the API.
 pub const SANDBOX_ID_HEADER: &str = "e2b-sandbox-id";
 /// The header that selects the port, in a request that is sent to a sandbox.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::Network;
+use crate::{Network, NewMount};
 
 /// The body of `POST /sandboxes` and `POST /v2/sandboxes`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -60,6 +60,9 @@ pub struct NewSandbox {
     /// The settings for inbound and outbound traffic.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network: Option<Network>,
+    /// Up to four volumes to mount.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volume_mounts: Option<Vec<NewMount>>,
     /// Labels, which lists can filter by.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metadata: Option<BTreeMap<String, String>>,

@@ -129,6 +129,9 @@ pub struct SandboxDetail {
     /// The settings for inbound and outbound traffic.
     #[serde(default)]
     pub network: Network,
+    /// The sandbox's volumes.
+    #[serde(default)]
+    pub volume_mounts: Vec<crate::VolumeMount>,
     /// The sandbox's labels.
     pub metadata: BTreeMap<String, String>,
     /// How long the sandbox is kept once it is paused. Null means for ever. It is always sent, because SDKs

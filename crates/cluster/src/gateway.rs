@@ -137,7 +137,7 @@ impl GatewayState {
             request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
         }
         let (request, body) = &match route.routing {
-            Routing::ByUploadUrl | Routing::ToImageBlobs => {
+            Routing::ByUploadUrl | Routing::ToImageBlobs | Routing::ByVolume => {
                 (ForwardedRequest::new(request, Addressee::Api, 0), Value::Null)
             }
             _ => read_whole(request).await?,
@@ -172,6 +172,9 @@ impl GatewayState {
             Routing::ByUploadUrl => self.upload(request).await,
             Routing::ByImage => self.pull(request, body).await,
             Routing::ToImageBlobs => self.deliver(request, builds::IMAGE_BLOBS).await,
+            Routing::ByVolume => {
+                self.deliver(request, Destination::Key(route.parameter("volume"))).await
+            }
             Routing::ByNode => self.route_by_node(request, route.parameter("node")).await,
             // The answers to a `HEAD` have no bodies to merge.
             Routing::FanOut(_) if request.head.method == Method::HEAD => {

@@ -54,6 +54,7 @@ struct Node {
     load: Load,
     /// Describes the node's host and engine. There is one entry for each version of the engine that the node has.
     provenances: Vec<Provenance>,
+    format_version: u32,
     peer_address: Option<String>,
     /// The layers that the node has reported.
     announced: HashSet<u64>,
@@ -105,6 +106,7 @@ impl Node {
         let has_room =
             memory == 0 || load.has_room && of_limits <= 1.0 && expected <= load.free_memory;
         let fit = match need.provenance.as_ref().map_or(Fit::Fits, |it| self.can_restore(it)) {
+            _ if need.format_version > self.format_version => Fit::Incompatible,
             Fit::Fits if !has_room => Fit::Full,
             fit => fit,
         };
@@ -153,8 +155,11 @@ impl Placer {
         while let Some((_, memory)) = node.pending.pop_front_if(|(placed, _)| *placed <= mark) {
             node.pending_memory -= memory;
         }
-        if let Some(Inventory { provenance, others, layers, peer_address }) = inventory {
+        if let Some(Inventory { provenance, others, format_version, layers, peer_address }) =
+            inventory
+        {
             node.provenances = [provenance].into_iter().chain(others).collect();
+            node.format_version = format_version;
             node.peer_address = peer_address;
             node.announced = layers.into_iter().collect();
             let announced = node.announced.clone();
@@ -278,8 +283,13 @@ pub(crate) mod tests {
         for (id, running, engine, layers) in nodes {
             let layers = layers.iter().copied().collect();
             let peer_address = Some(format!("at {id}"));
-            let inventory =
-                Inventory { provenance: on(engine), others: Vec::new(), layers, peer_address };
+            let inventory = Inventory {
+                provenance: on(engine),
+                others: Vec::new(),
+                format_version: 1,
+                layers,
+                peer_address,
+            };
             placer.report(id, placer.mark(), load(*running, 100, 8), Some(inventory));
         }
         placer
@@ -307,6 +317,15 @@ pub(crate) mod tests {
         assert_eq!(placer.place(&need("firecracker"), &[]).unwrap(), "full");
         assert_eq!(placer.place(&need("firecracker"), &["full".into()]).unwrap(), "other");
         assert_eq!(placer.place(&need("firecracker"), &["full".into(), "other".into()]), None);
+    }
+
+    #[test]
+    fn a_snapshot_goes_to_a_node_that_reads_its_format() {
+        let mut placer = placer(&[("old", 0, "qemu", &[7]), ("new", 90, "qemu", &[])]);
+        placer.nodes[1].as_mut().unwrap().format_version = 2;
+        let mut need = need("qemu");
+        need.format_version = 2;
+        assert_eq!(placer.place(&need, &[]).unwrap(), "new");
     }
 
     #[test]

@@ -59,6 +59,9 @@ routes! {
     "accept": orchestrator::Offer => (),
     "receive": orchestrator::Child => orchestrator::Sandbox,
     "lend": Lend => orchestrator::Committed,
+    "lend-copy": LendCopy => Option<orchestrator::Committed>,
+    "has-living": HasLiving => bool,
+    "reader": FindReader => Option<orchestrator::SandboxId>,
     "undo": Undo => (),
     "release": Release => (),
     // Calls to a scheduler.
@@ -89,8 +92,15 @@ pub(crate) struct Inventory {
     /// of the engine that the node has.
     #[serde(default)]
     pub(crate) others: Vec<Provenance>,
+    /// The newest format version of snapshots that the node reads.
+    #[serde(default = "format_of_first_release")]
+    pub(crate) format_version: u32,
     pub(crate) layers: BTreeSet<u64>,
     pub(crate) peer_address: Option<String>,
+}
+
+fn format_of_first_release() -> u32 {
+    1
 }
 
 /// Asks a node what a sandbox of the template named `template` would need from the node that runs it.
@@ -127,6 +137,25 @@ pub(crate) struct Locate {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Lend {
     pub(crate) sandbox: String,
+}
+
+/// Like [`Lend`], for a sandbox's copy of a volume.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct LendCopy {
+    pub(crate) sandbox: String,
+    pub(crate) which: orchestrator::WhichCopy,
+}
+
+/// Asks whether a sandbox is running, paused or being started on a node.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct HasLiving {
+    pub(crate) sandbox: String,
+}
+
+/// Asks a node for one of its sandboxes that has the volume with this id mounted read-only.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct FindReader {
+    pub(crate) volume: String,
 }
 
 /// Asks a node to kill and forget a sandbox whose creation was never reported to a client.

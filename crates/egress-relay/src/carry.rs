@@ -4,33 +4,23 @@
 //! got for all there was.
 
 use std::io::{self, Cursor};
-use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::net::sockopt;
-use tokio::io::{
-    AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy_bidirectional_with_sizes,
-};
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional_with_sizes};
+use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::http::{self, Remote};
 use crate::opening::{Opening, classify, classify_greeting};
-use crate::protocol::{Protocol, Question, UPLINK, Verdict};
-use crate::server::{Answer, ask, report};
+use crate::protocol::{Protocol, Verdict};
+use crate::sockets::{Stream, close_gently, connect, prepare, reach_hostname};
 use crate::ticket::Ticket;
 use crate::tls;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-/// A guest's own keepalives end at the relay, so the relay sends some when a connection has been silent this long.
-const KEEPALIVE: Duration = Duration::from_secs(60);
+/// How long a server has to greet a client that speaks SSH.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
 const BUFFER: usize = 32 << 10;
-
-/// A connection's stream, in the clear or inside TLS.
-pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
 
 /// Carries the connection `guest`. If that is to a service, the server has connected `service` to it.
 pub(crate) async fn carry(
@@ -82,7 +72,7 @@ pub(crate) async fn carry(
 #[derive(Default)]
 struct Start {
     bytes: Vec<u8>,
-    /// How many of them the remote server has got already. They never make a whole line, and so no request.
+    /// How many of them the remote server has got already. They never make the whole first line of a request.
     forwarded: usize,
 }
 
@@ -101,6 +91,7 @@ impl Start {
                 length = remote.peek(&mut greeting) => return Ok(classify_greeting(&greeting[..length?])),
             };
             match classify(&self.bytes) {
+                Opening::Known(Protocol::Ssh) => return self.confirm_ssh(remote).await,
                 Opening::Known(protocol) => return Ok(protocol),
                 _ if length == 0 => return Ok(Protocol::Other),
                 Opening::Incomplete => {}
@@ -111,48 +102,16 @@ impl Start {
             }
         }
     }
-}
 
-/// Returns a connection to an address that the ticket's hostname has. That is `unused`, if the guest chose such an
-/// address itself.
-pub(crate) async fn reach_hostname(
-    ticket: &Ticket,
-    unused: Option<TcpStream>,
-) -> Answer<TcpStream> {
-    let connection = ticket.connection();
-    let addresses: Vec<Ipv4Addr> = ask(Question::Addresses(connection.clone())).await?;
-    if let Some(unused) = unused.filter(|_| addresses.contains(connection.address.ip())) {
-        return Ok(unused);
+    /// A connection is SSH only if its server says so too. Some wait for the client's first line before they do.
+    async fn confirm_ssh(&mut self, remote: &mut TcpStream) -> io::Result<Protocol> {
+        let line = self.bytes.split_inclusive(|byte| *byte == b'\n').next().unwrap_or_default();
+        remote.write_all(&line[self.forwarded..]).await?;
+        self.forwarded = line.len();
+        let mut greeting = [0; 4];
+        let length = timeout(GREETING_TIMEOUT, remote.peek(&mut greeting)).await??;
+        Ok(classify_greeting(&greeting[..length]))
     }
-    let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
-    for address in addresses {
-        match connect(SocketAddrV4::new(address, connection.address.port())).await {
-            Ok(stream) => return Ok(stream),
-            Err(error) => failure = error,
-        }
-    }
-    let name = connection.protocol.hostname().unwrap_or_default();
-    Err(report(format!("{name} cannot be reached: {failure}")).await)
-}
-
-async fn connect(address: SocketAddrV4) -> io::Result<TcpStream> {
-    let socket = TcpSocket::new_v4()?;
-    // Whatever the address is, the connection must leave the namespace, and so pass the filters on its way out.
-    socket.bind_device(Some(UPLINK.as_bytes()))?;
-    let stream = timeout(CONNECT_TIMEOUT, socket.connect(address.into())).await??;
-    prepare(&stream).map(|()| stream)
-}
-
-fn prepare(stream: &TcpStream) -> io::Result<()> {
-    sockopt::set_socket_keepalive(stream, true)?;
-    sockopt::set_tcp_keepidle(stream, KEEPALIVE)?;
-    stream.set_nodelay(true)?;
-    stream.set_zero_linger()
-}
-
-/// Has the socket send all that it holds when it is dropped, and not a reset.
-pub(crate) fn close_gently(stream: &TcpStream) -> io::Result<()> {
-    Ok(sockopt::set_socket_linger(stream, None)?)
 }
 
 /// Returns `guest` as a stream from which `start` is read once more.

@@ -1,10 +1,11 @@
 //! Sets the headers that the server has asked for in a guest's requests.
 
 use std::collections::HashMap;
+use std::io::ErrorKind;
 use std::sync::Mutex;
 
 use hyper::HeaderMap;
-use hyper::header::{HeaderName, HeaderValue, TRAILER};
+use hyper::header::{CONNECTION, HeaderName, HeaderValue, TRAILER};
 
 use crate::protocol::{Connection, Header, Question};
 use crate::server::{Answer, ask, ask_once};
@@ -50,14 +51,19 @@ impl Headers {
         Ok(())
     }
 
+    /// Removes all that a server might take for one of these headers.
+    pub(crate) fn remove_from(&self, trailers: &mut HeaderMap) {
+        self.headers.iter().for_each(|header| remove_lookalikes(trailers, &header.name));
+    }
+
     async fn fill(&self, name: &str) -> Answer<String> {
         let question = Question::Fill(self.connection.clone(), name.to_owned());
         let answer = ask_once::<String>(&question).await;
         let last = self.last_filled.lock().expect("no holder panics").get(name).cloned();
         let answer = match (answer, last) {
             (Ok(answer), _) => answer,
-            (Err(_), Some(last)) => Ok(last),
-            (Err(_), None) => ask(question).await,
+            (Err(error), Some(last)) if error.kind() == ErrorKind::ConnectionRefused => Ok(last),
+            (Err(_), _) => ask(question).await,
         };
         let mut last_filled = self.last_filled.lock().expect("no holder panics");
         match &answer {
@@ -69,12 +75,19 @@ impl Headers {
 }
 
 /// Removes all that a server might take for the header `name`. Many read `_` as `-`, and some merge a request's
-/// trailers, which are sent only if they are announced, into its headers.
+/// trailers into its headers. HTTP/1.1 sends only the trailers that are announced.
 fn remove_lookalikes(request: &mut HeaderMap, name: &str) {
     let fold =
         |name: &str| name.to_ascii_lowercase().replace(|it: char| !it.is_ascii_alphanumeric(), "-");
     let name = fold(name);
     let lookalikes = Vec::from_iter(request.keys().filter(|it| fold(it.as_str()) == name).cloned());
+    // A proxy drops each header that `Connection` lists.
+    let lists_it = |value: &HeaderValue| {
+        String::from_utf8_lossy(value.as_bytes()).split(',').any(|it| fold(it.trim()) == name)
+    };
+    if request.get_all(CONNECTION).iter().any(lists_it) {
+        request.remove(CONNECTION);
+    }
     for name in lookalikes.into_iter().chain([TRAILER]) {
         request.remove(name);
     }

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
-use http_body_util::{Either, Full};
-use hyper::body::Incoming;
+use http_body_util::combinators::BoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Frame, Incoming};
 use hyper::client::conn::{http1, http2};
 use hyper::header::{CONNECTION, CONTENT_TYPE, HOST, UPGRADE};
 use hyper::http::uri::Authority;
@@ -22,18 +23,22 @@ use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::carry::{Stream, close_gently, reach_hostname};
 use crate::headers::Headers;
 use crate::opening::normalize;
-use crate::protocol::{Header, Protocol, Verdict};
+use crate::protocol::{Header, MAX_OPEN_STREAMS, Protocol, Verdict};
 use crate::server::{Answer, report};
+use crate::sockets::{Stream, close_gently, reach_hostname};
 use crate::ticket::Ticket;
 
 /// The most bytes that are buffered for each direction of a connection, which is also the limit on a request's headers.
-const BUFFER: u32 = 256 << 10;
+const BUFFER: u32 = 64 << 10;
 const MAX_HEADERS: usize = 256;
+/// The most bytes of an HTTP/2 server's responses that a connection holds while its guest does not take them.
+const RESPONSE_WINDOW: u32 = 512 << 10;
+/// The most requests that a guest may have open on one connection of HTTP/2.
+const MAX_STREAMS: u32 = 100;
 
-type Body = Either<Incoming, Full<Bytes>>;
+type Body = BoxBody<Bytes, hyper::Error>;
 
 /// The server that a guest's requests go to.
 pub(crate) enum Remote {
@@ -48,6 +53,9 @@ pub(crate) async fn serve(
     guest: impl Stream,
     remote: Remote,
 ) -> io::Result<()> {
+    // A service must learn at once that its client has hung up, so that a model server stops generating. Elsewhere, a client
+    // may close its half of the connection and still expect the answer.
+    let allows_half_close = matches!(remote, Remote::ByHost(_));
     let session = Arc::new(Session {
         ticket,
         state: Mutex::new(State::Unused(remote)),
@@ -59,11 +67,14 @@ pub(crate) async fn serve(
     http.http1()
         .preserve_header_case(true)
         .auto_date_header(false)
+        .half_close(allows_half_close)
         .max_headers(MAX_HEADERS)
         .max_buf_size(BUFFER as usize);
     http.http2()
         .auto_date_header(false)
-        .initial_connection_window_size(BUFFER)
+        .initial_connection_window_size(4 * BUFFER)
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_send_buf_size(BUFFER as usize)
         .max_header_list_size(BUFFER);
     let mut connection = pin!(http.serve_connection_with_upgrades(TokioIo::new(guest), service));
     tokio::select! {
@@ -90,8 +101,8 @@ enum State {
 
 #[derive(Clone)]
 enum Sender {
-    Http1(Arc<Mutex<http1::SendRequest<Incoming>>>),
-    Http2(http2::SendRequest<Incoming>),
+    Http1(Arc<Mutex<http1::SendRequest<Body>>>),
+    Http2(http2::SendRequest<Body>),
 }
 
 enum Failure {
@@ -104,8 +115,13 @@ enum Failure {
 impl Session {
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> hyper::Result<Response<Body>> {
         let version = request.version();
-        match self.forward(request).await {
-            Ok(response) => Ok(response.map(Either::Left)),
+        let forwarded = if version == Version::HTTP_2 {
+            self.forward_stream(request).await
+        } else {
+            self.forward(request).await.map(|response| response.map(BodyExt::boxed))
+        };
+        match forwarded {
+            Ok(response) => Ok(response),
             Err(Failure::Broken(error)) => Err(error),
             Err(Failure::Refused(status, reason)) => {
                 let mut response =
@@ -113,11 +129,30 @@ impl Session {
                 if version < Version::HTTP_2 {
                     response = response.header(CONNECTION, "close");
                 }
-                Ok(response
-                    .body(Either::Right(format!("AgentENV: {reason}\n").into()))
-                    .expect("its parts are valid"))
+                let text = Full::from(format!("AgentENV: {reason}\n"));
+                let body = text.map_err(|never| match never {}).boxed();
+                Ok(response.body(body).expect("its parts are valid"))
             }
         }
+    }
+
+    /// Forwards a request of HTTP/2. One connection can have many of those, so they have a limit of their own.
+    async fn forward_stream(
+        self: &Arc<Self>,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>, Failure> {
+        let Some(place) = self.ticket.open_stream() else {
+            let reason = format!(
+                "a request was refused: the sandbox is at its limit of {MAX_OPEN_STREAMS} open HTTP/2 requests"
+            );
+            // Reporting each one would let a flood of them pile up.
+            return Err(Failure::Refused(StatusCode::TOO_MANY_REQUESTS, reason));
+        };
+        let hold_place = move |frame| {
+            let _until_the_body_ends = &place;
+            frame
+        };
+        Ok(self.forward(request).await?.map(|body| body.map_frame(hold_place).boxed()))
     }
 
     async fn forward(
@@ -140,6 +175,11 @@ impl Session {
             request.headers().contains_key(UPGRADE).then(|| hyper::upgrade::on(&mut request));
         self.is_upgrading.store(guests_upgrade.is_some(), Ordering::Relaxed);
 
+        let request = if request.version() == Version::HTTP_2 && !headers.is_empty() {
+            request.map(|body| body.map_frame(move |frame| clean_trailers(frame, &headers)).boxed())
+        } else {
+            request.map(BodyExt::boxed)
+        };
         let mut response = sender.send(request).await.map_err(Failure::Broken)?;
         if let Some(guest) =
             guests_upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS)
@@ -192,7 +232,13 @@ impl Session {
         };
         let connect = async {
             let (stream, headers) = match remote {
-                Remote::Chosen(stream, headers) => (stream.map_err(bad_gateway)?, headers),
+                Remote::Chosen(stream, headers) => {
+                    // A connection to a service has no hostname until now, and that port may have other sites too.
+                    if self.ticket.connection().protocol == Protocol::Unknown {
+                        self.verdict_for(host_of(request).unwrap_or_default()).await?;
+                    }
+                    (stream.map_err(bad_gateway)?, headers)
+                }
                 Remote::ByHost(unused) => {
                     self.reach(host_of(request).unwrap_or_default(), unused).await?
                 }
@@ -206,13 +252,17 @@ impl Session {
         Ok((sender, headers))
     }
 
+    async fn verdict_for(&self, host: String) -> Result<Verdict, Failure> {
+        let verdict = self.ticket.verdict(Protocol::Http(Some(host))).await;
+        verdict.map_err(|reason| Failure::Refused(StatusCode::FORBIDDEN, reason))
+    }
+
     async fn reach(
         &self,
         host: String,
         unused: Option<TcpStream>,
     ) -> Result<(Box<dyn Stream>, Vec<Header>), Failure> {
-        let verdict = self.ticket.verdict(Protocol::Http(Some(host))).await;
-        let verdict = verdict.map_err(|reason| Failure::Refused(StatusCode::FORBIDDEN, reason))?;
+        let verdict = self.verdict_for(host).await?;
         let stream = reach_hostname(&self.ticket, unused).await.map_err(bad_gateway)?;
         close_gently(&stream).map_err(|error| bad_gateway(error.to_string()))?;
         Ok((
@@ -229,8 +279,9 @@ impl Session {
         let stream = TokioIo::new(stream);
         if version == Version::HTTP_2 {
             let mut http = http2::Builder::new(TokioExecutor::new());
-            http.initial_stream_window_size(BUFFER)
-                .initial_connection_window_size(4 * BUFFER)
+            http.initial_stream_window_size(RESPONSE_WINDOW / 2)
+                .initial_connection_window_size(RESPONSE_WINDOW)
+                .max_send_buf_size(BUFFER as usize)
                 .max_header_list_size(BUFFER);
             let (sender, connection) = http.handshake(stream).await?;
             self.drive(connection);
@@ -262,7 +313,7 @@ impl Session {
 }
 
 impl Sender {
-    async fn send(self, request: Request<Incoming>) -> hyper::Result<Response<Incoming>> {
+    async fn send(self, request: Request<Body>) -> hyper::Result<Response<Incoming>> {
         match self {
             Self::Http1(sender) => {
                 let mut sender = sender.lock().await;
@@ -272,6 +323,14 @@ impl Sender {
             Self::Http2(mut sender) => sender.send_request(request).await,
         }
     }
+}
+
+/// HTTP/2 sends trailers without announcing them.
+fn clean_trailers(mut frame: Frame<Bytes>, headers: &Headers) -> Frame<Bytes> {
+    if let Some(trailers) = frame.trailers_mut() {
+        headers.remove_from(trailers);
+    }
+    frame
 }
 
 fn bad_gateway(reason: String) -> Failure {

@@ -31,6 +31,7 @@ mod process;
 pub mod protocol;
 mod relay;
 mod server;
+mod sockets;
 mod ticket;
 mod tls;
 

@@ -80,9 +80,9 @@ fn text(bytes: &[u8]) -> Opening {
         };
     };
     let line = &request[..end];
-    // A request of HTTP/0.9 has no version, and can name a host in its URL.
+    // A request of HTTP/0.9 has no version. It can name a host in its URL, and lenient servers read headers after it.
     let is_http = line.windows(5).any(|it| it.eq_ignore_ascii_case(b"HTTP/"))
-        || line.starts_with(b"GET") && line.windows(3).any(|it| it == b"://");
+        || line.starts_with(b"GET") && line.contains(&b'/');
     Opening::Known(if is_http { Protocol::Http(None) } else { classify_greeting(line) })
 }
 
@@ -146,6 +146,7 @@ mod tests {
             "GET / HTTP/1.1\r\n",
             "\r\n\r\n get\t/  http/1.0\n",
             "GET http://b.test/\r\n",
+            "GET /answers\r\nHost: b.test\r\n",
             "PRI * HTTP/2.0\r\n",
             "SSH-2 / HTTP/1.1\n",
             &long,

@@ -17,6 +17,9 @@ pub fn serve_as_process() -> io::Result<()> {
     // The socket's name must be free as soon as the relay has dropped its listener.
     rustix::stdio::dup2_stdin(io::stdout())?;
 
+    // If the host runs out of memory, a relay that a guest has made large should go before any other process.
+    std::fs::write("/proc/self/oom_score_adj", "1000")?;
+
     let filesystem = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
     fsconfig_create(&filesystem)?;
     fchdir(fsmount(

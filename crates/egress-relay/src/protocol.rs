@@ -15,6 +15,8 @@ pub const QUESTION_SOCKET: &str = "aenv-server";
 pub const UPLINK: &str = "uplink";
 /// The most connections that a relay carries at once.
 pub const MAX_CONNECTIONS: usize = 1024;
+/// The most requests of HTTP/2 that are open at once, on all the connections that a relay reads.
+pub const MAX_OPEN_STREAMS: usize = 1024;
 
 /// What a server tells a relay. Each is answered with `null` once it is done.
 #[derive(Debug, Serialize, Deserialize)]

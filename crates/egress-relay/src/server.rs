@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
+use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::channel;
@@ -13,6 +14,9 @@ use crate::protocol::{QUESTION_SOCKET, Question};
 /// How long a question waits for a server.
 const PATIENCE: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The questions that may be under way. A guest must not be able to fill the server's backlog with them.
+static OPEN_QUESTIONS: Semaphore = Semaphore::const_new(64);
 
 /// An answer, or a sentence that tells the user why there is none.
 pub(crate) type Answer<T> = Result<T, String>;
@@ -34,6 +38,7 @@ pub(crate) async fn ask<T: DeserializeOwned>(question: Question) -> Answer<T> {
 
 /// Fails if no server runs.
 pub(crate) async fn ask_once<T: DeserializeOwned>(question: &Question) -> io::Result<Answer<T>> {
+    let _turn = OPEN_QUESTIONS.acquire().await;
     channel::call(UnixStream::connect(format!("\0{QUESTION_SOCKET}")).await?, question, &[]).await
 }
 

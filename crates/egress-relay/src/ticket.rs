@@ -4,20 +4,31 @@ use std::net::SocketAddrV4;
 use std::sync::{Arc, Mutex, Weak};
 
 use rustls::RootCertStore;
-use tokio::sync::{OnceCell, RwLock, watch};
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, RwLock, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
-use crate::protocol::{Connection, Header, Protocol, Question, Verdict};
+use crate::protocol::{Connection, Header, MAX_OPEN_STREAMS, Protocol, Question, Verdict};
 use crate::server::{Answer, ask};
 
 /// The tickets of all connections.
-#[derive(Default)]
 pub(crate) struct Tickets {
     all: watch::Sender<Vec<Weak<Ticket>>>,
     /// Held for reading while a verdict is asked for and noted, and for writing by a review. So no verdict
     /// under an old policy can be noted after the review for the new one.
     verdicts: RwLock<()>,
     roots: OnceCell<Arc<RootCertStore>>,
+    streams: Arc<Semaphore>,
+}
+
+impl Default for Tickets {
+    fn default() -> Self {
+        Self {
+            all: watch::Sender::default(),
+            verdicts: RwLock::default(),
+            roots: OnceCell::new(),
+            streams: Arc::new(Semaphore::new(MAX_OPEN_STREAMS)),
+        }
+    }
 }
 
 impl Tickets {
@@ -72,6 +83,11 @@ impl Ticket {
     /// The authorities that real servers' certificates must be from, which all connections share.
     pub(crate) fn roots(&self) -> &OnceCell<Arc<RootCertStore>> {
         &self.tickets.roots
+    }
+
+    /// Returns a place for one more request of HTTP/2, if the relay has one left.
+    pub(crate) fn open_stream(&self) -> Option<OwnedSemaphorePermit> {
+        Arc::clone(&self.tickets.streams).try_acquire_owned().ok()
     }
 
     /// Asks what is to become of the connection, now that it has proved to be of this `protocol`.

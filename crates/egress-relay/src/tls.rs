@@ -10,9 +10,9 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::net::TcpStream;
 use tokio_rustls::{LazyConfigAcceptor, TlsConnector, client};
 
-use crate::carry::Stream;
 use crate::protocol::Question;
 use crate::server::{Answer, ask, report};
+use crate::sockets::Stream;
 use crate::ticket::Ticket;
 
 const HTTP1: &[u8] = b"http/1.1";

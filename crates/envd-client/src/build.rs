@@ -7,9 +7,8 @@ use bytes::Bytes;
 use envd_proto::build::{self, Destination, Task};
 use envd_proto::{connect, control};
 use futures_util::{Stream, TryStreamExt};
-use http_body_util::{BodyExt, StreamBody};
-use hyper::body::Frame;
-use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use http_body_util::BodyExt;
+use serde::Serialize;
 
 use crate::client::{MAX_UNARY_ANSWER, collect, post};
 use crate::{Client, Error};
@@ -22,7 +21,7 @@ impl Client {
         control_key: &str,
         archive: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
     ) -> Result<(), Error> {
-        self.upload(build::APPLY_LAYER, control_key, archive).await
+        self.upload(build::APPLY_LAYER, control_key, &connect::Empty {}, archive).await
     }
 
     /// Unpacks a tar archive in the guest.
@@ -32,9 +31,7 @@ impl Client {
         to: &Destination,
         archive: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
     ) -> Result<(), Error> {
-        let to = serde_json::to_vec(to)?;
-        let path = format!("{}?{}", build::COPY_IN, percent_encode(&to, NON_ALPHANUMERIC));
-        self.upload(&path, control_key, archive).await
+        self.upload(build::COPY_IN, control_key, to, archive).await
     }
 
     /// Packs the files that match `patterns` into an archive for another guest's [`copy_in`](Self::copy_in).
@@ -67,10 +64,10 @@ impl Client {
         &mut self,
         path: &str,
         key: &str,
+        message: &impl Serialize,
         archive: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
     ) -> Result<(), Error> {
-        let head = post(path, "application/x-tar").header(control::KEY_HEADER, key);
-        let body = StreamBody::new(archive.map_ok(Frame::data)).boxed_unsync();
-        collect(self.exchange(head.body(body)?).await?, MAX_UNARY_ANSWER).await.map(drop)
+        let answer = self.control_with_content(path, key, message, archive).await?;
+        collect(answer.into_body(), MAX_UNARY_ANSWER).await.map(drop)
     }
 }

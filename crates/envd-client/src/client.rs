@@ -4,13 +4,15 @@ use bytes::Bytes;
 use envd_proto::connect::{self, Code, Empty};
 use envd_proto::control::{self, Clock, Init, InitReply, InitRequest};
 use envd_proto::report::{self, Report};
+use futures_util::{Stream, TryStreamExt};
 use http::header::{CONTENT_TYPE, HOST};
 use http::{Request, Response, request};
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Frame, Incoming};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
@@ -133,18 +135,28 @@ impl Client {
         head: request::Builder,
         body: Bytes,
     ) -> Result<Incoming, Error> {
-        self.exchange(head.body(Full::new(body).map_err(|never| match never {}).boxed_unsync())?)
-            .await
+        let body = Full::new(body).map_err(|never| match never {}).boxed_unsync();
+        Ok(self.exchange(head.body(body)?).await?.into_body())
     }
 
-    pub(crate) async fn exchange(&mut self, request: Request<Body>) -> Result<Incoming, Error> {
+    /// Makes a control call whose `message` is in the query string, so that `content` can be its body.
+    pub(crate) async fn control_with_content(
+        &mut self,
+        path: &str,
+        key: &str,
+        message: &impl Serialize,
+        content: impl Stream<Item = std::io::Result<Bytes>> + Send + 'static,
+    ) -> Result<Response<Incoming>, Error> {
+        let query = serde_json::to_vec(message)?;
+        let target = format!("{path}?{}", percent_encode(&query, NON_ALPHANUMERIC));
+        let head = post(&target, "application/octet-stream").header(control::KEY_HEADER, key);
+        self.exchange(head.body(StreamBody::new(content.map_ok(Frame::data)).boxed_unsync())?).await
+    }
+
+    async fn exchange(&mut self, request: Request<Body>) -> Result<Response<Incoming>, Error> {
         self.sender.ready().await?;
         let response = self.sender.send_request(request).await?;
-        if response.status().is_success() {
-            Ok(response.into_body())
-        } else {
-            Err(refusal(response).await)
-        }
+        if response.status().is_success() { Ok(response) } else { Err(refusal(response).await) }
     }
 }
 

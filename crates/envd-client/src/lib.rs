@@ -23,8 +23,10 @@ mod client;
 mod error;
 mod run;
 mod tunnel;
+mod volume;
 
 pub use client::Client;
 pub use error::Error;
 pub use run::{Output, Progress, Running};
 pub use tunnel::tunnel;
+pub use volume::VolumeAnswer;

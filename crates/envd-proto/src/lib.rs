@@ -24,6 +24,7 @@ pub mod net;
 pub mod process;
 pub mod report;
 pub mod resume;
+pub mod volume;
 
 /// The version that envd reports. The SDKs use it to decide which features are available.
 pub const VERSION: &str = "0.6.4";
@@ -34,7 +35,7 @@ pub const VERSION: &str = "0.6.4";
 /// | Revision | envd gained |
 /// |---|---|
 /// | 0 | |
-/// | 1 | The [control interface](net::CONTROL_ADDRESS), [resumable streams](resume), [`control::JOBS`] and [`control::TRUST`] |
+/// | 1 | The [control interface](net::CONTROL_ADDRESS), [resumable streams](resume), [`control::JOBS`], [`control::TRUST`] and [volumes](volume) |
 pub const REVISION: u32 = 1;
 
 /// The header that carries a sandbox's access token.

@@ -21,6 +21,7 @@ mod control;
 mod delivery;
 mod error;
 mod files;
+mod init;
 mod kernel;
 mod limits;
 mod login;
@@ -32,15 +33,17 @@ mod runtime;
 mod sandbox;
 mod server;
 mod stale_connections;
+mod streams;
 mod trust;
 mod tunnel;
+mod volumes;
 mod warm_files;
 
 use std::convert::Infallible;
 use std::net::TcpListener;
 
-pub use boot::run_as_init;
 pub use error::StartError;
+pub use init::run_as_init;
 
 /// Serves envd's API on `listener`, blocking this thread for ever.
 ///

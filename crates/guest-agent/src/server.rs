@@ -34,7 +34,7 @@ use crate::delivery::TrackedStream;
 use crate::error::{Code, Context, StartError};
 use crate::kernel::Kernel;
 use crate::tunnel::TunnelTarget;
-use crate::{boot, build, control, files, limits, process, rpc};
+use crate::{boot, build, control, files, limits, process, rpc, volumes};
 
 /// How long an idle thread of the blocking pool is kept before it exits.
 const IDLE_THREAD_LIFE: Duration = Duration::from_secs(2);
@@ -83,6 +83,7 @@ fn routes(agent: Arc<Agent>) -> Router {
         .route(envd_proto::HEALTH, get(async || StatusCode::NO_CONTENT))
         .merge(control::routes())
         .merge(build::routes())
+        .merge(volumes::routes())
         .merge(process::routes())
         .merge(files::routes())
         .fallback(unknown)

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 
 use node_tasks::{Tasks, Timings, lock, warn_if_failed};
 use overlaybd_lite::LayerId;
-use snapshot_repo::Manifest;
+use snapshot_repo::{Manifest, SnapshotId};
 use tokio::sync::SetOnce;
 
 use crate::error::Result;
@@ -34,6 +34,13 @@ struct Mergeable<'a> {
     layers: &'a [LayerId],
     /// How many of the bottom layers must not be merged with those above them.
     shared: usize,
+}
+
+impl<'a> Mergeable<'a> {
+    /// Cuts a disk's stack so that its bottom layer is the only one in it that must never be merged.
+    fn of_disk(layers: &'a [LayerId], image_layers: usize) -> Self {
+        Self { layers: layers.get(image_layers.saturating_sub(1)..).unwrap_or_default(), shared: 1 }
+    }
 }
 
 /// Makes and applies shortcuts: merged layers that replace a long run of layers in a stack. Clones share the shortcuts.
@@ -76,7 +83,9 @@ impl Compactor {
     pub fn shorten(&self, snapshot: &mut Manifest) -> Vec<Snapshot> {
         let mut own_memory = snapshot.memory.split_off(snapshot.shared_memory_depth());
         let stacks = [&mut snapshot.disk, &mut snapshot.memory, &mut own_memory];
-        let merged = stacks.into_iter().flat_map(|stack| self.apply_shortcuts(stack)).collect();
+        let volumes = snapshot.volumes.iter_mut().map(|mount| &mut mount.stack.layers);
+        let stacks = stacks.into_iter().chain(volumes);
+        let merged = stacks.flat_map(|stack| self.apply_shortcuts(stack)).collect();
         snapshot.shared_memory_layers = snapshot.memory.len();
         snapshot.memory.append(&mut own_memory);
         merged
@@ -101,8 +110,28 @@ impl Compactor {
     /// Waits for the merge of each of a snapshot's stacks that is too deep for another capture. It also returns if a
     /// merge fails or the node shuts down, so a stack may still be too deep afterwards.
     pub async fn wait_until_shallow(&self, snapshot: &Snapshot) {
-        for stack in mergeable_stacks(snapshot).into_iter().filter(|it| it.layers.len() >= TOO_DEEP)
-        {
+        self.wait_for_merges(snapshot, TOO_DEEP).await;
+    }
+
+    /// Returns a snapshot with the same content as `snapshot`, which must have no memory, and with its deep stacks
+    /// merged. This is for one that no capture will build on. If a merge fails, that stack stays as it is.
+    pub async fn compacted(&self, snapshot: Snapshot) -> Result<Snapshot> {
+        self.wait_for_merges(&snapshot, 0).await;
+        let mut manifest = Manifest::clone(&snapshot);
+        let merged_layers = self.shorten(&mut manifest);
+        if merged_layers.is_empty() {
+            return Ok(snapshot);
+        }
+        manifest.id = SnapshotId::random();
+        self.snapshots.add(manifest).await
+    }
+
+    /// Waits for the merge of each deep stack that has at least `least_layers`.
+    async fn wait_for_merges(&self, snapshot: &Snapshot, least_layers: usize) {
+        for stack in mergeable_stacks(snapshot) {
+            if stack.layers.len() < least_layers {
+                continue;
+            }
             if let Some(shortcut) = self.shortcut_for(snapshot, stack) {
                 let merged = self.tasks.unless_closing(shortcut.merged.wait());
                 let _ = self.timings.step("await_merge", merged).await;
@@ -162,14 +191,15 @@ impl Compactor {
     }
 }
 
-/// The stacks of a snapshot's disk and memory. Each is cut so that its bottom layer is the only one in it that must
-/// never be merged.
-fn mergeable_stacks(snapshot: &Manifest) -> [Mergeable<'_>; 2] {
-    let disk = snapshot.disk.get(snapshot.guest.image_layers.saturating_sub(1)..);
-    [
-        Mergeable { layers: disk.unwrap_or_default(), shared: 1 },
+/// The stacks of a snapshot's disk, memory and volumes.
+fn mergeable_stacks(snapshot: &Manifest) -> Vec<Mergeable<'_>> {
+    let mut stacks = vec![
+        Mergeable::of_disk(&snapshot.disk, snapshot.guest.image_layers),
         Mergeable { layers: &snapshot.memory, shared: snapshot.shared_memory_depth().max(1) },
-    ]
+    ];
+    let volumes = snapshot.volumes.iter().map(|mount| &mount.stack);
+    stacks.extend(volumes.map(|stack| Mergeable::of_disk(&stack.layers, stack.image_layers)));
+    stacks
 }
 
 /// Chooses the layers to merge, from among either the shared ones or the others: enough from their top to leave

@@ -78,8 +78,10 @@ impl Collector {
         let Transfers { snapshots, storage, .. } = &self.transfers;
         let _freeing = snapshots.lock_freeing().await;
         let exports = storage.status().await?;
-        for slot in exports.disks.iter().filter(|slot| !self.slots_dir.join(slot).exists()) {
-            storage.remove(slot).await?;
+        // A disk is named for the path of its folder, with a dot in place of each slash.
+        let has_folder = |name: &str| self.slots_dir.join(name.replace('.', "/")).exists();
+        for name in exports.disks.iter().filter(|name| !has_folder(name)) {
+            storage.remove(name).await?;
         }
         for name in &exports.memories {
             if let Ok(id) = name.parse()

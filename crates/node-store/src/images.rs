@@ -1,6 +1,6 @@
-//! Describes a snapshot's two stacks of layers to the storage process.
+//! Describes a snapshot's stacks of layers to the storage process.
 
-use snapshot_repo::Manifest;
+use snapshot_repo::{Manifest, Stack};
 use storaged::Image;
 
 /// The snapshot's memory.
@@ -12,7 +12,12 @@ pub fn memory_of(snapshot: &Manifest) -> Image {
 
 /// The snapshot's disk.
 pub fn disk_of(snapshot: &Manifest) -> Image {
-    let mut image = Image::new(snapshot.disk_size, snapshot.disk.clone());
-    image.remote.clone_from(&snapshot.guest.remote_layers);
+    of_stack(snapshot.disk_stack())
+}
+
+/// A disk or a volume.
+pub fn of_stack(stack: Stack) -> Image {
+    let mut image = Image::new(stack.size, stack.layers);
+    image.remote = stack.remote_layers;
     image
 }

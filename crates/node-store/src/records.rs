@@ -127,7 +127,8 @@ impl Records {
     }
 
     /// Deletes the endings from before `endings_before`, and the final disks from before `disks_before`. An ending
-    /// stays until its `kept_until`, and the disk left by a guest's panic or shutdown stays as long as its ending.
+    /// stays until its `kept_until`, and a disk stays as long as its ending if a guest's panic or shutdown left it, or
+    /// if it has writes that did not reach their volume.
     pub async fn expire(&self, endings_before: Timestamp, disks_before: Timestamp) -> Result<()> {
         let mut freed =
             self.database.call(move |db| db.drop_final_disks_before(disks_before)).await?;

@@ -169,6 +169,11 @@ impl Transfers {
         Ok(committed)
     }
 
+    /// Has the repository's garbage collected soon, after something that referred to files there was deleted.
+    pub fn note_garbage(&self) {
+        self.gc_needed.notify_one();
+    }
+
     /// Commits the result of a build step under `key`. If the snapshot is committed already, this does nothing, and
     /// `key` is not written.
     pub async fn commit_step(&self, key: &str, snapshot: Snapshot) -> Result<()> {

@@ -14,8 +14,10 @@
 //! | [`end`] | A kill, a deadline, or the loss of the VM |
 //! | [`capture`] | A snapshot for a fork, a name or a comparison |
 //! | [`rollback`] | To the state of another snapshot |
+//! | [`attach`] | One more volume |
 //! | [`moving`] | To another node |
 
+mod attach;
 mod capture;
 mod end;
 mod moving;
@@ -51,6 +53,7 @@ use crate::gate::RequestGate;
 use crate::handle::{Applied, Request, SandboxHandle, View, span_of};
 use crate::incidents::Incidents;
 use crate::monitor::Monitor;
+use crate::mounts::Mounter;
 use crate::origins::Origins;
 use crate::publisher::Publisher;
 use crate::registry::Registry;
@@ -67,6 +70,7 @@ pub(crate) struct Dependencies {
     pub(crate) runtime: Arc<dyn Runtime>,
     pub(crate) admission: Arc<Admission>,
     pub(crate) origins: Origins,
+    pub(crate) mounter: Arc<Mounter>,
     pub(crate) endings: Endings,
     pub(crate) registry: Arc<Registry>,
     pub(crate) records: Records,
@@ -99,7 +103,8 @@ pub(crate) struct SandboxActor {
     handle: SandboxHandle,
     view: watch::Sender<View>,
     record: Record,
-    /// The snapshot that `record.head` names: the sandbox's latest capture, or else what it started from.
+    /// The snapshot that `record.head` names: the sandbox's latest capture, or else what it started from. If it
+    /// was given volumes at that start, this has those and the disk, without the memory.
     head: Snapshot,
     /// `Some` while the sandbox runs, and `None` while it is paused.
     vm: Option<Box<dyn Vm>>,
@@ -206,6 +211,9 @@ impl SandboxActor {
                 _ = reply.send(self.note_broken_stream(timeline, position).await)
             }
             Request::SetEgress(policy, reply) => _ = reply.send(self.set_egress(policy).await),
+            Request::Attach(mount, volume, reply) => {
+                _ = reply.send(Box::pin(self.attach(mount, volume)).await)
+            }
             Request::HandOver(reason, reply) => {
                 _ = reply.send(Box::pin(self.hand_over(reason)).await)
             }

@@ -11,7 +11,7 @@ use std::fmt::Debug;
 
 use async_trait::async_trait;
 use node_store::{PeerLocator, Receipt};
-use sandbox_model::Sandbox;
+use sandbox_model::{Sandbox, SandboxId, WhichCopy};
 use snapshot_repo::Committed;
 
 pub use self::messages::{Child, Claim, ClaimStatus, Holdings, IfRunning, Need, Offer};
@@ -69,6 +69,20 @@ pub trait OtherNodes: Send + Sync {
 
     /// Has `node` commit the present disk of one of its sandboxes, so that this node can read it.
     async fn borrow_disk(&self, node: &str, sandbox: &str) -> Result<Committed>;
+
+    /// Has `node` commit the present content of a copy of a volume in one of its sandboxes, if that has such a copy.
+    async fn borrow_copy(
+        &self,
+        node: &str,
+        sandbox: &str,
+        which: &WhichCopy,
+    ) -> Result<Option<Committed>>;
+
+    /// Whether a sandbox is running, paused or being started on `node`. It is not if that node has left the cluster.
+    async fn has_living(&self, node: &str, sandbox: &str) -> Result<bool>;
+
+    /// Returns a sandbox that has the volume with the id `volume` mounted read-only, on any other node that answers.
+    async fn find_reader(&self, volume: &str) -> Option<SandboxId>;
 }
 
 /// Keeps the receipts of requests that carry an idempotency key.

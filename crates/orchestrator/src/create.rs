@@ -2,23 +2,26 @@
 
 use std::sync::Arc;
 
+use node_store::Snapshot;
 use sandbox_model::{LogEntry, NewSandbox, Record, Sandbox, limits};
 use template_builder::Templates;
 use vm_runtime::SparePool;
 use vmm::Machine;
 
 use crate::actor::IfServiceFails;
-use crate::admission::Admission;
+use crate::admission::{Admission, Reservation};
 use crate::egress::{EgressChecker, check_guest};
 use crate::error::Result;
 use crate::origins::Origins;
 use crate::supervisor::{Start, Supervisor};
+use crate::volumes::Volumes;
 
 pub(crate) struct Creator {
     pub(crate) node_id: Arc<str>,
     pub(crate) largest_machine: Machine,
     pub(crate) templates: Arc<Templates>,
     pub(crate) egress: Arc<EgressChecker>,
+    pub(crate) volumes: Arc<Volumes>,
     pub(crate) admission: Arc<Admission>,
     pub(crate) origins: Origins,
     pub(crate) spares: Arc<SparePool>,
@@ -33,29 +36,50 @@ impl Creator {
         self.templates.count_start(&name);
         let machine = request.size.applied_to(template.machine, self.largest_machine)?;
         let NewSandbox { timeout, reboot, .. } = request;
-        let record = Record::new(&self.node_id, name.clone(), &template, request);
+        let mounts = request.volumes.clone();
+        let mut record = Record::new(&self.node_id, name.clone(), &template, request);
         limits::check_variables(&record.env_vars)?;
+        let planned = self.volumes.plan(&mut record.sandbox, &template, &mounts).await?;
 
         let reservation = self.admission.admit(machine).await?;
         let origin = self.origins.choose(&template, machine, &record, reboot).await?;
-        let mut spare = None;
-        if origin.has_memory() {
-            spare = self
-                .spares
-                .take(&name, &origin, &record.identity(&origin.guest), &record.sandbox.egress)
-                .await;
+        let log_entry = LogEntry::lifecycle("created").with("template", &name);
+        let if_service_fails = IfServiceFails::for_copy_of(&template);
+        let mut start = Start { record, volumes: Vec::new(), timeout, log_entry };
+        if planned.is_empty() {
+            return self.start(start, &origin, reservation, if_service_fails).await;
         }
-        let start = Start {
-            record,
-            timeout,
-            log_entry: LogEntry::lifecycle("created").with("template", &name),
-        };
-        if let Some(vm) = spare {
-            return self.supervisor.start_in(start, Box::new(vm), reservation).await;
+
+        let sandbox = start.record.sandbox.clone();
+        let mounter = &self.volumes.mounter;
+        let _starting = mounter.note_starting(&sandbox);
+        let started = Box::pin(async {
+            start.volumes = self.volumes.take(&sandbox, planned).await?;
+            self.start(start, &origin, reservation, if_service_fails).await
+        });
+        let started = started.await;
+        if started.is_err() {
+            mounter.release(&sandbox).await;
+        }
+        started
+    }
+
+    /// Starts the sandbox in a spare VM if there is one, and else in a new one.
+    async fn start(
+        &self,
+        start: Start,
+        origin: &Snapshot,
+        reservation: Reservation,
+        if_service_fails: IfServiceFails,
+    ) -> Result<Sandbox> {
+        if origin.has_memory() {
+            let Sandbox { template, egress, .. } = &start.record.sandbox;
+            let identity = start.record.identity(&origin.guest);
+            if let Some(vm) = self.spares.take(template, origin, &identity, egress).await {
+                return self.supervisor.start_in(start, Box::new(vm), reservation).await;
+            }
         }
         let admitted = self.admission.wait_for_start(reservation).await?;
-        self.supervisor
-            .start(start, &origin, admitted, IfServiceFails::for_copy_of(&template))
-            .await
+        self.supervisor.start(start, origin, admitted, if_service_fails).await
     }
 }

@@ -109,20 +109,24 @@ impl Differ {
         Ok(self.origins.flushed(&captured.head, &captured.record, IfUnflushed::LoseWrites).await?)
     }
 
+    /// Returns the node that has the sandbox `id`, if that is another one.
+    pub(crate) async fn other_owner_of(&self, id: &str) -> Result<Option<String>> {
+        if self.registry.contains(id) {
+            return Ok(None);
+        }
+        let owner = self.ownership.resolve(&id.into(), Some(IfRunning::End)).await?;
+        Ok(owner.filter(|owner| **owner != *self.ownership.node_id))
+    }
+
     async fn disk_of(&self, text: &str) -> Result<Snapshot> {
-        let node_id = &self.ownership.node_id;
-        if !self.registry.contains(text)
-            && let Some(owner) = self.ownership.resolve(&text.into(), Some(IfRunning::End)).await?
-            && *owner != **node_id
-        {
-            return Ok(self
-                .transfers
-                .import(&self.other_nodes.borrow_disk(&owner, text).await?)
-                .await?);
+        if let Some(owner) = self.other_owner_of(text).await? {
+            let disk = self.other_nodes.borrow_disk(&owner, text).await?;
+            return Ok(self.transfers.import(&disk).await?);
         }
         if let Some(sandbox) = self.registry.find(text) {
             return self.disk_of_sandbox(&sandbox).await;
         }
+        let node_id = &self.ownership.node_id;
         let (name, snapshot) = self.templates.resolve(text).await.map_err(|error| match error {
             template_builder::Error::NoSuchTemplate(text) => Error::NoSuchState(text),
             other => other.into(),

@@ -111,6 +111,28 @@ pub enum Error {
         "the server ended during the first request with the idempotency key {0:?}: see whether that took effect, and use a new key"
     )]
     OutcomeUnknown(String),
+    /// A volume cannot be changed, deleted or mounted in this way while a sandbox has it. Nothing was done.
+    #[error("the volume {volume} is in use by sandbox {sandbox}, which is running or paused")]
+    #[non_exhaustive]
+    VolumeInUse {
+        /// The volume's name.
+        volume: String,
+        /// Its writer, or one of its readers.
+        sandbox: SandboxId,
+    },
+    /// Something else changed a volume's files while a request was changing them.
+    #[error("the volume {0} was changed by another request meanwhile: send this one again")]
+    VolumeChanged(String),
+    /// A writer cannot go back to a snapshot, because that would undo what others have written to its volume.
+    #[error(
+        "the volume {0} has changed since the snapshot's copy of it was made, so its writer cannot go back to that snapshot: start a new sandbox from it"
+    )]
+    VolumeNewer(String),
+    /// A sandbox is to run from a state that lacks one of its volumes, and that volume is gone.
+    #[error(
+        "the sandbox was created with the volume {0}, which has been deleted: it can run only from a snapshot that has a copy"
+    )]
+    VolumeDeleted(String),
     /// An argument is malformed or out of bounds.
     #[error("{0}")]
     Invalid(String),
@@ -147,6 +169,9 @@ pub enum Error {
     /// A secret cannot be stored or read.
     #[error(transparent)]
     Secret(secret_store::Error),
+    /// A volume cannot be found, changed or read.
+    #[error(transparent)]
+    Volume(volume_store::Error),
     /// A VM cannot be started, reached or captured.
     #[error(transparent)]
     Runtime(vm_runtime::Error),
@@ -171,6 +196,10 @@ impl Error {
             | Self::SavedUnresponsive(_)
             | Self::NodeInUse(_)
             | Self::NodeAlive(_)
+            | Self::VolumeInUse { .. }
+            | Self::VolumeChanged(_)
+            | Self::VolumeNewer(_)
+            | Self::VolumeDeleted(_)
             | Self::KeyReused(_)
             | Self::OutcomeUnknown(_) => ErrorKind::Conflict,
             Self::Moved(_) => ErrorKind::Moved,
@@ -187,6 +216,7 @@ impl Error {
             }
             Self::Template(cause) => cause.kind(),
             Self::Secret(cause) => cause.kind(),
+            Self::Volume(cause) => cause.kind(),
             Self::Runtime(cause) => cause.kind(),
             Self::Store(cause) => cause.kind(),
         }
@@ -199,7 +229,8 @@ impl Error {
 
     /// Whether a write failed because the host's disk is full.
     pub fn is_disk_full(&self) -> bool {
-        self.kind() == ErrorKind::DiskFull && !matches!(self, Self::DiskShort { .. })
+        self.kind() == ErrorKind::DiskFull
+            && !matches!(self, Self::DiskShort { .. } | Self::Volume(_))
     }
 
     /// Whether the storage process is down. The server starts another one.
@@ -255,6 +286,17 @@ impl From<secret_store::Error> for Error {
             secret_store::Error::Invalid(message) => Self::Invalid(message),
             secret_store::Error::Store(cause) => cause.into(),
             other => Self::Secret(other),
+        }
+    }
+}
+
+impl From<volume_store::Error> for Error {
+    fn from(error: volume_store::Error) -> Self {
+        match error {
+            volume_store::Error::Invalid(message) => Self::Invalid(message),
+            volume_store::Error::Runtime(cause) => cause.into(),
+            volume_store::Error::Store(cause) => cause.into(),
+            other => Self::Volume(other),
         }
     }
 }

@@ -115,8 +115,14 @@ impl Forker {
     ) -> Result<Sandbox> {
         let log_entry = LogEntry::lifecycle("created")
             .with("parent", record.sandbox.parent.as_deref().unwrap_or_default());
+        let volumes = self.supervisor.deps.mounter.missing(&record.sandbox, origin).await?;
         self.supervisor
-            .start(Start { record, timeout, log_entry }, origin, admitted, IfServiceFails::Warn)
+            .start(
+                Start { record, volumes, timeout, log_entry },
+                origin,
+                admitted,
+                IfServiceFails::Warn,
+            )
             .await
     }
 

@@ -9,14 +9,14 @@ use node_store::{Snapshot, StageWatch};
 use node_tasks::lock;
 use sandbox_model::{
     Event, Incident, IncidentKind, Reason, Record, RestorePoint, Sandbox, SandboxId, Scope, Stage,
-    State,
+    State, VolumeMount,
 };
 use sandbox_net::Policy;
 use snapshot_repo::Name;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
-use vm_runtime::{StartingVm, VmHandle};
+use vm_runtime::{NewVolume, StartingVm, VmHandle};
 
 use crate::error::{Error, Result};
 use crate::gate::RequestGate;
@@ -40,6 +40,8 @@ pub(crate) struct Shared {
     pub(crate) published_epoch: AtomicU64,
     /// Set by the actor when the sandbox stops living on this node.
     pub(crate) departure: OnceLock<Departure>,
+    /// Cancelled once a client has asked to end the sandbox without its writes to volumes.
+    pub(crate) discard_requested: CancellationToken,
     /// Each request comes with its sender's span, so that what it causes is logged under that span.
     requests: mpsc::Sender<(Request, Span)>,
     view: watch::Receiver<View>,
@@ -79,6 +81,7 @@ pub(crate) enum Request {
     NoteRestorePoint(Option<Name>, RestorePoint, Reply<()>),
     NoteBrokenStream(u32, Position, Reply<()>),
     SetEgress(Policy, Reply<()>),
+    Attach(VolumeMount, NewVolume, Reply<()>),
     HandOver(MoveReason, Reply<()>),
     GiveUp(Reply<()>),
     RenewClaim(Reply<()>),
@@ -145,6 +148,7 @@ impl SandboxHandle {
             starting_vm: StartingVm::default(),
             published_epoch: AtomicU64::new(published_epoch),
             departure: OnceLock::new(),
+            discard_requested: CancellationToken::new(),
             requests,
             view,
             kill_requested: Mutex::default(),
@@ -268,6 +272,11 @@ impl SandboxHandle {
     /// Replaces the policy for the sandbox's outgoing traffic.
     pub(crate) async fn set_egress(&self, policy: Policy) -> Result<()> {
         self.ask(|reply| Request::SetEgress(policy, reply)).await
+    }
+
+    /// Mounts a volume in the running sandbox.
+    pub(crate) async fn attach(&self, mount: VolumeMount, volume: NewVolume) -> Result<()> {
+        self.ask(|reply| Request::Attach(mount, volume, reply)).await
     }
 
     /// Moves the sandbox to another node.

@@ -8,6 +8,7 @@ use node_store::{Logs, Records, Snapshot, Snapshots};
 use node_tasks::KeyedMutex;
 use sandbox_model::{
     Ended, Ending, ExitReport, LogEntry, RestorePoint, Resume, Sandbox, SandboxId, extend_lineage,
+    mounts_in_state,
 };
 use vmm::Machine;
 
@@ -92,18 +93,29 @@ impl History {
         lifecycle.on_timeout = how.on_timeout.unwrap_or(lifecycle.on_timeout);
         record.sandbox.restores += 1;
         record.begin_timeline();
+        record.sandbox.volumes = mounts_in_state(&record.sandbox.volumes, &origin)?;
         self.claims.renew(&mut record).await?;
 
-        let log_entry = LogEntry::lifecycle("restored").with("as_of", point.as_of).warning();
-        let admitted = self.admission.wait_for_start(reservation).await?;
-        self.supervisor
-            .start(
-                Start { record, timeout: how.timeout, log_entry },
-                &origin,
-                admitted,
-                IfServiceFails::Warn,
-            )
-            .await
+        let mounter = &self.supervisor.deps.mounter;
+        let sandbox = record.sandbox.clone();
+        let _starting = mounter.note_starting(&sandbox);
+        let start = async {
+            let mut log_entry =
+                LogEntry::lifecycle("restored").with("as_of", point.as_of).warning();
+            let copies = mounter.take_back(&mut record.sandbox).await?;
+            if !copies.is_empty() {
+                log_entry = log_entry.with("no_longer_writer_of", copies.join(", "));
+            }
+            let volumes = mounter.missing(&record.sandbox, &origin).await?;
+            let admitted = self.admission.wait_for_start(reservation).await?;
+            let start = Start { record, volumes, timeout: how.timeout, log_entry };
+            self.supervisor.start(start, &origin, admitted, IfServiceFails::Warn).await
+        };
+        let started = start.await;
+        if started.is_err() {
+            mounter.release(&sandbox).await;
+        }
+        started
     }
 
     /// Notes a snapshot that became durable only after its sandbox was lost.

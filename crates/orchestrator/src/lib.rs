@@ -38,6 +38,7 @@ mod idempotency;
 mod lineage;
 mod load;
 mod snapshot;
+mod volumes;
 
 // What the node does by itself.
 mod maintenance;
@@ -62,6 +63,7 @@ mod claims;
 mod cluster;
 mod egress;
 mod endings;
+mod mounts;
 mod origins;
 mod publisher;
 
@@ -89,8 +91,8 @@ pub use ownership::Adopted;
 pub use registry::Order;
 pub use sandbox_model::{
     AutoPause, Ended, ErrorKind, ExitReport, Incident, IncidentKind, Ingress, Level, Lifecycle,
-    LogEntry, NewSandbox, OnTimeout, Pause, Reason, Resume, Sandbox, SandboxId, Scope, Size, Stage,
-    State,
+    LogEntry, NewMount, NewSandbox, OnTimeout, Pause, Reason, Resume, Sandbox, SandboxId, Scope,
+    Size, Stage, State, VolumeAccess, VolumeMount, WhichCopy, WriteBack,
 };
 pub use sandbox_net::{Placeholder, Policy, Service, Services, serve_relay};
 pub use secret_store::{Error as SecretError, Keys as SecretKeys, NewSecret, Secret, SecretStore};
@@ -102,6 +104,8 @@ pub use template_builder::{
 };
 pub use vm_runtime::{Error as RuntimeError, PoolConfig, Valve};
 pub use vmm::{Engine, Machine};
+pub use volume_store::{Download, Error as VolumeError, Volume};
+pub use volumes::{NewVolume, VolumeSource};
 // What the crates `api-e2b` and `cluster` build on. It is not for other programs.
 #[doc(hidden)]
 pub use {
@@ -111,6 +115,6 @@ pub use {
     },
     node_store::{Layer, PeerLocator, Receipt},
     sandbox_model::{is_id, may_be_from_node},
-    snapshot_repo::{Committed, Provenance},
+    snapshot_repo::{Committed, FORMAT_VERSION, Provenance},
     template_builder::is_named,
 };

@@ -7,6 +7,7 @@ mod history;
 mod sandboxes;
 mod snapshots;
 mod templates;
+mod volumes;
 mod wiring;
 
 use std::sync::Arc;

@@ -64,6 +64,7 @@ impl Origins {
             Manifest::new(machine, flushed.disk_size, source.guest_to_inherit(), provenance);
         manifest.parent = Some(source.id);
         manifest.disk.clone_from(&flushed.disk);
+        manifest.volumes.clone_from(&flushed.volumes);
         manifest.flushed = true;
         manifest.lineage.clone_from(&record.lineage);
         Ok(self.snapshots.add(manifest).await?)

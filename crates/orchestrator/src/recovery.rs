@@ -112,7 +112,7 @@ impl Recovery<'_> {
         let pending = if remains.cause.reason == Reason::NodeLost {
             PendingEnding::new(record, remains.cause, None)
         } else {
-            self.endings.after_loss(record, remains.cause, remains.has_disk).await
+            self.endings.after_loss(record, remains.cause, remains.has_disk, None).await
         };
         self.endings.record(&pending.ending, remains.console).instrument(span).await?;
         Ok(None)

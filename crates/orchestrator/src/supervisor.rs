@@ -8,7 +8,7 @@ use node_store::Snapshot;
 use node_tasks::warn_if_failed;
 use sandbox_model::{LogEntry, Record, Sandbox, SandboxId};
 use tracing::Instrument;
-use vm_runtime::{Vm, VmSpec};
+use vm_runtime::{NewVolume, Vm, VmSpec};
 
 use crate::actor::{self, Dependencies, IfServiceFails, Initial, SandboxActor, check_service};
 use crate::admission::{Admitted, Reservation};
@@ -35,6 +35,8 @@ pub(crate) struct Supervisor {
 /// The caller keeps the snapshot of the record's restore point until the start has returned.
 pub(crate) struct Start {
     pub(crate) record: Record,
+    /// The volumes that it has, and that the snapshot which it starts from lacks.
+    pub(crate) volumes: Vec<NewVolume>,
     /// How long it runs, counting from when its guest has answered.
     pub(crate) timeout: Duration,
     /// The log entry that says why it started.
@@ -68,13 +70,14 @@ impl Supervisor {
         vm: Box<dyn Vm>,
         reservation: Reservation,
     ) -> Result<Sandbox> {
-        let Start { mut record, timeout, log_entry } = start;
+        let Start { mut record, volumes, timeout, log_entry } = start;
+        let (vm, head) = self.deps.mounter.attach(vm, volumes).await?;
         let now = Timestamp::now();
         let lifecycle = &mut record.sandbox.lifecycle;
         lifecycle.end_of_life =
             lifecycle.end_of_life.or(self.max_lifetime.and_then(|age| now.checked_add(age).ok()));
         *lifecycle = lifecycle.run_for(timeout, now);
-        record.place(vm.placement(), vm.origin());
+        record.place(vm.placement(), vm.origin(), head.id);
 
         let _listing = self.deps.registry.lock_listing(record.id()).await;
         let is_restored = record.sandbox.restores > 0;
@@ -93,7 +96,7 @@ impl Supervisor {
         self.deps.logs.add(&sandbox.id, log_entry).instrument(span_of(&sandbox.id)).await;
         self.spawn(Initial {
             record,
-            head: vm.origin().clone(),
+            head,
             vm: Some(vm),
             reservation: Some(reservation),
             monitor,

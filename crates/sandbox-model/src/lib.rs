@@ -20,6 +20,7 @@ mod reason;
 mod record;
 mod sandbox;
 mod scope;
+mod volume;
 
 pub use ending::{Ended, Ending, ExitReport};
 pub use error::{ErrorKind, Invalid, IoError, cannot, with_causes};
@@ -32,3 +33,7 @@ pub use reason::{Cause, Reason};
 pub use record::{Placement, Record, RestorePoint, extend_lineage};
 pub use sandbox::{Sandbox, Stage};
 pub use scope::{OnTimeout, Scope};
+pub use volume::{
+    MAX_VOLUMES, MountSource, NewMount, VolumeAccess, VolumeMount, WhichCopy, WriteBack,
+    check_mount_paths, check_mounts, mounts_in_state,
+};

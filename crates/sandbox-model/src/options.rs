@@ -10,6 +10,7 @@ use vmm::Machine;
 use crate::error::Invalid;
 use crate::limits;
 use crate::scope::{OnTimeout, Scope};
+use crate::volume::{NewMount, check_mount_paths};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -39,6 +40,8 @@ pub struct NewSandbox {
     pub ingress: Ingress,
     /// What its outgoing traffic may reach.
     pub egress: Policy,
+    /// The volumes to mount, besides those that the snapshot has.
+    pub volumes: Vec<NewMount>,
     /// Labels, for finding it again.
     pub metadata: BTreeMap<String, String>,
     /// Variables for its commands, on top of the template's.
@@ -60,6 +63,7 @@ impl NewSandbox {
             idle_timeout: None,
             ingress: Ingress::default(),
             egress: Policy::default(),
+            volumes: Vec::new(),
             metadata: BTreeMap::new(),
             env_vars: BTreeMap::new(),
         }
@@ -84,6 +88,7 @@ impl NewSandbox {
             return Err(Invalid("an idle timeout must be at least a second".into()));
         }
         self.egress.check().map_err(|error| Invalid(error.to_string()))?;
+        check_mount_paths(self.volumes.iter().map(|mount| mount.path.as_str()))?;
         limits::check_metadata(&self.metadata)
     }
 }

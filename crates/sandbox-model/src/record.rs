@@ -17,6 +17,7 @@ use crate::options::NewSandbox;
 use crate::random;
 use crate::sandbox::{Sandbox, Stage};
 use crate::scope::Scope;
+use crate::volume::VolumeMount;
 
 /// A sandbox that traffic resumes runs for at least this long.
 const SHORTEST_AUTO_RESUME: Duration = Duration::from_secs(300);
@@ -101,10 +102,14 @@ pub struct Placement {
     pub origin: SnapshotId,
     /// The engine that started the VM. An upgrade of the node does not change it.
     pub engine: EngineInfo,
+    /// How many drives for volumes the VM has.
+    #[serde(default)]
+    pub volume_drives: usize,
 }
 
 impl Record {
-    /// The record of a new sandbox on the node `node_id`, which is yet to be started from `snapshot`.
+    /// The record of a new sandbox on the node `node_id`, which is yet to be given its volumes, and to be started from
+    /// `snapshot`.
     pub fn new(node_id: &str, template: Name, snapshot: &Manifest, request: NewSandbox) -> Self {
         let now = Timestamp::now();
         let lifecycle = Lifecycle {
@@ -130,6 +135,7 @@ impl Record {
             traffic_token: random::secret(),
             ingress: request.ingress,
             egress: request.egress,
+            volumes: Vec::new(),
             metadata: request.metadata,
             created_at: now,
             lifecycle,
@@ -159,7 +165,8 @@ impl Record {
         }
     }
 
-    /// The record of a fork's child on the node `node_id`: the same as this one, with a new id and new tokens.
+    /// The record of a fork's child on the node `node_id`: the same as this one, with a new id, new tokens and
+    /// its own copies of the volumes.
     pub fn child(&self, node_id: &str) -> Self {
         let sandbox = Sandbox {
             id: SandboxId::random(node_id),
@@ -169,6 +176,7 @@ impl Record {
             created_at: Timestamp::now(),
             parent: Some(self.sandbox.id.clone()),
             restores: 0,
+            volumes: self.sandbox.volumes.iter().map(VolumeMount::for_child).collect(),
             lifecycle: Lifecycle { end_of_life: None, ..self.sandbox.lifecycle },
             ..self.sandbox.clone()
         };
@@ -180,8 +188,9 @@ impl Record {
         &self.sandbox.id
     }
 
-    /// Notes that the sandbox runs in a VM that has just started from `origin`.
-    pub fn place(&mut self, placement: Placement, origin: &Manifest) {
+    /// Notes that the sandbox runs in a VM that has just started from `origin`. `head` is `origin`, or a snapshot that adds
+    /// the volumes which the VM was then given.
+    pub fn place(&mut self, placement: Placement, origin: &Manifest, head: SnapshotId) {
         self.placement = Some(placement);
         if !origin.has_memory() {
             self.begin_timeline();
@@ -190,6 +199,7 @@ impl Record {
         self.is_offered = false;
         self.delivered_output.clear();
         self.replace_head(origin);
+        self.head = head;
     }
 
     /// Notes that the sandbox's processes will not go on from where they were.

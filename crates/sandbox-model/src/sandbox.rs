@@ -13,6 +13,7 @@ use crate::id::SandboxId;
 use crate::incident::Incident;
 use crate::lifecycle::Lifecycle;
 use crate::options::Ingress;
+use crate::volume::{VolumeAccess, VolumeMount, WriteBack};
 
 /// How safe a snapshot is. A snapshot has reached a stage only when all of its layers have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,6 +56,9 @@ pub struct Sandbox {
     pub ingress: Ingress,
     /// What its outgoing traffic may reach.
     pub egress: Policy,
+    /// The volumes that it has mounted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeMount>,
     /// The client's labels for it.
     pub metadata: BTreeMap<String, String>,
     /// When it was created.
@@ -76,6 +80,17 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
+    /// Whether it is the writer of any volume.
+    pub fn writes_a_volume(&self) -> bool {
+        self.volumes.iter().any(|mount| mount.access == VolumeAccess::Writer)
+    }
+
+    /// Whether a volume is to get writes of this sandbox that it does not have yet.
+    pub fn has_unsaved_writes(&self) -> bool {
+        let mut written = self.volumes.iter().filter(|mount| mount.access == VolumeAccess::Writer);
+        written.any(|mount| matches!(mount.write_back, None | Some(WriteBack::Lost)))
+    }
+
     pub(crate) fn drop_tokens(&mut self) {
         self.access_token.clear();
         self.traffic_token.clear();

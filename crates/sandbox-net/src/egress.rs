@@ -71,11 +71,19 @@ impl Egress {
     /// addresses are read back from the table, and the policy is unknown until it is set again. Otherwise the
     /// slot has the default policy.
     pub(crate) fn recover(slot: Slot, host: Arc<Host>) -> io::Result<Self> {
-        let found = netns::within(slot.namespace.as_fd(), || nftables::addresses(TABLE, RESOLVED))?;
-        let Some(found) = found else { return Ok(Self::new(slot, host)) };
-        let answer =
-            |(address, name): (_, String)| Answer { name: name.into(), address, allowed: true };
-        Ok(Self::with(slot, host, None, found.into_iter().map(answer).collect()))
+        let read = |set| netns::within(slot.namespace.as_fd(), || nftables::addresses(TABLE, set));
+        let Some(resolved) = read(RESOLVED)? else { return Ok(Self::new(slot, host)) };
+        let mut with_rules = read(DIVERTED)?.unwrap_or_default();
+        with_rules.retain(|it| !resolved.contains(it));
+        let answers = |found: Vec<(_, String)>, allowed| {
+            found.into_iter().map(move |(address, name)| Answer {
+                name: name.into(),
+                address,
+                allowed,
+            })
+        };
+        let answers = answers(with_rules, false).chain(answers(resolved, true)).collect();
+        Ok(Self::with(slot, host, None, answers))
     }
 
     fn with(

@@ -6,6 +6,7 @@
 //!
 //! Isolation does not wait for a repair: each guest's namespace has a [backstop](crate::backstop).
 
+mod blocked;
 mod exceptions;
 mod forwarding;
 mod legacy;
@@ -20,6 +21,7 @@ use std::{env, thread};
 
 use ipnet::Ipv4Net;
 
+pub(crate) use self::blocked::{BLOCKED, BlockedAddresses, DENIED};
 pub(crate) use self::exceptions::chains_that_may_drop;
 pub(crate) use self::watcher::Watcher;
 use crate::error::{Context, Error};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use crate::backstop::BlockedAddresses;
+use crate::firewall::BlockedAddresses;
 use crate::{Credentials, Services};
 
 /// The fields other than `blocked` are the [`Config`](crate::Config)'s of the same names.

@@ -46,6 +46,7 @@ mod egress;
 mod error;
 mod firewall;
 mod host;
+mod hostname;
 mod inspection;
 mod instance;
 mod namespace;

@@ -107,13 +107,13 @@ impl Namespace {
         let egress = self.egress.clone();
         let policy = policy.clone();
         unblock(move || egress.set(policy)).await.context("set the egress policy")?;
-        self.inspector.review().await;
-        Ok(())
+        self.inspector.review().await.context("apply the egress policy to the relay's connections")
     }
 
     /// Makes the namespace drop all of its guest's outbound traffic, and answer no DNS query, until it next gets
-    /// a [policy](Self::set_policy).
+    /// a [policy](Self::set_policy). Its relayed connections are cut.
     pub async fn hold(&self) -> Result<(), Error> {
+        self.inspector.stop_relay().await;
         let egress = self.egress.clone();
         unblock(move || egress.hold()).await.context("hold back the guest's traffic")
     }

@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex};
 use ipnet::Ipv4Net;
 use tokio::sync::watch;
 
-use crate::backstop::BlockedAddresses;
 use crate::egress::Egress;
 use crate::error::{Context, Error};
+use crate::firewall::BlockedAddresses;
 use crate::firewall::Watcher;
 use crate::host::Host;
 use crate::instance::Instance;

@@ -45,7 +45,7 @@ fn explain(egress: &Egress, &Packet { protocol, source, destination }: &Packet) 
         _ => format!("a packet to {address}"),
     };
     let why = if egress.host.blocks(address) {
-        crate::backstop::BLOCKED
+        crate::firewall::BLOCKED
     } else {
         "its address is denied"
     };

@@ -9,9 +9,9 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 
 use ipnet::Ipv4Net;
 
+use crate::hostname::{MAX_LABEL_LEN, SERVICE_DOMAIN};
 use crate::policy::{ParseError, check_header_name, invalid};
 
-const DOMAIN: &str = ".aenv.internal";
 /// The addresses that stand for services. Guests in stored snapshots may remember them.
 const RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 128, 0), 18);
 
@@ -39,7 +39,7 @@ pub struct Services(BTreeMap<String, Service>);
 impl Services {
     /// Adds a service.
     pub fn insert(&mut self, name: &str, service: Service) -> Result<(), ParseError> {
-        if !(1..=crate::dns::MAX_LABEL_LEN).contains(&name.len())
+        if !(1..=MAX_LABEL_LEN).contains(&name.len())
             || !name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-')
         {
             return Err(invalid(name, "a service's name has 1 to 63 letters, digits and '-'"));
@@ -48,7 +48,7 @@ impl Services {
             return Err(invalid(name, "a service's port cannot be 0"));
         }
         service.sandbox_header.as_deref().map(check_header_name).transpose()?;
-        let hostname = name.to_ascii_lowercase() + DOMAIN;
+        let hostname = name.to_ascii_lowercase() + SERVICE_DOMAIN;
         if self.0.keys().any(|other| address_of(other) == address_of(&hostname)) {
             return Err(invalid(
                 name,
@@ -76,11 +76,6 @@ impl Services {
     }
 }
 
-/// Whether `hostname` is in the domain of services, which no name server is ever asked about.
-pub(crate) fn is_service(hostname: &str) -> bool {
-    hostname.ends_with(DOMAIN)
-}
-
 fn address_of(hostname: &str) -> Ipv4Addr {
     let offset = xxhash_rust::xxh32::xxh32(hostname.as_bytes(), 0) & RANGE.hostmask().to_bits();
     Ipv4Addr::from_bits(RANGE.network().to_bits() + offset)
@@ -92,7 +87,7 @@ mod tests {
 
     #[test]
     fn a_services_address_never_changes() {
-        assert_eq!(address_of("model.aenv.internal").to_string(), "169.254.0.0");
+        assert_eq!(address_of("model.aenv.internal").to_string(), "169.254.156.236");
     }
 
     #[test]

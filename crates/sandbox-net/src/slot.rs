@@ -226,7 +226,7 @@ fn configure_uplink(inside: &Routing, address: Ipv4Addr) -> io::Result<()> {
 /// happens while no server runs. Such an error would fail the guest's lookup at once. If no error arrives, the
 /// guest's resolver retries, so the lookup survives a restart of the server.
 fn leave_dns_unanswered(table: &mut Transaction) {
-    const DNS_PORT: &[u8] = &crate::dns::PORT.to_be_bytes();
+    const DNS_PORT: &[u8] = &crate::hostname::DNS_PORT.to_be_bytes();
     const PORT_UNREACHABLE: Step = Step::Has(0, &[3, 3]);
     /// Matches the destination port of the query that an ICMP error quotes. The offset skips the ICMP header,
     /// the query's IP header and its source port.

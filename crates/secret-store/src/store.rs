@@ -115,7 +115,14 @@ impl SecretStore {
             }
         }
         authority::reseal(self.repository().await?, keys).await?;
-        tracing::info!("all secrets are encrypted with the first key now");
+        let is_unreadable = |it: &Stored| keys.open(&it.secret.id, &it.sealed).is_none();
+        let stored = secrets.read_all().await?.into_iter().filter_map(|it| it.value);
+        let unreadable = Vec::from_iter(stored.filter(is_unreadable).map(|it| it.secret.name));
+        if unreadable.is_empty() {
+            tracing::info!("all secrets are encrypted with the first key now");
+        } else {
+            tracing::warn!(secrets = unreadable.join(", "), "none of the keys opens these secrets");
+        }
         Ok(())
     }
 

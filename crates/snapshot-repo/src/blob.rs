@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::error::{Result, blocking, cannot};
+use crate::layout::BLOBS;
 use crate::objects::{Objects, failed};
-use crate::repository::BLOBS;
 
 /// The size of a piece, which is the part of a file that one checksum covers. A smaller read still has to
 /// read and check a whole piece.

@@ -15,8 +15,8 @@ use tokio::time::Instant;
 use vmm::Machine;
 
 use crate::error::{Error, Result};
+use crate::layout::NAMES;
 use crate::objects::FAN_OUT;
-use crate::repository::NAMES;
 use crate::{Manifest, Named, Repository, SnapshotId, Tag};
 
 /// How long a listing of the repository may be reused for the later pages of a paginated list.

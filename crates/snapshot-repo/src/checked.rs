@@ -4,8 +4,6 @@ use std::collections::BTreeMap;
 
 use serde::de::{Deserialize, Deserializer, Error};
 
-use crate::Blob;
-
 /// The largest file size that is accepted. It leaves room to add checksums, round up and sum without
 /// overflow.
 pub(crate) const MAX_FILE_SIZE: u64 = 1 << 50;
@@ -23,10 +21,11 @@ pub(crate) fn stem<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Err
     check_name(&format!("{stem}.*")).map(|()| stem)
 }
 
-pub(crate) fn files<'de, D: Deserializer<'de>>(
+/// Deserialises a map whose keys are the names of files.
+pub(crate) fn files<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     input: D,
-) -> Result<BTreeMap<String, Blob>, D::Error> {
-    let files = BTreeMap::<String, Blob>::deserialize(input)?;
+) -> Result<BTreeMap<String, T>, D::Error> {
+    let files = BTreeMap::<String, T>::deserialize(input)?;
     files.keys().try_for_each(|name| check_name(name)).map(|()| files)
 }
 

@@ -1,4 +1,4 @@
-//! Garbage collection: deletes what no name, paused sandbox or node refers to. [`crate::holds`] explains why
+//! Garbage collection: deletes what no name, volume, paused sandbox or node refers to. [`crate::holds`] explains why
 //! that is safe while other nodes use the repository.
 
 use std::collections::HashSet;
@@ -6,22 +6,31 @@ use std::time::{Duration, SystemTime};
 
 use object_store::ObjectMeta;
 use object_store::path::Path;
+use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 use uuid::Uuid;
 
 use crate::error::Result;
 use crate::holds::{Condemned, parse_hold};
-use crate::objects::encode;
-use crate::repository::{
-    BLOBS, CONDEMNED, HOLDS, NAMES, SANDBOXES, STEPS, WORKING_SETS, step_path, working_set_path,
-};
-use crate::{Committed, Named, Repository, Step};
+use crate::layout::{BLOBS, CONDEMNED, FOLDERS, HOLDS, NAMES, SANDBOXES, STEPS, WORKING_SETS};
+use crate::objects::{encode, encode_as};
+use crate::repository::{step_path, working_set_path};
+use crate::{Committed, Named, Repository, Step, VOLUMES_VERSION};
 
 /// The shortest validity of the notice with which a round of deletions announces the blobs that it may delete.
 const SHORTEST_ROUND: Duration = Duration::from_secs(120);
 const BLOBS_PER_ROUND: usize = 5000;
 /// Unfinished work older than this counts as abandoned. It is long enough to allow for wrong clocks.
 const ABANDONED: Duration = Duration::from_secs(24 * 3600);
+
+/// The key of the build step that [announces volumes](Repository::announce_volumes). It is not one of a real step.
+const VOLUMES_STEP: &str = "volumes";
+
+/// The part of a volume's document that names its files.
+#[derive(Deserialize)]
+struct Volume {
+    content: Committed,
+}
 
 /// The result of a garbage collection. Sizes are those of the stored objects, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,9 +66,16 @@ pub(crate) fn is_old(time: SystemTime) -> bool {
 }
 
 impl Repository {
+    /// Keeps nodes that do not know of volumes from collecting garbage, since they would take the volumes' files for
+    /// garbage. They do read every build step, and stop at one of a later format version. So this stores `content` as one.
+    pub async fn announce_volumes(&self, content: &Committed) -> Result<()> {
+        let step = Step { key: VOLUMES_STEP.into(), snapshot: content.clone() };
+        self.objects.put(&step_path(VOLUMES_STEP), encode_as(VOLUMES_VERSION, &step)).await
+    }
+
     /// Deletes what nothing refers to, or with `dry_run` only counts it. Other nodes may commit, restore and
-    /// collect meanwhile. If the document of any name, sandbox or build step cannot be read, the collection fails, and
-    /// deletes nothing more.
+    /// collect meanwhile. If the document of any name, volume, sandbox or build step cannot be read, the collection
+    /// fails, and deletes nothing more.
     pub async fn collect(&self, dry_run: bool) -> Result<Garbage> {
         Ok(self.collect_and_name(dry_run).await?.0)
     }
@@ -85,7 +101,9 @@ impl Repository {
             steps.retain(|it| {
                 let is_spared =
                     live.harmless_steps.contains(&it.location) && !is_old(it.last_modified.into());
-                !is_spared && !live.steps.contains(&it.location)
+                !is_spared
+                    && !live.steps.contains(&it.location)
+                    && it.location != step_path(VOLUMES_STEP)
             });
             self.objects.delete_all(steps.into_iter().map(|it| it.location).collect()).await?;
             for candidates in std::mem::take(&mut unused).chunks(BLOBS_PER_ROUND) {
@@ -97,6 +115,7 @@ impl Repository {
                 .await?;
             self.clear_abandoned().await?;
             self.secrets().clear_deleted().await?;
+            self.volumes().clear_deleted().await?;
         }
         let files = unused.len() as u64;
         let bytes = unused.iter().map(|it| it.size).sum();
@@ -121,6 +140,8 @@ impl Repository {
             self.objects.read_all::<Step>(STEPS)
         )?;
         let mut kept: Vec<_> = sandboxes.into_iter().collect::<Result<_>>()?;
+        let volumes = self.volumes::<Volume>().read_all().await?;
+        kept.extend(volumes.into_iter().filter_map(|it| Some(it.value?.content)));
         for named in names {
             let Named { tag, snapshot } = named?;
             live.steps
@@ -182,7 +203,7 @@ impl Repository {
         let notices = notices.filter(|it| is_old(it.last_modified.into())).map(|it| it.location);
         self.objects.delete_all(notices.collect()).await?;
 
-        for folder in crate::repository::FOLDERS {
+        for folder in FOLDERS {
             self.remove_unfinished(folder, |_, written| is_old(written)).await;
         }
         Ok(())

@@ -14,7 +14,7 @@ use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
 
 use crate::error::{Error, Result, blocking, cannot};
-use crate::repository::{FOLDERS, MARKER};
+use crate::layout::{FOLDERS, MARKER};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Folder {

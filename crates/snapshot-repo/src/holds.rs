@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
 use crate::error::Result;
-use crate::repository::{CONDEMNED, HOLDS, SANDBOXES};
+use crate::layout::{CONDEMNED, HOLDS, SANDBOXES};
 use crate::{Blob, Paused, Repository};
 
 const POLL: Duration = Duration::from_millis(100);

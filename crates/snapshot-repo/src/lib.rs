@@ -35,6 +35,7 @@ mod error;
 mod folder;
 mod holds;
 mod http;
+mod layout;
 mod location;
 mod manifest;
 mod name;
@@ -54,12 +55,16 @@ pub use collect::Garbage;
 pub use documents::{Basis, Built, Committed, Named, Paused, Step, Tag, WorkingSet};
 pub use error::{Error, Result, is_caused_by_full_disk};
 pub use location::{Bucket, Location};
-pub use manifest::{Guest, Manifest, RemoteLayer, SnapshotId};
+pub use manifest::{Guest, Manifest, Mount, RemoteLayer, SnapshotId, Stack};
 pub use name::{Name, NameError};
 pub use provenance::Provenance;
 pub use register::{Registers, Revision};
 pub use repository::Repository;
 pub use staging::{FileLocation, Staging};
 
-/// The version of every JSON document that this release writes, and the newest that it reads.
-const FORMAT_VERSION: u32 = 1;
+/// The format version of each JSON document that needs no later one.
+const FIRST_VERSION: u32 = 1;
+/// The format version that added volumes.
+const VOLUMES_VERSION: u32 = 2;
+/// The newest format version that this release reads.
+pub const FORMAT_VERSION: u32 = VOLUMES_VERSION;

@@ -1,6 +1,6 @@
 //! What a snapshot is made of. These types are a stored format: fields are only ever added.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::str::FromStr;
 
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use vmm::Machine;
 
-use crate::Provenance;
+use crate::{FIRST_VERSION, Provenance, VOLUMES_VERSION};
 
 /// A snapshot's id. It is random and not a content hash, because a fork cannot wait for the hashing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -78,6 +78,12 @@ pub struct Manifest {
     /// machines may use these, so a restore shares their pages, and a merge leaves them apart from the rest.
     #[serde(default)]
     pub shared_memory_layers: usize,
+    /// How many drives for volumes the device state has. It is 0 for a snapshot without memory.
+    #[serde(default)]
+    pub volume_drives: usize,
+    /// The volumes that the guest has mounted, each as it was at the same instant as the disk.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<Mount>,
     /// Whether the guest had just flushed its page cache, so that the disk is usable without the memory.
     #[serde(default)]
     pub flushed: bool,
@@ -102,6 +108,8 @@ impl Manifest {
             disk: Default::default(),
             memory: Default::default(),
             shared_memory_layers: 0,
+            volume_drives: 0,
+            volumes: Vec::new(),
             flushed: Default::default(),
             guest,
             provenance,
@@ -132,17 +140,79 @@ impl Manifest {
         Guest { built_env_vars: self.built_env_vars().cloned(), ..self.guest.clone() }
     }
 
-    /// The layers of both disk and memory, except those that stay [in a registry](Guest::remote_layers).
+    /// The disk, without the rest of the machine.
+    pub fn disk_stack(&self) -> Stack {
+        Stack {
+            size: self.disk_size,
+            layers: self.disk.clone(),
+            image_layers: self.guest.image_layers,
+            remote_layers: self.guest.remote_layers.clone(),
+        }
+    }
+
+    /// The layers of the disk, the memory and the volumes, each once, except those that stay
+    /// [in a registry](Guest::remote_layers).
     pub fn layers(&self) -> impl Iterator<Item = LayerId> {
-        let is_own = |id: &LayerId| self.guest.remote_layers.iter().all(|remote| remote.id != *id);
-        self.disk.iter().chain(&self.memory).copied().filter(is_own)
+        let volumes = self.volumes.iter().map(|mount| &mount.stack);
+        let remote = volumes.clone().flat_map(|stack| &stack.remote_layers);
+        let mut left_out: HashSet<_> =
+            self.guest.remote_layers.iter().chain(remote).map(|layer| layer.id).collect();
+        let all = self.disk.iter().chain(&self.memory).chain(volumes.flat_map(|it| &it.layers));
+        all.copied().filter(move |id| left_out.insert(*id))
     }
 
     /// The names of all its files: the layers, the device state, the kernel and the initramfs.
     pub fn file_names(&self) -> impl Iterator<Item = String> {
         let state = self.has_memory().then(|| self.id.state_file_name());
-        self.layers().map(LayerId::file_name).chain(state).chain(self.guest.boot_file_names())
+        let can_boot = !self.guest.assets.is_empty();
+        let boot_files = can_boot.then(|| self.guest.boot_file_names()).into_iter().flatten();
+        self.layers().map(LayerId::file_name).chain(state).chain(boot_files)
     }
+
+    /// The oldest format version that can describe this snapshot. A node that does not know of volumes must refuse a
+    /// snapshot that has them or their drives, or it would drop them.
+    pub fn format_version(&self) -> u32 {
+        if self.volume_drives > 0 || !self.volumes.is_empty() {
+            VOLUMES_VERSION
+        } else {
+            FIRST_VERSION
+        }
+    }
+}
+
+/// A disk that is made of layers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stack {
+    /// Its size in bytes.
+    pub size: u64,
+    /// Its layers, bottom first.
+    pub layers: Vec<LayerId>,
+    /// See [`Guest::image_layers`].
+    #[serde(default)]
+    pub image_layers: usize,
+    /// See [`Guest::remote_layers`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub remote_layers: Vec<RemoteLayer>,
+}
+
+/// A machine's own copy of a volume.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    /// Which of the machine's [volume drives](Manifest::volume_drives) serves it, from 0.
+    pub drive: usize,
+    /// The id of the volume that it began as. That volume may have changed since, or been deleted.
+    pub volume: String,
+    /// That volume's name.
+    pub name: String,
+    /// The snapshot that was that volume's content when this copy was made.
+    pub began_as: SnapshotId,
+    /// Where the guest has mounted it.
+    pub path: String,
+    /// Whether the guest has mounted it read-only.
+    pub read_only: bool,
+    /// Its content.
+    #[serde(flatten)]
+    pub stack: Stack,
 }
 
 /// What runs in a snapshot.
@@ -159,7 +229,8 @@ pub struct Guest {
     /// An I/O error that the host once gave this guest or an ancestor, and that may have damaged its state.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub io_error: Option<String>,
-    /// The fingerprint of the kernel, initramfs and root filesystem that the guest was first booted from.
+    /// The fingerprint of the kernel, initramfs and root filesystem that the guest was first booted from. It is empty
+    /// if the snapshot is a volume's content, which is never booted.
     #[serde(deserialize_with = "crate::checked::stem")]
     pub assets: String,
     /// The secret that envd, the agent in the guest, requires for control requests, such as setting the sandbox's

@@ -14,9 +14,9 @@ use rustix::fs::{Advice, fadvise};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::FORMAT_VERSION;
 use crate::error::{Error, Result, blocking, if_found};
 use crate::folder::Folder;
+use crate::{FIRST_VERSION, FORMAT_VERSION};
 
 /// How many small requests are under way at once.
 pub(crate) const FAN_OUT: usize = 32;
@@ -39,7 +39,11 @@ struct Versioned<T> {
 }
 
 pub(crate) fn encode(content: &impl Serialize) -> Vec<u8> {
-    serde_json::to_vec(&Versioned { version: FORMAT_VERSION, content }).expect("documents are JSON")
+    encode_as(FIRST_VERSION, content)
+}
+
+pub(crate) fn encode_as(version: u32, content: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(&Versioned { version, content }).expect("documents are JSON")
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8], object: &str) -> Result<T> {

@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 use crate::Repository;
 use crate::collect::is_old;
 use crate::error::Result;
+use crate::layout::{AUTHORITIES, SECRETS, VOLUMES};
 use crate::objects::{FAN_OUT, encode};
-use crate::repository::{AUTHORITIES, SECRETS};
 
 /// A folder of the repository, whose documents are of the type `T`.
 pub struct Registers<'a, T> {
@@ -40,6 +40,12 @@ struct Stored<T> {
 }
 
 impl Repository {
+    /// The volumes, by name. Each document must have its files in a [`Committed`](crate::Committed) named `content`, where
+    /// garbage collection looks for them. Call [`announce_volumes`](Self::announce_volumes) before adding one.
+    pub fn volumes<T>(&self) -> Registers<'_, T> {
+        Registers { repository: self, folder: VOLUMES, value: PhantomData }
+    }
+
     /// The secrets, by name.
     pub fn secrets<T>(&self) -> Registers<'_, T> {
         Registers { repository: self, folder: SECRETS, value: PhantomData }
@@ -80,7 +86,8 @@ impl<T: DeserializeOwned> Registers<'_, T> {
     }
 
     /// Replaces a document with `value`, or deletes it. If it has changed since `old` was read, this does nothing and
-    /// returns false.
+    /// returns false. It also returns false if the new value has at once been replaced by another, so the caller must
+    /// be able to do its change twice.
     pub async fn replace(&self, old: &Revision<T>, value: Option<&T>) -> Result<bool>
     where
         T: Serialize,
@@ -91,11 +98,14 @@ impl<T: DeserializeOwned> Registers<'_, T> {
         if !self.repository.objects.create(&self.path(name, number + 1), bytes).await? {
             return Ok(false);
         }
-        self.remove_up_to(name, *number).await.map(|()| true)
+        // The write also succeeds if `old` is so outdated that the revision after it has been removed.
+        let revisions = self.list(name).await?;
+        let highest = revisions.iter().filter_map(number_of).max().unwrap_or_default();
+        self.remove_up_to(revisions, highest.saturating_sub(1)).await?;
+        Ok(highest == number + 1)
     }
 
-    async fn remove_up_to(&self, name: &str, last: u64) -> Result<()> {
-        let mut revisions = self.list(name).await?;
+    async fn remove_up_to(&self, mut revisions: Vec<ObjectMeta>, last: u64) -> Result<()> {
         revisions.retain(|it| number_of(it).is_some_and(|number| number <= last));
         revisions.sort_by_key(number_of);
         // The oldest go first, so that none of them is ever the highest that is left.
@@ -132,7 +142,7 @@ impl Registers<'_, IgnoredAny> {
         for name in self.names(may_be_deletion).await? {
             let Revision { value, number, .. } = self.read(&name).await?;
             if value.is_none() {
-                self.remove_up_to(&name, number).await?;
+                self.remove_up_to(self.list(&name).await?, number).await?;
                 self.repository.remove_if_empty(format!("{}/{name}", self.folder)).await;
             }
         }

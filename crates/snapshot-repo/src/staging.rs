@@ -26,8 +26,9 @@ pub use self::pointer::FileLocation;
 use self::pointer::{POINTER, Pointer, ignore, read_pointer, write_pointer};
 use crate::error::{Error, Result, blocking, cannot};
 use crate::holds::{hold_path, parse_hold};
-use crate::objects::encode;
-use crate::repository::{HOLDS, name_path, sandbox_path, step_path};
+use crate::layout::HOLDS;
+use crate::objects::encode_as;
+use crate::repository::{name_path, sandbox_path, step_path};
 use crate::{Blob, Committed, Manifest, Named, Paused, Repository, Step, Tag};
 
 const UPLOADS_AT_ONCE: usize = 4;
@@ -119,7 +120,8 @@ impl Staging {
     ) -> Result<Tag> {
         let snapshot = self.commit_files(repository, manifest).await?;
         let named = Named { tag: Tag { created_at: Timestamp::now(), ..tag }, snapshot };
-        repository.objects.put(&name_path(&named.tag.name), encode(&named)).await?;
+        let document = encode_as(manifest.format_version(), &named);
+        repository.objects.put(&name_path(&named.tag.name), document).await?;
         Ok(named.tag)
     }
 
@@ -133,7 +135,7 @@ impl Staging {
     ) -> Result<()> {
         let step =
             Step { key: key.to_owned(), snapshot: self.commit_files(repository, manifest).await? };
-        repository.objects.put(&step_path(key), encode(&step)).await
+        repository.objects.put(&step_path(key), encode_as(manifest.format_version(), &step)).await
     }
 
     /// Commits a paused sandbox's snapshot, and its `record` as version `epoch`. Fails with [`Error::Superseded`] if
@@ -150,7 +152,8 @@ impl Staging {
         let path = sandbox_path(sandbox, epoch);
         let paused =
             Paused { sandbox: sandbox.into(), node: self.node.clone(), epoch, record, snapshot };
-        let created = repository.objects.create(&path, encode(&paused)).await?;
+        let document = encode_as(manifest.format_version(), &paused);
+        let created = repository.objects.create(&path, document).await?;
         created.then_some(()).ok_or_else(|| Error::Superseded(path.into()))
     }
 

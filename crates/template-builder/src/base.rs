@@ -148,6 +148,7 @@ fn convert_assets(
     let mut guest = Guest::default();
     guest.kernel = assets.kernel_release().to_owned();
     guest.envd_version = envd_proto::VERSION.to_owned();
+    guest.envd_revision = envd_proto::REVISION;
     guest.assets = assets.fingerprint().to_owned();
     guest.control_key = random::secret();
 

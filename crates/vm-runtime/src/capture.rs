@@ -1,8 +1,8 @@
 //! Turns a running VM into a snapshot, at a cost in proportion to what has changed.
 //!
-//! 1. [`Capturer::freeze`] stops the guest, takes the engine's state and swaps the disk's writable layer.
+//! 1. [`Capturer::freeze`] stops the guest, takes the engine's state and swaps each disk's writable layer.
 //!    The guest may run again as soon as this returns.
-//! 2. [`Capturer::store`] makes layers of the changed memory and disk, and a snapshot of those.
+//! 2. [`Capturer::store`] makes layers of the changed memory and disks, and a snapshot of those.
 //! 3. The VM's owner records that snapshot.
 //! 4. [`Capturer::rebase`] lets the next capture build on it.
 //!
@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::{join_all, try_join_all};
 use node_store::{Compactor, Snapshot, Snapshots, files, images};
 use node_tasks::{Tasks, Timings};
 use overlaybd_lite::LayerId;
@@ -24,6 +25,7 @@ use snapshot_repo::{Manifest, Provenance, SnapshotId};
 use vmm::{PageHashes, Precopier};
 
 pub(crate) use self::memory::MemoryState;
+use crate::disks::Disk;
 use crate::error::Result;
 use crate::interface::{AfterCapture, Capture, Contents, check_not_stalled};
 use crate::slot::Slots;
@@ -45,7 +47,7 @@ pub(crate) struct Capturer {
     pub(crate) timings: Timings,
 }
 
-/// What was taken of a frozen guest. The storage process has the disk's part.
+/// What was taken of a frozen guest. The storage process has the disks' part.
 pub(crate) struct Frozen {
     /// The memory, with what is known of the last snapshot's.
     memory: Option<(vmm::Capture, StoredMemory)>,
@@ -61,8 +63,8 @@ impl Frozen {
 /// What a VM remembers of a capture until that capture is acknowledged.
 pub(crate) struct Unacknowledged {
     pub(crate) snapshot: SnapshotId,
-    /// The layers beneath the exported disk's writable one.
-    exported_layers: Vec<LayerId>,
+    /// The files in the slot that hold sealed layers of the VM's disks, bottom first.
+    sealed_files: Vec<PathBuf>,
     /// The hashes of the captured pages.
     pages: PageHashes,
     precopier: Option<Precopier>,
@@ -77,27 +79,30 @@ impl Unacknowledged {
 }
 
 impl Capturer {
-    /// Stops the guest and sets its disk's changes aside. With `Scope::Full`, it also takes the memory and the device
+    /// Stops the guest and sets the changes to its `disks` aside. With `Scope::Full`, it also takes the memory and the device
     /// state. If this fails with anything but a [stall](crate::Error::is_stall), the guest may be frozen.
     pub(crate) async fn freeze(
         &self,
         vm: &mut dyn vmm::Vm,
-        slot: &str,
+        disks: &[Disk],
         memory: &mut MemoryState,
         request: &Capture,
     ) -> Result<Frozen> {
-        // An engine finishes the disk's open requests before it stops, so it would hang on a stalled one.
-        check_not_stalled(self.storage.stalls(slot).await?)?;
-        // Seal any layers that earlier, failed captures left frozen. If that fails too, stop here, so that
-        // frozen layers do not pile up.
-        self.storage.seal_disk(slot).await?;
+        for Disk { export, .. } in disks {
+            // An engine finishes a disk's open requests before it stops, so it would hang on a stalled one.
+            check_not_stalled(self.storage.stalls(export).await?)?;
+            // Seal any layers that earlier, failed captures left frozen. If that fails too, stop here, so that
+            // frozen layers do not pile up.
+            self.storage.seal_disk(export).await?;
+        }
         let has_memory = request.scope == Scope::Full;
         let known = &memory.stored.hashes;
         let mut precopier = memory.precopier.take();
         if has_memory && request.afterwards == AfterCapture::Thaw {
             precopier = self.precopy(vm, known, precopier).await?;
         }
-        self.timings.step("write_back", self.write_back(slot)).await;
+        let write_back = join_all(disks.iter().map(|disk| self.write_back(&disk.export)));
+        self.timings.step("write_back", write_back).await;
         let freeze = async {
             vm.freeze().await?;
             let mut frozen =
@@ -108,24 +113,26 @@ impl Capturer {
                 frozen.memory = Some((captured, memory.stored.clone()));
             }
             // Only now has the engine finished every write that the captured memory knows of.
-            self.storage.freeze_disk(slot).await?;
+            self.freeze_disks_alone(disks).await?;
             Ok(frozen)
         };
         self.timings.step("freeze", freeze).await
     }
 
-    /// Takes the disk as it is, without the help of a VMM that is dead or does not answer.
-    pub(crate) async fn freeze_disk_alone(&self, slot: &str) -> Result<Frozen> {
-        self.storage.freeze_disk(slot).await?;
+    /// Takes the disks as they are. This needs no help from a VMM that is dead or does not answer.
+    pub(crate) async fn freeze_disks_alone(&self, disks: &[Disk]) -> Result<Frozen> {
+        // Not `try_join_all`: no freeze may still be under way when the guest runs again.
+        let frozen = join_all(disks.iter().map(|disk| self.storage.freeze_disk(&disk.export)));
+        frozen.await.into_iter().collect::<Result<(), _>>()?;
         Ok(Frozen::DISK_ALONE)
     }
 
     /// Writes out the host's cached writes to the disk while the guest still runs, to keep the freeze short.
     /// A failure is ignored here, because the freeze does the same and reports it.
-    async fn write_back(&self, slot: &str) {
+    async fn write_back(&self, export: &str) {
         for _ in 0..MAX_WRITE_BACKS {
             let start = Instant::now();
-            let flushed = self.storage.flush_disk(slot).await;
+            let flushed = self.storage.flush_disk(export).await;
             if flushed.is_err() || start.elapsed() < QUICK_WRITE_BACK {
                 return;
             }
@@ -141,7 +148,9 @@ impl Capturer {
         contents: Contents,
     ) -> Result<(Snapshot, Unacknowledged)> {
         let slot_dir = self.slots.dir_of(&vm.slot);
-        let exported_layers = self.storage.seal_disk(&vm.slot).await?.layers;
+        let disks = Disk::all_of(&slot_dir, base);
+        let sealed =
+            try_join_all(disks.iter().map(|disk| self.storage.seal_disk(&disk.export))).await?;
         let mut manifest =
             Manifest::new(base.machine, base.disk_size, contents.guest, self.provenance.clone());
         manifest.provenance.engine = vm.engine.clone();
@@ -150,23 +159,26 @@ impl Capturer {
         manifest.flushed = frozen.is_flushed;
         if frozen.memory.is_some() {
             manifest.memory.clone_from(&base.memory);
+            manifest.volume_drives = vm.volume_drives;
             let is_base_shared = manifest.lineage.contains(&base.id);
             manifest.shared_memory_layers =
                 if is_base_shared { base.memory.len() } else { base.shared_memory_layers };
         }
-        // The disk's new layers are those whose files are still in the slot. Each of the others is in
-        // `base`, or was merged into a layer that is.
-        let is_new =
-            |id: &&LayerId| !base.disk.contains(id) && slot_dir.join(id.file_name()).exists();
-        manifest.disk =
-            base.disk.iter().chain(exported_layers.iter().filter(is_new)).copied().collect();
+        manifest.disk.clone_from(&base.disk);
+        manifest.volumes.clone_from(&base.volumes);
+        let volumes = manifest.volumes.iter_mut().map(|mount| &mut mount.stack.layers);
+        let stacks = [&mut manifest.disk].into_iter().chain(volumes);
+        let mut sealed_files = Vec::new();
+        for ((stack, disk), image) in stacks.zip(&disks).zip(sealed) {
+            sealed_files.extend(add_new_layers(stack, &image.layers, &disk.folder));
+        }
         let _merged_layers = self.compactor.shorten(&mut manifest);
 
         let precopier = frozen.precopier.take();
-        let (snapshot, pages) =
-            self.timings.step("store", self.add_snapshot(manifest, frozen, slot_dir)).await?;
+        let added = self.add_snapshot(manifest, frozen, sealed_files.clone(), &slot_dir);
+        let (snapshot, pages) = self.timings.step("store", added).await?;
         let unacknowledged =
-            Unacknowledged { snapshot: snapshot.id, exported_layers, pages, precopier };
+            Unacknowledged { snapshot: snapshot.id, sealed_files, pages, precopier };
         Ok((snapshot, unacknowledged))
     }
 
@@ -174,12 +186,13 @@ impl Capturer {
         &self,
         manifest: Manifest,
         frozen: Frozen,
-        slot_dir: PathBuf,
+        sealed_files: Vec<PathBuf>,
+        slot_dir: &Path,
     ) -> Result<(Snapshot, PageHashes)> {
         let staging = slot_dir.join("staging");
         let added = async {
             let staging_dir = staging.clone();
-            let stage = move || stage_files(manifest, frozen.memory, &slot_dir, &staging_dir);
+            let stage = move || stage_files(manifest, frozen.memory, &sealed_files, &staging_dir);
             let (manifest, pages) = self.tasks.blocking(stage).await?;
             Ok((self.snapshots.add_from(manifest, &staging).await?, pages))
         };
@@ -195,20 +208,38 @@ impl Capturer {
     pub(crate) async fn rebase(
         &self,
         vm: &mut dyn vmm::Vm,
-        slot: &str,
+        slot_dir: &Path,
         snapshot: &Manifest,
         capture: Unacknowledged,
     ) -> Result<()> {
         vm.acknowledge()?;
         // Bottom first. If this stops half-way, the remaining layers do no harm on top of the snapshot.
-        let slot_dir = self.slots.dir_of(slot);
-        for id in &capture.exported_layers {
-            files::remove_if_present(&slot_dir.join(id.file_name()))?;
-        }
-        // Rebase even if the layers are the same. The disk must read them through the store, where their
+        capture.sealed_files.iter().try_for_each(|file| files::remove_if_present(file))?;
+        // Rebase even if the layers are the same. A disk must read them through the store, where their
         // space is freed once they are committed.
-        Ok(self.storage.rebase_disk(slot, images::disk_of(snapshot)).await?)
+        let volumes = snapshot.volumes.iter().map(|mount| mount.stack.clone());
+        let stacks = [snapshot.disk_stack()].into_iter().chain(volumes);
+        for (disk, stack) in Disk::all_of(slot_dir, snapshot).iter().zip(stacks) {
+            self.storage.rebase_disk(&disk.export, images::of_stack(stack)).await?;
+        }
+        Ok(())
     }
+}
+
+/// Adds to `stack` the new ones among a disk's `sealed` layers. Those are the ones whose files are still in the disk's
+/// `folder`: each of the others is in `stack`, or was merged into a layer that is. Returns the files that are there.
+fn add_new_layers(stack: &mut Vec<LayerId>, sealed: &[LayerId], folder: &Path) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for id in sealed {
+        let file = folder.join(id.file_name());
+        if file.exists() {
+            files.push(file);
+            if !stack.contains(id) {
+                stack.push(*id);
+            }
+        }
+    }
+    files
 }
 
 /// Gathers a new snapshot's own files in the folder `staging`, and adds its memory's new layers to `manifest`.
@@ -216,15 +247,14 @@ impl Capturer {
 fn stage_files(
     mut manifest: Manifest,
     memory: Option<(vmm::Capture, StoredMemory)>,
-    slot_dir: &Path,
+    sealed_files: &[PathBuf],
     staging: &Path,
 ) -> Result<(Manifest, PageHashes)> {
     fs::create_dir_all(staging).map_err(cannot("create", staging))?;
-    for file in manifest.disk.iter().map(|id| id.file_name()) {
-        let source = slot_dir.join(&file);
-        let target = staging.join(&file);
-        if source.exists() && !target.exists() {
-            fs::hard_link(&source, target).map_err(cannot("stage", &source))?;
+    for source in sealed_files {
+        let target = staging.join(source.file_name().unwrap_or_default());
+        if !target.exists() {
+            fs::hard_link(source, target).map_err(cannot("stage", source))?;
         }
     }
     let Some((capture, stored)) = memory else { return Ok((manifest, PageHashes::default())) };

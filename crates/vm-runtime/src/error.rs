@@ -37,6 +37,20 @@ pub enum Error {
     /// A command that the node ran in the guest failed. The message ends with the command's last output.
     #[error("{0}")]
     CommandFailed(String),
+    /// Each of a VM's drives for volumes is taken.
+    #[error(
+        "the sandbox has no drive left for a volume; if an attempt to attach one has failed, its drive is free again after a restore"
+    )]
+    NoFreeDrive,
+    /// A guest cannot mount a volume, for example because a file is at its path.
+    #[error("the guest cannot mount the volume {volume}: {message}")]
+    #[non_exhaustive]
+    MountRefused {
+        /// The volume's name.
+        volume: String,
+        /// What the guest said.
+        message: String,
+    },
     /// Nothing listens on this port of the guest.
     #[error("port {0} is not open")]
     PortClosed(u16),
@@ -82,9 +96,11 @@ impl Error {
     /// The error's category, which tells a caller how to react.
     pub fn kind(&self) -> ErrorKind {
         match self {
-            Self::Incompatible(_) | Self::Unflushed(_) | Self::CommandFailed(_) => {
-                ErrorKind::Invalid
-            }
+            Self::Incompatible(_)
+            | Self::Unflushed(_)
+            | Self::CommandFailed(_)
+            | Self::NoFreeDrive
+            | Self::MountRefused { .. } => ErrorKind::Invalid,
             Self::ReadStalled | Self::StorageRestarting | Self::Cancelled => ErrorKind::Unavailable,
             Self::WriteStalled => ErrorKind::DiskFull,
             Self::Engine(cause) if cause.is_disk_full() => ErrorKind::DiskFull,

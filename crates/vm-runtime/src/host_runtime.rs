@@ -17,6 +17,7 @@ use snapshot_repo::{Manifest, Provenance};
 use vmm::{Cgroups, DiskRate, Engine};
 
 use crate::capture::Capturer;
+use crate::disks::Disk;
 use crate::engines::Engines;
 use crate::error::Result;
 use crate::host_resources::HostResources;
@@ -239,7 +240,8 @@ impl Runtime for HostRuntime {
     ) -> Result<Snapshot> {
         let capturer = &self.launcher.capturer;
         capturer.compactor.wait_until_shallow(head).await;
-        let frozen = capturer.freeze_disk_alone(&vm.slot).await?;
+        let disks = Disk::all_of(&capturer.slots.dir_of(&vm.slot), head);
+        let frozen = capturer.freeze_disks_alone(&disks).await?;
         Ok(capturer.store(vm, frozen, head, contents).await?.0)
     }
 }

@@ -12,7 +12,7 @@ use node_store::Snapshot;
 use node_tasks::lock;
 use sandbox_model::{Cause, Placement, Scope};
 use sandbox_net::{Notice, Policy};
-use snapshot_repo::{Guest, Manifest, Provenance, SnapshotId};
+use snapshot_repo::{Guest, Manifest, Mount, Provenance, SnapshotId};
 use storaged::Stalls;
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
@@ -160,6 +160,15 @@ pub trait Vm: Send + Sync {
     /// Lets a frozen guest run. Does nothing to one that runs.
     async fn thaw(&mut self) -> Result<()>;
 
+    /// Loads a copy of a volume into a free drive. From then on it is part of each capture.
+    async fn load_volume(&mut self, volume: NewVolume) -> Result<Mount>;
+
+    /// Has the guest mount a loaded volume, unless it has done so already.
+    async fn mount_volume(&self, mount: &Mount) -> Result<()>;
+
+    /// Leaves a loaded volume out of later captures. The guest must not have mounted it.
+    fn forget_volume(&mut self, mount: &Mount);
+
     /// Replaces the network policy, which says what the guest may reach.
     async fn set_egress(&self, policy: &Policy) -> Result<()>;
 
@@ -189,6 +198,20 @@ pub trait LingeringVm: Send + Sync {
 
     /// Does what [`Runtime::restore`] would, if the VM is still there and is that of `snapshot`.
     async fn wake(self: Box<Self>, snapshot: &Snapshot, spec: &VmSpec) -> Option<Box<dyn Vm>>;
+}
+
+/// A volume that a VM is to get a copy of.
+pub struct NewVolume {
+    /// The volume's id.
+    pub id: String,
+    /// The volume's name.
+    pub name: String,
+    /// Where the guest is to mount it.
+    pub path: String,
+    /// Whether the guest is to mount it read-only.
+    pub read_only: bool,
+    /// A snapshot whose disk is the volume's content.
+    pub content: Snapshot,
 }
 
 /// A request for a capture.
@@ -275,7 +298,8 @@ pub trait VmHandle: Send + Sync {
     /// See [`vmm::Process::obstacle`].
     fn obstacle(&self, last: &mut Option<CpuReading>) -> Option<Obstacle>;
 
-    /// The names under which the storage process exports its disk and its memory.
+    /// The names under which the storage process exports its root disk and its memory. Those of its volumes are the
+    /// first of these, a dot, and more.
     fn exports(&self) -> [String; 2];
 
     /// Whether the guest's kernel has halted. Not every VMM exits by itself then. This reads a file.
@@ -295,7 +319,7 @@ pub trait VmHandle: Send + Sync {
 /// not answer, this shows neither.
 #[derive(Default)]
 pub struct StorageHealth {
-    /// The last I/O error on the VM's disk or, if there was none, on its memory file. All VMs that were restored
+    /// The last I/O error on one of the VM's disks or, if there was none, on its memory file. All VMs that were restored
     /// from one snapshot share that file, so an error there may have been given to another of them.
     pub fault: Option<String>,
     /// What keeps the guest waiting.

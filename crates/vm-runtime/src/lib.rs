@@ -12,6 +12,7 @@
 
 mod agent;
 mod capture;
+mod disks;
 mod engines;
 mod error;
 mod guest_init;
@@ -32,6 +33,7 @@ mod storage;
 mod stored_memory;
 mod transcript;
 mod valve;
+mod volumes;
 mod working_set;
 
 pub use agent::Agent;
@@ -41,8 +43,8 @@ pub use guest_init::anonymous_identity;
 pub use host_resources::{HostResources, host_cpus, host_size};
 pub use host_runtime::{HostRuntime, Settings};
 pub use interface::{
-    AfterCapture, Capture, Contents, DOUBTFUL_GUEST_TIMEOUT, LingeringVm, Runtime, StartingVm,
-    StorageHealth, Vm, VmHandle, VmSpec,
+    AfterCapture, Capture, Contents, DOUBTFUL_GUEST_TIMEOUT, LingeringVm, NewVolume, Runtime,
+    StartingVm, StorageHealth, Vm, VmHandle, VmSpec,
 };
 pub use linger::LingerPool;
 pub use micro_vm::MicroVm;
@@ -53,3 +55,4 @@ pub use startup::{StartupLog, run_startup_commands};
 pub use storage::StorageProcess;
 pub use transcript::Transcript;
 pub use valve::{ShutValve, Valve};
+pub use volumes::{drive_of, volume_drives_for};

@@ -13,15 +13,18 @@ use envd_proto::connect::Code;
 use envd_proto::control::Init;
 use envd_proto::net::ENVD_PORT;
 use envd_proto::report::{Activity, Jobs, Report};
+use futures_util::future::join_all;
 use node_tasks::{lock, warn_if_failed};
 use sandbox_model::{IoError, with_causes};
 use sandbox_net::{Namespace, Notice};
 use snapshot_repo::{Manifest, SnapshotId};
+use storaged::Stalls;
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use vmm::{CpuReading, Obstacle, Process};
 
+use crate::disks::Disk;
 use crate::error::{Error, Result};
 use crate::guest_init;
 use crate::interface::{StorageHealth, VmHandle};
@@ -151,12 +154,13 @@ impl Link {
 
     /// Returns why I/O last failed on the VM's disk or its memory, if it has.
     pub(crate) async fn fault(&self) -> Option<storaged::Fault> {
-        self.storage.fault(&self.slot, self.origin, self.since).await
+        self.storage.fault(&self.slot_dir, self.origin, self.since).await
     }
 
     /// The size of the files in the VM's slot, which is mostly that of its uncaptured writes.
     pub(crate) fn bytes_in_slot(&self) -> u64 {
-        let files = std::fs::read_dir(&self.slot_dir).into_iter().flatten().flatten();
+        let folders = Disk::all_in(&self.slot_dir).into_iter().map(|disk| disk.folder);
+        let files = folders.flat_map(std::fs::read_dir).flatten().flatten();
         files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
     }
 
@@ -292,11 +296,18 @@ impl VmHandle for Link {
 
     async fn storage_health(&self) -> StorageHealth {
         let client = &self.storage.client;
-        let [disk, memory] = self.exports();
-        let (fault, of_disk, of_memory) =
-            tokio::join!(self.fault(), client.stalls(&disk), client.stalls(&memory));
-        let mut stalls = of_disk.unwrap_or_default();
-        stalls.read |= of_memory.unwrap_or_default().read;
+        let memory = self.origin.to_string();
+        let disks = Disk::all_in(&self.slot_dir);
+        let of_disks = join_all(disks.iter().map(|disk| client.stalls(&disk.export)));
+        let (fault, of_disks, of_memory) =
+            tokio::join!(self.fault(), of_disks, client.stalls(&memory));
+        let mut stalls = Stalls::default();
+        stalls.read = of_memory.unwrap_or_default().read;
+        for of_disk in of_disks.into_iter().flatten() {
+            stalls.read |= of_disk.read;
+            stalls.write |= of_disk.write;
+            stalls.disk |= of_disk.disk;
+        }
         StorageHealth { fault: fault.map(|it| it.message), stalls }
     }
 

@@ -12,15 +12,16 @@ use node_store::Snapshot;
 use node_tasks::warn_if_failed;
 use sandbox_model::{Cause, Placement};
 use sandbox_net::Policy;
-use snapshot_repo::Manifest;
+use snapshot_repo::{Manifest, Mount};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use vmm::EngineInfo;
+use vmm::{DiskRate, EngineInfo};
 
 use crate::agent::Agent;
 use crate::capture::{Capturer, Frozen, MemoryState, Unacknowledged};
-use crate::error::Result;
-use crate::interface::{AfterCapture, Capture, LingeringVm, Vm, VmHandle};
+use crate::disks::Disk;
+use crate::error::{Error, Result};
+use crate::interface::{AfterCapture, Capture, LingeringVm, NewVolume, Vm, VmHandle};
 use crate::linger::LingerPool;
 use crate::link::Link;
 use crate::slot::Slot;
@@ -41,14 +42,16 @@ pub struct MicroVm {
     pub(crate) link: Arc<Link>,
     pub(crate) engine_vm: Box<dyn vmm::Vm>,
     pub(crate) engine: EngineInfo,
+    pub(crate) volume_drives: usize,
+    pub(crate) disk_rate: DiskRate,
     pub(crate) origin: Snapshot,
     /// The layers that the next capture builds on.
     pub(crate) base: Manifest,
     /// Keeps the disk layers of `base` from being removed. It is the last acknowledged capture, or else what
     /// the VM started on.
     pub(crate) base_disk: Snapshot,
-    /// Earlier values of `base_disk` whose layers the disk's export may still read, because a rebase has failed or
-    /// was cut short.
+    /// Other snapshots whose layers the exports may read: those of volumes that were loaded since, and earlier values of
+    /// `base_disk` if a rebase has failed or was cut short.
     pub(crate) exported_bases: Vec<Snapshot>,
     pub(crate) memory: MemoryState,
     /// The latest capture, until it is acknowledged.
@@ -112,14 +115,15 @@ impl MicroVm {
     }
 
     async fn freeze(&mut self, request: &Capture) -> Result<Frozen> {
-        let slot = &self.slot.id;
-        let freeze = self.capturer.freeze(self.engine_vm.as_mut(), slot, &mut self.memory, request);
+        let disks = Disk::all_of(&self.slot.dir, &self.base);
+        let freeze =
+            self.capturer.freeze(self.engine_vm.as_mut(), &disks, &mut self.memory, request);
         if request.afterwards != AfterCapture::Kill {
             return freeze.await;
         }
         match timeout(LAST_FREEZE_TIMEOUT, freeze).await {
+            Ok(Err(Error::Engine(_))) | Err(_) => self.capturer.freeze_disks_alone(&disks).await,
             Ok(frozen) => frozen,
-            Err(_) => self.capturer.freeze_disk_alone(slot).await,
         }
     }
 }
@@ -162,6 +166,7 @@ impl Vm for MicroVm {
         capture.settle(&mut self.memory);
         self.base.id = snapshot.id;
         self.base.disk.clone_from(&snapshot.disk);
+        self.base.volumes.clone_from(&snapshot.volumes);
         if snapshot.has_memory() {
             self.base.memory.clone_from(&snapshot.memory);
             self.base.shared_memory_layers = snapshot.shared_memory_layers;
@@ -172,7 +177,7 @@ impl Vm for MicroVm {
         }
         let bytes_before = self.link.bytes_in_slot();
         let rebase =
-            self.capturer.rebase(self.engine_vm.as_mut(), &self.slot.id, snapshot, capture);
+            self.capturer.rebase(self.engine_vm.as_mut(), &self.slot.dir, snapshot, capture);
         let rebased = self.capturer.timings.step("settle", rebase).await;
         let captured = bytes_before.saturating_sub(self.link.bytes_in_slot());
         self.link.captured_bytes.fetch_add(captured, Ordering::Relaxed);
@@ -193,6 +198,7 @@ impl Vm for MicroVm {
             slot: self.slot.id.clone(),
             origin: self.origin.id,
             engine: self.engine.clone(),
+            volume_drives: self.volume_drives,
         }
     }
 
@@ -232,6 +238,18 @@ impl Vm for MicroVm {
 
     async fn thaw(&mut self) -> Result<()> {
         Ok(self.engine_vm.thaw().await?)
+    }
+
+    async fn load_volume(&mut self, volume: NewVolume) -> Result<Mount> {
+        self.load_into_free_drive(volume).await
+    }
+
+    async fn mount_volume(&self, mount: &Mount) -> Result<()> {
+        self.mount(mount).await
+    }
+
+    fn forget_volume(&mut self, mount: &Mount) {
+        self.base.volumes.retain(|other| other.drive != mount.drive);
     }
 
     async fn set_egress(&self, policy: &Policy) -> Result<()> {

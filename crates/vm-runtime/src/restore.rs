@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use envd_proto::control::Init;
-use futures_util::future::OptionFuture;
+use futures_util::future::{OptionFuture, join_all};
 use guest_assets::Assets;
 use node_store::{Snapshot, images};
 use node_tasks::{ShuttingDown, Tasks, Timings, warn_if_failed};
@@ -32,6 +32,7 @@ use crate::standby::{Standby, StandbyPool};
 use crate::startup::run_startup_commands;
 use crate::storage::StorageProcess;
 use crate::stored_memory::StoredMemory;
+use crate::volumes::{self, volume_drives_for};
 use crate::working_set::WorkingSetRecorder;
 
 /// Starts VMs, and takes over those that an earlier server started.
@@ -183,7 +184,7 @@ impl Launcher {
         Ok(vm)
     }
 
-    /// Gives a slot all that depends on the VM which is to run in it: its disk, its memory, its network
+    /// Gives a slot all that depends on the VM which is to run in it: its disks, its memory, its network
     /// policy and its cgroup's limits.
     async fn attach_resources(
         &self,
@@ -203,17 +204,35 @@ impl Launcher {
             .timings
             .step("export_disk", self.storage.client.export_disk(&slot.id, image, &slot.dir));
         // Not `try_join`: each must run to its end, or it could make something after the slot is removed.
-        let (origin, disk, policy, limits) = tokio::join!(
+        let (origin, disk, volume_drives, policy, limits) = tokio::join!(
             self.prepare_origin(slot, snapshot, spec, splices),
             disk,
+            self.export_volumes(slot, snapshot),
             policy,
             self.tasks.blocking(limit)
         );
         policy?;
         limits?;
         let mut engine_spec = vmm::Spec::new(machine, origin?, disk?);
+        engine_spec.volume_drives = volume_drives?;
         engine_spec.disk_rate = self.disk_rate;
         Ok(engine_spec)
+    }
+
+    /// Exports the volumes that a restored guest has mounted, and returns what each volume drive is to serve. A guest
+    /// that boots gets its volumes later.
+    async fn export_volumes(
+        &self,
+        slot: &Slot,
+        snapshot: &Manifest,
+    ) -> Result<Vec<Option<PathBuf>>> {
+        let export = async |drive| {
+            let mounted = snapshot.volumes.iter().find(|mount| mount.drive == drive);
+            let mounted = mounted.filter(|_| snapshot.has_memory());
+            let export = mounted.map(|it| volumes::export(&self.storage.client, &slot.dir, it));
+            OptionFuture::from(export).await.transpose()
+        };
+        join_all((0..volume_drives_for(snapshot)).map(export)).await.into_iter().collect()
     }
 
     /// Provides the files that the engine starts from: a memory and a device state, or else a kernel.
@@ -262,7 +281,7 @@ impl Launcher {
         Ok(Origin::Boot { kernel, initramfs })
     }
 
-    /// Waits for envd and initializes it. After a boot, also runs the template's start command.
+    /// Waits for envd and initializes it. After a boot, also mounts the volumes and runs the template's start command.
     async fn bring_up_guest(
         &self,
         vm: &mut MicroVm,
@@ -283,6 +302,7 @@ impl Launcher {
         self.capturer.compactor.merge_in_background(&origin);
         self.standbys.refill();
         if !origin.has_memory() {
+            vm.mount_volumes_after_boot().await?;
             vm.startup_failure = self.start_service(vm, spec).await?;
         }
         Ok(())
@@ -328,6 +348,8 @@ impl Launcher {
             slot,
             engine_vm,
             engine,
+            volume_drives: volume_drives_for(origin),
+            disk_rate: self.disk_rate,
             origin: origin.clone(),
             base: Manifest::clone(origin),
             base_disk: origin.clone(),
@@ -356,7 +378,7 @@ impl Launcher {
         if is_splice || !matches!(error, Error::Engine(_) | Error::Envd(_)) {
             return error;
         }
-        match self.storage.fault(&slot.id, origin.id, since).await {
+        match self.storage.fault(&slot.dir, origin.id, since).await {
             Some(fault) => Error::Unreadable { fault, source: error.into() },
             None => error,
         }

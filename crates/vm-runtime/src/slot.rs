@@ -1,4 +1,4 @@
-//! The place where one VM runs: a folder, a uid, a cgroup, a network namespace and an exported disk.
+//! The place where one VM runs: a folder, a uid, a cgroup, a network namespace and exported disks.
 //!
 //! A slot has an id of its own, and knows nothing of the sandbox in it. So a sandbox can start in one slot
 //! while it is still leaving another. The folder is made first and removed last, so whatever a crash leaves
@@ -17,6 +17,7 @@ use sandbox_net::{Namespace, Network, Policy};
 use tokio::time::timeout;
 use vmm::{Cgroup, Cgroups, Process};
 
+use crate::disks::Disk;
 use crate::error::Result;
 
 /// A killed VMM is usually gone within this time.
@@ -117,7 +118,9 @@ impl Slots {
             return Ok(killed?);
         }
         // A process cannot die while one of its writes waits for space on the host's disk.
-        warn_if_failed("fail a disk's writes", self.storage.abandon(id).await);
+        for disk in Disk::all_in(&self.dir_of(id)) {
+            warn_if_failed("fail a disk's writes", self.storage.abandon(&disk.export).await);
+        }
         Ok(vmm.kill().await?)
     }
 
@@ -165,7 +168,9 @@ impl Slots {
         if let Some(vmm) = Process::find(&dir)? {
             self.kill_vmm(id, &vmm).await?;
         }
-        remove_export(&self.storage, id).await?;
+        for disk in Disk::all_in(&dir) {
+            remove_export(&self.storage, &disk.export).await?;
+        }
         let remove = move || {
             Cgroup::remove(&dir)?;
             Ok(files::remove_folder_if_present(&dir)?)

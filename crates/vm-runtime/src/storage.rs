@@ -1,5 +1,6 @@
 //! The storage process, which serves every VM's disk and memory, and which may die and be replaced.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
@@ -7,9 +8,11 @@ use node_tasks::lock;
 use snapshot_repo::SnapshotId;
 use tokio_util::sync::CancellationToken;
 
+use crate::disks::Disk;
+
 /// A client of the storage process that also tracks whether the process is alive. Clones share that state.
 ///
-/// A VM's disk is exported under its slot's id. The files that its memory is mapped from are known together
+/// A VM's root disk is exported under its slot's id. The files that its memory is mapped from are known together
 /// by its snapshot's id.
 #[derive(Clone)]
 pub struct StorageProcess {
@@ -37,16 +40,18 @@ impl StorageProcess {
         lock(&self.died).clone()
     }
 
-    /// Returns why I/O last failed on the disk in `slot`, or else on the memory of `origin`. That memory outlasts
-    /// its VMs, so an error there counts only if it has happened `since` then.
+    /// Returns why I/O last failed on a disk of the slot at `slot_dir`, or else on the memory of `origin`. That memory
+    /// outlasts its VMs, so an error there counts only if it has happened `since` then.
     pub(crate) async fn fault(
         &self,
-        slot: &str,
+        slot_dir: &Path,
         origin: SnapshotId,
         since: SystemTime,
     ) -> Option<storaged::Fault> {
-        if let of_disk @ Some(_) = self.client.fault(slot).await.ok()? {
-            return of_disk;
+        for disk in Disk::all_in(slot_dir) {
+            if let of_disk @ Some(_) = self.client.fault(&disk.export).await.ok()? {
+                return of_disk;
+            }
         }
         let of_memory = self.client.fault(&origin.to_string()).await.ok()?;
         of_memory.filter(|fault| fault.at.is_none_or(|at| at >= since))

@@ -5,15 +5,15 @@
 //! `fsync` that Firecracker does on a snapshot while the guest is frozen.
 //!
 //! The jail starts empty. The VM's files are added once Firecracker is waiting in it, before it has run any
-//! guest.
+//! guest. Only a volume is added later. Firecracker is not trusted by then, so no link in the jail is followed.
 //!
-//! File names are the same in every jail, because a snapshot records the path of its disk.
+//! File names are the same in every jail, because a snapshot records the paths of its disks.
 
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, chown};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, chown, lchown};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, mpsc};
@@ -106,14 +106,84 @@ fn unshare(more: UnshareFlags) -> io::Result<()> {
 
 /// Puts the files that `spec` names in the jail of `process`. The process must already have entered its jail.
 pub(crate) async fn populate(process: &Process, spec: &Spec, uid: u32) -> Result<(), Error> {
-    let namespace = File::open(process.proc_path("ns/mnt")).cannot("find the jail")?;
     let spec = spec.clone();
+    change_jail(process, move |namespace| add_files(namespace, &spec, uid)).await
+}
+
+/// Puts `disk` in the jail of `process`, in place of the file of the volume drive at `position`.
+pub(crate) async fn replace_volume(
+    process: &Process,
+    position: usize,
+    disk: &Path,
+) -> Result<(), Error> {
+    let path = disk.to_owned();
+    let replace = move |namespace: &File| {
+        let backing = Backing::of(Some(&path))?;
+        let name = volume_name(position);
+        enter(namespace)?;
+        fs::remove_file(&name)?;
+        backing.add_as(&name, fs::metadata("/")?.uid())
+    };
+    change_jail(process, replace).await
+}
+
+/// Runs `change` on a thread of its own, which may [`enter`] the mount namespace that it is given.
+async fn change_jail(
+    process: &Process,
+    change: impl FnOnce(&File) -> io::Result<()> + Send + 'static,
+) -> Result<(), Error> {
+    let namespace = File::open(process.proc_path("ns/mnt")).cannot("find the jail")?;
     let (sender, receiver) = tokio::sync::oneshot::channel();
     std::thread::Builder::new()
         .name("vmm-jail".into())
-        .spawn(move || sender.send(add_files(&namespace, &spec, uid)))
+        .spawn(move || sender.send(change(&namespace)))
         .cannot("start a thread")?;
     receiver.await.map_err(io::Error::other).flatten().cannot("fill the jail")
+}
+
+/// Moves the calling thread into a jail for good.
+fn enter(namespace: &File) -> io::Result<()> {
+    unshare(UnshareFlags::empty())?;
+    Ok(rustix::thread::move_into_link_name_space(
+        namespace.as_fd(),
+        Some(LinkNameSpaceType::Mount),
+    )?)
+}
+
+/// The id of the volume drive at `position`, which is also the name of its file in the jail.
+pub(crate) fn volume_name(position: usize) -> String {
+    format!("volume{position}")
+}
+
+/// What a drive serves, in a form that can be taken into a jail.
+enum Backing {
+    Empty,
+    /// A block device's number.
+    Device(u64),
+    /// A detached mount of a file.
+    File(OwnedFd),
+}
+
+impl Backing {
+    fn of(disk: Option<&Path>) -> io::Result<Self> {
+        let Some(path) = disk else { return Ok(Self::Empty) };
+        let metadata = path.metadata()?;
+        if metadata.file_type().is_block_device() {
+            Ok(Self::Device(metadata.rdev()))
+        } else {
+            detached(path).map(Self::File)
+        }
+    }
+
+    fn add_as(&self, name: &str, uid: u32) -> io::Result<()> {
+        let (kind, device) = match self {
+            Self::Empty => (FileType::RegularFile, 0),
+            Self::Device(number) => (FileType::BlockDevice, *number),
+            Self::File(file) => return attach(file, name.as_ref(), MountFlags::empty()),
+        };
+        rustix::fs::mknodat(CWD, name, kind, Mode::RUSR | Mode::WUSR, device)?;
+        lchown(name, Some(uid), Some(uid))
+    }
 }
 
 /// The name in the jail of the file that a memory's layout has at `position`.
@@ -125,10 +195,9 @@ pub(crate) fn source_name(position: usize) -> PathBuf {
 fn add_files(namespace: &File, spec: &Spec, uid: u32) -> io::Result<()> {
     let mut mounts = Vec::<(PathBuf, _, _)>::new();
     let mut state = None;
-    let disk = spec.disk.metadata()?;
-    let is_device = disk.file_type().is_block_device();
-    if !is_device {
-        mounts.push((DISK.into(), detached(&spec.disk)?, MountFlags::empty()));
+    let mut drives = vec![(DISK.to_owned(), Backing::of(Some(&spec.disk))?)];
+    for (position, disk) in spec.volume_drives.iter().enumerate() {
+        drives.push((volume_name(position), Backing::of(disk.as_deref())?));
     }
     match &spec.origin {
         Origin::Boot { kernel, initramfs } => {
@@ -149,16 +218,11 @@ fn add_files(namespace: &File, spec: &Spec, uid: u32) -> io::Result<()> {
         }
     }
 
-    unshare(UnshareFlags::empty())?;
-    rustix::thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))?;
+    enter(namespace)?;
     // Grow the tmpfs, because a capture may hold all of the guest's memory.
     let room = OWN_ROOM + spec.machine.memory_bytes();
     mount::mount_remount("/", MountFlags::NOSUID, format!("size={room}"))?;
-    if is_device {
-        let mode = Mode::RUSR | Mode::WUSR;
-        rustix::fs::mknodat(CWD, DISK, FileType::BlockDevice, mode, disk.rdev())?;
-        chown(DISK, Some(uid), Some(uid))?;
-    }
+    drives.iter().try_for_each(|(name, backing)| backing.add_as(name, uid))?;
     if let Some(state) = state {
         fs::write(STATE, state)?;
         chown(STATE, Some(uid), Some(uid))?;

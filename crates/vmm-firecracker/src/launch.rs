@@ -3,7 +3,6 @@
 //! Dirty pages are tracked from the start, so that even the first capture is a diff. That setting is not
 //! saved in a snapshot, so each restore asks for it again.
 
-use std::num::NonZeroU64;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,7 +12,9 @@ use serde_json::{Value, json};
 use vmm::{DiskRate, Error, GUEST_ARGUMENTS, Origin, Process, Spec, Splice, Vm, Vmm, VmmSpec};
 
 use crate::jail;
-use crate::vm::{FirecrackerVm, LIMIT};
+use crate::vm::{FirecrackerVm, LIMIT, limiter};
+
+const ROOT_DRIVE: &str = "root";
 
 pub(crate) struct WaitingVmm {
     pub(crate) vmm_spec: VmmSpec,
@@ -53,8 +54,27 @@ impl WaitingVmm {
             load.await?;
         }
         // A snapshot contains the rate limits of the node that made it, so replace them with this VM's.
-        let disk = json!({"drive_id": "root", "rate_limiter": limiter(spec.disk_rate)});
-        self.vm.call(Method::PATCH, "/drives/root", disk).await
+        let loaded = spec.volume_drives.iter().enumerate().filter(|(_, disk)| disk.is_some());
+        let volumes = loaded.map(|(position, _)| jail::volume_name(position));
+        for id in [ROOT_DRIVE.to_owned()].into_iter().chain(volumes) {
+            let drive = json!({"drive_id": id, "rate_limiter": limiter(spec.disk_rate)});
+            self.vm.call(Method::PATCH, &format!("/drives/{id}"), drive).await?;
+        }
+        Ok(())
+    }
+
+    async fn add_drive(&self, id: &str, file: &str, rate: DiskRate) -> Result<(), Error> {
+        // With `Unsafe`, the guest's flushes are not passed on to the host. Durability comes from captures
+        // instead.
+        let drive = json!({
+            "drive_id": id,
+            "path_on_host": file,
+            "is_root_device": false,
+            "is_read_only": false,
+            "cache_type": "Unsafe",
+            "rate_limiter": limiter(rate),
+        });
+        self.vm.call(Method::PUT, &format!("/drives/{id}"), drive).await
     }
 
     async fn boot(&self, spec: &Spec) -> Result<(), Error> {
@@ -68,16 +88,6 @@ impl WaitingVmm {
             "initrd_path": jail::INITRAMFS,
             "boot_args": format!("{GUEST_ARGUMENTS} reboot=k"),
         });
-        // With `Unsafe`, the guest's flushes are not passed on to the host. Durability comes from captures
-        // instead.
-        let disk = json!({
-            "drive_id": "root",
-            "path_on_host": jail::DISK,
-            "is_root_device": false,
-            "is_read_only": false,
-            "cache_type": "Unsafe",
-            "rate_limiter": limiter(spec.disk_rate),
-        });
         let tap = &self.vmm_spec.tap;
         let mac = self.vmm_spec.mac_text();
         let network = json!({"iface_id": "eth0", "host_dev_name": tap, "guest_mac": mac});
@@ -85,11 +95,15 @@ impl WaitingVmm {
         for (path, body) in [
             ("/machine-config", machine),
             ("/boot-source", kernel),
-            ("/drives/root", disk),
             ("/network-interfaces/eth0", network),
             ("/balloon", balloon),
         ] {
             self.vm.call(Method::PUT, path, body).await?;
+        }
+        // The guest names its disks in this order.
+        self.add_drive(ROOT_DRIVE, jail::DISK, spec.disk_rate).await?;
+        for name in (0..spec.volume_drives.len()).map(jail::volume_name) {
+            self.add_drive(&name, &name, spec.disk_rate).await?;
         }
         if let Some(template) = &self.cpu_template {
             self.vm.call(Method::PUT, "/cpu-config", template.clone()).await?;
@@ -110,11 +124,4 @@ impl Vmm for WaitingVmm {
             Err(error) => self.process().kill().await.and(Err(error)),
         }
     }
-}
-
-/// Firecracker's rate limiter for `rate`. A token bucket of size zero means no limit.
-fn limiter(rate: DiskRate) -> Value {
-    let bucket =
-        |size: Option<NonZeroU64>| json!({"size": size.map_or(0, u64::from), "refill_time": 1000});
-    json!({"bandwidth": bucket(rate.bytes), "ops": bucket(rate.operations)})
 }

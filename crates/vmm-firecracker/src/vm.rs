@@ -5,16 +5,18 @@
 //! any captures that were not.
 
 use std::io;
+use std::num::NonZeroU64;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use hyper::Method;
 use serde_json::{Value, json};
-use vmm::{Capture, Context, Error, GuestMemory, PageHashes, Process, Vm};
+use vmm::{Capture, Context, DiskRate, Error, GuestMemory, PageHashes, Process, Vm};
 
 use crate::api;
-use crate::jail::{CAPTURED_MEMORY, CAPTURED_STATE, Jail};
+use crate::jail::{self, CAPTURED_MEMORY, CAPTURED_STATE, Jail};
 
 /// The timeout for an API call. It is long enough to write out all the memory of a large guest.
 pub(crate) const LIMIT: Duration = Duration::from_secs(120);
@@ -89,6 +91,18 @@ impl Vm for FirecrackerVm {
         vmm::read_device_state(&self.jail, CAPTURED_STATE).cannot("read Firecracker's snapshot")
     }
 
+    async fn load_drive(
+        &mut self,
+        position: usize,
+        disk: &Path,
+        rate: DiskRate,
+    ) -> Result<(), Error> {
+        jail::replace_volume(&self.process, position, disk).await?;
+        let name = jail::volume_name(position);
+        let drive = json!({"drive_id": name, "path_on_host": name, "rate_limiter": limiter(rate)});
+        self.call(Method::PATCH, &format!("/drives/{name}"), drive).await
+    }
+
     fn spliced_memory(&self) -> Option<&Arc<GuestMemory>> {
         self.spliced_memory.as_ref()
     }
@@ -96,4 +110,11 @@ impl Vm for FirecrackerVm {
     fn acknowledge(&mut self) -> Result<(), Error> {
         self.jail.remove_if_present(CAPTURED_MEMORY).cannot("remove Firecracker's snapshot")
     }
+}
+
+/// Firecracker's rate limiter for `rate`. A token bucket of size zero means no limit.
+pub(crate) fn limiter(rate: DiskRate) -> Value {
+    let bucket =
+        |size: Option<NonZeroU64>| json!({"size": size.map_or(0, u64::from), "refill_time": 1000});
+    json!({"bandwidth": bucket(rate.bytes), "ops": bucket(rate.operations)})
 }

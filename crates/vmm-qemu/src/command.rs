@@ -3,7 +3,8 @@
 //! The devices and their order are part of every stored snapshot: they must not change.
 
 use std::io;
-use std::path::PathBuf;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -15,11 +16,21 @@ use crate::qmp;
 pub(crate) const JAIL: &str = "jail";
 /// The name of the socket, inside the VM's folder, on which QEMU receives a snapshot's device state.
 pub(crate) const INCOMING: &str = "incoming.sock";
-/// The id of the guest's disk.
+/// The id of the guest's root disk.
 pub(crate) const DISK: &str = "root";
 /// The size of the emulator's cache of translated code. It is private to each VM, so it is kept small. Every guest's
 /// memory is larger.
 const CODE_CACHE_MIB: u64 = 64;
+
+/// The id of the volume drive at `position`.
+pub(crate) fn volume_id(position: usize) -> String {
+    format!("volume{position}")
+}
+
+/// The block driver for `disk`, which is a block device or a file.
+pub(crate) fn driver_for(disk: &Path) -> io::Result<&'static str> {
+    Ok(if disk.metadata()?.file_type().is_block_device() { "host_device" } else { "file" })
+}
 
 /// A QEMU binary, with the version and the accelerator that its command line depends on.
 #[derive(Clone, Debug)]
@@ -46,7 +57,7 @@ impl Program {
     }
 
     /// Builds the command for a VM that stays stopped until it gets `cont`. QEMU reads the VM's size, memory
-    /// and drive from standard input. It expects to restore a snapshot, unless `origin` is a boot.
+    /// and drives from standard input. It expects to restore a snapshot, unless `origin` is a boot.
     pub(crate) fn command(&self, vmm_spec: &VmmSpec, origin: Option<&Origin>) -> Command {
         let mut command = Command::new(&self.path);
         command.args(["-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);

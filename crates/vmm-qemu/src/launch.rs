@@ -6,7 +6,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, PipeWriter, Write};
-use std::os::unix::fs::{FileTypeExt, chown, symlink};
+use std::os::unix::fs::{chown, symlink};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use async_trait::async_trait;
 use tokio::io::AsyncWriteExt;
 use vmm::{Context, Error, Origin, Process, Spec, Splice, Vm, Vmm, VmmSpec};
 
-use crate::command::{self, INCOMING, JAIL, Program};
+use crate::command::{self, DISK, INCOMING, JAIL, Program, driver_for, volume_id};
 use crate::vm::{LIMIT, QemuVm};
 
 /// The names of symbolic links, in the VM's folder, to the disk and the memory file. The configuration names
@@ -75,7 +75,12 @@ impl WaitingVmm {
         } else {
             load.await?;
         }
-        vm.limit_disk(spec.disk_rate).await?;
+        vm.limit_disk(DISK, spec.disk_rate).await?;
+        for position in 0..spec.volume_drives.len() {
+            if spec.volume_drives[position].is_some() {
+                vm.limit_disk(&volume_id(position), spec.disk_rate).await?;
+            }
+        }
         vm.run().await?;
         Ok(vm)
     }
@@ -98,7 +103,10 @@ impl Vmm for WaitingVmm {
         let process = waiting.process.clone();
         let started = waiting.run(&spec).await;
         // A link that cannot be removed now is removed later with the VM's folder.
-        let _ = [DISK_LINK, MEMORY_LINK].map(|link| fs::remove_file(dir.join(link)));
+        let volume_links = (0..spec.volume_drives.len()).map(volume_id);
+        for link in volume_links.chain([DISK_LINK.into(), MEMORY_LINK.into()]) {
+            let _ = fs::remove_file(dir.join(link));
+        }
         match started {
             Ok(vm) => Ok(Box::new(vm)),
             Err(error) => process.kill().await.and(Err(error)),
@@ -106,11 +114,17 @@ impl Vmm for WaitingVmm {
     }
 }
 
-/// Creates the links to the disk and the memory file, and returns the configuration that uses them.
+/// Creates the links to the disks and the memory file, and returns the configuration that uses them.
 fn configure(dir: &Path, spec: &Spec) -> io::Result<String> {
-    let is_device = spec.disk.metadata()?.file_type().is_block_device();
-    let driver = if is_device { "host_device" } else { "file" };
-    symlink(&spec.disk, dir.join(DISK_LINK))?;
+    let mut drives = configure_drive(dir, DISK_LINK, Some(&spec.disk))?;
+    for (position, disk) in spec.volume_drives.iter().enumerate() {
+        let id = volume_id(position);
+        drives += &configure_drive(dir, &id, disk.as_deref())?;
+        // These come after the devices on the command line, which so keep their addresses.
+        drives += &format!(
+            "[device \"{id}\"]\ndriver = \"virtio-blk-device\"\ndrive = \"{id}\"\nwerror = \"report\"\n"
+        );
+    }
     let backend = match &spec.origin {
         Origin::Boot { .. } => r#"qom-type = "memory-backend-ram""#.to_owned(),
         Origin::Snapshot { memory, .. } => {
@@ -120,8 +134,6 @@ fn configure(dir: &Path, spec: &Spec) -> io::Result<String> {
     };
     let cpus = spec.machine.cpus;
     let mib = spec.machine.memory_mib;
-    // With `cache.no-flush`, the guest's flushes are not passed on to the host. Durability comes from
-    // captures.
     Ok(format!(
         r#"[smp-opts]
 cpus = "{cpus}"
@@ -131,13 +143,27 @@ size = "{mib}M"
 {backend}
 size = "{mib}M"
 share = "off"
-[drive "disk"]
+{drives}"#
+    ))
+}
+
+/// Returns the configuration of the drive `name`, and creates a link of that name to its `disk`, if it has one.
+fn configure_drive(dir: &Path, name: &str, disk: Option<&Path>) -> io::Result<String> {
+    let backing = match disk {
+        Some(disk) => {
+            symlink(disk, dir.join(name))?;
+            format!("driver = \"{}\"\nfilename = \"{name}\"\nlocking = \"off\"", driver_for(disk)?)
+        }
+        None => "driver = \"null-co\"\nsize = \"0\"".to_owned(),
+    };
+    // With `cache.no-flush`, the guest's flushes are not passed on to the host. Durability comes from
+    // captures.
+    Ok(format!(
+        r#"[drive "{name}"]
 if = "none"
-driver = "{driver}"
-filename = "{DISK_LINK}"
+{backing}
 discard = "unmap"
 cache.no-flush = "on"
-locking = "off"
 auto-read-only = "off"
 "#
     ))

@@ -1,11 +1,14 @@
 //! QMP, QEMU's control protocol: one JSON object per line, with events interleaved among the replies.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
 use std::path::Path;
 
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use vmm::{Context, Error, Process};
 
@@ -58,6 +61,21 @@ impl Qmp {
                 }),
             };
         }
+    }
+
+    /// Passes QEMU a file that it could not open itself, and returns the path at which it can open that file.
+    pub(crate) async fn pass_file(&mut self, file: &File) -> Result<String, Error> {
+        let socket = self.writer.as_ref();
+        // A descriptor needs a byte to travel with. QEMU keeps it for the next command that takes one.
+        let send = || {
+            let descriptors = [file.as_fd()];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            control.push(SendAncillaryMessage::ScmRights(&descriptors));
+            Ok(sendmsg(socket, &[IoSlice::new(b" ")], &mut control, SendFlags::NOSIGNAL)?)
+        };
+        socket.async_io(Interest::WRITABLE, send).await.cannot("write to QEMU")?;
+        Ok(format!("/dev/fdset/{}", self.call("add-fd", json!({})).await?["fdset-id"]))
     }
 
     /// Waits until the vCPUs have started at least once since this connection was made.

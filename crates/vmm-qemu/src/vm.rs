@@ -1,7 +1,7 @@
 //! One running QEMU. It keeps no record of changed pages, so each capture looks at all that the guest has written.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 use vmm::{Capture, Context, DiskRate, Error, GuestMemory, PageHashes, Process, Region, Vm};
 
-use crate::command::{DISK, JAIL};
+use crate::command::{JAIL, driver_for, volume_id};
 use crate::qmp::Qmp;
 
 pub(crate) const LIMIT: Duration = Duration::from_secs(60);
@@ -41,13 +41,13 @@ impl QemuVm {
         Ok((self.qmp.insert(qmp), &self.process))
     }
 
-    pub(crate) async fn limit_disk(&mut self, rate: DiskRate) -> Result<(), Error> {
+    pub(crate) async fn limit_disk(&mut self, id: &str, rate: DiskRate) -> Result<(), Error> {
         if rate == DiskRate::default() {
             return Ok(());
         }
         let [bps, iops] = [rate.bytes, rate.operations].map(|limit| limit.map_or(0, u64::from));
         let limits = json!({
-            "id": DISK, "bps": bps, "iops": iops,
+            "id": id, "bps": bps, "iops": iops,
             "bps_rd": 0, "bps_wr": 0, "iops_rd": 0, "iops_wr": 0,
         });
         self.call("block_set_io_throttle", limits).await.map(drop)
@@ -127,6 +127,35 @@ impl Vm for QemuVm {
 
     async fn device_state(&mut self) -> Result<Vec<u8>, Error> {
         self.save_devices().await
+    }
+
+    async fn load_drive(
+        &mut self,
+        position: usize,
+        disk: &Path,
+        rate: DiskRate,
+    ) -> Result<(), Error> {
+        let action = format!("give QEMU {}", disk.display());
+        let mut file = File::options().read(true).write(true).open(disk).cannot(&action)?;
+        let size = file.seek(SeekFrom::End(0)).cannot(&action)?;
+        let (qmp, process) = self.connected().await?;
+        let filename = process.watch(&action, LIMIT, qmp.pass_file(&file)).await?;
+        let id = volume_id(position);
+        let node = format!("{id}-loaded");
+        let backing = json!({
+            "driver": driver_for(disk).cannot(&action)?,
+            "node-name": node,
+            "filename": filename,
+            "discard": "unmap",
+            "cache": {"no-flush": true},
+            "locking": "off",
+        });
+        self.call("blockdev-add", backing).await?;
+        let device = format!("/machine/peripheral/{id}");
+        self.call("qom-set", json!({"path": device, "property": "drive", "value": node})).await?;
+        // The disk has this size already, but only a resize makes QEMU tell the guest.
+        self.call("block_resize", json!({"node-name": node, "size": size})).await?;
+        self.limit_disk(&id, rate).await
     }
 
     fn spliced_memory(&self) -> Option<&Arc<GuestMemory>> {

@@ -76,6 +76,15 @@ pub trait Vm: Send + Sync {
     /// Takes the state of a frozen VM's vCPUs and devices alone. The next [`capture`](Vm::capture) is unaffected.
     async fn device_state(&mut self) -> Result<Vec<u8>, Error>;
 
+    /// Has the [volume drive](Spec::volume_drives) at `position` serve `disk`, and tells the guest the drive's new size.
+    /// The drive must have been empty since the VM started.
+    async fn load_drive(
+        &mut self,
+        position: usize,
+        disk: &Path,
+        rate: DiskRate,
+    ) -> Result<(), Error>;
+
     /// The guest's memory, if this process has [spliced](crate::Splice) it.
     fn spliced_memory(&self) -> Option<&Arc<GuestMemory>>;
 
@@ -129,14 +138,18 @@ pub struct Spec {
     pub origin: Origin,
     /// The root disk: a block device or a file.
     pub disk: PathBuf,
-    /// How fast the guest may use its disk.
+    /// The drives after the root disk, each with the block device or file that it serves. With `None` it is empty,
+    /// until it is [loaded](Vm::load_drive). No device can be added to a running VM, so a restore must have as
+    /// many drives as the boot had.
+    pub volume_drives: Vec<Option<PathBuf>>,
+    /// How fast the guest may use each of its disks.
     pub disk_rate: DiskRate,
 }
 
 impl Spec {
-    /// A spec with no limit on the disk's rate.
+    /// A spec with no volume drives, and no limit on the disk's rate.
     pub fn new(machine: Machine, origin: Origin, disk: PathBuf) -> Self {
-        Self { machine, origin, disk, disk_rate: DiskRate::default() }
+        Self { machine, origin, disk, volume_drives: Vec::new(), disk_rate: DiskRate::default() }
     }
 }
 
@@ -171,7 +184,7 @@ pub enum Origin {
     },
 }
 
-/// The state of a frozen VM, apart from its disk.
+/// The state of a frozen VM, apart from its disks.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Capture {

@@ -8,7 +8,6 @@ import {
   type SandboxListOpts,
   SandboxNotFoundError,
   SandboxNotRunningError,
-  Volume,
 } from "e2b";
 import { create, eventually, HOUR } from "./support.ts";
 
@@ -83,8 +82,6 @@ test("once it is killed, each call says so", async () => {
 });
 
 const unsupported: Record<string, () => Promise<unknown>> = {
-  volume: () => Volume.create("data"),
-  volumeMounts: () => create({ volumeMounts: { "/data": "data" } }),
   iam: () => create({ iam: { tokens: { cloud: { audience: "sts", tokenType: "JWT-SVID" } } } }),
   mcp: () => create({ mcp: { time: {} } }),
   egressProxy: () => create({ network: { egressProxy: { address: "proxy.aenv.test:1080" } } }),

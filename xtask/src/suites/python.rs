@@ -33,6 +33,10 @@ pub(super) fn egress(workspace: &Workspace, pytest_args: &[OsString]) -> Result<
     parts_here(workspace, &[("egress", &["tests/egress", "--linger"])], pytest_args)
 }
 
+pub(super) fn volumes(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
+    here(workspace, "volumes", pytest_args)
+}
+
 pub(super) fn images(workspace: &Workspace, pytest_args: &[OsString]) -> Result<Outcome> {
     here(workspace, "images", pytest_args)
 }

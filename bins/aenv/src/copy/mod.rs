@@ -7,6 +7,7 @@
 pub(crate) mod pack;
 mod pipe;
 mod unpack;
+pub(crate) mod volume;
 
 use std::ffi::OsStr;
 use std::fs;
@@ -15,10 +16,10 @@ use std::path::{Path, PathBuf, is_separator};
 use std::process::ExitCode;
 
 use aenv_client::{Client, Command, Error, Event, Events, Process};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::sync::mpsc::{Receiver, channel};
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::args::{Download, Upload, User};
 use crate::exec::CHUNK;
@@ -62,12 +63,8 @@ exec tar -cPf - --format=gnu --hard-dereference --no-unquote -- "$1""#;
 
 pub(crate) async fn upload(client: &Client, args: Upload) -> Result<ExitCode> {
     let Upload { id, local, remote, user } = args;
-    let source = fs::symlink_metadata(&local).with_context(|| format!("cannot read {local:?}"))?;
-    ensure!(pack::is_copied(&source), "{local:?} is not a file, a folder or a link");
-    let (parent, new_name) = match remote.trim_end_matches('/').rsplit_once('/') {
-        Some((parent, name)) => (format!("{parent}/"), name),
-        None => (".".to_owned(), remote.trim_end_matches('/')),
-    };
+    let source = pack::check_source(&local)?;
+    let (parent, new_name) = split_last(&remote);
     // If the source has no name of its own, the script treats the target folder itself as what may be replaced.
     let name_in_folder = own_name(&local).and_then(OsStr::to_str).unwrap_or_default();
     let command = script(RECEIVE, &[&remote, &parent, name_in_folder], user, true);
@@ -81,17 +78,7 @@ pub(crate) async fn upload(client: &Client, args: Upload) -> Result<ExitCode> {
             Some(b"o") => bail!("{remote:?} is neither a file nor a folder in the sandbox"),
             _ => bail!("{remote:?} is not a folder in the sandbox"),
         });
-        let progress = progress_bar();
-        let (chunks, backlog) = channel(BACKLOG);
-        let bar = progress.clone();
-        let packing = spawn_blocking(move || {
-            if !bar.is_hidden() {
-                bar.set_length(pack::size(&local));
-            }
-            let mut stream = BufWriter::with_capacity(CHUNK, bar.wrap_write(pipe::Writer(chunks)));
-            pack::pack(&local, &name, &mut stream, &bar)?;
-            anyhow::Ok(stream.flush()?)
-        });
+        let (backlog, packing) = pack_in_background(local, name);
         let send = async {
             let whole = feed(process, backlog).await?;
             if whole {
@@ -106,6 +93,32 @@ pub(crate) async fn upload(client: &Client, args: Upload) -> Result<ExitCode> {
         Ok(Ending::Exited(0))
     })
     .await
+}
+
+/// Splits a path in a guest into its folder and its last part.
+fn split_last(remote: &str) -> (String, &str) {
+    match remote.trim_end_matches('/').rsplit_once('/') {
+        Some((parent, name)) => (format!("{parent}/"), name),
+        None => (".".to_owned(), remote.trim_end_matches('/')),
+    }
+}
+
+/// Starts to pack `local` under `name`, and shows the progress. Returns the archive's chunks, and the task that makes them.
+fn pack_in_background(
+    local: PathBuf,
+    name: PathBuf,
+) -> (Receiver<Vec<u8>>, JoinHandle<Result<()>>) {
+    let bar = progress_bar();
+    let (chunks, backlog) = channel(BACKLOG);
+    let packing = spawn_blocking(move || {
+        if !bar.is_hidden() {
+            bar.set_length(pack::size(&local));
+        }
+        let mut stream = BufWriter::with_capacity(CHUNK, bar.wrap_write(pipe::Writer(chunks)));
+        pack::pack(&local, &name, &mut stream, &bar)?;
+        Ok(stream.flush()?)
+    });
+    (backlog, packing)
 }
 
 /// Sends the chunks to the process's standard input. Returns false if the process stopped reading early.
@@ -127,12 +140,7 @@ fn taken(input: Result<(), Error>) -> Result<bool> {
 
 pub(crate) async fn download(client: &Client, args: Download) -> Result<ExitCode> {
     let Download { id, mut remote, local, user } = args;
-    let target = match (fs::metadata(&local), own_name(remote.as_ref())) {
-        (Ok(it), Some(name)) if it.is_dir() => local.join(name),
-        (Ok(it), None) if it.is_dir() => fs::canonicalize(&local)?,
-        (Ok(it), _) if !it.is_file() => bail!("{local:?} is neither a file nor a folder"),
-        _ => local,
-    };
+    let target = local_target(&remote, local)?;
     if remote.ends_with('/') {
         // A trailing slash asks to follow a link, but tar would drop the slash. So end the path with `/.`,
         // which tar keeps.
@@ -165,6 +173,16 @@ pub(crate) async fn download(client: &Client, args: Download) -> Result<ExitCode
         received.and(unpacked?).map(|()| Ending::Exited(0))
     })
     .await
+}
+
+/// Returns the path that a download of `remote` to `local` is written to.
+fn local_target(remote: &str, local: PathBuf) -> Result<PathBuf> {
+    Ok(match (fs::metadata(&local), own_name(remote.as_ref())) {
+        (Ok(it), Some(name)) if it.is_dir() => local.join(name),
+        (Ok(it), None) if it.is_dir() => fs::canonicalize(&local)?,
+        (Ok(it), _) if !it.is_file() => bail!("{local:?} is neither a file nor a folder"),
+        _ => local,
+    })
 }
 
 /// Returns the name that a copy of `path` takes inside a folder. The root, and a path that ends in `.` or

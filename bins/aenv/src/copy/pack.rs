@@ -17,6 +17,13 @@ pub(crate) fn is_copied(it: &Metadata) -> bool {
     it.is_file() || it.is_dir() || it.is_symlink()
 }
 
+/// Returns the metadata of what is to be uploaded. Fails if that is missing, or of a kind that is not copied.
+pub(super) fn check_source(path: &Path) -> Result<Metadata> {
+    let source = fs::symlink_metadata(path).with_context(|| format!("cannot read {path:?}"))?;
+    ensure!(is_copied(&source), "{path:?} is not a file, a folder or a link");
+    Ok(source)
+}
+
 /// Estimates the size of an archive of `path`.
 pub(super) fn size(path: &Path) -> u64 {
     let content = match fs::symlink_metadata(path) {

@@ -6,7 +6,7 @@ use api_types::NewSandbox;
 use orchestrator::{OnTimeout, Scope};
 use percent_encoding::percent_decode_str;
 
-use super::network;
+use super::{network, volumes};
 use crate::error::ApiError;
 use crate::extract::refuse_unsupported;
 use crate::options::Options;
@@ -86,6 +86,7 @@ pub(crate) fn new_sandbox(
     let settings = body.network.unwrap_or_default();
     request.ingress = network::ingress(&settings)?;
     request.egress = network::policy(body.allow_internet_access, &settings.egress)?;
+    request.volumes = body.volume_mounts.into_iter().flatten().map(volumes::new_mount).collect();
     request.metadata = body.metadata.unwrap_or_default();
     request.env_vars = body.env_vars.unwrap_or_default();
     Ok(request)

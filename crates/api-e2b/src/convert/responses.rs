@@ -3,7 +3,7 @@
 use api_types::{Choice, EndedSandbox, Node, PauseMode, PausedBy, SandboxDetail, Snapshot};
 use orchestrator::{AutoPause, Ended, OnTimeout, Sandbox, Scope, Stage, State, Tag};
 
-use super::network;
+use super::{network, volumes};
 use crate::error::{blame, end_reason};
 use crate::state::Api;
 
@@ -65,6 +65,7 @@ impl Api {
         body.max_memory_mb = Some(largest.memory_mib.max(own.memory_mib));
         body.allow_internet_access = Some(sandbox.egress.internet);
         body.network = network::describe(&sandbox);
+        body.volume_mounts = volumes::mounts(&sandbox);
         body.disk_size_mb = sandbox.disk_size >> 20;
         body.metadata = sandbox.metadata;
         body
@@ -122,6 +123,7 @@ pub(crate) fn ended(ended: Ended) -> EndedSandbox {
     let mut body = EndedSandbox::default();
     body.sound = ended.is_sound();
     let sandbox = ended.sandbox;
+    body.volume_mounts = volumes::mounts(&sandbox);
     body.sandbox_id = sandbox.id.into();
     body.template_id = sandbox.template.to_string();
     body.parent_id = sandbox.parent.map(String::from);

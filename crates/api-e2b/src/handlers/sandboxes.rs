@@ -9,13 +9,15 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use orchestrator::Error;
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use crate::auth::Access;
 use crate::convert::requests::{
     connect_for, new_sandbox, on_timeout, resume_for, retention, scope, timeout,
 };
 use crate::error::ApiError;
-use crate::extract::{Body, SandboxId, refuse_unsupported};
+use crate::extract::{Body, Query, SandboxId, refuse_unsupported};
 use crate::idempotency::IdempotencyKey;
 use crate::route::{Route, Routing, route};
 use crate::state::ApiState;
@@ -84,18 +86,34 @@ async fn get(State(api): ApiState, SandboxId(id): SandboxId) -> Answer<SandboxDe
     Ok((StatusCode::OK, Json(api.detail(api.node.get(&id).await?))))
 }
 
+#[derive(Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase")]
+#[into_params(parameter_in = Query)]
+struct KillQuery {
+    /// Whether to leave the volumes that it is the writer of as they were before it.
+    discard_writes: Option<bool>,
+}
+
 pub(super) const KILL: Route = route!(kill, Access::Operator, Routing::BySandbox);
 
 /// Kills a running or paused sandbox permanently.
 #[utoipa::path(
     delete, path = "/sandboxes/{id}", operation_id = "killSandbox",
-    params(SandboxId),
+    params(SandboxId, KillQuery),
     responses(
         (status = 204, description = "The sandbox has been killed"),
     ),
 )]
-async fn kill(State(api): ApiState, SandboxId(id): SandboxId) -> Result<StatusCode, ApiError> {
-    api.node.kill(&id).await?;
+async fn kill(
+    State(api): ApiState,
+    SandboxId(id): SandboxId,
+    Query(query): Query<KillQuery>,
+) -> Result<StatusCode, ApiError> {
+    if query.discard_writes == Some(true) {
+        api.node.kill_and_discard_writes(&id).await?;
+    } else {
+        api.node.kill(&id).await?;
+    }
     Ok(StatusCode::NO_CONTENT)
 }
 

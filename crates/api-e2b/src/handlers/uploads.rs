@@ -15,12 +15,11 @@ use axum::http::uri::Scheme;
 use futures_util::TryStreamExt;
 use jiff::Timestamp;
 use orchestrator::{Digest, Upload};
-use ring::hmac;
 use serde::Deserialize;
 use subtle::ConstantTimeEq;
 use utoipa::IntoParams;
 
-use crate::auth::Access;
+use crate::auth::{Access, sign};
 use crate::convert::recipe::files_key;
 use crate::error::ApiError;
 use crate::extract::{Path, Query, parse};
@@ -30,8 +29,7 @@ use crate::state::{Api, ApiState};
 const VALID_FOR_SECONDS: i64 = 3600;
 
 fn signature(api: &Api, key: Digest, expires: i64) -> String {
-    let secret = hmac::Key::new(hmac::HMAC_SHA256, api.options.api_key.as_bytes());
-    hex::encode(hmac::sign(&secret, format!("upload {key} until {expires}").as_bytes()))
+    sign(&api.options.api_key, &format!("upload {key} until {expires}"))
 }
 
 pub(super) const LINK: Route = route!(link, Access::Operator, Routing::ToUploadLink);

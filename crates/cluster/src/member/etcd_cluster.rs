@@ -5,9 +5,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 
 use async_trait::async_trait;
+use futures_util::future::join_all;
 use orchestrator::{
     Child, Claim, ClaimStatus, ClaimStore, Committed, Holdings, Layer, Need, Offer, OtherNodes,
-    PeerLocator, Receipt, ReceiptStore, Sandbox,
+    PeerLocator, Receipt, ReceiptStore, Sandbox, SandboxId,
 };
 
 use super::receipts::Receipts;
@@ -17,7 +18,7 @@ use crate::etcd::Lease;
 use crate::keys::{self, Registration};
 use crate::lease_keeper::LeaseKeeper;
 use crate::options::Options;
-use crate::protocol::{Call, ChooseNode, FindPeers, Lend, Wanted};
+use crate::protocol::{Call, ChooseNode, FindPeers, FindReader, HasLiving, Lend, LendCopy, Wanted};
 
 pub(crate) struct EtcdCluster {
     pub(crate) client: ClusterClient,
@@ -194,6 +195,32 @@ impl OtherNodes for EtcdCluster {
 
     async fn borrow_disk(&self, node: &str, sandbox: &str) -> orchestrator::Result<Committed> {
         self.ask(node, &Lend { sandbox: sandbox.to_owned() }).await
+    }
+
+    async fn borrow_copy(
+        &self,
+        node: &str,
+        sandbox: &str,
+        which: &orchestrator::WhichCopy,
+    ) -> orchestrator::Result<Option<Committed>> {
+        self.ask(node, &LendCopy { sandbox: sandbox.to_owned(), which: which.clone() }).await
+    }
+
+    async fn has_living(&self, node: &str, sandbox: &str) -> orchestrator::Result<bool> {
+        if self.client.etcd.get(&keys::node(node)).await?.is_none() {
+            return Ok(false);
+        }
+        self.ask(node, &HasLiving { sandbox: sandbox.to_owned() }).await
+    }
+
+    async fn find_reader(&self, volume: &str) -> Option<SandboxId> {
+        let me = self.me().ok()?;
+        let call = FindReader { volume: volume.to_owned() };
+        let members = self.client.directory.members();
+        let others = Vec::from_iter(members.serving().filter(|node| node.id != me));
+        let asked =
+            Vec::from_iter(others.iter().map(|it| self.client.ask_quickly(it.url(), &call)));
+        join_all(asked).await.into_iter().find_map(|answer| answer.ok()?)
     }
 }
 

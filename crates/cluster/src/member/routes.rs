@@ -5,14 +5,14 @@ use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::StatusCode;
 use axum::routing::post;
 use axum::{Json, Router};
-use orchestrator::{Child, Committed, Need, Offer, Orchestrator, Sandbox};
+use orchestrator::{Child, Committed, Need, Offer, Orchestrator, Sandbox, SandboxId};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
 use crate::open_requests::follow_feed;
 use crate::protocol::{
-    AskForReport, Credential, Describe, Has, Inventory, Lend, Locate, OPEN_REQUESTS_PATH, Release,
-    Report, Undo, path,
+    AskForReport, Credential, Describe, FindReader, Has, HasLiving, Inventory, Lend, LendCopy,
+    Locate, OPEN_REQUESTS_PATH, Release, Report, Undo, path,
 };
 
 /// The size limit for a call. It is large because the call that starts a fork's child carries the parent's
@@ -32,6 +32,9 @@ pub(super) fn router(node: Orchestrator) -> Router {
         .route(&path::<Offer>(), post(accept))
         .route(&path::<Child>(), post(receive))
         .route(&path::<Lend>(), post(lend))
+        .route(&path::<LendCopy>(), post(lend_copy))
+        .route(&path::<HasLiving>(), post(has_living))
+        .route(&path::<FindReader>(), post(find_reader))
         .route(&path::<Undo>(), post(undo))
         .route(&path::<Release>(), post(release))
         .route(OPEN_REQUESTS_PATH, post(open_requests))
@@ -51,6 +54,7 @@ async fn report(
     let inventory = Inventory {
         provenance,
         others: node.other_provenances(),
+        format_version: orchestrator::FORMAT_VERSION,
         layers,
         peer_address: node.peer_address().await?,
     };
@@ -89,6 +93,18 @@ async fn receive(State(node): Node, Json(child): Json<Child>) -> Answer<Sandbox>
 
 async fn lend(State(node): Node, Json(call): Json<Lend>) -> Answer<Committed> {
     Ok(Json(node.lend(&call.sandbox).await?))
+}
+
+async fn lend_copy(State(node): Node, Json(call): Json<LendCopy>) -> Answer<Option<Committed>> {
+    Ok(Json(node.lend_copy(call.sandbox, call.which).await?))
+}
+
+async fn has_living(State(node): Node, Json(call): Json<HasLiving>) -> Json<bool> {
+    Json(node.has_living(&call.sandbox).await)
+}
+
+async fn find_reader(State(node): Node, Json(call): Json<FindReader>) -> Json<Option<SandboxId>> {
+    Json(node.reader_of(&call.volume))
 }
 
 async fn undo(State(node): Node, Json(call): Json<Undo>) -> Answer<()> {

@@ -97,6 +97,7 @@ fn schedule(burst: &[Need], schedulers: u64, seed: u64) -> Vec<Host> {
                 let inventory = Inventory {
                     provenance: provenance.clone(),
                     others: Vec::new(),
+                    format_version: 1,
                     layers: host.layers.clone(),
                     peer_address: None,
                 };

@@ -47,6 +47,7 @@ async fn stand_in(etcd: &EtcdServer, id: String) -> Arc<AtomicU32> {
     let inventory = Inventory {
         provenance: on("qemu"),
         others: Vec::new(),
+        format_version: 1,
         layers: [].into(),
         peer_address: None,
     };

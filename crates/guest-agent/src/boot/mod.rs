@@ -9,21 +9,18 @@ mod names;
 mod network;
 mod root;
 
-use std::convert::Infallible;
-use std::error::Error;
-use std::io::{self, Write};
+use std::io;
+use std::net::TcpListener;
 use std::time::{Duration, Instant};
 
 use rustix::fs::Mode;
 use rustix::process::{self, Resource, Rlimit, WaitOptions};
-use rustix::system::{RebootCommand, reboot};
 use tokio::signal::unix::{SignalKind, signal};
 
-pub(crate) use self::root::{recover_disk, with_disk_as_root};
+pub(crate) use self::root::{mount, recover_disk, with_as_root, with_disk_as_root};
 use crate::error::{Context, StartError};
-use crate::kernel::Kernel;
 use crate::limits::machine_memory;
-use crate::{login, server};
+use crate::login;
 
 /// The limit on open files, which child processes inherit. The kernel's defaults (1024 soft, 4096 hard) are
 /// too low for builds and servers.
@@ -40,33 +37,14 @@ const HIGHEST_PRIORITY: i32 = -20;
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(30);
 const DEVICE_POLL: Duration = Duration::from_millis(2);
 
-/// Boots the machine and serves for ever. Call it on the main thread of PID 1, in the initramfs.
-///
-/// If booting fails, it prints the cause on the console and resets the machine, which ends the VMM.
-///
-/// # Panics
-///
-/// If this process is not PID 1.
-pub fn run_as_init() -> ! {
-    assert!(process::getpid().is_init(), "only PID 1 may boot the machine");
-    let Err(error) = boot_and_serve();
-    let cause = error.source().map(ToString::to_string).unwrap_or_default();
-    let _ = writeln!(io::stderr(), "envd: boot failed: {error}: {cause}");
-    // Wait for the message to leave the serial port, or the reset would cut it off.
-    let _ = rustix::termios::tcdrain(io::stderr());
-    let _ = reboot(RebootCommand::Restart);
-    std::process::exit(1)
-}
-
-fn boot_and_serve() -> Result<Infallible, StartError> {
+/// Readies a machine that has just started. Returns the sockets on which to serve.
+pub(crate) fn prepare() -> Result<Vec<TcpListener>, StartError> {
     set_priority_and_limits()?;
     root::load_modules()?;
     root::mount_kernel_filesystems()?;
     report_smaller_free_blocks();
     root::await_disk()?;
-    let listeners = network::configure()?;
-    let kernel = Kernel::open().step("open /dev/urandom")?;
-    server::run(listeners, Some(kernel))
+    network::configure()
 }
 
 /// Mounts the disk as the root of a machine that still runs from its initramfs, and writes envd's files in
@@ -106,7 +84,7 @@ fn report_smaller_free_blocks() {
 }
 
 /// Retries `probe` until it succeeds or [`DEVICE_TIMEOUT`] passes, to give a driver time to find its device.
-fn await_device<T, E: Into<io::Error>>(
+pub(crate) fn await_device<T, E: Into<io::Error>>(
     name: &str,
     probe: impl Fn() -> Result<T, E>,
 ) -> Result<T, StartError> {

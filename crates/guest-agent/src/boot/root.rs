@@ -109,24 +109,34 @@ pub(super) fn mount_kernel_filesystems() -> Result<(), StartError> {
         .try_for_each(|(kind, target, flags, options)| mount(kind, kind, target, flags, options))
 }
 
-/// Mounts the disk and runs `work` on a thread that is chrooted into it, so that no path or symbolic link can
-/// lead outside the disk. The disk is unmounted again when `work` returns. The machine must be blank: it must
-/// not have mounted the disk as its root.
-#[expect(unsafe_code, reason = "only unshare gives one thread a root of its own")]
+/// Runs `work` [inside](with_as_root) the root disk. The machine must be blank: it must not have mounted the disk as its
+/// root.
 pub(crate) fn with_disk_as_root<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, StartError> {
     // Mount without the journal. The disk is discarded if the work is interrupted, so journalling would only
     // add to the written blocks that the host has to store. With `dioread_lock`, a file's blocks are not first
     // marked as unwritten, which also guards only against an interruption.
-    mount(ROOT_DISK, "ext4", NEW_ROOT, MountFlags::NOATIME, c"norecovery,dioread_lock")?;
+    with_as_root(ROOT_DISK, MountFlags::NOATIME, c"norecovery,dioread_lock", work)
+}
+
+/// Mounts `disk` and runs `work` on a thread that is chrooted into it, so that no path or symbolic link can
+/// lead outside the disk. The disk is unmounted again when `work` returns.
+#[expect(unsafe_code, reason = "only unshare gives one thread a root of its own")]
+pub(crate) fn with_as_root<T: Send>(
+    disk: &str,
+    flags: MountFlags,
+    options: &CStr,
+    work: impl FnOnce() -> T + Send,
+) -> Result<T, StartError> {
+    mount(disk, "ext4", NEW_ROOT, flags, options)?;
     let inside = || {
         // SAFETY: only the root, working directory and umask are unshared. The thread still shares the
         // descriptor table and memory, so no descriptor that another thread owns becomes invalid.
         unsafe { unshare_unsafe(UnshareFlags::FS) }?;
-        let initramfs = File::open("/")?;
+        let old_root = File::open("/")?;
         let outcome = chroot(NEW_ROOT).and_then(|()| chdir("/")).map(|()| work());
         // Leave the disk explicitly. A thread can still hold its root directory just after it has been
         // joined, which would make the unmount fail.
-        rustix::process::fchdir(initramfs).and_then(|()| chroot("."))?;
+        rustix::process::fchdir(old_root).and_then(|()| chroot("."))?;
         io::Result::Ok(outcome?)
     };
     let outcome = thread::scope(|scope| scope.spawn(inside).join());
@@ -135,7 +145,8 @@ pub(crate) fn with_disk_as_root<T: Send>(work: impl FnOnce() -> T + Send) -> Res
     outcome.step("enter the disk")
 }
 
-fn mount(
+/// Mounts a filesystem, on a folder that is created if it is missing.
+pub(crate) fn mount(
     source: &str,
     kind: &str,
     target: &str,

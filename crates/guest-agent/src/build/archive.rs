@@ -154,7 +154,7 @@ fn describe(header: &Header, records: Records) -> io::Result<Member> {
 }
 
 /// Normalises `path` as if the archive's root were `/`, so that `..` cannot lead above that root.
-pub(super) fn confined(path: &Path) -> PathBuf {
+pub(crate) fn confined(path: &Path) -> PathBuf {
     let mut inside = PathBuf::new();
     for part in path.components() {
         match part {

@@ -19,17 +19,28 @@ pub(super) fn unpack(input: impl Read, to: &Destination, sandbox: &Sandbox) -> R
     })?;
     let owner = to.owner.as_deref().map(|text| owner_of(&caller, text)).transpose()?;
     let root = from_workdir(&caller, &to.path);
-    let mut is_folder = root.is_dir() || to.path.ends_with('/') || to.path.ends_with("/.");
+    let is_folder = root.is_dir() || to.path.ends_with('/') || to.path.ends_with("/.");
+    unpack_into(input, &root, is_folder, owner, to.mode)
+}
 
+/// Unpacks an archive into the folder `root`. If neither `is_folder` nor the archive says that `root` is a folder, the
+/// archive's one file is written to `root` itself. `owner` and `mode` replace those in the archive.
+pub(crate) fn unpack_into(
+    input: impl Read,
+    root: &Path,
+    mut is_folder: bool,
+    owner: Option<(u32, u32)>,
+    mode: Option<u32>,
+) -> Result<()> {
     let mut archive = Archive::new(input);
-    let mut placer = Placer::new(root.clone());
+    let mut placer = Placer::new(root.to_owned());
     while let Some(mut member) = archive.next().doing("read the files")? {
         if member.path.as_os_str().is_empty() {
             is_folder = true;
-            make_folders(&root, owner).at("make the folder", &root)?;
+            make_folders(root, owner).at("make the folder", root)?;
             continue;
         }
-        let path = if is_folder { root.join(&member.path) } else { root.clone() };
+        let path = if is_folder { root.join(&member.path) } else { root.to_owned() };
         match (member.kind.is_dir(), path.is_dir(), path.is_symlink()) {
             // Keep a symbolic link to a directory, such as `/bin` in most images.
             (true, true, true) => continue,
@@ -39,7 +50,7 @@ pub(super) fn unpack(input: impl Read, to: &Destination, sandbox: &Sandbox) -> R
             _ => {}
         }
         member.owner = owner.unwrap_or(member.owner);
-        member.mode = to.mode.unwrap_or(member.mode);
+        member.mode = mode.unwrap_or(member.mode);
         let folder = path.parent().unwrap_or(Path::new("/"));
         make_folders(folder, owner).at("make the folder", folder)?;
         placer.place(&path, &member, archive.content()).at("write", &path)?;

@@ -10,7 +10,7 @@ mod users;
 
 use std::ffi::c_int;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,20 +21,19 @@ use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::response::IntoResponse;
 use axum::routing::post;
-use bytes::Bytes;
 use envd_proto::build::{self as proto, Task};
 use envd_proto::connect::Empty;
-use futures_util::{StreamExt, TryStreamExt, stream};
 use rustix::ioctl::{NoArg, Opcode, ioctl, opcode};
-use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
+pub(crate) use self::archive::confined;
+pub(crate) use self::copy::unpack_into;
 use crate::agent::Agent;
 use crate::error::{Code, Context, Result, invalid};
 use crate::runtime::blocking;
 use crate::sandbox::Caller;
+use crate::streams::{body_written_by, message_in_query, reader_of};
 use crate::{boot, rpc};
 
-const BUFFER: usize = 256 << 10;
 const POLL: Duration = Duration::from_millis(5);
 
 pub(crate) fn routes() -> Router<Arc<Agent>> {
@@ -79,8 +78,7 @@ async fn unused_space(agent: Arc<Agent>, request: Request) -> Result<Vec<Range<u
 
 async fn copy_in(agent: Arc<Agent>, request: Request) -> Result<Empty> {
     let sandbox = agent.control.admit_stream(request.headers())?;
-    let query = percent_encoding::percent_decode_str(request.uri().query().unwrap_or_default());
-    let destination = serde_json::from_slice(&Vec::from_iter(query)).map_err(invalid)?;
+    let destination = message_in_query(&request)?;
     let archive = reader_of(request);
     blocking(move || copy::unpack(archive, &destination, &sandbox)).await.map(|()| Empty {})
 }
@@ -88,15 +86,7 @@ async fn copy_in(agent: Arc<Agent>, request: Request) -> Result<Empty> {
 async fn copy_out(agent: Arc<Agent>, request: Request) -> Result<Body> {
     let patterns: Vec<String> = agent.control.admit(request).await?;
     let sources = blocking(move || pack::find(&patterns)).await?;
-    let (ours, theirs) = tokio::io::duplex(BUFFER);
-    let mut archive = BufWriter::with_capacity(BUFFER, SyncIoBridge::new(theirs));
-    let packing = blocking(move || {
-        pack::pack(&sources, &mut archive).and_then(|()| archive.flush().doing("send the archive"))
-    });
-    // If packing fails, end the body with an error. That breaks the connection, so the host cannot mistake a
-    // partial archive for a complete one.
-    let end = async { packing.await.map(|()| Bytes::new()).map_err(io::Error::other) };
-    Ok(Body::from_stream(ReaderStream::with_capacity(ours, BUFFER).chain(stream::once(end))))
+    Ok(body_written_by(move |archive| pack::pack(&sources, archive)))
 }
 
 async fn task(agent: Arc<Agent>, request: Request) -> Result<bool> {
@@ -137,13 +127,6 @@ async fn task(agent: Arc<Agent>, request: Request) -> Result<bool> {
         Ok(true)
     })
     .await
-}
-
-/// Wraps a request's body in a blocking reader, for use off the event loop.
-fn reader_of(request: Request) -> impl Read + Send + 'static {
-    let chunks = request.into_body().into_data_stream().map_err(io::Error::other);
-    // A small buffer saves the small reads a trip through the runtime, and a large read bypasses it.
-    BufReader::new(SyncIoBridge::new(StreamReader::new(chunks)))
 }
 
 /// Resolves `path` against the default working directory, which is where relative paths start in a build.

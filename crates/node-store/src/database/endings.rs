@@ -97,7 +97,8 @@ impl Database {
     pub(crate) fn drop_final_disks_before(&self, time: Timestamp) -> Result<usize> {
         let update = "UPDATE endings INDEXED BY endings_by_final_disk SET final_disk = NULL
             WHERE final_disk IS NOT NULL AND at < ?
-              AND ending ->> 'reason' NOT IN ('guest_panic', 'guest_shutdown')";
+              AND ending ->> 'reason' NOT IN ('guest_panic', 'guest_shutdown')
+              AND NOT EXISTS (SELECT 1 FROM json_each(ending, '$.record.sandbox.volumes') WHERE value ->> 'write_back' = 'lost')";
         self.connection.execute(update, [nanoseconds(time)]).map_err(failed)
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use node_store::Snapshot;
-use sandbox_model::{LogEntry, Scope, extend_lineage};
+use sandbox_model::{LogEntry, Record, Scope, extend_lineage};
 use vm_runtime::{AfterCapture, Capture, Contents};
 
 use super::SandboxActor;
@@ -85,7 +85,20 @@ impl SandboxActor {
     /// Saves `snapshot` in the record as the sandbox's head, its latest capture. Only then may the VM's
     /// next capture build on it.
     pub(super) async fn make_head(&mut self, snapshot: Snapshot) -> Result<()> {
-        self.update(|record| record.head = snapshot.id).await?;
+        self.make_head_with(snapshot, |_| {}).await
+    }
+
+    /// Like [`make_head`](Self::make_head), and makes `change` to the record in the same write.
+    pub(super) async fn make_head_with(
+        &mut self,
+        snapshot: Snapshot,
+        change: impl FnOnce(&mut Record),
+    ) -> Result<()> {
+        let change = |record: &mut Record| {
+            record.head = snapshot.id;
+            change(record);
+        };
+        self.update(change).await?;
         self.head = snapshot;
         if let Some(vm) = &mut self.vm {
             vm.acknowledge(&self.head).await;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use node_store::Snapshot;
 use node_tasks::warn_if_failed;
-use sandbox_model::{Cause, Reason, Scope};
+use sandbox_model::{Cause, Reason, Record, Scope};
 use tokio::time::{sleep, timeout};
 use vm_runtime::AfterCapture;
 
@@ -12,10 +12,12 @@ use super::{RETRY_INTERVAL, SandboxActor};
 use crate::endings::{PendingEnding, warn_no_final_disk};
 use crate::error::Result;
 use crate::handle::Departure;
+use crate::mounts::Mounter;
+use crate::origins::IfUnflushed;
 
 /// How long a kill waits for the guest to report its last commands.
 const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long a sandbox that is killed or has timed out gets to flush its disk, if that disk is to be kept.
+/// How long a sandbox that is killed or has timed out gets to flush its disks, if any of them is to be kept.
 const LAST_FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl SandboxActor {
@@ -34,22 +36,56 @@ impl SandboxActor {
             tracing::info!("ending it without the guest's last report");
         }
         let cause = self.cause_of_end(reason).await;
-        let mut final_disk = None;
-        let mut _shut_valve = None;
-        if self.deps.endings.keep_final_disk.is_some() {
-            _shut_valve = self.vm.as_ref().map(|vm| vm.handle().valve().shut());
-            final_disk =
-                Box::pin(self.capture_final_disk()).await.inspect_err(warn_no_final_disk).ok();
+        let mut record = self.current_record();
+        if self.handle.discard_requested.is_cancelled() {
+            Mounter::discard_writes(&mut record);
         }
-        let pending = PendingEnding::new(self.current_record(), cause, final_disk);
-        if let Err(error) = self.save_ending(&pending).await {
-            if let Some(vm) = &mut self.vm {
-                warn_if_failed("thaw the guest", vm.thaw().await);
+        let needs_disks =
+            self.deps.endings.keep_final_disk.is_some() || record.sandbox.has_unsaved_writes();
+        let _shut_valve =
+            self.vm.as_ref().filter(|_| needs_disks).map(|vm| vm.handle().valve().shut());
+        let saved = async {
+            let mut final_disk = None;
+            if needs_disks {
+                final_disk = Box::pin(self.save_disks(&mut record)).await?;
             }
-            return Err(error);
+            record.sandbox.incidents = self.handle.incidents_so_far();
+            let pending = PendingEnding::new(record, cause, final_disk);
+            self.save_ending(&pending).await.map(|()| pending)
+        };
+        match saved.await {
+            Ok(pending) => self.depart(Departure::Ended(pending.ending.reason)).await,
+            Err(error) => {
+                self.thaw_after_failure(&error).await;
+                return Err(error);
+            }
         }
-        self.depart(Departure::Ended(pending.ending.reason)).await;
         Ok(())
+    }
+
+    /// Writes back the volumes that the sandbox is the writer of, and returns its final disk if that is to be kept. Fails if
+    /// a volume cannot be written back, since it may be later.
+    async fn save_disks(&mut self, record: &mut Record) -> Result<Option<Snapshot>> {
+        let has_writes = record.sandbox.has_unsaved_writes();
+        let (last_state, is_flushed) = match self.capture_last_state().await {
+            Err(error) if has_writes => return Err(error),
+            Err(error) => {
+                warn_no_final_disk(&error);
+                return Ok(None);
+            }
+            Ok(captured) => captured,
+        };
+        if has_writes {
+            // A paused guest may have writes that are only in its memory.
+            let disks =
+                self.deps.origins.flushed(&last_state, record, IfUnflushed::LoseWrites).await?;
+            self.deps.mounter.write_back(record, &disks, is_flushed && disks.flushed).await?;
+        }
+        if self.deps.endings.keep_final_disk.is_none() {
+            return Ok(None);
+        }
+        let synced = self.deps.snapshots.sync(&last_state).await.inspect_err(warn_no_final_disk);
+        Ok(synced.ok().map(|()| last_state))
     }
 
     /// If a sandbox's time ran out while it waited for storage or for memory, the host is to blame, unless the
@@ -70,12 +106,13 @@ impl SandboxActor {
         }
     }
 
-    async fn capture_final_disk(&mut self) -> Result<Snapshot> {
-        let Some(vm) = &self.vm else { return Ok(self.head.clone()) };
-        warn_if_failed("flush the final disk", vm.flush(LAST_FLUSH_TIMEOUT).await);
-        let disk = self.capture_vm(Scope::Filesystem, true, AfterCapture::Kill).await?;
-        self.deps.snapshots.sync(&disk).await?;
-        Ok(disk)
+    /// Also returns false if a running guest did not flush.
+    async fn capture_last_state(&mut self) -> Result<(Snapshot, bool)> {
+        let Some(vm) = &self.vm else { return Ok((self.head.clone(), true)) };
+        let flushed = vm.flush(LAST_FLUSH_TIMEOUT).await;
+        let is_flushed = flushed.is_ok();
+        warn_if_failed("flush the final disk", flushed);
+        Ok((self.capture_vm(Scope::Filesystem, true, AfterCapture::Kill).await?, is_flushed))
     }
 
     /// Ends a sandbox whose VM has exited, or has lost its storage.
@@ -88,8 +125,9 @@ impl SandboxActor {
             cause.reason = Reason::UsedUpHostMemory;
         }
         warn_if_failed("end a VM", vm.kill().await);
+        let (record, patience) = (self.current_record(), &self.handle.discard_requested);
         let pending =
-            self.deps.endings.after_loss(self.current_record(), cause, vm.has_storage()).await;
+            self.deps.endings.after_loss(record, cause, vm.has_storage(), Some(patience)).await;
         // A client must always be able to learn of a loss, so this is retried until it works. If this server ends
         // first, the next one finds the dead VM.
         while let failed @ Err(_) = self.save_ending(&pending).await {
@@ -111,7 +149,12 @@ impl SandboxActor {
                 warn_if_failed("sync a sandbox's end", self.deps.records.sync().await);
                 return Ok(());
             };
-            self.deps.endings.record(&pending.ending, vm.handle().last_output().await).await
+            self.deps.endings.record(&pending.ending, vm.handle().last_output().await).await?;
+            // After a power cut, a writer's ending would say that its volumes lack its writes.
+            if self.record.sandbox.writes_a_volume() {
+                warn_if_failed("sync a writer's end", self.deps.records.sync().await);
+            }
+            Ok(())
         };
         self.deps.timings.step("record", save).await
     }

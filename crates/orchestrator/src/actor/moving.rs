@@ -43,6 +43,10 @@ impl SandboxActor {
             return Err(Error::Running(self.id()));
         }
         let mut need = Need::to_run(&self.head, self.deps.transfers.layers_of(&self.head));
+        if let Some(vm) = &self.vm {
+            // Its pause will save its memory, whether or not its head has any.
+            need.provenance.get_or_insert_with(|| vm.origin().provenance.clone());
+        }
         let will_run =
             was_running || reason == MoveReason::Resume || self.record.sandbox.lifecycle.is_idle();
         if !will_run {

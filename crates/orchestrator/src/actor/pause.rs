@@ -132,7 +132,7 @@ impl SandboxActor {
         Ok(())
     }
 
-    async fn thaw_after_failure(&mut self, error: &Error) {
+    pub(super) async fn thaw_after_failure(&mut self, error: &Error) {
         // A guest that is stalled on storage was never frozen, and its engine may not answer.
         if matches!(error, Error::Runtime(cause) if cause.is_stall()) {
             return;

@@ -143,21 +143,25 @@ impl SandboxActor {
         // A storage process that is down is replaced within moments, so that failure does not delay the next try.
         let lasting_failure = started.as_ref().err().filter(|error| !error.is_storage_down());
         self.failed_start = lasting_failure.map(|error| (Instant::now(), error.with_causes()));
-        let vm = started?;
-        if let Err(error) = self.save_as_running(event, vm.as_ref(), origin).await {
+        let (vm, head) = started?;
+        if let Err(error) = self.save_as_running(event, vm.as_ref(), origin, &head).await {
             vm.end().await;
             return Err(error);
         }
-        self.head = origin.clone();
+        self.head = head;
         self.vm = Some(vm);
         self.handle.incidents.set_to_blame_for_shortage(false);
         Ok(())
     }
 
-    async fn wake_or_restore(&self, start: Start, origin: &Snapshot) -> Result<Box<dyn Vm>> {
+    async fn wake_or_restore(
+        &self,
+        start: Start,
+        origin: &Snapshot,
+    ) -> Result<(Box<dyn Vm>, Snapshot)> {
         let permit = match start {
             Start::Wake(vm) => match vm.wake(origin, &self.spec_for(origin, &self.record)).await {
-                Some(vm) => return Ok(vm),
+                Some(vm) => return Ok((vm, origin.clone())),
                 None => self.wait_for_start(&mut None).await?,
             },
             Start::Restore(permit) => permit,
@@ -173,14 +177,16 @@ impl SandboxActor {
         spec
     }
 
-    /// Starts a VM from `origin` as the sandbox of `record`. A kill cancels the start.
+    /// Starts a VM from `origin` as the sandbox of `record`, and returns it with the sandbox's head. A kill cancels
+    /// the start.
     pub(super) async fn start_vm(
         &self,
         permit: StartPermit,
         origin: &Snapshot,
         record: &Record,
         if_service_fails: IfServiceFails,
-    ) -> Result<Box<dyn Vm>> {
+    ) -> Result<(Box<dyn Vm>, Snapshot)> {
+        let volumes = self.deps.mounter.missing(&record.sandbox, origin).await?;
         let mut spec = self.spec_for(origin, record);
         // A guest that did not answer before its pause may only have been slow. So it is tried, with a short timeout.
         let is_doubtful = record.sandbox.unresponsive_at_pause && origin.has_memory();
@@ -201,7 +207,7 @@ impl SandboxActor {
         if let Some(warning) = warning {
             self.log(warning).await;
         }
-        Ok(vm)
+        self.deps.mounter.attach(vm, volumes).await
     }
 
     async fn save_as_running(
@@ -209,6 +215,7 @@ impl SandboxActor {
         event: Event,
         vm: &dyn Vm,
         origin: &Snapshot,
+        head: &Snapshot,
     ) -> Result<()> {
         if self.record.rolled_back || !origin.has_memory() {
             self.handle.monitor.skip_old_events(vm.handle().as_ref()).await?;
@@ -221,7 +228,7 @@ impl SandboxActor {
                 record.last_pause = Some(paused.deadline);
             }
             record.sandbox.lifecycle = running;
-            record.place(vm.placement(), origin);
+            record.place(vm.placement(), origin, head.id);
         };
         self.update(change).await
     }

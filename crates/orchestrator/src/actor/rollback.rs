@@ -5,7 +5,9 @@
 
 use node_store::Snapshot;
 use node_tasks::warn_if_failed;
-use sandbox_model::{LogEntry, Record, RestorePoint, Scope, extend_lineage, limits};
+use sandbox_model::{
+    LogEntry, Record, RestorePoint, Scope, extend_lineage, limits, mounts_in_state,
+};
 use snapshot_repo::Name;
 
 use super::{IfServiceFails, SandboxActor};
@@ -16,6 +18,8 @@ impl SandboxActor {
         let restore_point = RestorePoint::now(target.id);
         let mut next = self.record.clone();
         next.replace_head(&target);
+        next.sandbox.volumes = mounts_in_state(&next.sandbox.volumes, &target)?;
+        self.deps.mounter.check_rollback(&next.sandbox, &self.head, &target).await?;
         next.reset_incidents(&target);
         next.begin_timeline();
         next.restore_point = Some(restore_point);
@@ -41,8 +45,8 @@ impl SandboxActor {
         let start = self.start_vm(permit, &origin, &next, IfServiceFails::for_copy_of(&target));
         // The old guest is polled meanwhile, so that its last commands stay in the log.
         let (started, _) = tokio::join!(start, self.poll_guest());
-        let new_vm = started?;
-        next.place(new_vm.placement(), &origin);
+        let (new_vm, head) = started?;
+        next.place(new_vm.placement(), &origin, head.id);
         if let Err(error) = self.update(|record| *record = next).await {
             new_vm.end().await;
             return Err(error);
@@ -52,7 +56,7 @@ impl SandboxActor {
             self.handle.monitor.skip_old_events(new_vm.handle().as_ref()).await,
         );
         let old_vm = self.vm.replace(new_vm);
-        self.head = origin;
+        self.head = head;
         self.show();
         if let Some(old_vm) = old_vm {
             old_vm.end().await;
@@ -63,6 +67,8 @@ impl SandboxActor {
 
     async fn replace_pause(&mut self, mut next: Record, target: Snapshot) -> Result<()> {
         self.deps.runtime.check_restorable(&target)?;
+        // The resume attaches the volumes that `target` lacks, so find out now whether it can.
+        self.deps.mounter.missing(&next.sandbox, &target).await?;
         next.sandbox.lifecycle.saved =
             if target.has_memory() { Scope::Full } else { Scope::Filesystem };
         next.rolled_back = true;

@@ -82,6 +82,8 @@ pub struct Need {
     pub machine: Option<Machine>,
     /// The kind of host and engine that captured its memory, if that memory is to be restored.
     pub provenance: Option<Provenance>,
+    /// The format version of its snapshot, or 0 if that is not known.
+    pub format_version: u32,
     /// The layers that it reads.
     pub layers: Vec<Layer>,
 }
@@ -89,7 +91,8 @@ pub struct Need {
 impl Need {
     pub(crate) fn to_run(snapshot: &Manifest, layers: Vec<Layer>) -> Self {
         let provenance = snapshot.has_memory().then(|| snapshot.provenance.clone());
-        Self { machine: Some(snapshot.machine), provenance, layers }
+        let format_version = snapshot.format_version();
+        Self { machine: Some(snapshot.machine), provenance, format_version, layers }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use node_store::{LocalReceipts, Receipt};
-use sandbox_model::Sandbox;
+use sandbox_model::{Sandbox, SandboxId, WhichCopy};
 use snapshot_repo::Committed;
 
 use super::{
@@ -64,6 +64,18 @@ impl OtherNodes for Standalone {
 
     async fn borrow_disk(&self, _: &str, _: &str) -> Result<Committed> {
         Err(not_in_cluster())
+    }
+
+    async fn borrow_copy(&self, _: &str, _: &str, _: &WhichCopy) -> Result<Option<Committed>> {
+        Err(not_in_cluster())
+    }
+
+    async fn has_living(&self, _: &str, _: &str) -> Result<bool> {
+        Err(not_in_cluster())
+    }
+
+    async fn find_reader(&self, _: &str) -> Option<SandboxId> {
+        None
     }
 }
 

@@ -208,6 +208,12 @@ impl Orchestrator {
         self.run_to_end(|_| async move { sandbox.kill().await }).await
     }
 
+    /// Ends a sandbox, and leaves the volumes that it is the writer of as they were before it.
+    pub async fn kill_and_discard_writes(&self, id: &str) -> Result<()> {
+        self.0.registry.get(id).await?.discard_requested.cancel();
+        self.kill(id).await
+    }
+
     /// Connects to a TCP port of a running sandbox. The caller must check the client's token: this checks none.
     pub async fn dial(&self, id: &str, port: u16) -> Result<Connection> {
         dial(&self.0.registry, id, port).await

@@ -1,7 +1,7 @@
 //! Makes a node's parts, from the bottom up, and gives each only what it needs.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use node_store::{Home, NoPeers, Opened, PeerLocator};
@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use vm_runtime::HostRuntime;
 use vmm::Engine;
+use volume_store::{VolumeStore, VolumeVms};
 
 use crate::actor::Dependencies;
 use crate::admission::{Admission, DiskSpace, Reservations, cache_leaves_free};
@@ -33,6 +34,7 @@ use crate::idempotency::Idempotency;
 use crate::lineage::Lineage;
 use crate::maintenance::{Maintenance, keep_syncing, rotate_secrets};
 use crate::metrics::{EndingCounter, Gauges, RefusalCounter};
+use crate::mounts::Mounter;
 use crate::open_requests::Markers;
 use crate::origins::Origins;
 use crate::ownership::{Arrivals, Ownership};
@@ -44,13 +46,15 @@ use crate::recovery::Recovery;
 use crate::registry::Registry;
 use crate::snapshot::Snapshotter;
 use crate::supervisor::Supervisor;
+use crate::volumes::{Users, Volumes};
 
 /// The parts that [`Orchestrator`](super::Orchestrator)'s methods call. No part is given this struct.
 pub(super) struct Parts {
     pub(super) creator: Creator,
     pub(super) forker: Arc<Forker>,
     pub(super) snapshotter: Snapshotter,
-    pub(super) differ: Differ,
+    pub(super) differ: Arc<Differ>,
+    pub(super) volumes: Arc<Volumes>,
     pub(super) egress: Arc<EgressChecker>,
     pub(super) secrets: Arc<SecretStore>,
     pub(super) lineage: Lineage,
@@ -139,13 +143,22 @@ impl Parts {
             snapshots: store.snapshots.clone(),
             logs: store.logs.clone(),
         };
+        let provenance = runtime.engines().provenance().clone();
+        let mounter = Arc::new(Mounter {
+            node_id: store.node_id.clone(),
+            store: VolumeStore::new(&store, provenance, tasks.clone(), timings.clone()),
+            snapshots: store.snapshots.clone(),
+            starting: Mutex::default(),
+        });
         let endings = Endings {
+            mounter: mounter.clone(),
             keep_final_disk: config.keep_final_disk,
             records: store.records.clone(),
             snapshots: store.snapshots.clone(),
             runtime: runtime.clone(),
             origins: origins.clone(),
             counter: EndingCounter::new(&mut metrics),
+            tasks: tasks.clone(),
         };
         let settings = builder_settings(&config, endings.clone());
         let builder =
@@ -191,6 +204,7 @@ impl Parts {
                 runtime: runtime.clone(),
                 admission: admission.clone(),
                 origins: origins.clone(),
+                mounter: mounter.clone(),
                 endings: endings.clone(),
                 registry: registry.clone(),
                 records: store.records.clone(),
@@ -254,12 +268,40 @@ impl Parts {
         });
         let storage = storaged::Client::new(&home.run_dir());
         let egress = Arc::new(EgressChecker { services: config.services.clone(), credentials });
+        let differ = Arc::new(Differ {
+            command: config.diff_command.clone(),
+            registry: registry.clone(),
+            templates: builder.templates.clone(),
+            origins: origins.clone(),
+            ownership: ownership.clone(),
+            other_nodes: cluster.other_nodes.clone(),
+            transfers: store.transfers.clone(),
+            snapshots: store.snapshots.clone(),
+            storage: storage.clone(),
+            tasks: tasks.clone(),
+        });
+        let volumes = Arc::new(Volumes {
+            store: mounter.store.clone(),
+            vms: VolumeVms::new(runtime.launcher().clone(), tasks.clone()),
+            users: Users {
+                mounter: mounter.clone(),
+                registry: registry.clone(),
+                ownership: ownership.clone(),
+                other_nodes: cluster.other_nodes.clone(),
+                repository: store.repository.clone(),
+            },
+            mounter,
+            templates: builder.templates.clone(),
+            differ: differ.clone(),
+            changing: KeyedMutex::default(),
+        });
         let parts = Self {
             creator: Creator {
                 node_id: store.node_id.clone(),
                 largest_machine: config.largest,
                 templates: builder.templates.clone(),
                 egress: egress.clone(),
+                volumes: volumes.clone(),
                 admission: admission.clone(),
                 origins: origins.clone(),
                 spares: runtime.spares().clone(),
@@ -277,21 +319,9 @@ impl Parts {
             snapshotter: Snapshotter {
                 names: store.names.clone(),
                 templates: builder.templates.clone(),
-                origins: origins.clone(),
+                origins,
                 claims: cluster.claims,
                 history: history.clone(),
-                tasks: tasks.clone(),
-            },
-            differ: Differ {
-                command: config.diff_command.clone(),
-                registry: registry.clone(),
-                templates: builder.templates.clone(),
-                origins,
-                ownership: ownership.clone(),
-                other_nodes: cluster.other_nodes.clone(),
-                transfers: store.transfers.clone(),
-                snapshots: store.snapshots.clone(),
-                storage: storage.clone(),
                 tasks: tasks.clone(),
             },
             lineage: Lineage {
@@ -314,6 +344,8 @@ impl Parts {
                 tasks: tasks.clone(),
             },
             gauges: Gauges::new(&mut metrics),
+            differ,
+            volumes,
             egress,
             secrets,
             history,

@@ -107,7 +107,11 @@ impl Watchdog {
 
     async fn troubled_exports(&self) -> Troubled {
         match timeout(self.interval(), self.storage.troubled()).await {
-            Ok(Ok(names)) => Troubled::These(names.into_iter().collect()),
+            Ok(Ok(names)) => {
+                // A volume's trouble counts as that of its VM's root disk, whose name ends at the dot.
+                let of_root = |name: &String| name.split('.').take(1).collect();
+                Troubled::These(names.iter().map(of_root).collect())
+            }
             Ok(Err(storaged::Error::Refused { .. })) => Troubled::Any,
             _ => Troubled::Unknown,
         }

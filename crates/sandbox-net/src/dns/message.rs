@@ -10,18 +10,12 @@ use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use hickory_proto::serialize::binary::BinDecodable;
 
 use super::upstream::Transport;
-
-pub(crate) const MAX_LABEL_LEN: usize = 63;
-pub(crate) const MAX_NAME_LEN: usize = 253;
+use crate::hostname::is_hostname_byte;
 
 const MAX_ALIASES: usize = 16;
 const MAX_ADDRESSES: usize = 64;
 /// The size of UDP datagram that every DNS client accepts.
 const SAFE_DATAGRAM_LEN: usize = 512;
-
-pub(crate) fn is_hostname_byte(byte: u8) -> bool {
-    byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_')
-}
 
 /// A message from a guest.
 pub(super) struct Request {

@@ -22,12 +22,11 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-pub(crate) use message::{MAX_LABEL_LEN, MAX_NAME_LEN, is_hostname_byte};
+use crate::hostname::DNS_PORT;
 pub(crate) use resolver::Resolver;
 use upstream::Transport;
 pub(crate) use upstream::host_name_servers;
 
-pub(crate) const PORT: u16 = 53;
 const MAX_UDP_QUERIES: usize = 32;
 const MAX_TCP_CONNECTIONS: usize = 8;
 const MAX_UDP_QUERY_LEN: usize = 1500;
@@ -52,7 +51,7 @@ impl Listeners {
             // The sockets of the previous forwarder in this namespace may not have closed yet.
             sockopt::set_socket_reuseaddr(&socket, true)?;
             sockopt::set_socket_reuseport(&socket, true)?;
-            rustix::net::bind(&socket, &SocketAddrV4::new(GATEWAY_ADDRESS, PORT))?;
+            rustix::net::bind(&socket, &SocketAddrV4::new(GATEWAY_ADDRESS, DNS_PORT))?;
             io::Result::Ok(socket)
         };
         let udp = bind(SocketType::DGRAM)?;

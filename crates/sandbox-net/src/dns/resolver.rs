@@ -12,8 +12,8 @@ use hickory_proto::op::ResponseCode;
 use super::message::{self, Question, Request};
 use super::upstream::{Transport, Upstream};
 use crate::egress::Egress;
+use crate::hostname::is_service;
 use crate::netns::unblock;
-use crate::services::is_service;
 use crate::{Destination, Policy};
 
 /// How long a guest may cache the answer for an allowed name, in seconds. It is short because the guest may
@@ -56,7 +56,7 @@ impl Resolver {
         let Some(mut answer) = self.upstream(&policy).ask(&query, transport).await else {
             return request.refusal(ResponseCode::ServFail);
         };
-        if allowed.is_some() {
+        if allowed.is_some() || !policy.rules.headers_for(&hostname).is_empty() {
             answer = message::limit_ttl(&answer, MAX_TTL, transport).unwrap_or(answer);
         }
         if let Some(question) = question

@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::time::timeout;
 
-use super::PORT;
+use crate::hostname::DNS_PORT;
 use crate::slot::Slot;
 
 /// The total time for one query, divided evenly among the name servers. Guests retry after five seconds.
@@ -114,10 +114,10 @@ fn name_servers(resolv_conf: &str) -> Vec<SocketAddr> {
         .filter_map(|line| {
             line.strip_prefix("nameserver")?.split(['#', ';']).next()?.split_whitespace().next()
         })
-        .filter_map(|address| Some(SocketAddr::new(address.parse().ok()?, PORT)))
+        .filter_map(|address| Some(SocketAddr::new(address.parse().ok()?, DNS_PORT)))
         .take(3)
         .collect();
-    if servers.is_empty() { vec![(Ipv4Addr::LOCALHOST, PORT).into()] } else { servers }
+    if servers.is_empty() { vec![(Ipv4Addr::LOCALHOST, DNS_PORT).into()] } else { servers }
 }
 
 #[cfg(test)]

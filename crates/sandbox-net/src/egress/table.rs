@@ -4,11 +4,11 @@ use std::net::SocketAddrV4;
 
 use envd_proto::net::GUEST_ADDRESS;
 
-use crate::backstop;
+use crate::firewall::BlockedAddresses;
 use crate::netlink::nftables::{REFUSE, Transaction};
 use crate::netlink::rule::End::{Destination, Source};
 use crate::netlink::rule::Step::{
-    self, Accept, Goto, Is, IsIn, IsRelated, IsTcp, IsUdp, Redirect, ToPort,
+    self, Accept, Goto, Is, IsIn, IsNew, IsRelated, IsTcp, IsUdp, Redirect, ToPort,
 };
 use crate::slot::ignore_closed_port;
 
@@ -32,6 +32,9 @@ pub(super) fn add_filter(table: &mut Transaction) {
             chain,
             &[
                 &[IsIn(peer, ALLOWED), Accept],
+                // Where only a name opens an address, each new TCP connection has to be diverted. One that has got here
+                // has slipped past that, for example while the address was being added.
+                &[IsTcp, IsNew, IsIn(peer, DENIED), Goto(REFUSE)],
                 &[IsIn(peer, RESOLVED), Accept],
                 &[IsIn(peer, DENIED), Goto(REFUSE)],
             ],
@@ -58,7 +61,7 @@ pub(super) fn add_filter(table: &mut Transaction) {
 pub(super) fn add_diversion(
     table: &mut Transaction,
     services: impl Iterator<Item = SocketAddrV4>,
-    blocked: &backstop::BlockedAddresses,
+    blocked: &BlockedAddresses,
     all_https: bool,
 ) {
     const PORT: &[u8] = &DIVERSION_PORT.to_be_bytes();
@@ -86,7 +89,7 @@ pub(super) fn add_diversion(
     table.rules("prerouting", &[&[Is(Source, GUEST_ADDRESS), IsTcp, Goto("divert")]]);
 
     // The relay cannot read QUIC. A client that finds it refused uses TCP.
-    let mut quic = vec![Is(Source, GUEST_ADDRESS), IsUdp, HTTPS];
+    let mut quic = vec![IsUdp, HTTPS];
     quic.extend((!all_https).then_some(IsIn(Destination, DIVERTED)));
     quic.push(Goto(REFUSE));
     table.base_chain("quic", "filter", libc::NF_INET_FORWARD, libc::NF_IP_PRI_FILTER);

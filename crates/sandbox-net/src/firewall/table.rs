@@ -2,8 +2,8 @@
 
 use ipnet::Ipv4Net;
 
+use super::DENIED;
 use super::{Firewall, run};
-use crate::backstop::DENIED;
 use crate::error::{Context, Error};
 use crate::instance::{Instance, PREFIX};
 use crate::netlink::chains::{self, Chain};

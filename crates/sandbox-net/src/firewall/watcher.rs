@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::sync::watch;
 
+use super::BlockedAddresses;
 use super::{Firewall, legacy};
-use crate::backstop::BlockedAddresses;
 use crate::error::{Context, Error};
 use crate::netlink::Notifications;
 

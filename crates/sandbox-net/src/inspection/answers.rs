@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 
 use super::verdict::judge;
 use crate::Credentials;
-use crate::backstop::BLOCKED;
 use crate::dns::Resolver;
 use crate::egress::Egress;
+use crate::firewall::BLOCKED;
 use crate::policy::{Part, split};
 
 /// An error is also reported to the guest's user.

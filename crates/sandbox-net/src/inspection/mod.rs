@@ -78,10 +78,8 @@ impl Inspector {
     }
 
     /// Cuts the relayed connections that the present policy does not allow.
-    pub(crate) async fn review(&self) {
-        if self.task.initialized() {
-            self.relay.review().await;
-        }
+    pub(crate) async fn review(&self) -> io::Result<()> {
+        if self.task.initialized() { self.relay.review().await } else { Ok(()) }
     }
 
     /// Closes the sockets, so that the next server can listen. The relay carries on.
@@ -147,7 +145,10 @@ async fn hand_over(guest: TcpStream, egress: &Egress, relay: &Relay) -> io::Resu
     let Ok(address) = sockopt::ip_original_dst(&guest) else { return Ok(()) };
     let service = match connect_to_service(egress, address).await {
         Ok(service) => service,
-        Err(reason) => return Ok(drop(egress.notices.refuse(reason))),
+        Err(reason) => {
+            egress.notices.refuse(reason);
+            return Ok(());
+        }
     };
     relay
         .carry(address, &Vec::from_iter([&guest].into_iter().chain(&service).map(AsFd::as_fd)))

@@ -58,11 +58,19 @@ impl Relay {
         self.command(Command::Carry(address), sockets).await
     }
 
-    /// This and [`stop`](Self::stop) fail only if no relay runs, which leaves nothing to do.
-    pub(super) async fn review(&self) {
-        let _ = self.command(Command::Review, &[]).await;
+    /// Fails if a relay runs and does not finish in time. After any other failure it has ended, with all its connections.
+    pub(super) async fn review(&self) -> io::Result<()> {
+        match self.command(Command::Review, &[]).await {
+            Err(error)
+                if matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock) =>
+            {
+                Err(error)
+            }
+            _ => Ok(()),
+        }
     }
 
+    /// This fails only if no relay runs, which leaves nothing to do.
     pub(super) async fn stop(&self) {
         let _ = self.command(Command::Stop, &[]).await;
     }

@@ -2,8 +2,8 @@
 
 use egress_relay::protocol::{Connection, Header, Protocol, Verdict};
 
-use crate::backstop::BLOCKED;
 use crate::egress::{Egress, HTTPS_PORT};
+use crate::firewall::BLOCKED;
 use crate::{Policy, Service};
 
 /// A CDN serves many sites on these ports. There, a protocol that the relay does not know may be an attempt to have
@@ -17,7 +17,13 @@ pub(super) fn judge(
     Connection { address, protocol }: &Connection,
 ) -> Result<Verdict, String> {
     if let Some((hostname, service)) = egress.host.services.at(*address) {
-        return judge_service(egress, policy, hostname, service);
+        let verdict = judge_service(egress, policy, hostname, service)?;
+        return match protocol.hostname() {
+            Some(host) if host != hostname && host != address.ip().to_string() => {
+                Err(format!("a request for {host:?} was refused on a connection to {hostname}"))
+            }
+            _ => Ok(verdict),
+        };
     }
     let refuse = |why: &str| {
         Err(format!("a connection to {} was refused: {why}", egress.describe(*address)))

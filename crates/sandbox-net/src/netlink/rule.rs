@@ -34,6 +34,7 @@ const NFTA_REJECT_ICMP_CODE: u16 = 2;
 
 const REGISTER: [u8; 4] = libc::NFT_REG_1.to_be_bytes();
 const CT_STATE_RELATED: u32 = 1 << 2;
+const CT_STATE_NEW: u32 = 1 << 3;
 const ICMP_PKT_FILTERED: u8 = 13;
 const ICMP: u8 = 1;
 const TCP: u8 = 6;
@@ -60,6 +61,8 @@ pub(crate) enum Step {
     Has(u32, &'static [u8]),
     /// The packet is an ICMP error about a known connection.
     IsRelated,
+    /// The packet belongs to no connection that has been answered.
+    IsNew,
     Is(End, Ipv4Addr),
     IsIn(End, &'static str),
     Accept,
@@ -94,6 +97,9 @@ impl Step {
             }
             Self::IsRelated => {
                 equals(load(list, "ct", libc::NFT_CT_STATE), &CT_STATE_RELATED.to_ne_bytes())
+            }
+            Self::IsNew => {
+                equals(load(list, "ct", libc::NFT_CT_STATE), &CT_STATE_NEW.to_ne_bytes())
             }
             Self::Is(end, address) => equals(load_address(list, end), &address.octets()),
             Self::IsIn(end, set) => expression(load_address(list, end), "lookup", |lookup| {

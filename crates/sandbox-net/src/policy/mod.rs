@@ -17,7 +17,7 @@ pub(crate) use self::parse::invalid;
 pub use self::parse::{Denial, Destination, ParseError, parse_name_server, parse_network};
 pub(crate) use self::rules::{Part, check_header_name, split};
 pub use self::rules::{Placeholder, Rules};
-use crate::services::is_service;
+use crate::hostname::is_service;
 
 const MAX_DESTINATIONS: usize = 1024;
 const MAX_NAME_SERVERS: usize = 10;

@@ -10,7 +10,7 @@ use std::str::FromStr;
 use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 
-use crate::dns;
+use crate::hostname::{DNS_PORT, MAX_LABEL_LEN, MAX_NAME_LEN, is_hostname_byte};
 
 const NO_IPV6: &str = "sandboxes have no IPv6";
 const NOT_A_NETWORK: &str = "it is not an address or a CIDR block";
@@ -189,7 +189,7 @@ pub fn parse_network(text: &str) -> Result<Ipv4Net, ParseError> {
 /// Reads a name server: an IPv4 address, with an optional port that defaults to 53. Port 0 is refused, and so are
 /// loopback, link-local, multicast, broadcast and unspecified addresses.
 pub fn parse_name_server(text: &str) -> Result<SocketAddr, ParseError> {
-    let server = text.parse().or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, dns::PORT)));
+    let server = text.parse().or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, DNS_PORT)));
     let fault = match server.map(|server| (server.ip(), server)) {
         Err(_) => "a name server is an IPv4 address, with an optional port",
         Ok((IpAddr::V6(_), _)) => NO_IPV6,
@@ -221,11 +221,11 @@ fn hostname(text: &str) -> Result<String, &'static str> {
         Err("it is not a valid address or CIDR block")
     } else if name.contains('*') {
         Err("a wildcard is written *.example.com, and everything is 0.0.0.0/0")
-    } else if !name.bytes().all(|byte| byte == b'.' || dns::is_hostname_byte(byte)) {
+    } else if !name.bytes().all(|byte| byte == b'.' || is_hostname_byte(byte)) {
         Err("a hostname has only ASCII letters, digits, '-', '_' and '.', and no scheme or port")
-    } else if name.split('.').any(|label| !(1..=dns::MAX_LABEL_LEN).contains(&label.len())) {
+    } else if name.split('.').any(|label| !(1..=MAX_LABEL_LEN).contains(&label.len())) {
         Err("each part of a hostname has 1 to 63 characters")
-    } else if name.len() > dns::MAX_NAME_LEN {
+    } else if name.len() > MAX_NAME_LEN {
         Err("a hostname has at most 253 characters")
     } else {
         Ok(name.to_ascii_lowercase())

@@ -161,7 +161,7 @@ pub(crate) fn split(value: &str) -> Result<Vec<Part<'_>>, &'static str> {
             .ok_or("only the placeholders of secrets are supported, and not those of `iam`")?;
         let token = reference.strip_prefix(RANDOMIZED);
         let word = token.unwrap_or(reference);
-        if word.is_empty() || !word.bytes().all(crate::dns::is_hostname_byte) {
+        if word.is_empty() || !word.bytes().all(crate::hostname::is_hostname_byte) {
             return Err(
                 "a placeholder is written ${e2b.secrets.NAME}, with only letters, digits, '-' and '_' in the name",
             );

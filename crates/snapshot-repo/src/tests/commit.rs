@@ -106,7 +106,7 @@ async fn what_cannot_be_understood_is_named_and_nothing_is_deleted() {
     let node = Node::join(&shared, 1).await;
     node.commit(&node.capture(None, b"kept"), "it").await.unwrap();
     node.drop_everything().await;
-    for (text, cause) in [("{", "is damaged"), (r#"{"version":2}"#, "has format version 2")] {
+    for (text, cause) in [("{", "is damaged"), (r#"{"version":3}"#, "has format version 3")] {
         fs::write(shared.path().join("names/it/default.json"), text).unwrap();
         let error = node.repository.collect(false).await.unwrap_err().to_string();
         assert!(error.starts_with(&format!("names/it/default.json {cause}")), "{error}");
@@ -169,4 +169,21 @@ async fn half_written_files_go_after_a_day_and_a_sandboxs_record_goes_with_it() 
     assert!(!shared.path().join("names/a").exists());
     node.repository.forget_paused("box", 1).await.unwrap();
     assert!(!record.parent().unwrap().exists());
+}
+
+#[tokio::test]
+async fn a_change_on_top_of_an_outdated_revision_never_counts() {
+    let shared = tempfile::tempdir().unwrap();
+    let node = Node::join(&shared, 1).await;
+    let registers = node.repository.secrets::<u32>();
+    let mut outdated = Vec::new();
+    for value in 0..4 {
+        let seen = registers.read("it").await.unwrap();
+        assert!(registers.replace(&seen, Some(&value)).await.unwrap());
+        outdated.push(seen);
+    }
+    for seen in &outdated {
+        assert!(!registers.replace(seen, Some(&9)).await.unwrap());
+        assert_eq!(registers.read("it").await.unwrap().value, Some(3));
+    }
 }

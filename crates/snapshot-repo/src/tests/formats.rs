@@ -50,3 +50,17 @@ async fn a_repository_and_a_staging_folder_of_version_one_open_whole() {
     });
     assert!(page.await == content(1, 4096));
 }
+
+#[test]
+fn a_manifest_of_version_two_keeps_its_volumes() {
+    let document = include_str!("../../tests/fixtures/name-v2.json");
+    let document: serde_json::Value = serde_json::from_str(document).unwrap();
+    let manifest: Manifest = serde_json::from_value(document["manifest"].clone()).unwrap();
+    let [mount] = manifest.volumes.as_slice() else { panic!("{:?}", manifest.volumes) };
+    assert_eq!((manifest.format_version(), manifest.volume_drives), (2, 4));
+    assert_eq!((&*mount.name, &*mount.path, mount.stack.size), ("data", "/data", 16 << 20));
+
+    let mut needed = Vec::from_iter(manifest.file_names());
+    needed.sort();
+    assert!(document["files"].as_object().unwrap().keys().eq(&needed));
+}

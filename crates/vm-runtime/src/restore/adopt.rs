@@ -27,7 +27,8 @@ impl Launcher {
     /// Takes over a VM, or returns `None` if it is dead or has lost its disk. The guest of an adopted VM may
     /// be frozen.
     ///
-    /// `origin` is the snapshot that the VM started from, `head` is its last acknowledged capture, and
+    /// `origin` is the snapshot that the VM started from, `head` is its last acknowledged capture, or else
+    /// has the disk of `origin` with the volumes that the VM has got since, and
     /// `exports` is the storage process's present status.
     pub async fn adopt(
         &self,
@@ -60,7 +61,13 @@ impl Launcher {
                 self.storage.died(),
             );
             vm.link.set_envd_revision(head.guest.envd_revision);
-            vm.base = Manifest::clone(head);
+            vm.volume_drives = placement.volume_drives;
+            if head.has_memory() {
+                vm.base = Manifest::clone(head);
+            } else {
+                // The VM has not been captured yet, and `head` only adds volumes to what it started from.
+                vm.base.volumes.clone_from(&head.volumes);
+            }
             vm.base_disk = head.clone();
             // The last server may have died before it rebased the disk on `head`.
             if let Some(previous) = head.parent.filter(|_| head.id != origin.id) {
@@ -86,10 +93,7 @@ impl Launcher {
         let cause = if has_disk {
             Cause::of_exit(
                 Exit::found_in(&dir),
-                self.storage
-                    .fault(&placement.slot, placement.origin, UNIX_EPOCH)
-                    .await
-                    .map(|it| it.message),
+                self.storage.fault(&dir, placement.origin, UNIX_EPOCH).await.map(|it| it.message),
             )
         } else if Process::find(&dir)?.is_some() {
             Cause::storage_died()

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use tokio::sync::mpsc;
 use vm_runtime::{HostResources, StartPermits};
 use vmm::Machine;
+use volume_store::VolumeStore;
 
 use super::AN_HOUR;
 use super::runtime::ScriptedRuntime;
@@ -23,6 +24,7 @@ use crate::endings::Endings;
 use crate::fork::Forker;
 use crate::handle::SandboxHandle;
 use crate::metrics::{EndingCounter, RefusalCounter};
+use crate::mounts::Mounter;
 use crate::origins::Origins;
 use crate::publisher::Publisher;
 use crate::registry::Registry;
@@ -110,18 +112,28 @@ impl TestNode {
             tasks.clone(),
             timings.clone(),
         );
+        let provenance = origins.runtime.provenance().clone();
+        let mounter = Arc::new(Mounter {
+            node_id: store.node_id.clone(),
+            store: VolumeStore::new(&store, provenance, tasks.clone(), timings.clone()),
+            snapshots: store.snapshots.clone(),
+            starting: Default::default(),
+        });
         let deps = Dependencies {
+            mounter: mounter.clone(),
             largest_machine: Machine::new(1, 128),
             runtime: origins.runtime.clone(),
             admission: admission.clone(),
             origins: origins.clone(),
             endings: Endings {
+                mounter,
                 keep_final_disk: Some(AN_HOUR),
                 records: store.records.clone(),
                 snapshots: store.snapshots.clone(),
                 runtime: origins.runtime.clone(),
                 origins: origins.clone(),
                 counter: EndingCounter::new(&mut metrics),
+                tasks: tasks.clone(),
             },
             registry: registry.clone(),
             records: store.records.clone(),
@@ -163,7 +175,12 @@ impl TestNode {
             Record::new(node_id, "base".parse().unwrap(), &self.template, NewSandbox::new("base"));
         let reservation = admission.admit(self.template.machine).await.unwrap();
         let admitted = admission.wait_for_start(reservation).await.unwrap();
-        let start = Start { record, timeout: AN_HOUR, log_entry: LogEntry::lifecycle("created") };
+        let start = Start {
+            record,
+            volumes: Vec::new(),
+            timeout: AN_HOUR,
+            log_entry: LogEntry::lifecycle("created"),
+        };
         let sandbox = supervisor
             .start(start, &self.template, admitted, IfServiceFails::Refuse)
             .await

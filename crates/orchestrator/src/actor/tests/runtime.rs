@@ -16,12 +16,12 @@ use node_tasks::lock;
 use overlaybd_lite::LayerId;
 use sandbox_model::{Cause, Placement, Reason, Scope};
 use sandbox_net::Policy;
-use snapshot_repo::{Guest, Manifest, Provenance, SnapshotId};
+use snapshot_repo::{Guest, Manifest, Mount, Provenance, SnapshotId};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use vm_runtime::{
-    AfterCapture, Capture, Contents, Error, LingeringVm, Result, Runtime, StartPermit,
+    AfterCapture, Capture, Contents, Error, LingeringVm, NewVolume, Result, Runtime, StartPermit,
     StorageHealth, Valve, Vm, VmHandle, VmSpec,
 };
 use vmm::{EngineInfo, Machine};
@@ -250,6 +250,7 @@ impl Vm for ScriptedVm {
             slot: self.sandbox.clone(),
             origin: self.origin.id,
             engine: self.runtime.provenance.engine.clone(),
+            volume_drives: 0,
         }
     }
 
@@ -291,6 +292,16 @@ impl Vm for ScriptedVm {
         self.with_guest(|guest| guest.is_frozen = false);
         Ok(())
     }
+
+    async fn load_volume(&mut self, _: NewVolume) -> Result<Mount> {
+        Err(Error::NoFreeDrive)
+    }
+
+    async fn mount_volume(&self, _: &Mount) -> Result<()> {
+        unreachable!("no volume can be loaded")
+    }
+
+    fn forget_volume(&mut self, _: &Mount) {}
 
     async fn set_egress(&self, _: &Policy) -> Result<()> {
         Ok(())

@@ -1,0 +1,86 @@
+//! `aenv volume upload` and `aenv volume download`. Each copy is one tar stream, which the server unpacks or packs.
+
+use std::io;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::process::ExitCode;
+
+use aenv_client::{Client, Error};
+use anyhow::Result;
+use api_types::EntryKind;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::sync::mpsc::channel;
+use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
+
+use super::{
+    BACKLOG, local_target, own_name, pack, pack_in_background, pipe, progress_bar, split_last,
+    unpack,
+};
+
+pub(crate) async fn upload(
+    client: &Client,
+    volume: &str,
+    local: PathBuf,
+    remote: &str,
+) -> Result<ExitCode> {
+    let source = pack::check_source(&local)?;
+    let is_folder = match client.volume_entry(volume, remote).await {
+        Ok(entry) => entry.kind == EntryKind::Directory,
+        Err(Error::Api { status: 404, .. }) => {
+            // The volume itself may be what is missing.
+            client.volume(volume).await?;
+            remote.ends_with('/') && !source.is_dir()
+        }
+        Err(error) => return Err(error.into()),
+    };
+    let (folder, name) = if is_folder {
+        (remote.to_owned(), own_name(&local).unwrap_or_default().into())
+    } else {
+        let (parent, name) = split_last(remote);
+        (parent, PathBuf::from(name))
+    };
+    let (backlog, packing) = pack_in_background(local, name);
+    let chunks = stream::unfold(backlog, async |mut backlog| {
+        Some((Ok(backlog.recv().await?.into()), backlog))
+    });
+    // An archive that is cut off between two entries looks whole. So if packing fails, the request must break.
+    let (report, mut failure) = oneshot::channel();
+    let end = stream::once(async move {
+        let packed = async { packing.await? }.await;
+        packed.map(|()| Default::default()).map_err(|error| {
+            let _ = report.send(error);
+            io::Error::other("the files cannot be packed")
+        })
+    });
+    let sent = client.unpack_into_volume(volume, &folder, chunks.chain(end)).await;
+    sent.map(|()| ExitCode::SUCCESS).map_err(|error| failure.try_recv().unwrap_or(error.into()))
+}
+
+pub(crate) async fn download(
+    client: &Client,
+    volume: &str,
+    remote: &str,
+    local: PathBuf,
+) -> Result<ExitCode> {
+    let target = local_target(remote, local)?;
+    let (archive, length) = client.pack_from_volume(volume, remote).await?;
+    let bar = progress_bar();
+    bar.set_length(length.unwrap_or_default());
+    let (chunks, backlog) = channel(BACKLOG);
+    let unpacking = spawn_blocking(move || {
+        unpack::unpack(bar.wrap_read(pipe::Reader::new(backlog)), &target, &bar)
+    });
+    let receive = async move {
+        let mut archive = pin!(archive);
+        while let Some(chunk) = archive.try_next().await? {
+            if chunks.send(chunk.into()).await.is_err() {
+                break;
+            }
+        }
+        anyhow::Ok(())
+    };
+    // Report the server's failure first. If the archive is also truncated, that failure is the cause.
+    let (received, unpacked) = tokio::join!(receive, unpacking);
+    received.and(unpacked?).map(|()| ExitCode::SUCCESS)
+}

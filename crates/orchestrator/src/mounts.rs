@@ -1,0 +1,222 @@
+//! Gives a sandbox's VM its volumes, and puts a writer's copies back when the sandbox ends.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use node_store::{Snapshot, Snapshots};
+use node_tasks::{lock, warn_if_failed};
+use sandbox_model::{Record, Sandbox, SandboxId, VolumeAccess, VolumeMount, WriteBack};
+use snapshot_repo::{Manifest, Mount};
+use vm_runtime::{NewVolume, Vm, volume_drives_for};
+use volume_store::{Volume, VolumeStore, Writer};
+
+use crate::error::{Error, Result};
+
+pub(crate) struct Mounter {
+    pub(crate) node_id: Arc<str>,
+    pub(crate) store: VolumeStore,
+    pub(crate) snapshots: Snapshots,
+    /// The mounts of the sandboxes that are being started, and so are not in the registry yet.
+    pub(crate) starting: Mutex<HashMap<SandboxId, Vec<VolumeMount>>>,
+}
+
+/// While this exists, a sandbox that is being started counts as a user of its volumes.
+pub(crate) struct Starting<'a> {
+    mounter: &'a Mounter,
+    id: SandboxId,
+}
+
+impl Drop for Starting<'_> {
+    fn drop(&mut self) {
+        lock(&self.mounter.starting).remove(&self.id);
+    }
+}
+
+/// Fails unless a VM that starts from `origin` can be given volumes.
+pub(crate) fn check_takes_volumes(origin: &Manifest) -> Result<()> {
+    if volume_drives_for(origin) == 0 {
+        return Err(Error::Invalid(
+            "volumes need a later template than those of AgentENV 0.1.0: build the template again"
+                .into(),
+        ));
+    }
+    Ok(())
+}
+
+/// At a sandbox's start.
+impl Mounter {
+    /// Call this before `sandbox` becomes a volume's writer, and keep the result until the sandbox is in the registry.
+    pub(crate) fn note_starting(&self, sandbox: &Sandbox) -> Starting<'_> {
+        lock(&self.starting).insert(sandbox.id.clone(), sandbox.volumes.clone());
+        Starting { mounter: self, id: sandbox.id.clone() }
+    }
+
+    /// What marks the sandbox `id`, which this node is starting, as a volume's writer.
+    pub(crate) fn writer(&self, id: &SandboxId) -> Writer {
+        Writer { sandbox: id.clone(), node: self.node_id.to_string(), is_done: false }
+    }
+
+    /// Makes an ended sandbox the writer of its volumes again. Where a volume has changed or got another writer since, the
+    /// sandbox only keeps a copy. Returns the names of those volumes.
+    pub(crate) async fn take_back(&self, sandbox: &mut Sandbox) -> Result<Vec<String>> {
+        let writer = self.writer(&sandbox.id);
+        let mut copies = Vec::new();
+        for mount in written_by(sandbox) {
+            mount.write_back = None;
+            if !self.store.take_back(&mount.volume, &writer).await? {
+                mount.access = VolumeAccess::Copy;
+                copies.push(mount.name.clone());
+            }
+        }
+        Ok(copies)
+    }
+
+    /// Readies the present content of each volume that `sandbox` has, and `origin` lacks.
+    pub(crate) async fn missing(
+        &self,
+        sandbox: &Sandbox,
+        origin: &Manifest,
+    ) -> Result<Vec<NewVolume>> {
+        let mut missing = Vec::new();
+        for mount in &sandbox.volumes {
+            if !origin.volumes.iter().any(|present| mount.matches(present)) {
+                check_takes_volumes(origin)?;
+                let volume = self.store.find(&mount.volume).await.map_err(|error| match error {
+                    // For an SDK, a 404 would mean that the sandbox is missing.
+                    volume_store::Error::NoSuchVolume(_) => {
+                        Error::VolumeDeleted(mount.name.clone())
+                    }
+                    other => other.into(),
+                })?;
+                missing.push(self.ready(mount, &volume).await?);
+            }
+        }
+        Ok(missing)
+    }
+
+    /// Fails if `sandbox`, by going from the state `head` to `target`, would undo what others have written to a volume
+    /// that it is the writer of.
+    pub(crate) async fn check_rollback(
+        &self,
+        sandbox: &Sandbox,
+        head: &Manifest,
+        target: &Manifest,
+    ) -> Result<()> {
+        for mount in sandbox.volumes.iter().filter(|it| it.access == VolumeAccess::Writer) {
+            let began_as = |state: &Manifest| {
+                state.volumes.iter().find(|copy| mount.matches(copy)).map(|copy| copy.began_as)
+            };
+            let Some(content) = began_as(target) else { continue };
+            if began_as(head) != Some(content)
+                && self.store.find(&mount.volume).await?.content.manifest.id != content
+            {
+                return Err(Error::VolumeNewer(mount.name.clone()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Readies the content of `volume` for `mount`.
+    pub(crate) async fn ready(&self, mount: &VolumeMount, volume: &Volume) -> Result<NewVolume> {
+        Ok(NewVolume {
+            id: mount.volume.clone(),
+            name: mount.name.clone(),
+            path: mount.path.clone(),
+            read_only: mount.access == VolumeAccess::ReadOnly,
+            content: self.store.check_out(volume).await?,
+        })
+    }
+
+    /// Attaches `volumes` to a VM that has just started, and returns the VM with its sandbox's head. If this fails, the VM is
+    /// ended.
+    pub(crate) async fn attach(
+        &self,
+        mut vm: Box<dyn Vm>,
+        volumes: Vec<NewVolume>,
+    ) -> Result<(Box<dyn Vm>, Snapshot)> {
+        match self.attach_each(vm.as_mut(), volumes).await {
+            Ok(head) => Ok((vm, head)),
+            Err(error) => {
+                vm.end().await;
+                Err(error)
+            }
+        }
+    }
+
+    /// Returns the VM's origin, or with any `volumes` a snapshot of the origin's disk and those volumes, which keeps their
+    /// layers on this node.
+    async fn attach_each(&self, vm: &mut dyn Vm, volumes: Vec<NewVolume>) -> Result<Snapshot> {
+        let origin = vm.origin().clone();
+        if volumes.is_empty() {
+            return Ok(origin);
+        }
+        let mut mounts = origin.volumes.clone();
+        for volume in volumes {
+            let mount = vm.load_volume(volume).await?;
+            vm.mount_volume(&mount).await?;
+            mounts.push(mount);
+        }
+        let guest = origin.guest_to_inherit();
+        let mut head =
+            Manifest::new(origin.machine, origin.disk_size, guest, origin.provenance.clone());
+        head.parent = Some(origin.id);
+        head.lineage.clone_from(&origin.lineage);
+        head.disk.clone_from(&origin.disk);
+        head.volumes = mounts;
+        Ok(self.snapshots.add(head).await?)
+    }
+}
+
+/// At a sandbox's end.
+impl Mounter {
+    /// Replaces each volume that the sandbox writes with its copy in `last_state`, and notes the outcomes in `record`.
+    /// `is_flushed` says whether those copies have all that the guest had written.
+    pub(crate) async fn write_back(
+        &self,
+        record: &mut Record,
+        last_state: &Snapshot,
+        is_flushed: bool,
+    ) -> Result<()> {
+        let id = record.id().clone();
+        for mount in written_by(&mut record.sandbox).filter(|it| it.write_back.is_none()) {
+            let outcome = match last_state.volumes.iter().find(|copy| mount.matches(copy)) {
+                // It was rolled back while paused, to a state from before it had the volume.
+                None => WriteBack::Saved,
+                Some(copy) if !self.replace_content(copy, &id).await? => WriteBack::Lost,
+                Some(_) if is_flushed => WriteBack::Saved,
+                Some(_) => WriteBack::Unflushed,
+            };
+            mount.write_back = Some(outcome);
+        }
+        Ok(())
+    }
+
+    /// Notes in `record` that its sandbox's writes are not wanted.
+    pub(crate) fn discard_writes(record: &mut Record) {
+        for mount in written_by(&mut record.sandbox) {
+            mount.write_back.get_or_insert(WriteBack::Discarded);
+        }
+    }
+
+    /// Returns false if the sandbox is no longer the writer, because it was taken for lost.
+    async fn replace_content(&self, copy: &Mount, id: &SandboxId) -> Result<bool> {
+        let content = self.store.content_of(copy.stack.clone()).await?;
+        let (uploaded, _kept) = self.store.upload(content).await?;
+        Ok(self.store.write_back(&copy.volume, id, &uploaded).await?)
+    }
+
+    /// Notes in each volume that `sandbox` was the writer of that it has ended. A failure is only logged: whoever wants
+    /// the volume next then finds that out.
+    pub(crate) async fn release(&self, sandbox: &Sandbox) {
+        for mount in sandbox.volumes.iter().filter(|it| it.access == VolumeAccess::Writer) {
+            warn_if_failed(
+                "release a volume",
+                self.store.release(&mount.volume, &sandbox.id).await,
+            );
+        }
+    }
+}
+
+fn written_by(sandbox: &mut Sandbox) -> impl Iterator<Item = &mut VolumeMount> {
+    sandbox.volumes.iter_mut().filter(|mount| mount.access == VolumeAccess::Writer)
+}
