@@ -37,7 +37,7 @@ def audit(sandbox):
     return sh(sandbox, script, user="root").split()
 
 
-def test_a_database_that_is_forked_under_heavy_writing_is_whole_in_each_child(server, options):
+def test_a_database_that_is_forked_under_heavy_writing_is_whole_in_each_child(server):
     volume = new_volume(server, "bank")
     parent = create(volume_mounts={"/data": volume})
     parent.files.write("bank.py", BANK)
@@ -49,11 +49,10 @@ def test_a_database_that_is_forked_under_heavy_writing_is_whole_in_each_child(se
         assert sh(sandbox, "until [ -e done ]; do sleep 1; done; cat log") == ""
         assert audit(sandbox) == ["ok", "0", sandbox.sandbox_id]
 
-    for _ in range(4 if options.full else 1):
-        children = fork(parent, 4 if options.full else 2)
-        assert mounts_in(server.detail(children[0])) == {"/data": "copy"}
-        each(finish, children)
-        each(lambda child: child.kill(), children)
+    children = fork(parent, 16)
+    assert mounts_in(server.detail(children[0])) == {"/data": "copy"}
+    each(finish, children)
+    each(lambda child: child.kill(), children)
     parent.pause()
     finish(connect(parent))
     parent.kill()

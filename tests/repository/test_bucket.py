@@ -13,7 +13,7 @@ import httpx
 import pytest
 from e2b import CommandExitException
 
-from harness import MIB, PATIENCE, wait_for
+from harness import MIB, PATIENCE, host, wait_for
 from harness.gate import round_trips
 from harness.guest import (
     ask,
@@ -27,6 +27,7 @@ from harness.guest import (
     write_random,
 )
 from harness.server import assert_refused
+from harness.volumes import create_with, mounts_in, new_volume
 
 pytestmark = pytest.mark.parametrize("running_cluster", ["oss"], indirect=True, scope="session")
 
@@ -117,6 +118,30 @@ def test_guests_and_commits_wait_out_an_outage(cluster, outage):
         assert (reading.result(), naming.result()) == (written, None)
         wait_for("the commit", lambda: server.detail(pausing)["snapshotStage"] == "committed")
         assert checksum(connect(pausing, **server.sdk_options), "data") == written
+
+
+def test_a_dead_writer_waits_out_an_outage_over_a_restart_of_its_server(cluster):
+    with cluster.node("patience_seconds = 1") as server, server.as_the_sdks():
+        volumes = [new_volume(server, name) for name in ["kept", "discarded"]]
+        writers = [create_with(server, (volume.name, "/data")) for volume in volumes]
+        for writer in writers:
+            sh(writer, "echo synced >/data/file; sync")
+
+        def await_tries():
+            failed = lambda: server.log.read_text().count("a lost sandbox's volumes")
+            before = failed()
+            wait_for("more tries", lambda: failed() >= before + len(writers))
+
+        with cluster.store.gate.watching(lambda it: 503 if "/volumes" in it.path else None):
+            host.kill(server.vmms())
+            await_tries()
+            server.end()
+            server.start()
+            await_tries()
+            server.api.delete(f"/sandboxes/{writers[1].sandbox_id}?discardWrites=true")
+            assert mounts_in(server.ending(writers[1])) == {"/data": "interrupted"}
+        assert mounts_in(server.ending(writers[0])) == {"/data": "unflushed"}
+        assert [len(volume.list("/")) for volume in volumes] == [1, 0]
 
 
 def test_past_its_patience_a_read_fails_and_a_create_is_refused_until_the_store_is_back(cluster):

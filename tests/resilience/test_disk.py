@@ -24,6 +24,7 @@ from harness.guest import (
     write_random,
 )
 from harness.server import Server, assert_refused, own_server
+from harness.volumes import create_with, mounts_in, new_volume
 
 SETTINGS = "[capacity]\nmin_free_disk_mib = 64\n[repository]\ncommit_delay_seconds = 3600"
 
@@ -134,6 +135,22 @@ def test_a_full_disk_fails_what_needs_room_and_harms_nothing(node):
         assert rollout.is_in(connect(rollout.sandbox))
     writing.sandbox.kill()
     assert [it["kind"] for it in server.ending(writing.sandbox)["incidents"]] == ["disk_full"]
+    server.delete_all()
+
+
+def test_a_writer_whose_vm_dies_on_a_full_disk_keeps_its_writes(node):
+    server, disk = node
+    volume = new_volume(server, "data")
+    writer = create_with(server, ("data", "/data"))
+    sh(writer, "echo kept >/data/file; sync")
+    filler = disk.fill()
+    try:
+        host.kill(server.vmms())
+        wait_for("a try", lambda: "a lost sandbox's volumes" in server.log.read_text())
+    finally:
+        filler.unlink()
+    assert mounts_in(server.ending(writer)) == {"/data": "unflushed"}
+    assert volume.read_file("/file") == "kept\n"
     server.delete_all()
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness import wait_for
 from harness.guest import connect, create, fork, sh, snapshot
 from harness.server import assert_refused
 from harness.volumes import create_with, mounts_in, new_volume, request_sandbox
@@ -39,6 +40,15 @@ def test_a_writer_has_its_volume_to_itself_and_reads_see_its_writes(server):
     writer.kill()
     assert mounts_in(server.ending(writer)) == {"/data": "saved"}
     assert sh(create_with(server, WRITABLE), "cat /data/file") == "paused"
+
+
+def test_a_paused_writers_processes_do_not_run_for_a_read(server):
+    volume = new_volume(server, "data")
+    writer = create_with(server, WRITABLE)
+    sh(writer, "setsid sh -c 'while :; do echo >>/data/file; done' &>/dev/null &")
+    wait_for("its first write", lambda: writer.files.exists("/data/file"))
+    writer.pause()
+    assert len({volume.get_info("/file").size for _ in range(3)}) == 1
 
 
 def test_readers_share_a_volume_that_not_even_their_root_can_change(server):

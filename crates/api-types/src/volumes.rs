@@ -138,6 +138,9 @@ pub enum WriteBack {
     Discarded,
     /// The volume has none of them.
     Lost,
+    /// A write-back failed as it switched the volume's content, and none has followed. The volume has either none of them,
+    /// or those up to that attempt.
+    Interrupted,
 }
 
 /// What is at a path in a volume.

@@ -8,10 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
-use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Frame, Incoming};
-use hyper::client::conn::{http1, http2};
 use hyper::header::{CONNECTION, CONTENT_TYPE, HOST, UPGRADE};
 use hyper::http::uri::Authority;
 use hyper::service::service_fn;
@@ -24,21 +22,15 @@ use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::headers::Headers;
+use crate::http_client::{BUFFER, Body, Connection, MAX_HEADERS, Sender};
 use crate::opening::normalize;
 use crate::protocol::{Header, MAX_OPEN_STREAMS, Protocol, Verdict};
 use crate::server::{Answer, report};
 use crate::sockets::{Stream, close_gently, reach_hostname};
 use crate::ticket::Ticket;
 
-/// The most bytes that are buffered for each direction of a connection, which is also the limit on a request's headers.
-const BUFFER: u32 = 64 << 10;
-const MAX_HEADERS: usize = 256;
-/// The most bytes of an HTTP/2 server's responses that a connection holds while its guest does not take them.
-const RESPONSE_WINDOW: u32 = 512 << 10;
 /// The most requests that a guest may have open on one connection of HTTP/2.
 const MAX_STREAMS: u32 = 100;
-
-type Body = BoxBody<Bytes, hyper::Error>;
 
 /// The server that a guest's requests go to.
 pub(crate) enum Remote {
@@ -97,12 +89,6 @@ enum State {
     Unused(Remote),
     Connected(Sender, Arc<Headers>),
     Failed,
-}
-
-#[derive(Clone)]
-enum Sender {
-    Http1(Arc<Mutex<http1::SendRequest<Body>>>),
-    Http2(http2::SendRequest<Body>),
 }
 
 enum Failure {
@@ -243,8 +229,9 @@ impl Session {
                     self.reach(host_of(request).unwrap_or_default(), unused).await?
                 }
             };
-            let sender =
-                self.shake_hands(stream, request.version()).await.map_err(Failure::Broken)?;
+            let (sender, connection) =
+                Sender::shake_hands(stream, request.version()).await.map_err(Failure::Broken)?;
+            self.drive(connection);
             Ok((sender, Arc::new(Headers::new(self.ticket.connection(), headers))))
         };
         let (sender, headers) = connect.await.inspect_err(|_| self.remote_closed.cancel())?;
@@ -271,57 +258,18 @@ impl Session {
         ))
     }
 
-    async fn shake_hands(
-        self: &Arc<Self>,
-        stream: Box<dyn Stream>,
-        version: Version,
-    ) -> hyper::Result<Sender> {
-        let stream = TokioIo::new(stream);
-        if version == Version::HTTP_2 {
-            let mut http = http2::Builder::new(TokioExecutor::new());
-            http.initial_stream_window_size(RESPONSE_WINDOW / 2)
-                .initial_connection_window_size(RESPONSE_WINDOW)
-                .max_send_buf_size(BUFFER as usize)
-                .max_header_list_size(BUFFER);
-            let (sender, connection) = http.handshake(stream).await?;
-            self.drive(connection);
-            Ok(Sender::Http2(sender))
-        } else {
-            let mut http = http1::Builder::new();
-            http.preserve_header_case(true)
-                .title_case_headers(true)
-                .max_headers(MAX_HEADERS)
-                .max_buf_size(BUFFER as usize);
-            let (sender, connection) = http.handshake(stream).await?;
-            self.drive(connection.with_upgrades());
-            Ok(Sender::Http1(Arc::new(Mutex::new(sender))))
-        }
-    }
-
     /// Serves the connection to the server, which ends by itself once the session has dropped its sender.
-    fn drive(self: &Arc<Self>, connection: impl Future + Send + 'static) {
+    fn drive(self: &Arc<Self>, connection: Connection) {
         let session = Arc::downgrade(self);
         self.ticket.spawn(async move {
-            connection.await;
+            // The request that an error breaks gets that error.
+            let _ = connection.await;
             if let Some(session) =
                 session.upgrade().filter(|it| !it.is_upgrading.load(Ordering::Relaxed))
             {
                 session.remote_closed.cancel();
             }
         });
-    }
-}
-
-impl Sender {
-    async fn send(self, request: Request<Body>) -> hyper::Result<Response<Incoming>> {
-        match self {
-            Self::Http1(sender) => {
-                let mut sender = sender.lock().await;
-                sender.ready().await?;
-                sender.send_request(request).await
-            }
-            Self::Http2(mut sender) => sender.send_request(request).await,
-        }
     }
 }
 

@@ -26,6 +26,7 @@ mod carry;
 pub mod channel;
 mod headers;
 mod http;
+mod http_client;
 mod opening;
 mod process;
 pub mod protocol;

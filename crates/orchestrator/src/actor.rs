@@ -12,6 +12,7 @@
 //! | [`pause`] | From running to paused |
 //! | [`resume`] | From paused to running |
 //! | [`end`] | A kill, a deadline, or the loss of the VM |
+//! | [`write_back`] | At the end, a writer's copies go into their volumes |
 //! | [`capture`] | A snapshot for a fork, a name or a comparison |
 //! | [`rollback`] | To the state of another snapshot |
 //! | [`attach`] | One more volume |
@@ -26,6 +27,7 @@ mod resume;
 mod rollback;
 #[cfg(test)]
 mod tests;
+mod write_back;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,7 +42,7 @@ use snapshot_repo::Name;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{Instrument, Span};
-use vm_runtime::{LingeringVm, Runtime, Vm};
+use vm_runtime::{LingeringVm, Remains, Runtime, Vm};
 use vmm::Machine;
 
 pub(crate) use self::resume::{IfServiceFails, check_service};
@@ -96,6 +98,8 @@ pub(crate) struct Initial {
     pub(crate) published_epoch: u64,
     /// Whether an earlier server may have died while the guest was frozen for a capture.
     pub(crate) may_be_frozen: bool,
+    /// What is left of its VM, if that died while no server ran. The actor then only ends the sandbox.
+    pub(crate) remains: Option<Remains>,
 }
 
 pub(crate) struct SandboxActor {
@@ -135,6 +139,7 @@ impl SandboxActor {
             gate,
             published_epoch,
             may_be_frozen,
+            remains,
         } = initial;
         let incidents = Incidents::new(&record.sandbox, deps.logs.clone(), deps.tasks.clone());
         let (handle, channels) = SandboxHandle::new(
@@ -160,12 +165,15 @@ impl SandboxActor {
             is_finished: false,
         };
         deps.registry.insert(&handle);
-        deps.tasks.spawn(actor.run(channels.inbox));
+        deps.tasks.spawn(actor.run(channels.inbox, remains));
         handle
     }
 
-    async fn run(mut self, mut inbox: mpsc::Receiver<(Request, Span)>) {
+    async fn run(mut self, mut inbox: mpsc::Receiver<(Request, Span)>, remains: Option<Remains>) {
         let id = self.id();
+        if let Some(remains) = remains {
+            Box::pin(self.record_loss(remains)).instrument(span_of(&id)).await;
+        }
         while !self.is_finished {
             let lost = OptionFuture::from(self.vm.as_ref().map(|vm| vm.lost()));
             tokio::select! {
@@ -363,6 +371,7 @@ impl SandboxActor {
             record.epoch += 1;
         }
         let changes_what_claim_has = record.sandbox.egress != self.record.sandbox.egress
+            || record.sandbox.volumes != self.record.sandbox.volumes
             || record.named_restore_point != self.record.named_restore_point;
         if record.is_publishable() && (self.record.is_publishable() || record.is_offered) {
             // Another node may have taken the paused sandbox from the repository.

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use template_builder::Templates;
 
 pub use self::helper::serve_diff;
-use crate::cluster::{IfRunning, OtherNodes};
+use crate::cluster::OtherNodes;
 use crate::error::{Error, Result};
 use crate::handle::{Purpose, SandboxHandle};
 use crate::origins::{IfUnflushed, Origins};
@@ -109,17 +109,8 @@ impl Differ {
         Ok(self.origins.flushed(&captured.head, &captured.record, IfUnflushed::LoseWrites).await?)
     }
 
-    /// Returns the node that has the sandbox `id`, if that is another one.
-    pub(crate) async fn other_owner_of(&self, id: &str) -> Result<Option<String>> {
-        if self.registry.contains(id) {
-            return Ok(None);
-        }
-        let owner = self.ownership.resolve(&id.into(), Some(IfRunning::End)).await?;
-        Ok(owner.filter(|owner| **owner != *self.ownership.node_id))
-    }
-
     async fn disk_of(&self, text: &str) -> Result<Snapshot> {
-        if let Some(owner) = self.other_owner_of(text).await? {
+        if let Some(owner) = self.ownership.other_owner_of(text).await? {
             let disk = self.other_nodes.borrow_disk(&owner, text).await?;
             return Ok(self.transfers.import(&disk).await?);
         }

@@ -5,20 +5,15 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use node_store::{Records, Snapshot, Snapshots};
-use node_tasks::{ShuttingDown, Tasks, warn_if_failed};
-use sandbox_model::{Cause, Ending, ErrorKind, Record, RestorePoint, SandboxId, with_causes};
+use node_tasks::warn_if_failed;
+use sandbox_model::{Cause, Ending, Record, RestorePoint, SandboxId, with_causes};
 use template_builder::FinalDisks;
-use tokio::time::sleep;
-use tokio_util::sync::CancellationToken;
 use vm_runtime::{Contents, Runtime};
 
 use crate::error::Result;
 use crate::metrics::EndingCounter;
 use crate::mounts::Mounter;
 use crate::origins::{IfUnflushed, Origins};
-
-/// How soon a lost writer tries again to write its volumes back.
-const WRITE_BACK_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub(crate) struct Endings {
@@ -30,7 +25,6 @@ pub(crate) struct Endings {
     pub(crate) origins: Origins,
     pub(crate) mounter: Arc<Mounter>,
     pub(crate) counter: EndingCounter,
-    pub(crate) tasks: Tasks,
 }
 
 /// An ending that is yet to be recorded.
@@ -58,57 +52,30 @@ impl Endings {
         Ok(())
     }
 
-    /// Prepares the ending of a sandbox whose VM has died on a host that stayed up. `has_disk` says whether
-    /// the VM's disk is still exported. With `give_up`, a writer waits for a repository that is down or full, until that token is
-    /// cancelled. Whatever else cannot be saved is logged, and does not hold up the end.
+    /// Prepares the ending of a sandbox whose VM has died on a host that stayed up. `has_disk` says whether the VM's disk
+    /// is still exported, and `salvaged` is its snapshot if that has been made. Whatever cannot be saved is logged, and
+    /// does not hold up the end.
     pub(crate) async fn after_loss(
         &self,
         mut record: Record,
         cause: Cause,
         has_disk: bool,
-        give_up: Option<&CancellationToken>,
+        salvaged: Option<Snapshot>,
     ) -> PendingEnding {
         warn_if_failed("make a fork durable", self.secure_fork_point(&mut record).await);
-        let wants_disk = self.keep_final_disk.is_some() || cause.reason.leaves_disk_to_boot();
-        let mut final_disk = None;
-        if has_disk && (wants_disk || record.sandbox.writes_a_volume()) {
+        // Writes that have not reached their volume can still be fetched from the final disk.
+        let wants_disk = self.keep_final_disk.is_some()
+            || cause.reason.leaves_disk_to_boot()
+            || record.sandbox.has_unsaved_writes();
+        let mut final_disk = salvaged.filter(|_| wants_disk);
+        if has_disk && wants_disk && final_disk.is_none() {
             final_disk = Box::pin(self.salvage_disk(&record))
                 .await
                 .inspect_err(warn_no_final_disk)
                 .ok()
                 .flatten();
         }
-        if let Some(disks) = &final_disk {
-            Box::pin(self.write_back(&mut record, disks, give_up)).await;
-        }
-        // Writes that have not reached their volume can still be fetched from the final disk.
-        let keeps_disk = wants_disk || record.sandbox.has_unsaved_writes();
-        PendingEnding::new(record, cause, final_disk.filter(|_| keeps_disk))
-    }
-
-    async fn write_back(
-        &self,
-        record: &mut Record,
-        disks: &Snapshot,
-        give_up: Option<&CancellationToken>,
-    ) {
-        if give_up.is_some_and(CancellationToken::is_cancelled) {
-            return Mounter::discard_writes(record);
-        }
-        while let Err(error) = self.mounter.write_back(record, disks, false).await {
-            tracing::warn!(
-                error = error.with_causes(),
-                "cannot write a lost sandbox's volumes back"
-            );
-            let may_pass = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::DiskFull);
-            let Some(give_up) = give_up.filter(|_| may_pass) else { return };
-            let wait = give_up.run_until_cancelled(sleep(WRITE_BACK_INTERVAL));
-            match self.tasks.unless_closing(wait).await {
-                Ok(Some(())) => {}
-                Ok(None) => return Mounter::discard_writes(record),
-                Err(ShuttingDown) => return,
-            }
-        }
+        PendingEnding::new(record, cause, final_disk)
     }
 
     /// A fork's child that is lost within moments has not made its [fork point](crate::policies::fork_point)
@@ -123,7 +90,8 @@ impl Endings {
         Ok(())
     }
 
-    async fn salvage_disk(&self, record: &Record) -> Result<Option<Snapshot>> {
+    /// Makes a durable snapshot of the disk and the volumes that a dead VM has left.
+    pub(crate) async fn salvage_disk(&self, record: &Record) -> Result<Option<Snapshot>> {
         let Some(placement) = &record.placement else { return Ok(None) };
         let Some(head) = self.snapshots.get(record.head).await? else { return Ok(None) };
         let contents =

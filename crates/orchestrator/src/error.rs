@@ -128,6 +128,11 @@ pub enum Error {
         "the volume {0} has changed since the snapshot's copy of it was made, so its writer cannot go back to that snapshot: start a new sandbox from it"
     )]
     VolumeNewer(String),
+    /// A sandbox's copy of a volume is to be read, and lacks what the guest still has in its memory.
+    #[error(
+        "the guest of sandbox {0} does not flush its writes, so its copy of the volume cannot be read whole"
+    )]
+    UnflushedCopy(String),
     /// A sandbox is to run from a state that lacks one of its volumes, and that volume is gone.
     #[error(
         "the sandbox was created with the volume {0}, which has been deleted: it can run only from a snapshot that has a copy"
@@ -199,6 +204,7 @@ impl Error {
             | Self::VolumeInUse { .. }
             | Self::VolumeChanged(_)
             | Self::VolumeNewer(_)
+            | Self::UnflushedCopy(_)
             | Self::VolumeDeleted(_)
             | Self::KeyReused(_)
             | Self::OutcomeUnknown(_) => ErrorKind::Conflict,

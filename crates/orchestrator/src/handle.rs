@@ -16,7 +16,7 @@ use snapshot_repo::Name;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
-use vm_runtime::{NewVolume, StartingVm, VmHandle};
+use vm_runtime::{StartingVm, VmHandle, VolumeToLoad};
 
 use crate::error::{Error, Result};
 use crate::gate::RequestGate;
@@ -40,8 +40,8 @@ pub(crate) struct Shared {
     pub(crate) published_epoch: AtomicU64,
     /// Set by the actor when the sandbox stops living on this node.
     pub(crate) departure: OnceLock<Departure>,
-    /// Cancelled once a client has asked to end the sandbox without its writes to volumes.
-    pub(crate) discard_requested: CancellationToken,
+    /// How many kills are under way that are to end the sandbox without its writes to volumes.
+    discarding_kills: watch::Sender<usize>,
     /// Each request comes with its sender's span, so that what it causes is logged under that span.
     requests: mpsc::Sender<(Request, Span)>,
     view: watch::Receiver<View>,
@@ -81,7 +81,7 @@ pub(crate) enum Request {
     NoteRestorePoint(Option<Name>, RestorePoint, Reply<()>),
     NoteBrokenStream(u32, Position, Reply<()>),
     SetEgress(Policy, Reply<()>),
-    Attach(VolumeMount, NewVolume, Reply<()>),
+    Attach(VolumeMount, VolumeToLoad, Reply<()>),
     HandOver(MoveReason, Reply<()>),
     GiveUp(Reply<()>),
     RenewClaim(Reply<()>),
@@ -102,6 +102,8 @@ pub(crate) enum Purpose {
     Fork,
     Snapshot(Scope),
     Comparison,
+    /// A client reads or copies one of its volumes.
+    VolumeRead,
 }
 
 /// A sandbox's state at one moment.
@@ -148,7 +150,7 @@ impl SandboxHandle {
             starting_vm: StartingVm::default(),
             published_epoch: AtomicU64::new(published_epoch),
             departure: OnceLock::new(),
-            discard_requested: CancellationToken::new(),
+            discarding_kills: watch::Sender::new(0),
             requests,
             view,
             kill_requested: Mutex::default(),
@@ -224,6 +226,17 @@ impl SandboxHandle {
         lock(&self.kill_requested).clone()
     }
 
+    /// Whether a client is waiting for the sandbox to end without its writes to volumes.
+    pub(crate) fn is_discard_requested(&self) -> bool {
+        *self.discarding_kills.borrow() > 0
+    }
+
+    /// Waits until [`is_discard_requested`](Self::is_discard_requested).
+    pub(crate) async fn discard_requested(&self) {
+        let mut kills = self.discarding_kills.subscribe();
+        kills.wait_for(|count| *count > 0).await.expect("the handle has the sender");
+    }
+
     /// Call this after a kill has failed, so that later steps are not cancelled.
     pub(crate) fn reset_kill_request(&self) {
         *lock(&self.kill_requested) = CancellationToken::new();
@@ -241,6 +254,15 @@ impl SandboxHandle {
     pub(crate) async fn kill(&self) -> Result<()> {
         self.kill_requested().cancel();
         self.apply(Event::Kill).await.map(drop)
+    }
+
+    /// Like [`kill`](Self::kill), without a write-back. It must be awaited to its end. If it fails, a later end keeps the
+    /// writes.
+    pub(crate) async fn kill_and_discard_writes(&self) -> Result<()> {
+        self.discarding_kills.send_modify(|count| *count += 1);
+        let killed = self.kill().await;
+        self.discarding_kills.send_modify(|count| *count -= 1);
+        killed
     }
 
     /// Returns the sandbox's present state as a snapshot. A running sandbox goes on running.
@@ -275,7 +297,7 @@ impl SandboxHandle {
     }
 
     /// Mounts a volume in the running sandbox.
-    pub(crate) async fn attach(&self, mount: VolumeMount, volume: NewVolume) -> Result<()> {
+    pub(crate) async fn attach(&self, mount: VolumeMount, volume: VolumeToLoad) -> Result<()> {
         self.ask(|reply| Request::Attach(mount, volume, reply)).await
     }
 

@@ -20,6 +20,7 @@ use crate::origins::Origins;
 use crate::publisher::Publisher;
 use crate::registry::Registry;
 use crate::supervisor::{Start, Supervisor};
+use crate::volumes::Users;
 
 pub(crate) struct History {
     pub(crate) keep_endings: Duration,
@@ -36,6 +37,7 @@ pub(crate) struct History {
     pub(crate) claims: Arc<dyn Claims>,
     pub(crate) publisher: Arc<Publisher>,
     pub(crate) supervisor: Arc<Supervisor>,
+    pub(crate) volume_users: Arc<Users>,
 }
 
 impl History {
@@ -102,7 +104,7 @@ impl History {
         let start = async {
             let mut log_entry =
                 LogEntry::lifecycle("restored").with("as_of", point.as_of).warning();
-            let copies = mounter.take_back(&mut record.sandbox).await?;
+            let copies = self.volume_users.take_back(&mut record.sandbox).await?;
             if !copies.is_empty() {
                 log_entry = log_entry.with("no_longer_writer_of", copies.join(", "));
             }

@@ -1,13 +1,13 @@
-//! Gives a sandbox's VM its volumes, and puts a writer's copies back when the sandbox ends.
+//! Gives a sandbox's VM its volumes.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use node_store::{Snapshot, Snapshots};
 use node_tasks::{lock, warn_if_failed};
-use sandbox_model::{Record, Sandbox, SandboxId, VolumeAccess, VolumeMount, WriteBack};
-use snapshot_repo::{Manifest, Mount};
-use vm_runtime::{NewVolume, Vm, volume_drives_for};
+use sandbox_model::{Sandbox, SandboxId, VolumeAccess, VolumeMount};
+use snapshot_repo::Manifest;
+use vm_runtime::{Vm, VolumeToLoad, volume_drives_for};
 use volume_store::{Volume, VolumeStore, Writer};
 
 use crate::error::{Error, Result};
@@ -43,7 +43,6 @@ pub(crate) fn check_takes_volumes(origin: &Manifest) -> Result<()> {
     Ok(())
 }
 
-/// At a sandbox's start.
 impl Mounter {
     /// Call this before `sandbox` becomes a volume's writer, and keep the result until the sandbox is in the registry.
     pub(crate) fn note_starting(&self, sandbox: &Sandbox) -> Starting<'_> {
@@ -56,27 +55,12 @@ impl Mounter {
         Writer { sandbox: id.clone(), node: self.node_id.to_string(), is_done: false }
     }
 
-    /// Makes an ended sandbox the writer of its volumes again. Where a volume has changed or got another writer since, the
-    /// sandbox only keeps a copy. Returns the names of those volumes.
-    pub(crate) async fn take_back(&self, sandbox: &mut Sandbox) -> Result<Vec<String>> {
-        let writer = self.writer(&sandbox.id);
-        let mut copies = Vec::new();
-        for mount in written_by(sandbox) {
-            mount.write_back = None;
-            if !self.store.take_back(&mount.volume, &writer).await? {
-                mount.access = VolumeAccess::Copy;
-                copies.push(mount.name.clone());
-            }
-        }
-        Ok(copies)
-    }
-
     /// Readies the present content of each volume that `sandbox` has, and `origin` lacks.
     pub(crate) async fn missing(
         &self,
         sandbox: &Sandbox,
         origin: &Manifest,
-    ) -> Result<Vec<NewVolume>> {
+    ) -> Result<Vec<VolumeToLoad>> {
         let mut missing = Vec::new();
         for mount in &sandbox.volumes {
             if !origin.volumes.iter().any(|present| mount.matches(present)) {
@@ -117,8 +101,8 @@ impl Mounter {
     }
 
     /// Readies the content of `volume` for `mount`.
-    pub(crate) async fn ready(&self, mount: &VolumeMount, volume: &Volume) -> Result<NewVolume> {
-        Ok(NewVolume {
+    pub(crate) async fn ready(&self, mount: &VolumeMount, volume: &Volume) -> Result<VolumeToLoad> {
+        Ok(VolumeToLoad {
             id: mount.volume.clone(),
             name: mount.name.clone(),
             path: mount.path.clone(),
@@ -132,7 +116,7 @@ impl Mounter {
     pub(crate) async fn attach(
         &self,
         mut vm: Box<dyn Vm>,
-        volumes: Vec<NewVolume>,
+        volumes: Vec<VolumeToLoad>,
     ) -> Result<(Box<dyn Vm>, Snapshot)> {
         match self.attach_each(vm.as_mut(), volumes).await {
             Ok(head) => Ok((vm, head)),
@@ -145,7 +129,7 @@ impl Mounter {
 
     /// Returns the VM's origin, or with any `volumes` a snapshot of the origin's disk and those volumes, which keeps their
     /// layers on this node.
-    async fn attach_each(&self, vm: &mut dyn Vm, volumes: Vec<NewVolume>) -> Result<Snapshot> {
+    async fn attach_each(&self, vm: &mut dyn Vm, volumes: Vec<VolumeToLoad>) -> Result<Snapshot> {
         let origin = vm.origin().clone();
         if volumes.is_empty() {
             return Ok(origin);
@@ -165,45 +149,6 @@ impl Mounter {
         head.volumes = mounts;
         Ok(self.snapshots.add(head).await?)
     }
-}
-
-/// At a sandbox's end.
-impl Mounter {
-    /// Replaces each volume that the sandbox writes with its copy in `last_state`, and notes the outcomes in `record`.
-    /// `is_flushed` says whether those copies have all that the guest had written.
-    pub(crate) async fn write_back(
-        &self,
-        record: &mut Record,
-        last_state: &Snapshot,
-        is_flushed: bool,
-    ) -> Result<()> {
-        let id = record.id().clone();
-        for mount in written_by(&mut record.sandbox).filter(|it| it.write_back.is_none()) {
-            let outcome = match last_state.volumes.iter().find(|copy| mount.matches(copy)) {
-                // It was rolled back while paused, to a state from before it had the volume.
-                None => WriteBack::Saved,
-                Some(copy) if !self.replace_content(copy, &id).await? => WriteBack::Lost,
-                Some(_) if is_flushed => WriteBack::Saved,
-                Some(_) => WriteBack::Unflushed,
-            };
-            mount.write_back = Some(outcome);
-        }
-        Ok(())
-    }
-
-    /// Notes in `record` that its sandbox's writes are not wanted.
-    pub(crate) fn discard_writes(record: &mut Record) {
-        for mount in written_by(&mut record.sandbox) {
-            mount.write_back.get_or_insert(WriteBack::Discarded);
-        }
-    }
-
-    /// Returns false if the sandbox is no longer the writer, because it was taken for lost.
-    async fn replace_content(&self, copy: &Mount, id: &SandboxId) -> Result<bool> {
-        let content = self.store.content_of(copy.stack.clone()).await?;
-        let (uploaded, _kept) = self.store.upload(content).await?;
-        Ok(self.store.write_back(&copy.volume, id, &uploaded).await?)
-    }
 
     /// Notes in each volume that `sandbox` was the writer of that it has ended. A failure is only logged: whoever wants
     /// the volume next then finds that out.
@@ -215,8 +160,4 @@ impl Mounter {
             );
         }
     }
-}
-
-fn written_by(sandbox: &mut Sandbox) -> impl Iterator<Item = &mut VolumeMount> {
-    sandbox.volumes.iter_mut().filter(|mount| mount.access == VolumeAccess::Writer)
 }

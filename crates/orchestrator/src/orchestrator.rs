@@ -34,6 +34,11 @@ const COMMITS_STALLED_AFTER: Duration = Duration::from_secs(60);
 pub struct Orchestrator(Arc<Parts>);
 
 impl Orchestrator {
+    /// The secrets in the repository, which sandboxes' network rules can use.
+    pub fn secrets(&self) -> &secret_store::SecretStore {
+        &self.0.secrets
+    }
+
     /// Opens a node, and takes over the sandboxes that its home has. A storage process must be
     /// serving the home's [`run_dir`](Home::run_dir).
     pub async fn open(home: Home, engine: Arc<dyn Engine>, config: Config) -> Result<Self> {

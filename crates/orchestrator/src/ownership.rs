@@ -50,6 +50,15 @@ pub(crate) struct Ownership {
 }
 
 impl Ownership {
+    /// Returns the node that has the sandbox `id`, if that is another one.
+    pub(crate) async fn other_owner_of(&self, id: &str) -> Result<Option<String>> {
+        if self.registry.contains(id) {
+            return Ok(None);
+        }
+        let owner = self.resolve(&id.into(), Some(IfRunning::End)).await?;
+        Ok(owner.filter(|owner| **owner != *self.node_id))
+    }
+
     /// Makes this node and the cluster agree on one sandbox, and returns the node that owns it, if any does.
     ///
     /// If `if_orphan` is given and the owner is lost, this node takes the sandbox over. The value says what to do with

@@ -7,7 +7,7 @@ use sandbox_model::{Incident, IncidentKind, LogEntry, Placement, Reason, Record}
 use snapshot_repo::SnapshotId;
 use storaged::Status;
 use tracing::Instrument;
-use vm_runtime::{Launcher, MicroVm};
+use vm_runtime::{Launcher, MicroVm, Remains};
 
 use crate::endings::{Endings, PendingEnding};
 use crate::error::{Error, Result};
@@ -41,17 +41,35 @@ struct Survivor {
     vm: Option<MicroVm>,
 }
 
+/// A volume's writer whose VM has died, and whose writes are still on that VM's drives.
+struct DeadWriter {
+    record: Record,
+    head: Snapshot,
+    remains: Remains,
+}
+
+enum Found {
+    Survivor(Box<Survivor>),
+    DeadWriter(Box<DeadWriter>),
+    Ended,
+}
+
 impl Recovery<'_> {
     pub(crate) async fn run(self) -> Result<()> {
         let records = self.records.all().await?;
         self.ownership.check_membership(records.len()).await?;
         let mut survivors = Vec::new();
+        let mut dead_writers = Vec::new();
         for record in records {
-            survivors.extend(self.find(record).await?);
+            match self.find(record).await? {
+                Found::Survivor(survivor) => survivors.push(*survivor),
+                Found::DeadWriter(writer) => dead_writers.push(*writer),
+                Found::Ended => {}
+            }
         }
-        self.launcher
-            .remove_all_but(survivors.iter().filter_map(|survivor| survivor.vm.as_ref()))
-            .await?;
+        let adopted = survivors.iter().filter_map(|survivor| survivor.vm.as_ref());
+        let dead = dead_writers.iter().filter_map(|writer| writer.record.placement.as_ref());
+        self.launcher.remove_all_but(adopted, dead).await?;
         self.collector.remove_stray_exports().await?;
         let departed = self.records.uploaded_and_gone().await?;
 
@@ -61,6 +79,9 @@ impl Recovery<'_> {
         for survivor in survivors {
             let own_markers = markers.remove(survivor.record.id()).unwrap_or_default();
             self.adopt(survivor, own_markers).await;
+        }
+        for DeadWriter { record, head, remains } in dead_writers {
+            self.supervisor.adopt_dead_writer(record, head, remains);
         }
         let of_the_departed = markers.into_values().flatten();
         of_the_departed
@@ -96,18 +117,21 @@ impl Recovery<'_> {
     }
 
     /// Finds a sandbox again, with its VM if it was running. If that VM died while no server ran, this records the
-    /// sandbox's end and returns `None`. Its last snapshot is older than what its client last saw, so it must not
-    /// pass for a paused sandbox.
-    async fn find(&self, record: Record) -> Result<Option<Survivor>> {
+    /// sandbox's end, unless that has to wait for a write-back. Its last snapshot is older than what its client last saw,
+    /// so it must not pass for a paused sandbox.
+    async fn find(&self, record: Record) -> Result<Found> {
         let head = self.snapshot(record.head).await?;
         let Some(placement) = record.placement.clone() else {
-            return Ok(Some(Survivor { record, head, vm: None }));
+            return Ok(Found::Survivor(Box::new(Survivor { record, head, vm: None })));
         };
         if let Some(vm) = self.adopt_vm(&record, &placement, &head).await? {
-            return Ok(Some(Survivor { record, head, vm: Some(vm) }));
+            return Ok(Found::Survivor(Box::new(Survivor { record, head, vm: Some(vm) })));
         }
         let span = span_of(record.id());
         let remains = self.launcher.examine(&placement, &self.exports).await?;
+        if remains.has_disk && record.sandbox.writes_a_volume() {
+            return Ok(Found::DeadWriter(Box::new(DeadWriter { record, head, remains })));
+        }
         // After a power cut, only what was already durable can be trusted.
         let pending = if remains.cause.reason == Reason::NodeLost {
             PendingEnding::new(record, remains.cause, None)
@@ -115,7 +139,7 @@ impl Recovery<'_> {
             self.endings.after_loss(record, remains.cause, remains.has_disk, None).await
         };
         self.endings.record(&pending.ending, remains.console).instrument(span).await?;
-        Ok(None)
+        Ok(Found::Ended)
     }
 
     async fn adopt_vm(

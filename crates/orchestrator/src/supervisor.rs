@@ -8,7 +8,7 @@ use node_store::Snapshot;
 use node_tasks::warn_if_failed;
 use sandbox_model::{LogEntry, Record, Sandbox, SandboxId};
 use tracing::Instrument;
-use vm_runtime::{NewVolume, Vm, VmSpec};
+use vm_runtime::{Remains, Vm, VmSpec, VolumeToLoad};
 
 use crate::actor::{self, Dependencies, IfServiceFails, Initial, SandboxActor, check_service};
 use crate::admission::{Admitted, Reservation};
@@ -36,7 +36,7 @@ pub(crate) struct Supervisor {
 pub(crate) struct Start {
     pub(crate) record: Record,
     /// The volumes that it has, and that the snapshot which it starts from lacks.
-    pub(crate) volumes: Vec<NewVolume>,
+    pub(crate) volumes: Vec<VolumeToLoad>,
     /// How long it runs, counting from when its guest has answered.
     pub(crate) timeout: Duration,
     /// The log entry that says why it started.
@@ -104,6 +104,7 @@ impl Supervisor {
             // The first pause gives the record an epoch (version) above any that the repository has, so 0 will do.
             published_epoch: 0,
             may_be_frozen: false,
+            remains: None,
         });
         Ok(sandbox)
     }
@@ -126,10 +127,26 @@ impl Supervisor {
             gate: self.new_gate(record.id()),
             published_epoch: epochs.finished,
             may_be_frozen: vm.is_some(),
+            remains: None,
             record,
             head,
             vm,
         })
+    }
+
+    /// Takes over a writer whose VM died while no server ran, until its volumes have its writes.
+    pub(crate) fn adopt_dead_writer(&self, record: Record, head: Snapshot, remains: Remains) {
+        self.spawn(Initial {
+            reservation: None,
+            monitor: Monitor::new(&record.sandbox, self.deps.logs.clone()),
+            gate: self.new_gate(record.id()),
+            published_epoch: 0,
+            may_be_frozen: false,
+            remains: Some(remains),
+            record,
+            head,
+            vm: None,
+        });
     }
 
     fn new_gate(&self, id: &SandboxId) -> RequestGate {

@@ -1,36 +1,34 @@
-//! Creates, changes and deletes volumes, and works on their files.
+//! Creates, changes and deletes volumes.
 //!
 //! | File | Its job |
 //! |---|---|
+//! | [`files`] | Reads and changes a volume's files |
 //! | [`users`] | Finds out which sandboxes use a volume, and so whether it may be changed |
 //! | [`copies`] | Gets what a living sandbox has written to its copy |
 //! | [`requests`] | Turns a request for mounts into a sandbox's volumes |
 
 mod copies;
+mod files;
 mod requests;
 mod users;
 
-use std::io;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use envd_proto::volume::{Attributes, Entry, Operation};
-use futures_util::{Stream, TryFutureExt};
-use node_store::Snapshot;
+use futures_util::TryFutureExt;
+use node_store::{Snapshot, Transfers};
 use node_tasks::KeyedMutex;
 use sandbox_model::{ErrorKind, WhichCopy};
 use snapshot_repo::Stack;
 use template_builder::Templates;
-use volume_store::{Download, Volume, VolumeStore, VolumeVm, VolumeVms};
+use volume_store::{Volume, VolumeStore, VolumeVms};
 
 pub(crate) use self::users::Users;
-use crate::diff::Differ;
 use crate::error::{Error, Result};
 use crate::mounts::Mounter;
+use crate::origins::Origins;
 
 const DEFAULT_SIZE_MIB: u64 = 16 << 10;
-/// The longest path that Linux takes.
-const MAX_PATH: usize = 4095;
 
 /// A request for a volume.
 #[derive(Clone, Debug)]
@@ -73,10 +71,11 @@ pub enum VolumeSource {
 pub(crate) struct Volumes {
     pub(crate) store: VolumeStore,
     pub(crate) vms: VolumeVms,
-    pub(crate) users: Users,
+    pub(crate) users: Arc<Users>,
     pub(crate) mounter: Arc<Mounter>,
     pub(crate) templates: Arc<Templates>,
-    pub(crate) differ: Arc<Differ>,
+    pub(crate) origins: Origins,
+    pub(crate) transfers: Transfers,
     /// Held for a volume while its files are changed, since each change builds on the one before.
     pub(crate) changing: KeyedMutex,
 }
@@ -177,88 +176,4 @@ impl Volumes {
         let copy = self.copy_in(id, &WhichCopy::At(path.to_owned())).await?;
         copy.ok_or_else(|| Error::Invalid(format!("sandbox {id} has no volume at {path:?}")))
     }
-}
-
-/// The operations on a volume's files.
-impl Volumes {
-    /// Does an operation that changes nothing, and whose answer is JSON.
-    pub(crate) async fn inspect<T: serde::de::DeserializeOwned>(
-        &self,
-        text: &str,
-        path: &str,
-        operation: Operation,
-    ) -> Result<T> {
-        check_path(path)?;
-        let vm = self.start_vm(self.present_content(text)).await?;
-        Ok(vm.operate(path, operation).await?)
-    }
-
-    pub(crate) async fn download(
-        &self,
-        text: &str,
-        path: &str,
-        operation: Operation,
-    ) -> Result<Download> {
-        check_path(path)?;
-        let vm = self.start_vm(self.present_content(text)).await?;
-        Ok(vm.download(path, operation).await?)
-    }
-
-    /// Does an operation that changes a volume. If any part of it fails, the volume stays as it was.
-    pub(crate) async fn change(
-        &self,
-        text: &str,
-        path: &str,
-        operation: Operation,
-        upload: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
-    ) -> Result<Entry> {
-        check_path(path)?;
-        let id = self.store.find(text).await?.id.clone();
-        let _only_change = self.changing.lock(&id).await;
-        let before = self.store.find(&id).await?;
-        self.users.check_unused(&before).await?;
-        let vm = self.start_vm(self.store.check_out(&before).err_into()).await?;
-        let entry = vm.operate_with(path, operation, upload).await?;
-        let (uploaded, _kept) = self.store.upload(self.finish(vm).await?).await?;
-        loop {
-            let found = self.store.find(&id).await?;
-            if found.content == uploaded {
-                return Ok(entry);
-            }
-            self.users.check_no_writer(&found).await?;
-            if found.content != before.content {
-                return Err(Error::VolumeChanged(found.name.clone()));
-            }
-            let switch = |volume: &mut Volume| {
-                volume.content = uploaded.clone();
-                volume.writer = None;
-            };
-            if self.store.change(&found, switch).await?.is_some() {
-                return Ok(entry);
-            }
-        }
-    }
-
-    /// Getting the `content` may take a capture or a VM too, so that waits for the request's turn as well.
-    async fn start_vm(&self, content: impl Future<Output = Result<Snapshot>>) -> Result<VolumeVm> {
-        let turn = self.vms.wait_for_turn().await?;
-        let content = content.await?;
-        let base = self.templates.base().get().await?;
-        let base = base.ok_or_else(|| Error::Invalid("this node has no guest assets".into()))?;
-        Ok(self.vms.start(turn, base, content).await?)
-    }
-
-    async fn finish(&self, vm: VolumeVm) -> Result<Snapshot> {
-        let (stack, _kept) = vm.finish().await?;
-        Ok(self.store.content_of(stack).await?)
-    }
-}
-
-fn check_path(path: &str) -> Result<()> {
-    if path.len() > MAX_PATH || path.contains('\0') {
-        return Err(Error::Invalid(format!(
-            "a path can have at most {MAX_PATH} bytes, and no NUL"
-        )));
-    }
-    Ok(())
 }

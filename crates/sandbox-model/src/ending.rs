@@ -9,7 +9,7 @@ use crate::log::LogEntry;
 use crate::reason::{Cause, Reason};
 use crate::record::{Record, RestorePoint};
 use crate::sandbox::Sandbox;
-use crate::volume::{VolumeAccess, WriteBack};
+use crate::volume::WriteBack;
 
 /// A sandbox that has ended.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,9 +33,9 @@ pub struct Ended {
 impl Ended {
     /// Whether the platform neither ended nor disturbed the sandbox, so that its rollout can be scored.
     pub fn is_sound(&self) -> bool {
-        let has_lost_writes =
-            self.sandbox.volumes.iter().any(|mount| mount.write_back == Some(WriteBack::Lost));
-        !self.reason.is_infrastructure() && self.sandbox.incidents.is_empty() && !has_lost_writes
+        !self.reason.is_infrastructure()
+            && self.sandbox.incidents.is_empty()
+            && !self.sandbox.has_unsaved_writes()
     }
 }
 
@@ -84,11 +84,7 @@ impl Ending {
     pub fn new(mut record: Record, cause: Cause) -> Self {
         let Cause { reason, detail } = cause;
         record.placement = None;
-        for mount in
-            record.sandbox.volumes.iter_mut().filter(|it| it.access == VolumeAccess::Writer)
-        {
-            mount.write_back.get_or_insert(WriteBack::Lost);
-        }
+        record.sandbox.note_write_back(WriteBack::Lost);
         if reason.was_requested() {
             record.restore_point = None;
             record.env_vars.clear();

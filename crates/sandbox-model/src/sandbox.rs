@@ -85,10 +85,19 @@ impl Sandbox {
         self.volumes.iter().any(|mount| mount.access == VolumeAccess::Writer)
     }
 
-    /// Whether a volume is to get writes of this sandbox that it does not have yet.
+    /// Whether a volume is to get writes of this sandbox that it may not have.
     pub fn has_unsaved_writes(&self) -> bool {
         let mut written = self.volumes.iter().filter(|mount| mount.access == VolumeAccess::Writer);
-        written.any(|mount| matches!(mount.write_back, None | Some(WriteBack::Lost)))
+        written.any(|mount| {
+            matches!(mount.write_back, None | Some(WriteBack::Lost | WriteBack::Interrupted))
+        })
+    }
+
+    /// Notes `outcome` for each volume that it is the writer of, and for which none is noted yet.
+    pub fn note_write_back(&mut self, outcome: WriteBack) {
+        for mount in self.volumes.iter_mut().filter(|it| it.access == VolumeAccess::Writer) {
+            mount.write_back.get_or_insert(outcome);
+        }
     }
 
     pub(crate) fn drop_tokens(&mut self) {

@@ -47,7 +47,7 @@ pub struct VolumeMount {
     pub access: VolumeAccess,
     /// How the sandbox, or the ancestor that it was forked from, got it.
     pub source: MountSource,
-    /// For a writer that has ended: what became of its writes.
+    /// For a writer that has ended or has tried to: what became of its writes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub write_back: Option<WriteBack>,
 }
@@ -88,6 +88,9 @@ pub enum WriteBack {
     Discarded,
     /// The volume has none of them.
     Lost,
+    /// A write-back failed or was cut short as it switched the volume's content, and none has followed. The volume has
+    /// either none of them, or those up to that attempt.
+    Interrupted,
 }
 
 impl VolumeMount {
@@ -118,7 +121,7 @@ impl VolumeMount {
     }
 
     pub(crate) fn for_child(&self) -> Self {
-        let mut mount = self.clone();
+        let mut mount = Self { write_back: None, ..self.clone() };
         if mount.access == VolumeAccess::Writer {
             mount.access = VolumeAccess::Copy;
         }

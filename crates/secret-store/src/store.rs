@@ -10,7 +10,7 @@ use node_tasks::lock;
 use sandbox_model::ErrorKind;
 use sandbox_net::Placeholder;
 use serde::{Deserialize, Serialize};
-use snapshot_repo::{Registers, Repository, Revision};
+use snapshot_repo::{DocumentFolder, Repository, Revision};
 
 use crate::authority;
 use crate::error::{Error, Result};
@@ -160,7 +160,7 @@ impl SecretStore {
         Ok(self.repository.fail_fast().await?)
     }
 
-    async fn secrets(&self) -> Result<Registers<'_, Stored>> {
+    async fn secrets(&self) -> Result<DocumentFolder<'_, Stored>> {
         Ok(self.repository().await?.secrets())
     }
 

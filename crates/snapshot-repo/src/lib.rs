@@ -41,8 +41,8 @@ mod manifest;
 mod name;
 mod objects;
 mod provenance;
-mod register;
 mod repository;
+mod revisions;
 mod staging;
 #[cfg(test)]
 mod tests;
@@ -58,8 +58,8 @@ pub use location::{Bucket, Location};
 pub use manifest::{Guest, Manifest, Mount, RemoteLayer, SnapshotId, Stack};
 pub use name::{Name, NameError};
 pub use provenance::Provenance;
-pub use register::{Registers, Revision};
 pub use repository::Repository;
+pub use revisions::{DocumentFolder, Revision};
 pub use staging::{FileLocation, Staging};
 
 /// The format version of each JSON document that needs no later one.

@@ -169,10 +169,10 @@ impl Manifest {
         self.layers().map(LayerId::file_name).chain(state).chain(boot_files)
     }
 
-    /// The oldest format version that can describe this snapshot. A node that does not know of volumes must refuse a
-    /// snapshot that has them or their drives, or it would drop them.
+    /// The oldest format version that can describe this snapshot. A node that knows of neither volumes nor network rules
+    /// must refuse a snapshot whose guest can have those, or it would drop them.
     pub fn format_version(&self) -> u32 {
-        if self.volume_drives > 0 || !self.volumes.is_empty() {
+        if self.guest.envd_revision > 0 || self.volume_drives > 0 || !self.volumes.is_empty() {
             VOLUMES_VERSION
         } else {
             FIRST_VERSION

@@ -244,6 +244,10 @@ impl Runtime for HostRuntime {
         let frozen = capturer.freeze_disks_alone(&disks).await?;
         Ok(capturer.store(vm, frozen, head, contents).await?.0)
     }
+
+    async fn remove_remains(&self, vm: &Placement) {
+        self.launcher.slots.release(&vm.slot).await;
+    }
 }
 
 fn can_splice() -> bool {

@@ -60,6 +60,9 @@ pub trait Runtime: Send + Sync {
         head: &Snapshot,
         contents: Contents,
     ) -> Result<Snapshot>;
+
+    /// Removes the slot of a VM that died while no server ran, and that was kept for the sake of its disk.
+    async fn remove_remains(&self, vm: &Placement);
 }
 
 /// How to start a VM.
@@ -161,7 +164,7 @@ pub trait Vm: Send + Sync {
     async fn thaw(&mut self) -> Result<()>;
 
     /// Loads a copy of a volume into a free drive. From then on it is part of each capture.
-    async fn load_volume(&mut self, volume: NewVolume) -> Result<Mount>;
+    async fn load_volume(&mut self, volume: VolumeToLoad) -> Result<Mount>;
 
     /// Has the guest mount a loaded volume, unless it has done so already.
     async fn mount_volume(&self, mount: &Mount) -> Result<()>;
@@ -201,7 +204,7 @@ pub trait LingeringVm: Send + Sync {
 }
 
 /// A volume that a VM is to get a copy of.
-pub struct NewVolume {
+pub struct VolumeToLoad {
     /// The volume's id.
     pub id: String,
     /// The volume's name.

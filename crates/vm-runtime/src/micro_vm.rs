@@ -21,7 +21,7 @@ use crate::agent::Agent;
 use crate::capture::{Capturer, Frozen, MemoryState, Unacknowledged};
 use crate::disks::Disk;
 use crate::error::{Error, Result};
-use crate::interface::{AfterCapture, Capture, LingeringVm, NewVolume, Vm, VmHandle};
+use crate::interface::{AfterCapture, Capture, LingeringVm, Vm, VmHandle, VolumeToLoad};
 use crate::linger::LingerPool;
 use crate::link::Link;
 use crate::slot::Slot;
@@ -240,7 +240,7 @@ impl Vm for MicroVm {
         Ok(self.engine_vm.thaw().await?)
     }
 
-    async fn load_volume(&mut self, volume: NewVolume) -> Result<Mount> {
+    async fn load_volume(&mut self, volume: VolumeToLoad) -> Result<Mount> {
         self.load_into_free_drive(volume).await
     }
 

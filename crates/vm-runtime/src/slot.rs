@@ -130,9 +130,12 @@ impl Slots {
         self.release(&slot.id).await;
     }
 
-    /// Removes every slot that is not in `in_use`, and cuts off the networks of the removed slots.
-    pub(crate) async fn remove_all_but(&self, in_use: &[&Slot]) -> Result<()> {
-        let ids_in_use: HashSet<_> = in_use.iter().map(|slot| &slot.id).collect();
+    /// Removes every slot but those that are `in_use` and those with the ids `dead`, and cuts off the networks of all
+    /// that are not in use.
+    pub(crate) async fn remove_all_but(&self, in_use: &[&Slot], dead: &[&String]) -> Result<()> {
+        lock(&self.uids_in_use).extend(dead.iter().map(|id| uid_of(id)));
+        let ids_in_use: HashSet<_> =
+            in_use.iter().map(|slot| &slot.id).chain(dead.iter().copied()).collect();
         for id in files::list(&self.dir)?.iter().filter(|id| !ids_in_use.contains(id)) {
             warn_if_failed("clear an abandoned slot", self.clear(id).await);
         }
@@ -154,7 +157,7 @@ impl Slots {
 
     /// Clears a slot, and frees its uid for reuse. If clearing fails, the uid stays reserved, because files
     /// or a process may still belong to it.
-    async fn release(&self, id: &str) {
+    pub(crate) async fn release(&self, id: &str) {
         let cleared = self.clear(id).await;
         if cleared.is_ok() {
             lock(&self.uids_in_use).remove(&uid_of(id));

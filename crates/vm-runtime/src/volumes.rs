@@ -15,7 +15,7 @@ use snapshot_repo::{Manifest, Mount};
 
 use crate::disks::Disk;
 use crate::error::{Error, Result};
-use crate::interface::NewVolume;
+use crate::interface::VolumeToLoad;
 use crate::micro_vm::MicroVm;
 
 /// How long a guest has to mount a volume, which may involve replaying its journal from the repository.
@@ -50,8 +50,8 @@ pub fn drive_of(mount: &Mount) -> Drive {
 }
 
 impl MicroVm {
-    pub(crate) async fn load_into_free_drive(&mut self, volume: NewVolume) -> Result<Mount> {
-        let NewVolume { id, name, path, read_only, content } = volume;
+    pub(crate) async fn load_into_free_drive(&mut self, volume: VolumeToLoad) -> Result<Mount> {
+        let VolumeToLoad { id, name, path, read_only, content } = volume;
         // A drive is loaded only once in a VM's life, even if that failed.
         let is_free = |drive: &usize| !Disk::volume(&self.slot.dir, *drive).folder.exists();
         let drive = (0..self.volume_drives).find(is_free).ok_or(Error::NoFreeDrive)?;

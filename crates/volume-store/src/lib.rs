@@ -20,4 +20,4 @@ mod volume_vm;
 pub use error::{Error, Result};
 pub use store::{Found, VolumeStore};
 pub use volume::{Volume, Writer};
-pub use volume_vm::{Download, Turn, VolumeVm, VolumeVms};
+pub use volume_vm::{Download, VmPermit, VolumeVm, VolumeVms};

@@ -20,7 +20,7 @@ use snapshot_repo::Stack;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 use vm_runtime::{
-    AfterCapture, Agent, Capture, Launcher, MicroVm, NewVolume, Vm, VmSpec, anonymous_identity,
+    AfterCapture, Agent, Capture, Launcher, MicroVm, Vm, VmSpec, VolumeToLoad, anonymous_identity,
     drive_of,
 };
 
@@ -28,7 +28,7 @@ use crate::error::{Error, Result};
 
 /// The most of these VMs that a node runs at a time.
 const MAX_VMS: usize = 16;
-/// How long a request waits for its turn.
+/// How long a request waits for a permit.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a client may send or take nothing, while its VM keeps other requests waiting.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -38,32 +38,32 @@ const OPERATION_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 /// Starts the VMs that work on volumes' files.
 pub struct VolumeVms {
     launcher: Arc<Launcher>,
-    turns: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     tasks: Tasks,
 }
 
 /// The right to run one of these VMs.
-pub struct Turn {
+pub struct VmPermit {
     _permit: OwnedSemaphorePermit,
 }
 
 impl VolumeVms {
     /// The VMs are started by `launcher`.
     pub fn new(launcher: Arc<Launcher>, tasks: Tasks) -> Self {
-        Self { launcher, turns: Arc::new(Semaphore::new(MAX_VMS)), tasks }
+        Self { launcher, permits: Arc::new(Semaphore::new(MAX_VMS)), tasks }
     }
 
     /// Waits until another VM may run. Fails if that takes too long.
-    pub async fn wait_for_turn(&self) -> Result<Turn> {
-        let turn = timeout(QUEUE_TIMEOUT, Arc::clone(&self.turns).acquire_owned()).await;
-        let permit = turn.map_err(|_| Error::Busy)?.expect("the semaphore is never closed");
-        Ok(Turn { _permit: permit })
+    pub async fn acquire(&self) -> Result<VmPermit> {
+        let acquired = timeout(QUEUE_TIMEOUT, Arc::clone(&self.permits).acquire_owned()).await;
+        let permit = acquired.map_err(|_| Error::Busy)?.expect("the semaphore is never closed");
+        Ok(VmPermit { _permit: permit })
     }
 
     /// Restores `template`, which must have this node's envd, with a copy of `content`.
     pub async fn start(
         &self,
-        turn: Turn,
+        permit: VmPermit,
         template: Snapshot,
         content: Snapshot,
     ) -> Result<VolumeVm> {
@@ -74,14 +74,15 @@ impl VolumeVms {
         let start = async move {
             let identity = anonymous_identity("volume");
             let token = identity.access_token.clone();
-            let permit = launcher.permits().acquire().await;
-            let mut vm = launcher.restore(permit, &template, VmSpec::offline(identity)).await?;
+            let start_permit = launcher.permits().acquire().await;
+            let mut vm =
+                launcher.restore(start_permit, &template, VmSpec::offline(identity)).await?;
             let [id, name, path] = Default::default();
-            match vm.load_volume(NewVolume { id, name, path, read_only: false, content }).await {
+            match vm.load_volume(VolumeToLoad { id, name, path, read_only: false, content }).await {
                 Ok(mount) => Ok(VolumeVm {
                     agent: vm.agent(&token, OPERATION_TIMEOUT),
                     drive: drive_of(&mount),
-                    running: Some((vm, turn)),
+                    running: Some((vm, permit)),
                     tasks,
                 }),
                 Err(error) => {
@@ -99,7 +100,7 @@ pub struct VolumeVm {
     agent: Agent,
     drive: Drive,
     /// This is `None` only during `drop`.
-    running: Option<(MicroVm, Turn)>,
+    running: Option<(MicroVm, VmPermit)>,
     tasks: Tasks,
 }
 
@@ -199,10 +200,10 @@ impl VolumeVm {
 
 impl Drop for VolumeVm {
     fn drop(&mut self) {
-        if let Some((vm, turn)) = self.running.take() {
+        if let Some((vm, permit)) = self.running.take() {
             self.tasks.spawn(async move {
                 vm.end().await;
-                drop(turn);
+                drop(permit);
             });
         }
     }

@@ -64,6 +64,7 @@ pub(crate) fn mounts(sandbox: &Sandbox) -> Vec<api_types::VolumeMount> {
             WriteBack::Discarded => api_types::WriteBack::Discarded,
             WriteBack::Unflushed => api_types::WriteBack::Unflushed,
             WriteBack::Lost => api_types::WriteBack::Lost,
+            WriteBack::Interrupted => api_types::WriteBack::Interrupted,
         });
         body
     };

@@ -281,7 +281,7 @@ pub(super) const UNPACK: Route = route!(unpack, Access::VolumeToken, Routing::By
 /// Unpacks a tar archive into a folder of a volume, which is created if it is missing. The volume gets all of it or nothing.
 #[utoipa::path(
     put, path = "/volumecontent/{volume}/archive", operation_id = "unpackVolumeFiles", params(VolumePath, PathQuery, OwnerQuery),
-    request_body(content = String, content_type = "application/x-tar"),
+    request_body(content = String, content_type = "application/octet-stream"),
     responses(
         (status = 200, description = "The files are in the repository", body = VolumeEntry),
         (status = 401, description = "Neither the volume's token nor the API key was sent"),

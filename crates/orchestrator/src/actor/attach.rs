@@ -1,18 +1,19 @@
 //! Mounts a volume in a running sandbox.
 //!
-//! The volume is recorded before the guest is told to mount it. So whatever fails, the guest never has a volume that the
-//! node does not know of, and the same request again finishes the work.
+//! The volume is recorded before the guest is told to mount it. So whatever fails, the guest has no mount that the node does
+//! not know of, and the same request again finishes the work. If the guest refuses the mount, its drive keeps the volume
+//! until the VM ends, but no snapshot has it.
 
 use sandbox_model::{Event, LogEntry, Record, Scope, VolumeMount, check_mount_paths};
 use snapshot_repo::Mount;
-use vm_runtime::{AfterCapture, NewVolume, Vm};
+use vm_runtime::{AfterCapture, Vm, VolumeToLoad};
 
 use super::SandboxActor;
 use crate::error::{Error, Result};
 use crate::mounts::check_takes_volumes;
 
 impl SandboxActor {
-    pub(super) async fn attach(&mut self, mount: VolumeMount, volume: NewVolume) -> Result<()> {
+    pub(super) async fn attach(&mut self, mount: VolumeMount, volume: VolumeToLoad) -> Result<()> {
         // To its client, a sandbox that the node has paused by itself still runs.
         if self.record.sandbox.lifecycle.auto_paused.is_some() {
             self.apply(Event::Traffic).await?;
@@ -36,7 +37,11 @@ impl SandboxActor {
         Ok(())
     }
 
-    async fn load_and_record(&mut self, mount: &VolumeMount, volume: NewVolume) -> Result<Mount> {
+    async fn load_and_record(
+        &mut self,
+        mount: &VolumeMount,
+        volume: VolumeToLoad,
+    ) -> Result<Mount> {
         let present = &self.record.sandbox.volumes;
         check_mount_paths(present.iter().chain([mount]).map(|it| it.path.as_str()))?;
         let vm = self.running_vm()?;

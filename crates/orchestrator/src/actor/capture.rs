@@ -1,4 +1,5 @@
-//! Captures a sandbox for a fork, a named snapshot or a comparison. The sandbox stays running or paused, as it was.
+//! Captures a sandbox for a fork, a named snapshot, a comparison or a read of a volume. The sandbox stays running or paused,
+//! as it was.
 
 use std::time::Duration;
 
@@ -28,16 +29,21 @@ impl SandboxActor {
             self.make_head(snapshot).await?;
         }
         let lineage = extend_lineage(&self.record.lineage, self.head.id);
-        if purpose != Purpose::Comparison && lineage != self.record.lineage {
+        let has_descendants = matches!(purpose, Purpose::Fork | Purpose::Snapshot(_));
+        if has_descendants && lineage != self.record.lineage {
             self.update(|record| record.lineage = lineage).await?;
         }
         self.show();
         let message = match purpose {
-            Purpose::Fork => "captured for a fork",
-            Purpose::Snapshot(_) => "captured for a snapshot",
-            Purpose::Comparison => "captured for a comparison",
+            Purpose::Fork => Some("captured for a fork"),
+            Purpose::Snapshot(_) => Some("captured for a snapshot"),
+            Purpose::Comparison => Some("captured for a comparison"),
+            // A client that polls a volume would push all else out of the log.
+            Purpose::VolumeRead => None,
         };
-        self.log(LogEntry::lifecycle(message)).await;
+        if let Some(message) = message {
+            self.log(LogEntry::lifecycle(message)).await;
+        }
         let restore_point = match self.record.restore_point {
             Some(point) => self.deps.snapshots.get(point.snapshot).await?,
             None => None,
@@ -61,7 +67,7 @@ impl SandboxActor {
                 Ok(true)
             }
             // A named snapshot may one day be booted, at another size or on another engine.
-            Purpose::Snapshot(_) | Purpose::Comparison => {
+            Purpose::Snapshot(_) | Purpose::Comparison | Purpose::VolumeRead => {
                 Ok(self.poll_guest().await && self.try_flush().await)
             }
         }

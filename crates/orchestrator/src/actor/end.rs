@@ -3,16 +3,15 @@
 use std::time::Duration;
 
 use node_store::Snapshot;
-use node_tasks::warn_if_failed;
-use sandbox_model::{Cause, Reason, Record, Scope};
+use node_tasks::{ShuttingDown, warn_if_failed};
+use sandbox_model::{Cause, Reason, Record, Scope, WriteBack};
 use tokio::time::{sleep, timeout};
-use vm_runtime::AfterCapture;
+use vm_runtime::{AfterCapture, Remains};
 
 use super::{RETRY_INTERVAL, SandboxActor};
 use crate::endings::{PendingEnding, warn_no_final_disk};
 use crate::error::Result;
 use crate::handle::Departure;
-use crate::mounts::Mounter;
 use crate::origins::IfUnflushed;
 
 /// How long a kill waits for the guest to report its last commands.
@@ -37,49 +36,54 @@ impl SandboxActor {
         }
         let cause = self.cause_of_end(reason).await;
         let mut record = self.current_record();
-        if self.handle.discard_requested.is_cancelled() {
-            Mounter::discard_writes(&mut record);
+        let is_discarding = self.handle.is_discard_requested();
+        if is_discarding {
+            record.sandbox.note_write_back(WriteBack::Discarded);
         }
-        let needs_disks =
-            self.deps.endings.keep_final_disk.is_some() || record.sandbox.has_unsaved_writes();
+        let writes_back = record.sandbox.writes_a_volume() && !is_discarding;
+        let needs_disks = self.deps.endings.keep_final_disk.is_some() || writes_back;
         let _shut_valve =
             self.vm.as_ref().filter(|_| needs_disks).map(|vm| vm.handle().valve().shut());
         let saved = async {
             let mut final_disk = None;
             if needs_disks {
-                final_disk = Box::pin(self.save_disks(&mut record)).await?;
+                final_disk = Box::pin(self.save_disks(&mut record, writes_back)).await?;
             }
             record.sandbox.incidents = self.handle.incidents_so_far();
             let pending = PendingEnding::new(record, cause, final_disk);
-            self.save_ending(&pending).await.map(|()| pending)
+            self.save_ending(&pending, self.last_output().await).await.map(|()| pending)
         };
         match saved.await {
             Ok(pending) => self.depart(Departure::Ended(pending.ending.reason)).await,
             Err(error) => {
                 self.thaw_after_failure(&error).await;
+                self.show();
                 return Err(error);
             }
         }
         Ok(())
     }
 
-    /// Writes back the volumes that the sandbox is the writer of, and returns its final disk if that is to be kept. Fails if
-    /// a volume cannot be written back, since it may be later.
-    async fn save_disks(&mut self, record: &mut Record) -> Result<Option<Snapshot>> {
-        let has_writes = record.sandbox.has_unsaved_writes();
+    /// Returns the sandbox's final disk if that is to be kept. With `writes_back`, this first writes its volumes back, and
+    /// fails if it cannot, since that may work later.
+    async fn save_disks(
+        &mut self,
+        record: &mut Record,
+        writes_back: bool,
+    ) -> Result<Option<Snapshot>> {
         let (last_state, is_flushed) = match self.capture_last_state().await {
-            Err(error) if has_writes => return Err(error),
+            Err(error) if writes_back => return Err(error),
             Err(error) => {
                 warn_no_final_disk(&error);
                 return Ok(None);
             }
             Ok(captured) => captured,
         };
-        if has_writes {
-            // A paused guest may have writes that are only in its memory.
+        if writes_back {
+            // A guest that did not flush for its pause may have writes that are only in its memory.
             let disks =
                 self.deps.origins.flushed(&last_state, record, IfUnflushed::LoseWrites).await?;
-            self.deps.mounter.write_back(record, &disks, is_flushed && disks.flushed).await?;
+            record.sandbox.volumes = self.write_back(&disks, is_flushed && disks.flushed).await?;
         }
         if self.deps.endings.keep_final_disk.is_none() {
             return Ok(None);
@@ -125,34 +129,47 @@ impl SandboxActor {
             cause.reason = Reason::UsedUpHostMemory;
         }
         warn_if_failed("end a VM", vm.kill().await);
-        let (record, patience) = (self.current_record(), &self.handle.discard_requested);
-        let pending =
-            self.deps.endings.after_loss(record, cause, vm.has_storage(), Some(patience)).await;
-        // A client must always be able to learn of a loss, so this is retried until it works. If this server ends
-        // first, the next one finds the dead VM.
-        while let failed @ Err(_) = self.save_ending(&pending).await {
-            warn_if_failed("record a sandbox's end", failed);
-            if self.deps.tasks.unless_closing(sleep(RETRY_INTERVAL)).await.is_err() {
-                self.is_finished = true;
-                return;
-            }
-        }
-        self.depart(Departure::Ended(pending.ending.reason)).await;
+        let remains =
+            Remains { cause, has_disk: vm.has_storage(), console: self.last_output().await };
+        self.record_loss(remains).await;
     }
 
-    async fn save_ending(&self, pending: &PendingEnding) -> Result<()> {
+    /// Ends a sandbox whose VM has died. If this server ends first, the next one finds what is left of that VM.
+    pub(super) async fn record_loss(&mut self, remains: Remains) {
+        match self.save_loss(remains).await {
+            Ok(reason) => self.depart(Departure::Ended(reason)).await,
+            Err(ShuttingDown) => self.is_finished = true,
+        }
+    }
+
+    async fn save_loss(&mut self, remains: Remains) -> Result<Reason, ShuttingDown> {
+        let Remains { cause, has_disk, console } = remains;
+        let mut salvaged = None;
+        if has_disk && self.record.sandbox.writes_a_volume() {
+            salvaged = Box::pin(self.write_back_after_loss()).await?;
+        }
+        let record = self.current_record();
+        let pending = self.deps.endings.after_loss(record, cause, has_disk, salvaged).await;
+        // A client must always be able to learn of a loss, so this is retried until it works.
+        while let failed @ Err(_) = self.save_ending(&pending, console.clone()).await {
+            warn_if_failed("record a sandbox's end", failed);
+            self.deps.tasks.unless_closing(sleep(RETRY_INTERVAL)).await?;
+        }
+        Ok(pending.ending.reason)
+    }
+
+    async fn last_output(&self) -> String {
+        let Some(vm) = &self.vm else { return String::new() };
+        vm.handle().last_output().await
+    }
+
+    async fn save_ending(&self, pending: &PendingEnding, console: String) -> Result<()> {
         let save = async {
-            let Some(vm) = &self.vm else {
-                self.deps.endings.record(&pending.ending, String::new()).await?;
-                // Without a sync, a power cut would bring a paused sandbox back. A running one needs no sync: it would
-                // still have ended, only with another reason.
+            self.deps.endings.record(&pending.ending, console).await?;
+            // Without a sync, a power cut would bring a paused sandbox back, and a writer's ending would not say that its
+            // writes are saved. Any other sandbox would still have ended, only with another reason.
+            if self.record.placement.is_none() || self.record.sandbox.writes_a_volume() {
                 warn_if_failed("sync a sandbox's end", self.deps.records.sync().await);
-                return Ok(());
-            };
-            self.deps.endings.record(&pending.ending, vm.handle().last_output().await).await?;
-            // After a power cut, a writer's ending would say that its volumes lack its writes.
-            if self.record.sandbox.writes_a_volume() {
-                warn_if_failed("sync a writer's end", self.deps.records.sync().await);
             }
             Ok(())
         };
@@ -166,6 +183,8 @@ impl SandboxActor {
         self.deps.registry.remove(&self.handle);
         if let Some(vm) = self.vm.take() {
             vm.end().await;
+        } else if let Some(dead_vm) = &self.record.placement {
+            self.deps.runtime.remove_remains(dead_vm).await;
         }
         self.lingering = None;
         self.reservation = None;

@@ -29,8 +29,9 @@ impl SandboxActor {
         }
         let _shut_valve = (paused.saved == Scope::Filesystem).then(|| guest.valve().shut());
         paused.saved = self.prepare_guest(event, paused.saved, is_responsive).await?;
+        let is_flushed = paused.saved == Scope::Full && is_responsive && self.flush_writer().await;
 
-        if let Err(error) = self.save_as_paused(paused, is_responsive).await {
+        if let Err(error) = self.save_as_paused(paused, is_responsive, is_flushed).await {
             self.thaw_after_failure(&error).await;
             return Err(error);
         }
@@ -82,9 +83,23 @@ impl SandboxActor {
         Ok(wanted)
     }
 
+    /// Flushes the guest of a volume's writer, so that neither a read of that volume nor the sandbox's end has to run the
+    /// guest again. Returns whether it did.
+    async fn flush_writer(&self) -> bool {
+        // An open request could write, and be answered, between the flush and the freeze.
+        self.record.sandbox.writes_a_volume()
+            && !self.handle.gate.has_open_requests()
+            && self.try_flush().await
+    }
+
     /// Captures the guest, leaves it frozen, and durably records the sandbox as paused.
-    async fn save_as_paused(&mut self, paused: Lifecycle, is_responsive: bool) -> Result<()> {
-        let head = self.capture_vm(paused.saved, false, AfterCapture::StayFrozen).await?;
+    async fn save_as_paused(
+        &mut self,
+        paused: Lifecycle,
+        is_responsive: bool,
+        is_flushed: bool,
+    ) -> Result<()> {
+        let head = self.capture_vm(paused.saved, is_flushed, AfterCapture::StayFrozen).await?;
         // A VM cannot build on a capture without memory. If such a pause fails, the VM builds on its previous capture.
         if head.has_memory() {
             self.make_head(head.clone()).await?;

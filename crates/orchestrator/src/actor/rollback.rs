@@ -11,10 +11,12 @@ use sandbox_model::{
 use snapshot_repo::Name;
 
 use super::{IfServiceFails, SandboxActor};
+use crate::egress::check_guest;
 use crate::error::Result;
 
 impl SandboxActor {
     pub(super) async fn roll_back(&mut self, name: Name, target: Snapshot) -> Result<()> {
+        check_guest(&self.record.sandbox.egress, &target.guest)?;
         let restore_point = RestorePoint::now(target.id);
         let mut next = self.record.clone();
         next.replace_head(&target);

@@ -216,6 +216,15 @@ async fn a_kill_that_cannot_be_recorded_leaves_the_sandbox_as_it_was() {
 }
 
 #[tokio::test]
+async fn a_kill_that_was_to_discard_writes_and_failed_does_not_bind_a_later_end() {
+    let node = TestNode::open().await;
+    let sandbox = node.create().await;
+    node.fail_writes(DatabaseWrite::Ending);
+    sandbox.kill_and_discard_writes().await.unwrap_err();
+    assert!(!sandbox.is_discard_requested());
+}
+
+#[tokio::test]
 async fn a_kill_succeeds_whatever_the_guest_and_its_final_disk_do() {
     let steps = [Step::Report, Step::Flush, Step::Capture, Step::SyncSnapshot];
     for (step, has_final_disk) in steps.into_iter().zip([true, true, false, false]) {

@@ -210,8 +210,8 @@ impl Orchestrator {
 
     /// Ends a sandbox, and leaves the volumes that it is the writer of as they were before it.
     pub async fn kill_and_discard_writes(&self, id: &str) -> Result<()> {
-        self.0.registry.get(id).await?.discard_requested.cancel();
-        self.kill(id).await
+        let sandbox = self.0.registry.get(id).await?;
+        self.run_to_end(|_| async move { sandbox.kill_and_discard_writes().await }).await
     }
 
     /// Connects to a TCP port of a running sandbox. The caller must check the client's token: this checks none.

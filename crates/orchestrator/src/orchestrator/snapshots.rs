@@ -12,11 +12,6 @@ use crate::lineage::Relative;
 use crate::ownership::Adopted;
 
 impl Orchestrator {
-    /// The secrets in the repository, which sandboxes' network rules can use.
-    pub fn secrets(&self) -> &secret_store::SecretStore {
-        &self.0.secrets
-    }
-
     /// Returns every template and named snapshot, in no particular order.
     pub async fn tags(&self) -> Result<Vec<Tag>> {
         self.tags_before(None, usize::MAX, |_| true).await

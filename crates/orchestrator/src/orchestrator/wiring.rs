@@ -158,7 +158,6 @@ impl Parts {
             runtime: runtime.clone(),
             origins: origins.clone(),
             counter: EndingCounter::new(&mut metrics),
-            tasks: tasks.clone(),
         };
         let settings = builder_settings(&config, endings.clone());
         let builder =
@@ -224,21 +223,6 @@ impl Parts {
         });
 
         // The operations.
-        let history = Arc::new(History {
-            keep_endings: config.history,
-            keep_final_disks: config.keep_final_disk.unwrap_or_default(),
-            largest_machine: config.largest,
-            changing: KeyedMutex::default(),
-            records: store.records.clone(),
-            logs: store.logs.clone(),
-            snapshots: store.snapshots.clone(),
-            registry: registry.clone(),
-            admission: admission.clone(),
-            origins: origins.clone(),
-            claims: cluster.claims.clone(),
-            publisher: publisher.clone(),
-            supervisor: supervisor.clone(),
-        });
         let ownership = Arc::new(Ownership {
             node_id: store.node_id.clone(),
             joined: cluster.joined,
@@ -266,6 +250,29 @@ impl Parts {
             transfers: store.transfers.clone(),
             tasks: tasks.clone(),
         });
+        let volume_users = Arc::new(Users {
+            mounter: mounter.clone(),
+            registry: registry.clone(),
+            ownership: ownership.clone(),
+            other_nodes: cluster.other_nodes.clone(),
+            repository: store.repository.clone(),
+        });
+        let history = Arc::new(History {
+            keep_endings: config.history,
+            keep_final_disks: config.keep_final_disk.unwrap_or_default(),
+            largest_machine: config.largest,
+            changing: KeyedMutex::default(),
+            records: store.records.clone(),
+            logs: store.logs.clone(),
+            snapshots: store.snapshots.clone(),
+            registry: registry.clone(),
+            admission: admission.clone(),
+            origins: origins.clone(),
+            claims: cluster.claims.clone(),
+            publisher: publisher.clone(),
+            supervisor: supervisor.clone(),
+            volume_users: volume_users.clone(),
+        });
         let storage = storaged::Client::new(&home.run_dir());
         let egress = Arc::new(EgressChecker { services: config.services.clone(), credentials });
         let differ = Arc::new(Differ {
@@ -283,16 +290,11 @@ impl Parts {
         let volumes = Arc::new(Volumes {
             store: mounter.store.clone(),
             vms: VolumeVms::new(runtime.launcher().clone(), tasks.clone()),
-            users: Users {
-                mounter: mounter.clone(),
-                registry: registry.clone(),
-                ownership: ownership.clone(),
-                other_nodes: cluster.other_nodes.clone(),
-                repository: store.repository.clone(),
-            },
+            users: volume_users,
             mounter,
             templates: builder.templates.clone(),
-            differ: differ.clone(),
+            origins: origins.clone(),
+            transfers: store.transfers.clone(),
             changing: KeyedMutex::default(),
         });
         let parts = Self {

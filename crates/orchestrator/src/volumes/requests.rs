@@ -2,7 +2,7 @@
 
 use sandbox_model::{MountSource, NewMount, Sandbox, VolumeAccess, VolumeMount, check_mounts};
 use snapshot_repo::Manifest;
-use vm_runtime::NewVolume;
+use vm_runtime::VolumeToLoad;
 use volume_store::{Found, Volume};
 
 use super::Volumes;
@@ -48,7 +48,7 @@ impl Volumes {
         &self,
         sandbox: &Sandbox,
         planned: Vec<(VolumeMount, Found)>,
-    ) -> Result<Vec<NewVolume>> {
+    ) -> Result<Vec<VolumeToLoad>> {
         let mut taken = Vec::new();
         for (mount, found) in planned {
             let volume = match mount.access {
@@ -64,7 +64,7 @@ impl Volumes {
     pub(crate) async fn ready_to_attach(
         &self,
         request: &NewMount,
-    ) -> Result<(VolumeMount, NewVolume)> {
+    ) -> Result<(VolumeMount, VolumeToLoad)> {
         if request.read_only == Some(false) {
             return Err(Error::Invalid(
                 "a volume can be attached to a running sandbox only read-only".into(),

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use node_store::RepositoryClient;
 use node_tasks::lock;
-use sandbox_model::{SandboxId, VolumeMount};
+use sandbox_model::{Sandbox, SandboxId, VolumeAccess, VolumeMount};
 use volume_store::{Volume, Writer};
 
 use crate::cluster::{IfRunning, OtherNodes};
@@ -32,6 +32,28 @@ impl Users {
     /// Fails if a volume has a writer or a reader.
     pub(crate) async fn check_unused(&self, volume: &Volume) -> Result<()> {
         self.check_no_writer(volume).await?;
+        self.check_no_reader(volume).await
+    }
+
+    /// Makes an ended sandbox the writer of its volumes again, and fails if one of those has a reader. Where a volume has
+    /// changed or got another writer since, the sandbox only keeps a copy. Returns the names of those volumes.
+    pub(crate) async fn take_back(&self, sandbox: &mut Sandbox) -> Result<Vec<String>> {
+        let store = &self.mounter.store;
+        let writer = self.mounter.writer(&sandbox.id);
+        let mut copies = Vec::new();
+        for mount in sandbox.volumes.iter_mut().filter(|it| it.access == VolumeAccess::Writer) {
+            mount.write_back = None;
+            if store.take_back(&mount.volume, &writer).await? {
+                self.check_no_reader(&*store.find(&mount.volume).await?).await?;
+            } else {
+                mount.access = VolumeAccess::Copy;
+                copies.push(mount.name.clone());
+            }
+        }
+        Ok(copies)
+    }
+
+    async fn check_no_reader(&self, volume: &Volume) -> Result<()> {
         let mut reader = self.reader_here(&volume.id);
         if reader.is_none() {
             reader = self.other_nodes.find_reader(&volume.id).await;

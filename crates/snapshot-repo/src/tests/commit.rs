@@ -175,15 +175,15 @@ async fn half_written_files_go_after_a_day_and_a_sandboxs_record_goes_with_it() 
 async fn a_change_on_top_of_an_outdated_revision_never_counts() {
     let shared = tempfile::tempdir().unwrap();
     let node = Node::join(&shared, 1).await;
-    let registers = node.repository.secrets::<u32>();
+    let secrets = node.repository.secrets::<u32>();
     let mut outdated = Vec::new();
     for value in 0..4 {
-        let seen = registers.read("it").await.unwrap();
-        assert!(registers.replace(&seen, Some(&value)).await.unwrap());
+        let seen = secrets.read("it").await.unwrap();
+        assert!(secrets.replace(&seen, Some(&value)).await.unwrap());
         outdated.push(seen);
     }
     for seen in &outdated {
-        assert!(!registers.replace(seen, Some(&9)).await.unwrap());
-        assert_eq!(registers.read("it").await.unwrap().value, Some(3));
+        assert!(!secrets.replace(seen, Some(&9)).await.unwrap());
+        assert_eq!(secrets.read("it").await.unwrap().value, Some(3));
     }
 }

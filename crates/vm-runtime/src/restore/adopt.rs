@@ -13,7 +13,7 @@ use super::Launcher;
 use crate::error::{Error, Result};
 use crate::micro_vm::MicroVm;
 
-/// What is left of a VM that died while no server ran.
+/// What is left of a VM that has died.
 pub struct Remains {
     /// Why it died.
     pub cause: Cause,
@@ -104,8 +104,14 @@ impl Launcher {
         Ok(Remains { cause, has_disk, console: vmm::last_output(&dir) })
     }
 
-    /// Removes all that earlier servers left, except for the `adopted` VMs. The caller must not start a VM meanwhile.
-    pub async fn remove_all_but(&self, adopted: impl Iterator<Item = &MicroVm>) -> Result<()> {
-        self.slots.remove_all_but(&Vec::from_iter(adopted.map(|vm| &vm.slot))).await
+    /// Removes all that earlier servers left, except for the `adopted` VMs, and for the `dead` ones whose disks are yet to
+    /// be saved. The caller must not start a VM meanwhile.
+    pub async fn remove_all_but(
+        &self,
+        adopted: impl Iterator<Item = &MicroVm>,
+        dead: impl Iterator<Item = &Placement>,
+    ) -> Result<()> {
+        let in_use = Vec::from_iter(adopted.map(|vm| &vm.slot));
+        self.slots.remove_all_but(&in_use, &Vec::from_iter(dead.map(|vm| &vm.slot))).await
     }
 }

@@ -133,7 +133,6 @@ impl TestNode {
                 runtime: origins.runtime.clone(),
                 origins: origins.clone(),
                 counter: EndingCounter::new(&mut metrics),
-                tasks: tasks.clone(),
             },
             registry: registry.clone(),
             records: store.records.clone(),

@@ -21,8 +21,8 @@ use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use vm_runtime::{
-    AfterCapture, Capture, Contents, Error, LingeringVm, NewVolume, Result, Runtime, StartPermit,
-    StorageHealth, Valve, Vm, VmHandle, VmSpec,
+    AfterCapture, Capture, Contents, Error, LingeringVm, Result, Runtime, StartPermit,
+    StorageHealth, Valve, Vm, VmHandle, VmSpec, VolumeToLoad,
 };
 use vmm::{EngineInfo, Machine};
 
@@ -211,6 +211,10 @@ impl Runtime for ScriptedRuntime {
         Ok(source.clone())
     }
 
+    async fn remove_remains(&self, _: &Placement) {
+        unreachable!("no test starts with a dead VM");
+    }
+
     async fn salvage_disk(
         &self,
         vm: &Placement,
@@ -293,7 +297,7 @@ impl Vm for ScriptedVm {
         Ok(())
     }
 
-    async fn load_volume(&mut self, _: NewVolume) -> Result<Mount> {
+    async fn load_volume(&mut self, _: VolumeToLoad) -> Result<Mount> {
         Err(Error::NoFreeDrive)
     }
 

@@ -20,7 +20,7 @@ use crate::layout::{AUTHORITIES, SECRETS, VOLUMES};
 use crate::objects::{FAN_OUT, encode};
 
 /// A folder of the repository, whose documents are of the type `T`.
-pub struct Registers<'a, T> {
+pub struct DocumentFolder<'a, T> {
     repository: &'a Repository,
     folder: &'static str,
     value: PhantomData<fn() -> T>,
@@ -42,22 +42,22 @@ struct Stored<T> {
 impl Repository {
     /// The volumes, by name. Each document must have its files in a [`Committed`](crate::Committed) named `content`, where
     /// garbage collection looks for them. Call [`announce_volumes`](Self::announce_volumes) before adding one.
-    pub fn volumes<T>(&self) -> Registers<'_, T> {
-        Registers { repository: self, folder: VOLUMES, value: PhantomData }
+    pub fn volumes<T>(&self) -> DocumentFolder<'_, T> {
+        DocumentFolder { repository: self, folder: VOLUMES, value: PhantomData }
     }
 
     /// The secrets, by name.
-    pub fn secrets<T>(&self) -> Registers<'_, T> {
-        Registers { repository: self, folder: SECRETS, value: PhantomData }
+    pub fn secrets<T>(&self) -> DocumentFolder<'_, T> {
+        DocumentFolder { repository: self, folder: SECRETS, value: PhantomData }
     }
 
     /// The certificate authorities that guests are told to trust.
-    pub fn authorities<T>(&self) -> Registers<'_, T> {
-        Registers { repository: self, folder: AUTHORITIES, value: PhantomData }
+    pub fn authorities<T>(&self) -> DocumentFolder<'_, T> {
+        DocumentFolder { repository: self, folder: AUTHORITIES, value: PhantomData }
     }
 }
 
-impl<T: DeserializeOwned> Registers<'_, T> {
+impl<T: DeserializeOwned> DocumentFolder<'_, T> {
     /// Reads the document `name`, which must be fit for a file's name.
     pub async fn read(&self, name: &str) -> Result<Revision<T>> {
         loop {
@@ -134,7 +134,7 @@ impl<T: DeserializeOwned> Registers<'_, T> {
     }
 }
 
-impl Registers<'_, IgnoredAny> {
+impl DocumentFolder<'_, IgnoredAny> {
     /// Removes what is left of the documents that were deleted long ago.
     pub(crate) async fn clear_deleted(&self) -> Result<()> {
         // A revision without a value is far smaller than any with one.
