@@ -11,7 +11,7 @@ from harness.world import make_world
 @pytest.fixture(scope="session")
 def running_web(tmp_path_factory):
     with make_world() as outside, serve_web(outside, tmp_path_factory.mktemp("web")) as web:
-        web.serve(("127.0.0.1", 8000))
+        web.serve(("127.0.0.1", 30000))
         web.echo_port = web.serve(("127.0.0.1", 0), Echo)
         yield web
 
@@ -28,7 +28,7 @@ def web(running_web):
 def running_server(running_web, pytestconfig, tmp_path_factory):
     services = f"""
         [network.services]
-        model = {{ address = "127.0.0.1:8000", sandbox_header = "X-Sandbox-Id" }}
+        model = {{ address = "127.0.0.1:30000", sandbox_header = "X-Sandbox-Id" }}
         echo = {{ address = "127.0.0.1:{running_web.echo_port}" }}
         down = {{ address = "127.0.0.1:9" }}
     """

@@ -118,12 +118,10 @@ def test_each_request_gets_the_present_value_or_fails(server, web):
 
     assert status() == 502
     await_refusal(server, sandbox, "no secret has the placeholder ${e2b.secrets.key}")
-    Secret.create("key", "first\r\n")
+    Secret.create("key", "\ufefffirst\r\n")
     assert status() == 200
     Secret.update("key", "second")
     assert status() == 200
-    Secret.update("key", "two\nlines")
-    assert status() == 502
     Secret.destroy("key")
     assert status() == 502
     assert web.take("Authorization") == [["Bearer first"], ["Bearer second"]]
@@ -259,6 +257,9 @@ def test_the_key_can_be_rotated_and_a_wrong_one_opens_nothing(tmp_path, options,
             )
 
         assert "a key that this node does not have" in restart_with(os.urandom(32).hex())[0]
+        wait_for("a warning", lambda: "encrypted with another key" in server.log.read_text())
+        assert curl(sandbox, URL) == ["refused"]
+        await_refusal(server, sandbox, "may not trust the certificate authority")
         assert restart_with(f"{new},{old}") == (f"{API} 0", authority)
         wait_for("the rotation", lambda: "encrypted with the first key" in server.log.read_text())
         assert restart_with(new) == (f"{API} 0", authority)

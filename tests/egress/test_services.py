@@ -5,9 +5,10 @@ from e2b import SandboxException, Secret
 from guest_side import await_refusal, curl, exchanges, only, rule
 
 from harness.guest import connect, create, fork, sh
+from harness.server import own_server
 
 MODEL, ECHO = "model.aenv.internal", "echo.aenv.internal"
-URL = f"{MODEL}:8000"
+URL = f"{MODEL}:30000"
 
 
 def address_of(sandbox, name):
@@ -19,26 +20,29 @@ def test_a_service_on_loopback_answers_a_sandbox_that_asked_and_no_other(server,
     assert curl(asked, URL) == [f"{URL} 0"]
     assert exchanges(asked, (ECHO, web.echo_port, "\0any bytes")) == ["\0any bytes"]
     model, echo = address_of(asked, MODEL), address_of(asked, ECHO)
-    others = [(model, web.echo_port), (echo, 8000), (model, server.port), ("169.254.77.1", 8000)]
+    others = [(model, web.echo_port), (echo, 30000), (model, server.port), ("169.254.77.1", 30000)]
     assert set(exchanges(asked, *others, ("169.254.77.1", 3129, "GET / HTTP/1.0\r\n\r\n"))) == {
         "refused"
     }
+    await_refusal(server, asked, f"the service {MODEL} has only TCP port 30000")
 
     web.requests.clear()
     for network in [{}, only(ECHO), only("*.aenv.internal", "*.internal", "169.254.0.0/16")]:
         other = create(network=network)
-        assert curl(other, URL, f"{model}:8000") == ["refused"] * 2
+        assert curl(other, URL, f"{model}:30000") == ["refused"] * 2
         await_refusal(
             server, other, f"a lookup of {MODEL} was refused: that service is not allowed"
         )
     asked.update_network({})
-    assert curl(asked, f"{model}:8000") == ["refused"] and web.requests == []
+    assert curl(asked, f"{model}:30000") == ["refused"] and web.requests == []
 
 
 def test_a_service_is_told_who_calls_after_a_fork_a_pause_and_a_restart(server, web):
     parent = create(network=only(MODEL, rules=rule(MODEL, **{"x-sandbox-id": "by a rule"})))
     # A program may remember the address.
-    forged = f"-H 'X-Sandbox-Id: forged' -H 'X_Sandbox_Id: forged' {address_of(parent, MODEL)}:8000"
+    forged = (
+        f"-H 'X-Sandbox-Id: forged' -H 'X_Sandbox_Id: forged' {address_of(parent, MODEL)}:30000"
+    )
     forged += " -H 'Connection: X-Sandbox-Id'"
     (child,) = fork(parent, 1)
     curl(child, f"{forged} --next -s {forged}")
@@ -64,8 +68,25 @@ def test_a_rule_gives_a_service_its_key(server, web):
 def test_a_service_that_is_unknown_or_down_is_named(server, web):
     with pytest.raises(SandboxException, match=rf"no service modle\.aenv\.internal.*{MODEL}"):
         create(network=only("modle.aenv.internal"))
+    with pytest.raises(SandboxException, match="no service"):
+        create(network={"rules": rule("modle.aenv.internal", Key="key")})
+    with pytest.raises(SandboxException, match="has no `transform`"):
+        create(network={"rules": {MODEL: [{"headers": {"Key": "key"}}]}})
     sandbox = create(network=only("down.aenv.internal"))
     with pytest.raises(SandboxException, match="no service"):
         sandbox.update_network(only("modle.aenv.internal"))
     assert curl(sandbox, "down.aenv.internal:9") == ["refused"]
     await_refusal(server, sandbox, "the service down.aenv.internal cannot be reached")
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [("localhost:30000", "an IP address and a port"), ("127.0.0.1:{}", "this server listens on")],
+)
+def test_a_server_does_not_start_with_a_bad_service(tmp_path, options, address, cause):
+    with own_server(tmp_path, options, start=False) as server:
+        server.configure(f'[network.services.model]\naddress = "{address.format(server.port)}"')
+        refusal = server.refusal_to_start()
+        server.configure()
+        server.start()
+    assert cause in refusal

@@ -5,13 +5,15 @@ from harness.guest import connect, create, each, fork, sh, start
 from harness.volumes import create_with, mounts_in, new_volume
 
 # Each transaction keeps the sum of the balances at 0. Once told its name, it adds that and stops.
+# A child, whose clock has jumped, goes on more slowly, so that 16 of them leave the host some CPU.
 BANK = """
-import os, random, sqlite3
+import os, random, sqlite3, time
 db = sqlite3.connect("/data/bank.db")
 db.execute("pragma cache_size = 8")
 db.execute("create table entries (account, amount, padding)")
 db.execute("create index by_account on entries (account)")
 db.execute("create table names (name)")
+booted = time.time() - time.monotonic()
 while not os.path.exists("name"):
     with db:
         for amount in (random.randrange(1000) for _ in range(20)):
@@ -19,6 +21,8 @@ while not os.path.exists("name"):
                 row = (random.random(), sign * amount, os.urandom(500))
                 db.execute("insert into entries values (?, ?, ?)", row)
     open("going", "w").close()
+    if time.time() - time.monotonic() > booted + 0.5:
+        time.sleep(3)
 with db:
     db.execute("insert into names values (?)", [open("name").read()])
 """

@@ -6,6 +6,7 @@ import sys
 import tarfile
 
 import pytest
+from e2b import Volume
 
 from harness import MIB
 from harness.checkout import CHECKOUT
@@ -57,9 +58,10 @@ def test_bad_requests_for_files_are_refused_and_change_nothing(server):
         (("GET", "dir", "/file"), {}, 400, "not a directory"),
         (("GET", "dir", "/"), {"params": {"depth": 11}}, 400, "depth"),
         (("POST", "dir", "/file"), force, 409, "exists"),
+        (("PUT", "file", "/file"), {}, 409, "force"),
         (("PUT", "file", "/file/inside"), force, 400, "Not a directory"),
         (("PUT", "file", "/new"), {"params": {"mode": 0o10000}}, 400, "mode"),
-        (("PUT", "file", "/file"), force | {"content": bytes(32 * MIB)}, 507, "No space"),
+        (("PUT", "file", "/file"), force | {"content": bytes(32 * MIB)}, 507, "a size of 16 MiB"),
         (("PUT", "archive", "/"), {"content": b"x" * 1024}, 400, "tar"),
     ]:
         assert_refused(content(server, *request, **options), status, cause)
@@ -72,6 +74,8 @@ def test_a_token_opens_only_its_own_volume(server):
     listing = lambda volume: bearer.get(f"/volumecontent/{volume.volume_id}/dir?path=/")
     assert listing(mine).json() == []
     assert_refused(listing(other), 401, "token")
+    assert_refused(bearer.get("/volumecontent/other/dir?path=/"), 401, "token")
+    assert Volume.connect("mine").list("/") == []
     assert bearer.get("/volumes").status_code == 401
 
 
@@ -109,6 +113,7 @@ def test_the_command_line_fills_mounts_and_reads_a_volume(server, aenv, tmp_path
     assert aenv.lines("volume", "create", "data", "--size", "1G") == ["data"]
     aenv.run("volume", "upload", "data", source.parent)
     aenv.run("volume", "upload", "data", source / "run", "/a/b/renamed")
+    assert "with a folder" in aenv.complaint("volume", "upload", "data", source, "/a/b/renamed")
     assert aenv.lines("volume", "list")[1].split()[:3] == ["data", "1.00", "GiB"]
 
     (id_,) = aenv.lines("start", "--volume", "data:/data")
@@ -124,11 +129,15 @@ def test_the_command_line_fills_mounts_and_reads_a_volume(server, aenv, tmp_path
     assert (copy / "inner/run").stat().st_mode & 0o777 == 0o750
     assert (copy / "inner/new").read_text() == "made\n"
     assert "No such file" in aenv.complaint("volume", "download", "data", "/absent", tmp_path)
-    assert "not found" in aenv.complaint("volume", "upload", "absent", source)
+    assert "aenv volume list" in aenv.complaint("volume", "upload", "absent", source)
+    aenv.run("volume", "download", "data", "/", whole := tmp_path / "whole")
+    assert whole.stat().st_mode & 0o777 == 0o755
+    (source / "out").symlink_to(whole)
+    assert b"leads out" in aenv.run("volume", "upload", "data", source).stderr
 
     aenv.run("volume", "protect", "data")
     (id_,) = aenv.lines("start")
-    aenv.run("volume", "attach", id_, "data:/in")
+    aenv.run("volume", "attach", id_, "data:/in/")
     assert aenv.lines("exec", id_, "--", "cat", "/in/set/inner/new") == ["made"]
 
 
@@ -143,7 +152,14 @@ def test_a_volume_has_an_images_files_and_outlives_that_image(server, aenv, layo
     assert listed.split() == ["lost+found", "tests", "42"]
 
 
-def test_the_manuals_example_runs_as_it_is_written(server, bare_environment):
-    program = next(it for it in snippets(CHECKOUT / "docs/volumes.md") if "import" in it)
-    printed = run([sys.executable, "-c", program], bare_environment | server.sdk_variables)
-    assert printed.split() == ["3", "3"]
+def test_the_manuals_examples_run_as_they_are_written(server, bare_environment, tmp_path):
+    program, script = snippets(CHECKOUT / "docs/volumes.md")
+    variables = bare_environment | server.sdk_variables
+    assert run([sys.executable, "-c", program], variables).split() == ["3", "3"]
+
+    (tmp_path / "hidden").mkdir()
+    (tmp_path / "hidden/grade.sh").write_text("grep -qx 42 /data/answer && echo passed")
+    variables |= {"AENV_URL": server.url, "AENV_API_KEY": server.key}
+    variables["PATH"] = f"{os.environ['AENV_BIN']}:{os.environ['PATH']}"
+    printed = run(["bash", "-ec", f"cd {tmp_path}\n{script}"], variables)
+    assert printed.split() == ["tests", "passed"]

@@ -45,6 +45,10 @@ fn advice(error: &Error) -> Option<String> {
             "`aenv explain` tells more, and whether `aenv restore` can bring it back. `aenv delete --ended` forgets it."
         }
         Error::Ambiguous { .. } => "Give more of the id: `aenv list` shows them.",
+        Error::Api { status: 404, message, .. } if message.starts_with("volume ") => {
+            "`aenv volume list` shows the volumes."
+        }
+        Error::Api { status: 404, message, .. } if message.contains("No such file") => return None,
         Error::Api { status: 404, .. } => {
             "`aenv list`, `aenv list --snapshots` and `aenv template list` show what exists."
         }

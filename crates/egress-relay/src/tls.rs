@@ -49,7 +49,12 @@ pub(crate) async fn intercept(
     config
         .alpn_protocols
         .extend(remote.iter().filter_map(|it| it.get_ref().1.alpn_protocol().map(Vec::from)));
-    let guest = handshake.into_stream(config.into()).await?;
+    let guest = handshake.into_stream(config.into()).await;
+    if let Err(error) = &guest {
+        let advice = "it may not trust the certificate authority of this host's rules";
+        report(format!("a client broke off its TLS to {name} ({error}): {advice}")).await;
+    }
+    let guest = guest?;
     Ok((Box::new(guest), remote.map(|it| Box::new(it) as _)))
 }
 

@@ -339,7 +339,11 @@ impl SandboxActor {
             return Err(error);
         }
         self.show();
-        self.log(LogEntry::lifecycle("network policy changed")).await;
+        let policy = &self.record.sandbox.egress;
+        let entry = LogEntry::lifecycle("network policy changed")
+            .with("internet", if policy.denies_by_default() { "closed" } else { "open" })
+            .with("rules", if policy.rules.is_empty() { "no" } else { "yes" });
+        self.log(entry).await;
         Ok(())
     }
 

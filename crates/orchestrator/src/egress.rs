@@ -17,7 +17,8 @@ impl EgressChecker {
     /// Fails if this node cannot serve `policy`.
     pub(crate) async fn check(&self, policy: &Policy) -> Result<()> {
         let known = Vec::from_iter(self.services.hostnames());
-        if let Some(unknown) = policy.services().find(|it| !known.contains(it)) {
+        let mut named = policy.services().chain(policy.services_with_rules());
+        if let Some(unknown) = named.find(|it| !known.contains(it)) {
             let known = if known.is_empty() { "none".into() } else { known.join(", ") };
             return Err(Error::Invalid(format!(
                 "there is no service {unknown}; the setting network.services has {known}"

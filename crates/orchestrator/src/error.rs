@@ -112,13 +112,15 @@ pub enum Error {
     )]
     OutcomeUnknown(String),
     /// A volume cannot be changed, deleted or mounted in this way while a sandbox has it. Nothing was done.
-    #[error("the volume {volume} is in use by sandbox {sandbox}, which is running or paused")]
+    #[error("the volume {volume} is in use by its {role}, the running or paused sandbox {sandbox}")]
     #[non_exhaustive]
     VolumeInUse {
         /// The volume's name.
         volume: String,
         /// Its writer, or one of its readers.
         sandbox: SandboxId,
+        /// `writer` or `reader`.
+        role: &'static str,
     },
     /// Something else changed a volume's files while a request was changing them.
     #[error("the volume {0} was changed by another request meanwhile: send this one again")]

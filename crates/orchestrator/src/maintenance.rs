@@ -76,10 +76,11 @@ pub(crate) async fn keep_syncing(records: Records) {
     }
 }
 
-/// Encrypts all secrets with the node's first key, and tries again for as long as the repository is down.
-pub(crate) async fn rotate_secrets(secrets: Arc<secret_store::SecretStore>) {
-    while let failed @ Err(_) = secrets.rotate().await {
-        warn_if_failed("encrypt the secrets with the first key", failed);
+/// Encrypts all secrets with the node's first key, and warns of those that it cannot open. This tries again for as long as
+/// the repository is down.
+pub(crate) async fn review_secret_keys(secrets: Arc<secret_store::SecretStore>) {
+    while let failed @ Err(_) = secrets.review_keys().await {
+        warn_if_failed("check the secrets against this node's keys", failed);
         tokio::time::sleep(Duration::from_secs(30)).await;
     }
 }

@@ -147,7 +147,7 @@ impl Volumes {
             };
             if self.users.is_on_another_lone_server(&found).await {
                 let (volume, sandbox) = (found.name.clone(), writer.clone());
-                return Err(Error::VolumeInUse { volume, sandbox });
+                return Err(Error::VolumeInUse { volume, sandbox, role: "writer" });
             }
             match self.copy_in(writer, &WhichCopy::Of(found.id.clone())).await {
                 Ok(Some(copy)) => return Ok(copy),

@@ -184,6 +184,9 @@ pub fn check_mount_paths<'a>(paths: impl Iterator<Item = &'a str>) -> Result<(),
     let mut earlier = Vec::<&str>::new();
     for path in paths {
         check_mount_path(path)?;
+        if earlier.contains(&path) {
+            return Err(Invalid(format!("another volume is at {path:?}")));
+        }
         let overlaps = |other: &&&str| is_within(path, other) || is_within(other, path);
         if let Some(other) = earlier.iter().find(overlaps) {
             return Err(Invalid(format!(
@@ -233,7 +236,7 @@ mod tests {
             (&["/proc/x"], "needs that folder"),
             (&["/a/"], "slash"),
             (&["/a/../b"], "`..`"),
-            (&["/a", "/a"], "both"),
+            (&["/a", "/a"], "another volume"),
             (&["/a/b", "/a"], "both"),
             (&["/a", "/b", "/c", "/d", "/e"], "at most 4"),
         ] {

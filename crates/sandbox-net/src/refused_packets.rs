@@ -44,6 +44,11 @@ fn explain(egress: &Egress, &Packet { protocol, source, destination }: &Packet) 
         libc::IPPROTO_UDP => format!("a datagram to {target}"),
         _ => format!("a packet to {address}"),
     };
+    if let Some((hostname, port)) = egress.host.services.behind(address) {
+        return Some(format!(
+            "{what} was refused: the service {hostname} has only TCP port {port}, for the sandboxes that allow its name"
+        ));
+    }
     let why = if egress.host.blocks(address) {
         crate::firewall::BLOCKED
     } else {

@@ -59,6 +59,15 @@ impl Services {
         Ok(())
     }
 
+    /// The hostname of the service that is at a `listener` of this host, if there is one.
+    pub fn served_by(&self, listener: SocketAddr) -> Option<&str> {
+        let is_served = |address: SocketAddr| {
+            let is_covered = listener.ip().is_unspecified() && address.ip().is_loopback();
+            address == listener || is_covered && address.port() == listener.port()
+        };
+        self.0.iter().find(|(_, it)| is_served(it.address)).map(|(hostname, _)| hostname.as_str())
+    }
+
     /// The hostname of each service.
     pub fn hostnames(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
@@ -67,6 +76,12 @@ impl Services {
     /// The address and port at which a guest reaches the service with this hostname.
     pub(crate) fn endpoint(&self, hostname: &str) -> Option<SocketAddrV4> {
         Some(SocketAddrV4::new(address_of(hostname), self.0.get(hostname)?.address.port()))
+    }
+
+    /// The hostname and the port of the service that `address` stands for.
+    pub(crate) fn behind(&self, address: Ipv4Addr) -> Option<(&str, u16)> {
+        let found = self.0.iter().find(|(hostname, _)| address_of(hostname) == address);
+        found.map(|(hostname, service)| (hostname.as_str(), service.address.port()))
     }
 
     /// The service that guests reach at `endpoint`, with its hostname.

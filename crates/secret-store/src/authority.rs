@@ -73,18 +73,24 @@ impl Authority {
     }
 }
 
-/// Seals with the first of `keys` each authority that another of them has sealed.
-pub(crate) async fn reseal(repository: &Repository, keys: &Keys) -> Result<()> {
+/// Seals with the first of `keys` each authority that another of them has sealed. If there are authorities and `keys` open
+/// none of them, this returns their names.
+pub(crate) async fn reseal(repository: &Repository, keys: &Keys) -> Result<Vec<String>> {
     let authorities = repository.authorities::<Stored>();
-    for old in authorities.read_all().await? {
+    let all = authorities.read_all().await?;
+    let stored = all.iter().filter_map(|it| it.value.as_ref());
+    if stored.clone().all(|it| keys.open(LABEL, &it.sealed).is_none()) {
+        return Ok(stored.map(|it| format!("the certificate authority {:?}", it.name)).collect());
+    }
+    for old in &all {
         if let Some(stored) = &old.value
             && let Some(sealed) = keys.reseal(LABEL, &stored.sealed)
         {
             // This is refused only if another node has just done the same.
-            authorities.replace(&old, Some(&Stored { sealed, ..stored.clone() })).await?;
+            authorities.replace(old, Some(&Stored { sealed, ..stored.clone() })).await?;
         }
     }
-    Ok(())
+    Ok(Vec::new())
 }
 
 fn generate(keys: &Keys) -> Result<Stored> {

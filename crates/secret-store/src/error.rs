@@ -24,7 +24,7 @@ pub enum Error {
     NoKey,
     /// None of the keys opens a sealed value.
     #[error(
-        "{0} was encrypted with a key that this node does not have, or is damaged: check AENV_SECRETS_KEY"
+        "{0} was encrypted with a key that this node does not have, or is damaged: check AENV_SECRETS_KEY, or a lone server's file secrets-key"
     )]
     WrongKey(String),
     /// A certificate cannot be made.

@@ -125,10 +125,21 @@ pub(crate) fn name_in_placeholder(placeholder: &Placeholder) -> Option<&str> {
     is_name(name).then_some(name)
 }
 
+/// Returns `value` without the byte-order mark and the final line breaks that it may have from a file. Fails unless the
+/// rest can be sent in a header.
+pub(crate) fn clean_value(value: &str) -> Result<&str> {
+    let value = value.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+    let fault = if value.trim().is_empty() {
+        "must not be empty"
+    } else if !value.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\t')) {
+        "goes into a header, so it must be one line of printable ASCII"
+    } else {
+        return Ok(value);
+    };
+    Err(Error::Invalid(format!("a secret's value {fault}")))
+}
+
 pub(crate) fn check_content(value: &str, metadata: &Metadata) -> Result<()> {
-    if value.is_empty() {
-        return Err(Error::Invalid("a secret's value must not be empty".into()));
-    }
     for (what, size, limit) in [
         ("bytes in a secret's value", value.len(), MAX_VALUE),
         ("entries in a secret's metadata", metadata.len(), MAX_ENTRIES),

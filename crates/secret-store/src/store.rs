@@ -15,7 +15,9 @@ use snapshot_repo::{DocumentFolder, Repository, Revision};
 use crate::authority;
 use crate::error::{Error, Result};
 use crate::keys::{Keys, Sealed};
-use crate::secret::{Metadata, NewSecret, Secret, check_content, name_in, name_in_placeholder};
+use crate::secret::{
+    Metadata, NewSecret, Secret, check_content, clean_value, name_in, name_in_placeholder,
+};
 
 /// A change on another node takes effect here within this time. One on this node does at once.
 const FRESH_FOR: Duration = Duration::from_secs(2);
@@ -49,7 +51,8 @@ impl SecretStore {
     /// Creates a secret whose name is not in use.
     pub async fn create(&self, new: NewSecret) -> Result<Secret, Error> {
         let secret = Secret::new(&new)?;
-        let stored = Stored { sealed: self.keys()?.seal(&secret.id, &new.value), secret };
+        let sealed = self.keys()?.seal(&secret.id, clean_value(&new.value)?);
+        let stored = Stored { sealed, secret };
         loop {
             let old = self.secrets().await?.read(&stored.secret.name).await?;
             if old.value.is_some() {
@@ -68,6 +71,7 @@ impl SecretStore {
         value: &str,
         metadata: Option<Metadata>,
     ) -> Result<Secret, Error> {
+        let value = clean_value(value)?;
         check_content(value, metadata.as_ref().unwrap_or(&Metadata::new()))?;
         loop {
             let (old, mut secret) = self.find(name_or_id).await?;
@@ -102,9 +106,11 @@ impl SecretStore {
         Ok(all.into_iter().filter_map(|it| Some(it.value?.secret)).collect())
     }
 
-    /// Seals with the first key all that one of the others has sealed. Does nothing if there are no others.
-    pub async fn rotate(&self) -> Result<(), Error> {
-        let Some(keys) = self.keys.as_ref().filter(|keys| keys.has_others()) else { return Ok(()) };
+    /// Seals with the first key all that one of the others has sealed, and logs a warning if there is anything that no key
+    /// opens.
+    pub async fn review_keys(&self) -> Result<(), Error> {
+        let Some(keys) = &self.keys else { return Ok(()) };
+        let mut unreadable = authority::reseal(self.repository().await?, keys).await?;
         let secrets = self.secrets().await?;
         for mut old in secrets.read_all().await? {
             while let Some(Stored { secret, sealed }) = old.value.clone()
@@ -113,15 +119,17 @@ impl SecretStore {
             {
                 old = secrets.read(&secret.name).await?;
             }
+            let closed = old.value.filter(|it| keys.open(&it.secret.id, &it.sealed).is_none());
+            unreadable.extend(closed.map(|it| format!("secret {}", it.secret.name)));
         }
-        authority::reseal(self.repository().await?, keys).await?;
-        let is_unreadable = |it: &Stored| keys.open(&it.secret.id, &it.sealed).is_none();
-        let stored = secrets.read_all().await?.into_iter().filter_map(|it| it.value);
-        let unreadable = Vec::from_iter(stored.filter(is_unreadable).map(|it| it.secret.name));
-        if unreadable.is_empty() {
+        if !unreadable.is_empty() {
+            let unreadable = unreadable.join(", ");
+            tracing::warn!(
+                unreadable,
+                "the repository has secrets that were encrypted with another key"
+            );
+        } else if keys.has_others() {
             tracing::info!("all secrets are encrypted with the first key now");
-        } else {
-            tracing::warn!(secrets = unreadable.join(", "), "none of the keys opens these secrets");
         }
         Ok(())
     }

@@ -82,7 +82,7 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_');
     if !(1..=MAX_NAME).contains(&name.len()) || !name.bytes().all(is_allowed) {
         return Err(Error::Invalid(format!(
-            "a volume's name must be 1 to {MAX_NAME} letters, digits, `-` and `_`, and {name:.200?} is not"
+            "a volume's name must be 1 to {MAX_NAME} ASCII letters, digits, `-` and `_`, and {name:.200?} is not"
         )));
     }
     if name_in_id(name).is_some() {

@@ -1,7 +1,7 @@
 //! The tables of the settings file that say how sandboxes are run.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::num::{NonZeroU32, NonZeroU64};
 use std::path::{Component, PathBuf};
 use std::time::Duration;
@@ -94,9 +94,9 @@ pub(super) struct Network {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "a table with an `address`")]
 struct Service {
-    address: SocketAddr,
+    address: String,
     sandbox_header: Option<String>,
 }
 
@@ -143,7 +143,10 @@ impl NodeSettings {
         let ranges = self.network.open_ranges.iter().map(|range| sandbox_net::parse_network(range));
         config.open_ranges = ranges.collect::<Result<_, _>>().context("network.open_ranges")?;
         for (name, Service { address, sandbox_header }) in &self.network.services {
-            let mut service = orchestrator::Service::new(*address);
+            let address = address.parse().ok().with_context(|| {
+                format!("network.services.{name}.address must be an IP address and a port, like 127.0.0.1:30000")
+            })?;
+            let mut service = orchestrator::Service::new(address);
             service.sandbox_header.clone_from(sandbox_header);
             config.services.insert(name, service).context("network.services")?;
         }

@@ -35,6 +35,7 @@ pub(super) fn mebibytes(text: &str) -> Result<u32, &'static str> {
     let unit = match unit.to_ascii_lowercase().as_str() {
         "" | "m" | "mb" | "mib" => Some(1),
         "g" | "gb" | "gib" => Some(1024),
+        "t" | "tb" | "tib" => Some(1024 * 1024),
         _ => None,
     };
     let size = count.parse().ok().zip(unit).and_then(|(count, unit)| u32::checked_mul(count, unit));
@@ -56,7 +57,8 @@ mod tests {
     #[test]
     fn a_size_is_in_mebibytes_unless_it_says_otherwise() {
         assert_eq!(["768", "512M", "4G", "2GiB"].map(mebibytes), [768, 512, 4096, 2048].map(Ok));
-        for text in ["", "G", "1.5G", "4T", "-1", "9999999G"] {
+        assert_eq!(mebibytes("1T"), Ok(1 << 20));
+        for text in ["", "G", "1.5G", "4K", "-1", "9999999G"] {
             assert!(mebibytes(text).is_err(), "{text}");
         }
     }

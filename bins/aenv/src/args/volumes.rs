@@ -71,7 +71,7 @@ pub(crate) enum Volume {
 pub(crate) struct NewVolume {
     /// Its name: letters, digits, - and _
     pub(crate) name: String,
-    /// The size of an empty volume, as in 512M or 100G. Only what is written takes space [default: 16G]
+    /// The size of an empty volume, in MiB, or as in 512M, 100G or 1T. Only what is written takes space [default: 16G]
     #[arg(long = "size", value_name = "SIZE", value_parser = mebibytes, group = "source")]
     pub(crate) size_mib: Option<u32>,
     /// Start as a clone of this volume
@@ -103,5 +103,7 @@ pub(super) fn mount(text: &str) -> Result<NewMount, &'static str> {
 fn place(text: &str) -> Result<(String, String), &'static str> {
     let parts = text.split_once(':').filter(|(name, _)| !name.is_empty());
     let (name, path) = parts.ok_or("expected a colon and a path after the name")?;
+    // A shell's completion ends a folder's name with a slash.
+    let path = path.strip_suffix('/').filter(|rest| !rest.is_empty()).unwrap_or(path);
     Ok((name.to_owned(), path.to_owned()))
 }

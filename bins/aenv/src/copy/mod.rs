@@ -158,7 +158,7 @@ pub(crate) async fn download(client: &Client, args: Download) -> Result<ExitCode
             if let Some(size) = stream.number()? {
                 bar.set_length(size);
             }
-            unpack::unpack(bar.wrap_read(stream), &target, &bar)
+            unpack::unpack(bar.wrap_read(stream), &target, 0o777, &bar)
         });
         let received = async move {
             while let Some(chunk) = tar.output().await? {

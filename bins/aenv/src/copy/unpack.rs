@@ -30,7 +30,8 @@ struct OpenFolder {
     mode: Option<u32>,
 }
 
-pub(super) fn unpack(stream: impl Read, target: &Path, bar: &ProgressBar) -> Result<()> {
+/// Only the mode bits that are in `mask` are kept.
+pub(super) fn unpack(stream: impl Read, target: &Path, mask: u32, bar: &ProgressBar) -> Result<()> {
     let remaining = Cell::new(MAX_HEADERS);
     let mut archive = Archive::new(LimitedReader { stream, remaining: &remaining });
     let mut open = Vec::new();
@@ -42,10 +43,10 @@ pub(super) fn unpack(stream: impl Read, target: &Path, bar: &ProgressBar) -> Res
         remaining.set(entry.size());
         let failed = || format!("cannot write {path:?}");
         match entry.header().entry_type() {
-            EntryType::Regular => write_file(&mut entry, &path).with_context(failed)?,
+            EntryType::Regular => write_file(&mut entry, &path, mask).with_context(failed)?,
             EntryType::Symlink => write_link(&entry, &path).with_context(failed)?,
             EntryType::Directory => {
-                let mode = entry.header().mode()?;
+                let mode = entry.header().mode()? & mask;
                 let is_new = make_folder(&path).with_context(failed)?;
                 open.push(OpenFolder { name, path, mode: is_new.then_some(mode) });
             }
@@ -104,7 +105,7 @@ fn close(OpenFolder { path, mode, .. }: OpenFolder) -> Result<()> {
 }
 
 /// Writes a file atomically, so that it appears whole or not at all.
-fn write_file(entry: &mut Entry<impl Read>, path: &Path) -> Result<()> {
+fn write_file(entry: &mut Entry<impl Read>, path: &Path, mask: u32) -> Result<()> {
     let mut draft = tempfile::Builder::new().prefix(".aenv-").tempfile_in(folder_of(path)?)?;
     let file: &mut File = draft.as_file_mut();
     ensure!(io::copy(entry, file)? == entry.size(), "only a part of it arrived");
@@ -112,7 +113,7 @@ fn write_file(entry: &mut Entry<impl Read>, path: &Path) -> Result<()> {
     if let Some(time) = modified.and_then(|it| SystemTime::UNIX_EPOCH.checked_add(it)) {
         file.set_modified(time)?;
     }
-    set_mode(draft.path(), entry.header().mode()?)?;
+    set_mode(draft.path(), entry.header().mode()? & mask)?;
     Ok(draft.into_temp_path().persist(path).map_err(io::Error::from)?)
 }
 
@@ -192,7 +193,7 @@ mod tests {
         let kept = outside.path().join("kept");
         let target = outside.path().join("target");
         fs::write(&kept, "mine").unwrap();
-        let outcome = unpack(archive, &target, &ProgressBar::hidden());
+        let outcome = unpack(archive, &target, 0o777, &ProgressBar::hidden());
         assert_eq!(fs::read_to_string(kept).unwrap(), "mine");
         assert_eq!(fs::read_dir(outside.path()).unwrap().count(), 1 + usize::from(target.exists()));
         outcome.err().map(|error| format!("{error:#}")).unwrap_or_default()

@@ -1,7 +1,7 @@
 //! `aenv volume upload` and `aenv volume download`. Each copy is one tar stream, which the server unpacks or packs.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::process::ExitCode;
 
@@ -17,6 +17,10 @@ use super::{
     BACKLOG, local_target, own_name, pack, pack_in_background, pipe, progress_bar, split_last,
     unpack,
 };
+use crate::output::note;
+
+/// A volume's files are writable for all by default, which their copies on this host must not be.
+const DOWNLOAD_MASK: u32 = 0o755;
 
 pub(crate) async fn upload(
     client: &Client,
@@ -40,6 +44,11 @@ pub(crate) async fn upload(
         let (parent, name) = split_last(remote);
         (parent, PathBuf::from(name))
     };
+    if let Some(link) = find_link_out_of(&local, &local) {
+        note(format_args!(
+            "{link:?} leads out of the upload: links are copied as links, without what they lead to"
+        ));
+    }
     let (backlog, packing) = pack_in_background(local, name);
     let chunks = stream::unfold(backlog, async |mut backlog| {
         Some((Ok(backlog.recv().await?.into()), backlog))
@@ -57,6 +66,16 @@ pub(crate) async fn upload(
     sent.map(|()| ExitCode::SUCCESS).map_err(|error| failure.try_recv().unwrap_or(error.into()))
 }
 
+/// Returns a link at or under `path` that leads to something outside `root`, as those in a cache of data sets often do.
+fn find_link_out_of(root: &Path, path: &Path) -> Option<PathBuf> {
+    if path.is_symlink() {
+        let is_inside =
+            path != root && path.canonicalize().ok()?.starts_with(root.canonicalize().ok()?);
+        return (!is_inside).then(|| path.to_owned());
+    }
+    path.read_dir().ok()?.flatten().find_map(|child| find_link_out_of(root, &child.path()))
+}
+
 pub(crate) async fn download(
     client: &Client,
     volume: &str,
@@ -69,7 +88,7 @@ pub(crate) async fn download(
     bar.set_length(length.unwrap_or_default());
     let (chunks, backlog) = channel(BACKLOG);
     let unpacking = spawn_blocking(move || {
-        unpack::unpack(bar.wrap_read(pipe::Reader::new(backlog)), &target, &bar)
+        unpack::unpack(bar.wrap_read(pipe::Reader::new(backlog)), &target, DOWNLOAD_MASK, &bar)
     });
     let receive = async move {
         let mut archive = pin!(archive);

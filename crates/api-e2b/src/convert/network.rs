@@ -28,6 +28,9 @@ pub(crate) fn policy(internet: Option<bool>, egress: &Egress) -> Result<Policy, 
                 rules.len()
             )));
         }
+        if rules.iter().any(|rule| rule.transform.is_none()) {
+            return Err(invalid(&format!("the rule for {host:?} has no `transform`")));
+        }
         let headers = rules.first().and_then(|rule| rule.transform.clone()?.headers);
         policy.rules.insert(host, headers.unwrap_or_default()).map_err(|error| invalid(&error))?;
     }

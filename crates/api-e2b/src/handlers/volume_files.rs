@@ -48,15 +48,17 @@ impl FromRequestParts<Arc<Api>> for Target {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, ApiError> {
-        let Path(VolumePath { volume }) = Path::from_request_parts(parts, api).await?;
+        let Path(VolumePath { mut volume }) = Path::from_request_parts(parts, api).await?;
         let api_key = &api.options.api_key;
-        let expected = format!("Bearer {}", volume_token(api_key, &volume));
         let given = parts.headers.get(AUTHORIZATION).map(|it| it.as_bytes()).unwrap_or_default();
-        if !bool::from(given.ct_eq(expected.as_bytes()))
-            && authenticate(&parts.headers, api_key).is_err()
-        {
+        let is_token_of = |id: &str| {
+            bool::from(given.ct_eq(format!("Bearer {}", volume_token(api_key, id)).as_bytes()))
+        };
+        if !is_token_of(&volume) && authenticate(&parts.headers, api_key).is_err() {
+            // A token is for an id, but an SDK that connects by name goes on using that name.
+            let found = api.node.volume(&volume).await.ok().filter(|it| is_token_of(&it.id));
             let refusal = "send this volume's token as `Authorization: Bearer`, or the API key";
-            return Err(ApiError::new(StatusCode::UNAUTHORIZED, refusal));
+            volume = found.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, refusal))?.id;
         }
         let Query(PathQuery { path }) = Query::from_request_parts(parts, api).await?;
         Ok(Self { volume, path })

@@ -20,18 +20,23 @@ pub(super) fn unpack(input: impl Read, to: &Destination, sandbox: &Sandbox) -> R
     let owner = to.owner.as_deref().map(|text| owner_of(&caller, text)).transpose()?;
     let root = from_workdir(&caller, &to.path);
     let is_folder = root.is_dir() || to.path.ends_with('/') || to.path.ends_with("/.");
-    unpack_into(input, &root, is_folder, owner, to.mode)
+    unpack_into(input, &root, Unpacking { is_folder, owner, mode: to.mode, protects_files: false })
 }
 
-/// Unpacks an archive into the folder `root`. If neither `is_folder` nor the archive says that `root` is a folder, the
-/// archive's one file is written to `root` itself. `owner` and `mode` replace those in the archive.
-pub(crate) fn unpack_into(
-    input: impl Read,
-    root: &Path,
-    mut is_folder: bool,
-    owner: Option<(u32, u32)>,
-    mode: Option<u32>,
-) -> Result<()> {
+/// How an archive is unpacked.
+pub(crate) struct Unpacking {
+    /// Whether the destination is a folder. If neither this nor the archive says so, the archive's one file is written to
+    /// the destination itself.
+    pub(crate) is_folder: bool,
+    /// This and `mode` replace those in the archive.
+    pub(crate) owner: Option<(u32, u32)>,
+    pub(crate) mode: Option<u32>,
+    /// Whether a folder in the place of a file is an error. Otherwise it replaces that file.
+    pub(crate) protects_files: bool,
+}
+
+pub(crate) fn unpack_into(input: impl Read, root: &Path, how: Unpacking) -> Result<()> {
+    let Unpacking { mut is_folder, owner, mode, protects_files } = how;
     let mut archive = Archive::new(input);
     let mut placer = Placer::new(root.to_owned());
     while let Some(mut member) = archive.next().doing("read the files")? {
@@ -46,6 +51,9 @@ pub(crate) fn unpack_into(
             (true, true, true) => continue,
             (false, true, false) => {
                 return Err(invalid(format!("cannot replace the folder {path:?} with a file")));
+            }
+            (true, false, _) if protects_files && path.exists() => {
+                return Err(invalid(format!("cannot replace the file {path:?} with a folder")));
             }
             _ => {}
         }

@@ -26,7 +26,7 @@ use envd_proto::connect::Empty;
 use rustix::ioctl::{NoArg, Opcode, ioctl, opcode};
 
 pub(crate) use self::archive::confined;
-pub(crate) use self::copy::unpack_into;
+pub(crate) use self::copy::{Unpacking, unpack_into};
 use crate::agent::Agent;
 use crate::error::{Code, Context, Result, invalid};
 use crate::runtime::blocking;

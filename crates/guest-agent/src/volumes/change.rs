@@ -9,8 +9,8 @@ use std::path::Path;
 use envd_proto::volume::{Attributes, Creation, Entry};
 
 use super::read::describe;
-use crate::build::unpack_into;
-use crate::error::{Context, Result, invalid};
+use crate::build::{Unpacking, unpack_into};
+use crate::error::{Code, Context, Result, invalid};
 
 const OPEN_TO_ALL: u32 = 0o777;
 const WRITE_BUFFER: usize = 1 << 20;
@@ -51,6 +51,10 @@ pub(super) fn write(path: &Path, how: Creation, mut content: impl Read) -> Resul
         return Err(invalid(format!("{path:?} is not a file")));
     }
     make_parent(path, how)?;
+    if !how.force && path.exists() {
+        let refusal = format!("{path:?} exists: to replace it, send `force`");
+        return Err(Code::AlreadyExists.because(refusal));
+    }
     let mut write = || -> io::Result<()> {
         let file = if how.force { File::create(path) } else { File::create_new(path) }?;
         let mut file = BufWriter::with_capacity(WRITE_BUFFER, file);
@@ -63,8 +67,11 @@ pub(super) fn write(path: &Path, how: Creation, mut content: impl Read) -> Resul
 }
 
 pub(super) fn unpack(folder: &Path, owner: Attributes, archive: impl Read) -> Result<Entry> {
-    make_folder(folder, Creation { attributes: Attributes { mode: None, ..owner }, force: true })?;
-    unpack_into(archive, folder, true, owner.uid.zip(owner.gid), None)?;
+    let attributes = Attributes { mode: Some(OPEN_TO_ALL), ..owner };
+    make_folder(folder, Creation { attributes, force: true })?;
+    let owner = owner.uid.zip(owner.gid);
+    let how = Unpacking { is_folder: true, owner, mode: None, protects_files: true };
+    unpack_into(archive, folder, how)?;
     File::open(folder).and_then(|it| Ok(rustix::fs::syncfs(it)?)).at("write", folder)?;
     describe(folder)
 }

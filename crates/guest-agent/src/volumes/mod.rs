@@ -19,7 +19,7 @@ use rustix::mount::MountFlags;
 
 use crate::agent::Agent;
 use crate::build::confined;
-use crate::error::{Result, invalid};
+use crate::error::{Code, Result, invalid};
 use crate::runtime::blocking;
 use crate::streams::{body_written_by, message_in_query, reader_of};
 use crate::{boot, rpc};
@@ -108,7 +108,14 @@ async fn answer<T: serde::Serialize + Send + 'static>(
     target: Target,
     work: impl FnOnce(&Path) -> Result<T> + Send + 'static,
 ) -> Result<Response> {
-    Ok(Json(blocking(move || target.visit(work)).await?).into_response())
+    let size_mib = target.drive.size >> 20;
+    let outcome = blocking(move || target.visit(work)).await.map_err(|mut error| {
+        if error.code == Code::ResourceExhausted {
+            error.message += &format!("; the volume has a size of {size_mib} MiB");
+        }
+        error
+    });
+    Ok(Json(outcome?).into_response())
 }
 
 /// Answers with what `write` writes. `measure` runs first, so that a wrong path gets an error and not a broken stream.

@@ -62,6 +62,7 @@ pub(super) fn copy_file(path: &Path, output: &mut dyn Write) -> Result<()> {
 }
 
 pub(super) fn archive_length(path: &Path) -> Result<u64> {
+    fs::symlink_metadata(path).at("find", path)?;
     let length_of = |it: Metadata| if it.is_file() { it.len() } else { 0 };
     packed_entries(path)
         .map(|entry| Ok(TAR_BLOCK + length_of(entry?.metadata()?).next_multiple_of(TAR_BLOCK)))

@@ -32,7 +32,7 @@ use crate::fork::Forker;
 use crate::history::History;
 use crate::idempotency::Idempotency;
 use crate::lineage::Lineage;
-use crate::maintenance::{Maintenance, keep_syncing, rotate_secrets};
+use crate::maintenance::{Maintenance, keep_syncing, review_secret_keys};
 use crate::metrics::{EndingCounter, Gauges, RefusalCounter};
 use crate::mounts::Mounter;
 use crate::open_requests::Markers;
@@ -417,7 +417,7 @@ impl Parts {
         tasks.spawn_until_closing(self.ownership.clone().keep_withdrawing(departed));
         tasks.spawn_until_closing(keep_syncing(store.records.clone()));
         tasks.spawn_until_closing(store.collector.clone().keep_collecting_locally());
-        tasks.spawn_until_closing(rotate_secrets(self.secrets.clone()));
+        tasks.spawn_until_closing(review_secret_keys(self.secrets.clone()));
         let joined = self.ownership.joined.clone();
         let collect = store.collector.clone().keep_collecting_repository(config.gc_interval);
         tasks.spawn_until_closing(async move {

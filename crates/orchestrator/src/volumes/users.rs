@@ -58,13 +58,13 @@ impl Users {
         if reader.is_none() {
             reader = self.other_nodes.find_reader(&volume.id).await;
         }
-        reader.map_or(Ok(()), |sandbox| Err(in_use(volume, sandbox)))
+        reader.map_or(Ok(()), |sandbox| Err(in_use(volume, sandbox, "reader")))
     }
 
     /// Fails if a volume has a writer.
     pub(crate) async fn check_no_writer(&self, volume: &Volume) -> Result<()> {
         let writer = self.living_writer(volume).await?;
-        writer.map_or(Ok(()), |sandbox| Err(in_use(volume, sandbox.clone())))
+        writer.map_or(Ok(()), |sandbox| Err(in_use(volume, sandbox.clone(), "writer")))
     }
 
     /// Returns the sandbox that a volume names as its writer, if that is running or paused.
@@ -128,6 +128,6 @@ impl Users {
     }
 }
 
-fn in_use(volume: &Volume, sandbox: SandboxId) -> Error {
-    Error::VolumeInUse { volume: volume.name.clone(), sandbox }
+fn in_use(volume: &Volume, sandbox: SandboxId, role: &'static str) -> Error {
+    Error::VolumeInUse { volume: volume.name.clone(), sandbox, role }
 }

@@ -6,7 +6,6 @@
 use std::net::Ipv4Addr;
 
 use egress_relay::protocol::{Connection, Header, Question, Verdict};
-use http::HeaderValue;
 use serde_json::{Value, json};
 
 use super::verdict::judge;
@@ -83,15 +82,11 @@ async fn fill(egress: &Egress, connection: &Connection, name: &str) -> Result<St
         match part {
             Part::Text(text) => value += text,
             Part::Secret(placeholder) => {
-                let secret =
-                    credentials(egress)?.secret(&placeholder).await.map_err(|why| refuse(&why))?;
-                // A value that was read from a file often ends with a line break.
-                value += secret.trim_end_matches(['\r', '\n']);
+                value +=
+                    &credentials(egress)?.secret(&placeholder).await.map_err(|why| refuse(&why))?;
             }
         }
     }
-    HeaderValue::try_from(&value)
-        .map_err(|_| refuse("a secret in it has a line break or another control character"))?;
     Ok(value)
 }
 

@@ -75,6 +75,16 @@ impl Policy {
         self.name_servers.iter().try_for_each(|it| parse_name_server(&it.to_string()).map(drop))
     }
 
+    /// Whether the guest can reach only what the allow list has.
+    pub fn denies_by_default(&self) -> bool {
+        self.denied() == [EVERYTHING]
+    }
+
+    /// The hostnames of the services that have a rule.
+    pub fn services_with_rules(&self) -> impl Iterator<Item = &str> {
+        self.rules.hostnames().filter(|hostname| is_service(hostname))
+    }
+
     /// The hostnames of the services that the guest asks for. A wildcard asks for none.
     pub fn services(&self) -> impl Iterator<Item = &str> {
         self.allow.iter().filter_map(Destination::host).filter(|hostname| is_service(hostname))
@@ -131,7 +141,7 @@ impl Policy {
 
     /// Whether names that are not on the allow list resolve too.
     pub(crate) fn resolves_any_name(&self) -> bool {
-        self.denied() != [EVERYTHING] || self.allowed() == [EVERYTHING]
+        !self.denies_by_default() || self.allowed() == [EVERYTHING]
     }
 }
 

@@ -20,6 +20,7 @@ const RESERVED_HEADERS: [&str; 7] =
 const PLACEHOLDER_START: &str = "${e2b.";
 const SECRETS: &str = "secrets.";
 const RANDOMIZED: &str = "v2.";
+const PLACEHOLDER_FORM: &str = "a placeholder is written ${e2b.secrets.NAME}, with only letters, digits, '-' and '_' in the name";
 
 /// For each hostname or `*.domain`, the headers to set in the guest's HTTPS requests to it. A rule opens no access.
 ///
@@ -41,6 +42,9 @@ impl Rules {
         check_length("bytes in a rule's host", host.len(), MAX_HOST_BYTES)?;
         check_length("hosts with rules", self.0.len() + 1, MAX_HOSTS)?;
         check_length("headers in a rule", headers.len(), MAX_HEADERS)?;
+        if host == "*" {
+            return Err(invalid(host, "a rule is for a hostname or for *.domain"));
+        }
         let pattern: Destination = host.parse()?;
         if pattern.network().is_some() {
             return Err(invalid(
@@ -110,8 +114,10 @@ pub(crate) fn check_header_name(name: &str) -> Result<(), ParseError> {
 fn check_value(name: &str, value: &str) -> Result<(), ParseError> {
     check_length("bytes in a header's value", value.len(), MAX_VALUE_BYTES)?;
     HeaderValue::try_from(value)
-        .map_err(|_| invalid(name, "its value has a line break or another control character"))?;
-    split(value).map(drop).map_err(|fault| invalid(name, fault))
+        .map_err(|_| invalid(name, "its value must be one line of printable ASCII"))?;
+    let parts = split(value).map_err(|fault| invalid(name, fault))?;
+    let is_mistyped = |part: &Part| matches!(part, Part::Text(text) if text.to_ascii_lowercase().contains("e2b.secrets."));
+    if parts.iter().any(is_mistyped) { Err(invalid(name, PLACEHOLDER_FORM)) } else { Ok(()) }
 }
 
 fn is_conditional(value: &str) -> bool {
@@ -156,15 +162,14 @@ pub(crate) fn split(value: &str) -> Result<Vec<Part<'_>>, &'static str> {
         let (inside, after) = piece
             .split_once('}')
             .ok_or("its value has a placeholder that is unclosed or nested")?;
-        let reference = inside
-            .strip_prefix(SECRETS)
-            .ok_or("only the placeholders of secrets are supported, and not those of `iam`")?;
+        if inside.starts_with("identity.") {
+            return Err("only the placeholders of secrets are supported, and not those of `iam`");
+        }
+        let reference = inside.strip_prefix(SECRETS).ok_or(PLACEHOLDER_FORM)?;
         let token = reference.strip_prefix(RANDOMIZED);
         let word = token.unwrap_or(reference);
         if word.is_empty() || !word.bytes().all(crate::hostname::is_hostname_byte) {
-            return Err(
-                "a placeholder is written ${e2b.secrets.NAME}, with only letters, digits, '-' and '_' in the name",
-            );
+            return Err(PLACEHOLDER_FORM);
         }
         let placeholder = match token {
             Some(token) => Placeholder::Randomized(token.to_owned()),
@@ -218,11 +223,13 @@ mod tests {
     #[test]
     fn an_error_names_the_fault_and_never_the_value() {
         for (host, name, value, expected) in [
-            ("*", "A", "key", "wildcard"),
+            ("*", "A", "key", "*.domain"),
             ("192.0.2.1", "A", "key", "not for an address"),
             ("a.test", "A B", "key", "not the name"),
             ("a.test", "Host", "key", "cannot be set"),
-            ("a.test", "A", "key\r\nB: 1", "line break"),
+            ("a.test", "A", "key\r\nB: 1", "one line"),
+            ("a.test", "A", "key ${ E2B.secrets.a }", "is written"),
+            ("a.test", "A", "key ${e2b.secret.a}", "is written"),
             ("a.test", "A", "key ${e2b.secrets.a", "unclosed"),
             ("a.test", "A", "key ${e2b.secrets.${e2b.secrets.a}}", "nested"),
             ("a.test", "A", "key ${e2b.identity.tokens.a}", "`iam`"),
