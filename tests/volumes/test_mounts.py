@@ -62,6 +62,17 @@ def test_readers_share_a_volume_that_not_even_their_root_can_change(server):
     assert sh(second, "cat /data/file") == volume.read_file("/file") == "kept"
 
 
+def test_a_reader_has_no_journal_of_the_writer_to_replay(server):
+    new_volume(server, "data")
+    writer = create_with(server, WRITABLE)
+    sh(writer, "cd /data; seq 2000 | xargs mkdir")
+    writer.kill()
+    reader = create_with(server, READ_ONLY)
+    sectors_written = int(sh(reader, "cat /sys/block/vdb/stat").split()[6])
+    # That leaves room for the superblock, which the mount marks as clean.
+    assert sectors_written <= 64 and sh(reader, "ls /data | wc -l") == "2000"
+
+
 def test_a_volume_that_is_marked_read_only_is_so_for_every_mount(server):
     new_volume(server, "data", readOnly=True).write_file("/file", "given")
     sandboxes = [create(volume_mounts={"/data": "data"}) for _ in range(2)]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::control::Control;
 use crate::files::{CommitLocks, Watchers};
+use crate::journals::Journals;
 use crate::kernel::Kernel;
 use crate::limits::Groups;
 use crate::process::{Launcher, NullDevice, Table};
@@ -16,6 +17,7 @@ pub(crate) struct Agent {
     pub(crate) commits: CommitLocks,
     pub(crate) control: Control,
     pub(crate) groups: Option<Arc<Groups>>,
+    pub(crate) journals: Journals,
     pub(crate) launcher: Launcher,
     pub(crate) null_device: NullDevice,
     pub(crate) proc_dir: ProcDir,
@@ -35,6 +37,7 @@ impl Agent {
             reporter: Reporter::new(kernel.is_some())?,
             control: Control::new(kernel),
             commits: CommitLocks::default(),
+            journals: Journals::default(),
             null_device: NullDevice::open()?,
             proc_dir: ProcDir::open()?,
             processes: Table::new(),

@@ -141,6 +141,7 @@ fn flush(agent: &Agent) -> Result<()> {
     if agent.control.kernel.is_some() {
         let _no_commits = agent.commits.lock_all();
         rustix::fs::sync();
+        agent.journals.empty_all();
     }
     Ok(())
 }

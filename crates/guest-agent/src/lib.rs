@@ -22,6 +22,7 @@ mod delivery;
 mod error;
 mod files;
 mod init;
+mod journals;
 mod kernel;
 mod limits;
 mod login;

@@ -120,7 +120,11 @@ impl Link {
             // This connection is not on the control interface, so the workload could break a request on it.
             return Ok(());
         }
-        // The sandbox's first request reuses this connection, and so does not wait for a new one.
+        self.keep_for_reuse(envd).await
+    }
+
+    /// Lets the sandbox's next request use this connection, and so not wait for a new one.
+    pub(crate) async fn keep_for_reuse(&self, envd: Client) -> Result<()> {
         let stream = envd.into_stream().await?;
         *lock(&self.reusable) = Some((stream, Instant::now()));
         Ok(())

@@ -101,7 +101,8 @@ impl MicroVm {
                     Error::MountRefused { volume: mount.name.clone(), message }
                 }
                 other => other.into(),
-            })
+            })?;
+            self.link.keep_for_reuse(envd).await
         };
         let call = self.link.vmm.watch("mount a volume", MOUNT_TIMEOUT, call);
         self.capturer.timings.step("mount_volume", call).await

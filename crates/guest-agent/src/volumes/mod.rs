@@ -3,6 +3,7 @@
 mod change;
 mod read;
 
+use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
@@ -24,6 +25,10 @@ use crate::runtime::blocking;
 use crate::streams::{body_written_by, message_in_query, reader_of};
 use crate::{boot, rpc};
 
+/// By default, a mount starts a thread that reads every block bitmap and checks every inode table. A volume's tables are
+/// zeroed already, and its bitmaps are fetched only when they are needed.
+const MOUNT_OPTIONS: &CStr = c"discard,no_prefetch_block_bitmaps,noinit_itable";
+
 pub(crate) fn routes() -> Router<Arc<Agent>> {
     let operate = async |State(agent), request| {
         operate(agent, request).await.unwrap_or_else(|error| rpc::refusal(&error))
@@ -41,7 +46,10 @@ async fn mount(agent: Arc<Agent>, request: Request) -> Result<Empty> {
         let device = await_drive(drive)?;
         // The host asks again if it did not get the answer.
         if !is_mounted_at(&device, &path) {
-            boot::mount(&device, "ext4", &path, flags, c"discard")?;
+            boot::mount(&device, "ext4", &path, flags, MOUNT_OPTIONS)?;
+            if !read_only {
+                agent.journals.add(path.into());
+            }
         }
         Ok(Empty {})
     })
@@ -100,7 +108,7 @@ impl Target {
     /// Runs `work` on the path, with the volume as the root. This blocks.
     fn visit<T: Send>(&self, work: impl FnOnce(&Path) -> Result<T> + Send) -> Result<T> {
         let flags = MountFlags::NOATIME | MountFlags::NODEV | MountFlags::NOEXEC;
-        boot::with_as_root(&await_drive(self.drive)?, flags, c"discard", || work(&self.path))?
+        boot::with_as_root(&await_drive(self.drive)?, flags, MOUNT_OPTIONS, || work(&self.path))?
     }
 }
 
