@@ -12,6 +12,8 @@ from harness.guest import connect, sh
 from harness.web import serve_web
 
 MODEL, API = "model.aenv.internal", "api.cdn.test"
+# The folders of the bucket that have anything but layers.
+DOCUMENTS = ["authorities", "names", "sandboxes", "secrets", "steps"]
 
 
 def test_a_sandbox_keeps_its_secret_and_its_service_when_it_moves(
@@ -28,12 +30,13 @@ def test_a_sandbox_keeps_its_secret_and_its_service_when_it_moves(
         cluster.await_ready()
 
         key = Secret.fill(Secret.create("key", value := secrets.token_hex(16)))
-        stack.callback(lambda: cluster.await_ready() or Secret.destroy("key"))
+        stack.callback(Secret.destroy, "key")
         rules = {API: [{"transform": {"headers": {"Key": key}}}]}
         first = cluster.nodes[0]
         sandbox = create_on(first, network={"allow_out": [MODEL], "rules": rules})
         bundle = sh(sandbox, "cksum $SSL_CERT_FILE")
         gateway.api.post(f"/nodes/{first.id}/drain").raise_for_status()
+        stack.callback(gateway.api.delete, f"/nodes/{first.id}/drain")
         sh(connect(sandbox), f"curl -sf https://{API} {MODEL}:{port}")
         assert (
             cluster.node_of(sandbox) is not first and sh(sandbox, "cksum $SSL_CERT_FILE") == bundle
@@ -41,13 +44,18 @@ def test_a_sandbox_keeps_its_secret_and_its_service_when_it_moves(
         assert [it.headers["Caller"] for it in web.requests] == [None, sandbox.sandbox_id]
         assert web.take("Key") == [[value], []]
 
-        # This has the folders of etcd, of the bucket, and of each part with its log.
+        # The first has each part's home and log.
+        folders = [cluster.folders.getbasetemp(), cluster.etcd.data.name]
         search = ["grep", "-rlF", "--devices=skip", "--exclude-dir=exports"]
         found = lambda text: subprocess.run(
-            [*search, text, cluster.folders.getbasetemp()], capture_output=True, check=False
+            [*search, text, *folders], capture_output=True, check=False
         ).stdout.decode()
-        assert "/etcd" in found(sandbox.sandbox_id) and "/store" in found('"sealed"')
+        assert cluster.etcd.data.name in found(sandbox.sandbox_id)
         assert found(value) == ""
+        bucket = cluster.bucket
+        names = [f"{it}/{name}" for it in DOCUMENTS for name in bucket.sizes(it)]
+        stored = b"".join(map(bucket.read, names))
+        assert b'"sealed"' in stored and value.encode() not in stored
 
         Secret.update("key", "next", **first.sdk_options)
         is_updated = lambda: (

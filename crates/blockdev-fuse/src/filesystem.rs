@@ -43,14 +43,6 @@ pub(crate) fn answer(table: &Table, request: &Request, reply: &mut Vec<u8>) -> i
             root_attributes().put_alone(reply)
         }
         Operation::GetAttributes => attributes(&*node()?).put_alone(reply),
-        Operation::SetSize(size) => {
-            // QEMU truncates a disk to the size that it has, in order to tell its guest that size.
-            let node = node()?;
-            if node.role != Role::Disk || size != node.device.size() {
-                return Err(Errno::PERM.into());
-            }
-            attributes(&node).put_alone(reply)
-        }
         Operation::OpenDirectory => wire::put_opened(reply, 0),
         Operation::ReadDirectory { offset, size } => {
             for node in table.after(offset) {

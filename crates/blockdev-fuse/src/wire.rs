@@ -13,8 +13,6 @@ pub(crate) const ROOT_INODE: u64 = 1;
 
 const HEADER_LEN: usize = 40;
 const WRITE_HEADER_LEN: usize = 40;
-/// The flag of a change of attributes that includes the size.
-const SETS_SIZE: u32 = 1 << 3;
 /// How many seconds the kernel may cache a name or attributes.
 const FOREVER: u64 = 1 << 30;
 
@@ -37,8 +35,6 @@ pub(crate) enum Operation<'a> {
     Lookup(&'a [u8]),
     Unlink(&'a [u8]),
     GetAttributes,
-    /// A truncation, which is the only change of attributes that is supported.
-    SetSize(u64),
     StatFilesystem,
     Open,
     OpenDirectory,
@@ -82,7 +78,6 @@ impl<'a> Request<'a> {
             1 => Operation::Lookup(name()?),
             2 | 42 => Operation::Forget,
             3 => Operation::GetAttributes,
-            4 if u32_at(0)? & SETS_SIZE != 0 => Operation::SetSize(u64_at(16)?),
             10 => Operation::Unlink(name()?),
             14 => Operation::Open,
             15 => Operation::Read { offset: u64_at(8)?, size: u32_at(16)? },

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use rustix::fs::{MemfdFlags, memfd_create};
 use serde_json::{Value, json};
 use vmm::{Capture, Context, DiskRate, Error, GuestMemory, PageHashes, Process, Region, Vm};
 
@@ -101,6 +102,30 @@ impl QemuVm {
         let regions = vec![Region { address: start, range: 0..size }];
         Ok(Arc::new(GuestMemory::new(self.process.clone(), regions)))
     }
+
+    /// Has the drive `id` serve `file`, as a new block node with the name `node`.
+    async fn put_in_drive(
+        &mut self,
+        id: &str,
+        node: &str,
+        driver: &str,
+        file: &File,
+    ) -> Result<(), Error> {
+        let (qmp, process) = self.connected().await?;
+        let filename = process.watch("give QEMU a disk", LIMIT, qmp.pass_file(file)).await?;
+        let backing = json!({
+            "driver": driver,
+            "node-name": node,
+            "filename": filename,
+            "discard": "unmap",
+            "cache": {"no-flush": true},
+            "locking": "off",
+        });
+        self.call("blockdev-add", backing).await?;
+        let device = format!("/machine/peripheral/{id}");
+        self.call("qom-set", json!({"path": device, "property": "drive", "value": node})).await?;
+        Ok(())
+    }
 }
 
 #[async_trait]
@@ -138,23 +163,19 @@ impl Vm for QemuVm {
         let action = format!("give QEMU {}", disk.display());
         let mut file = File::options().read(true).write(true).open(disk).cannot(&action)?;
         let size = file.seek(SeekFrom::End(0)).cannot(&action)?;
-        let (qmp, process) = self.connected().await?;
-        let filename = process.watch(&action, LIMIT, qmp.pass_file(&file)).await?;
         let id = volume_id(position);
-        let node = format!("{id}-loaded");
-        let backing = json!({
-            "driver": driver_for(disk).cannot(&action)?,
-            "node-name": node,
-            "filename": filename,
-            "discard": "unmap",
-            "cache": {"no-flush": true},
-            "locking": "off",
-        });
-        self.call("blockdev-add", backing).await?;
-        let device = format!("/machine/peripheral/{id}");
-        self.call("qom-set", json!({"path": device, "property": "drive", "value": node})).await?;
-        // The disk has this size already, but only a resize makes QEMU tell the guest.
-        self.call("block_resize", json!({"node-name": node, "size": size})).await?;
+
+        // Only a resize makes QEMU tell the guest a drive's size, and a disk on FUSE cannot be resized. So the drive first
+        // gets a blank file of the same size, which can.
+        let blank =
+            memfd_create("blank", MemfdFlags::CLOEXEC).map(File::from).map_err(io::Error::from);
+        let blank = blank.and_then(|it| it.set_len(size).map(|()| it)).cannot(&action)?;
+        let blank_node = format!("{id}-blank");
+        self.put_in_drive(&id, &blank_node, "file", &blank).await?;
+        self.call("block_resize", json!({"node-name": blank_node, "size": size})).await?;
+
+        let driver = driver_for(disk).cannot(&action)?;
+        self.put_in_drive(&id, &format!("{id}-loaded"), driver, &file).await?;
         self.limit_disk(&id, rate).await
     }
 
