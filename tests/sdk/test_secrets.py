@@ -82,7 +82,7 @@ def setting(**headers):
 @pytest.mark.parametrize(
     ("rules", "cause"),
     [
-        ({"*": setting(A="b")}, "wildcard"),
+        ({"*": setting(A="b")}, "*.domain"),
         ({f"{n}.test": setting(A="b") for n in range(11)}, "limit of 10"),
         ({"a.test": setting(A="b") * 2}, "limit is 1"),
         ({"a.test": setting(), "A.test": setting()}, "has a rule already"),
