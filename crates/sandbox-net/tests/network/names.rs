@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use sandbox_net::{Namespace, Policy};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 
 use crate::dns::{QUERY, ask, receive, response_code, send};
@@ -86,7 +86,7 @@ fn an_allowed_name_opens_its_public_addresses_while_it_is_allowed() {
 
         namespace.set_policy(&only(&["*.a.test"])).await.unwrap();
         assert_echoes(&mut kept).await;
-        cut.write_u8(0).await.unwrap();
+        // The relay resets it, without waiting for the guest to send.
         cut.read_u8().await.unwrap_err();
     });
 }
