@@ -12,7 +12,10 @@ test("a secret is created, found, updated and destroyed", async () => {
   assert.equal((await Secret.update("node-key", "second")).version, 2);
   const listed = await Secret.list().nextItems();
   assert.ok(listed.some(({ secretId }) => secretId === made.secretId));
-  assert.deepEqual([await Secret.destroy("node-key"), await Secret.exists("node-key")], [true, false]);
+  assert.deepEqual(
+    [await Secret.destroy("node-key"), await Secret.exists("node-key")],
+    [true, false],
+  );
 });
 
 test("a sandbox's rules read back with their placeholders", async () => {

@@ -20,6 +20,12 @@ test("a volume is filled, mounted, read and destroyed", async () => {
 
   assert.equal(await (await Volume.connect(volume.volumeId)).readFile("/out"), "GIVEN");
   await volume.remove("/a b");
-  assert.deepEqual((await volume.list("/")).map(({ path }) => path), ["/out"]);
-  assert.deepEqual([await Volume.destroy(volume.volumeId), await Volume.destroy(volume.volumeId)], [true, false]);
+  assert.deepEqual(
+    (await volume.list("/")).map(({ path }) => path),
+    ["/out"],
+  );
+  assert.deepEqual(
+    [await Volume.destroy(volume.volumeId), await Volume.destroy(volume.volumeId)],
+    [true, false],
+  );
 });
