@@ -57,6 +57,22 @@ def test_another_size_boots_the_snapshots_disk_and_then_forks_like_any_sandbox(s
             assert_refused(answer, 400, cause)
 
 
+def test_a_kernel_can_patch_code_that_its_other_cpu_is_running(server):
+    """Each boot does so a few times. Here the scheduler's code is patched thousands of times."""
+    with server.configured("[limits]\nmax_cpus = 2"):
+        sandbox = create(cpu_count=2)
+        script = """
+            taskset 2 sh -c 'yes | while read -r line; do echo; done | cat' >/dev/null 2>&1 &
+            taskset -p 1 $$ >/dev/null
+            for round in $(seq 300); do
+                echo 1 >/proc/sys/kernel/sched_schedstats
+                echo 0 >/proc/sys/kernel/sched_schedstats
+            done
+            echo $round
+        """
+        assert sandbox.commands.run(script, user="root", timeout=PATIENCE).stdout == "300\n"
+
+
 def test_a_filesystem_pause_stores_no_memory_and_keeps_every_write(server):
     sandbox = create(lifecycle={"on_timeout": "pause", "auto_resume": True})
     first_boot, stored = boot_id(sandbox), server.files("store")

@@ -70,7 +70,10 @@ impl Program {
         if self.kvm {
             command.args(["-accel", "kvm", "-cpu", "host"]);
         } else {
-            command.args(["-accel", &format!("tcg,tb-size={CODE_CACHE_MIB}")]);
+            // An older emulator may keep its translation of code that another vCPU has just changed. Linux patches itself
+            // during each boot, and then panics. So there the vCPUs take turns on one thread.
+            let threads = if self.is_at_least(10, 0) { "multi" } else { "single" };
+            command.args(["-accel", &format!("tcg,tb-size={CODE_CACHE_MIB},thread={threads}")]);
             // Five-level paging and "fast" string instructions are slower to emulate than their alternatives.
             command.args(["-cpu", "max,la57=off,erms=off,fsrm=off"]);
         }
