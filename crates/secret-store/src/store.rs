@@ -40,14 +40,12 @@ pub struct SecretStore {
     repository: RepositoryClient,
     keys: Option<Keys>,
     cache: Mutex<HashMap<String, Cached>>,
-    /// Held during each change. A write that another replaces at once looks refused, and would be made again.
-    changing: tokio::sync::Mutex<()>,
 }
 
 impl SecretStore {
     /// Without `keys`, secrets can only be listed and deleted.
     pub fn new(repository: RepositoryClient, keys: Option<Keys>) -> Self {
-        Self { repository, keys, cache: Mutex::default(), changing: Default::default() }
+        Self { repository, keys, cache: Mutex::default() }
     }
 
     /// Creates a secret whose name is not in use.
@@ -55,7 +53,6 @@ impl SecretStore {
         let secret = Secret::new(&new)?;
         let sealed = self.keys()?.seal(&secret.id, clean_value(&new.value)?);
         let stored = Stored { sealed, secret };
-        let _only_change = self.changing.lock().await;
         loop {
             let old = self.secrets().await?.read(&stored.secret.name).await?;
             if old.value.is_some() {
@@ -76,7 +73,6 @@ impl SecretStore {
     ) -> Result<Secret, Error> {
         let value = clean_value(value)?;
         check_content(value, metadata.as_ref().unwrap_or(&Metadata::new()))?;
-        let _only_change = self.changing.lock().await;
         loop {
             let (old, mut secret) = self.find(name_or_id).await?;
             secret.version += 1;
@@ -91,7 +87,6 @@ impl SecretStore {
 
     /// Deletes a secret. Requests that need it fail from then on.
     pub async fn delete(&self, name_or_id: &str) -> Result<(), Error> {
-        let _only_change = self.changing.lock().await;
         loop {
             let (old, secret) = self.find(name_or_id).await?;
             if self.replace(&secret.name, &old, None).await? {

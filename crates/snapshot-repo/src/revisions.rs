@@ -4,6 +4,9 @@
 //! only if it does not exist. So of two nodes that have read the same revision, only one can write the next, and the other
 //! has to read again. A deletion is a revision without a value. Garbage collection removes it once no node can still be
 //! about to write on top of the revision before it.
+//!
+//! Old revisions are removed, so a node that has read a very old one can write its successor again, to no effect. To tell
+//! that from a write which counted and was at once replaced, each revision names the writes that it builds on.
 
 use std::marker::PhantomData;
 
@@ -12,12 +15,16 @@ use object_store::ObjectMeta;
 use object_store::path::Path;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use crate::Repository;
 use crate::collect::is_old;
 use crate::error::Result;
 use crate::layout::{AUTHORITIES, SECRETS, VOLUMES};
 use crate::objects::{FAN_OUT, encode};
+
+/// How many writes a revision names, its own included.
+const NAMED_WRITES: usize = 32;
 
 /// A folder of the repository, whose documents are of the type `T`.
 pub struct DocumentFolder<'a, T> {
@@ -32,11 +39,15 @@ pub struct Revision<T> {
     pub value: Option<T>,
     name: String,
     number: u64,
+    writes: Vec<Uuid>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Stored<T> {
     value: Option<T>,
+    /// The ids of this write and of those before it, the latest first.
+    #[serde(default)]
+    writes: Vec<Uuid>,
 }
 
 impl Repository {
@@ -62,13 +73,18 @@ impl<T: DeserializeOwned> DocumentFolder<'_, T> {
     pub async fn read(&self, name: &str) -> Result<Revision<T>> {
         loop {
             let Some(number) = self.list(name).await?.iter().filter_map(number_of).max() else {
-                return Ok(Revision { value: None, name: name.to_owned(), number: 0 });
+                return Ok(Revision {
+                    value: None,
+                    name: name.to_owned(),
+                    number: 0,
+                    writes: Vec::new(),
+                });
             };
             // If it is gone, a later revision has just replaced it.
-            if let Some(Stored { value }) =
+            if let Some(Stored { value, writes }) =
                 self.repository.objects.read(&self.path(name, number)).await?
             {
-                return Ok(Revision { value, name: name.to_owned(), number });
+                return Ok(Revision { value, name: name.to_owned(), number, writes });
             }
         }
     }
@@ -86,23 +102,25 @@ impl<T: DeserializeOwned> DocumentFolder<'_, T> {
     }
 
     /// Replaces a document with `value`, or deletes it. If it has changed since `old` was read, this does nothing and
-    /// returns false. It also returns false if the new value has at once been replaced by another, so the caller must
-    /// be able to do its change twice.
+    /// returns false. It also returns false if, before this call has ended, the document is deleted or is changed dozens of
+    /// times. The caller may then do its change twice.
     pub async fn replace(&self, old: &Revision<T>, value: Option<&T>) -> Result<bool>
     where
         T: Serialize,
     {
         let Revision { name, number, .. } = old;
-        // The id tells this write from another of the same bytes, such as a second deletion.
-        let bytes = encode(&serde_json::json!({"value": value, "write": uuid::Uuid::new_v4()}));
+        let write = Uuid::new_v4();
+        // A deletion names no other write, so that its size gives it away.
+        let count = if value.is_some() { NAMED_WRITES } else { 1 };
+        let writes = [write].iter().chain(&old.writes).take(count).copied().collect();
+        let bytes = encode(&Stored { value, writes });
         if !self.repository.objects.create(&self.path(name, number + 1), bytes).await? {
             return Ok(false);
         }
-        // The write also succeeds if `old` is so outdated that the revision after it has been removed.
         let revisions = self.list(name).await?;
         let highest = revisions.iter().filter_map(number_of).max().unwrap_or_default();
         self.remove_up_to(revisions, highest.saturating_sub(1)).await?;
-        Ok(highest == number + 1)
+        Ok(highest == number + 1 || self.read(name).await?.writes.contains(&write))
     }
 
     async fn remove_up_to(&self, mut revisions: Vec<ObjectMeta>, last: u64) -> Result<()> {

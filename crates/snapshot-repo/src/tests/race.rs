@@ -65,3 +65,31 @@ async fn two_nodes_that_commit_delete_and_collect_at_once_lose_no_live_layer() {
         }
     }
 }
+
+async fn count_up(node: &Node, times: u32) {
+    let documents = node.repository.secrets::<u32>();
+    for _ in 0..times {
+        loop {
+            let old = documents.read("counter").await.unwrap();
+            let next = old.value.unwrap_or_default() + 1;
+            if documents.replace(&old, Some(&next)).await.unwrap() {
+                break;
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn each_change_counts_once_when_nodes_change_a_document_at_once() {
+    for seed in 0..10 {
+        let shared = tempfile::tempdir().unwrap();
+        let nodes = [Node::join(&shared, 2 * seed).await, Node::join(&shared, 2 * seed + 1).await];
+        nodes.iter().for_each(|node| node.store.faults.jitter.store(20, SeqCst));
+        let [first, second] = &nodes;
+        tokio::join!(count_up(first, 10), count_up(first, 10), count_up(second, 10));
+        assert_eq!(
+            first.repository.secrets::<u32>().read("counter").await.unwrap().value,
+            Some(30)
+        );
+    }
+}
