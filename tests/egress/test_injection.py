@@ -148,11 +148,11 @@ def test_rules_that_come_later_hold_over_a_fork_a_pause_a_boot_and_a_restart(ser
     parent = create()
     parent.update_network({"rules": RULES})
     # The child may remember the address, and ask for no other.
-    remembered = f"--resolve {API}:443:{PUBLIC} {URL}"
+    remembered = [f"--resolve {API}:{port}:{PUBLIC} {URL}:{port}" for port in (443, 8443)]
     curl(parent, URL)
-    curl(fork(parent, 1)[0], remembered)
+    curl(fork(parent, 1)[0], *remembered)
     parent.pause()
-    curl(connect(parent), remembered)
+    curl(connect(parent), *remembered)
     server.api.post(
         f"/sandboxes/{parent.sandbox_id}/pause", json={"memory": False}
     ).raise_for_status()
@@ -160,7 +160,7 @@ def test_rules_that_come_later_hold_over_a_fork_a_pause_a_boot_and_a_restart(ser
     server.end()
     server.start()
     curl(parent, URL)
-    assert web.take("Authorization") == [[f"Bearer {key}"]] * 5
+    assert web.take("Authorization") == [[f"Bearer {key}"]] * 7
 
     parent.update_network({})
     curl(parent, f"-k {URL}")

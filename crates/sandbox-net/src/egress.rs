@@ -5,7 +5,7 @@
 //! the table does not affect them. Under the default policy there is no table.
 //!
 //! A TCP connection to an address that only a hostname opens is not forwarded, but [diverted](crate::inspection). So
-//! is one to a service, and one in which a rule may have to set headers.
+//! is one to a service, and each one of a guest that has rules.
 //!
 //! The `resolved` set holds exactly the addresses of the remembered DNS answers whose names are allowed. Each
 //! element has its name as a comment, from which a restarted server recovers the answers. If a name is too
@@ -71,18 +71,14 @@ impl Egress {
     /// addresses are read back from the table, and the policy is unknown until it is set again. Otherwise the
     /// slot has the default policy.
     pub(crate) fn recover(slot: Slot, host: Arc<Host>) -> io::Result<Self> {
-        let read = |set| netns::within(slot.namespace.as_fd(), || nftables::addresses(TABLE, set));
-        let Some(resolved) = read(RESOLVED)? else { return Ok(Self::new(slot, host)) };
-        let mut with_rules = read(DIVERTED)?.unwrap_or_default();
-        with_rules.retain(|it| !resolved.contains(it));
-        let answers = |found: Vec<(_, String)>, allowed| {
-            found.into_iter().map(move |(address, name)| Answer {
-                name: name.into(),
-                address,
-                allowed,
-            })
+        let read = || nftables::addresses(TABLE, RESOLVED);
+        let Some(resolved) = netns::within(slot.namespace.as_fd(), read)? else {
+            return Ok(Self::new(slot, host));
         };
-        let answers = answers(with_rules, false).chain(answers(resolved, true)).collect();
+        let answers = resolved
+            .into_iter()
+            .map(|(address, name)| Answer { name: name.into(), address, allowed: true })
+            .collect();
         Ok(Self::with(slot, host, None, answers))
     }
 
@@ -177,7 +173,7 @@ impl Egress {
             if policy.needs_relay() || self.has_diverted.load(Ordering::Relaxed) {
                 self.has_diverted.store(true, Ordering::Relaxed);
                 change.address_set(DIVERTED);
-                change.add(DIVERTED, self.diverted(&next, &policy).into_iter());
+                change.add(DIVERTED, diverted(&next, &policy).into_iter());
                 let services = policy.services().filter_map(|it| self.host.services.endpoint(it));
                 table::add_diversion(
                     &mut change,
@@ -223,36 +219,13 @@ impl Egress {
         let mut change = Transaction::new(TABLE);
         let resolved_differs =
             replace(&mut change, RESOLVED, &reachable(&answers), &reachable(&next));
-        let diverted_differs = replace(
-            &mut change,
-            DIVERTED,
-            &self.diverted(&answers, &policy),
-            &self.diverted(&next, &policy),
-        );
+        let diverted_differs =
+            replace(&mut change, DIVERTED, &diverted(&answers, &policy), &diverted(&next, &policy));
         if resolved_differs || diverted_differs {
             self.commit(change)?;
         }
         *self.answers() = next;
         Ok(())
-    }
-
-    /// Returns the addresses whose connections have to be read, each with one name that resolved to it.
-    fn diverted<'a>(
-        &self,
-        answers: &'a VecDeque<Answer>,
-        policy: &Policy,
-    ) -> BTreeMap<Ipv4Addr, &'a str> {
-        if !policy.needs_relay() {
-            return BTreeMap::new();
-        }
-        let needs_reading = |answer: &&Answer| {
-            if policy.allows_address(answer.address) {
-                !policy.rules.headers_for(&answer.name).is_empty()
-            } else {
-                answer.allowed
-            }
-        };
-        answers.iter().filter(needs_reading).map(|it| (it.address, &*it.name)).collect()
     }
 
     fn commit(&self, change: Transaction) -> io::Result<()> {
@@ -263,6 +236,13 @@ impl Egress {
 /// Returns the addresses of the allowed names, each with one name that resolved to it.
 fn reachable(answers: &VecDeque<Answer>) -> BTreeMap<Ipv4Addr, &str> {
     answers.iter().filter(|it| it.allowed).map(|it| (it.address, &*it.name)).collect()
+}
+
+/// Returns the addresses that only a name opens, each with one name that resolved to it.
+fn diverted<'a>(answers: &'a VecDeque<Answer>, policy: &Policy) -> BTreeMap<Ipv4Addr, &'a str> {
+    let mut addresses = reachable(answers);
+    addresses.retain(|address, _| !policy.allows_address(*address));
+    addresses
 }
 
 /// Has `change` turn the `old` addresses of `set` into the `new`. Returns whether they differ.

@@ -56,7 +56,7 @@ impl Resolver {
         let Some(mut answer) = self.upstream(&policy).ask(&query, transport).await else {
             return request.refusal(ResponseCode::ServFail);
         };
-        if allowed.is_some() || !policy.rules.headers_for(&hostname).is_empty() {
+        if allowed.is_some() {
             answer = message::limit_ttl(&answer, MAX_TTL, transport).unwrap_or(answer);
         }
         if let Some(question) = question

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddrV4;
 
-use envd_proto::net::GUEST_ADDRESS;
+use envd_proto::net::{GATEWAY_ADDRESS, GUEST_ADDRESS};
 
 use crate::firewall::BlockedAddresses;
 use crate::netlink::nftables::{REFUSE, Transaction};
@@ -56,17 +56,16 @@ pub(super) fn add_filter(table: &mut Transaction) {
 
 /// Adds the chains that divert new TCP connections: those to `services`, and those to the set [`DIVERTED`].
 ///
-/// With `all_https`, every allowed connection to that port is diverted too. A guest may remember an address from
-/// before its fork, and its request would otherwise go out without the headers of its rule.
+/// With `has_rules`, every allowed connection is diverted too. Only its first bytes tell whether a rule applies, since a
+/// guest may have a host's address from before its fork, or from no name server at all.
 pub(super) fn add_diversion(
     table: &mut Transaction,
     services: impl Iterator<Item = SocketAddrV4>,
     blocked: &BlockedAddresses,
-    all_https: bool,
+    has_rules: bool,
 ) {
     const PORT: &[u8] = &DIVERSION_PORT.to_be_bytes();
     const DIVERT: Step = Redirect(DIVERSION_PORT);
-    const HTTPS: Step = ToPort(HTTPS_PORT);
     table.range_set(BLOCKED, &blocked.ranges());
     let to_services =
         Vec::from_iter(services.map(|it| [Is(Destination, *it.ip()), ToPort(it.port()), DIVERT]));
@@ -76,11 +75,12 @@ pub(super) fn add_diversion(
         &[IsIn(Destination, BLOCKED), Accept][..],
         &[IsIn(Destination, DIVERTED), DIVERT],
     ]);
-    if all_https {
+    if has_rules {
         rules.extend([
-            &[HTTPS, IsIn(Destination, ALLOWED), DIVERT][..],
+            &[Is(Destination, GATEWAY_ADDRESS), Accept][..],
+            &[IsIn(Destination, ALLOWED), DIVERT],
             &[IsIn(Destination, DENIED), Accept],
-            &[HTTPS, DIVERT],
+            &[DIVERT],
         ]);
     }
     table.chain("divert");
@@ -89,8 +89,8 @@ pub(super) fn add_diversion(
     table.rules("prerouting", &[&[Is(Source, GUEST_ADDRESS), IsTcp, Goto("divert")]]);
 
     // The relay cannot read QUIC. A client that finds it refused uses TCP.
-    let mut quic = vec![IsUdp, HTTPS];
-    quic.extend((!all_https).then_some(IsIn(Destination, DIVERTED)));
+    let mut quic = vec![IsUdp, ToPort(HTTPS_PORT)];
+    quic.extend((!has_rules).then_some(IsIn(Destination, DIVERTED)));
     quic.push(Goto(REFUSE));
     table.base_chain("quic", "filter", libc::NF_INET_FORWARD, libc::NF_IP_PRI_FILTER);
     table.rules("quic", &[&quic]);
