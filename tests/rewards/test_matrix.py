@@ -7,6 +7,7 @@ finish. Its transcript is compared with that of the same policy when nothing str
 import itertools
 import random
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -22,6 +23,7 @@ from harness.disk import Disk
 from harness.guest import connect, create, doom, sh, snapshot
 
 POLICIES = NETWORK | OTHERS
+STALL_SECONDS = 10
 SAMPLE = 6
 SDK_ERRORS = (SandboxException, ConnectError, httpx.TransportError)
 # It ticks until its input ends. Each tick reads a block that it has not read before, and writes one.
@@ -37,7 +39,7 @@ exit 7
 
 class Probe:
     def __init__(self, sandbox, pool):
-        self.output, self.handle = [], None
+        self.output_times, self.handle = [], None
         with suppress(*SDK_ERRORS):
             self.handle = sandbox.commands.run(PROBE, background=True, stdin=True, timeout=0)
         self.outcome = pool.submit(self.follow)
@@ -47,7 +49,7 @@ class Probe:
         if not self.handle:
             return "it did not start"
         try:
-            result = self.handle.wait(on_stdout=self.output.append)
+            result = self.handle.wait(on_stdout=lambda _: self.output_times.append(time.monotonic()))
         except CommandExitException as failure:
             result = failure
         except SDK_ERRORS as error:
@@ -58,8 +60,11 @@ class Probe:
         return is_whole, set(result.stderr.splitlines()), result.exit_code
 
     def await_ticks(self, count, unless=lambda: False):
-        goal = len(self.output) + count
-        wait_for("ticks", lambda: len(self.output) >= goal or self.outcome.done() or unless())
+        goal = len(self.output_times) + count
+        wait_for("ticks", lambda: len(self.output_times) >= goal or self.outcome.done() or unless())
+
+    def has_stalled(self):
+        return any(b - a > STALL_SECONDS for a, b in itertools.pairwise(self.output_times))
 
     def finish(self):
         if not self.outcome.done():
@@ -90,7 +95,7 @@ class Stage:
         return (living.json() if living.is_success else self.gateway.ending(sandbox))["sound"]
 
     def play(self, policy, fault):
-        """Returns the probe's transcript, and whether the server calls the rollout sound."""
+        """Returns the probe's transcript, the rollout's incidents, and whether the probe saw a stall."""
         template = self.make_template() if fault is repository_outage else self.template
         sandbox = create(template, **self.node.sdk_options)
         if fault is drain:
@@ -107,9 +112,10 @@ class Stage:
                 transcript, was_sound = probe.finish(), self.is_sound(sandbox)
             finally:
                 self.gateway.api.delete(f"/sandboxes/{sandbox.sandbox_id}")
-        assert self.gateway.ending(sandbox)["sound"] == was_sound
+        ending = self.gateway.ending(sandbox)
+        assert ending["sound"] == was_sound == (not ending["incidents"])
         wait_for("its VM to go", lambda: not self.node.vmms())
-        return transcript, was_sound
+        return transcript, ending["incidents"], probe.has_stalled()
 
 
 @contextmanager
@@ -210,13 +216,15 @@ def stage(pytestconfig, tmp_path_factory):
 def test_sound_says_whether_the_platform_changed_the_transcript(stage, policy, fault):
     if policy not in stage.undisturbed:
         stage.undisturbed[policy] = stage.play(policy, nothing)
-    expected, is_sound = stage.undisturbed[policy]
-    assert is_sound, "the policy alone made it unsound"
+    expected, incidents, _ = stage.undisturbed[policy]
+    assert not incidents, "the policy alone made it unsound"
     if policy in NETWORK:
         assert expected == (True, set(), 7)
 
     if fault is not nothing:
-        transcript, is_sound = stage.play(policy, fault)
-        print(f"{transcript=} {is_sound=}")
-        assert transcript == expected or not is_sound
-        assert is_sound or fault not in HARMLESS
+        transcript, incidents, has_stalled = stage.play(policy, fault)
+        print(f"{transcript=} {incidents=}")
+        assert transcript == expected or incidents
+        if fault in HARMLESS:
+            # On a busy host, a harmless fault can last long enough to be a stall.
+            assert all(has_stalled and it["kind"].endswith("_stall") for it in incidents)
