@@ -36,6 +36,8 @@ pub struct Mount {
     pub path: String,
     /// Whether to mount it read-only.
     pub read_only: bool,
+    /// Whether the sandbox is still starting, so that envd has no other calls to answer meanwhile.
+    pub is_starting: bool,
 }
 
 /// The query of [`OPERATE`].

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use futures_util::future::join;
 use node_store::Snapshot;
 use sandbox_model::{LogEntry, NewSandbox, Record, Sandbox, limits};
 use template_builder::Templates;
-use vm_runtime::SparePool;
+use vm_runtime::{PendingVolumes, SparePool, Vm};
 use vmm::Machine;
 
 use crate::actor::IfServiceFails;
@@ -45,19 +46,22 @@ impl Creator {
         let origin = self.origins.choose(&template, machine, &record, reboot).await?;
         let log_entry = LogEntry::lifecycle("created").with("template", &name);
         let if_service_fails = IfServiceFails::for_copy_of(&template);
-        let mut start = Start { record, volumes: Vec::new(), timeout, log_entry };
+        let start = Start { record, timeout, log_entry };
         if planned.is_empty() {
-            return self.start(start, &origin, reservation, if_service_fails).await;
+            let none = PendingVolumes::default();
+            return self.start(start, &origin, none, reservation, if_service_fails).await;
         }
 
         let sandbox = start.record.sandbox.clone();
         let mounter = &self.volumes.mounter;
         let _starting = mounter.note_starting(&sandbox);
-        let started = Box::pin(async {
-            start.volumes = self.volumes.take(&sandbox, planned).await?;
-            self.start(start, &origin, reservation, if_service_fails).await
-        });
-        let started = started.await;
+        // Taking a volume writes to the repository, which can take as long as a restore. So the two overlap.
+        let (sender, volumes) = PendingVolumes::channel();
+        let take =
+            async { self.volumes.take(&sandbox, planned).await.map(|it| _ = sender.send(it)) };
+        let start = self.start(start, &origin, volumes, reservation, if_service_fails);
+        let (taken, started) = Box::pin(join(take, start)).await;
+        let started = taken.and(started);
         if started.is_err() {
             mounter.release(&sandbox).await;
         }
@@ -69,17 +73,22 @@ impl Creator {
         &self,
         start: Start,
         origin: &Snapshot,
+        volumes: PendingVolumes,
         reservation: Reservation,
         if_service_fails: IfServiceFails,
     ) -> Result<Sandbox> {
         if origin.has_memory() {
             let Sandbox { template, egress, .. } = &start.record.sandbox;
             let identity = start.record.identity(&origin.guest);
-            if let Some(vm) = self.spares.take(template, origin, &identity, egress).await {
+            if let Some(mut vm) = self.spares.take(template, origin, &identity, egress).await {
+                if let Err(error) = vm.add_volumes(volumes).await {
+                    Box::new(vm).end().await;
+                    return Err(error.into());
+                }
                 return self.supervisor.start_in(start, Box::new(vm), reservation).await;
             }
         }
         let admitted = self.admission.wait_for_start(reservation).await?;
-        self.supervisor.start(start, origin, admitted, if_service_fails).await
+        self.supervisor.start(start, origin, volumes, admitted, if_service_fails).await
     }
 }

@@ -118,8 +118,9 @@ impl Forker {
         let volumes = self.supervisor.deps.mounter.missing(&record.sandbox, origin).await?;
         self.supervisor
             .start(
-                Start { record, volumes, timeout, log_entry },
+                Start { record, timeout, log_entry },
                 origin,
+                volumes.into(),
                 admitted,
                 IfServiceFails::Warn,
             )

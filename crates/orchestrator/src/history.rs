@@ -110,8 +110,10 @@ impl History {
             }
             let volumes = mounter.missing(&record.sandbox, &origin).await?;
             let admitted = self.admission.wait_for_start(reservation).await?;
-            let start = Start { record, volumes, timeout: how.timeout, log_entry };
-            self.supervisor.start(start, &origin, admitted, IfServiceFails::Warn).await
+            let start = Start { record, timeout: how.timeout, log_entry };
+            self.supervisor
+                .start(start, &origin, volumes.into(), admitted, IfServiceFails::Warn)
+                .await
         };
         let started = start.await;
         if started.is_err() {

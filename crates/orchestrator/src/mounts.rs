@@ -111,14 +111,9 @@ impl Mounter {
         })
     }
 
-    /// Attaches `volumes` to a VM that has just started, and returns the VM with its sandbox's head. If this fails, the VM is
-    /// ended.
-    pub(crate) async fn attach(
-        &self,
-        mut vm: Box<dyn Vm>,
-        volumes: Vec<VolumeToLoad>,
-    ) -> Result<(Box<dyn Vm>, Snapshot)> {
-        match self.attach_each(vm.as_mut(), volumes).await {
+    /// Returns a VM that has just started, with its sandbox's head. If this fails, the VM is ended.
+    pub(crate) async fn with_head(&self, vm: Box<dyn Vm>) -> Result<(Box<dyn Vm>, Snapshot)> {
+        match self.first_head(vm.as_ref()).await {
             Ok(head) => Ok((vm, head)),
             Err(error) => {
                 vm.end().await;
@@ -127,18 +122,12 @@ impl Mounter {
         }
     }
 
-    /// Returns the VM's origin, or with any `volumes` a snapshot of the origin's disk and those volumes, which keeps their
-    /// layers on this node.
-    async fn attach_each(&self, vm: &mut dyn Vm, volumes: Vec<VolumeToLoad>) -> Result<Snapshot> {
+    /// Returns the VM's origin. If the VM has further volumes, this returns a snapshot of the origin's disk and all those
+    /// volumes, which keeps their layers on this node.
+    async fn first_head(&self, vm: &dyn Vm) -> Result<Snapshot> {
         let origin = vm.origin().clone();
-        if volumes.is_empty() {
+        if vm.volumes().len() == origin.volumes.len() {
             return Ok(origin);
-        }
-        let mut mounts = origin.volumes.clone();
-        for volume in volumes {
-            let mount = vm.load_volume(volume).await?;
-            vm.mount_volume(&mount).await?;
-            mounts.push(mount);
         }
         let guest = origin.guest_to_inherit();
         let mut head =
@@ -146,7 +135,7 @@ impl Mounter {
         head.parent = Some(origin.id);
         head.lineage.clone_from(&origin.lineage);
         head.disk.clone_from(&origin.disk);
-        head.volumes = mounts;
+        head.volumes = vm.volumes().to_vec();
         Ok(self.snapshots.add(head).await?)
     }
 

@@ -8,7 +8,7 @@ use node_store::Snapshot;
 use node_tasks::warn_if_failed;
 use sandbox_model::{LogEntry, Record, Sandbox, SandboxId};
 use tracing::Instrument;
-use vm_runtime::{Remains, Vm, VmSpec, VolumeToLoad};
+use vm_runtime::{PendingVolumes, Remains, Vm, VmSpec};
 
 use crate::actor::{self, Dependencies, IfServiceFails, Initial, SandboxActor, check_service};
 use crate::admission::{Admitted, Reservation};
@@ -35,8 +35,6 @@ pub(crate) struct Supervisor {
 /// The caller keeps the snapshot of the record's restore point until the start has returned.
 pub(crate) struct Start {
     pub(crate) record: Record,
-    /// The volumes that it has, and that the snapshot which it starts from lacks.
-    pub(crate) volumes: Vec<VolumeToLoad>,
     /// How long it runs, counting from when its guest has answered.
     pub(crate) timeout: Duration,
     /// The log entry that says why it started.
@@ -44,16 +42,19 @@ pub(crate) struct Start {
 }
 
 impl Supervisor {
-    /// Starts a sandbox in a new VM from `origin`. If this fails, nothing is left of the sandbox.
+    /// Starts a sandbox in a new VM from `origin`. `volumes` are those that the sandbox has, and `origin` lacks. If this
+    /// fails, nothing is left of the sandbox.
     pub(crate) async fn start(
         &self,
         start: Start,
         origin: &Snapshot,
+        volumes: PendingVolumes,
         admitted: Admitted,
         if_service_fails: IfServiceFails,
     ) -> Result<Sandbox> {
-        let spec =
+        let mut spec =
             VmSpec::new(start.record.identity(&origin.guest), start.record.sandbox.egress.clone());
+        spec.volumes = volumes;
         let vm = self.deps.runtime.restore(admitted.permit, origin, spec).await?;
         let (vm, warning) = check_service(vm, if_service_fails).await?;
         let sandbox = self.start_in(start, vm, admitted.reservation).await?;
@@ -63,15 +64,16 @@ impl Supervisor {
         Ok(sandbox)
     }
 
-    /// Starts a sandbox in a VM whose guest has just been given the sandbox's identity. If this fails, the VM is ended.
+    /// Starts a sandbox in a VM whose guest has just been given the sandbox's identity and volumes. If this fails, the VM
+    /// is ended.
     pub(crate) async fn start_in(
         &self,
         start: Start,
         vm: Box<dyn Vm>,
         reservation: Reservation,
     ) -> Result<Sandbox> {
-        let Start { mut record, volumes, timeout, log_entry } = start;
-        let (vm, head) = self.deps.mounter.attach(vm, volumes).await?;
+        let Start { mut record, timeout, log_entry } = start;
+        let (vm, head) = self.deps.mounter.with_head(vm).await?;
         let now = Timestamp::now();
         let lifecycle = &mut record.sandbox.lifecycle;
         lifecycle.end_of_life =

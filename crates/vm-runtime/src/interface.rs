@@ -15,6 +15,7 @@ use sandbox_net::{Notice, Policy};
 use snapshot_repo::{Guest, Manifest, Mount, Provenance, SnapshotId};
 use storaged::Stalls;
 use tokio::net::TcpStream;
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use vmm::{CpuReading, Obstacle};
 
@@ -37,8 +38,9 @@ pub trait Runtime: Send + Sync {
     /// Fails with [`Error::Incompatible`] if `snapshot` has memory that this node cannot restore.
     fn check_restorable(&self, snapshot: &Manifest) -> Result<()>;
 
-    /// Restores `snapshot`, or boots it if it has no memory, and waits until the guest answers. After a boot
-    /// it also runs the template's start and ready commands. If one of those fails, the VM is still returned,
+    /// Restores `snapshot`, or boots it if it has no memory, and waits until the guest has answered and has
+    /// mounted its volumes. After a boot it also runs the template's start and ready commands.
+    /// If one of those fails, the VM is still returned,
     /// and `Vm::startup_failure` says why. After an error, nothing of the VM is left.
     async fn restore(
         &self,
@@ -74,6 +76,8 @@ pub struct VmSpec {
     /// A snapshot whose disk the VM gets, instead of the disk of the snapshot that is restored. This is safe
     /// only for a [blank](Init::blank) guest, which has not mounted its disk yet.
     pub replacement_disk: Option<Snapshot>,
+    /// The volumes that the VM gets in addition to those of its snapshot.
+    pub volumes: PendingVolumes,
     /// Whether other VMs may be restored from the same snapshot. If not, more of its pages may be copied.
     pub is_origin_shared: bool,
     /// How long the guest has to answer.
@@ -106,6 +110,7 @@ impl VmSpec {
             identity,
             egress: Some(egress),
             replacement_disk: None,
+            volumes: PendingVolumes::default(),
             is_origin_shared: true,
             guest_timeout: GUEST_TIMEOUT,
             cancelled: CancellationToken::new(),
@@ -130,6 +135,9 @@ pub trait Vm: Send + Sync {
 
     /// The snapshot that the VM started from. The VM has that snapshot's memory file mapped until it ends.
     fn origin(&self) -> &Snapshot;
+
+    /// The volumes that the VM has, each with the layers that its next capture builds on.
+    fn volumes(&self) -> &[Mount];
 
     /// Where the VM runs, which the next server needs to know to adopt it.
     fn placement(&self) -> Placement;
@@ -215,6 +223,35 @@ pub struct VolumeToLoad {
     pub read_only: bool,
     /// A snapshot whose disk is the volume's content.
     pub content: Snapshot,
+}
+
+/// The volumes that a VM is to get. They may still be on their way from the repository while it starts.
+pub struct PendingVolumes(oneshot::Receiver<Vec<VolumeToLoad>>);
+
+impl PendingVolumes {
+    /// Returns volumes that are yet to be sent. If the sender is dropped, the VM's start fails with [`Error::Cancelled`].
+    pub fn channel() -> (oneshot::Sender<Vec<VolumeToLoad>>, Self) {
+        let (sender, receiver) = oneshot::channel();
+        (sender, Self(receiver))
+    }
+
+    pub(crate) async fn receive(self) -> Result<Vec<VolumeToLoad>> {
+        self.0.await.map_err(|_| Error::Cancelled)
+    }
+}
+
+impl From<Vec<VolumeToLoad>> for PendingVolumes {
+    fn from(volumes: Vec<VolumeToLoad>) -> Self {
+        let (sender, pending) = Self::channel();
+        let _ = sender.send(volumes);
+        pending
+    }
+}
+
+impl Default for PendingVolumes {
+    fn default() -> Self {
+        Vec::new().into()
+    }
 }
 
 /// A request for a capture.

@@ -43,8 +43,8 @@ pub use guest_init::anonymous_identity;
 pub use host_resources::{HostResources, host_cpus, host_size};
 pub use host_runtime::{HostRuntime, Settings};
 pub use interface::{
-    AfterCapture, Capture, Contents, DOUBTFUL_GUEST_TIMEOUT, LingeringVm, Runtime, StartingVm,
-    StorageHealth, Vm, VmHandle, VmSpec, VolumeToLoad,
+    AfterCapture, Capture, Contents, DOUBTFUL_GUEST_TIMEOUT, LingeringVm, PendingVolumes, Runtime,
+    StartingVm, StorageHealth, Vm, VmHandle, VmSpec, VolumeToLoad,
 };
 pub use linger::LingerPool;
 pub use micro_vm::MicroVm;

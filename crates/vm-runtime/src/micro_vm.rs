@@ -26,6 +26,7 @@ use crate::linger::LingerPool;
 use crate::link::Link;
 use crate::slot::Slot;
 use crate::storage::StorageProcess;
+use crate::volumes::Phase;
 use crate::working_set::Recording;
 
 /// How long a VMM that is about to be killed has to freeze its guest.
@@ -193,6 +194,10 @@ impl Vm for MicroVm {
         &self.origin
     }
 
+    fn volumes(&self) -> &[Mount] {
+        &self.base.volumes
+    }
+
     fn placement(&self) -> Placement {
         Placement {
             slot: self.slot.id.clone(),
@@ -245,7 +250,7 @@ impl Vm for MicroVm {
     }
 
     async fn mount_volume(&self, mount: &Mount) -> Result<()> {
-        self.mount(mount).await
+        self.mount(mount, Phase::InUse).await
     }
 
     fn forget_volume(&mut self, mount: &Mount) {

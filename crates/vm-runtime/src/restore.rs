@@ -72,7 +72,7 @@ impl Launcher {
         &self,
         permit: StartPermit,
         snapshot: &Snapshot,
-        spec: VmSpec,
+        mut spec: VmSpec,
     ) -> Result<MicroVm> {
         let storage_died = self.storage.died();
         let began = SystemTime::now();
@@ -82,7 +82,7 @@ impl Launcher {
             started = self.start_engine(snapshot, &spec, false, &storage_died).await;
         }
         let mut vm = started.map_err(|error| self.blame_storage_if_dead(error, &storage_died))?;
-        match self.bring_up_guest(&mut vm, permit, &spec).await {
+        match Box::pin(self.bring_up_guest(&mut vm, permit, &mut spec)).await {
             Ok(()) => Ok(vm),
             Err(error) => {
                 let error = self.add_storage_fault(&vm.slot, snapshot, began, error).await;
@@ -281,31 +281,55 @@ impl Launcher {
         Ok(Origin::Boot { kernel, initramfs })
     }
 
-    /// Waits for envd and initializes it. After a boot, also mounts the volumes and runs the template's start command.
+    /// Initializes the guest, and has it mount its volumes. After a boot, also runs the template's start command.
     async fn bring_up_guest(
         &self,
         vm: &mut MicroVm,
         permit: StartPermit,
-        spec: &VmSpec,
+        spec: &mut VmSpec,
     ) -> Result<()> {
         let origin = vm.origin.clone();
-        spec.starting.set(&(vm.link.clone() as _));
-        let initialize = vm.link.initialize(&spec.identity);
-        let initialize =
-            vm.link.vmm.watch("reach the guest's agent", spec.guest_timeout, initialize);
-        let initialize = permit.hold_during(spec.cancelled.run_until_cancelled(initialize));
-        let step = if origin.has_memory() { "greet" } else { "boot" };
-        self.timings.step(step, initialize).await.ok_or(Error::Cancelled)??;
+        let link = Arc::clone(&vm.link);
+        let new_volumes = std::mem::take(&mut spec.volumes);
+        let greet = self.greet(&link, &origin, permit, spec);
+        let loaded = if origin.has_memory() {
+            // Not `try_join`: an export that is under way could make something after the slot is removed.
+            let (greeted, loaded) = tokio::join!(greet, vm.load_all(new_volumes));
+            greeted.and(loaded)?
+        } else {
+            // A guest that boots learns of a drive's new size only once its driver is up.
+            greet.await?;
+            vm.mount_volumes_after_boot().await?;
+            vm.load_all(new_volumes).await?
+        };
 
-        vm.recording = self.recorder.start(&vm.link, &origin);
+        vm.recording = self.recorder.start(&link, &origin);
         self.prefaulter.learn(&origin, &vm.slot.id);
+        vm.mount_all(&loaded).await?;
+
+        // Until here, this background work would have competed with the start.
         self.capturer.compactor.merge_in_background(&origin);
         self.standbys.refill();
         if !origin.has_memory() {
-            vm.mount_volumes_after_boot().await?;
             vm.startup_failure = self.start_service(vm, spec).await?;
         }
         Ok(())
+    }
+
+    /// Waits for envd, and tells it who it is.
+    async fn greet(
+        &self,
+        link: &Arc<Link>,
+        origin: &Snapshot,
+        permit: StartPermit,
+        spec: &VmSpec,
+    ) -> Result<()> {
+        spec.starting.set(&(Arc::clone(link) as _));
+        let initialize = link.initialize(&spec.identity);
+        let initialize = link.vmm.watch("reach the guest's agent", spec.guest_timeout, initialize);
+        let initialize = permit.hold_during(spec.cancelled.run_until_cancelled(initialize));
+        let step = if origin.has_memory() { "greet" } else { "boot" };
+        self.timings.step(step, initialize).await.ok_or(Error::Cancelled)?
     }
 
     /// Runs the template's start and ready commands in a booted guest. Returns the message if one fails.

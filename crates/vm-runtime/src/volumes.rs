@@ -15,11 +15,18 @@ use snapshot_repo::{Manifest, Mount};
 
 use crate::disks::Disk;
 use crate::error::{Error, Result};
-use crate::interface::VolumeToLoad;
+use crate::interface::{PendingVolumes, VolumeToLoad};
 use crate::micro_vm::MicroVm;
 
 /// How long a guest has to mount a volume, which may involve replaying its journal from the repository.
 const MOUNT_TIMEOUT: Duration = Duration::from_secs(45);
+
+/// When in its life a VM mounts a volume.
+pub(crate) enum Phase {
+    /// Before any client can reach it.
+    Starting,
+    InUse,
+}
 
 /// How many drives for volumes a VM has that starts from `origin`.
 pub fn volume_drives_for(origin: &Manifest) -> usize {
@@ -50,6 +57,28 @@ pub fn drive_of(mount: &Mount) -> Drive {
 }
 
 impl MicroVm {
+    /// Loads each of `volumes` into a free drive, and has the guest mount it. No client may be using the VM yet.
+    pub async fn add_volumes(&mut self, volumes: PendingVolumes) -> Result<()> {
+        let loaded = self.load_all(volumes).await?;
+        self.mount_all(&loaded).await
+    }
+
+    /// This needs nothing of the guest, which may not have answered yet.
+    pub(crate) async fn load_all(&mut self, volumes: PendingVolumes) -> Result<Vec<Mount>> {
+        let mut loaded = Vec::new();
+        for volume in volumes.receive().await? {
+            loaded.push(self.load_into_free_drive(volume).await?);
+        }
+        Ok(loaded)
+    }
+
+    pub(crate) async fn mount_all(&self, loaded: &[Mount]) -> Result<()> {
+        for mount in loaded {
+            self.mount(mount, Phase::Starting).await?;
+        }
+        Ok(())
+    }
+
     pub(crate) async fn load_into_free_drive(&mut self, volume: VolumeToLoad) -> Result<Mount> {
         let VolumeToLoad { id, name, path, read_only, content } = volume;
         // A drive is loaded only once in a VM's life, even if that failed.
@@ -67,7 +96,7 @@ impl MicroVm {
         let origin = self.origin.clone();
         for mount in &origin.volumes {
             self.load(mount, origin.clone()).await?;
-            match self.mount(mount).await {
+            match self.mount(mount, Phase::Starting).await {
                 // The guest may have put a file at that path. It must still boot, and its copy is kept.
                 refused @ Err(Error::MountRefused { .. }) => {
                     warn_if_failed("mount a volume", refused)
@@ -88,11 +117,12 @@ impl MicroVm {
         Ok(timings.step("load_volume", load).await?)
     }
 
-    pub(crate) async fn mount(&self, mount: &Mount) -> Result<()> {
+    pub(crate) async fn mount(&self, mount: &Mount, phase: Phase) -> Result<()> {
         let request = volume::Mount {
             drive: drive_of(mount),
             path: mount.path.clone(),
             read_only: mount.read_only,
+            is_starting: matches!(phase, Phase::Starting),
         };
         let call = async {
             let mut envd = self.link.envd().await?;

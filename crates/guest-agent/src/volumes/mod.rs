@@ -39,21 +39,22 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
 }
 
 async fn mount(agent: Arc<Agent>, request: Request) -> Result<Empty> {
-    let Mount { drive, path, read_only } = agent.control.admit(request).await?;
+    let Mount { drive, path, read_only, is_starting } = agent.control.admit(request).await?;
     let mut flags = MountFlags::NOATIME;
     flags.set(MountFlags::RDONLY, read_only);
-    blocking(move || {
+    let mount = move || {
         let device = await_drive(drive)?;
-        // The host asks again if it did not get the answer.
-        if !is_mounted_at(&device, &path) {
-            boot::mount(&device, "ext4", &path, flags, MOUNT_OPTIONS)?;
-            if !read_only {
-                agent.journals.add(path.into());
-            }
+        match boot::mount(&device, "ext4", &path, flags, MOUNT_OPTIONS) {
+            Ok(()) if read_only => {}
+            Ok(()) => agent.journals.add(path.into()),
+            // The host asks again if it did not get the answer, and the kernel refuses to repeat a mount.
+            Err(_) if is_mounted_at(&device, &path) => {}
+            Err(error) => return Err(error.into()),
         }
         Ok(Empty {})
-    })
-    .await
+    };
+    // A guest that has just been restored takes several milliseconds to start a thread.
+    if is_starting { mount() } else { blocking(mount).await }
 }
 
 fn is_mounted_at(device: &str, path: &str) -> bool {

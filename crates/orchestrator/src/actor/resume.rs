@@ -186,8 +186,8 @@ impl SandboxActor {
         record: &Record,
         if_service_fails: IfServiceFails,
     ) -> Result<(Box<dyn Vm>, Snapshot)> {
-        let volumes = self.deps.mounter.missing(&record.sandbox, origin).await?;
         let mut spec = self.spec_for(origin, record);
+        spec.volumes = self.deps.mounter.missing(&record.sandbox, origin).await?.into();
         // A guest that did not answer before its pause may only have been slow. So it is tried, with a short timeout.
         let is_doubtful = record.sandbox.unresponsive_at_pause && origin.has_memory();
         if is_doubtful {
@@ -207,7 +207,7 @@ impl SandboxActor {
         if let Some(warning) = warning {
             self.log(warning).await;
         }
-        self.deps.mounter.attach(vm, volumes).await
+        self.deps.mounter.with_head(vm).await
     }
 
     async fn save_as_running(

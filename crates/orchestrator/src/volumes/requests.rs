@@ -11,7 +11,8 @@ use crate::mounts::check_takes_volumes;
 
 impl Volumes {
     /// Gives a new sandbox the volumes of its `template`, and those in `requests`. Returns the latter's mounts and
-    /// documents, to be [taken](Self::take). Nothing is locked yet.
+    /// documents, to be [taken](Self::take). Nothing is locked yet, but a volume that is in use is refused here, before
+    /// any VM has started.
     pub(crate) async fn plan(
         &self,
         sandbox: &mut Sandbox,
@@ -39,6 +40,12 @@ impl Volumes {
             planned.push((mount, found));
         }
         check_mounts(&sandbox.volumes)?;
+        for (mount, found) in &planned {
+            match mount.access {
+                VolumeAccess::Writer => self.check_writable(found).await?,
+                _ => self.users.check_no_writer(found).await?,
+            }
+        }
         Ok(planned)
     }
 
@@ -107,13 +114,17 @@ impl Volumes {
         Ok(self.store.find(&found.id).await?.clone())
     }
 
+    async fn check_writable(&self, volume: &Volume) -> Result<()> {
+        if volume.read_only {
+            return Err(Error::Invalid(format!("the volume {} is read-only", volume.name)));
+        }
+        self.users.check_unused(volume).await
+    }
+
     async fn become_writer(&self, sandbox: &Sandbox, mut found: Found) -> Result<Volume> {
         let writer = self.mounter.writer(&sandbox.id);
         while found.writer.as_ref() != Some(&writer) {
-            if found.read_only {
-                return Err(Error::Invalid(format!("the volume {} is read-only", found.name)));
-            }
-            self.users.check_unused(&found).await?;
+            self.check_writable(&found).await?;
             let taken = self.store.change(&found, |volume| volume.writer = Some(writer.clone()));
             if let Some(volume) = taken.await? {
                 return Ok(volume);

@@ -174,14 +174,9 @@ impl TestNode {
             Record::new(node_id, "base".parse().unwrap(), &self.template, NewSandbox::new("base"));
         let reservation = admission.admit(self.template.machine).await.unwrap();
         let admitted = admission.wait_for_start(reservation).await.unwrap();
-        let start = Start {
-            record,
-            volumes: Vec::new(),
-            timeout: AN_HOUR,
-            log_entry: LogEntry::lifecycle("created"),
-        };
+        let start = Start { record, timeout: AN_HOUR, log_entry: LogEntry::lifecycle("created") };
         let sandbox = supervisor
-            .start(start, &self.template, admitted, IfServiceFails::Refuse)
+            .start(start, &self.template, Default::default(), admitted, IfServiceFails::Refuse)
             .await
             .unwrap();
         self.registry.find(&sandbox.id).unwrap()

@@ -249,6 +249,10 @@ impl Vm for ScriptedVm {
         &self.origin
     }
 
+    fn volumes(&self) -> &[Mount] {
+        &self.origin.volumes
+    }
+
     fn placement(&self) -> Placement {
         Placement {
             slot: self.sandbox.clone(),
