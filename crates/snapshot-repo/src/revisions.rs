@@ -102,17 +102,15 @@ impl<T: DeserializeOwned> DocumentFolder<'_, T> {
     }
 
     /// Replaces a document with `value`, or deletes it. If it has changed since `old` was read, this does nothing and
-    /// returns false. It also returns false if, before this call has ended, the document is deleted or is changed dozens of
-    /// times. The caller may then do its change twice.
+    /// returns false. It also returns false if the document is changed dozens of times before this call has ended, and the
+    /// caller may then do its change twice.
     pub async fn replace(&self, old: &Revision<T>, value: Option<&T>) -> Result<bool>
     where
         T: Serialize,
     {
         let Revision { name, number, .. } = old;
         let write = Uuid::new_v4();
-        // A deletion names no other write, so that its size gives it away.
-        let count = if value.is_some() { NAMED_WRITES } else { 1 };
-        let writes = [write].iter().chain(&old.writes).take(count).copied().collect();
+        let writes = [write].iter().chain(&old.writes).take(NAMED_WRITES).copied().collect();
         let bytes = encode(&Stored { value, writes });
         if !self.repository.objects.create(&self.path(name, number + 1), bytes).await? {
             return Ok(false);
@@ -155,12 +153,12 @@ impl<T: DeserializeOwned> DocumentFolder<'_, T> {
 impl DocumentFolder<'_, IgnoredAny> {
     /// Removes what is left of the documents that were deleted long ago.
     pub(crate) async fn clear_deleted(&self) -> Result<()> {
-        // A revision without a value is far smaller than any with one.
-        let may_be_deletion = |it: &ObjectMeta| it.size < 128 && is_old(it.last_modified.into());
-        for name in self.names(may_be_deletion).await? {
-            let Revision { value, number, .. } = self.read(&name).await?;
-            if value.is_none() {
-                self.remove_up_to(self.list(&name).await?, number).await?;
+        let has_aged = |it: &ObjectMeta| is_old(it.last_modified.into());
+        for name in self.names(has_aged).await? {
+            let Revision { value: None, number, .. } = self.read(&name).await? else { continue };
+            let revisions = self.list(&name).await?;
+            if revisions.iter().all(has_aged) {
+                self.remove_up_to(revisions, number).await?;
                 self.repository.remove_if_empty(format!("{}/{name}", self.folder)).await;
             }
         }

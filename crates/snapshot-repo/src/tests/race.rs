@@ -66,30 +66,30 @@ async fn two_nodes_that_commit_delete_and_collect_at_once_lose_no_live_layer() {
     }
 }
 
-async fn count_up(node: &Node, times: u32) {
+/// Counts a document up to 3, deletes it, and begins again. Returns the value that each of its changes replaced.
+async fn count_round(node: &Node, changes: usize) -> Vec<Option<u32>> {
     let documents = node.repository.secrets::<u32>();
-    for _ in 0..times {
-        loop {
-            let old = documents.read("counter").await.unwrap();
-            let next = old.value.unwrap_or_default() + 1;
-            if documents.replace(&old, Some(&next)).await.unwrap() {
-                break;
-            }
+    let mut replaced = Vec::new();
+    while replaced.len() < changes {
+        let old = documents.read("counter").await.unwrap();
+        let next = Some(old.value.unwrap_or_default() + 1).filter(|it| *it <= 3);
+        if documents.replace(&old, next.as_ref()).await.unwrap() {
+            replaced.push(old.value);
         }
     }
+    replaced
 }
 
 #[tokio::test]
-async fn each_change_counts_once_when_nodes_change_a_document_at_once() {
+async fn each_change_and_deletion_counts_once_when_nodes_make_them_at_once() {
     for seed in 0..10 {
         let shared = tempfile::tempdir().unwrap();
         let nodes = [Node::join(&shared, 2 * seed).await, Node::join(&shared, 2 * seed + 1).await];
         nodes.iter().for_each(|node| node.store.faults.jitter.store(20, SeqCst));
         let [first, second] = &nodes;
-        tokio::join!(count_up(first, 10), count_up(first, 10), count_up(second, 10));
-        assert_eq!(
-            first.repository.secrets::<u32>().read("counter").await.unwrap().value,
-            Some(30)
-        );
+        let rounds = [first, first, second, second].map(|node| count_round(node, 7));
+        let mut replaced = futures_util::future::join_all(rounds).await.concat();
+        replaced.sort();
+        assert_eq!(replaced, [None, Some(1), Some(2), Some(3)].map(|it| [it; 7]).concat());
     }
 }
