@@ -13,13 +13,13 @@ from pathlib import Path
 
 import pytest
 from e2b import Secret
-from guest_side import await_refusal, curl, only, rule
+from guest_side import await_refusal, curl, exchanges, only, rule
 
 from harness import PATIENCE, host, wait_for
-from harness.guest import ask, connect, create, fork, sh, snapshot, start_keeper
+from harness.guest import ask, connect, create, fork, sh, snapshot, start, start_keeper
 from harness.server import own_server
-from harness.web import H2_TLS_PORT
-from harness.world import PUBLIC
+from harness.web import ECHO_PORT, H2_TLS_PORT
+from harness.world import OTHER, PUBLIC
 
 API = "api.cdn.test"
 URL = f"https://{API}"
@@ -165,6 +165,21 @@ def test_rules_that_come_later_hold_over_a_fork_a_pause_a_boot_and_a_restart(ser
     parent.update_network({})
     curl(parent, f"-k {URL}")
     assert web.take("Authorization") == [[]]
+
+
+def test_a_rule_leaves_other_traffic_as_it_is_until_a_new_policy_denies_it(server, web, key):
+    sandbox = create(network={"rules": RULES})
+    assert exchanges(sandbox, (OTHER, ECHO_PORT, "hello\r\n")) == ["hello"]
+    assert curl(sandbox, f"-H 'Host: any.test' {OTHER}") == ["any.test 0"]
+
+    name = "mirror.cdn.test"
+    fetch = lambda address: f"curl -skN --resolve {name}:8443:{address} https://{name}:8443/slow"
+    jobs = [start(sandbox, f"{fetch(it)}; echo $?") for it in [PUBLIC, OTHER]]
+    for job in jobs:
+        next(iter(job))
+    sandbox.update_network(only(name, rules=RULES))
+    web.may_finish.set()
+    assert [job.wait().stdout.split() for job in jobs] == [["first", "last", "0"], ["first", "56"]]
 
 
 def test_the_usual_clients_need_no_set_up(server, web, key, node):

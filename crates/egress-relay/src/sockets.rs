@@ -31,12 +31,16 @@ pub(crate) async fn reach_hostname(
     let connection = ticket.connection();
     let addresses: Vec<Ipv4Addr> = ask(Question::Addresses(connection.clone())).await?;
     if let Some(unused) = unused.filter(|_| addresses.contains(connection.address.ip())) {
+        ticket.note_reached(*connection.address.ip());
         return Ok(unused);
     }
     let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
     for address in addresses {
         match connect(SocketAddrV4::new(address, connection.address.port())).await {
-            Ok(stream) => return Ok(stream),
+            Ok(stream) => {
+                ticket.note_reached(address);
+                return Ok(stream);
+            }
             Err(error) => failure = error,
         }
     }

@@ -1,6 +1,6 @@
 //! The record of each connection that the relay carries, by which a change of policy reaches that connection.
 
-use std::net::SocketAddrV4;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::{Arc, Mutex, Weak};
 
 use rustls::RootCertStore;
@@ -36,6 +36,7 @@ impl Tickets {
         let connection = Connection { address, protocol: Protocol::Unknown };
         let ticket = Arc::new(Ticket {
             state: Mutex::new((connection, None)),
+            reached: Mutex::default(),
             cut: CancellationToken::new(),
             tickets: Arc::clone(self),
         });
@@ -48,7 +49,8 @@ impl Tickets {
         self.all.subscribe()
     }
 
-    /// Cuts each connection that the server now refuses, or for which it now has other headers.
+    /// Cuts each connection that the server now refuses, for which it now has other headers, or which it would now send
+    /// to another address.
     pub(crate) async fn review(&self) {
         let _no_new_verdicts = self.verdicts.write().await;
         let all = self.all.borrow().clone();
@@ -56,7 +58,8 @@ impl Tickets {
             let (connection, Some(old)) = ticket.state() else { continue };
             let still_holds =
                 |new: Verdict| old == Verdict::Inspect || headers_of(&new) == headers_of(&old);
-            if !ask(Question::Verdict(connection)).await.is_ok_and(still_holds) {
+            let is_allowed = ask(Question::Verdict(connection)).await.is_ok_and(still_holds);
+            if !is_allowed || !ticket.may_stay_at_its_address().await {
                 ticket.cut.cancel();
             }
         }
@@ -71,6 +74,8 @@ fn headers_of(verdict: &Verdict) -> &[Header] {
 pub(crate) struct Ticket {
     /// What the server was last asked, and what it answered.
     state: Mutex<(Connection, Option<Verdict>)>,
+    /// The address at which the connection's hostname was last reached.
+    reached: Mutex<Option<Ipv4Addr>>,
     cut: CancellationToken,
     tickets: Arc<Tickets>,
 }
@@ -109,6 +114,19 @@ impl Ticket {
                 _ = work => {}
             }
         });
+    }
+
+    pub(crate) fn note_reached(&self, address: Ipv4Addr) {
+        *self.reached.lock().expect("no holder panics") = Some(address);
+    }
+
+    /// While an address was not denied, the guest could reach it under any hostname.
+    async fn may_stay_at_its_address(&self) -> bool {
+        let Some(reached) = *self.reached.lock().expect("no holder panics") else { return true };
+        let mut connection = self.connection();
+        connection.address.set_ip(reached);
+        let addresses: Answer<Vec<Ipv4Addr>> = ask(Question::Addresses(connection)).await;
+        addresses.is_ok_and(|addresses| addresses.contains(&reached))
     }
 
     fn state(&self) -> (Connection, Option<Verdict>) {

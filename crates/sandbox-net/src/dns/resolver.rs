@@ -95,21 +95,19 @@ impl Resolver {
         question.addresses_in(&answer.unwrap_or_default())
     }
 
-    /// Resolves in advance the first `MAX_PREFETCHES` hostnames of each new policy whose addresses matter. That opens or
-    /// diverts them for a guest that already knows the addresses and so makes no query. This never returns.
+    /// Resolves in advance the first `MAX_PREFETCHES` hostnames that each new policy allows. That opens their
+    /// addresses for a guest that already knows them and so makes no query. This never returns.
     pub(super) async fn prefetch(&self) {
         let mut policies = self.egress.watch();
         loop {
             let policy = policies.borrow_and_update().clone().unwrap_or_default();
-            let with_rules = policy.rules.hostnames().filter(|_| policy.resolves_any_name());
             let allowed = policy
                 .allow
                 .iter()
                 .filter_map(Destination::host)
                 .filter(|_| !policy.denied().is_empty());
-            let hostnames = Vec::from_iter(
-                with_rules.chain(allowed).filter(|it| !is_service(it)).take(MAX_PREFETCHES),
-            );
+            let hostnames =
+                Vec::from_iter(allowed.filter(|it| !is_service(it)).take(MAX_PREFETCHES));
             for hostname in hostnames {
                 self.look_up(hostname).await;
             }
