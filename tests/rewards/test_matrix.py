@@ -49,7 +49,9 @@ class Probe:
         if not self.handle:
             return "it did not start"
         try:
-            result = self.handle.wait(on_stdout=lambda _: self.output_times.append(time.monotonic()))
+            result = self.handle.wait(
+                on_stdout=lambda _: self.output_times.append(time.monotonic())
+            )
         except CommandExitException as failure:
             result = failure
         except SDK_ERRORS as error:

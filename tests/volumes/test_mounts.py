@@ -1,9 +1,10 @@
 """Who may mount a volume, and what follows a sandbox's copy through its life."""
 
 import pytest
+from e2b import Template
 
 from harness import wait_for
-from harness.guest import connect, create, fork, sh, snapshot
+from harness.guest import connect, create, each, fork, sh, snapshot
 from harness.server import assert_refused
 from harness.volumes import create_with, mounts_in, new_volume, request_sandbox
 
@@ -40,6 +41,28 @@ def test_a_writer_has_its_volume_to_itself_and_reads_see_its_writes(server):
     writer.kill()
     assert mounts_in(server.ending(writer)) == {"/data": "saved"}
     assert sh(create_with(server, WRITABLE), "cat /data/file") == "paused"
+
+
+def test_of_creates_that_want_the_same_volumes_at_once_the_losers_leave_nothing(server):
+    for name in ["data", "more"]:
+        new_volume(server, name)
+    mounts = [WRITABLE, ("more", "/more")]
+    answers = each(lambda step: request_sandbox(server, *mounts[::step]), [1, -1, 1, -1])
+    winners = [it.json()["sandboxID"] for it in answers if it.status_code != 409]
+    assert len(winners) <= 1
+    for winner in winners:
+        server.api.delete(f"/sandboxes/{winner}").raise_for_status()
+    wait_for("their VMs to go", lambda: not server.vmms())
+    create_with(server, *mounts)
+
+
+def test_a_sandbox_that_boots_has_its_volumes_before_its_start_command(server):
+    new_volume(server, "data").write_file("/file", "there")
+    service = "cat /data/file >/tmp/seen; touch /tmp/ready; sleep infinity"
+    recipe = Template().from_template("base").set_start_cmd(service, "test -e /tmp/ready")
+    Template.build(recipe, "reader")
+    sandbox = create_with(server, READ_ONLY, templateID="reader", memoryMB=384)
+    wait_for("its start command", lambda: sh(sandbox, "cat /tmp/seen") == "there")
 
 
 def test_a_paused_writers_processes_do_not_run_for_a_read(server):

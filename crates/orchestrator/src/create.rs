@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use futures_util::future::join;
+use futures_util::future::{BoxFuture, join};
 use node_store::Snapshot;
 use sandbox_model::{LogEntry, NewSandbox, Record, Sandbox, limits};
 use template_builder::Templates;
-use vm_runtime::{PendingVolumes, SparePool, Vm};
+use vm_runtime::{PendingVolumes, SparePool, Vm, VolumeToLoad};
 use vmm::Machine;
 
 use crate::actor::IfServiceFails;
@@ -48,32 +48,29 @@ impl Creator {
         let if_service_fails = IfServiceFails::for_copy_of(&template);
         let start = Start { record, timeout, log_entry };
         if planned.is_empty() {
-            let none = PendingVolumes::default();
-            return self.start(start, &origin, none, reservation, if_service_fails).await;
+            let no_volumes = Box::pin(async { Ok(Vec::new()) });
+            return self.start(start, &origin, no_volumes, reservation, if_service_fails).await;
         }
 
         let sandbox = start.record.sandbox.clone();
         let mounter = &self.volumes.mounter;
         let _starting = mounter.note_starting(&sandbox);
-        // Taking a volume writes to the repository, which can take as long as a restore. So the two overlap.
-        let (sender, volumes) = PendingVolumes::channel();
-        let take =
-            async { self.volumes.take(&sandbox, planned).await.map(|it| _ = sender.send(it)) };
-        let start = self.start(start, &origin, volumes, reservation, if_service_fails);
-        let (taken, started) = Box::pin(join(take, start)).await;
-        let started = taken.and(started);
+        let take = Box::pin(self.volumes.take(&sandbox, planned));
+        let started =
+            Box::pin(self.start(start, &origin, take, reservation, if_service_fails)).await;
         if started.is_err() {
             mounter.release(&sandbox).await;
         }
         started
     }
 
-    /// Starts the sandbox in a spare VM if there is one, and else in a new one.
+    /// Starts the sandbox in a spare VM if there is one, and else in a new one. It takes its volumes only once its turn has
+    /// come.
     async fn start(
         &self,
         start: Start,
         origin: &Snapshot,
-        volumes: PendingVolumes,
+        take_volumes: BoxFuture<'_, Result<Vec<VolumeToLoad>>>,
         reservation: Reservation,
         if_service_fails: IfServiceFails,
     ) -> Result<Sandbox> {
@@ -81,14 +78,20 @@ impl Creator {
             let Sandbox { template, egress, .. } = &start.record.sandbox;
             let identity = start.record.identity(&origin.guest);
             if let Some(mut vm) = self.spares.take(template, origin, &identity, egress).await {
-                if let Err(error) = vm.add_volumes(volumes).await {
+                let add_volumes = async { Ok(vm.add_volumes(take_volumes.await?).await?) };
+                if let Err(error) = add_volumes.await {
                     Box::new(vm).end().await;
-                    return Err(error.into());
+                    return Err(error);
                 }
                 return self.supervisor.start_in(start, Box::new(vm), reservation).await;
             }
         }
         let admitted = self.admission.wait_for_start(reservation).await?;
-        self.supervisor.start(start, origin, volumes, admitted, if_service_fails).await
+        // Taking a volume writes to the repository, which can last as long as a restore. So the two overlap.
+        let (sender, volumes) = PendingVolumes::channel();
+        let take = async { take_volumes.await.map(|taken| _ = sender.send(taken)) };
+        let start = self.supervisor.start(start, origin, volumes, admitted, if_service_fails);
+        let (taken, started) = join(take, start).await;
+        taken.and(started)
     }
 }

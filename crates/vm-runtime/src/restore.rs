@@ -304,7 +304,6 @@ impl Launcher {
         };
 
         vm.recording = self.recorder.start(&link, &origin);
-        self.prefaulter.learn(&origin, &vm.slot.id);
         vm.mount_all(&loaded).await?;
 
         // Until here, this background work would have competed with the start.
@@ -329,7 +328,9 @@ impl Launcher {
         let initialize = link.vmm.watch("reach the guest's agent", spec.guest_timeout, initialize);
         let initialize = permit.hold_during(spec.cancelled.run_until_cancelled(initialize));
         let step = if origin.has_memory() { "greet" } else { "boot" };
-        self.timings.step(step, initialize).await.ok_or(Error::Cancelled)?
+        self.timings.step(step, initialize).await.ok_or(Error::Cancelled)??;
+        self.prefaulter.learn(origin, &link.slot);
+        Ok(())
     }
 
     /// Runs the template's start and ready commands in a booted guest. Returns the message if one fails.

@@ -58,8 +58,8 @@ pub fn drive_of(mount: &Mount) -> Drive {
 
 impl MicroVm {
     /// Loads each of `volumes` into a free drive, and has the guest mount it. No client may be using the VM yet.
-    pub async fn add_volumes(&mut self, volumes: PendingVolumes) -> Result<()> {
-        let loaded = self.load_all(volumes).await?;
+    pub async fn add_volumes(&mut self, volumes: Vec<VolumeToLoad>) -> Result<()> {
+        let loaded = self.load_all(volumes.into()).await?;
         self.mount_all(&loaded).await
     }
 
