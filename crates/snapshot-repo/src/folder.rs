@@ -3,7 +3,7 @@
 //! There are two hazards. An unmounted share leaves an empty mount point, in which everything looks deleted
 //! and every write succeeds. And an NFS client caches a failed lookup for up to a minute.
 
-use std::fs::{DirBuilder, File};
+use std::fs::{DirBuilder, DirEntry, File, read_dir};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -53,6 +53,23 @@ impl Folder {
             return Err(Error::Replaced);
         }
         Ok(())
+    }
+
+    /// Reads the names in one of the repository's folders, without looking at the files. A missing folder has none.
+    pub(crate) async fn file_names(&self, folder: &str) -> Result<Vec<String>> {
+        let object = object_store::path::Path::from(folder);
+        self.revalidate(&object).await;
+        let path = self.root.join(object.as_ref());
+        let read = move || {
+            let name_of =
+                |entry: io::Result<DirEntry>| Ok(entry?.file_name().display().to_string());
+            match read_dir(&path).and_then(|entries| entries.map(name_of).collect()) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+                names => names.map_err(cannot("list", &path)),
+            }
+        };
+        let names = blocking(read).await;
+        self.check_mounted().await.and(names)
     }
 
     /// Makes an NFS client drop its cached failed lookup of `object`. It opens each folder on the path, which

@@ -190,6 +190,18 @@ impl Objects {
         self.check_mounted().await.and(found.map_err(failed("list", &path)))
     }
 
+    /// Lists the names of the files in a small folder, as they were at one instant. On a filesystem,
+    /// [`list`](Self::list) can miss both a file that is being removed and the one that was added just before that.
+    pub(crate) async fn file_names(&self, path: &str) -> Result<Vec<String>> {
+        match &self.folder {
+            Some(folder) => folder.file_names(path).await,
+            None => {
+                let found = self.list(path).await?;
+                Ok(found.iter().filter_map(|it| Some(it.location.filename()?.to_owned())).collect())
+            }
+        }
+    }
+
     /// Lists the JSON documents in `folder`, leaving out hidden and other stray files.
     pub(crate) async fn list_documents(&self, folder: &str) -> Result<Vec<ObjectMeta>> {
         let mut found = self.list(folder).await?;

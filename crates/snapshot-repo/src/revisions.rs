@@ -72,7 +72,7 @@ impl<T: DeserializeOwned> DocumentFolder<'_, T> {
     /// Reads the document `name`, which must be fit for a file's name.
     pub async fn read(&self, name: &str) -> Result<Revision<T>> {
         loop {
-            let Some(number) = self.list(name).await?.iter().filter_map(number_of).max() else {
+            let Some(number) = self.numbers(name).await?.pop() else {
                 return Ok(Revision {
                     value: None,
                     name: name.to_owned(),
@@ -112,21 +112,23 @@ impl<T: DeserializeOwned> DocumentFolder<'_, T> {
         let write = Uuid::new_v4();
         let writes = [write].iter().chain(&old.writes).take(NAMED_WRITES).copied().collect();
         let bytes = encode(&Stored { value, writes });
-        if !self.repository.objects.create(&self.path(name, number + 1), bytes).await? {
-            return Ok(false);
+        let path = self.path(name, number + 1);
+        if self.repository.objects.put_unless_present(&path, bytes.into()).await? {
+            let mut numbers = self.numbers(name).await?;
+            let highest = numbers.pop();
+            self.remove(name, numbers).await?;
+            if highest == Some(number + 1) {
+                return Ok(true);
+            }
         }
-        let revisions = self.list(name).await?;
-        let highest = revisions.iter().filter_map(number_of).max().unwrap_or_default();
-        self.remove_up_to(revisions, highest.saturating_sub(1)).await?;
-        Ok(highest == number + 1 || self.read(name).await?.writes.contains(&write))
+        // Even a refused write may have counted, if its response was lost and its request was sent again.
+        Ok(self.read(name).await?.writes.contains(&write))
     }
 
-    async fn remove_up_to(&self, mut revisions: Vec<ObjectMeta>, last: u64) -> Result<()> {
-        revisions.retain(|it| number_of(it).is_some_and(|number| number <= last));
-        revisions.sort_by_key(number_of);
-        // The oldest go first, so that none of them is ever the highest that is left.
-        for revision in revisions {
-            self.repository.objects.delete(&revision.location).await?;
+    /// `numbers` must be in ascending order, so that no old revision is ever the highest that is left.
+    async fn remove(&self, name: &str, numbers: Vec<u64>) -> Result<()> {
+        for number in numbers {
+            self.repository.objects.delete(&self.path(name, number)).await?;
         }
         Ok(())
     }
@@ -141,8 +143,12 @@ impl<T: DeserializeOwned> DocumentFolder<'_, T> {
         Ok(names)
     }
 
-    async fn list(&self, name: &str) -> Result<Vec<ObjectMeta>> {
-        self.repository.objects.list_documents(&format!("{}/{name}", self.folder)).await
+    /// The numbers of a document's revisions, in ascending order.
+    async fn numbers(&self, name: &str) -> Result<Vec<u64>> {
+        let files = self.repository.objects.file_names(&format!("{}/{name}", self.folder)).await?;
+        let mut numbers = Vec::from_iter(files.iter().filter_map(|file| number_of(file)));
+        numbers.sort_unstable();
+        Ok(numbers)
     }
 
     fn path(&self, name: &str, number: u64) -> Path {
@@ -156,16 +162,18 @@ impl DocumentFolder<'_, IgnoredAny> {
         let has_aged = |it: &ObjectMeta| is_old(it.last_modified.into());
         for name in self.names(has_aged).await? {
             let Revision { value: None, number, .. } = self.read(&name).await? else { continue };
-            let revisions = self.list(&name).await?;
-            if revisions.iter().all(has_aged) {
-                self.remove_up_to(revisions, number).await?;
-                self.repository.remove_if_empty(format!("{}/{name}", self.folder)).await;
+            let folder = format!("{}/{name}", self.folder);
+            if self.repository.objects.list_documents(&folder).await?.iter().all(has_aged) {
+                let mut numbers = self.numbers(&name).await?;
+                numbers.retain(|other| *other <= number);
+                self.remove(&name, numbers).await?;
+                self.repository.remove_if_empty(folder).await;
             }
         }
         Ok(())
     }
 }
 
-fn number_of(revision: &ObjectMeta) -> Option<u64> {
-    revision.location.filename()?.strip_suffix(".json")?.parse().ok()
+fn number_of(file_name: &str) -> Option<u64> {
+    file_name.strip_suffix(".json")?.parse().ok()
 }

@@ -1,6 +1,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::*;
+use crate::folder::Folder;
 
 /// Few names and few contents, so that one node often needs just what the other is deleting.
 const CHOICES: u64 = 2;
@@ -84,8 +85,12 @@ async fn count_round(node: &Node, changes: usize) -> Vec<Option<u32>> {
 async fn each_change_and_deletion_counts_once_when_nodes_make_them_at_once() {
     for seed in 0..10 {
         let shared = tempfile::tempdir().unwrap();
-        let nodes = [Node::join(&shared, 2 * seed).await, Node::join(&shared, 2 * seed + 1).await];
-        nodes.iter().for_each(|node| node.store.faults.jitter.store(20, SeqCst));
+        let mut nodes =
+            [Node::join(&shared, 2 * seed).await, Node::join(&shared, 2 * seed + 1).await];
+        for node in &mut nodes {
+            node.store.faults.jitter.store(20, SeqCst);
+            node.repository.objects.folder = Some(Folder::new(shared.path()).unwrap());
+        }
         let [first, second] = &nodes;
         let rounds = [first, first, second, second].map(|node| count_round(node, 7));
         let mut replaced = futures_util::future::join_all(rounds).await.concat();
