@@ -180,8 +180,8 @@ def test_a_foreign_snapshot_is_refused_with_the_reason_and_boots_from_its_disk(c
     booted = create_with(other_engine, memory=False).raise_for_status().json()
     assert sh(Sandbox.connect(booted["sandboxID"]), "cat note") == "on disk"
 
-    cluster.store.write("names/foreign/default.json", b'{"version": 2}')
+    cluster.store.write("names/foreign/default.json", b'{"version": 99}')
     answer = server.api.post("/v2/sandboxes", json={"templateID": "foreign"})
-    assert_refused(answer, 500, "names/foreign/default.json has format version 2")
+    assert_refused(answer, 500, "names/foreign/default.json has format version 99")
     assert server.api.get("/snapshots").json() == []
     assert server.api.delete("/templates/foreign").status_code == 204
