@@ -84,6 +84,16 @@ def test_any_docker_reference_can_be_built_started_and_built_on(aenv, busybox, t
     assert "not a valid name" in aenv.complaint("build", context, "--tag=Capital")
 
 
+def test_a_name_and_its_latest_tag_start_the_same_files(aenv, busybox, tmp_path):
+    for number, name in enumerate(["app", "app:latest", "app", "docker.io/library/app"]):
+        text = f"FROM {busybox}\nRUN echo {number} >/n"
+        context = write(tmp_path / "context", {"Dockerfile": text})
+        aenv.run("build", context, "--tag", name)
+        for form in ["app", "app:latest"]:
+            assert aenv.lines("exec", *aenv.lines("start", form), "cat", "/n") == [str(number)]
+    assert aenv.lines("build", context, "--tag=app:v1") == ["app:v1"]
+
+
 def test_a_secret_arrives_whole_up_to_its_limit_and_is_refused_beyond_it(aenv, busybox, tmp_path):
     text = f"FROM {busybox}\nRUN --mount=type=secret,id=s wc -c /run/secrets/s"
     command = ["build", write(tmp_path / "context", {"Dockerfile": text}), "--tag=a"]

@@ -4,7 +4,7 @@ use std::io;
 
 use api_types::{
     AssignTags, AssignedTags, BuildProgress, FileUpload, MissingLayers, NewBuild, Pull, Pulled,
-    Push, Pushed, RequestedBuild, StartBuild, Template, TemplateBuild,
+    Push, Pushed, RequestedBuild, StartBuild, Template, TemplateBuild, TemplateTag,
 };
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
@@ -104,6 +104,12 @@ impl Client {
     /// Lists every template, ordered by name.
     pub async fn templates(&self) -> Result<Vec<Template>> {
         read_json(self.call(Method::GET, "/templates").await?).await
+    }
+
+    /// A template's tags, including those of builds that are under way.
+    pub async fn tags(&self, template: &str) -> Result<Vec<TemplateTag>> {
+        let path = format!("/templates/{}/tags", encode(template));
+        read_json(self.call(Method::GET, &path).await?).await
     }
 
     /// Adds tags to a build.

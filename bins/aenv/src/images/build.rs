@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use ::dockerfile::NEEDS_WHOLE_CONTEXT;
-use aenv_client::Client;
+use ::dockerfile::{NEEDS_WHOLE_CONTEXT, short_form};
+use aenv_client::{Client, Error};
 use anyhow::{Result, ensure};
 use api_types::{LogLevel, NewBuild, RequestedBuild, StartBuild};
 
@@ -49,7 +49,7 @@ async fn attempt(
     args: &Build,
     upload: impl AsyncFnOnce(&Uploader) -> Result<StartBuild>,
 ) -> Result<RequestedBuild> {
-    let build = client.request_build(&request(args)?).await?;
+    let build = client.request_build(&request(client, args).await?).await?;
     let mut start = upload(&Uploader { client, template: &build.template_id }).await?;
     start.force = args.no_cache.then_some(true);
     start.entrypoint = args.own_start.entrypoint;
@@ -70,19 +70,47 @@ async fn attempt(
     Ok(build)
 }
 
-fn request(args: &Build) -> Result<NewBuild> {
+async fn request(client: &Client, args: &Build) -> Result<NewBuild> {
     let mut request = NewBuild::default();
     request.cpu_count = args.shape.cpus;
     request.memory_mb = args.shape.memory_mib;
     request.disk_size_mb = args.shape.disk_mib;
-    let (names, tags): (Vec<_>, Vec<_>) = args.tags.iter().map(|text| name_and_tag(text)).unzip();
+    let (names, mut tags): (Vec<_>, Vec<_>) =
+        args.tags.iter().map(|text| name_and_tag(text)).unzip();
     ensure!(
         names.iter().all(|name| *name == names[0]),
         "all the tags of a build must be of one name"
     );
+    for text in &args.tags {
+        if let Some(tag) = tag_to_move_too(client, text).await?
+            && !tags.contains(&tag)
+        {
+            tags.insert(0, tag);
+        }
+    }
     request.name = names.first().map(|name| (*name).to_owned());
     request.tags = Some(tags.into_iter().map(String::from).collect());
     Ok(request)
+}
+
+/// To Docker, `name` and `name:latest` are one tag. Here they are the tags `default` and `latest`, so a build for either
+/// must also take the other if the template has it. Otherwise that would go on starting the old files.
+async fn tag_to_move_too(client: &Client, text: &str) -> Result<Option<&'static str>> {
+    let (name, other) = match name_and_tag(text) {
+        (name, "latest") => (short_form(name), "default"),
+        (name, _) if name == text => (name, "latest"),
+        _ => return Ok(None),
+    };
+    // The server keeps one tag for both forms of such a name.
+    if name.contains(['/', '.']) {
+        return Ok(None);
+    }
+    match client.tags(name).await {
+        Ok(tags) => Ok(tags.iter().any(|it| it.tag == other).then_some(other)),
+        // If the name is not valid, the request for the build says why.
+        Err(Error::Api { status: 400 | 404, .. }) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
 }
 
 fn name_and_tag(text: &str) -> (&str, &str) {
