@@ -88,7 +88,7 @@ def test_a_name_and_its_latest_tag_start_the_same_files(aenv, busybox, tmp_path)
     for number, name in enumerate(["app", "app:latest", "app", "docker.io/library/app"]):
         text = f"FROM {busybox}\nRUN echo {number} >/n"
         context = write(tmp_path / "context", {"Dockerfile": text})
-        aenv.run("build", context, "--tag", name)
+        assert len(aenv.lines("build", context, "--tag", name)) == 1
         for form in ["app", "app:latest"]:
             assert aenv.lines("exec", *aenv.lines("start", form), "cat", "/n") == [str(number)]
     assert aenv.lines("build", context, "--tag=app:v1") == ["app:v1"]
@@ -138,5 +138,6 @@ def test_the_default_kernel_has_what_containers_need_and_loads_it_only_then(serv
 
 def test_base_has_an_agents_tools(server):
     script = """set -e; type pip patch make jq less unzip wget ps >/dev/null
-    echo 'int main(void) { return 0; }' >a.c; make -s a; ./a; python3 -m venv v; v/bin/pip --version"""
+    printf '%s\\n' '#include <Python.h>' 'int main(void) { return 0; }' >a.c
+    make -s a CFLAGS="$(python3-config --includes)"; ./a; python3 -m venv v; v/bin/pip --version"""
     assert "/home/user/v/" in sh(create(), script)

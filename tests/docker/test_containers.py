@@ -191,7 +191,7 @@ def test_a_compose_template_boots_and_its_mistakes_are_named(
         ("services: {a: {image: small}, b: {image: small}}", "with --main: one of a, b"),
         (f"{main}    command: 'true'", "the service main has exited: give it a command"),
         (
-            f"{stays}  db: {{image: small, restart: always, command: sh -c 'sleep 2; exit 3'}}",
+            f"{stays}  db: {{image: small, restart: always, command: sh -c 'sleep 12; exit 3'}}",
             "the service db keeps failing",
         ),
         # It has no health check, and works for a while before it fails.
@@ -224,3 +224,32 @@ def test_a_compose_template_boots_and_its_mistakes_are_named(
     assert aenv.lines("exec", sandbox, "hostname") == ["inner"]
     context = write(tmp_path / "context", {"Dockerfile": "FROM a"})
     assert "nothing can be built on it" in aenv.complaint("build", context, "--tag=b")
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("world")
+def test_jobs_that_repeat_and_connections_that_stay_do_not_hold_up_a_compose_build(
+    aenv, engine, small_image, tmp_path
+):
+    aenv.run("pull", small_image, "--as=small")
+    text = f"""services:
+  quick: {{image: small, restart: always, command: "true"}}
+  slow: {{image: small, restart: always, command: sleep 8}}
+  db:
+    image: small
+    command: sh -c 'sleep 100000 | nc {PUBLIC} {SILENT_PORT} & exec nc -ll -p 80 -e cat'
+    ports: ["8000:80"]
+    healthcheck: {{test: "busybox netstat -tln | grep :80", interval: 5s, start_period: 30m}}
+  main:
+    image: small
+    network_mode: host
+    command: sh -c 'sleep 100000 | nc 127.0.0.1 8000'
+    depends_on:
+      db: {{condition: service_healthy}}
+"""
+    project = write(tmp_path / "project", {"compose.yaml": text})
+    done = aenv.run("build", "--compose", project / "compose.yaml", "--tag=a", timeout=None)
+    assert b"warning" not in done.stderr
+    [sandbox] = aenv.lines("start", "a")
+    connections = aenv.lines("exec", sandbox, "busybox", "netstat", "-tn")
+    assert any("127.0.0.1:8000" in it and "ESTABLISHED" in it for it in connections)

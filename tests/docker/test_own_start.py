@@ -6,6 +6,7 @@ from e2b import Template
 from harness import wait_for
 from harness.contexts import write
 from harness.guest import connect, create, each, fork, sh
+from harness.world import PUBLIC, SILENT_PORT
 
 SERVICE = """FROM {image}
 COPY --chmod=755 <<'EOF' /enter
@@ -72,6 +73,14 @@ def test_an_entry_point_without_a_health_check_is_saved_only_when_its_work_is_do
     context = write(tmp_path / "context", {"Dockerfile": f"FROM {debian}\nCMD {works}"})
     for flags in [[], ["--start-cmd=true"]]:
         assert b"\ndone\n" in aenv.run("build", context, "--tag=a", "--entrypoint", *flags).stderr
+
+
+@pytest.mark.long
+def test_an_entry_point_is_not_saved_while_it_waits_for_the_outside(aenv, debian, world, tmp_path):
+    waits = f"timeout 40 cat </dev/tcp/{PUBLIC}/{SILENT_PORT}; echo done; exec sleep 100000"
+    text = f'FROM {debian}\nCMD ["bash", "-c", "{waits}"]'
+    context = write(tmp_path / "context", {"Dockerfile": text})
+    assert b"\ndone\n" in aenv.run("build", context, "--tag=a", "--entrypoint").stderr
 
 
 def test_a_start_that_cannot_work_fails_the_build_with_the_cause(aenv, busybox, tmp_path):

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
-use envd_proto::build::{self, Destination, Sources, Task};
+use envd_proto::build::{self, Destination, Sources, Task, Work};
 use envd_proto::{connect, control};
 use futures_util::{Stream, TryStreamExt};
 use http_body_util::BodyExt;
@@ -52,6 +52,11 @@ impl Client {
     pub async fn unused_space(&mut self, control_key: &str) -> Result<Vec<Range<u64>>, Error> {
         const MAX_ANSWER: usize = 64 << 20;
         self.control(build::UNUSED_SPACE, control_key, &connect::Empty {}, MAX_ANSWER).await
+    }
+
+    /// Measures what the containers of these processes have done, or the whole guest if there are none.
+    pub async fn work(&mut self, control_key: &str, pids: &[u32]) -> Result<Work, Error> {
+        self.control(build::WORK, control_key, &pids, MAX_UNARY_ANSWER).await
     }
 
     /// Runs a task. Returns the answer if the task is a yes-or-no question, such as `Exists`, and `true`

@@ -2,6 +2,7 @@
 //! runs no program from the image, so they work with any image.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 pub use copy_rules::{Mode, Sources};
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,10 @@ pub const COPY_OUT: &str = "/control/v1/copy-out";
 /// ranges of the disk that the filesystem does not use after that, in ascending order.
 pub const UNUSED_SPACE: &str = "/control/v1/unused-space";
 
+/// Measures the [`Work`] of services that are starting. The request body lists a pid of each container that counts. If
+/// the list is empty, the whole guest counts.
+pub const WORK: &str = "/control/v1/work";
+
 /// Runs a [`Task`]. The answer is a boolean: the result if the task is a yes-or-no question, such as `Exists`,
 /// and `true` otherwise.
 pub const TASK: &str = "/control/v1/task";
@@ -45,6 +50,19 @@ pub struct Destination {
     pub folder_mode: Option<u32>,
     /// Whether the archive is one of the user's, which is unpacked. Its files may then replace folders.
     pub is_unpacked: bool,
+}
+
+/// What a guest's services have done so far. A host compares two readings to learn whether they are still starting.
+/// A container that has exited counts for nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Work {
+    /// The CPU time that they have used.
+    pub cpu_time: Duration,
+    /// How many bytes they have received and sent, apart from those on loopback.
+    pub network_bytes: u64,
+    /// How many of their TCP connections to the outside are established or being opened.
+    pub outside_connections: usize,
 }
 
 /// A small operation that a template build needs in the guest.

@@ -12,7 +12,8 @@ pub struct OwnStart {
     /// The image's `ENTRYPOINT` and `CMD`, if they are run.
     pub entrypoint: Option<Entrypoint>,
     /// A program, with its arguments, that starts the container in which the guest's commands work. It names that
-    /// container's first process in a line such as `The main service has the pid 503`.
+    /// container's first process in a line such as `The main service has the pid 503`. With the further
+    /// argument `--again` it starts nothing, and only reports on what it has started.
     pub container_launcher: Option<Vec<String>>,
 }
 

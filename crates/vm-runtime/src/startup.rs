@@ -4,13 +4,14 @@
 //! start command and the ready command.
 
 mod container;
+mod quiet;
 
 use std::time::Duration;
 
 use envd_proto::build::Task;
 use envd_proto::process::{Config, StartRequest};
 use snapshot_repo::{Entrypoint, Guest, HealthCheck};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 pub use self::container::start_container;
 use crate::agent::Agent;
@@ -27,15 +28,14 @@ const FIRST_READY_INTERVAL: Duration = Duration::from_millis(100);
 /// How much later than the host envd gives up on a try, so that the host never sees that as an error.
 const KILL_DELAY: Duration = Duration::from_secs(5);
 const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// An entry point without a health check is taken to have started once the guest uses under 5% of a CPU for this long.
-const QUIET_TIME: Duration = Duration::from_secs(5);
-/// How long to wait for an entry point that never gets quiet.
-const MAX_BUSY_TIME: Duration = Duration::from_secs(180);
 
 /// Where the progress of the commands is reported. `()` reports nothing.
 pub trait StartupLog: Sync {
     /// Says what is being done.
     fn progress(&self, _message: String) {}
+
+    /// Says that something may not be as the user meant it.
+    fn warn(&self, _message: String) {}
 
     /// Takes one line of the start command's output.
     fn output(&self, _line: &str) {}
@@ -214,29 +214,14 @@ impl Startup<'_> {
         timeout(time, until_idle).await.unwrap_or(Ok(Waited::Ready))
     }
 
-    /// Waits as for a start command, and then while the guest is busy. A service that was saved halfway through its
-    /// start would redo the rest in every sandbox, and without the internet might never finish.
+    /// Waits as for a start command, and then until the guest is quiet.
     async fn wait_without_health_check(&self) -> Result<Waited> {
-        if self.sleep_unless_idle(DEFAULT_WAIT - QUIET_TIME).await? == Waited::NothingRuns {
+        let since = Instant::now();
+        if self.sleep_unless_idle(quiet::HEAD_START).await? == Waited::NothingRuns {
             return Ok(Waited::NothingRuns);
         }
-        let until_quiet = async {
-            let mut before = self.busy_time().await?;
-            loop {
-                sleep(QUIET_TIME).await;
-                let now = self.busy_time().await?;
-                if now.saturating_sub(before) < QUIET_TIME / 20 {
-                    return Ok(Waited::Ready);
-                }
-                before = now;
-            }
-        };
-        timeout(MAX_BUSY_TIME, until_quiet).await.unwrap_or(Ok(Waited::Ready))
-    }
-
-    async fn busy_time(&self) -> Result<Duration> {
-        let mut envd = self.agent.connect().await?;
-        Ok(self.agent.watch(envd.activity(self.agent.control_key())).await?.busy)
+        quiet::wait(self.agent, &[], since, self.log).await?;
+        Ok(Waited::Ready)
     }
 }
 

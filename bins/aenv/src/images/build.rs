@@ -49,7 +49,11 @@ async fn attempt(
     args: &Build,
     upload: impl AsyncFnOnce(&Uploader) -> Result<StartBuild>,
 ) -> Result<RequestedBuild> {
-    let build = client.request_build(&request(client, args).await?).await?;
+    let mut request = request(args)?;
+    let moved_too = tag_to_move_too(client, &args.tags).await?;
+    request.tags.get_or_insert_default().splice(..0, moved_too.map(String::from));
+    let mut build = client.request_build(&request).await?;
+    build.tags.retain(|tag| Some(tag.as_str()) != moved_too);
     let mut start = upload(&Uploader { client, template: &build.template_id }).await?;
     start.force = args.no_cache.then_some(true);
     start.entrypoint = args.own_start.entrypoint;
@@ -70,24 +74,16 @@ async fn attempt(
     Ok(build)
 }
 
-async fn request(client: &Client, args: &Build) -> Result<NewBuild> {
+fn request(args: &Build) -> Result<NewBuild> {
     let mut request = NewBuild::default();
     request.cpu_count = args.shape.cpus;
     request.memory_mb = args.shape.memory_mib;
     request.disk_size_mb = args.shape.disk_mib;
-    let (names, mut tags): (Vec<_>, Vec<_>) =
-        args.tags.iter().map(|text| name_and_tag(text)).unzip();
+    let (names, tags): (Vec<_>, Vec<_>) = args.tags.iter().map(|text| name_and_tag(text)).unzip();
     ensure!(
         names.iter().all(|name| *name == names[0]),
         "all the tags of a build must be of one name"
     );
-    for text in &args.tags {
-        if let Some(tag) = tag_to_move_too(client, text).await?
-            && !tags.contains(&tag)
-        {
-            tags.insert(0, tag);
-        }
-    }
     request.name = names.first().map(|name| (*name).to_owned());
     request.tags = Some(tags.into_iter().map(String::from).collect());
     Ok(request)
@@ -95,12 +91,14 @@ async fn request(client: &Client, args: &Build) -> Result<NewBuild> {
 
 /// To Docker, `name` and `name:latest` are one tag. Here they are the tags `default` and `latest`, so a build for either
 /// must also take the other if the template has it. Otherwise that would go on starting the old files.
-async fn tag_to_move_too(client: &Client, text: &str) -> Result<Option<&'static str>> {
-    let (name, other) = match name_and_tag(text) {
-        (name, "latest") => (short_form(name), "default"),
-        (name, _) if name == text => (name, "latest"),
-        _ => return Ok(None),
+async fn tag_to_move_too(client: &Client, given: &[String]) -> Result<Option<&'static str>> {
+    let other_form = |text| match name_and_tag(text) {
+        (name, "latest") => Some((short_form(name), "default")),
+        (name, _) => (name == text).then_some((name, "latest")),
     };
+    let is_given = |tag| given.iter().any(|text| name_and_tag(text).1 == tag);
+    let mut others = given.iter().map(String::as_str).filter_map(other_form);
+    let Some((name, other)) = others.find(|(_, tag)| !is_given(*tag)) else { return Ok(None) };
     // The server keeps one tag for both forms of such a name.
     if name.contains(['/', '.']) {
         return Ok(None);

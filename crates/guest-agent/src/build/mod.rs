@@ -8,6 +8,7 @@ mod pack;
 mod place;
 mod unused;
 mod users;
+mod work;
 
 use std::ffi::c_int;
 use std::fs::File;
@@ -22,7 +23,7 @@ use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::response::IntoResponse;
 use axum::routing::post;
-use envd_proto::build::{self as proto, Sources, StepMount, Task};
+use envd_proto::build::{self as proto, Sources, StepMount, Task, Work};
 use envd_proto::connect::Empty;
 use rustix::ioctl::{NoArg, Opcode, ioctl, opcode};
 
@@ -49,6 +50,7 @@ pub(crate) fn routes() -> Router<Arc<Agent>> {
             proto::UNUSED_SPACE,
             post(async |State(agent), it| rpc::answer(unused_space(agent, it).await)),
         )
+        .route(proto::WORK, post(async |State(agent), it| rpc::answer(work(agent, it).await)))
         .route(
             proto::TASK,
             post(async move |State(agent), it| rpc::answer(task(agent, mounts, it).await)),
@@ -79,6 +81,11 @@ async fn unused_space(agent: Arc<Agent>, request: Request) -> Result<Vec<Range<u
     }
     blocking(|| unused::find(&boot::recover_disk()?).doing("find the filesystem's free blocks"))
         .await
+}
+
+async fn work(agent: Arc<Agent>, request: Request) -> Result<Work> {
+    let pids: Vec<u32> = agent.control.admit(request).await?;
+    blocking(move || work::measure(&pids).doing("measure the services' work")).await
 }
 
 async fn copy_in(agent: Arc<Agent>, request: Request) -> Result<Empty> {

@@ -15,8 +15,8 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-pub(crate) use self::namespaces::Container;
-pub(crate) use self::networks::in_docker_networks;
+pub(crate) use self::namespaces::{Container, cgroup_of};
+pub(crate) use self::networks::{in_docker_networks, in_networks_of};
 use crate::error::{Code, Context, Result};
 use crate::login;
 use crate::runtime::lock;

@@ -30,21 +30,24 @@ pub(crate) struct Container {
     cgroup: Option<PathBuf>,
 }
 
+/// The folder of the cgroup of the container whose PID 1 is the machine's process `pid`.
+pub(crate) fn cgroup_of(pid: u32) -> io::Result<PathBuf> {
+    let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup"))?;
+    let cgroup =
+        cgroups.lines().find_map(|line| line.strip_prefix("0::/")).ok_or(ErrorKind::NotFound)?;
+    // If systemd is the container's PID 1, it has moved itself one level down.
+    Ok(Path::new("/sys/fs/cgroup").join(cgroup.trim_end_matches("/init.scope")))
+}
+
 impl Container {
     /// The container whose PID 1 is the machine's process `pid`.
     pub(super) fn of(pid: u32, is_confined: bool) -> io::Result<Self> {
+        let cgroup = cgroup_of(pid)?;
         let pid = Pid::from_raw(pid.cast_signed()).ok_or(ErrorKind::NotFound)?;
         let pidfd = pidfd_open(pid, PidfdFlags::empty())?;
         let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
         let bits =
             u64::from_str_radix(status_field(&status, "CapBnd"), 16).map_err(io::Error::other)?;
-        let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup"))?;
-        let cgroup = cgroups
-            .lines()
-            .find_map(|line| line.strip_prefix("0::/"))
-            .ok_or(ErrorKind::NotFound)?;
-        // If systemd is the container's PID 1, it has moved itself one level down.
-        let cgroup = Path::new("/sys/fs/cgroup").join(cgroup.trim_end_matches("/init.scope"));
         let capabilities = CapabilitySet::from_bits_retain(bits);
         Ok(Self { pid, pidfd, capabilities, cgroup: is_confined.then_some(cgroup) })
     }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
+use std::path::PathBuf;
 use std::thread;
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -14,17 +15,29 @@ const OF_THE_MACHINE: &str = "default";
 /// Runs `work` in each of those networks, and returns its results. This blocks if there are any.
 pub(crate) fn in_docker_networks<T: Send>(work: impl Fn() -> T + Send) -> Vec<T> {
     let Ok(files) = fs::read_dir(NAMESPACES) else { return Vec::new() };
+    let is_of_a_container = |file: &fs::DirEntry| {
+        // Opening anything else, such as a named pipe, could wait for ever.
+        file.file_type().is_ok_and(|kind| kind.is_file()) && file.file_name() != OF_THE_MACHINE
+    };
+    in_networks(files.flatten().filter(is_of_a_container).map(|file| file.path()), work)
+}
+
+/// Runs `work` in the network of each process that still exists, and returns its results. This blocks.
+pub(crate) fn in_networks_of<T: Send>(pids: &[u32], work: impl Fn() -> T + Send) -> Vec<T> {
+    in_networks(pids.iter().map(|pid| format!("/proc/{pid}/ns/net").into()), work)
+}
+
+fn in_networks<T: Send>(
+    namespaces: impl Iterator<Item = PathBuf> + Send,
+    work: impl Fn() -> T + Send,
+) -> Vec<T> {
     let visit_all = move || {
-        let visit = |file: fs::DirEntry| {
-            // Opening anything else, such as a named pipe, could wait for ever.
-            file.file_type()
-                .ok()
-                .filter(|kind| kind.is_file() && file.file_name() != OF_THE_MACHINE)?;
-            let namespace = File::open(file.path()).ok()?;
+        let visit = |path: PathBuf| {
+            let namespace = File::open(path).ok()?;
             move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).ok()?;
             Some(work())
         };
-        files.flatten().filter_map(visit).collect()
+        namespaces.filter_map(visit).collect()
     };
     thread::scope(|scope| thread::Builder::new().spawn_scoped(scope, visit_all).ok()?.join().ok())
         .unwrap_or_default()

@@ -22,8 +22,8 @@ pub(crate) fn activity(commands: usize) -> io::Result<Activity> {
     let uptime = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
     activity.busy = TICK.mul_f64(ticks.busy as f64);
     activity.awake = uptime.mul_f64(cpus as f64).saturating_sub(TICK.mul_f64(ticks.idle as f64));
-    activity.connections = outside_peers().len();
-    activity.connections += in_docker_networks(count_beyond_the_bridges).into_iter().sum::<usize>();
+    activity.connections = outside_connections();
+    activity.connections += in_docker_networks(outside_connections).into_iter().sum::<usize>();
     Ok(activity)
 }
 
@@ -35,11 +35,11 @@ fn outside_peers() -> Vec<Ipv4Addr> {
     rows.lines().filter_map(peer).filter(leads_out).collect()
 }
 
-/// Counts a container's connections, apart from those to other containers.
-fn count_beyond_the_bridges() -> usize {
-    let Ok(routing) = Routing::open() else { return 0 };
-    let needs_gateway = |peer: &Ipv4Addr| matches!(routing.gateway_to(*peer), Ok(Some(_)));
-    outside_peers().into_iter().filter(needs_gateway).count()
+/// Counts the connections of the calling thread's network, apart from those to the guest itself or its containers.
+pub(crate) fn outside_connections() -> usize {
+    let peers = outside_peers();
+    let Ok(routing) = Routing::open() else { return peers.len() };
+    peers.into_iter().filter(|peer| !matches!(routing.gateway_to(*peer), Ok(None))).count()
 }
 
 /// Parses a row of `/proc/net/tcp` or `/proc/net/tcp6`. Returns the remote address if the connection is

@@ -15,7 +15,7 @@ use std::time::{Duration, SystemTime};
 
 use envd_proto::report::Report;
 
-pub(crate) use self::activity::activity;
+pub(crate) use self::activity::{activity, outside_connections};
 use self::gauges::Gauges;
 pub(crate) use self::jobs::{Services, find_jobs};
 use self::journal::Journal;

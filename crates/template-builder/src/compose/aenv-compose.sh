@@ -7,10 +7,6 @@ export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 unset DOCKER_HOST
 
 engine_log=/var/log/dockerd.log
-# A service without a health check is taken to have started once it uses under 5% of a CPU for this many seconds.
-quiet_seconds=5
-# One that never gets quiet is taken to have started after this many seconds.
-max_busy_seconds=180
 # A service may fail until another is up. The engine's growing delays spread this many restarts over at least 100 s.
 max_restarts=10
 
@@ -64,68 +60,58 @@ command_load() {
     wait "$daemon"
 }
 
-# Starts the project whose model is in $1, and waits until each service is healthy, has done its job, or has no health
-# check and is quiet. It prints the pid of the service $2 if that runs, even if another service has failed.
+# Starts the project whose model is in $1, and waits until each service is healthy, has done its job, or runs without a
+# health check. It prints the pids of that last kind, for the host to watch. It prints the pid of the service $2 if that
+# runs, even if another service has failed. If $3 is `--again`, the project runs already.
 command_up() {
     local compose=(docker compose --ansi never --file "$1") main=$2
-    local containers states is_starting unchecked states_before_quiet='' busy_deadline=''
-    start_engine
-    "${compose[@]}" up --detach --no-build --pull never >&2 || give_up "Compose could not start every service"
-    mapfile -t containers < <("${compose[@]}" ps --all --quiet)
-    while true; do
+    local containers is_starting unchecked pid
+    if [[ ${3-} != --again ]]; then
+        start_engine
+        "${compose[@]}" up --detach --no-build --pull never >&2 || give_up "Compose could not start every service"
+    fi
+    mapfile -t containers < <("${compose[@]}" ps --all --quiet | sort)
+    inspect_services
+    while $is_starting; do
+        sleep 1
         inspect_services
-        if $is_starting; then
-            states_before_quiet=
-            sleep 1
-        elif ((${#unchecked[@]} == 0)) || [[ $states == "$states_before_quiet" ]]; then
-            break
-        elif stay_quiet "${unchecked[@]}" || ((SECONDS > ${busy_deadline:=$((SECONDS + max_busy_seconds))})); then
-            # The quiet counts only if no service has ended or restarted meanwhile.
-            states_before_quiet=$states
-        fi
+    done
+    for pid in "${unchecked[@]}"; do
+        echo "A service without a health check has the pid $pid"
     done
     print_main_pid
 }
 
-# Fails if a service of command_up has. Else it sets `states`, `is_starting`, and `unchecked` to the pids of the services
-# that run without a health check.
+# Fails if a service of command_up has. Else it sets `is_starting`, and `unchecked` to the pids of the services that
+# run without a health check.
 inspect_services() {
-    local service pid restarts state
+    local states service id pid restarts state
     is_starting=false unchecked=()
-    states=$(docker inspect --format '{{index .Config.Labels "com.docker.compose.service"}} {{.State.Pid}} {{.RestartCount}}
+    states=$(docker inspect --format '{{index .Config.Labels "com.docker.compose.service"}} {{.Id}} {{.State.Pid}} {{.RestartCount}}
 {{- " "}}{{.State.Status}}:{{.State.ExitCode}}:{{with index .State "Health"}}{{.Status}}{{end}}' "${containers[@]}")
-    while read -r service pid restarts state; do
+    while read -r service id pid restarts state; do
+        if [[ $state == restarting:0:* ]] || { [[ $state == running:*: ]] && ((restarts > 0)) && last_run_succeeded "$id"; }; then
+            # The engine repeats this job for ever, and it has been done once.
+            state=exited:0:
+        elif ((restarts >= max_restarts)) && [[ $state != running:*:healthy ]]; then
+            blame "keeps failing: it has been restarted $restarts times"
+        fi
         case $state in
             running:*:healthy) ;;
             running:*:) unchecked+=("$pid") ;;
             running:*:unhealthy) blame "is unhealthy" ;;
-            exited:0:* | restarting:0:*) [[ $service != "$main" ]] || blame "has exited: give it a command that stays, such as sleep infinity" ;;
+            exited:0:*) [[ $service != "$main" ]] || blame "has exited: give it a command that stays, such as sleep infinity" ;;
             exited:* | dead:*) blame "has exited with status $(cut -d : -f 2 <<<"$state")" ;;
-            *)
-                ((restarts < max_restarts)) || blame "keeps failing: it has been restarted $restarts times"
-                is_starting=true
-                ;;
+            *) is_starting=true ;;
         esac
     done <<<"$states"
 }
 
-# Watches the containers that have these pids, and succeeds if they use next to no CPU time meanwhile.
-stay_quiet() {
-    local before used
-    before=$(cpu_microseconds "$@")
-    sleep "$quiet_seconds"
-    used=$(($(cpu_microseconds "$@") - before))
-    # The sum falls if one has exited, and then it says nothing about the others.
-    ((used >= 0 && used < quiet_seconds * 50000))
-}
-
-# Prints the CPU time that the containers with these pids have used. One that has exited counts for nothing.
-cpu_microseconds() {
-    local pid cgroup used sum=0
-    for pid; do
-        IFS=: read -r _ _ cgroup <"/proc/$pid/cgroup" && read -r _ used <"/sys/fs/cgroup$cgroup/cpu.stat" && ((sum += used))
-    done 2>/dev/null
-    echo "$sum"
+# Whether the container $1 last exited with 0. Once it runs again, only the engine's events tell that.
+last_run_succeeded() {
+    local statuses
+    statuses=$(docker events --since 1 --until 0s --filter "container=$1" --filter event=die --format '{{.Actor.Attributes.exitCode}}')
+    [[ ${statuses##*$'\n'} == 0 ]]
 }
 
 print_main_pid() {

@@ -82,6 +82,10 @@ impl StartupLog for Journal {
         self.info(FINALIZE, message);
     }
 
+    fn warn(&self, message: String) {
+        Journal::warn(self, FINALIZE, message);
+    }
+
     fn output(&self, line: &str) {
         self.add_output(FINALIZE, line);
     }

@@ -6,15 +6,19 @@ use envd_proto::build::Task;
 use envd_proto::process::{Config, IN_MACHINE, StartRequest};
 use node_tasks::lock;
 use snapshot_repo::OwnStart;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::{FIRST_READY_INTERVAL, READY_TIMEOUT, StartupLog, failed};
+use super::{FIRST_READY_INTERVAL, READY_TIMEOUT, StartupLog, failed, quiet};
 use crate::agent::Agent;
 use crate::error::{Error, Result};
 use crate::transcript::Transcript;
 
 /// How the line starts in which a launcher names its container's first process.
-const PID_LINE: &str = "The main service has the pid ";
+const MAIN_PID_LINE: &str = "The main service has the pid ";
+/// How each line starts in which a launcher names the first process of a service that has no health check.
+const UNCHECKED_PID_LINE: &str = "A service without a health check has the pid ";
+/// The further argument with which a launcher starts nothing, and only waits for its services and reports on them.
+const CHECK_AGAIN: &str = "--again";
 const SYSTEMD_PATHS: [&str; 2] = ["/usr/lib/systemd/systemd", "/lib/systemd/systemd"];
 
 /// The units that are kept from starting. They would take over the console, the devices or the network, which are
@@ -39,43 +43,93 @@ const MASKED_UNITS: [&str; 13] = [
 /// minutes, the error is [`Error::CommandFailed`].
 pub async fn start_container(agent: &Agent, start: &OwnStart, log: &dyn StartupLog) -> Result<()> {
     let (title, outcome) = match &start.container_launcher {
-        Some(argv) => {
-            ("starting the services", timeout(READY_TIMEOUT, launch(agent, argv, log)).await)
-        }
-        None if start.systemd => {
-            ("starting systemd", timeout(READY_TIMEOUT, start_systemd(agent, log)).await)
-        }
+        Some(argv) => ("starting the services", Box::pin(launch(agent, argv, log)).await),
+        None if start.systemd => ("starting systemd", in_time(start_systemd(agent, log)).await),
         None => return Ok(()),
     };
-    match outcome {
-        Ok(Err(
-            error @ (Error::CommandFailed(_) | Error::Envd(envd_client::Error::Refused { .. })),
-        )) => Err(failed(title, &error)),
-        Ok(other) => other,
-        Err(_) => Err(Error::CommandFailed(format!(
-            "{title} took longer than {} s",
-            READY_TIMEOUT.as_secs()
-        ))),
-    }
+    outcome.map_err(|error| match error {
+        Error::CommandFailed(_) | Error::Envd(envd_client::Error::Refused { .. }) => {
+            failed(title, &error)
+        }
+        other => other,
+    })
+}
+
+async fn in_time(wait: impl Future<Output = Result<()>>) -> Result<()> {
+    let seconds = READY_TIMEOUT.as_secs();
+    let too_late = |_| Error::CommandFailed(format!("it took longer than {seconds} s"));
+    timeout(READY_TIMEOUT, wait).await.map_err(too_late)?
+}
+
+/// The first processes of a launcher's containers, as it last reported them.
+#[derive(Default)]
+struct Pids {
+    main: Option<u32>,
+    unchecked: Vec<u32>,
 }
 
 async fn launch(agent: &Agent, argv: &[String], log: &dyn StartupLog) -> Result<()> {
     log.progress("Starting the services".into());
     agent.task(Task::RequireContainer).await?;
-    let mut process = StartRequest::new(Config::program(argv));
-    process.process.envs.insert(IN_MACHINE.into(), String::new());
-    process.service = true;
-    let pid = Mutex::new(None);
-    let read_line = |line: &str| match line.strip_prefix(PID_LINE).map(str::parse) {
-        Some(Ok(number)) => *lock(&pid) = Some(number),
-        _ => log.output(line),
-    };
-    let outcome = agent.run(process, Transcript::new(read_line)).await;
+    let pids = Mutex::default();
+    let outcome = run_until_quiet(agent, argv, &pids, log).await;
     // After a boot, a sandbox is of use even if one of its other services has failed.
-    let Some(pid) = *lock(&pid) else {
+    let Some(pid) = lock(&pids).main else {
         return outcome.and(Err(Error::CommandFailed("no container was named".into())));
     };
     outcome.and(agent.task(Task::EnterContainer(pid)).await.map(drop))
+}
+
+/// Runs the launcher, and then waits until the services that it cannot check are quiet.
+async fn run_until_quiet(
+    agent: &Agent,
+    argv: &[String],
+    pids: &Mutex<Pids>,
+    log: &dyn StartupLog,
+) -> Result<()> {
+    let again = [argv, &[CHECK_AGAIN.into()]].concat();
+    in_time(run_launcher(agent, argv, pids, log)).await?;
+    let since = Instant::now();
+    let mut watched = Vec::new();
+    loop {
+        let unchecked = lock(pids).unchecked.clone();
+        // The quiet counts only if none of these services has ended or restarted meanwhile.
+        if unchecked.is_empty() || unchecked == watched {
+            return Ok(());
+        }
+        if since.elapsed() > READY_TIMEOUT {
+            return Err(Error::CommandFailed(
+                "a service without a health check keeps restarting".into(),
+            ));
+        }
+        watched = unchecked;
+        sleep(quiet::HEAD_START).await;
+        quiet::wait(agent, &watched, since, log).await?;
+        in_time(run_launcher(agent, &again, pids, log)).await?;
+    }
+}
+
+async fn run_launcher(
+    agent: &Agent,
+    argv: &[String],
+    pids: &Mutex<Pids>,
+    log: &dyn StartupLog,
+) -> Result<()> {
+    let mut process = StartRequest::new(Config::program(argv));
+    process.process.envs.insert(IN_MACHINE.into(), String::new());
+    process.service = true;
+    lock(pids).unchecked.clear();
+    let read_line = |line: &str| {
+        let pid_after = |start: &str| line.strip_prefix(start)?.parse::<u32>().ok();
+        if let Some(pid) = pid_after(MAIN_PID_LINE) {
+            lock(pids).main = Some(pid);
+        } else if let Some(pid) = pid_after(UNCHECKED_PID_LINE) {
+            lock(pids).unchecked.push(pid);
+        } else {
+            log.output(line);
+        }
+    };
+    agent.run(process, Transcript::new(read_line)).await.map(drop)
 }
 
 async fn start_systemd(agent: &Agent, log: &dyn StartupLog) -> Result<()> {
